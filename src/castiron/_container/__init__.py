@@ -1,0 +1,1 @@
+"""The `.iron` file: what it holds, and how it is written and read."""

@@ -1,0 +1,109 @@
+"""What a `.iron` file holds, as plain values: the compiler's result and the writer's input."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from castiron._dtypes import DType
+
+# How Python values nest around ports. A node is JSON, a dict with one key:
+#   {"tensor": i}     port i, counted among the method's inputs or among its outputs
+#   {"scalar": i}     a Python number that travels as the 0-d port i
+#   {"fixed": value}  None, or a bool, int, float or str, fixed at compile time
+#   {"tuple": [node, ...]}, {"list": [node, ...]}, {"dict": [[key, node], ...]}
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Dim:
+    """One dimension of a port. It is static when its bounds are equal."""
+
+    lower: int
+    upper: int
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor that a method takes or returns. A nested one is named by path, as `1.boxes`."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Dim, ...]
+    written: bool = False  # an input that the model changes in place
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument of the model's `forward`."""
+
+    name: str
+    tree: Tree
+    positional: bool  # may be given by position, in the order of the method's parameters
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a method is called. It is the same for every target."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    parameters: tuple[Parameter, ...]
+    result: Tree
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one step computes, and where that came from."""
+
+    kernel: str  # as "winograd F(4,3)"
+    operators: tuple[str, ...]  # as ("conv", "silu", "add")
+    module: str  # as "layer1.0.conv2"; empty for the root module
+    source: str  # as "resnet.py:154"; may be empty
+    flops: int  # of the plain algorithm, at the upper bound of each size
+
+
+@dataclass(frozen=True)
+class Routine:
+    """One method in one target's code."""
+
+    first_step: int  # the number by which the image's entry knows `layers[0]`, the binding step
+    layers: tuple[Layer, ...]  # one for each step
+    faults: tuple[str, ...]
+    size_slots: int
+    arena_bytes: int
+    scratch_bytes: int  # for each worker
+    live_bytes: int  # the most that is alive at one step: a lower bound on any arena
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A run of bytes, kept as pieces so that large weights are not copied before they are written.
+
+    Each piece is an offset and a C-contiguous array. What lies between the pieces is zero.
+    """
+
+    size: int
+    pieces: tuple[tuple[int, np.ndarray], ...] = ()
+
+
+@dataclass(frozen=True)
+class Build:
+    """The model's code and packed weights for one target."""
+
+    target: str  # as "x86_64-v4+vnni"
+    architecture: str  # "x86_64", "aarch64" or "wasm32"
+    features: tuple[str, ...]  # what the CPU must have, as /proc/cpuinfo spells it
+    image: bytes
+    weights: Blob  # builds with the same packing hold the same Blob object
+    routines: tuple[Routine, ...]  # one for each method, in the same order
+
+
+@dataclass(frozen=True)
+class Bundle:
+    methods: tuple[Method, ...]  # a plain call runs the first
+    builds: tuple[Build, ...]  # best first: the runtime takes the first that the CPU can run
+    state: Blob  # as `reset` leaves it
+    producer: str  # as "castiron 0.1.0, torch 2.14.1"

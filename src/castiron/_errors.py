@@ -1,0 +1,30 @@
+"""The exceptions that castiron raises. Each message names the cause and the fix."""
+
+
+class Error(Exception):
+    """The base of every castiron exception."""
+
+
+class CompileError(Error):
+    """The model cannot be compiled."""
+
+
+class VerifyError(Error):
+    """A program's answers differ from PyTorch's."""
+
+
+class LoadError(Error):
+    """A `.iron` file cannot be opened, or cannot run on this machine."""
+
+
+class InputError(Error):
+    """A call's arguments are not what the program takes."""
+
+
+class RunError(Error):
+    """A layer failed during a call."""
+
+
+# Tracebacks and pickles should show the public name.
+for _error in (Error, CompileError, VerifyError, LoadError, InputError, RunError):
+    _error.__module__ = "castiron"

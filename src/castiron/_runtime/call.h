@@ -1,0 +1,39 @@
+// The call interface between the runtime and a model's code. Released files depend on it:
+// append to the context, and never change what is here.
+#ifndef CASTIRON_CALL_H
+#define CASTIRON_CALL_H
+
+#include <stdint.h>
+
+// Each worker has a context of its own. Weights, state, arena and scratch are 64-byte aligned;
+// ports are aligned only to their element type.
+typedef struct castiron_context {
+  uint64_t size;       // sizeof(castiron_context) in the runtime that filled it
+  void *const *ports;  // the method's inputs, then its outputs; each dense and row-major
+  const char *weights;
+  char *state;    // kept between calls, shared by all methods
+  char *arena;    // shared by all workers; holds nothing between calls
+  char *scratch;  // this worker's alone
+  // Every dimension of every port, in order, and then slots that the code keeps for itself.
+  int64_t *sizes;
+  // The step that runs next, counted from the method's first. The runtime sets it to the
+  // following step; a step with one task may overwrite it, to branch or loop.
+  int64_t *next_step;
+  // The task of this run of this step that last used `scratch`, or -1. A task may reuse what
+  // that one left there, provided that computing it afresh would give the same bits.
+  int64_t previous_task;
+} castiron_context;
+
+// Passed as `task`, asks how many tasks the step has. That may be 0, and may depend on `sizes`,
+// but never on the number of threads.
+#define CASTIRON_COUNT_TASKS (-1)
+
+// The first byte of a code image. Runs one task, and returns 0 or a fault's number: its place,
+// from 1, in the method's list of faults. The tasks of a step may run in any order and at once.
+//
+// A method's first step binds sizes. It has one task and touches nothing but `sizes`: it checks
+// the inputs' dimensions and writes the outputs'. One that depends on data gets its upper bound
+// there, and its real value from a later step.
+typedef int64_t castiron_entry(const castiron_context *context, int64_t step, int64_t task);
+
+#endif
