@@ -1,0 +1,41 @@
+"""What "the same answer" means: the error of a result against PyTorch's."""
+
+import math
+
+import numpy as np
+
+TOLERANCE = 1e-4
+# An ill-conditioned model may be this many times as far off as PyTorch is from its float64 self.
+CONDITIONING_FACTOR = 10
+
+_SMALLEST_SLICE = 16
+_SMALLEST_SLICE_SCALE = 1e-6
+
+
+def error(got: np.ndarray, want: np.ndarray) -> float:
+    """Return max |got - want| / max |want|, or infinity where the two cannot be the same answer.
+
+    From rank 3 up it is taken for each slice along axis 1, so that large values in one channel
+    cannot hide wrong ones in another. Integers, booleans, NaN and infinity must be equal.
+    """
+    if got.shape != want.shape:
+        return math.inf
+    if want.dtype.kind != "f":
+        return 0.0 if np.array_equal(got, want) else math.inf
+    finite = np.isfinite(want)
+    if not finite.all():
+        if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+            return math.inf
+        got, want = np.where(finite, got, 0), np.where(finite, want, 0)
+    if not np.isfinite(got).all():
+        return math.inf
+    if want.size == 0:
+        return 0.0
+
+    sliced = want.ndim >= 3 and want.size // want.shape[1] >= _SMALLEST_SLICE
+    axes = (0, *range(2, want.ndim)) if sliced else None
+    distance = np.abs(np.subtract(got, want, dtype=np.float64)).max(axis=axes)
+    scale = np.abs(want).max(axis=axes).astype(np.float64)
+    if not scale.any():
+        return math.inf if distance.any() else 0.0
+    return float(np.max(distance / np.maximum(scale, _SMALLEST_SLICE_SCALE * scale.max())))
