@@ -1,0 +1,1 @@
+"""Measure castiron beside other CPU engines on the reference models."""
