@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _WEIGHTED_SUMS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _BATCH_NORM = nn.modules.batchnorm._BatchNorm
-_NORMS = (_BATCH_NORM, nn.modules.instancenorm._InstanceNorm, nn.GroupNorm, nn.LayerNorm)
+_NORMS = (_BATCH_NORM, nn.modules.instancenorm._InstanceNorm, nn.GroupNorm)
 
 
 def seed_weights(model: Model, data: Sequence[Tensor], seed: int = 0) -> Model:
@@ -63,6 +63,8 @@ def _redraw(module: nn.Module, name: str, parameter: Tensor, generator: torch.Ge
         parameter.copy_(0.5 + 0.2 * noise)
     elif name == "bias":
         parameter.copy_(0.1 * noise)
+    elif isinstance(module, nn.LayerNorm):
+        parameter.copy_(1.0 + 0.1 * noise)
     else:
         parameter.add_(0.1 * noise)
 
