@@ -1,0 +1,37 @@
+"""PyTorch's answers for one input, and the check of an engine's against them."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from castiron._answers import CONDITIONING_FACTOR, TOLERANCE, error
+
+
+@dataclass(frozen=True)
+class Answers:
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
+    own_errors: list[float]
+    """For each output, eager float32's error against float64."""
+
+    def check(self, got: list[np.ndarray]) -> tuple[bool, float]:
+        """Return whether `got` is the same answer, and its largest error."""
+        if len(got) != len(self.outputs):
+            return False, math.inf
+        errors = [error(*pair) for pair in zip(got, self.outputs, strict=True)]
+        limits = [max(TOLERANCE, CONDITIONING_FACTOR * own) for own in self.own_errors]
+        return all(e <= limit for e, limit in zip(errors, limits, strict=True)), max(errors)
+
+    def save(self, folder: Path) -> None:
+        np.savez(folder / "inputs.npz", *self.inputs)
+        np.savez(folder / "outputs.npz", *self.outputs)
+        np.save(folder / "own_errors.npy", self.own_errors)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        with np.load(folder / "inputs.npz") as inputs, np.load(folder / "outputs.npz") as outputs:
+            own_errors = np.load(folder / "own_errors.npy").tolist()
+            return cls(list(inputs.values()), list(outputs.values()), own_errors)

@@ -1,0 +1,73 @@
+"""Turn a reference model into PyTorch's answers or an engine's file. Each runs in a worker."""
+
+import importlib
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import castiron
+from benchmarks.answers import Answers
+from benchmarks.engines import Format
+from benchmarks.models import MODELS
+from benchmarks.results import select
+from castiron._answers import error
+
+# Engines are converted with seed 0, so one that bakes in its example cannot pass.
+_UNSEEN_SEED = 1
+# torch.export imports these on first use, which takes seconds and is no converter's own work.
+_EXPORT_IMPORTS = ("torch.export._trace", "torch._dynamo")
+
+
+class _Flat(nn.Module):
+    """The model with only its timed results, as the flat tuple that every converter takes."""
+
+    def __init__(self, model: nn.Module, outputs: list[str] | None) -> None:
+        super().__init__()
+        self.model = model
+        self.outputs = outputs
+
+    def forward(self, *args: Tensor) -> tuple[Tensor, ...]:
+        return tuple(select(self.model(*args), self.outputs))
+
+
+def write_answers(name: str, folder: Path) -> None:
+    reference = MODELS[name]
+    args = reference.inputs(_UNSEEN_SEED)
+    wide_args = [arg.double() if arg.is_floating_point() else arg for arg in args]
+    model = _Flat(reference.build(), reference.outputs)
+    with torch.no_grad():
+        outputs = [output.numpy() for output in model(*args)]
+        exact = [output.numpy() for output in model.double()(*wide_args)]
+    own_errors = [error(*pair) for pair in zip(outputs, exact, strict=True)]
+    Answers([arg.numpy() for arg in args], outputs, own_errors).save(folder)
+
+
+def write_peer(name: str, file_format: Format, folder: Path) -> float:
+    """Return the seconds that the conversion took, from the module on."""
+    _import(*_EXPORT_IMPORTS, *file_format.imports)
+    reference = MODELS[name]
+    model, args = _Flat(reference.build(), reference.outputs).eval(), reference.inputs()
+    with torch.no_grad():
+        # As in Ultralytics' own exporter, a first call turns cached anchors into constants.
+        model(*args)
+        start = time.perf_counter()
+        file_format.convert(model, args, folder)
+        return time.perf_counter() - start
+
+
+def write_castiron(name: str, target: str, path: Path, shape: tuple[int, ...] = ()) -> float:
+    """Return the seconds that the compile took, from the module on. `shape` resizes the input."""
+    _import(*_EXPORT_IMPORTS)
+    reference = MODELS[name]
+    model, args = reference.build(), replace(reference, shape=shape or reference.shape).inputs()
+    start = time.perf_counter()
+    castiron.compile(model, args, outputs=reference.outputs, target=target).save(path)
+    return time.perf_counter() - start
+
+
+def _import(*modules: str) -> None:
+    for module in modules:
+        importlib.import_module(module)

@@ -1,0 +1,69 @@
+"""The CPU that a benchmark runs on: its name, its cores and its peak speed right now."""
+
+import ctypes
+import functools
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_PROBE_SECONDS = 0.15
+_PROBE_STEPS = 2_000_000
+
+
+def cpu_name() -> str:
+    """Return the CPU's name, with its family and model, since a virtual machine's name is vague."""
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "model name" not in fields or "cpu family" not in fields:
+        return fields.get("model name", platform.machine())
+    flags = fields["flags"].split()
+    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
+    model = f"family {fields['cpu family']}, model {fields['model']}"
+    return f"{fields['model name']} ({model}, {vectors})"
+
+
+def pick_cpus(count: int) -> list[int]:
+    """Return `count` of this process's CPUs, on as many physical cores as possible."""
+    taken: Counter[str] = Counter()
+    ranked = []
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        core = siblings.read_text() if siblings.exists() else str(cpu)
+        ranked.append((taken[core], cpu))
+        taken[core] += 1
+    return [cpu for _, cpu in sorted(ranked)[:count]]
+
+
+def fma_peak(cpus: list[int]) -> float:
+    """Return the GFLOPS that `cpus` reach together."""
+    multiply_add = _probe()
+
+    def measure(cpu: int) -> float:
+        os.sched_setaffinity(0, [cpu])  # On Linux this moves only the calling thread.
+        operations, start = 0.0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < _PROBE_SECONDS:
+            operations += multiply_add(_PROBE_STEPS)
+        return operations / elapsed / 1e9
+
+    with ThreadPoolExecutor(len(cpus)) as pool:
+        return sum(pool.map(measure, cpus))
+
+
+@functools.cache
+def _probe() -> Callable[[int], float]:
+    source = Path(__file__).with_name("fma_peak.c")
+    flags = ["-O2", "-mcpu=native", "-ffp-contract=fast", "-fno-stack-protector", "-nostdlib"]
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/fma_peak.so"
+        compiler = [sys.executable, "-m", "ziglang", "cc"]
+        subprocess.run([*compiler, *flags, "-shared", source, "-o", library], check=True)
+        function = ctypes.CDLL(library).multiply_add
+    function.argtypes, function.restype = [ctypes.c_long], ctypes.c_double
+    return function

@@ -1,0 +1,124 @@
+"""Time engines on one model: each in its own process, on the same cores, taking turns."""
+
+import statistics
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import timing
+from benchmarks.answers import Answers
+from benchmarks.engines import OURS, Loader
+from benchmarks.worker import Worker, WorkerError
+
+_TURN_SECONDS = 0.1
+_FEWEST_ROUNDS = 5
+_CALL_TIMEOUT_SECONDS = 300
+# A peer whose best call is this many times the leader's median leaves its time to the others.
+_OUTCLASSED = 1.5
+_ROUNDS_BEFORE_OUTCLASSED = 2
+
+
+@dataclass(frozen=True)
+class Entrant:
+    engine: str
+    route: str
+    load: Loader
+    path: Path
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Outcome:
+    """An engine's times, or else its failure: one that failed or was wrong has no times."""
+
+    engine: str
+    route: str
+    times: list[float] = field(default_factory=list)
+    error: float | None = None
+    failure: str | None = None
+    detail: str = ""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.times)
+
+    @property
+    def spread(self) -> float:
+        """Half the distance between the quartiles, as a share of the median."""
+        low, high = np.percentile(self.times, [25, 75])
+        return float(high - low) / 2 / self.median
+
+    def fail(self, failure: str, detail: str) -> None:
+        self.failure, self.detail, self.times = failure, detail, []
+
+
+def race(
+    entrants: Iterable[Entrant], answers: Answers, cpus: list[int], seconds: float
+) -> list[Outcome]:
+    """Check every entrant's answer, and time the right ones for about `seconds` in all."""
+    with ExitStack() as stack:
+        lanes = []
+        for entrant in entrants:
+            worker = stack.enter_context(Worker(cpus, entrant.environment))
+            lanes.append((worker, _qualify(worker, entrant, answers, len(cpus))))
+        outcomes = [outcome for _, outcome in lanes]
+
+        rounds, deadline = 0, time.monotonic() + seconds
+        while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
+            lanes = [(worker, outcome) for worker, outcome in lanes if not outcome.failure]
+            if rounds >= _ROUNDS_BEFORE_OUTCLASSED:
+                lanes = [lane for lane in lanes if not _is_outclassed(lane[1], outcomes)]
+            if not lanes:
+                break
+            for worker, outcome in lanes:
+                _take_turn(worker, outcome)
+            lanes.reverse()  # So that no engine always follows the same one.
+            rounds += 1
+    return outcomes
+
+
+def fastest(outcomes: Iterable[Outcome]) -> Outcome | None:
+    return min((o for o in outcomes if o.times), key=lambda o: o.median, default=None)
+
+
+def fastest_peer(outcomes: Iterable[Outcome]) -> Outcome | None:
+    return fastest(outcome for outcome in outcomes if outcome.engine != OURS)
+
+
+def speed_up(outcomes: list[Outcome]) -> float | None:
+    """Return the fastest correct peer's median over ours, if there are both."""
+    ours = fastest(outcome for outcome in outcomes if outcome.engine == OURS)
+    peer = fastest_peer(outcomes)
+    return peer.median / ours.median if ours and peer else None
+
+
+def _qualify(worker: Worker, entrant: Entrant, answers: Answers, threads: int) -> Outcome:
+    outcome = Outcome(entrant.engine, entrant.route)
+    arguments = entrant.load, entrant.path, threads, answers.inputs
+    try:
+        got = worker.call(timing.start, *arguments, timeout=_CALL_TIMEOUT_SECONDS)
+    except WorkerError as error:
+        outcome.fail("fails to run", str(error))
+        return outcome
+    correct, outcome.error = answers.check(got)
+    if not correct:
+        outcome.fail("wrong result", f"error {outcome.error:.1e}")
+    return outcome
+
+
+def _take_turn(worker: Worker, outcome: Outcome) -> None:
+    try:
+        outcome.times += worker.call(timing.take_turn, _TURN_SECONDS, timeout=_CALL_TIMEOUT_SECONDS)
+    except WorkerError as error:
+        outcome.fail("fails to run", str(error))
+
+
+def _is_outclassed(outcome: Outcome, outcomes: list[Outcome]) -> bool:
+    leader = fastest_peer(outcomes)
+    if leader is None or outcome.engine == OURS:
+        return False
+    return min(outcome.times) > _OUTCLASSED * leader.median

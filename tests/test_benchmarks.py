@@ -1,0 +1,110 @@
+"""The benchmark's own logic, with small NumPy functions as the engines."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.answers import Answers
+from benchmarks.race import Entrant, Outcome, fastest_peer, race, speed_up
+from benchmarks.report import Report, Row
+from benchmarks.results import select
+from benchmarks.worker import Worker, WorkerLostError
+
+Function = Callable[[np.ndarray], object]
+
+X = np.linspace(1, 2, 8, dtype=np.float32)
+DOUBLED = Answers([X], [2 * X], own_errors=[0.0])
+
+
+def right(path: Path, threads: int) -> Function:
+    def run(x: np.ndarray) -> np.ndarray:
+        time.sleep(0.002)
+        return 2 * x
+
+    return run
+
+
+def fast_but_wrong(path: Path, threads: int) -> Function:
+    return lambda x: 2.001 * x
+
+
+def crashing(path: Path, threads: int) -> Function:
+    return lambda x: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def failing_once_timed(path: Path, threads: int) -> Function:
+    calls = iter(range(50))
+    return lambda x: 2 * x if next(calls, None) is not None else 1 / 0
+
+
+@pytest.fixture(scope="module")
+def outcomes() -> list[Outcome]:
+    loaders = {
+        "executorch": crashing,
+        "onnxruntime": fast_but_wrong,
+        "openvino": right,
+        "ncnn": failing_once_timed,
+        "castiron": right,
+    }
+    entrants = [Entrant(engine, "file", load, Path()) for engine, load in loaders.items()]
+    return race(entrants, DOUBLED, [min(os.sched_getaffinity(0))], seconds=0)
+
+
+def test_only_a_correct_peer_is_the_baseline(outcomes: list[Outcome]) -> None:
+    _, wrong, correct, _, ours = outcomes
+    assert wrong.failure == "wrong result"
+    assert wrong.error == pytest.approx(5e-4, rel=0.01)
+    assert fastest_peer(outcomes) is correct
+    assert speed_up(outcomes) == correct.median / ours.median
+
+
+def test_failures_are_reported_and_the_run_goes_on(outcomes: list[Outcome]) -> None:
+    report = Report("a CPU", "native", {}, [Row("model", 1, outcomes, 50.0, 50.0)])
+    markdown = report.to_markdown()
+    assert "ExecuTorch + XNNPACK from file: fails to run (`crashed with SIGKILL`)" in markdown
+    assert "ncnn from file: fails to run (`ZeroDivisionError: division by zero`)" in markdown
+    [row] = json.loads(report.to_json())["rows"]
+    assert [o["engine"] for o in row["outcomes"] if o["calls"]] == ["openvino", "castiron"]
+
+
+def test_the_mean_takes_each_peers_faster_route_and_admits_missing_models() -> None:
+    def row(ours: Outcome, *routes: float) -> Row:
+        peers = [Outcome("openvino", "file", [seconds]) for seconds in routes]
+        return Row("model", 2, [*peers, ours], 50.0, 50.0)
+
+    rows = [
+        row(Outcome("castiron", "iron", [0.01]), 0.03, 0.02),
+        row(Outcome("castiron", "iron", [0.01]), 0.08, 0.09),
+        row(Outcome("castiron", "iron", failure="wrong result"), 0.05),
+    ]
+    lines = Report("a CPU", "native", {}, rows).to_markdown().splitlines()
+    [mean] = [line for line in lines if "geometric mean (2 of 3)" in line]
+    assert "4.00x" in mean
+
+
+def test_an_ill_conditioned_output_is_allowed_ten_times_its_own_error() -> None:
+    answers = Answers([X], [X, X], own_errors=[0.0, 1e-4])
+    assert answers.check([X, X * 1.0009])[0]
+    assert not answers.check([X, X * 1.0011])[0]
+    assert not answers.check([X * 1.0009, X])[0]
+    assert not answers.check([X])[0]
+
+
+def test_a_worker_is_stopped_between_calls_and_ended_if_it_hangs() -> None:
+    with Worker() as worker:
+        pid = worker.call(os.getpid)
+        assert os.waitid(os.P_PID, pid, os.WSTOPPED).si_status == signal.SIGSTOP
+        with pytest.raises(WorkerLostError, match="no answer"):
+            worker.call(time.sleep, 60, timeout=0.1)
+
+
+def test_results_are_selected_by_path() -> None:
+    result = ("a", {"boxes": "b", "features": ["c", "d"]})
+    assert select(result, None) == ["a", "b", "c", "d"]
+    assert select(result, ["1.features", "0"]) == ["c", "d", "a"]
