@@ -23,6 +23,11 @@ class Dim:
     upper: int
     name: str = ""
 
+    def __str__(self) -> str:
+        if self.lower == self.upper:
+            return str(self.upper)
+        return f"{self.name}{'=' if self.name else ''}{self.lower}..{self.upper}"
+
 
 @dataclass(frozen=True)
 class Port:
@@ -32,6 +37,19 @@ class Port:
     dtype: DType
     shape: tuple[Dim, ...]
     written: bool = False  # an input that the model changes in place
+
+    @property
+    def is_static(self) -> bool:
+        return all(dim.lower == dim.upper for dim in self.shape)
+
+    @property
+    def upper_shape(self) -> tuple[int, ...]:
+        return tuple(dim.upper for dim in self.shape)
+
+    @property
+    def shape_text(self) -> str:
+        """As `[batch=1..8, 3]`."""
+        return f"[{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)
@@ -72,7 +90,7 @@ class Routine:
     first_step: int  # the number by which the image's entry knows `layers[0]`, the binding step
     layers: tuple[Layer, ...]  # one for each step
     faults: tuple[str, ...]
-    size_slots: int
+    size_slots: int  # in `sizes`, beyond the ports' dimensions
     arena_bytes: int
     scratch_bytes: int  # for each worker
     live_bytes: int  # the most that is alive at one step: a lower bound on any arena
@@ -99,6 +117,7 @@ class Build:
     image: bytes
     weights: Blob  # builds with the same packing hold the same Blob object
     routines: tuple[Routine, ...]  # one for each method, in the same order
+    strict_math: bool = False  # unless set, the runtime flushes denormals to zero during a call
 
 
 @dataclass(frozen=True)
