@@ -1,0 +1,151 @@
+// Runs `.iron` files: PyTorch models compiled to native code.
+//
+// A file is a program, like a shared library: running one means trusting its author.
+//
+// Released applications depend on this header. Structs with a `size` field, and those that the
+// library hands out by pointer, may grow at the end. Nothing else changes.
+#ifndef CASTIRON_H
+#define CASTIRON_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define CASTIRON_API __attribute__((visibility("default")))
+#else
+#define CASTIRON_API
+#endif
+
+typedef enum castiron_status {
+  CASTIRON_OK = 0,
+  CASTIRON_UNREADABLE = 1,  // the file is missing, or the system cannot read it
+  CASTIRON_FOREIGN = 2,     // it is not a `.iron` file
+  CASTIRON_DAMAGED = 3,     // it is truncated, or fails a check
+  CASTIRON_NEWER = 4,       // it, or an option, needs a newer runtime
+  CASTIRON_WRONG_CPU = 5,   // it holds no code that this CPU can run
+  CASTIRON_NO_MEMORY = 6,   // the system refused memory, or refused to make it executable
+  CASTIRON_BAD_INPUT = 7,   // the arguments are not what the function or the method takes
+  CASTIRON_FAULT = 8,       // a layer failed during a call
+} castiron_status;
+
+// Every function that can fail takes one of these, or NULL, and fills it when it fails.
+typedef struct castiron_message {
+  char text[1024];  // UTF-8, terminated
+} castiron_message;
+
+// ---- Loading
+
+// A loaded file with its own arena, state and threads. It serves one call at a time.
+typedef struct castiron_program castiron_program;
+
+// Zero is every field's default: `castiron_options options = {sizeof options};`
+typedef struct castiron_options {
+  uint64_t size;
+  // The caller included. The default is the number of physical cores that the process may use.
+  uint64_t threads;
+} castiron_options;
+
+#define CASTIRON_MAX_THREADS 1024
+
+// Reads the file into private memory, so it may then be replaced. `options` may be NULL.
+CASTIRON_API castiron_status castiron_load_file(const char *path, const castiron_options *options,
+                                                castiron_program **program,
+                                                castiron_message *message);
+
+// Borrows `data` if it is aligned to 64 bytes, and copies it otherwise. Borrowed data must stay
+// unchanged until the program and its clones are freed.
+CASTIRON_API castiron_status castiron_load_memory(const void *data, size_t bytes,
+                                                  const castiron_options *options,
+                                                  castiron_program **program,
+                                                  castiron_message *message);
+
+// The clone shares code and weights, and starts from the initial state. It may be made while
+// `program` runs, run beside it, and outlive it.
+CASTIRON_API castiron_status castiron_clone(const castiron_program *program,
+                                            const castiron_options *options,
+                                            castiron_program **clone, castiron_message *message);
+
+// Accepts NULL.
+CASTIRON_API void castiron_free(castiron_program *program);
+
+// ---- What a program takes and returns
+
+typedef enum castiron_dtype {
+  CASTIRON_FLOAT32 = 1,
+  CASTIRON_FLOAT64 = 2,
+  CASTIRON_FLOAT16 = 3,
+  CASTIRON_BFLOAT16 = 4,
+  CASTIRON_INT64 = 5,
+  CASTIRON_INT32 = 6,
+  CASTIRON_INT16 = 7,
+  CASTIRON_INT8 = 8,
+  CASTIRON_UINT8 = 9,
+  CASTIRON_BOOL = 10,
+} castiron_dtype;
+
+// Static when its bounds are equal.
+typedef struct castiron_dim {
+  int64_t lower, upper;
+  const char *name;  // may be empty
+} castiron_dim;
+
+typedef struct castiron_port {
+  const char *name;  // a nested one by its path, as "1.boxes"
+  const castiron_dim *dims;
+  uint32_t rank;
+  uint32_t dtype;  // a castiron_dtype
+  uint32_t element_bytes;
+  uint32_t written;  // 1 for an input that the model changes in place
+} castiron_port;
+
+typedef struct castiron_method {
+  const char *name;
+  uint32_t input_count, output_count, step_count;
+} castiron_method;
+
+// Both return NULL past the last. A method's ports are its inputs, then its outputs.
+CASTIRON_API const castiron_method *castiron_get_method(const castiron_program *program,
+                                                        uint32_t method);
+CASTIRON_API const castiron_port *castiron_get_port(const castiron_program *program,
+                                                    uint32_t method, uint32_t port);
+
+// ---- Running
+
+// The caller's buffer for one port. One that the method writes must overlap no other.
+typedef struct castiron_tensor {
+  void *data;      // dense, row-major and aligned to its element type
+  uint64_t bytes;  // at least what the shape needs
+  int64_t *shape;  // read for an input, written for an output; may be NULL for a static port
+} castiron_tensor;
+
+// Zero is every field's default: `castiron_call call = {sizeof call};`
+typedef struct castiron_call {
+  uint64_t size;
+  uint32_t method;
+  uint32_t tensor_count;
+  castiron_tensor *tensors;    // one for each port
+  uint64_t *step_nanoseconds;  // NULL, or `step_count` slots for the time spent in each step
+} castiron_call;
+
+// Checks the inputs' shapes, and sets each output's `shape` and `bytes` so that the caller can
+// allocate it. A dimension that depends on data gets its upper bound. No `data` is touched.
+CASTIRON_API castiron_status castiron_bind(castiron_program *program, const castiron_call *call,
+                                           castiron_message *message);
+
+// Runs a method and sets each output's `shape`. It needs no earlier `castiron_bind`, and allocates
+// nothing, except that the first call after `fork` starts the threads again.
+CASTIRON_API castiron_status castiron_run(castiron_program *program, const castiron_call *call,
+                                          castiron_message *message);
+
+// Restores the initial state. A call that ends in CASTIRON_FAULT may have changed part of it.
+CASTIRON_API void castiron_reset(castiron_program *program);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,121 @@
+#include "cpu.h"
+
+#include <string.h>
+
+#include "system.h"
+
+#if defined(__x86_64__)
+
+#include <cpuid.h>
+
+enum { EAX, EBX, ECX, EDX };
+// The registers that the system must save, as bits of XCR0.
+enum { YMM = 0x06, ZMM = 0xE6 };
+
+typedef struct {
+  char name[16];
+  uint32_t leaf;
+  uint8_t subleaf, word, bit, registers;
+} feature_bit;
+
+static const feature_bit features[] = {
+    {"pni", 1, 0, ECX, 0, 0},
+    {"ssse3", 1, 0, ECX, 9, 0},
+    {"fma", 1, 0, ECX, 12, YMM},
+    {"cx16", 1, 0, ECX, 13, 0},
+    {"sse4_1", 1, 0, ECX, 19, 0},
+    {"sse4_2", 1, 0, ECX, 20, 0},
+    {"movbe", 1, 0, ECX, 22, 0},
+    {"popcnt", 1, 0, ECX, 23, 0},
+    {"avx", 1, 0, ECX, 28, YMM},
+    {"f16c", 1, 0, ECX, 29, YMM},
+    {"sse2", 1, 0, EDX, 26, 0},
+    {"bmi1", 7, 0, EBX, 3, 0},
+    {"avx2", 7, 0, EBX, 5, YMM},
+    {"bmi2", 7, 0, EBX, 8, 0},
+    {"avx512f", 7, 0, EBX, 16, ZMM},
+    {"avx512dq", 7, 0, EBX, 17, ZMM},
+    {"avx512cd", 7, 0, EBX, 28, ZMM},
+    {"avx512bw", 7, 0, EBX, 30, ZMM},
+    {"avx512vl", 7, 0, EBX, 31, ZMM},
+    {"avx512vbmi", 7, 0, ECX, 1, ZMM},
+    {"avx512_vnni", 7, 0, ECX, 11, ZMM},
+    {"avx512_fp16", 7, 0, EDX, 23, ZMM},
+    {"avx_vnni", 7, 1, EAX, 4, YMM},
+    {"avx512_bf16", 7, 1, EAX, 5, ZMM},
+    {"abm", 0x80000001, 0, ECX, 5, 0},
+};
+
+static bool cpuid_bit(uint32_t leaf, uint32_t subleaf, int word, int bit) {
+  unsigned words[4];
+  return __get_cpuid_count(leaf, subleaf, &words[EAX], &words[EBX], &words[ECX], &words[EDX]) &&
+         (words[word] >> bit & 1);
+}
+
+static uint32_t saved_registers(void) {
+  enum { OSXSAVE = 27 };
+  if (!cpuid_bit(1, 0, ECX, OSXSAVE)) return 0;
+  uint32_t low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+static bool is_present(const feature_bit *feature) {
+  return cpuid_bit(feature->leaf, feature->subleaf, feature->word, feature->bit) &&
+         (saved_registers() & feature->registers) == feature->registers;
+}
+
+const char *cpu_architecture(void) { return "x86_64"; }
+
+void cpu_restore_floats(uint64_t control) { __builtin_ia32_ldmxcsr((uint32_t)control); }
+
+uint64_t cpu_set_floats(bool flush_denormals) {
+  enum { NO_TRAPS = 0x1F80, FLUSH_TO_ZERO = 0x8000, DENORMALS_ARE_ZERO = 0x40 };
+  uint64_t previous = __builtin_ia32_stmxcsr();
+  cpu_restore_floats(NO_TRAPS | (flush_denormals ? FLUSH_TO_ZERO | DENORMALS_ARE_ZERO : 0));
+  return previous;
+}
+
+void cpu_relax(void) { __builtin_ia32_pause(); }
+
+#elif defined(__aarch64__)
+
+typedef struct {
+  char name[16];
+  uint8_t word, bit;
+} feature_bit;
+
+static const feature_bit features[] = {
+    {"fp", 0, 0},   {"asimd", 0, 1},     {"fphp", 0, 9}, {"asimdhp", 0, 10}, {"asimddp", 0, 20},
+    {"sve", 0, 22}, {"asimdfhm", 0, 23}, {"sve2", 1, 1}, {"i8mm", 1, 13},    {"bf16", 1, 14},
+};
+
+static bool is_present(const feature_bit *feature) {
+  return system_hardware_capabilities(feature->word) >> feature->bit & 1;
+}
+
+const char *cpu_architecture(void) { return "aarch64"; }
+
+void cpu_restore_floats(uint64_t control) { __asm__ volatile("msr fpcr, %0" : : "r"(control)); }
+
+uint64_t cpu_set_floats(bool flush_denormals) {
+  enum { FLUSH_TO_ZERO = 1 << 24 };
+  uint64_t previous;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(previous));
+  cpu_restore_floats(flush_denormals ? FLUSH_TO_ZERO : 0);
+  return previous;
+}
+
+// `yield` does nothing on most cores, where `isb` waits about as long as x86's `pause`.
+void cpu_relax(void) { __asm__ volatile("isb"); }
+
+#else
+#error "The castiron runtime supports only x86-64 and aarch64."
+#endif
+
+bool cpu_has(const char *feature) {
+  for (size_t i = 0; i < sizeof features / sizeof *features; i++) {
+    if (strcmp(features[i].name, feature) == 0) return is_present(&features[i]);
+  }
+  return false;
+}

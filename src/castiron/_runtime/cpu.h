@@ -1,0 +1,19 @@
+// All that depends on the instruction set. It uses only the baseline, so any CPU can run it.
+#ifndef CASTIRON_CPU_H
+#define CASTIRON_CPU_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+const char *cpu_architecture(void);
+// `feature` is spelled as in /proc/cpuinfo. An unknown one counts as missing.
+bool cpu_has(const char *feature);
+
+// Sets this thread to round to nearest, with no traps. Returns what `cpu_restore_floats` takes.
+uint64_t cpu_set_floats(bool flush_denormals);
+void cpu_restore_floats(uint64_t control);
+
+// For the body of a spin loop.
+void cpu_relax(void);
+
+#endif

@@ -1,0 +1,25 @@
+// A file's bytes in memory, with its header, directory and checksums checked.
+#ifndef CASTIRON_FILE_H
+#define CASTIRON_FILE_H
+
+#include "format.h"
+#include "system.h"
+
+typedef struct {
+  const char *data;
+  uint64_t bytes;
+  const section_record *sections;
+  uint32_t section_count;
+  region owned;  // empty if `data` is borrowed; the caller releases it, after a failure too
+} iron_file;
+
+castiron_status file_read(iron_file *file, const char *path, castiron_message *message);
+castiron_status file_borrow(iron_file *file, const void *data, uint64_t bytes,
+                            castiron_message *message);
+
+// `part` completes "the file is damaged: ".
+castiron_status file_damaged(castiron_message *message, const char *part);
+// `what` completes "the file needs a newer castiron: ".
+castiron_status file_newer(castiron_message *message, const char *what);
+
+#endif

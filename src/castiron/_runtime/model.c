@@ -1,0 +1,114 @@
+#include "model.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cpu.h"
+#include "message.h"
+
+// Appends to `message` what stands in the way, if anything does.
+static castiron_status check_build(const file_tables *tables, const build_record *build,
+                                   castiron_message *message) {
+  const char *architecture = tables->strings + build->architecture;
+  if (strcmp(architecture, cpu_architecture()) != 0) {
+    message_append(message, " is for %s, not %s", architecture, cpu_architecture());
+    return CASTIRON_WRONG_CPU;
+  }
+  if (build->flags & ~(uint32_t)BUILD_STRICT_MATH) {
+    message_append(message, " needs a newer castiron");
+    return CASTIRON_NEWER;
+  }
+  castiron_status status = CASTIRON_OK;
+  for (uint64_t i = 0; i < build->feature_count; i++) {
+    const char *feature = tables_item(tables, build->first_feature + i);
+    if (cpu_has(feature)) continue;
+    message_append(message, "%s%s", status == CASTIRON_OK ? " needs " : ", ", feature);
+    status = CASTIRON_WRONG_CPU;
+  }
+  return status;
+}
+
+castiron_status model_choose_build(const file_tables *tables, const build_record **build,
+                                   castiron_message *message) {
+  const build_record *end = tables->builds + tables->build_count;
+  for (*build = tables->builds; *build < end; ++*build) {
+    if (check_build(tables, *build, NULL) == CASTIRON_OK) return CASTIRON_OK;
+  }
+  castiron_status status =
+      fail(message, CASTIRON_WRONG_CPU, "the file has no code that can run on this CPU:");
+  for (const build_record *each = tables->builds; each < end; each++) {
+    message_append(message, " target %s", tables->strings + each->target);
+    if (check_build(tables, each, message) == CASTIRON_NEWER) status = CASTIRON_NEWER;
+    message_append(message, ";");
+  }
+  message_append(message, " compile the model again for this CPU");
+  return status;
+}
+
+static castiron_status present_tables(shared_model *model, castiron_message *message) {
+  const file_tables *t = &model->tables;
+  // One more than needed, since calloc may return NULL for none.
+  model->methods = calloc(t->method_count + 1, sizeof *model->methods);
+  model->ports = calloc(t->port_count + 1, sizeof *model->ports);
+  model->dims = calloc(t->dim_count + 1, sizeof *model->dims);
+  if (!model->methods || !model->ports || !model->dims) {
+    return fail(message, CASTIRON_NO_MEMORY, "out of memory");
+  }
+  for (uint64_t i = 0; i < t->method_count; i++) {
+    const method_record *method = &t->methods[i];
+    model->methods[i] = (castiron_method){.name = t->strings + method->name,
+                                          .input_count = method->input_count,
+                                          .output_count = method->output_count,
+                                          .step_count = model->routines[i].layer_count};
+  }
+  for (uint64_t i = 0; i < t->port_count; i++) {
+    const port_record *port = &t->ports[i];
+    model->ports[i] = (castiron_port){.name = t->strings + port->name,
+                                      .dims = model->dims + port->first_dim,
+                                      .rank = port->rank,
+                                      .dtype = port->dtype,
+                                      .element_bytes = dtype_bytes(port->dtype),
+                                      .written = port->flags & PORT_WRITTEN};
+  }
+  for (uint64_t i = 0; i < t->dim_count; i++) {
+    const dim_record *dim = &t->dims[i];
+    model->dims[i] = (castiron_dim){dim->lower, dim->upper, t->strings + dim->name};
+  }
+  return CASTIRON_OK;
+}
+
+static castiron_status prepare(shared_model *model, castiron_message *message) {
+  TRY(tables_find(&model->tables, &model->file, message));
+  TRY(model_choose_build(&model->tables, &model->build, message));
+  model->routines = model->tables.routines + model->build->first_routine;
+  const section_record *code = &model->file.sections[model->build->code_section];
+  TRY(system_map_code(&model->code, model->file.data + code->offset, code->bytes, message));
+  model->entry = (castiron_entry *)(uintptr_t)model->code.start;
+  return present_tables(model, message);
+}
+
+castiron_status model_create(iron_file file, shared_model **model, castiron_message *message) {
+  *model = calloc(1, sizeof **model);
+  if (!*model) {
+    system_release(file.owned);
+    return fail(message, CASTIRON_NO_MEMORY, "out of memory");
+  }
+  atomic_init(&(*model)->references, 1);
+  (*model)->file = file;
+  castiron_status status = prepare(*model, message);
+  if (status != CASTIRON_OK) model_release(*model);
+  return status;
+}
+
+void model_retain(shared_model *model) { atomic_fetch_add(&model->references, 1); }
+
+void model_release(shared_model *model) {
+  if (atomic_fetch_sub(&model->references, 1) > 1) return;
+  system_release(model->code);
+  system_release(model->file.owned);
+  free(model->methods);
+  free(model->ports);
+  free(model->dims);
+  free(model);
+}

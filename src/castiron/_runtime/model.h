@@ -1,0 +1,39 @@
+// What a program and its clones share, and never change: the file and the code for this CPU.
+#ifndef CASTIRON_MODEL_H
+#define CASTIRON_MODEL_H
+
+#include "call.h"
+#include "tables.h"
+
+typedef struct {
+  _Atomic uint64_t references;
+  iron_file file;
+  file_tables tables;
+  const build_record *build;
+  const routine_record *routines;  // the build's, one for each method
+  region code;
+  castiron_entry *entry;
+  // The file's tables as castiron.h presents them, index for index.
+  castiron_method *methods;
+  castiron_port *ports;
+  castiron_dim *dims;
+} shared_model;
+
+// Takes over the file's memory, also when it fails.
+castiron_status model_create(iron_file file, shared_model **model, castiron_message *message);
+void model_retain(shared_model *model);
+void model_release(shared_model *model);
+
+// Finds the first build that this CPU can run, or says what each one lacks.
+castiron_status model_choose_build(const file_tables *tables, const build_record **build,
+                                   castiron_message *message);
+
+static inline const castiron_port *model_ports(const shared_model *model, uint32_t method) {
+  return model->ports + model->tables.methods[method].first_port;
+}
+
+static inline uint32_t model_port_count(const shared_model *model, uint32_t method) {
+  return model->methods[method].input_count + model->methods[method].output_count;
+}
+
+#endif

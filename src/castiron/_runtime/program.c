@@ -1,0 +1,197 @@
+// Making, describing and freeing programs.
+#include "program.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "message.h"
+
+enum { SCRATCH_ALIGNMENT = 128 };  // so that no two workers share a pair of cache lines
+
+castiron_status read_sized_struct(void *ours, size_t our_size, const void *theirs,
+                                  castiron_message *message) {
+  enum { LARGEST_STRUCT = 4096 };
+  uint64_t their_size = *(const uint64_t *)theirs;
+  if (their_size < sizeof their_size || their_size > LARGEST_STRUCT) {
+    return fail(message, CASTIRON_BAD_INPUT, "a struct's `size` field must be set to its sizeof");
+  }
+  for (uint64_t i = our_size; i < their_size; i++) {
+    if (((const char *)theirs)[i] != 0) {
+      return fail(message, CASTIRON_NEWER, "an option that was set needs a newer castiron library");
+    }
+  }
+  memset(ours, 0, our_size);
+  memcpy(ours, theirs, their_size < our_size ? their_size : our_size);
+  return CASTIRON_OK;
+}
+
+static uint64_t most(uint64_t a, uint64_t b) { return a > b ? a : b; }
+
+static uint64_t aligned(uint64_t bytes) {
+  return (bytes + SCRATCH_ALIGNMENT - 1) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+}
+
+// Methods take turns, so a program needs only what the greediest of them does.
+typedef struct {
+  uint64_t arena_bytes, scratch_bytes, ports, sizes;
+} needs;
+
+static needs measure(const shared_model *model) {
+  needs all = {.ports = 1, .sizes = 1};
+  for (uint32_t method = 0; method < model->tables.method_count; method++) {
+    const routine_record *routine = &model->routines[method];
+    uint32_t ports = model_port_count(model, method);
+    uint64_t sizes = routine->size_slots;
+    for (uint32_t i = 0; i < ports; i++) sizes += model_ports(model, method)[i].rank;
+    all = (needs){most(all.arena_bytes, aligned(routine->arena_bytes)),
+                  most(all.scratch_bytes, aligned(routine->scratch_bytes)), most(all.ports, ports),
+                  most(all.sizes, sizes)};
+  }
+  return all;
+}
+
+static void copy_stored_state(castiron_program *program) {
+  const file_tables *tables = &program->model->tables;
+  memcpy(program->state.start, tables->state + 1, tables->stored_state_bytes);
+}
+
+static castiron_status choose_threads(const castiron_options *given, uint32_t *threads,
+                                      castiron_message *message) {
+  castiron_options options = {0};
+  if (given) TRY(read_sized_struct(&options, sizeof options, given, message));
+  if (options.threads > CASTIRON_MAX_THREADS) {
+    return fail(message, CASTIRON_BAD_INPUT, "threads must be at most %d, got %" PRIu64,
+                CASTIRON_MAX_THREADS, options.threads);
+  }
+  *threads = options.threads ? (uint32_t)options.threads : system_usable_cores("");
+  if (*threads > CASTIRON_MAX_THREADS) *threads = CASTIRON_MAX_THREADS;
+  return CASTIRON_OK;
+}
+
+static castiron_status equip(castiron_program *program, const castiron_options *options,
+                             castiron_message *message) {
+  const shared_model *model = program->model;
+  needs need = measure(model);
+  TRY(choose_threads(options, &program->threads, message));
+  TRY(system_allocate(&program->workspace, need.arena_bytes + program->threads * need.scratch_bytes,
+                      "the arena", message));
+  TRY(system_allocate(&program->state, model->tables.state->state_bytes, "the state", message));
+  copy_stored_state(program);
+  program->ports = calloc(need.ports, sizeof *program->ports);
+  program->sizes = calloc(need.sizes, sizeof *program->sizes);
+  program->bound_sizes = calloc(need.sizes, sizeof *program->bound_sizes);
+  if (!program->ports || !program->sizes || !program->bound_sizes) {
+    return fail(message, CASTIRON_NO_MEMORY, "out of memory");
+  }
+  program->context = (castiron_context){
+      .size = sizeof(castiron_context),
+      .ports = program->ports,
+      .weights = model->file.data + model->file.sections[model->build->weights_section].offset,
+      .state = program->state.start,
+      .arena = program->workspace.start,
+      .scratch = program->workspace.start + need.arena_bytes,
+      .sizes = program->sizes,
+      .next_step = &program->next_step,
+      .previous_task = -1,
+  };
+  program->pool = pool_create(program->threads, model->entry, &program->context, need.scratch_bytes,
+                              !(model->build->flags & BUILD_STRICT_MATH));
+  return program->pool ? CASTIRON_OK : fail(message, CASTIRON_NO_MEMORY, "out of memory");
+}
+
+// Takes over one reference to `model`, also when it fails.
+static castiron_status create(shared_model *model, const castiron_options *options,
+                              castiron_program **result, castiron_message *message) {
+  castiron_program *program = calloc(1, sizeof *program);
+  if (!program) {
+    model_release(model);
+    return fail(message, CASTIRON_NO_MEMORY, "out of memory");
+  }
+  program->model = model;
+  castiron_status status = equip(program, options, message);
+  if (status == CASTIRON_OK) {
+    *result = program;
+  } else {
+    castiron_free(program);
+  }
+  return status;
+}
+
+// `status` is that of reading `file`.
+static castiron_status load(castiron_status status, iron_file file, const castiron_options *options,
+                            castiron_program **program, castiron_message *message) {
+  if (status != CASTIRON_OK) {
+    system_release(file.owned);
+    return status;
+  }
+  shared_model *model;
+  TRY(model_create(file, &model, message));
+  return create(model, options, program, message);
+}
+
+static castiron_status null_argument(castiron_message *message, const char *function) {
+  return fail(message, CASTIRON_BAD_INPUT, "%s got a null pointer", function);
+}
+
+castiron_status castiron_load_file(const char *path, const castiron_options *options,
+                                   castiron_program **program, castiron_message *message) {
+  if (program) *program = NULL;
+  if (!path || !program) return null_argument(message, __func__);
+  iron_file file;
+  castiron_status status = file_read(&file, path, message);
+  status = load(status, file, options, program, message);
+  if (status != CASTIRON_OK) message_name_file(message, path);
+  return status;
+}
+
+castiron_status castiron_load_memory(const void *data, size_t bytes,
+                                     const castiron_options *options, castiron_program **program,
+                                     castiron_message *message) {
+  if (program) *program = NULL;
+  if (!data || !program) return null_argument(message, __func__);
+  iron_file file;
+  castiron_status status = file_borrow(&file, data, bytes, message);
+  return load(status, file, options, program, message);
+}
+
+castiron_status castiron_clone(const castiron_program *program, const castiron_options *options,
+                               castiron_program **clone, castiron_message *message) {
+  if (clone) *clone = NULL;
+  if (!program || !clone) return null_argument(message, __func__);
+  model_retain(program->model);
+  return create(program->model, options, clone, message);
+}
+
+void castiron_free(castiron_program *program) {
+  if (!program) return;
+  pool_free(program->pool);
+  system_release(program->workspace);
+  system_release(program->state);
+  free(program->ports);
+  free(program->sizes);
+  free(program->bound_sizes);
+  model_release(program->model);
+  free(program);
+}
+
+void castiron_reset(castiron_program *program) {
+  if (!program) return;
+  const file_tables *tables = &program->model->tables;
+  copy_stored_state(program);
+  memset(program->state.start + tables->stored_state_bytes, 0,
+         tables->state->state_bytes - tables->stored_state_bytes);
+}
+
+const castiron_method *castiron_get_method(const castiron_program *program, uint32_t method) {
+  if (!program || method >= program->model->tables.method_count) return NULL;
+  return &program->model->methods[method];
+}
+
+const castiron_port *castiron_get_port(const castiron_program *program, uint32_t method,
+                                       uint32_t port) {
+  if (!castiron_get_method(program, method) || port >= model_port_count(program->model, method)) {
+    return NULL;
+  }
+  return &model_ports(program->model, method)[port];
+}

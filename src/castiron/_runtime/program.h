@@ -1,0 +1,26 @@
+// What each program has to itself.
+#ifndef CASTIRON_PROGRAM_H
+#define CASTIRON_PROGRAM_H
+
+#include "model.h"
+#include "pool.h"
+
+struct castiron_program {
+  shared_model *model;
+  uint32_t threads;
+  thread_pool *pool;
+  region state;
+  region workspace;  // the arena, then each worker's scratch
+  void **ports;
+  int64_t *sizes;
+  int64_t *bound_sizes;  // the ports' dimensions as the binding step left them
+  int64_t next_step;
+  castiron_context context;  // for counting tasks; workers have copies
+};
+
+// Copies a caller's struct that begins with its size. Fields that the caller's header lacks become
+// zero, and those that ours lacks must be zero.
+castiron_status read_sized_struct(void *ours, size_t our_size, const void *theirs,
+                                  castiron_message *message);
+
+#endif

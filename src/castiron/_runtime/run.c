@@ -1,0 +1,239 @@
+// One call: binding sizes, checking buffers and running steps.
+#include <inttypes.h>
+#include <string.h>
+
+#include "message.h"
+#include "program.h"
+
+// A checked call, and the parts of the model that it names.
+typedef struct {
+  castiron_program *program;
+  castiron_call call;
+  const castiron_method *method;
+  const castiron_port *ports;
+  const routine_record *routine;
+  castiron_message *message;
+} active_call;
+
+// ---- Messages
+
+static const char *role(const active_call *active, uint32_t port) {
+  return port < active->method->input_count ? "input" : "output";
+}
+
+static void append_shape(castiron_message *message, const int64_t *shape, uint32_t rank) {
+  message_append(message, "[");
+  for (uint32_t i = 0; i < rank; i++)
+    message_append(message, "%s%" PRId64, i ? ", " : "", shape[i]);
+  message_append(message, "]");
+}
+
+static castiron_status wrong_shape(const castiron_port *port, const int64_t *shape,
+                                   castiron_message *message) {
+  fail(message, CASTIRON_BAD_INPUT, "input '%s' needs shape [", port->name);
+  for (uint32_t i = 0; i < port->rank; i++) {
+    const castiron_dim *dim = &port->dims[i];
+    message_append(message, "%s", i ? ", " : "");
+    if (dim->lower != dim->upper) {
+      message_append(message, "%s%s%" PRId64 "..", dim->name, dim->name[0] ? "=" : "", dim->lower);
+    }
+    message_append(message, "%" PRId64, dim->upper);
+  }
+  message_append(message, "], got ");
+  append_shape(message, shape, port->rank);
+  return CASTIRON_BAD_INPUT;
+}
+
+static const char *fault_text(const active_call *active, int64_t fault) {
+  if (fault < 1 || fault > active->routine->fault_count) return "an unknown fault";
+  return tables_item(&active->program->model->tables,
+                     active->routine->first_fault + (uint64_t)fault - 1);
+}
+
+static castiron_status sizes_refused(const active_call *active, int64_t fault) {
+  fail(active->message, CASTIRON_BAD_INPUT, "%s", fault_text(active, fault));
+  const int64_t *sizes = active->program->sizes;
+  for (uint32_t i = 0; i < active->method->input_count; sizes += active->ports[i++].rank) {
+    message_append(active->message, "%s'%s' ", i ? ", " : "; got ", active->ports[i].name);
+    append_shape(active->message, sizes, active->ports[i].rank);
+  }
+  return CASTIRON_BAD_INPUT;
+}
+
+static castiron_status step_failed(const active_call *active, int64_t step, const char *reason) {
+  const file_tables *tables = &active->program->model->tables;
+  const layer_record *layer = &tables->layers[active->routine->first_layer + step];
+  const char *module = tables->strings + layer->module, *source = tables->strings + layer->source;
+  fail(active->message, CASTIRON_FAULT, "%s", module[0] ? module : active->method->name);
+  if (source[0]) message_append(active->message, " (%s)", source);
+  message_append(active->message, ": %s", reason);
+  return CASTIRON_FAULT;
+}
+
+// ---- Sizes and buffers
+
+static castiron_status begin(active_call *active, castiron_program *program,
+                             const castiron_call *given, castiron_message *message) {
+  if (!program || !given) return fail(message, CASTIRON_BAD_INPUT, "the program or call is null");
+  castiron_call call;
+  TRY(read_sized_struct(&call, sizeof call, given, message));
+  const shared_model *model = program->model;
+  if (call.method >= model->tables.method_count) {
+    return fail(message, CASTIRON_BAD_INPUT, "there is no method %" PRIu32 "; the last is %" PRIu64,
+                call.method, model->tables.method_count - 1);
+  }
+  const castiron_method *method = &model->methods[call.method];
+  uint32_t count = call.tensors ? call.tensor_count : 0;
+  if (call.tensor_count != model_port_count(model, call.method) || count != call.tensor_count) {
+    return fail(message, CASTIRON_BAD_INPUT,
+                "%s needs %" PRIu32 " input and %" PRIu32 " output tensors, got %" PRIu32 " in all",
+                method->name, method->input_count, method->output_count, count);
+  }
+  *active = (active_call){
+      program, call, method, model_ports(model, call.method), &model->routines[call.method],
+      message};
+  return CASTIRON_OK;
+}
+
+static castiron_status read_shapes(const active_call *active) {
+  int64_t *size = active->program->sizes;
+  for (uint32_t i = 0; i < active->call.tensor_count; i++) {
+    const castiron_port *port = &active->ports[i];
+    const int64_t *shape = active->call.tensors[i].shape;
+    bool is_given = shape && i < active->method->input_count;
+    for (uint32_t axis = 0; axis < port->rank; axis++, size++) {
+      const castiron_dim *dim = &port->dims[axis];
+      if (!shape && dim->lower != dim->upper) {
+        return fail(active->message, CASTIRON_BAD_INPUT,
+                    "%s '%s' is dynamic, so it needs a `shape`", role(active, i), port->name);
+      }
+      *size = is_given ? shape[axis] : dim->upper;
+      if (*size < dim->lower || *size > dim->upper) {
+        return wrong_shape(port, shape, active->message);
+      }
+    }
+  }
+  return CASTIRON_OK;
+}
+
+// Gives the caller the outputs' shapes. They never exceed their bounds, nor, after the binding
+// step, what that step allowed: the caller reads its buffers by them.
+static castiron_status write_shapes(const active_call *active, int64_t step) {
+  const int64_t *size = active->program->sizes;
+  int64_t *bound = active->program->bound_sizes;
+  for (uint32_t i = 0; i < active->call.tensor_count; i++) {
+    const castiron_port *port = &active->ports[i];
+    int64_t *shape = i < active->method->input_count ? NULL : active->call.tensors[i].shape;
+    for (uint32_t axis = 0; axis < port->rank; axis++, size++, bound++) {
+      if (*size < 0 || *size > (step == 0 ? port->dims[axis].upper : *bound)) {
+        step_failed(active, step, "the compiled code gave a size out of bounds to ");
+        message_append(active->message, "'%s'", port->name);
+        return CASTIRON_FAULT;
+      }
+      *bound = *size;
+      if (shape) shape[axis] = *size;
+    }
+  }
+  return CASTIRON_OK;
+}
+
+static castiron_status bind_sizes(const active_call *active) {
+  TRY(read_shapes(active));
+  active->program->next_step = 1;
+  int64_t fault = pool_run(active->program->pool, active->routine->entry_step, 1);
+  return fault ? sizes_refused(active, fault) : write_shapes(active, 0);
+}
+
+// UINT64_MAX if it overflows.
+static uint64_t tensor_bytes(const castiron_port *port, const int64_t *shape) {
+  uint64_t bytes = port->element_bytes;
+  for (uint32_t axis = 0; axis < port->rank; axis++) {
+    if (__builtin_mul_overflow(bytes, (uint64_t)shape[axis], &bytes)) bytes = UINT64_MAX;
+  }
+  return bytes;
+}
+
+static castiron_status take_buffers(const active_call *active) {
+  const int64_t *sizes = active->program->sizes;
+  for (uint32_t i = 0; i < active->call.tensor_count; sizes += active->ports[i++].rank) {
+    const castiron_port *port = &active->ports[i];
+    const castiron_tensor *tensor = &active->call.tensors[i];
+    uint64_t needed = tensor_bytes(port, sizes), given = tensor->data ? tensor->bytes : 0;
+    if (given < needed) {
+      return fail(active->message, CASTIRON_BAD_INPUT,
+                  "%s '%s' needs %" PRIu64 " bytes, got %" PRIu64, role(active, i), port->name,
+                  needed, given);
+    }
+    if (needed > 0 && (uintptr_t)tensor->data % port->element_bytes != 0) {
+      return fail(active->message, CASTIRON_BAD_INPUT,
+                  "%s '%s' must be aligned to %" PRIu32 " bytes", role(active, i), port->name,
+                  port->element_bytes);
+    }
+    active->program->ports[i] = tensor->data;
+  }
+  return CASTIRON_OK;
+}
+
+castiron_status castiron_bind(castiron_program *program, const castiron_call *call,
+                              castiron_message *message) {
+  active_call active;
+  TRY(begin(&active, program, call, message));
+  TRY(bind_sizes(&active));
+  const int64_t *sizes = program->sizes;
+  for (uint32_t i = 0; i < active.call.tensor_count; sizes += active.ports[i++].rank) {
+    if (i >= active.method->input_count) {
+      active.call.tensors[i].bytes = tensor_bytes(&active.ports[i], sizes);
+    }
+  }
+  return CASTIRON_OK;
+}
+
+// ---- Steps
+
+static castiron_status run_step(const active_call *active, int64_t step) {
+  castiron_program *program = active->program;
+  int64_t number = active->routine->entry_step + step;
+  program->next_step = step + 1;
+  int64_t tasks = program->model->entry(&program->context, number, CASTIRON_COUNT_TASKS);
+  if (tasks < 0) return step_failed(active, step, "the compiled code cannot count its tasks");
+  int64_t fault = pool_run(program->pool, number, tasks);
+  if (fault) return step_failed(active, step, fault_text(active, fault));
+  if (program->next_step < 1 || program->next_step > active->routine->layer_count) {
+    return step_failed(active, step, "the compiled code branched out of its method");
+  }
+  return CASTIRON_OK;
+}
+
+static void add_time(uint64_t *total, uint64_t *since) {
+  uint64_t now = system_nanoseconds();
+  *total += now - *since;
+  *since = now;
+}
+
+static castiron_status run_steps(const active_call *active) {
+  uint64_t *times = active->call.step_nanoseconds, since = 0;
+  if (times) {
+    memset(times, 0, active->routine->layer_count * sizeof *times);
+    since = system_nanoseconds();
+  }
+  TRY(bind_sizes(active));
+  TRY(take_buffers(active));
+  if (times) add_time(&times[0], &since);
+  int64_t step = 0;
+  while (active->program->next_step < active->routine->layer_count) {
+    step = active->program->next_step;
+    TRY(run_step(active, step));
+    if (times) add_time(&times[step], &since);
+  }
+  return write_shapes(active, step);
+}
+
+castiron_status castiron_run(castiron_program *program, const castiron_call *call,
+                             castiron_message *message) {
+  active_call active;
+  TRY(begin(&active, program, call, message));
+  pool_begin_call(program->pool);
+  castiron_status status = run_steps(&active);
+  pool_end_call(program->pool);
+  return status;
+}

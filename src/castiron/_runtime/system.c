@@ -1,0 +1,240 @@
+#define _GNU_SOURCE
+#define _FILE_OFFSET_BITS 64
+
+#include "system.h"
+
+#ifndef __linux__
+#error "The castiron runtime supports only Linux. Another system needs its own system.c."
+#endif
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "message.h"
+
+enum { HUGE_PAGE = 2 << 20, WORKER_STACK = 4 << 20 };
+
+// ---- Memory
+
+static uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
+
+static char *map_pages(uint64_t bytes) {
+  void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return start == MAP_FAILED ? NULL : start;
+}
+
+static char *map_huge_pages(uint64_t bytes) {
+  char *wide = map_pages(bytes + HUGE_PAGE);
+  if (!wide) return NULL;
+  uint64_t lead = round_up((uintptr_t)wide, HUGE_PAGE) - (uintptr_t)wide;
+  if (lead > 0) munmap(wide, lead);
+  munmap(wide + lead + bytes, HUGE_PAGE - lead);
+  madvise(wide + lead, bytes, MADV_HUGEPAGE);  // only a hint, so it may fail
+  return wide + lead;
+}
+
+castiron_status system_allocate(region *memory, uint64_t bytes, const char *purpose,
+                                castiron_message *message) {
+  bool huge = bytes >= HUGE_PAGE / 2;
+  uint64_t mapped = round_up(bytes ? bytes : 1, huge ? HUGE_PAGE : (uint64_t)getpagesize());
+  char *start = bytes > SIZE_MAX / 2 ? NULL : huge ? map_huge_pages(mapped) : map_pages(mapped);
+  if (!start) {
+    return fail(message, CASTIRON_NO_MEMORY, "cannot allocate %" PRIu64 " bytes for %s", bytes,
+                purpose);
+  }
+  *memory = (region){start, mapped};
+  return CASTIRON_OK;
+}
+
+castiron_status system_map_code(region *memory, const char *image, uint64_t bytes,
+                                castiron_message *message) {
+  TRY(system_allocate(memory, bytes, "the code", message));
+  memcpy(memory->start, image, bytes);
+  __builtin___clear_cache(memory->start, memory->start + bytes);
+  if (mprotect(memory->start, memory->bytes, PROT_READ | PROT_EXEC) != 0) {
+    return fail(message, CASTIRON_NO_MEMORY,
+                "the system refuses to make the model's code executable (%s); check its security "
+                "policy",
+                strerror(errno));
+  }
+  return CASTIRON_OK;
+}
+
+void system_release(region memory) {
+  if (memory.start) munmap(memory.start, memory.bytes);
+}
+
+// ---- Files
+
+static castiron_status unreadable(castiron_message *message, const char *reason) {
+  return fail(message, CASTIRON_UNREADABLE, "cannot read the file: %s", reason);
+}
+
+castiron_status system_open(const char *path, int *descriptor, uint64_t *bytes,
+                            castiron_message *message) {
+  *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe would wait for a writer
+  if (*descriptor < 0) return unreadable(message, strerror(errno));
+  struct stat facts;
+  const char *problem = fstat(*descriptor, &facts) != 0 ? strerror(errno)
+                        : S_ISDIR(facts.st_mode)        ? "it is a directory"
+                        : !S_ISREG(facts.st_mode)       ? "it is not a regular file"
+                                                        : NULL;
+  if (problem) {
+    close(*descriptor);
+    return unreadable(message, problem);
+  }
+  *bytes = (uint64_t)facts.st_size;
+  return CASTIRON_OK;
+}
+
+castiron_status system_read(int descriptor, char *into, uint64_t offset, uint64_t bytes,
+                            castiron_message *message) {
+  for (uint64_t done = 0; done < bytes;) {
+    ssize_t got = pread(descriptor, into + done, bytes - done, (off_t)(offset + done));
+    if (got == 0) return unreadable(message, "it shrank while it was being read");
+    if (got < 0 && errno != EINTR) return unreadable(message, strerror(errno));
+    if (got > 0) done += (uint64_t)got;
+  }
+  return CASTIRON_OK;
+}
+
+void system_close(int descriptor) { close(descriptor); }
+
+// ---- Threads
+
+bool system_start_thread(pthread_t *thread, void *(*body)(void *), void *argument) {
+  pthread_attr_t attributes;
+  if (pthread_attr_init(&attributes) != 0) return false;
+  pthread_attr_setstacksize(&attributes, WORKER_STACK);  // musl's default is only 128 KB
+  sigset_t blocked, previous;
+  sigfillset(&blocked);
+  // A crash should still reach the application's handler.
+  static const int crashes[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
+  for (size_t i = 0; i < sizeof crashes / sizeof *crashes; i++) sigdelset(&blocked, crashes[i]);
+  pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+  bool started = pthread_create(thread, &attributes, body, argument) == 0;
+  pthread_sigmask(SIG_SETMASK, &previous, NULL);
+  pthread_attr_destroy(&attributes);
+  return started;
+}
+
+void system_yield(void) { sched_yield(); }
+
+void system_sleep(_Atomic uint32_t *word, uint32_t expected) {
+  syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0);
+}
+
+void system_wake_all(_Atomic uint32_t *word) {
+  syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+static uint32_t fork_count;  // written only in a new child, which has one thread
+static void count_fork(void) { fork_count++; }
+static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+
+uint32_t system_fork_count(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, watch_forks);
+  return fork_count;
+}
+
+uint64_t system_nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+// ---- The machine
+
+// Leaves `text` empty if the file cannot be read.
+static void read_text(char *text, size_t capacity, const char *folder, const char *name) {
+  char path[PATH_MAX];
+  bool fits = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path;
+  int descriptor = fits ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+  ssize_t got = descriptor < 0 ? 0 : read(descriptor, text, capacity - 1);
+  if (descriptor >= 0) close(descriptor);
+  text[got > 0 ? got : 0] = '\0';
+}
+
+static uint32_t physical_cores(const char *root) {
+  enum { SETS = 8, CPUS = SETS * CPU_SETSIZE };
+  cpu_set_t allowed[SETS], cores[SETS];
+  if (sched_getaffinity(0, sizeof allowed, allowed) != 0) return 1;
+  CPU_ZERO_S(sizeof cores, cores);
+  for (size_t cpu = 0; cpu < CPUS; cpu++) {
+    if (!CPU_ISSET_S(cpu, sizeof allowed, allowed)) continue;
+    char name[96], siblings[32];
+    snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list", cpu);
+    read_text(siblings, sizeof siblings, root, name);
+    size_t core = siblings[0] ? strtoul(siblings, NULL, 10) : cpu;  // known by its first CPU
+    CPU_SET_S(core, sizeof cores, cores);
+  }
+  return (uint32_t)CPU_COUNT_S(sizeof cores, cores);
+}
+
+// In whole cores, rounded down since a spinning worker uses up quota too.
+static uint32_t group_quota(const char *folder) {
+  char text[64], *rest;
+  read_text(text, sizeof text, folder, "cpu.max");
+  long long quota = strtoll(text, &rest, 10), period = strtoll(rest, NULL, 10);
+  if (!text[0]) {
+    read_text(text, sizeof text, folder, "cpu.cfs_quota_us");
+    quota = strtoll(text, NULL, 10);
+    read_text(text, sizeof text, folder, "cpu.cfs_period_us");
+    period = strtoll(text, NULL, 10);
+  }
+  if (quota <= 0 || period <= 0 || quota / period >= UINT32_MAX) return UINT32_MAX;
+  return (uint32_t)(quota / period);
+}
+
+// The least quota of a control group and those above it. In a container, the mount may be the
+// group itself, and the folders that its path names are then missing.
+static uint32_t inherited_quota(const char *root, const char *mount, const char *group) {
+  char folder[PATH_MAX];
+  if (snprintf(folder, sizeof folder, "%s%s%s", root, mount, group) >= (int)sizeof folder) {
+    return UINT32_MAX;
+  }
+  char *below_mount = folder + strlen(root) + strlen(mount);
+  for (uint32_t least = UINT32_MAX;;) {
+    uint32_t quota = group_quota(folder);
+    if (quota < least) least = quota;
+    char *slash = strrchr(below_mount, '/');
+    if (!slash) return least;
+    *slash = '\0';
+  }
+}
+
+uint32_t system_usable_cores(const char *root) {
+  uint32_t cores = physical_cores(root);
+  char groups[4096], *rest;
+  read_text(groups, sizeof groups, root, "proc/self/cgroup");
+  // Each line is "id:controllers:path". Version 2 lists no controllers.
+  for (char *line = strtok_r(groups, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+    const char *mount = strncmp(line, "0::", 3) == 0 ? "/sys/fs/cgroup"
+                        : strstr(line, ":cpu:") || strstr(line, ":cpu,") || strstr(line, ",cpu:")
+                            ? "/sys/fs/cgroup/cpu"
+                            : NULL;
+    const char *group = strchr(line, '/');
+    uint32_t quota = mount && group ? inherited_quota(root, mount, group) : UINT32_MAX;
+    if (quota < cores) cores = quota;
+  }
+  return cores > 0 ? cores : 1;
+}
+
+uint64_t system_hardware_capabilities(int word) {
+  return getauxval(word == 0 ? AT_HWCAP : AT_HWCAP2);
+}

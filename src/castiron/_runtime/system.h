@@ -1,0 +1,46 @@
+// All that the runtime asks of the operating system.
+#ifndef CASTIRON_SYSTEM_H
+#define CASTIRON_SYSTEM_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "castiron.h"
+
+// Whole pages of private memory. One that is all zero holds nothing, and may be released.
+typedef struct {
+  char *start;
+  uint64_t bytes;
+} region;
+
+// Zeroed, and in huge pages when it is large enough to fill them.
+castiron_status system_allocate(region *memory, uint64_t bytes, const char *purpose,
+                                castiron_message *message);
+castiron_status system_map_code(region *memory, const char *image, uint64_t bytes,
+                                castiron_message *message);
+void system_release(region memory);
+
+castiron_status system_open(const char *path, int *descriptor, uint64_t *bytes,
+                            castiron_message *message);
+castiron_status system_read(int descriptor, char *into, uint64_t offset, uint64_t bytes,
+                            castiron_message *message);
+void system_close(int descriptor);
+
+// The thread takes no signals, which are the application's.
+bool system_start_thread(pthread_t *thread, void *(*body)(void *), void *argument);
+void system_yield(void);
+// Sleeps if `*word` is `expected`. It may return early.
+void system_sleep(_Atomic uint32_t *word, uint32_t expected);
+void system_wake_all(_Atomic uint32_t *word);
+// Differs in the child of a `fork`, where the parent's threads do not exist.
+uint32_t system_fork_count(void);
+uint64_t system_nanoseconds(void);
+
+// The physical cores in the affinity mask, or the CPU quota if that is less. `root` is put before
+// the paths in /proc and /sys.
+uint32_t system_usable_cores(const char *root);
+// AT_HWCAP for 0, AT_HWCAP2 for 1.
+uint64_t system_hardware_capabilities(int word);
+
+#endif

@@ -1,0 +1,31 @@
+// The tables of a file. Once they are found, every index and string in them is safe to follow.
+#ifndef CASTIRON_TABLES_H
+#define CASTIRON_TABLES_H
+
+#include "file.h"
+
+typedef struct {
+  const char *strings;
+  const item_record *items;
+  const method_record *methods;
+  const port_record *ports;
+  const dim_record *dims;
+  const build_record *builds;
+  const routine_record *routines;
+  const layer_record *layers;
+  const state_record *state;
+  uint64_t string_bytes, item_count, method_count, port_count, dim_count, build_count,
+      routine_count, layer_count;
+  uint64_t stored_state_bytes;  // what follows `state`
+} file_tables;
+
+castiron_status tables_find(file_tables *tables, const iron_file *file, castiron_message *message);
+
+// Zero for a type that this runtime does not know.
+uint32_t dtype_bytes(uint32_t dtype);
+
+static inline const char *tables_item(const file_tables *tables, uint64_t index) {
+  return tables->strings + tables->items[index].text;
+}
+
+#endif
