@@ -1,0 +1,66 @@
+"""Writing a file so that it is either whole or as it was."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextlib.contextmanager
+def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that replaces `path` if the block succeeds. An OSError names `path`."""
+    with _named(path):
+        if _is_device_or_pipe(path):
+            with open(path, "wb") as file:
+                yield file
+            return
+        target = _target(path)
+        temporary = _beside(target)
+        try:
+            with open(temporary, "xb") as file:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(target, temporary)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raises now the OSError that `atomic_file` would raise after a long job."""
+    with _named(path):
+        if not _is_device_or_pipe(path):
+            temporary = _beside(_target(path))
+            temporary.touch(exist_ok=False)
+            temporary.unlink()
+
+
+def _is_device_or_pipe(path: str | os.PathLike[str]) -> bool:
+    """One such as /dev/stdout must be written to, not replaced."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def _target(path: str | os.PathLike[str]) -> Path:
+    target = Path(os.path.realpath(path))  # a symbolic link stays one
+    if target.is_dir() or os.fspath(path).endswith(os.sep):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    return target
+
+
+def _beside(target: Path) -> Path:
+    return target.with_name(f".castiron-{os.urandom(8).hex()}.tmp")
+
+
+@contextlib.contextmanager
+def _named(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

@@ -1,0 +1,174 @@
+"""One `castiron_program`, with its lifetime and its lock. It takes and returns flat ports."""
+
+import ctypes
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from castiron._container.bundle import Method
+from castiron._container.reader import read_methods
+from castiron._errors import LoadError
+from castiron._runtime.library import Call, Facts, Message, Options, Tensor, library
+
+
+def check_file(file: memoryview) -> tuple[int | None, str]:
+    """Checks a file and maps none of its code. Returns the build that would run, or why none."""
+    build, message = ctypes.c_int64(), Message()
+    status = library().castiron_python_check(_address(file), len(file), build, message)
+    if status:
+        raise message.error(status)
+    return (None, str(message)) if build.value < 0 else (build.value, "")
+
+
+class _Handle:
+    """Frees a program when nothing refers to it, or to its file's bytes, any more."""
+
+    def __init__(
+        self,
+        make: Callable[..., int],
+        *source: object,
+        threads: int | None,
+        borrowed: memoryview | None,
+    ) -> None:
+        self.pointer = ctypes.c_void_p()
+        self.borrowed = borrowed
+        message = Message()
+        status = make(*source, Options(ctypes.sizeof(Options), threads or 0), self.pointer, message)
+        if status:
+            raise message.error(status)
+        finalizer = weakref.finalize(self, library().castiron_free, self.pointer)
+        finalizer.atexit = False  # a daemon thread may still be in a call
+
+
+class Instance:
+    def __init__(self, handle: _Handle, methods: tuple[Method, ...] | None = None) -> None:
+        facts = Facts()
+        library().castiron_python_facts(handle.pointer, facts)
+        memory = (ctypes.c_uint8 * facts.file_bytes).from_address(facts.file_data)
+        vars(memory)["owner"] = handle
+        self.file = memoryview(memory).cast("B").toreadonly()
+        self.methods = methods or read_methods(self.file)
+        self.build: int = facts.build
+        self.threads: int = facts.threads
+        self._handle = handle
+        self._calls = [_Call(handle, index, method) for index, method in enumerate(self.methods)]
+        self._lock = threading.Lock()
+        _instances.add(self)
+
+    @classmethod
+    def from_path(cls, path: bytes, threads: int | None) -> "Instance":
+        handle = _Handle(library().castiron_load_file, path, threads=threads, borrowed=None)
+        try:
+            return cls(handle)
+        except LoadError as error:
+            raise LoadError(f"{os.fsdecode(path)}: {error}") from None
+
+    @classmethod
+    def from_memory(cls, file: memoryview, threads: int | None) -> "Instance":
+        load = library().castiron_load_memory
+        return cls(_Handle(load, _address(file), len(file), threads=threads, borrowed=file))
+
+    def clone(self) -> "Instance":
+        clone, ours = library().castiron_clone, self._handle
+        handle = _Handle(clone, ours.pointer, threads=self.threads, borrowed=ours.borrowed)
+        return Instance(handle, self.methods)
+
+    def run(self, method: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """`inputs` are dense and aligned, with their ports' dtypes, ranks and static shapes."""
+        with self._lock:
+            return self._calls[method].run(inputs)
+
+    def time_steps(self, method: int, inputs: Sequence[np.ndarray]) -> list[float]:
+        steps = library().castiron_get_method(self._handle.pointer, method).contents.step_count
+        nanoseconds = (ctypes.c_uint64 * steps)()
+        call = self._calls[method]
+        with self._lock:
+            try:
+                call.struct.step_nanoseconds = nanoseconds
+                call.run(inputs)
+            finally:
+                call.struct.step_nanoseconds = None
+        return [each * 1e-9 for each in nanoseconds]
+
+    def reset(self) -> None:
+        with self._lock:
+            library().castiron_reset(self._handle.pointer)
+
+    def poison(self) -> None:
+        with self._lock:
+            library().castiron_python_poison(self._handle.pointer)
+
+
+class _Call:
+    """The C structs for calls to one method, built once so that a call only sets pointers."""
+
+    def __init__(self, handle: _Handle, index: int, method: Method) -> None:
+        ports = method.inputs + method.outputs
+        tensors = (Tensor * len(ports))()
+        self.struct = Call(ctypes.sizeof(Call), index, len(ports), tensors)
+        self._tensors: list[Tensor] = list(tensors)
+        self._message = Message()
+        self._arguments = (
+            handle.pointer,
+            ctypes.pointer(self.struct),
+            ctypes.pointer(self._message),
+        )
+        self._bind, self._run = library().castiron_bind, library().castiron_run
+        self._output_dtypes = [port.dtype.numpy for port in method.outputs]
+        self._static_output_shapes = [port.upper_shape for port in method.outputs]
+
+        self._is_dynamic = not all(port.is_static for port in ports)
+        shapes = [(ctypes.c_int64 * len(port.shape))() for port in ports]
+        self._input_shapes = shapes[: len(method.inputs)]
+        self._output_shapes = shapes[len(method.inputs) :]
+        if self._is_dynamic:
+            for tensor, shape in zip(self._tensors, shapes, strict=True):
+                tensor.shape = shape
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        shapes = self._bind_sizes(inputs) if self._is_dynamic else self._static_output_shapes
+        outputs = list(map(np.empty, shapes, self._output_dtypes))
+        for tensor, array in zip(self._tensors, (*inputs, *outputs), strict=True):
+            tensor.data = array.ctypes.data
+            tensor.bytes = array.nbytes
+        if status := self._run(*self._arguments):
+            raise self._message.error(status)
+        if self._is_dynamic:
+            return list(map(_trimmed, outputs, self._output_shapes))
+        return outputs
+
+    def _bind_sizes(self, inputs: Sequence[np.ndarray]) -> list[tuple[int, ...]]:
+        for shape, array in zip(self._input_shapes, inputs, strict=True):
+            shape[:] = array.shape
+        if status := self._bind(*self._arguments):
+            raise self._message.error(status)
+        return [tuple(shape[:]) for shape in self._output_shapes]
+
+
+def _trimmed(output: np.ndarray, real_shape: "ctypes.Array[ctypes.c_int64]") -> np.ndarray:
+    """A copy where data made it smaller, so that a result does not hold on to its upper bound."""
+    shape = tuple(real_shape[:])
+    if shape == output.shape:
+        return output
+    return output.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+
+
+def _address(file: memoryview) -> int:
+    return np.frombuffer(file, np.uint8).ctypes.data
+
+
+_instances: weakref.WeakSet[Instance] = weakref.WeakSet()
+
+
+def _unlock_in_child() -> None:
+    """The thread that held a lock during the fork does not exist in the child."""
+    for instance in _instances:
+        instance._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

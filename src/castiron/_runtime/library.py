@@ -1,0 +1,93 @@
+"""castiron.h and python.c, as ctypes sees them. ctypes releases the GIL around each call."""
+
+import ctypes
+import functools
+import platform
+import sys
+from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+
+from castiron._errors import Error, InputError, LoadError, RunError
+
+PATH = Path(__file__).parent / "libcastiron.so"
+MAX_THREADS = 1024
+
+_ERRORS = {7: InputError, 8: RunError}  # every other status comes from loading
+
+
+class Message(ctypes.Structure):
+    _fields_ = (("raw", c_char * 1024),)
+
+    def __str__(self) -> str:
+        raw: bytes = self.raw
+        return raw.decode(errors="replace")
+
+    def error(self, status: int) -> Error:
+        return _ERRORS.get(status, LoadError)(str(self))
+
+
+class Options(ctypes.Structure):
+    _fields_ = (("size", c_uint64), ("threads", c_uint64))
+
+
+class MethodCounts(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("input_count", c_uint32),
+        ("output_count", c_uint32),
+        ("step_count", c_uint32),
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_uint64), ("shape", POINTER(c_int64)))
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint64),
+        ("method", c_uint32),
+        ("tensor_count", c_uint32),
+        ("tensors", POINTER(Tensor)),
+        ("step_nanoseconds", POINTER(c_uint64)),
+    )
+
+
+class Facts(ctypes.Structure):
+    _fields_ = tuple((name, c_uint64) for name in ("file_data", "file_bytes", "build", "threads"))
+
+
+_MAKES_PROGRAM = (POINTER(Options), POINTER(c_void_p), POINTER(Message))
+_SIGNATURES = {
+    "castiron_load_file": (c_int, (c_char_p, *_MAKES_PROGRAM)),
+    "castiron_load_memory": (c_int, (c_void_p, c_size_t, *_MAKES_PROGRAM)),
+    "castiron_clone": (c_int, (c_void_p, *_MAKES_PROGRAM)),
+    "castiron_free": (None, (c_void_p,)),
+    "castiron_get_method": (POINTER(MethodCounts), (c_void_p, c_uint32)),
+    "castiron_bind": (c_int, (c_void_p, POINTER(Call), POINTER(Message))),
+    "castiron_run": (c_int, (c_void_p, POINTER(Call), POINTER(Message))),
+    "castiron_reset": (None, (c_void_p,)),
+    "castiron_python_facts": (None, (c_void_p, POINTER(Facts))),
+    "castiron_python_check": (c_int, (c_void_p, c_size_t, POINTER(c_int64), POINTER(Message))),
+    "castiron_python_poison": (None, (c_void_p,)),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        raise LoadError(
+            "castiron's runtime supports only Linux on x86-64 and aarch64, "
+            f"and this is {platform.system()} on {platform.machine()}"
+        )
+    try:
+        loaded = ctypes.CDLL(str(PATH))
+    except OSError as error:
+        raise LoadError(
+            f"castiron's runtime library cannot be loaded ({error}). "
+            "Reinstall castiron with pip, which builds it."
+        ) from None
+    for name, (result, parameters) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, parameters
+    return loaded
