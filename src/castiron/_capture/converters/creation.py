@@ -1,0 +1,34 @@
+"""Operators that make a tensor from numbers, or read only their input's shape."""
+
+from typing import Any
+
+from castiron._capture.converters.registry import Context, converts, moves
+from castiron._dtypes import FLOATS, DType
+from castiron._graph import ops
+from castiron._graph.graph import Value
+from castiron._graph.sizes import Size
+
+
+def filled(c: Context, number: Value | float | Size) -> Value:
+    return c.expand(c.tensor(number, c.result.dtype), c.result.shape)
+
+
+# Zeros keep the contents of an empty tensor reproducible.
+moves("zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty empty_strided")(
+    lambda c, *_, **__: filled(c, 0)
+)
+moves("ones ones_like new_ones")(lambda c, *_, **__: filled(c, 1))
+moves("full full_like new_full fill.Scalar fill.Tensor scalar_tensor")(
+    lambda c, *args, **_: filled(c, args[-1])
+)
+
+
+@converts("arange arange.start arange.start_step")
+def arange(c: Context, *args: Any, **_: Any) -> Value:
+    start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
+    (length,) = c.result.shape
+    if c.dtype not in FLOATS and not any(isinstance(x, float | Value) for x in (start, step)):
+        return c.add(ops.Arange(start, length, step))
+    counts = c.cast(c.add(ops.Arange(0, length, 1)), DType.float64)
+    start, step = (c.tensor(number, DType.float64) for number in (start, step))
+    return c.apply("add", c.apply("mul", counts, step), start)

@@ -1,0 +1,143 @@
+"""Convolution, pooling, resizing and matrix products."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from castiron._capture.converters.registry import Context, converts
+from castiron._capture.tensors import Unsupported
+from castiron._dtypes import FLOATS
+from castiron._graph import ops
+from castiron._graph.graph import Op, Value
+from castiron._graph.sizes import Shape, maximum
+
+
+def each_axis(numbers: Any, rank: int) -> tuple[int, ...]:
+    numbers = (numbers,) if isinstance(numbers, int) else tuple(numbers)
+    if not all(isinstance(number, int) for number in numbers):
+        raise Unsupported("a window's size, stride and padding must not be dynamic")
+    return numbers * rank if len(numbers) == 1 else numbers
+
+
+def window(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> ops.Window:
+    kernel, stride, dilation, padding = (
+        each_axis(numbers, rank) for numbers in (kernel, stride or kernel, dilation, padding)
+    )
+    return ops.Window(kernel, stride, dilation, padding, padding)
+
+
+def over_space(c: Context, op: Op, rank: int, x: Value, *others: Value | None) -> Value:
+    """Apply `op` to an image with `rank` spatial axes, which may lack its batch axis."""
+    y = c.add(op, c.with_rank(x, rank + 2), *filter(None, others))
+    return c.reshape(y, y.shape[y.rank - x.rank :])
+
+
+@converts("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
+def conv(c: Context, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    stride, padding, dilation, groups = options
+    rank = weight.rank - 2
+    w = window(rank, weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
+    if padding == "same":
+        missing = [w.span(axis) - 1 for axis in range(rank)]
+        before, after = zip(*((cells // 2, cells - cells // 2) for cells in missing), strict=True)
+        w = replace(w, before=before, after=after)
+    return over_space(c, ops.Conv(w, groups), rank, x, weight, bias)
+
+
+@converts("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+def conv_transpose(c: Context, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    stride, padding, extra, groups, dilation = options
+    rank = weight.rank - 2
+    w = window(rank, weight.shape[2:], stride, padding, dilation)
+    after = tuple(crop - more for crop, more in zip(w.after, each_axis(extra, rank), strict=True))
+    return over_space(c, ops.ConvTranspose(replace(w, after=after), groups), rank, x, weight, bias)
+
+
+@converts("convolution _convolution")
+def convolution(c: Context, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    stride, padding, dilation, transposed, extra, groups = options[:6]
+    if transposed:
+        return conv_transpose(c, x, weight, bias, stride, padding, extra, groups, dilation)
+    return conv(c, x, weight, bias, stride, padding, dilation, groups)
+
+
+def reaching(w: ops.Window, space: Shape, positions: Shape) -> ops.Window:
+    """Pad far enough for the windows that `ceil_mode` lets hang over the end."""
+    needed = (
+        (count - 1) * w.stride[axis] + w.span(axis) - w.before[axis] - space[axis]
+        for axis, count in enumerate(positions)
+    )
+    return replace(w, after=tuple(map(maximum, w.after, needed)))
+
+
+def max_pool(rank: int, c: Context, x: Value, *options: Any) -> Value:
+    *shape, ceil_mode = options
+    w = window(rank, *shape)
+    w = reaching(w, x.shape[-rank:], c.result.shape[-rank:]) if ceil_mode else w
+    return over_space(c, ops.MaxPool(w), rank, x)
+
+
+def avg_pool(rank: int, c: Context, x: Value, *options: Any) -> Value:
+    kernel, stride, padding, ceil_mode, counts_padding, divisor = (*options, None)[:6]
+    if x.dtype not in FLOATS:
+        raise Unsupported(f"its input is {x.dtype}")
+    w = window(rank, kernel, stride, padding)
+    counted = w.before if counts_padding else (0,) * rank
+    w = reaching(w, x.shape[-rank:], c.result.shape[-rank:]) if ceil_mode else w
+    return over_space(c, ops.AvgPool(w, counted, divisor), rank, x)
+
+
+def adaptive_avg_pool(c: Context, x: Value, space: Sequence[Any]) -> Value:
+    rank = len(space)
+    if all(size == 1 for size in space):
+        return c.add(ops.Reduce("mean", tuple(range(x.rank - rank, x.rank))), x)
+    return over_space(c, ops.AdaptiveAvgPool(c.result.shape[-rank:]), rank, x)
+
+
+def resize(mode: Any, c: Context, x: Value, _: Any, *options: Any) -> Value:
+    align_corners, scales = (False, *options)[-2:]
+    if mode == "linear" and x.dtype not in FLOATS:
+        raise Unsupported(f"its input is {x.dtype}")
+    if not all(isinstance(scale, int | float) for scale in scales or ()):
+        raise Unsupported("the scale factor must not depend on a dynamic size")
+    scales = tuple(scales) if scales else None
+    return c.add(ops.Resize(c.result.shape[2:], mode, align_corners, scales), x)
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    converts(f"max_pool{_rank}d")(functools.partial(max_pool, _rank))
+    converts(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
+    converts(f"adaptive_avg_pool{_rank}d")(adaptive_avg_pool)
+    converts(f"upsample_nearest{_rank}d.vec")(functools.partial(resize, "nearest"))
+    converts(f"_upsample_nearest_exact{_rank}d.vec")(functools.partial(resize, "nearest-exact"))
+    converts(f"upsample_{_linear}{_rank}d.vec")(functools.partial(resize, "linear"))
+converts("_adaptive_avg_pool2d _adaptive_avg_pool3d")(adaptive_avg_pool)
+converts("max_pool2d_with_indices")(lambda c, *args: (max_pool(2, c, *args), None))
+converts("max_pool3d_with_indices")(lambda c, *args: (max_pool(3, c, *args), None))
+
+
+@converts("linear")
+def linear(c: Context, x: Value, weight: Value, bias: Value | None) -> Value:
+    weight = c.with_rank(weight, 2)
+    if bias is None or bias.shape == weight.shape[:1]:
+        return c.reshape(c.add(ops.Linear(), x, weight, *filter(None, [bias])), c.result.shape)
+    return c.apply("add", linear(c, x, weight, None), bias)
+
+
+@converts("matmul mm bmm mv dot")
+def matmul(c: Context, left: Value, right: Value) -> Value:
+    if right.rank <= 2:
+        return linear(c, left, c.permute(right, reversed(range(right.rank))), None)
+    left = c.with_rank(left, 2)
+    batch = ops.broadcast(left.shape[:-2], right.shape[:-2])
+    operands = (c.expand(operand, batch + operand.shape[-2:]) for operand in (left, right))
+    return c.reshape(c.add(ops.Matmul(), *operands), c.result.shape)
+
+
+@converts("addmm baddbmm")
+def addmm(c: Context, bias: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
+    if beta == alpha == 1 and right.rank == 2:
+        return linear(c, left, c.transpose(right, 0, 1), bias)
+    y = c.apply("mul", matmul(c, left, right), alpha)
+    return y if beta == 0 else c.apply("add", y, c.apply("mul", bias, beta))

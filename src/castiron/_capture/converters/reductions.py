@@ -1,0 +1,147 @@
+"""Reductions, softmax and normalisation."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from castiron._capture.converters.pointwise import TRAINING
+from castiron._capture.converters.registry import Context, axis_of, converts
+from castiron._capture.tensors import Unsupported
+from castiron._dtypes import DType
+from castiron._graph import ops
+from castiron._graph.graph import Value
+from castiron._graph.sizes import Shape, maximum, product
+
+Dims = Sequence[int] | int | None
+
+
+def axes_of(x: Value, dims: Dims) -> tuple[int, ...]:
+    """No dims means all of them."""
+    if not x.rank or dims is None or dims == []:
+        return tuple(range(x.rank))
+    return tuple(sorted(axis_of(x, dim) for dim in ([dims] if isinstance(dims, int) else dims)))
+
+
+def reduced(c: Context, kind: Any, x: Value, axes: tuple[int, ...]) -> Value:
+    return c.add(ops.Reduce(kind, axes), x) if axes else x
+
+
+def reduce(kind: str, c: Context, x: Value, dims: Dims = None, *_: Any, **__: Any) -> Value:
+    x = c.cast(c.cast(x, c.result.dtype), c.dtype)
+    return c.reshape(reduced(c, kind, x, axes_of(x, dims)), c.result.shape)
+
+
+def find(kind: str, c: Context, x: Value, dim: int | None, *_: Any) -> Value:
+    if dim is None or not x.rank:
+        x, dim = c.reshape(x, (product(x.shape),)), 0
+    return c.reshape(reduced(c, kind, x, (axis_of(x, dim),)), c.result.shape)
+
+
+def truth(kind: str, c: Context, x: Value, dims: Dims = None, *_: Any) -> Value:
+    axes = () if dims == [] else axes_of(x, dims)
+    return c.reshape(reduced(c, kind, c.cast(x, DType.bool), axes), c.result.shape)
+
+
+for _kind, _names in {
+    "sum": "sum sum.dim_IntList",
+    "mean": "mean mean.dim",
+    "prod": "prod prod.dim_int",
+    "amax": "amax max",
+    "amin": "amin min",
+}.items():
+    converts(_names)(functools.partial(reduce, _kind))
+converts("argmax")(functools.partial(find, "argmax"))
+converts("argmin")(functools.partial(find, "argmin"))
+converts("any any.dim any.dims")(functools.partial(truth, "amax"))
+converts("all all.dim all.dims")(functools.partial(truth, "amin"))
+converts("max.dim")(lambda c, x, dim, _: (reduce("amax", c, x, dim), find("argmax", c, x, dim)))
+converts("min.dim")(lambda c, x, dim, _: (reduce("amin", c, x, dim), find("argmin", c, x, dim)))
+
+
+def moments(c: Context, x: Value, axes: tuple[int, ...], correction: Any) -> tuple[Value, Value]:
+    """The variance and the mean, with the reduced axes kept."""
+    mean = reduced(c, "mean", x, axes)
+    deviation = c.apply("sub", x, mean)
+    squares = reduced(c, "sum", c.apply("mul", deviation, deviation), axes)
+    count = product(x.shape[axis] for axis in axes) - correction
+    return c.apply("div", squares, max(count, 0.0) if isinstance(count, float) else maximum(count, 0)), mean
+
+
+@converts("var_mean.correction")
+def var_mean(c: Context, x: Value, dims: Dims, correction: Any, keepdim: bool) -> list[Value]:
+    pair = moments(c, x, axes_of(x, dims), 1 if correction is None else correction)
+    return [c.reshape(value, c.result.shape) for value in pair]
+
+
+converts("var.correction")(lambda c, x, dims, **options: var_mean(c, x, dims, **options)[0])
+
+
+def softmax(log: bool, c: Context, x: Value, dim: int, *_: Any) -> Value:
+    rows = c.with_rank(c.cast(c.cast(x, c.result.dtype), c.dtype), 1)
+    return c.reshape(c.add(ops.Softmax(axis_of(x, dim), log), rows), x.shape)
+
+
+converts("softmax.int _softmax")(functools.partial(softmax, False))
+
+
+def affine(c: Context, weight: Value | None, bias: Value | None, shape: Shape) -> list[Value]:
+    return [
+        c.expand(c.tensor(default if given is None else given, c.dtype), shape)
+        for given, default in ((weight, 1), (bias, 0))
+    ]
+
+
+@converts("batch_norm")
+def batch_norm(
+    c: Context,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    training: bool,
+    _: float,
+    epsilon: float,
+    *__: Any,
+) -> Value:
+    if mean is None or variance is None:
+        pair = moments(c, x, (0, *range(2, x.rank)), 0)
+        variance, mean = (c.reshape(value, x.shape[1:2]) for value in pair)
+    elif training:
+        raise Unsupported(TRAINING)
+    return c.add(ops.BatchNorm(epsilon), x, mean, variance, *affine(c, weight, bias, x.shape[1:2]))
+
+
+@converts("_native_batch_norm_legit_no_training")
+def frozen_batch_norm(c: Context, *args: Any) -> list[Value]:
+    unused = c.expand(c.scalar(0, c.dtype), (0,))
+    return [batch_norm(c, *args[:5], False, *args[5:]), unused, unused]
+
+
+@converts("_native_batch_norm_legit_functional")
+def learning_batch_norm(c: Context, *args: Any) -> None:
+    raise Unsupported(TRAINING)
+
+
+@converts("group_norm")
+def group_norm(
+    c: Context, x: Value, groups: int, weight: Any, bias: Any, epsilon: float, _: bool
+) -> Value:
+    return c.add(ops.GroupNorm(groups, epsilon), x, *affine(c, weight, bias, x.shape[1:2]))
+
+
+@converts("instance_norm")
+def instance_norm(c: Context, x: Value, *args: Any) -> Value:
+    weight, bias, mean, _, uses_input, _, epsilon, _ = args
+    if mean is not None:
+        return batch_norm(c, x, *args)
+    if not isinstance(channels := x.shape[1], int):
+        raise Unsupported("the number of channels must not be dynamic")
+    return group_norm(c, x, channels, weight, bias, epsilon, uses_input)
+
+
+@converts("layer_norm")
+def layer_norm(
+    c: Context, x: Value, shape: Shape, weight: Any, bias: Any, epsilon: float, _: bool
+) -> Value:
+    return c.add(ops.LayerNorm(epsilon), x, *affine(c, weight, bias, x.shape[-len(shape) :]))

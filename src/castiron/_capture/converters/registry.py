@@ -1,0 +1,80 @@
+"""The table of converters, and what each one is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from castiron._capture.interpreter import FoldingBuilder
+from castiron._dtypes import DType
+from castiron._graph.graph import TensorType, Value
+from castiron._graph.sizes import Size
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+HALVES = (DType.float16, DType.bfloat16)
+
+
+class Context(FoldingBuilder):
+    """A builder that also knows what PyTorch expects of the operator being converted."""
+
+    expected: Sequence[TensorType | None] = ()
+
+    @property
+    def result(self) -> TensorType:
+        assert self.expected[0] is not None
+        return self.expected[0]
+
+    @property
+    def dtype(self) -> DType:
+        """The type to compute the result in."""
+        return widened(self.result.dtype)
+
+    def tensor(self, operand: Value | float | Size, dtype: DType) -> Value:
+        if isinstance(operand, Value):
+            return self.cast(operand, dtype)
+        return self.scalar(operand, dtype)
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`convert` takes a Context and the schema's arguments, with defaults filled in.
+
+    Tensors arrive as Values, and sizes as Sizes. It returns a Value for each result, which is then
+    cast to the dtype that PyTorch expects, or None for a result that it cannot give. If it
+    `computes`, half precision arrives as float32.
+    """
+
+    convert: Callable[..., Any]
+    computes: bool
+
+
+CONVERTERS: dict[Any, Converter] = {}
+
+
+def converts(names: str, *, computes: bool = True) -> Callable[[F], F]:
+    """Register for the operators in `names`, written as `relu add.Tensor prims::view_of`."""
+
+    def register(convert: F) -> F:
+        for name in names.split():
+            namespace, _, name = name.rpartition("::")
+            packet, _, overload = name.partition(".")
+            operators = getattr(getattr(torch.ops, namespace or "aten"), packet)
+            CONVERTERS[getattr(operators, overload or "default")] = Converter(convert, computes)
+        return convert
+
+    return register
+
+
+def moves(names: str) -> Callable[[F], F]:
+    """Register for operators that do no arithmetic."""
+    return converts(names, computes=False)
+
+
+def widened(dtype: DType) -> DType:
+    return DType.float32 if dtype in HALVES else dtype
+
+
+def axis_of(x: Value, dim: int) -> int:
+    return dim % max(x.rank, 1)

@@ -1,0 +1,66 @@
+"""Brings an exported program into the form that the converters take.
+
+`run_decompositions` traces the whole model again, which takes longer than the export did. Most
+models need none of it: their operators all have converters, and nothing sees their in-place writes.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import ExportedProgram
+
+from castiron._capture.converters import CONVERTERS
+
+
+def make_convertible(program: ExportedProgram) -> ExportedProgram:
+    nodes = list(program.graph.nodes)
+    if all(map(_is_convertible, nodes)) and _writes_are_private(nodes):
+        return program
+    table = torch.export.default_decompositions()
+    return program.run_decompositions({op: table[op] for op in table if op not in CONVERTERS})
+
+
+def out_of_place(target: Any) -> Any:
+    """The twin of an in-place operator, as `relu` for `relu_`. Other targets are their own."""
+    if not _writes(target):
+        return target
+    packet = getattr(getattr(torch.ops, target.namespace), target._opname.removesuffix("_"), None)
+    return getattr(packet, target._overloadname, target)
+
+
+def _writes(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def _is_convertible(node: fx.Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        returns_tensor = any("Tensor" in str(r.type) for r in node.target._schema.returns)
+        return out_of_place(node.target) in CONVERTERS or not (returns_tensor or _writes(node.target))
+    return not isinstance(node.target, HigherOrderOperator)
+
+
+def _writes_are_private(nodes: list[fx.Node]) -> bool:
+    """Whether each in-place write is to a temporary that only the write's result still reaches."""
+    position = {node: place for place, node in enumerate(nodes)}
+    bases: dict[fx.Node, fx.Node] = {}
+    last_read: dict[fx.Node, int] = {}
+    for place, node in enumerate(nodes):
+        first = node.args[0] if node.args else None
+        base = bases[first] if isinstance(first, fx.Node) and _may_alias(node.target) else node
+        if _writes(node.target) and (base is node or last_read[base] > place):
+            return False
+        reads = [len(nodes)] if node.op != "call_function" else map(position.__getitem__, node.users)
+        bases[node], last_read[base] = base, max([last_read.get(base, 0), *reads])
+    return True
+
+
+def _may_alias(target: Any) -> bool:
+    """Whether the result may share memory with the first argument."""
+    if not isinstance(target, OpOverload):
+        return target is operator.getitem
+    # These may hand back their input without their schema saying so.
+    unmarked = "dropout" in target._opname or target._opname in ("type_as", "_unsafe_view")
+    return unmarked or any(result.alias_info for result in target._schema.returns)

@@ -1,0 +1,191 @@
+"""Runs a Graph by turning it back into torch calls. It is the reference for every later stage."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from castiron._capture.tensors import to_constant, to_tensor, torch_dtype
+from castiron._graph import ops
+from castiron._graph.builder import Builder
+from castiron._graph.graph import Graph, Node, Op, Value
+from castiron._graph.symbols import bind_symbols, is_static, specialise
+from castiron._passes.rewrite import Rewriter, rewrite
+
+_TORCH_NAMES: Mapping[str, Any] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
+}
+
+
+def interpret(graph: Graph, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
+    """Return every value of one call, which starts from the initial state."""
+    sizes = bind_symbols([value.shape for value in graph.inputs], [x.shape for x in inputs])
+    tensors = dict(zip(graph.inputs, inputs, strict=True))
+    tensors |= {state.value: to_tensor(state.initial, state.value.dtype) for state in graph.state}
+    for value in graph.users:
+        if value.data is not None:
+            tensors[value] = to_tensor(value.data, value.dtype)
+    for node in graph.nodes:
+        results = _evaluate(specialise(node.op, sizes), [tensors[x] for x in node.inputs])
+        tensors.update(zip(node.outputs, results, strict=True))
+    return tensors
+
+
+def fold(node: Node) -> tuple[Value, ...] | None:
+    """The node's results as constants, if they are known now."""
+    tensors = [to_tensor(x.data, x.dtype) for x in node.inputs if x.data is not None]
+    if len(tensors) < len(node.inputs) or not is_static(node.op):
+        return None
+    return tuple(map(to_constant, _evaluate(node.op, tensors)))
+
+
+def fold_constants(graph: Graph) -> Graph:
+    def rule(_: Rewriter, node: Node) -> Value | None:
+        folded = fold(node) if len(node.outputs) == 1 else None
+        return folded[0] if folded else None
+
+    return rewrite(graph, rule)
+
+
+class FoldingBuilder(Builder):
+    def append(self, node: Node) -> tuple[Value, ...]:
+        return fold(node) or super().append(node)
+
+
+def _evaluate(op: Op, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    results = _reference(op, *inputs)
+    return tuple(results) if isinstance(results, tuple) else (results,)
+
+
+@functools.singledispatch
+def _reference(op: Op, *inputs: Tensor) -> Any:
+    raise NotImplementedError(op)
+
+
+def _define(kind: type[Op]) -> Any:
+    return _reference.register(kind)
+
+
+def _places(start: int, length: int, step: int) -> Tensor:
+    return torch.arange(length) * step + start
+
+
+def _pad_space(x: Tensor, before: Any, after: Any, *how: Any) -> Tensor:
+    pairs = reversed(list(zip(before, after, strict=True)))
+    return F.pad(x, [amount for pair in pairs for amount in pair], *how)
+
+
+_define(ops.Pointwise)(
+    lambda op, *xs: (_TORCH_NAMES.get(op.function) or getattr(torch, op.function))(*xs)
+)
+_define(ops.Arange)(lambda op: _places(op.start, op.length, op.step))
+_define(ops.Cast)(lambda op, x: x.to(torch_dtype(op.dtype)))
+_define(ops.Reshape)(lambda op, x: x.reshape(op.shape))
+_define(ops.Expand)(lambda op, x: x.expand(op.shape))
+_define(ops.Permute)(lambda op, x: x.permute(op.order))
+_define(ops.Slice)(lambda op, x: x.index_select(op.axis, _places(op.start, op.length, op.step)))
+_define(ops.Concat)(lambda op, *xs: torch.cat(xs, op.axis))
+_define(ops.Overwrite)(
+    lambda op, x, new: x.index_copy(op.axis, _places(op.start, new.shape[op.axis], op.step), new)
+)
+_define(ops.Softmax)(lambda op, x: (torch.log_softmax if op.log else torch.softmax)(x, op.axis))
+_define(ops.BatchNorm)(lambda op, *xs: F.batch_norm(*xs, eps=op.epsilon))
+_define(ops.GroupNorm)(lambda op, x, w, b: F.group_norm(x, op.groups, w, b, op.epsilon))
+_define(ops.LayerNorm)(lambda op, x, w, b: F.layer_norm(x, w.shape, w, b, op.epsilon))
+_define(ops.AdaptiveAvgPool)(
+    lambda op, x: getattr(F, f"adaptive_avg_pool{len(op.space)}d")(x, op.space)
+)
+_define(ops.Linear)(lambda op, *xs: F.linear(*xs))
+_define(ops.Matmul)(lambda op, left, right: left @ right)
+
+
+@_define(ops.Pad)
+def _pad(op: Any, x: Tensor) -> Tensor:
+    if op.mode == "constant":
+        return _pad_space(x, op.before, op.after, "constant", op.fill)
+    for axis, (before, after) in enumerate(zip(op.before, op.after, strict=True)):
+        if before or after:
+            places = torch.arange(x.shape[axis], dtype=torch.float64)[None, None]
+            x = x.index_select(axis, F.pad(places, (before, after), op.mode).flatten().long())
+    return x
+
+
+@_define(ops.Gather)
+def _gather(op: ops.Gather, x: Tensor, *indices: Tensor) -> Tensor:
+    whole = [
+        torch.arange(size).reshape(-1, *[1] * (x.ndim - axis - 1))
+        for axis, size in enumerate(x.shape)
+    ]
+    for axis, index in zip(op.axes, indices, strict=True):
+        whole[axis] = index
+    return x[tuple(whole)]
+
+
+@_define(ops.Reduce)
+def _reduce(op: ops.Reduce, x: Tensor) -> Tensor:
+    if op.kind in ("sum", "mean", "amax", "amin"):
+        reduced: Tensor = getattr(torch, op.kind)(x, op.axes, keepdim=True)
+        return reduced.to(x.dtype)
+    dtype = x.dtype if op.kind == "prod" else torch.int64
+    for axis in op.axes:
+        x = getattr(torch, op.kind)(x, axis, keepdim=True)
+    return x.to(dtype)
+
+
+@_define(ops.Conv)
+def _conv(op: ops.Conv, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    w = op.window
+    convolve = getattr(F, f"conv{len(w.kernel)}d")
+    x = _pad_space(x, w.before, w.after)
+    return convolve(x, weight, bias, w.stride, 0, w.dilation, op.groups)
+
+
+@_define(ops.ConvTranspose)
+def _conv_transpose(op: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    w = op.window
+    convolve = getattr(F, f"conv_transpose{len(w.kernel)}d")
+    whole = convolve(x, weight, None, w.stride, 0, 0, op.groups, w.dilation)
+    y = _pad_space(whole, [-crop for crop in w.before], [-crop for crop in w.after])
+    return y if bias is None else y + bias.reshape(-1, *[1] * len(w.kernel))
+
+
+@_define(ops.MaxPool)
+def _max_pool(op: ops.MaxPool, x: Tensor) -> Any:
+    w = op.window
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    x = _pad_space(x, w.before, w.after, "constant", lowest)
+    return getattr(F, f"max_pool{len(w.kernel)}d")(x, w.kernel, w.stride, 0, w.dilation)
+
+
+@_define(ops.AvgPool)
+def _avg_pool(op: Any, x: Tensor) -> Any:
+    w = op.window
+
+    def mean(cells: Tensor, inset: Sequence[int]) -> Any:
+        before, after = ([a - b for a, b in zip(s, inset, strict=True)] for s in (w.before, w.after))
+        cells = _pad_space(cells, before, after)
+        return getattr(F, f"avg_pool{len(w.kernel)}d")(cells, w.kernel, w.stride)
+
+    means = mean(x, [0] * len(w.kernel))
+    if op.divisor:
+        return means * math.prod(w.kernel) / op.divisor
+    counted = _pad_space(torch.ones_like(x), op.counted, op.counted, "constant", 1)
+    return means / mean(counted, op.counted)
+
+
+@_define(ops.Resize)
+def _resize(op: ops.Resize, x: Tensor) -> Any:
+    size = {"scale_factor": op.scales} if op.scales else {"size": op.space}
+    if op.mode != "linear":
+        return F.interpolate(x, mode=op.mode, **size)  # type: ignore[arg-type]
+    mode = ("linear", "bilinear", "trilinear")[len(op.space) - 1]
+    return F.interpolate(x, mode=mode, align_corners=op.align_corners, **size)  # type: ignore[arg-type]

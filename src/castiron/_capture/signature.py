@@ -1,0 +1,140 @@
+"""Describes how a method is called: the nesting of its arguments and results, and their names."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from castiron._container.bundle import Parameter, Tree
+from castiron._errors import CompileError
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Parameter, ...]
+    input_names: tuple[str, ...]
+    result: Tree
+    output_names: tuple[str, ...]
+    kept: tuple[int, ...]  # each output's place among the model's flattened results
+
+
+@dataclass(frozen=True)
+class _Nested:
+    """A container's kind and children, or a leaf's place in flattened order and its example."""
+
+    path: str
+    kind: str = "leaf"
+    children: tuple[tuple[Any, "_Nested"], ...] = ()
+    place: int = -1
+    example: Any = None
+
+    def walk(self) -> Iterator["_Nested"]:
+        yield self
+        for _, child in self.children:
+            yield from child.walk()
+
+
+def read_signature(program: ExportedProgram, outputs: Sequence[str] | None) -> Signature:
+    specs, graph = program.graph_signature, program.graph
+    given = zip(specs.input_specs, graph.find_nodes(op="placeholder"), strict=True)
+    leaves = enumerate(
+        node.meta["val"] if isinstance(node.meta.get("val"), torch.Tensor) else spec.arg.value
+        for spec, node in given
+        if spec.kind == InputKind.USER_INPUT
+    )
+    by_position, by_name = program.call_spec.in_spec.children()
+    names = [*_positional_names(program, by_position.num_children), *by_name.context]
+    inputs: list[_Nested] = []
+    parameters = tuple(
+        Parameter(name, _tree(_nest(spec, name, leaves), inputs), place < by_position.num_children)
+        for place, (name, spec) in enumerate(
+            zip(names, [*by_position.children(), *by_name.children()], strict=True)
+        )
+    )
+
+    returned = zip(specs.output_specs, graph.output_node().args[0], strict=True)
+    leaves = enumerate(
+        node.meta["val"] if isinstance(node, fx.Node) else node
+        for spec, node in returned
+        if spec.kind == OutputKind.USER_OUTPUT
+    )
+    kept: list[_Nested] = []
+    result = _tree(_select(_nest(program.call_spec.out_spec, "", leaves), outputs), kept)
+    return Signature(
+        parameters,
+        tuple(leaf.path for leaf in inputs),
+        result,
+        tuple(leaf.path or "output" for leaf in kept),
+        tuple(leaf.place for leaf in kept),
+    )
+
+
+def _positional_names(program: ExportedProgram, count: int) -> list[str]:
+    signature = program.module_call_graph[0].signature
+    names = list((signature and signature.forward_arg_names) or ())[:count]
+    return names + [f"arg{place}" for place in range(len(names), count)]
+
+
+def _nest(spec: pytree.TreeSpec, path: str, leaves: Iterator[tuple[int, Any]]) -> _Nested:
+    if spec.is_leaf():
+        place, example = next(leaves)
+        return _Nested(path, place=place, example=example)
+    keys: Sequence[Any] = range(spec.num_children)
+    kind = "list" if spec.type is list else "tuple"
+    if names := _field_names(spec):
+        kind, keys = "dict", names
+    elif isinstance(spec.type, type) and issubclass(spec.type, dict):
+        kind = "dict"
+    children = (
+        (key, _nest(child, f"{path}.{key}" if path else str(key), leaves))
+        for key, child in zip(keys, spec.children(), strict=True)
+    )
+    return _Nested(path, kind, tuple(children))
+
+
+def _field_names(spec: pytree.TreeSpec) -> Sequence[Any]:
+    """The keys of a dict, dataclass or ModelOutput, wherever its flattening keeps them."""
+    context = spec.context if isinstance(spec.context, list | tuple) else ()
+    for names in (*context, context):
+        if isinstance(names, list | tuple) and len(names) == spec.num_children:
+            if all(isinstance(name, str | int) for name in names):
+                return names
+    return ()
+
+
+def _select(result: _Nested, outputs: Sequence[str] | None) -> _Nested:
+    """One named result stands alone; several make a tuple, in the order given."""
+    if outputs is None:
+        return result
+    known = {node.path or "output": node for node in result.walk()}
+    names = [outputs] if isinstance(outputs, str | int) else list(outputs)
+    unknown = [str(name) for name in names if str(name) not in known]
+    if unknown or not names:
+        leaves = ", ".join(name for name, node in known.items() if node.kind == "leaf")
+        problem = f"has no output named {', '.join(unknown)}" if unknown else "needs an output"
+        raise CompileError(f"The model {problem}. Its outputs are: {leaves}.")
+    chosen = [known[str(name)] for name in names]
+    return chosen[0] if len(chosen) == 1 else _Nested("", "tuple", tuple(enumerate(chosen)))
+
+
+def _tree(node: _Nested, ports: list[_Nested]) -> Tree:
+    """Describe `node`, appending the leaves that are tensors to `ports`."""
+    if node.kind == "dict":
+        return {"dict": [[key, _tree(child, ports)] for key, child in node.children]}
+    if node.kind != "leaf":
+        return {node.kind: [_tree(child, ports) for _, child in node.children]}
+    if isinstance(node.example, bool | int | float | str | None):
+        return {"fixed": node.example}
+    if not isinstance(node.example, torch.Tensor):
+        raise CompileError(
+            f"{node.path or 'The result'} is a {type(node.example).__name__}. A compiled model "
+            "takes and returns tensors, and numbers or strings that are fixed at compile time."
+        )
+    if all(port is not node for port in ports):
+        ports.append(node)
+    return {"tensor": next(place for place, port in enumerate(ports) if port is node)}

@@ -1,0 +1,152 @@
+"""Turns what the user hands to `compile` into an exported program, leaving the original as it was."""
+
+import contextlib
+import copy
+import logging
+import os
+import traceback
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from castiron._capture.origins import is_torch_file
+from castiron._errors import CompileError
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Source:
+    program: ExportedProgram
+    example: Arguments | None
+    eager: Callable[[], nn.Module]  # the model that gives the right answers; copy it to run it
+
+
+def open_source(
+    source: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+) -> Source:
+    example = _arguments(args, kwargs)
+    if isinstance(source, str | os.PathLike):
+        source = _load(Path(source))
+    if isinstance(source, ExportedProgram):
+        return Source(source, example or source.example_inputs, source.module)
+    if not isinstance(source, nn.Module):
+        raise CompileError(
+            f"Cannot compile a {type(source).__name__}: give an nn.Module with example inputs, "
+            "an ExportedProgram, or the path of a .pt2 file."
+        )
+    if source.training:
+        raise CompileError("The model is in training mode. Call model.eval() before compiling it.")
+    if example is None:
+        raise CompileError("A module needs example inputs, as in castiron.compile(model, (x,)).")
+    return Source(_export(source, example), example, lambda: source)
+
+
+def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:
+    """A copy to export or run, since both can change a model. Weights are too large to copy."""
+    shared: dict[int, Any] = {id(p): p for p in module.parameters() if share_parameters}
+    with _CopyWithoutHistory():
+        try:
+            return copy.deepcopy(module, dict(shared))
+        except TypeError:
+            return copy.deepcopy(module, shared | _uncopyable_attributes(module))
+
+
+def copy_arguments(arguments: Arguments) -> Arguments:
+    copied: Arguments = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments)
+    return copied
+
+
+@contextlib.contextmanager
+def quiet_torch() -> Iterator[None]:
+    """PyTorch warns and logs about its tracer's internals, which are nothing to our user."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+class _CopyWithoutHistory(TorchFunctionMode):
+    """PyTorch refuses to deep-copy a cached tensor that remembers how it was computed."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _uncopyable_attributes(module: nn.Module) -> dict[int, Any]:
+    """Locks, open files and the like."""
+    modules = {id(part): part for part in module.modules()}
+    opaque = modules | {id(parameter): parameter for parameter in module.parameters()}
+    found = {}
+    for value in (value for part in modules.values() for value in vars(part).values()):
+        try:
+            copy.deepcopy(value, opaque)
+        except TypeError:
+            found[id(value)] = value
+    return found
+
+
+def _arguments(args: Any, kwargs: Mapping[str, Any] | None) -> Arguments | None:
+    if args is None and kwargs is None:
+        return None
+    if not isinstance(args, tuple | list | None):
+        raise CompileError("Give the example inputs as a tuple: castiron.compile(model, (x,)).")
+    given = (tuple(args or ()), dict(kwargs or {}))
+    return copy_arguments(pytree.tree_map_only(np.ndarray, lambda x: torch.tensor(x.copy()), given))
+
+
+def _load(path: Path) -> ExportedProgram:
+    try:
+        with path.open("rb") as file:
+            names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+            if any(PurePath(name).name in ("archive_format", "version") for name in names) and not any(
+                PurePath(name).name == "data.pkl" for name in names
+            ):
+                file.seek(0)
+                return torch.export.load(file)
+    except OSError as error:
+        raise CompileError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except Exception as error:
+        raise CompileError(
+            f"Cannot load {path}: it is damaged, comes from another PyTorch, or uses a type or "
+            f"operator from a package that is not imported. PyTorch said: {_summary(error)}"
+        ) from error
+    what = "a checkpoint or a TorchScript file" if names else "truncated, or not a .pt2 file"
+    raise CompileError(
+        f"{path} is {what}. Write a .pt2 with torch.export.save(torch.export.export(model, args), "
+        "path), or give the module to castiron.compile."
+    )
+
+
+def _export(module: nn.Module, example: Arguments) -> ExportedProgram:
+    try:
+        with torch.no_grad():
+            return torch.export.export(copy_module(module), *copy_arguments(example))
+    except Exception as error:
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)[1:]
+            if not is_torch_file(PurePath(frame.filename)) and frame.name != "__torch_function__"
+        ]
+        place = "".join(f" at {f.filename}:{f.lineno}\n    {f.line}\n" for f in frames[-1:]) or ": "
+        raise CompileError(f"torch.export cannot trace the model{place}{_summary(error)}") from error
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

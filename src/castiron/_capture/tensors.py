@@ -1,0 +1,44 @@
+"""Moves data between torch and NumPy, without copying it."""
+
+import warnings
+
+import numpy as np
+import torch
+
+from castiron._dtypes import DType
+from castiron._graph.graph import Value, constant
+
+
+class Unsupported(Exception):
+    """An operator, or this use of it, cannot be compiled. The message may say why."""
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DType.__members__:
+        raise Unsupported(f"{name} tensors are not supported")
+    return DType[name]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.layout != torch.strided:
+        raise Unsupported("sparse tensors are not supported")
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.detach().view(torch.uint16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: np.ndarray, dtype: DType) -> torch.Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array).view(torch_dtype(dtype))
+
+
+def to_constant(tensor: torch.Tensor) -> Value:
+    dtype = dtype_of(tensor.dtype)
+    return constant(to_array(tensor), dtype)

@@ -1,0 +1,47 @@
+"""Folds a batch norm into the weights of the layer before it. Rounding changes slightly."""
+
+import numpy as np
+
+from castiron._dtypes import DType
+from castiron._graph import ops
+from castiron._graph.graph import Graph, Node, Value, constant
+from castiron._passes.rewrite import Rewriter, rewrite
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    return rewrite(graph, _fold)
+
+
+def _fold(rewriter: Rewriter, norm: Node) -> Value | None:
+    if not isinstance(norm.op, ops.BatchNorm) or norm.output.dtype != DType.float32:
+        return None
+    layer = rewriter.private_source(norm.inputs[0])
+    if layer is None or not _makes_channels(layer):
+        return None
+    operands = (*norm.inputs[1:], *layer.inputs[1:])
+    arrays = [value.data for value in operands if value.data is not None]
+    if len(arrays) < len(operands):
+        return None
+
+    mean, variance, gain, shift, weight, *bias = arrays
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance.astype(np.float64) + norm.op.epsilon)
+    if not np.isfinite(scale).all():
+        return None
+    shift = shift + scale * ((bias[0] if bias else 0) - mean.astype(np.float64))
+    if isinstance(layer.op, ops.ConvTranspose):
+        groups = layer.op.groups
+        scale = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
+    scale = scale.reshape(scale.shape + (1,) * (weight.ndim - scale.ndim))
+    weight = np.multiply(weight, scale, out=np.empty(weight.shape, np.float32), casting="unsafe")
+    rewriter.origin = layer.origin
+    return rewriter.add(
+        layer.op, layer.inputs[0], constant(weight), constant(shift.astype(np.float32))
+    )
+
+
+def _makes_channels(layer: Node) -> bool:
+    """Whether the layer's features lie along axis 1, where a batch norm looks for them."""
+    if isinstance(layer.op, ops.Linear):
+        return layer.output.rank == 2
+    return isinstance(layer.op, ops.Conv | ops.ConvTranspose)

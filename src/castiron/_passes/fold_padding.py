@@ -1,0 +1,33 @@
+"""Folds explicit padding into a convolution or max pool that would pad with the same value."""
+
+import math
+import operator
+from dataclasses import replace
+
+from castiron._graph import ops
+from castiron._graph.graph import Graph, Node, Value
+from castiron._graph.sizes import lower
+from castiron._passes.rewrite import Rewriter, rewrite
+
+
+def fold_padding(graph: Graph) -> Graph:
+    return rewrite(graph, _fold)
+
+
+def _fold(rewriter: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, ops.Conv | ops.MaxPool):
+        return None
+    source = rewriter.producers.get(node.inputs[0])
+    if source is None or not isinstance(pad := source.op, ops.Pad):
+        return None
+    implicit = 0 if isinstance(node.op, ops.Conv) else -math.inf
+    if pad.mode != "constant" or pad.fill != implicit:
+        return None
+    if any(pad.before[:2] + pad.after[:2]) or min(map(lower, pad.before + pad.after)) < 0:
+        return None
+    window = replace(
+        node.op.window,
+        before=tuple(map(operator.add, node.op.window.before, pad.before[2:])),
+        after=tuple(map(operator.add, node.op.window.after, pad.after[2:])),
+    )
+    return rewriter.add(replace(node.op, window=window), source.inputs[0], *node.inputs[1:])

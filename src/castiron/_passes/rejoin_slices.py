@@ -1,0 +1,37 @@
+"""Where a concat puts neighbouring slices of one tensor back together, takes them as one piece.
+
+The tensor can then be written straight into the concat's memory.
+"""
+
+from castiron._graph import ops
+from castiron._graph.graph import Graph, Node, Value
+from castiron._graph.sizes import Size
+from castiron._passes.rewrite import Rewriter, rewrite
+
+
+def rejoin_slices(graph: Graph) -> Graph:
+    return rewrite(graph, _rejoin)
+
+
+def _rejoin(rewriter: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, ops.Concat):
+        return None
+    axis = node.op.axis
+    runs: list[tuple[Value, Size, Size]] = []
+    for piece in node.inputs:
+        whole, start = _cut_from(rewriter, piece, axis)
+        stop = start + piece.shape[axis]
+        if runs and runs[-1][0] is whole and runs[-1][2] == start:
+            start = runs.pop()[1]
+        runs.append((whole, start, stop))
+    if len(runs) == len(node.inputs):
+        return None
+    pieces = [rewriter.slice(whole, axis, start, stop - start) for whole, start, stop in runs]
+    return rewriter.concat(pieces, axis)
+
+
+def _cut_from(rewriter: Rewriter, piece: Value, axis: int) -> tuple[Value, Size]:
+    source = rewriter.producers.get(piece)
+    if source and isinstance(cut := source.op, ops.Slice) and (cut.axis, cut.step) == (axis, 1):
+        return source.inputs[0], cut.start
+    return piece, 0
