@@ -17,7 +17,7 @@ from castiron._container.sections import allocate
 from castiron._container.writer import write_bundle
 from castiron._errors import InputError, LoadError
 from castiron._runtime.instance import Instance, check_file
-from castiron._runtime.library import MAX_THREADS
+from castiron._runtime.library import MAX_THREADS, SUPPORTED_SYSTEM
 from castiron._tensors import Inputs, is_torch, to_torch
 
 
@@ -122,11 +122,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
 def from_bundle(bundle: Bundle, threads: int | None = None) -> Program:
     """If this machine cannot run it, the program can be saved, and a call raises LoadError."""
     threads = _checked_threads(threads)
-    file = write_bundle(bundle)
-    try:
-        return Program(Instance.from_memory(file, threads), threads)
-    except LoadError as error:
-        return Program(_Unrunnable(file.toreadonly(), bundle.methods, str(error)), threads)
+    return Program(_borrow(write_bundle(bundle), threads), threads)
 
 
 def run_ports(
@@ -153,6 +149,7 @@ def poison(program: Program) -> None:
 @dataclass(frozen=True)
 class Description:
     methods: tuple[Method, ...]
+    method: Method  # the one that a call runs
     target: str  # of the build that runs here or, if none does, of the first
     routines: tuple[Routine, ...]  # that build's, one for each method
     threads: int  # 0 if it cannot run here
@@ -163,7 +160,9 @@ def describe(program: Program) -> Description:
     loaded = program._loaded
     index, threads = (loaded.build, loaded.threads) if isinstance(loaded, Instance) else (0, 0)
     build = read_bundle(loaded.file).builds[index]
-    return Description(loaded.methods, build.target, build.routines, threads, len(loaded.file))
+    return Description(
+        loaded.methods, program._method, build.target, build.routines, threads, len(loaded.file)
+    )
 
 
 def _with_ports(program: Program, arrays: Sequence[object], method: str | None) -> Program:
@@ -184,13 +183,17 @@ def _checked_threads(threads: object) -> int | None:
 
 
 def _unpickle(contents: Any, threads: int | None, index: int) -> Program:
-    """A machine that cannot run the program can still save it, or pass it on."""
     source = memoryview(contents).cast("B")
     file = allocate(len(source))
     file[:] = source
+    return Program(_borrow(file, threads), threads, index)
+
+
+def _borrow(file: memoryview, threads: int | None) -> Instance | _Unrunnable:
+    """A machine that cannot run a sound file can still save it, or pass it on."""
     try:
-        return Program(Instance.from_memory(file, threads), threads, index)
+        return Instance.from_memory(file, threads)
     except LoadError as error:
-        check_file(file)
-        unrunnable = _Unrunnable(file.toreadonly(), read_methods(file), str(error))
-        return Program(unrunnable, threads, index)
+        if SUPPORTED_SYSTEM:
+            check_file(file)
+        return _Unrunnable(file.toreadonly(), read_methods(file), str(error))

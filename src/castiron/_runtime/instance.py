@@ -18,7 +18,7 @@ from castiron._runtime.library import Call, Facts, Message, Options, Tensor, lib
 def check_file(file: memoryview) -> tuple[int | None, str]:
     """Checks a file and maps none of its code. Returns the build that would run, or why none."""
     build, message = ctypes.c_int64(), Message()
-    status = library().castiron_python_check(_address(file), len(file), build, message)
+    status = library().castiron_python_check(_file_address(file), len(file), build, message)
     if status:
         raise message.error(status)
     return (None, str(message)) if build.value < 0 else (build.value, "")
@@ -70,7 +70,7 @@ class Instance:
     @classmethod
     def from_memory(cls, file: memoryview, threads: int | None) -> "Instance":
         load = library().castiron_load_memory
-        return cls(_Handle(load, _address(file), len(file), threads=threads, borrowed=file))
+        return cls(_Handle(load, _file_address(file), len(file), threads=threads, borrowed=file))
 
     def clone(self) -> "Instance":
         clone, ours = library().castiron_clone, self._handle
@@ -133,7 +133,7 @@ class _Call:
         shapes = self._bind_sizes(inputs) if self._is_dynamic else self._static_output_shapes
         outputs = list(map(np.empty, shapes, self._output_dtypes))
         for tensor, array in zip(self._tensors, (*inputs, *outputs), strict=True):
-            tensor.data = array.ctypes.data
+            tensor.data = _data_address(array)
             tensor.bytes = array.nbytes
         if status := self._run(*self._arguments):
             raise self._message.error(status)
@@ -157,7 +157,14 @@ def _trimmed(output: np.ndarray, real_shape: "ctypes.Array[ctypes.c_int64]") -> 
     return output.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
 
 
-def _address(file: memoryview) -> int:
+def _data_address(array: np.ndarray) -> int:
+    try:  # four times as fast as the plain way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError):  # read-only, or empty
+        return array.ctypes.data
+
+
+def _file_address(file: memoryview) -> int:
     return np.frombuffer(file, np.uint8).ctypes.data
 
 

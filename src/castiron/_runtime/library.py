@@ -11,6 +11,7 @@ from castiron._errors import Error, InputError, LoadError, RunError
 
 PATH = Path(__file__).parent / "libcastiron.so"
 MAX_THREADS = 1024
+SUPPORTED_SYSTEM = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 
 _ERRORS = {7: InputError, 8: RunError}  # every other status comes from loading
 
@@ -75,7 +76,7 @@ _SIGNATURES = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+    if not SUPPORTED_SYSTEM:
         raise LoadError(
             "castiron's runtime supports only Linux on x86-64 and aarch64, "
             f"and this is {platform.system()} on {platform.machine()}"
