@@ -1,0 +1,5 @@
+import sys
+
+from castiron._cli import main
+
+sys.exit(main())

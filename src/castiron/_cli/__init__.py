@@ -1,0 +1,70 @@
+"""The `castiron` command. Each subcommand is a module with `add_arguments` and `execute`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from castiron._cli import bench, compile, inspect, run
+from castiron._cli.terminal import printable
+from castiron._errors import Error
+
+_COMMANDS = {"compile": compile, "run": run, "inspect": inspect, "bench": bench}
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)} (see `{self.prog} --help`)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parse(argv)
+    try:
+        _COMMANDS[options.command].execute(options)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except (Error, OSError, MemoryError) as error:
+        lines = map(printable, _explain(error).split("\n"))
+        print("castiron: " + "\n".join(lines), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="castiron", description="Compile PyTorch models, and run the result.")
+    parser.add_argument("--version", action="version", version=f"castiron {_version()}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        summary = command.__doc__
+        command.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+    options, rest = parser.parse_known_args(argv)
+    if rest and ("inputs" not in options or any(each.startswith("-") for each in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse leaves the input files that follow a flag
+        options.inputs = options.inputs + rest
+    return options
+
+
+def _version() -> str:
+    try:
+        return metadata.version("castiron")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}".strip()
+    return str(error)

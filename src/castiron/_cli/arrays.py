@@ -1,0 +1,56 @@
+"""Inputs and outputs as `.npy` and `.npz` files."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from castiron._atomic_file import atomic_file
+from castiron._container.bundle import Method
+from castiron._errors import InputError
+
+INPUTS_HELP = "a .npy file for each input, in order, or one .npz that holds them by name"
+
+_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
+
+
+def read_inputs(paths: Sequence[str], method: Method) -> list[np.ndarray]:
+    names = [port.name for port in method.inputs]
+    arrays = []
+    for path in paths:
+        contents = _read(path)
+        if isinstance(contents, np.ndarray):
+            arrays.append(contents)
+        elif len(paths) > 1:
+            raise InputError(f"{path}: a .npz holds all the inputs, so it must be the only file")
+        elif set(contents) != set(names):
+            raise InputError(
+                f"{path}: {method.name} needs the arrays {names}, got {list(contents)}"
+            )
+        else:
+            arrays += [contents[name] for name in names]
+    return arrays
+
+
+def write_npy(path: str, array: np.ndarray) -> None:
+    with atomic_file(path) as file:
+        np.save(file, array)
+
+
+def write_npz(path: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """`np.savez` would take an output called `file` for its own parameter."""
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+def _read(path: str) -> np.ndarray | dict[str, np.ndarray]:
+    with open(path, "rb") as file:
+        if not file.peek(len(_NPY_MAGIC)).startswith((_NPY_MAGIC, _ZIP_MAGIC)):
+            raise InputError(f"{path}: not a .npy or .npz file; write one with numpy.save")
+        try:
+            contents = np.load(file, allow_pickle=False)
+            return contents if isinstance(contents, np.ndarray) else dict(contents)
+        except Exception as error:  # NumPy lets its parsers' and zipfile's own errors through
+            raise InputError(f"{path}: cannot read its arrays: {error}") from None

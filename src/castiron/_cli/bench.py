@@ -1,0 +1,124 @@
+"""Measure a .iron file's latency and memory."""
+
+import argparse
+import json
+import math
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from castiron._cli.arrays import INPUTS_HELP, read_inputs
+from castiron._cli.options import add_program_arguments, open_program
+from castiron._cli.terminal import quantity, say_table
+from castiron._container.bundle import Port
+from castiron._dtypes import FLOATS, DType
+from castiron._program import Program, describe, run_ports
+
+_WARM_UP_SHARE = 0.2
+_FEWEST_CALLS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_program_arguments(
+        parser, f"{INPUTS_HELP} (default: random floats, and ones, at the largest sizes)"
+    )
+    parser.add_argument(
+        "--seconds", type=_duration, default=2.0, metavar="S", help="how long to time (default: 2)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def execute(options: argparse.Namespace) -> None:
+    resident_before = _resident_bytes("VmRSS")
+    start = time.perf_counter()
+    program = open_program(options)
+    load_ms = (time.perf_counter() - start) * 1e3
+    description = describe(program)
+    method = description.method
+    routine = description.routines[description.methods.index(method)]
+    if options.inputs:
+        inputs = read_inputs(options.inputs, method)
+    else:
+        inputs = [_made_up(port, seed) for seed, port in enumerate(method.inputs)]
+
+    first_call_ms = _time_calls(program, inputs, options.seconds * _WARM_UP_SHARE, 1)[0]
+    calls_ms = _time_calls(program, inputs, options.seconds, _FEWEST_CALLS)
+    peak = _resident_bytes("VmHWM")
+    report = {
+        "method": method.name,
+        "target": description.target,
+        "threads": description.threads,
+        "calls": len(calls_ms),
+        "median_ms": float(np.median(calls_ms)),
+        "min_ms": min(calls_ms),
+        "p90_ms": float(np.percentile(calls_ms, 90)),
+        "first_call_ms": first_call_ms,
+        "load_ms": load_ms,
+        "file_bytes": description.file_bytes,
+        "arena_bytes": routine.arena_bytes,
+        "scratch_bytes": routine.scratch_bytes * description.threads,
+        "peak_resident_bytes": peak,
+        "added_resident_bytes": peak - resident_before,
+    }
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _say_report(report)
+
+
+def _duration(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"needs a number of seconds, got {text!r}")
+
+
+def _made_up(port: Port, seed: int) -> np.ndarray:
+    """One is a safe index, divisor and mask, where a random integer may not be."""
+    if port.dtype not in FLOATS:
+        return np.ones(port.upper_shape, port.dtype.numpy)
+    values = np.random.default_rng(seed).random(port.upper_shape, np.float32)
+    if port.dtype is DType.bfloat16:
+        return np.asarray(values.view(np.uint32) >> 16, np.uint16)
+    return np.asarray(values, port.dtype.numpy)
+
+
+def _time_calls(
+    program: Program, inputs: Sequence[np.ndarray], seconds: float, fewest: int
+) -> list[float]:
+    calls_ms: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(calls_ms) < fewest or time.perf_counter() < deadline:
+        program.reset()  # a cache would otherwise fill up
+        start = time.perf_counter()
+        run_ports(program, inputs)
+        calls_ms.append((time.perf_counter() - start) * 1e3)
+    return calls_ms
+
+
+def _resident_bytes(field: str) -> int:
+    """Zero where the system does not say. `getrusage` would count the parent's peak as ours."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text() if status.exists() else "")
+    return int(found[1]) * 1024 if found else 0
+
+
+def _say_report(report: dict[str, Any]) -> None:
+    shown = {
+        key: quantity(value, "B") if key.endswith("_bytes") else value
+        for key, value in report.items()
+    }
+    lines = {
+        "program": "{method} for {target}, threads: {threads}",
+        "latency": "{median_ms:.3f} ms median, {min_ms:.3f} min, {p90_ms:.3f} p90, {calls} calls",
+        "start": "{load_ms:.1f} ms to load, {first_call_ms:.1f} ms for the first call",
+        "memory": "file {file_bytes}, arena {arena_bytes}, scratch {scratch_bytes}",
+        "process": "peak {peak_resident_bytes}, {added_resident_bytes} above its start",
+    }
+    say_table([(label, line.format(**shown)) for label, line in lines.items()])

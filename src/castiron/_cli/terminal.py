@@ -1,0 +1,37 @@
+"""Text for people. Names come from files and models, so none reaches a terminal unescaped."""
+
+import sys
+from collections.abc import Collection, Sequence
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, as `\\x1b`, and any that standard output cannot encode."""
+    escaped = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(line: str = "") -> None:
+    print(printable(line))
+
+
+def say_table(
+    rows: Sequence[Sequence[object]], indent: int = 0, right: Collection[int] = ()
+) -> None:
+    """`right` holds the columns that are aligned to the right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.rjust(width) if column in right else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        print((" " * indent + "  ".join(padded)).rstrip())
+
+
+def quantity(amount: float, unit: str) -> str:
+    """As `12.6 MB` or `8.7 GFLOP`, in powers of 1000."""
+    for prefix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if amount >= size:
+            return f"{amount / size:.1f} {prefix}{unit}"
+    return f"{amount:.0f} {unit}"
