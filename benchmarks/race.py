@@ -19,7 +19,7 @@ _FEWEST_ROUNDS = 5
 _CALL_TIMEOUT_SECONDS = 300
 # A peer whose best call is this many times the leader's median leaves its time to the others.
 _OUTCLASSED = 1.5
-_ROUNDS_BEFORE_OUTCLASSED = 2
+_ROUNDS_BEFORE_OUTCLASSED = 3
 
 
 @dataclass(frozen=True)

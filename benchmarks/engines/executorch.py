@@ -4,8 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 IMPORTS = ("executorch.exir", "executorch.backends.xnnpack.partition.xnnpack_partitioner")
 
 
@@ -26,19 +24,14 @@ def convert(model: Any, args: tuple[Any, ...], folder: Path) -> None:
 
 def load(path: Path, threads: int) -> Callable[..., Any]:
     import torch
-    from executorch.extension.pybindings import portable_lib
-    from executorch.runtime import Runtime
+
+    # What `executorch.runtime` calls, without the seconds that it spends importing the compiler.
+    from executorch.extension.pybindings import _C as runtime
 
     # XNNPACK keeps the pool that it finds at load time, which by default has a thread per core.
-    portable_lib._unsafe_reset_threadpool(threads)
-    if (applied := portable_lib._threadpool_get_thread_count()) != threads:
+    runtime._unsafe_reset_threadpool(threads)
+    if (applied := runtime._threadpool_get_thread_count()) != threads:
         raise RuntimeError(f"asked for {threads} threads, got {applied}")
     torch.set_num_threads(threads)
-    program = Runtime.get().load_program(path)
-
-    def run(*inputs: np.ndarray) -> list[np.ndarray]:
-        # The program owns the method's memory, and caches the loaded method.
-        method = program.load_method("forward")
-        return [y.numpy() for y in method.execute([torch.from_numpy(x) for x in inputs])]
-
-    return run
+    method = runtime._load_program(str(path)).load_method("forward")
+    return lambda *inputs: [y.numpy() for y in method([torch.from_numpy(x) for x in inputs])]
