@@ -1,0 +1,169 @@
+"""Measure what castiron costs besides a call's time: compiling, loading, the file and memory."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import convert, footprint, machine
+from benchmarks.engines import OURS, PTE, version
+from benchmarks.markdown import describe_setting, table
+from benchmarks.models import MODELS
+from benchmarks.options import common_parser, progress
+from benchmarks.worker import Worker, WorkerError, in_fresh_process
+from castiron._answers import TOLERANCE, error
+
+_SCAN_MODEL = "segresnet"
+_SCAN_SHAPE = (4, 224, 224, 128)
+
+
+@dataclass
+class Costs:
+    model: str
+    compile_seconds: float | None = None
+    executorch_seconds: float | None = None
+    load_seconds: float | None = None
+    file_bytes: int | None = None
+    arena_bytes: int | None = None
+    live_bytes: int | None = None
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Scan:
+    """One call of SegResNet at the size of a real scan."""
+
+    castiron_peak_bytes: int | None = None
+    castiron_seconds: float | None = None
+    eager_peak_bytes: int | None = None
+    eager_seconds: float | None = None
+    error: float | None = None
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def main() -> int:
+    parser = common_parser("benchmarks.costs", __doc__)
+    parser.add_argument("--no-scan", action="store_true", help="skip SegResNet at a scan's size")
+    options = parser.parse_args()
+    rows = [_measure_costs(model, options.target) for model in options.models]
+    wants_scan = _SCAN_MODEL in options.models and not options.no_scan
+    scan = _measure_scan(options.target) if wants_scan else None
+
+    versions = {package: version(package) for package in ("torch", "executorch", OURS)}
+    if options.json:
+        setting = {"cpu": machine.cpu_name(), "target": options.target, "versions": versions}
+        measured = {"rows": [asdict(row) for row in rows], "scan": scan and asdict(scan)}
+        print(json.dumps(setting | measured, indent=2))
+    else:
+        print(describe_setting(machine.cpu_name(), options.target, versions))
+        print("", _costs_markdown(rows), *(["", _scan_markdown(scan)] if scan else []), sep="\n")
+    return any(OURS in row.failures for row in rows) or bool(scan and scan.failures)
+
+
+def _measure_costs(model: str, target: str) -> Costs:
+    costs = Costs(model)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        progress(f"{model}: lowering with ExecuTorch")
+        with _noting_failure(costs.failures, "executorch"):
+            costs.executorch_seconds = in_fresh_process(convert.write_peer, model, PTE, folder)
+        progress(f"{model}: compiling with an empty cache")
+        with _noting_failure(costs.failures, OURS):
+            path = folder / "model.iron"
+            with Worker(environment={"CASTIRON_CACHE": str(folder / "cache")}) as worker:
+                costs.compile_seconds = worker.call(convert.write_castiron, model, target, path)
+            costs.file_bytes = path.stat().st_size
+            costs.load_seconds = in_fresh_process(footprint.load_seconds, path)
+            costs.arena_bytes, costs.live_bytes = _arena_and_live_bytes(path)
+    return costs
+
+
+def _arena_and_live_bytes(path: Path) -> tuple[int, int]:
+    command = [sys.executable, "-m", "castiron", "inspect", str(path), "--json"]
+    description = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    [target] = description["targets"]
+    [routine] = target["methods"]
+    return routine["arena_bytes"], routine["live_bytes"]
+
+
+def _measure_scan(target: str) -> Scan:
+    scan = Scan()
+    with tempfile.TemporaryDirectory() as folder:
+        path, input_path = Path(folder, "model.iron"), Path(folder, "input.npy")
+        [x] = replace(MODELS[_SCAN_MODEL], shape=_SCAN_SHAPE).inputs(seed=1)
+        np.save(input_path, x.numpy())
+        eager = None
+        progress(f"{_SCAN_MODEL}: a scan in PyTorch")
+        with _noting_failure(scan.failures, "PyTorch"):
+            eager = in_fresh_process(footprint.run_eager, _SCAN_MODEL, input_path)
+            scan.eager_peak_bytes, scan.eager_seconds = eager.peak_bytes, eager.seconds
+        progress(f"{_SCAN_MODEL}: a scan in castiron")
+        with _noting_failure(scan.failures, OURS):
+            in_fresh_process(convert.write_castiron, _SCAN_MODEL, target, path, _SCAN_SHAPE)
+            ours = in_fresh_process(footprint.run_castiron, path, input_path)
+            scan.castiron_peak_bytes, scan.castiron_seconds = ours.peak_bytes, ours.seconds
+            scan.error = error(ours.output, eager.output) if eager else None
+    if scan.error is not None and scan.error > TOLERANCE:
+        scan.failures[OURS] = f"wrong result: error {scan.error:.1e}"
+    return scan
+
+
+@contextmanager
+def _noting_failure(failures: dict[str, str], engine: str) -> Iterator[None]:
+    try:
+        yield
+    except (WorkerError, subprocess.CalledProcessError) as problem:
+        failures[engine] = str(problem)
+
+
+def _costs_markdown(rows: list[Costs]) -> str:
+    header = ["model", "compile, s", "ExecuTorch lowering, s", "compile / lowering", "load, ms"]
+    header += ["file, MB", "arena, MB", "live set, MB", "arena / live set"]
+    body = [
+        [
+            row.model,
+            _number(row.compile_seconds),
+            _number(row.executorch_seconds),
+            _ratio(row.compile_seconds, row.executorch_seconds),
+            _number(row.load_seconds, unit=1e-3),
+            *(_number(size, 1e6) for size in (row.file_bytes, row.arena_bytes, row.live_bytes)),
+            _ratio(row.arena_bytes, row.live_bytes),
+        ]
+        for row in rows
+    ]
+    notes = [note for row in rows for note in _failure_notes(row.model, row.failures)]
+    return "\n".join([table(header, body), *([""] if notes else []), *notes])
+
+
+def _scan_markdown(scan: Scan) -> str:
+    name = f"{_SCAN_MODEL} at {'x'.join(map(str, (1, *_SCAN_SHAPE)))}"
+    ours_error = "-" if scan.error is None else f"{scan.error:.1e}"
+    header = [name, "peak resident memory, MB", "first call, s", "error"]
+    body = [
+        [OURS, _number(scan.castiron_peak_bytes, 1e6), _number(scan.castiron_seconds), ours_error],
+        ["eager PyTorch", _number(scan.eager_peak_bytes, 1e6), _number(scan.eager_seconds), ""],
+    ]
+    notes = _failure_notes(name, scan.failures)
+    return "\n".join([table(header, body), *([""] if notes else []), *notes])
+
+
+def _failure_notes(subject: str, failures: dict[str, str]) -> list[str]:
+    return [f"- {subject} fails in {engine} (`{detail}`)" for engine, detail in failures.items()]
+
+
+def _number(value: float | None, unit: float = 1) -> str:
+    return "-" if value is None else f"{value / unit:.1f}"
+
+
+def _ratio(value: float | None, baseline: float | None) -> str:
+    return f"{value / baseline:.2f}" if value and baseline else "-"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
