@@ -26,7 +26,9 @@ class Captured:
             dims = (Dim(*bounds(n), "" if isinstance(n, int) else str(n)) for n in value.shape)
             return Port(name, value.dtype, tuple(dims), written)
 
-        inputs = map(port, signature.input_names, graph.inputs, (x in written for x in graph.inputs))
+        inputs = map(
+            port, signature.input_names, graph.inputs, (x in written for x in graph.inputs)
+        )
         outputs = map(port, signature.output_names, graph.outputs)
         return Method(name, tuple(inputs), tuple(outputs), signature.parameters, signature.result)
 

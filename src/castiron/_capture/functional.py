@@ -20,7 +20,10 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
     if all(map(_is_convertible, nodes)) and _writes_are_private(nodes):
         return program
     table = torch.export.default_decompositions()
-    return program.run_decompositions({op: table[op] for op in table if op not in CONVERTERS})
+    decomposed: ExportedProgram = program.run_decompositions(
+        {op: table[op] for op in table if op not in CONVERTERS}
+    )
+    return decomposed
 
 
 def out_of_place(target: Any) -> Any:
@@ -38,7 +41,9 @@ def _writes(target: Any) -> bool:
 def _is_convertible(node: fx.Node) -> bool:
     if isinstance(node.target, OpOverload):
         returns_tensor = any("Tensor" in str(r.type) for r in node.target._schema.returns)
-        return out_of_place(node.target) in CONVERTERS or not (returns_tensor or _writes(node.target))
+        return out_of_place(node.target) in CONVERTERS or not (
+            returns_tensor or _writes(node.target)
+        )
     return not isinstance(node.target, HigherOrderOperator)
 
 
@@ -52,7 +57,9 @@ def _writes_are_private(nodes: list[fx.Node]) -> bool:
         base = bases[first] if isinstance(first, fx.Node) and _may_alias(node.target) else node
         if _writes(node.target) and (base is node or last_read[base] > place):
             return False
-        reads = [len(nodes)] if node.op != "call_function" else map(position.__getitem__, node.users)
+        reads = (
+            [len(nodes)] if node.op != "call_function" else map(position.__getitem__, node.users)
+        )
         bases[node], last_read[base] = base, max([last_read.get(base, 0), *reads])
     return True
 

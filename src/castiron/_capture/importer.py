@@ -9,7 +9,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from castiron._capture.converters import CONVERTERS, Context
@@ -43,9 +43,8 @@ def import_program(program: ExportedProgram, kept: Sequence[int]) -> Graph:
     inputs, state, targets = [], [], {}
     placeholders = program.graph.find_nodes(op="placeholder")
     for spec, node in zip(signature.input_specs, placeholders, strict=True):
-        example = node.meta.get("val")
-        if spec.kind == InputKind.USER_INPUT and not isinstance(example, torch.Tensor):
-            importer.values[node] = example
+        if isinstance(spec.arg, ConstantArgument):
+            importer.values[node] = spec.arg.value
         elif spec.kind == InputKind.USER_INPUT:
             inputs.append(importer.define(node))
             targets[node.name] = inputs[-1]
@@ -120,7 +119,8 @@ class Importer:
             found = operator.attrgetter(str(node.target))(node.graph.owning_module)
             return to_constant(found) if isinstance(found, torch.Tensor) else found
         target = out_of_place(node.target)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args: Any = fx.map_arg(node.args, self.values.__getitem__)
+        kwargs = fx.map_arg(node.kwargs, self.values.__getitem__)
         operands = pytree.tree_leaves((args, kwargs))
         if any(operand is _MISSING for operand in operands):
             if isinstance(target, OpOverload) and target not in CONVERTERS:
@@ -141,7 +141,7 @@ class Importer:
         return results[place]
 
     def _apply(self, node: fx.Node, target: OpOverload, args: Any, kwargs: Any) -> Any:
-        c, converter, examples = self.context, CONVERTERS[target], node.meta.get("val")
+        c, converter, examples = self.context, CONVERTERS[target], node.meta["val"]
         several = isinstance(examples, list | tuple)
         c.origin = origin_of(node)
         c.expected = [
@@ -157,7 +157,9 @@ class Importer:
             for value, wanted in zip(made if several else [made], c.expected, strict=True)
         ]
         for value, wanted in zip(results, c.expected, strict=True):
-            assert not (value and wanted) or value.type == wanted, f"{target}: {value}, not {wanted}"
+            assert not (value and wanted) or value.type == wanted, (
+                f"{target}: {value}, not {wanted}"
+            )
         return results if several else results[0]
 
     def _stand_in(self, node: fx.Node) -> Any:
@@ -171,7 +173,11 @@ class Importer:
 
 
 def _is_known(operand: Any) -> bool:
-    return operand.data is not None if isinstance(operand, Value) else not isinstance(operand, Symbolic)
+    return (
+        operand.data is not None
+        if isinstance(operand, Value)
+        else not isinstance(operand, Symbolic)
+    )
 
 
 def _folds(target: Any) -> bool:
@@ -184,7 +190,7 @@ def _folds(target: Any) -> bool:
 
 
 def _evaluate(target: Any, args: Any, kwargs: Any) -> Any:
-    """Let PyTorch compute a node whose operands are all known, whether or not it has a converter."""
+    """Let PyTorch compute a node whose operands are all known, with or without a converter."""
     args, kwargs = pytree.tree_map_only(Value, lambda x: to_tensor(x.data, x.dtype), (args, kwargs))
     try:
         result = target(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -71,7 +71,8 @@ def _reference(op: Op, *inputs: Tensor) -> Any:
     raise NotImplementedError(op)
 
 
-def _define(kind: type[Op]) -> Any:
+def defines(kind: type[Op]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers an operator's reference, which takes the operator and its inputs."""
     return _reference.register(kind)
 
 
@@ -84,31 +85,31 @@ def _pad_space(x: Tensor, before: Any, after: Any, *how: Any) -> Tensor:
     return F.pad(x, [amount for pair in pairs for amount in pair], *how)
 
 
-_define(ops.Pointwise)(
+defines(ops.Pointwise)(
     lambda op, *xs: (_TORCH_NAMES.get(op.function) or getattr(torch, op.function))(*xs)
 )
-_define(ops.Arange)(lambda op: _places(op.start, op.length, op.step))
-_define(ops.Cast)(lambda op, x: x.to(torch_dtype(op.dtype)))
-_define(ops.Reshape)(lambda op, x: x.reshape(op.shape))
-_define(ops.Expand)(lambda op, x: x.expand(op.shape))
-_define(ops.Permute)(lambda op, x: x.permute(op.order))
-_define(ops.Slice)(lambda op, x: x.index_select(op.axis, _places(op.start, op.length, op.step)))
-_define(ops.Concat)(lambda op, *xs: torch.cat(xs, op.axis))
-_define(ops.Overwrite)(
+defines(ops.Arange)(lambda op: _places(op.start, op.length, op.step))
+defines(ops.Cast)(lambda op, x: x.to(torch_dtype(op.dtype)))
+defines(ops.Reshape)(lambda op, x: x.reshape(op.shape))
+defines(ops.Expand)(lambda op, x: x.expand(op.shape))
+defines(ops.Permute)(lambda op, x: x.permute(op.order))
+defines(ops.Slice)(lambda op, x: x.index_select(op.axis, _places(op.start, op.length, op.step)))
+defines(ops.Concat)(lambda op, *xs: torch.cat(xs, op.axis))
+defines(ops.Overwrite)(
     lambda op, x, new: x.index_copy(op.axis, _places(op.start, new.shape[op.axis], op.step), new)
 )
-_define(ops.Softmax)(lambda op, x: (torch.log_softmax if op.log else torch.softmax)(x, op.axis))
-_define(ops.BatchNorm)(lambda op, *xs: F.batch_norm(*xs, eps=op.epsilon))
-_define(ops.GroupNorm)(lambda op, x, w, b: F.group_norm(x, op.groups, w, b, op.epsilon))
-_define(ops.LayerNorm)(lambda op, x, w, b: F.layer_norm(x, w.shape, w, b, op.epsilon))
-_define(ops.AdaptiveAvgPool)(
+defines(ops.Softmax)(lambda op, x: (torch.log_softmax if op.log else torch.softmax)(x, op.axis))
+defines(ops.BatchNorm)(lambda op, x, m, v, w, b: F.batch_norm(x, m, v, w, b, eps=op.epsilon))
+defines(ops.GroupNorm)(lambda op, x, w, b: F.group_norm(x, op.groups, w, b, op.epsilon))
+defines(ops.LayerNorm)(lambda op, x, w, b: F.layer_norm(x, w.shape, w, b, op.epsilon))
+defines(ops.AdaptiveAvgPool)(
     lambda op, x: getattr(F, f"adaptive_avg_pool{len(op.space)}d")(x, op.space)
 )
-_define(ops.Linear)(lambda op, *xs: F.linear(*xs))
-_define(ops.Matmul)(lambda op, left, right: left @ right)
+defines(ops.Linear)(lambda op, *xs: F.linear(*xs))
+defines(ops.Matmul)(lambda op, left, right: left @ right)
 
 
-@_define(ops.Pad)
+@defines(ops.Pad)
 def _pad(op: Any, x: Tensor) -> Tensor:
     if op.mode == "constant":
         return _pad_space(x, op.before, op.after, "constant", op.fill)
@@ -119,7 +120,7 @@ def _pad(op: Any, x: Tensor) -> Tensor:
     return x
 
 
-@_define(ops.Gather)
+@defines(ops.Gather)
 def _gather(op: ops.Gather, x: Tensor, *indices: Tensor) -> Tensor:
     whole = [
         torch.arange(size).reshape(-1, *[1] * (x.ndim - axis - 1))
@@ -130,7 +131,7 @@ def _gather(op: ops.Gather, x: Tensor, *indices: Tensor) -> Tensor:
     return x[tuple(whole)]
 
 
-@_define(ops.Reduce)
+@defines(ops.Reduce)
 def _reduce(op: ops.Reduce, x: Tensor) -> Tensor:
     if op.kind in ("sum", "mean", "amax", "amin"):
         reduced: Tensor = getattr(torch, op.kind)(x, op.axes, keepdim=True)
@@ -141,7 +142,7 @@ def _reduce(op: ops.Reduce, x: Tensor) -> Tensor:
     return x.to(dtype)
 
 
-@_define(ops.Conv)
+@defines(ops.Conv)
 def _conv(op: ops.Conv, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     w = op.window
     convolve = getattr(F, f"conv{len(w.kernel)}d")
@@ -149,7 +150,7 @@ def _conv(op: ops.Conv, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return convolve(x, weight, bias, w.stride, 0, w.dilation, op.groups)
 
 
-@_define(ops.ConvTranspose)
+@defines(ops.ConvTranspose)
 def _conv_transpose(op: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     w = op.window
     convolve = getattr(F, f"conv_transpose{len(w.kernel)}d")
@@ -158,7 +159,7 @@ def _conv_transpose(op: Any, x: Tensor, weight: Tensor, bias: Tensor | None = No
     return y if bias is None else y + bias.reshape(-1, *[1] * len(w.kernel))
 
 
-@_define(ops.MaxPool)
+@defines(ops.MaxPool)
 def _max_pool(op: ops.MaxPool, x: Tensor) -> Any:
     w = op.window
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
@@ -166,12 +167,14 @@ def _max_pool(op: ops.MaxPool, x: Tensor) -> Any:
     return getattr(F, f"max_pool{len(w.kernel)}d")(x, w.kernel, w.stride, 0, w.dilation)
 
 
-@_define(ops.AvgPool)
+@defines(ops.AvgPool)
 def _avg_pool(op: Any, x: Tensor) -> Any:
     w = op.window
 
     def mean(cells: Tensor, inset: Sequence[int]) -> Any:
-        before, after = ([a - b for a, b in zip(s, inset, strict=True)] for s in (w.before, w.after))
+        before, after = (
+            [a - b for a, b in zip(s, inset, strict=True)] for s in (w.before, w.after)
+        )
         cells = _pad_space(cells, before, after)
         return getattr(F, f"avg_pool{len(w.kernel)}d")(cells, w.kernel, w.stride)
 
@@ -182,10 +185,10 @@ def _avg_pool(op: Any, x: Tensor) -> Any:
     return means / mean(counted, op.counted)
 
 
-@_define(ops.Resize)
+@defines(ops.Resize)
 def _resize(op: ops.Resize, x: Tensor) -> Any:
     size = {"scale_factor": op.scales} if op.scales else {"size": op.space}
     if op.mode != "linear":
-        return F.interpolate(x, mode=op.mode, **size)  # type: ignore[arg-type]
+        return F.interpolate(x, mode=op.mode, **size)
     mode = ("linear", "bilinear", "trilinear")[len(op.space) - 1]
-    return F.interpolate(x, mode=mode, align_corners=op.align_corners, **size)  # type: ignore[arg-type]
+    return F.interpolate(x, mode=mode, align_corners=op.align_corners, **size)

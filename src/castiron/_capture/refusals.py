@@ -27,5 +27,7 @@ class Refusals:
         lines = ["The model uses operators that castiron cannot compile:"]
         for what, places in self._places.items():
             lines += [f"  {what}", *(f"    in {place}" for place in places if str(place))]
-        lines.append("Rewrite them with other operators, or leave out their results with `outputs`.")
+        lines.append(
+            "Rewrite them with other operators, or leave out their results with `outputs`."
+        )
         raise CompileError("\n".join(lines))

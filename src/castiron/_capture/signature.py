@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from castiron._container.bundle import Parameter, Tree
@@ -41,12 +41,7 @@ class _Nested:
 
 def read_signature(program: ExportedProgram, outputs: Sequence[str] | None) -> Signature:
     specs, graph = program.graph_signature, program.graph
-    given = zip(specs.input_specs, graph.find_nodes(op="placeholder"), strict=True)
-    leaves = enumerate(
-        node.meta["val"] if isinstance(node.meta.get("val"), torch.Tensor) else spec.arg.value
-        for spec, node in given
-        if spec.kind == InputKind.USER_INPUT
-    )
+    leaves = enumerate(user_inputs(program))
     by_position, by_name = program.call_spec.in_spec.children()
     names = [*_positional_names(program, by_position.num_children), *by_name.context]
     inputs: list[_Nested] = []
@@ -72,6 +67,16 @@ def read_signature(program: ExportedProgram, outputs: Sequence[str] | None) -> S
         tuple(leaf.path or "output" for leaf in kept),
         tuple(leaf.place for leaf in kept),
     )
+
+
+def user_inputs(program: ExportedProgram) -> list[Any]:
+    """The flattened arguments: a fake tensor for each tensor, and the fixed values."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [
+        spec.arg.value if isinstance(spec.arg, ConstantArgument) else node.meta["val"]
+        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True)
+        if spec.kind == InputKind.USER_INPUT
+    ]
 
 
 def _positional_names(program: ExportedProgram, count: int) -> list[str]:
@@ -101,9 +106,9 @@ def _field_names(spec: pytree.TreeSpec) -> Sequence[Any]:
     """The keys of a dict, dataclass or ModelOutput, wherever its flattening keeps them."""
     context = spec.context if isinstance(spec.context, list | tuple) else ()
     for names in (*context, context):
-        if isinstance(names, list | tuple) and len(names) == spec.num_children:
-            if all(isinstance(name, str | int) for name in names):
-                return names
+        one_each = isinstance(names, list | tuple) and len(names) == spec.num_children
+        if one_each and all(isinstance(name, str | int) for name in names):
+            return list(names)
     return ()
 
 

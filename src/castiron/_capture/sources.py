@@ -1,4 +1,4 @@
-"""Turns what the user hands to `compile` into an exported program, leaving the original as it was."""
+"""Turns what `compile` is given into an exported program, and leaves the original as it was."""
 
 import contextlib
 import copy
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from castiron._capture.origins import is_torch_file
+from castiron._capture.signature import user_inputs
 from castiron._errors import CompileError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -28,7 +29,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 @dataclass(frozen=True)
 class Source:
     program: ExportedProgram
-    example: Arguments | None
+    example: Arguments
     eager: Callable[[], nn.Module]  # the model that gives the right answers; copy it to run it
 
 
@@ -39,7 +40,8 @@ def open_source(
     if isinstance(source, str | os.PathLike):
         source = _load(Path(source))
     if isinstance(source, ExportedProgram):
-        return Source(source, example or source.example_inputs, source.module)
+        example = example or source.example_inputs or _made_up_arguments(source)
+        return Source(source, _in_exported_order(example, source), source.module)
     if not isinstance(source, nn.Module):
         raise CompileError(
             f"Cannot compile a {type(source).__name__}: give an nn.Module with example inputs, "
@@ -111,13 +113,34 @@ def _arguments(args: Any, kwargs: Mapping[str, Any] | None) -> Arguments | None:
     return copy_arguments(pytree.tree_map_only(np.ndarray, lambda x: torch.tensor(x.copy()), given))
 
 
+def _made_up_arguments(program: ExportedProgram) -> Arguments:
+    """Some of PyTorch's passes drop a program's example inputs. Zero is always a valid index."""
+    generator = torch.Generator().manual_seed(0)
+
+    def like(example: torch.Tensor) -> torch.Tensor:
+        shape = [size if isinstance(size, int) else size.node.hint for size in example.shape]
+        if example.is_floating_point():
+            return torch.randn(shape, generator=generator).to(example.dtype)
+        return torch.zeros(shape, dtype=example.dtype)
+
+    leaves = pytree.tree_map_only(torch.Tensor, like, user_inputs(program))
+    arguments: Arguments = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    return arguments
+
+
+def _in_exported_order(example: Arguments, program: ExportedProgram) -> Arguments:
+    args, kwargs = example
+    names = program.call_spec.in_spec.child(1).context
+    return args, {name: kwargs[name] for name in names if name in kwargs} | kwargs
+
+
 def _load(path: Path) -> ExportedProgram:
     try:
         with path.open("rb") as file:
             names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-            if any(PurePath(name).name in ("archive_format", "version") for name in names) and not any(
-                PurePath(name).name == "data.pkl" for name in names
-            ):
+            if any(
+                PurePath(name).name in ("archive_format", "version") for name in names
+            ) and not any(PurePath(name).name == "data.pkl" for name in names):
                 file.seek(0)
                 return torch.export.load(file)
     except OSError as error:
@@ -145,7 +168,9 @@ def _export(module: nn.Module, example: Arguments) -> ExportedProgram:
             if not is_torch_file(PurePath(frame.filename)) and frame.name != "__torch_function__"
         ]
         place = "".join(f" at {f.filename}:{f.lineno}\n    {f.line}\n" for f in frames[-1:]) or ": "
-        raise CompileError(f"torch.export cannot trace the model{place}{_summary(error)}") from error
+        raise CompileError(
+            f"torch.export cannot trace the model{place}{_summary(error)}"
+        ) from error
 
 
 def _summary(error: BaseException) -> str:

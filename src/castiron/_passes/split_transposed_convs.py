@@ -39,7 +39,9 @@ def _split(b: Rewriter, node: Node) -> Value | None:
 
     def convolve(phases: tuple[_Phase, ...]) -> Value:
         if not all(phase.taps for phase in phases):
-            fill = b.reshape(bias[0], (channels, *(1,) * len(space))) if bias else b.scalar(0, x.dtype)
+            fill = (
+                b.reshape(bias[0], (channels, *(1,) * len(space))) if bias else b.scalar(0, x.dtype)
+            )
             return b.expand(fill, (batch, channels, *counts))
         taps = weight
         for axis, phase in enumerate(phases, 2):

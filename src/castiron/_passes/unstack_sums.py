@@ -25,7 +25,9 @@ def _unstack(rewriter: Rewriter, node: Node) -> Value | None:
     if node.op != ops.Reduce("sum", (axis,)) or any(x.shape[axis] != 1 for x in stack.inputs):
         return None
     terms = [rewriter.reshape(x, shape[:axis] + shape[axis + 1 :]) for x in stack.inputs]
-    return rewriter.reshape(functools.reduce(functools.partial(rewriter.apply, "add"), terms), shape)
+    return rewriter.reshape(
+        functools.reduce(functools.partial(rewriter.apply, "add"), terms), shape
+    )
 
 
 def _cancel_reshapes(rewriter: Rewriter, node: Node) -> Value | None:

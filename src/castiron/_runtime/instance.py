@@ -143,7 +143,7 @@ class _Call:
 
     def _bind_sizes(self, inputs: Sequence[np.ndarray]) -> list[tuple[int, ...]]:
         for shape, array in zip(self._input_shapes, inputs, strict=True):
-            shape[:] = array.shape
+            shape[:] = list(array.shape)
         if status := self._bind(*self._arguments):
             raise self._message.error(status)
         return [tuple(shape[:]) for shape in self._output_shapes]

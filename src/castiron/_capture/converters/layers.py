@@ -17,7 +17,7 @@ def each_axis(numbers: Any, rank: int) -> tuple[int, ...]:
     numbers = (numbers,) if isinstance(numbers, int) else tuple(numbers)
     if not all(isinstance(number, int) for number in numbers):
         raise Unsupported("a window's size, stride and padding must not be dynamic")
-    return numbers * rank if len(numbers) == 1 else numbers
+    return tuple(numbers * rank if len(numbers) == 1 else numbers)
 
 
 def window(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> ops.Window:
@@ -96,7 +96,7 @@ def adaptive_avg_pool(c: Context, x: Value, space: Sequence[Any]) -> Value:
 
 
 def resize(mode: Any, c: Context, x: Value, _: Any, *options: Any) -> Value:
-    align_corners, scales = (False, *options)[-2:]
+    align_corners, scales = mode == "linear" and options[0], options[-1]
     if mode == "linear" and x.dtype not in FLOATS:
         raise Unsupported(f"its input is {x.dtype}")
     if not all(isinstance(scale, int | float) for scale in scales or ()):

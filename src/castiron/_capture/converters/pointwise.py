@@ -51,23 +51,6 @@ for _function in ("eq", "ne", "lt", "le", "gt", "ge"):
     moves(f"{_function}.Tensor {_function}.Scalar")(functools.partial(compare, _function))
 
 
-def _scaled(c: Context, x: Any, alpha: Any) -> Any:
-    return x if alpha == 1 else plain("mul", c, x, alpha)
-
-
-converts("add.Tensor add.Scalar")(lambda c, a, b, alpha: plain("add", c, a, _scaled(c, b, alpha)))
-converts("sub.Tensor sub.Scalar")(lambda c, a, b, alpha: plain("sub", c, a, _scaled(c, b, alpha)))
-converts("rsub.Tensor rsub.Scalar")(lambda c, a, b, alpha: plain("sub", c, b, _scaled(c, a, alpha)))
-converts("logical_not")(lambda c, x: c.apply("eq", x, 0))
-converts("isnan")(lambda c, x: c.apply("ne", x, x))
-converts("relu6")(lambda c, x: clamp(c, x, 0, 6))
-converts("clamp_min clamp_min.Tensor")(lambda c, x, low: clamp(c, x, low, None))
-converts("clamp_max clamp_max.Tensor")(lambda c, x, high: clamp(c, x, None, high))
-converts("gelu")(lambda c, x, approximate: c.apply("gelu_tanh" if approximate == "tanh" else "gelu", x))
-converts("masked_fill.Scalar masked_fill.Tensor")(lambda c, x, mask, fill: where(c, mask, fill, x))
-converts("bitwise_not")(lambda c, x: c.apply("bitwise_xor", x, x.dtype == DType.bool or -1))
-
-
 @converts("div.Tensor_mode div.Scalar_mode")
 def divide(c: Context, left: Value, right: Any, rounding_mode: str | None) -> Value:
     function = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode]
@@ -110,3 +93,22 @@ def dropout(c: Context, x: Value, probability: float, training: bool) -> Value:
     if training and probability:
         raise Unsupported(TRAINING)
     return x
+
+
+def _scaled(c: Context, x: Any, alpha: Any) -> Any:
+    return x if alpha == 1 else plain("mul", c, x, alpha)
+
+
+converts("add.Tensor add.Scalar")(lambda c, a, b, alpha: plain("add", c, a, _scaled(c, b, alpha)))
+converts("sub.Tensor sub.Scalar")(lambda c, a, b, alpha: plain("sub", c, a, _scaled(c, b, alpha)))
+converts("rsub.Tensor rsub.Scalar")(lambda c, a, b, alpha: plain("sub", c, b, _scaled(c, a, alpha)))
+converts("logical_not")(lambda c, x: c.apply("eq", x, 0))
+converts("isnan")(lambda c, x: c.apply("ne", x, x))
+converts("relu6")(lambda c, x: clamp(c, x, 0, 6))
+converts("clamp_min clamp_min.Tensor")(lambda c, x, low: clamp(c, x, low, None))
+converts("clamp_max clamp_max.Tensor")(lambda c, x, high: clamp(c, x, None, high))
+converts("gelu")(
+    lambda c, x, approximate: c.apply("gelu_tanh" if approximate == "tanh" else "gelu", x)
+)
+converts("masked_fill.Scalar masked_fill.Tensor")(lambda c, x, mask, fill: where(c, mask, fill, x))
+converts("bitwise_not")(lambda c, x: c.apply("bitwise_xor", x, x.dtype == DType.bool or -1))

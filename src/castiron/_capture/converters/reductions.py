@@ -64,7 +64,9 @@ def moments(c: Context, x: Value, axes: tuple[int, ...], correction: Any) -> tup
     deviation = c.apply("sub", x, mean)
     squares = reduced(c, "sum", c.apply("mul", deviation, deviation), axes)
     count = product(x.shape[axis] for axis in axes) - correction
-    return c.apply("div", squares, max(count, 0.0) if isinstance(count, float) else maximum(count, 0)), mean
+    return c.apply(
+        "div", squares, max(count, 0.0) if isinstance(count, float) else maximum(count, 0)
+    ), mean
 
 
 @converts("var_mean.correction")

@@ -1,0 +1,41 @@
+"""The stages after the passes, for one target: schedule, generate C, compile it."""
+
+import shlex
+from collections.abc import Callable
+
+from castiron._codegen import generate
+from castiron._container.bundle import Blob, Build
+from castiron._debug import Dump
+from castiron._graph.graph import Graph
+from castiron._schedule import schedule
+from castiron._schedule.scheduler import Options
+from castiron._toolchain.clang import build_image, compile_command
+
+
+def build(
+    graph: Graph, options: Options, dump: Dump, report: Callable[[str], object]
+) -> tuple[Build, Blob]:
+    """Return the target's code and weights, and the initial state. `report` hears of progress."""
+    target = options.target
+    report(f"scheduling for {target.name}")
+    plan = schedule(graph, options)
+    dump.stage(f"plan-{target.name}", plan)
+    code = generate(plan, target.lanes)
+    for name, source in code.sources.items():
+        dump.file(f"{target.name}/{name}", source)
+    dump.file(f"{target.name}/command.txt", shlex.join(compile_command(target)))
+
+    def advance(done: int, total: int) -> None:
+        report(f"compiling for {target.name}, {done} of {total} files")
+
+    image = build_image(code.sources, target, advance)
+    built = Build(
+        target.name,
+        target.architecture,
+        target.features,
+        image,
+        code.weights,
+        (code.routine,),
+        options.strict_math,
+    )
+    return built, code.state

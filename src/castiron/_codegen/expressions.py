@@ -1,0 +1,191 @@
+"""Writes loop-form expressions as C statements, each in the outermost loop that can hold it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from castiron._codegen import spelling
+from castiron._dtypes import DType
+from castiron._graph.sizes import Atom, Operation, Size, Symbol, lower, render, slope
+from castiron._schedule import loops
+from castiron._schedule.loops import Expr
+from castiron._schedule.memory import Memory
+from castiron._schedule.vectors import folds_by_vectors
+
+
+@dataclass(eq=False)
+class Scope:
+    """The body of a function or loop. In one that steps by vectors, `lanes` of them count."""
+
+    parent: Scope | None = None
+    indices: dict[Symbol, str] = field(default_factory=dict)
+    vector: Symbol | None = None
+    lanes: str = "LANES"
+    lines: list[str] = field(default_factory=list)
+    known: dict[Expr | str, str] = field(default_factory=dict)
+
+    def inner(self, index: Symbol, name: str, lanes: str | None = None) -> Scope:
+        if lanes is None:
+            return Scope(self, {index: name}, self.vector, self.lanes)
+        return Scope(self, {index: name}, index, lanes)
+
+    def home_of(self, symbols: frozenset[Symbol]) -> Scope:
+        is_here = self.parent is None or not symbols.isdisjoint(self.indices)
+        return self if is_here or self.parent is None else self.parent.home_of(symbols)
+
+    def is_vector(self, expr: Expr) -> bool:
+        return self.vector in expr.free
+
+
+class Writer:
+    """Writes one step's code, and gathers the pointers and sizes that must be passed to it."""
+
+    def __init__(self, lanes: int, faults: list[str]) -> None:
+        self.lanes = lanes
+        self.memories: dict[Memory, str] = {}
+        self.written: set[Memory] = set()
+        self.sizes: dict[Symbol, str] = {}
+        self.prefix = ""  # put before each of those, where they come in a struct
+        self._faults = faults
+        self._numbers = itertools.count()
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def pointer(self, memory: Memory) -> str:
+        return self.prefix + self.memories.setdefault(memory, f"m{len(self.memories)}")
+
+    def fault(self, message: str) -> int:
+        if message not in self._faults:
+            self._faults.append(message)
+        return self._faults.index(message) + 1
+
+    def size(self, size: Size, scope: Scope) -> str:
+        return render(size, lambda atom: self._atom(atom, scope))
+
+    def value(self, expr: Expr, scope: Scope) -> str:
+        if isinstance(expr, loops.Literal):
+            return spelling.literal(expr.value, expr.dtype)
+        scope = scope.home_of(expr.free)
+        if expr not in scope.known:
+            is_fold = isinstance(expr, loops.Fold)
+            scope.known[expr] = self._fold(expr, scope) if is_fold else self._named(expr, scope)  # type: ignore[arg-type]
+        return scope.known[expr]
+
+    def vector(self, expr: Expr, scope: Scope) -> str:
+        name = self.value(expr, scope)
+        if scope.is_vector(expr):
+            return name
+        return f"splat_mask({name})" if expr.dtype == DType.bool else f"splat({name})"
+
+    def store(self, store: loops.Store, scope: Scope) -> None:
+        self.written.add(store.memory)
+        pointer, index = self.pointer(store.memory), self.size(store.index, scope)
+        if scope.vector is None:
+            value = spelling.to_memory(self.value(store.value, scope), store.value.dtype)
+            scope.lines.append(f"{pointer}[{index}] = {value};")
+            return
+        value, pitch = self.vector(store.value, scope), self.pitch(store.index, scope.vector, scope)
+        call = (
+            "store_lanes({0}, {2}, {3});" if pitch == "1" else "store_strided({0}, {1}, {2}, {3});"
+        )
+        scope.lines.append(call.format(f"{pointer} + ({index})", pitch, value, scope.lanes))
+
+    def pitch(self, index: Size, along: Symbol, scope: Scope) -> str:
+        step = slope(index, along)
+        assert step is not None
+        return self.size(step, scope)
+
+    def _atom(self, atom: Atom, scope: Scope) -> str:
+        if isinstance(atom, loops.Computed):
+            return self.value(atom.value, scope)
+        if isinstance(atom, Operation):
+            function = atom.function
+            if function == "floor_div" and lower(atom.left) >= 0 and lower(atom.right) > 0:
+                function = "quotient"
+            return f"{function}({self.size(atom.left, scope)}, {self.size(atom.right, scope)})"
+        assert isinstance(atom, Symbol)
+        if name := scope.home_of(atom.symbols).indices.get(atom):
+            return name
+        return self.prefix + self.sizes.setdefault(atom, f"s{len(self.sizes)}")
+
+    def _type(self, expr: Expr, scope: Scope) -> str:
+        if scope.is_vector(expr):
+            return "mask" if expr.dtype == DType.bool else "vec"
+        return spelling.value_type(expr.dtype)
+
+    def _named(self, expr: Expr, scope: Scope) -> str:
+        declaration = f"const {self._type(expr, scope)} {{}} = {self._text(expr, scope)};"
+        if declaration not in scope.known:
+            scope.known[declaration] = self.fresh("v")
+            scope.lines.append(declaration.format(scope.known[declaration]))
+        return scope.known[declaration]
+
+    def _text(self, expr: Expr, scope: Scope) -> str:
+        match expr:
+            case loops.Number():
+                return self.size(expr.size, scope)
+            case loops.Sums():
+                return "sums" if scope.vector else "sums[lane]"
+            case loops.Load():
+                return self._load(expr, scope)
+            case loops.Require():
+                holds = self.value(expr.condition, scope)
+                scope.lines.append(f"if (!{holds}) return {self.fault(expr.fault)};")
+                return self.value(expr.value, scope)
+            case loops.Apply(function="cast", arguments=(x,)):
+                return spelling.cast(self.value(x, scope), x.dtype, expr.dtype)
+            case loops.Apply() if scope.is_vector(expr):
+                vectors = (self.vector(x, scope) for x in expr.arguments)
+                return f"vec_{expr.function}({', '.join(vectors)})"
+            case loops.Apply():
+                arguments = [self.value(x, scope) for x in expr.arguments]
+                return spelling.scalar_call(expr.function, arguments, expr.arguments[-1].dtype)
+        raise NotImplementedError(expr)
+
+    def _load(self, load: loops.Load, scope: Scope) -> str:
+        pointer, index = self.pointer(load.memory), self.size(load.index, scope)
+        if not (scope.vector and scope.is_vector(load)):
+            return spelling.from_memory(f"{pointer}[{index}]", load.dtype)
+        if (pitch := self.pitch(load.index, scope.vector, scope)) == "1":
+            return f"load_lanes({pointer} + ({index}), {scope.lanes})"
+        return f"load_strided({pointer} + ({index}), {pitch}, {scope.lanes})"
+
+    def _fold(self, fold: loops.Fold, scope: Scope) -> str:
+        total, index, count = self.fresh("total"), self.fresh("k"), self.size(fold.count, scope)
+        start = loops.identity(fold.function, fold.dtype)
+        if not scope.is_vector(fold) and folds_by_vectors(fold, self.lanes):
+            return self._fold_across_lanes(fold, scope, total, index)
+        body = scope.inner(fold.index, index)
+        if scope.is_vector(fold):
+            first = self.vector(start, scope)
+            step = f"vec_{fold.function}({total}, {self.vector(fold.body, body)})"
+        else:
+            first = self.value(start, scope)
+            step = spelling.scalar_call(
+                fold.function, [total, self.value(fold.body, body)], fold.dtype
+            )
+        scope.lines.append(f"{self._type(fold, scope)} {total} = {first};")
+        head = f"for (int64_t {index} = 0; {index} < {count}; {index}++)"
+        scope.lines += spelling.block(head, [*body.lines, f"{total} = {step};"])
+        return total
+
+    def _fold_across_lanes(self, fold: loops.Fold, scope: Scope, total: str, index: str) -> str:
+        count, spare = self.size(fold.count, scope), fold.count % self.lanes
+        start = self.vector(loops.identity(fold.function, fold.dtype), scope)
+        lines = [f"vec {total} = {start};", f"int64_t {index} = 0;"]
+        parts = [(f"for (; {index} + LANES <= {count}; {index} += LANES)", "LANES")]
+        if spare != 0:
+            parts.append((f"if ({index} < {count})", self.size(spare, scope)))
+        for head, lanes in parts:
+            body = scope.inner(fold.index, index, lanes)
+            term = self.vector(fold.body, body)
+            if lanes != "LANES":
+                term = f"vec_where(first_lanes({lanes}), {term}, {start})"
+            lines += spelling.block(
+                head, [*body.lines, f"{total} = vec_{fold.function}({total}, {term});"]
+            )
+        name = self.fresh("v")
+        scope.lines += [*lines, f"const float {name} = across_lanes({total}, vec_{fold.function});"]
+        return name

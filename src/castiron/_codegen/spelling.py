@@ -1,0 +1,75 @@
+"""How C spells types, numbers and functions."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from castiron._dtypes import FLOATS, DType
+from castiron._schedule.vectors import VECTOR_FUNCTIONS
+
+_HALVES = (DType.float16, DType.bfloat16)
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+# One float32 takes these from the vector code too, so that it needs no maths library.
+_APPROXIMATED = frozenset("exp sigmoid silu tanh erf gelu gelu_tanh hardsigmoid hardswish".split())
+assert VECTOR_FUNCTIONS.keys() >= _APPROXIMATED
+
+
+def value_type(dtype: DType) -> str:
+    """Half precision is a float that has been rounded."""
+    if dtype in FLOATS:
+        return "double" if dtype == DType.float64 else "float"
+    return "bool" if dtype == DType.bool else f"{dtype}_t"
+
+
+def memory_type(dtype: DType) -> str:
+    return (
+        "uint16_t" if dtype in _HALVES else "uint8_t" if dtype == DType.bool else value_type(dtype)
+    )
+
+
+def from_memory(text: str, dtype: DType) -> str:
+    return f"from_{dtype}({text})" if dtype in _HALVES else text
+
+
+def to_memory(text: str, dtype: DType) -> str:
+    return f"to_{dtype}({text})" if dtype in _HALVES else text
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype == DType.bool:
+        return "true" if value else "false"
+    if dtype not in FLOATS:
+        whole = int(np.array(int(value) % 2**64, np.uint64).astype(dtype.numpy))
+        return "INT64_MIN" if whole == -(2**63) else str(whole)
+    with np.errstate(over="ignore"):
+        real = np.float64(value) if dtype == DType.float64 else np.float32(value)
+    if math.isfinite(real):
+        text = f"{real!s}{'' if dtype == DType.float64 else 'f'}"
+    else:
+        text = (
+            '__builtin_nanf("")' if math.isnan(real) else f"{'-' * int(real < 0)}__builtin_inff()"
+        )
+    return from_memory(to_memory(text, dtype), dtype)
+
+
+def cast(text: str, source: DType, dtype: DType) -> str:
+    if source in FLOATS and dtype not in (*FLOATS, DType.bool):
+        text = f"real_to_int({text})"
+    return from_memory(to_memory(f"({value_type(dtype)}){text}", dtype), dtype)
+
+
+def scalar_call(function: str, arguments: Sequence[str], dtype: DType) -> str:
+    """`dtype` is that of the operands."""
+    if function in _COMPARISONS:
+        return f" {_COMPARISONS[function]} ".join(arguments)
+    if function == "where":
+        return "{} ? {} : {}".format(*arguments)
+    if function in _APPROXIMATED and dtype == DType.float32:
+        return f"vec_{function}(splat({arguments[0]}))[0]"
+    family = "real" if dtype in FLOATS else "int"
+    return f"({value_type(dtype)}){family}_{function}({', '.join(arguments)})"
+
+
+def block(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *(f"  {line}" for line in lines), "}"]

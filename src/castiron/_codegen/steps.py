@@ -1,0 +1,107 @@
+"""Writes a step as one C function. Steps that differ only in where their tensors are share it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from castiron._codegen.expressions import Scope, Writer
+from castiron._codegen.nests import write_nest
+from castiron._codegen.spelling import block, memory_type
+from castiron._graph.sizes import Size, Symbol
+from castiron._schedule.memory import Memory
+from castiron._schedule.plan import Epilogue, Kernel, Nest, Parameters
+from castiron._schedule.vectors import can_vectorise
+
+
+@dataclass(frozen=True)
+class Function:
+    """It takes the context, the task, a pointer for each of `memories`, and `sizes`."""
+
+    prototype: str
+    text: str
+    header: str | None
+    memories: tuple[Memory, ...]
+    sizes: tuple[Symbol, ...]
+
+
+def write_function(work: Nest | Kernel, name: str, lanes: int, faults: list[str]) -> Function:
+    writer = Writer(lanes, faults)
+    preamble: list[str]
+    if isinstance(work, Nest):
+        preamble, body, header = [], write_nest(work, writer), None
+    else:
+        preamble, body = _write_kernel(work, name, writer)
+        header = f"{work.name}.h"
+    parameters = [
+        "const castiron_context *context",
+        "int64_t task",
+        *_declarations(writer, "restrict "),
+    ]
+    prototype = f"int64_t {name}({', '.join(parameters)})"
+    text = "\n".join([*preamble, *block(prototype, [*body, "return 0;"])])
+    return Function(prototype, text, header, tuple(writer.memories), tuple(writer.sizes))
+
+
+def _declarations(writer: Writer, qualifier: str = "") -> list[str]:
+    pointers = []
+    for memory, name in writer.memories.items():
+        constness = "" if memory in writer.written else "const "
+        pointers.append(f"{constness}{memory_type(memory.buffer.dtype)} *{qualifier}{name}")
+    return [*pointers, *(f"int64_t {name}" for name in writer.sizes.values())]
+
+
+def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str], list[str]]:
+    writer.prefix = "o->"
+    finishing = _write_epilogue(kernel.epilogue, writer)
+    writer.prefix = ""
+    members = ", ".join([*writer.memories.values(), *writer.sizes.values()])
+    fields = block(f"struct {name}_operands", (f"{field};" for field in _declarations(writer)))
+    head = (
+        f"INLINE void {name}_finish(const void *operands, vec sums, int64_t group, int64_t pixel, "
+        "int64_t channel, int64_t lanes)"
+    )
+    preamble = [
+        *fields[:-1],
+        "};",
+        *block(head, [f"const struct {name}_operands *o = operands;", *finishing]),
+    ]
+
+    shape = _initialiser(kernel.parameters, writer)
+    scratch = (
+        ["(float *)(void *)context->scratch", "context->previous_task"]
+        if kernel.scratch_bytes
+        else []
+    )
+    arguments = [
+        "&shape",
+        *map(writer.pointer, kernel.operands),
+        *scratch,
+        "task",
+        f"{name}_finish",
+    ]
+    return preamble, [
+        f"{'' if writer.sizes else 'static '}const {kernel.name} shape = {shape};",
+        f"const struct {name}_operands operands = {{{members}}};",
+        f"{kernel.name}_task({', '.join(arguments)}, &operands);",
+    ]
+
+
+def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
+    scope = Scope(indices={epilogue.group: "group", epilogue.pixel: "pixel"})
+    if can_vectorise([epilogue.store], epilogue.channel):
+        body = scope.inner(epilogue.channel, "channel", "lanes")
+        writer.store(epilogue.store, body)
+        return scope.lines + body.lines
+    body = scope.inner(epilogue.channel, "(channel + lane)")
+    writer.store(epilogue.store, body)
+    return scope.lines + block("ROLLED for (int64_t lane = 0; lane < lanes; lane++)", body.lines)
+
+
+def _initialiser(parameters: Parameters, writer: Writer) -> str:
+    def spell(value: Size | Parameters) -> str:
+        return (
+            _initialiser(value, writer)
+            if isinstance(value, Mapping)
+            else writer.size(value + 0, Scope())
+        )
+
+    return "{" + ", ".join(f".{name} = {spell(value)}" for name, value in parameters.items()) + "}"

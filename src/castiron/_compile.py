@@ -1,0 +1,37 @@
+"""`castiron.compile`. It imports torch only when it is called."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from castiron._errors import CompileError
+from castiron._program import Program
+
+if TYPE_CHECKING:
+    import torch
+
+
+def compile(
+    source: "torch.nn.Module | torch.export.ExportedProgram | str | os.PathLike[str]",
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
+    target: str | Sequence[str] = "native",
+    strict_math: bool = False,
+    verify: bool = True,
+) -> Program:
+    """Compiles a model to native code, and checks that it gives PyTorch's answers.
+
+    `source` is a module in eval mode with example `args` and `kwargs`, an ExportedProgram, or the
+    path of a `.pt2` file. It is left as it was. `outputs` keeps only the named results; nested
+    ones are named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
+    `strict_math` keeps denormals, and uses no Winograd, which can spread a NaN to its neighbours.
+    """
+    for package in ("torch", "ziglang", "tqdm"):
+        if importlib.util.find_spec(package) is None:
+            raise CompileError(f"Compiling needs {package}. Run: pip install 'castiron[compile]'")
+    from castiron._pipeline import Request, run
+
+    return run(Request(source, args, kwargs, outputs, target, strict_math, verify))

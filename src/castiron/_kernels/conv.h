@@ -1,0 +1,156 @@
+// Direct convolution, and with a window of one cell, every matrix product.
+//
+// A panel is the weights of `vectors * LANES` output channels: for each tap and input channel,
+// one row of that many floats. Whole vectors are read even where the last panel has fewer channels.
+#ifndef CASTIRON_CONV_H
+#define CASTIRON_CONV_H
+
+#include "tile.h"
+#include "window.h"
+
+typedef struct {
+  window window;
+  int64_t groups, group_pitch;
+  int64_t channels, channel_pitch;  // of one group's input
+  int64_t outputs;                  // channels of one group's output
+  int64_t weight_group_pitch, weight_panel_pitch, weight_row_pitch;
+
+  int rows, vectors;
+  int short_rows;     // a smaller tile for the pixels that whole ones leave, or 0
+  bool single_rows;   // whether pixels can be left even after that
+  int short_vectors;  // the width of a last panel that is not full, or 0
+
+  // A task is a block of pixels times a block of panels.
+  int64_t block_pixels, block_panels;
+  bool panels_outermost;
+  int64_t prefetch_count, prefetch_pitch;
+} conv;
+
+// All the tile's pixels lie in one row and read no padding, so every address is a constant apart.
+INLINE void conv_interior(const conv *c, tile *t, int rows, int vectors, const float *x,
+                          position at, const float *panel, prefetcher *ahead) {
+  const window *w = &c->window;
+  bool row_is_dense = w->x.dilation * w->x.pitch == c->channels * c->channel_pitch;
+  int64_t runs = row_is_dense ? 1 : w->x.kernel, depth = w->x.kernel * c->channels / runs;
+  x += at.image * w->batch_pitch;
+  ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
+    ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++) {
+      const float *row = x + tap(&w->z, at.z, kz) * w->z.pitch + tap(&w->y, at.y, ky) * w->y.pitch;
+      for (int64_t kx = 0; kx < runs; kx++, panel += depth * c->weight_row_pitch) {
+        tile_rows a = even_rows(rows, row + tap(&w->x, at.x, kx) * w->x.pitch,
+                                w->x.stride * w->x.pitch, c->channel_pitch);
+        tile_accumulate(t, rows, vectors, &a, panel, c->weight_row_pitch, depth, ahead);
+      }
+    }
+  }
+}
+
+// Each pixel finds its own taps, and reads `zeros` for those in the padding.
+INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const float *x,
+                        const float *zeros, int64_t pixel, const float *panel, prefetcher *ahead) {
+  const window *w = &c->window;
+  position at[MOST_ROWS];
+  ROLLED for (int m = 0; m < rows; m++)
+    at[m] = locate(w, pixel + m);
+  ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
+    ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++) {
+      ROLLED for (int64_t kx = 0; kx < w->x.kernel; kx++) {
+        tile_rows a;
+        UNROLL for (int m = 0; m < rows; m++) {
+          position p = at[m];
+          bool inside =
+              is_inside(&w->z, p.z, kz) && is_inside(&w->y, p.y, ky) && is_inside(&w->x, p.x, kx);
+          int64_t offset = p.image * w->batch_pitch + tap(&w->z, p.z, kz) * w->z.pitch +
+                           tap(&w->y, p.y, ky) * w->y.pitch + tap(&w->x, p.x, kx) * w->x.pitch;
+          a.start[m] = inside ? x + offset : zeros;
+          a.pitch[m] = inside || c->channel_pitch == 1 ? c->channel_pitch : 0;
+        }
+        tile_accumulate(t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels, ahead);
+        panel += c->channels * c->weight_row_pitch;
+      }
+    }
+  }
+}
+
+typedef struct {
+  const float *x, *weights, *zeros;
+  const void *operands;
+  int64_t group, first_panel, last_panel;
+  prefetcher ahead;
+} conv_block;
+
+INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int64_t pixel,
+                      int64_t panel, epilogue finish) {
+  const window *w = &c->window;
+  int vectors = is_short ? c->short_vectors : c->vectors;
+  const float *weights = b->weights + panel * c->weight_panel_pitch;
+  bool is_one_row = w->batch == 1 && w->z.output == 1 && w->y.output == 1;
+  position at = is_one_row ? (position){.x = pixel} : locate(w, pixel);
+  tile t;
+  tile_clear(&t, rows, vectors);
+  if ((is_one_row || at.x + rows <= w->x.output) && is_interior(&w->z, at.z, at.z) &&
+      is_interior(&w->y, at.y, at.y) && is_interior(&w->x, at.x, at.x + rows - 1)) {
+    conv_interior(c, &t, rows, vectors, b->x, at, weights, &b->ahead);
+  } else {
+    conv_border(c, &t, rows, vectors, b->x, b->zeros, pixel, weights, &b->ahead);
+  }
+
+  int64_t width = c->vectors * LANES, filled = is_short ? c->outputs % width : width;
+  UNROLL for (int m = 0; m < rows; m++) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      if (n * LANES >= filled) continue;
+      finish(b->operands, t.sums[m][n], b->group, pixel + m, panel * width + n * LANES,
+             min(filled - n * LANES, LANES));
+    }
+  }
+}
+
+INLINE void conv_rows(const conv *c, conv_block *b, int rows, int64_t pixel, epilogue finish) {
+  int64_t full = c->outputs / (c->vectors * LANES);
+  if (full) {
+    ROLLED for (int64_t panel = b->first_panel; panel < min(b->last_panel, full); panel++) {
+      conv_tile(c, b, rows, false, pixel, panel, finish);
+    }
+  }
+  if (c->short_vectors && b->last_panel > full) conv_tile(c, b, rows, true, pixel, full, finish);
+}
+
+// Computes pixels `pixel` up to `end` for the block's panels.
+INLINE void conv_pixels(const conv *c, conv_block *b, int64_t pixel, int64_t end, epilogue finish) {
+  ROLLED for (; pixel + c->rows <= end; pixel += c->rows)
+    conv_rows(c, b, c->rows, pixel, finish);
+  if (c->short_rows) {
+    ROLLED for (; pixel + c->short_rows <= end; pixel += c->short_rows) {
+      conv_rows(c, b, c->short_rows, pixel, finish);
+    }
+  }
+  if (c->single_rows) {
+    ROLLED for (; pixel < end; pixel++)
+      conv_rows(c, b, 1, pixel, finish);
+  }
+}
+
+// `zeros` holds one group's input channels.
+INLINE void conv_task(const conv *c, const float *x, const float *weights, const float *zeros,
+                      int64_t task, epilogue finish, const void *operands) {
+  int64_t pixels = pixel_count(&c->window), panels = ceil_div(c->outputs, c->vectors * LANES);
+  int64_t pixel_blocks = ceil_div(pixels, c->block_pixels);
+  int64_t panel_blocks = ceil_div(panels, c->block_panels);
+  int64_t group = c->groups == 1 ? 0 : task / (pixel_blocks * panel_blocks);
+  int64_t pixel_block = (c->panels_outermost ? task : task / panel_blocks) % pixel_blocks;
+  int64_t panel_block = (c->panels_outermost ? task / pixel_blocks : task) % panel_blocks;
+
+  conv_block b = {.x = x + group * c->group_pitch,
+                  .weights = weights + group * c->weight_group_pitch,
+                  .zeros = zeros,
+                  .operands = operands,
+                  .group = group,
+                  .first_panel = panel_block * c->block_panels,
+                  .last_panel = min((panel_block + 1) * c->block_panels, panels)};
+  b.ahead = (prefetcher){(uintptr_t)(b.weights + b.last_panel * c->weight_panel_pitch),
+                         c->prefetch_count, c->prefetch_pitch};
+  int64_t pixel = pixel_block * c->block_pixels;
+  conv_pixels(c, &b, pixel, min(pixel + c->block_pixels, pixels), finish);
+}
+
+#endif

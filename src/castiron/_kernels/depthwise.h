@@ -1,0 +1,106 @@
+// Convolution with one filter for each channel. The input's channels are contiguous, and the
+// weights are [channels / LANES][tap][LANES], filled up with zeros.
+#ifndef CASTIRON_DEPTHWISE_H
+#define CASTIRON_DEPTHWISE_H
+
+#include "window.h"
+
+enum { MOST_COLUMNS = 16 };
+
+typedef struct {
+  window window;
+  int64_t channels;
+  int columns;           // outputs along a row that share their loads
+  bool padding_at_ends;  // whether only a row's first and last strip can read padding
+
+  // A task is a block of output rows times a block of channels.
+  int64_t block_rows, block_channels;
+} depthwise;
+
+typedef struct {
+  const float *x, *weights;
+  const void *operands;
+  int64_t row, first_channel, last_channel;
+} depthwise_row;
+
+// Each input is loaded once, and meets every tap that needs it while the taps sit in registers.
+INLINE void depthwise_line(const depthwise *d, vec sums[], const float *line, const float *taps,
+                           int64_t column, bool checked, int64_t lanes) {
+  const axis *x = &d->window.x;
+  int span = (int)((d->columns - 1) * x->stride + (x->kernel - 1) * x->dilation + 1);
+  UNROLL for (int i = 0; i < span; i++) {
+    int64_t place = tap(x, column, 0) + i;
+    if (checked && !within(place, x->input)) continue;
+    vec input = load_lanes(line + place * x->pitch, lanes);
+    UNROLL for (int out = 0; out < d->columns; out++) {
+      int64_t offset = i - out * x->stride;
+      if (offset >= 0 && offset % x->dilation == 0 && offset / x->dilation < x->kernel) {
+        sums[out] += input * load(taps + offset / x->dilation * LANES);
+      }
+    }
+  }
+}
+
+INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t column,
+                             bool checked, int64_t channel, int64_t lanes, epilogue finish) {
+  const window *w = &d->window;
+  position at = locate(w, r->row * w->x.output);
+  const float *x = r->x + at.image * w->batch_pitch + channel;
+  const float *taps = r->weights + channel * w->z.kernel * w->y.kernel * w->x.kernel;
+  vec sums[MOST_COLUMNS];
+  UNROLL for (int out = 0; out < d->columns; out++)
+    sums[out] = splat(0);
+  ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
+    ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++, taps += w->x.kernel * LANES) {
+      if (!is_inside(&w->z, at.z, kz) || !is_inside(&w->y, at.y, ky)) continue;
+      const float *line = x + tap(&w->z, at.z, kz) * w->z.pitch + tap(&w->y, at.y, ky) * w->y.pitch;
+      depthwise_line(d, sums, line, taps, column, checked, lanes);
+    }
+  }
+  UNROLL for (int out = 0; out < d->columns; out++) {
+    if (checked && column + out >= w->x.output) continue;
+    finish(r->operands, sums[out], 0, r->row * w->x.output + column + out, channel, lanes);
+  }
+}
+
+INLINE void depthwise_strip(const depthwise *d, const depthwise_row *r, int64_t column,
+                            bool checked, epilogue finish) {
+  int64_t channel = r->first_channel, spare = d->channels % LANES;
+  ROLLED for (; channel + LANES <= r->last_channel; channel += LANES) {
+    depthwise_vector(d, r, column, checked, channel, LANES, finish);
+  }
+  if (spare && channel < r->last_channel) {
+    depthwise_vector(d, r, column, checked, channel, spare, finish);
+  }
+}
+
+// With a static width, the checks in the first and last strip fold away.
+INLINE void depthwise_whole_row(const depthwise *d, const depthwise_row *r, epilogue finish) {
+  const axis *x = &d->window.x;
+  int64_t last = (x->output - 1) / d->columns * d->columns;
+  if (last > 0) depthwise_strip(d, r, 0, true, finish);
+  ROLLED for (int64_t column = d->columns; column < last; column += d->columns) {
+    if (d->padding_at_ends || is_interior(x, column, column + d->columns - 1)) {
+      depthwise_strip(d, r, column, false, finish);
+    } else {
+      depthwise_strip(d, r, column, true, finish);
+    }
+  }
+  depthwise_strip(d, r, last, true, finish);
+}
+
+INLINE void depthwise_task(const depthwise *d, const float *x, const float *weights, int64_t task,
+                           epilogue finish, const void *operands) {
+  const window *w = &d->window;
+  int64_t channel_blocks = ceil_div(d->channels, d->block_channels);
+  int64_t row = task / channel_blocks * d->block_rows;
+  int64_t end = min(row + d->block_rows, w->batch * w->z.output * w->y.output);
+  int64_t channel = task % channel_blocks * d->block_channels;
+  ROLLED for (; row < end; row++) {
+    depthwise_row r = {x,   weights, operands,
+                       row, channel, min(channel + d->block_channels, d->channels)};
+    depthwise_whole_row(d, &r, finish);
+  }
+}
+
+#endif

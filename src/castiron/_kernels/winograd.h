@@ -1,0 +1,222 @@
+// Convolution with a 3x3 kernel over height and width, by Winograd's minimal filtering. A patch
+// is a square of outputs. Depth taps are more terms of the same products, so in 3-D each input
+// slice is transformed once, and kept in a ring while the slices beside it need it.
+//
+// The input's channels are contiguous. The weights are [panel][point][depth tap][channel] rows of
+// `vectors * LANES` floats. Scratch holds the ring, [depth tap][point][patch][channel], and then
+// one panel's products, [patch][point][vectors * LANES].
+#ifndef CASTIRON_WINOGRAD_H
+#define CASTIRON_WINOGRAD_H
+
+#include "tile.h"
+#include "window.h"
+#include "winograd_transforms.h"
+
+typedef struct {
+  window window;
+  int64_t channels, outputs;
+  int side;  // of a patch
+
+  int rows, vectors, short_rows,
+      short_vectors;  // as for a direct convolution, with patches as rows
+  bool single_rows;
+
+  // A task is a block of patches, at one depth, times a block of panels.
+  int64_t block_patches, block_panels;
+  int64_t patch_pitch, point_pitch;  // in the ring
+  int64_t prefetch_count, prefetch_pitch;
+} winograd;
+
+INLINE int points_along(const winograd *c) { return winograd_points(c->side, c->window.x.stride); }
+INLINE int64_t points_in_patch(const winograd *c) { return points_along(c) * points_along(c); }
+
+INLINE position locate_patch(const winograd *c, int64_t patch, int64_t z) {
+  uint64_t across = (uint64_t)ceil_div(c->window.x.output, c->side);
+  uint64_t down = (uint64_t)ceil_div(c->window.y.output, c->side), row = (uint64_t)patch / across;
+  return (position){.image = c->window.batch == 1 ? 0 : (int64_t)(row / down),
+                    .z = z,
+                    .y = (int64_t)(c->window.batch == 1 ? row : row % down) * c->side,
+                    .x = (int64_t)((uint64_t)patch % across) * c->side};
+}
+
+// Transforms one vector of channels. A patch at the border comes as `cells`, a pointer to each
+// of its inputs; any other as its `corner`.
+INLINE void spread_vector(const winograd *c, const float *corner, const float *const *cells,
+                          float *to, int64_t channel, int64_t lanes) {
+  const window *w = &c->window;
+  int points = points_along(c);
+  vec half[MOST_POINTS][MOST_POINTS], d[MOST_POINTS], v[MOST_POINTS];
+  UNROLL for (int i = 0; i < points; i++) {
+    UNROLL for (int j = 0; j < points; j++) {
+      const float *cell = cells ? cells[i * points + j] : corner + i * w->y.pitch + j * w->x.pitch;
+      d[j] = load_lanes(cell + channel, lanes);
+    }
+    winograd_spread(c->side, w->x.stride, half[i], d);
+  }
+  UNROLL for (int j = 0; j < points; j++) {
+    UNROLL for (int i = 0; i < points; i++)
+      d[i] = half[i][j];
+    winograd_spread(c->side, w->x.stride, v, d);
+    UNROLL for (int i = 0; i < points; i++) {
+      store(to + (i * points + j) * c->point_pitch + channel, v[i]);
+    }
+  }
+}
+
+INLINE void spread_channels(const winograd *c, const float *corner, const float *const *cells,
+                            float *to) {
+  int64_t spare = c->channels % LANES, whole = c->channels - spare;
+  ROLLED for (int64_t channel = 0; channel < whole; channel += LANES) {
+    spread_vector(c, corner, cells, to, channel, LANES);
+  }
+  if (spare) spread_vector(c, corner, cells, to, whole, spare);
+}
+
+INLINE void spread_patch(const winograd *c, const float *x, const float *zeros, position at,
+                         float *to) {
+  const window *w = &c->window;
+  int points = points_along(c);
+  int64_t top = tap(&w->y, at.y, 0), left = tap(&w->x, at.x, 0);
+  int64_t corner =
+      at.image * w->batch_pitch + at.z * w->z.pitch + top * w->y.pitch + left * w->x.pitch;
+  if (top >= 0 && left >= 0 && top + points <= w->y.input && left + points <= w->x.input) {
+    return spread_channels(c, x + corner, 0, to);
+  }
+  const float *cells[MOST_POINTS * MOST_POINTS];
+  ROLLED for (int i = 0; i < points; i++) {
+    UNROLL for (int j = 0; j < points; j++) {
+      bool inside = within(top + i, w->y.input) && within(left + j, w->x.input);
+      cells[i * points + j] = inside ? x + (corner + i * w->y.pitch + j * w->x.pitch) : zeros;
+    }
+  }
+  spread_channels(c, 0, cells, to);
+}
+
+INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
+  return ring + (uint64_t)z % (uint64_t)c->window.z.kernel *
+                    (uint64_t)(points_in_patch(c) * c->point_pitch);
+}
+
+typedef struct {
+  float *ring, *products;
+  const float *panel;
+  int64_t z, patches;
+  prefetcher ahead;
+} winograd_block;
+
+INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int vectors,
+                          int64_t point, int64_t patch) {
+  const axis *depth = &c->window.z;
+  int64_t width = c->vectors * LANES;
+  tile t;
+  tile_clear(&t, rows, vectors);
+  ROLLED for (int64_t kz = 0; kz < depth->kernel; kz++) {
+    if (!is_inside(depth, b->z, kz)) continue;
+    const float *slice = ring_slice(c, b->ring, tap(depth, b->z, kz));
+    tile_rows a =
+        even_rows(rows, slice + point * c->point_pitch + patch * c->patch_pitch, c->patch_pitch, 1);
+    const float *weights = b->panel + (point * depth->kernel + kz) * c->channels * width;
+    tile_accumulate(&t, rows, vectors, &a, weights, width, c->channels, &b->ahead);
+  }
+  UNROLL for (int m = 0; m < rows; m++) {
+    float *to = b->products + ((patch + m) * points_in_patch(c) + point) * width;
+    UNROLL for (int n = 0; n < vectors; n++)
+      store(to + n * LANES, t.sums[m][n]);
+  }
+}
+
+INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors) {
+  ROLLED for (int64_t point = 0; point < points_in_patch(c); point++) {
+    int64_t patch = 0;
+    ROLLED for (; patch + c->rows <= b->patches; patch += c->rows) {
+      winograd_tile(c, b, c->rows, vectors, point, patch);
+    }
+    if (c->short_rows) {
+      ROLLED for (; patch + c->short_rows <= b->patches; patch += c->short_rows) {
+        winograd_tile(c, b, c->short_rows, vectors, point, patch);
+      }
+    }
+    if (c->single_rows) {
+      ROLLED for (; patch < b->patches; patch++)
+        winograd_tile(c, b, 1, vectors, point, patch);
+    }
+  }
+}
+
+INLINE void gather_vector(const winograd *c, const float *products, position at, int64_t channel,
+                          int64_t lanes, epilogue finish, const void *operands) {
+  const window *w = &c->window;
+  int points = points_along(c);
+  vec half[MOST_OUTPUTS][MOST_POINTS], m[MOST_POINTS], y[MOST_OUTPUTS];
+  UNROLL for (int j = 0; j < points; j++) {
+    UNROLL for (int i = 0; i < points; i++) {
+      m[i] = load(products + (i * points + j) * c->vectors * LANES);
+    }
+    winograd_gather(c->side, w->x.stride, y, m);
+    UNROLL for (int i = 0; i < c->side; i++)
+      half[i][j] = y[i];
+  }
+  int64_t pixel = ((at.image * w->z.output + at.z) * w->y.output + at.y) * w->x.output + at.x;
+  int64_t rows = w->y.output % c->side ? min(c->side, w->y.output - at.y) : c->side;
+  ROLLED for (int64_t i = 0; i < rows; i++, pixel += w->x.output) {
+    winograd_gather(c->side, w->x.stride, y, half[i]);
+    UNROLL for (int j = 0; j < c->side; j++) {
+      if (w->x.output % c->side && j >= w->x.output % c->side && at.x + j >= w->x.output) continue;
+      finish(operands, y[j], 0, pixel + j, channel, lanes);
+    }
+  }
+}
+
+INLINE void gather_patch(const winograd *c, const float *products, position at, int64_t channel,
+                         epilogue finish, const void *operands) {
+  int64_t spare = c->outputs % LANES, end = min(channel + c->vectors * LANES, c->outputs);
+  ROLLED for (; channel + LANES <= end; channel += LANES, products += LANES) {
+    gather_vector(c, products, at, channel, LANES, finish, operands);
+  }
+  if (spare && channel < end) gather_vector(c, products, at, channel, spare, finish, operands);
+}
+
+// `zeros` holds the input's channels. What the `previous` task left in the ring is used again.
+INLINE void winograd_task(const winograd *c, const float *x, const float *weights,
+                          const float *zeros, float *scratch, int64_t previous, int64_t task,
+                          epilogue finish, const void *operands) {
+  const window *w = &c->window;
+  int64_t width = c->vectors * LANES, panels = ceil_div(c->outputs, width);
+  int64_t panel_blocks = ceil_div(panels, c->block_panels), per_block = panel_blocks * w->z.output;
+  int64_t patches = w->batch * ceil_div(w->y.output, c->side) * ceil_div(w->x.output, c->side);
+  int64_t first = task / per_block * c->block_patches;
+  winograd_block b = {.ring = scratch,
+                      .products = scratch + w->z.kernel * points_in_patch(c) * c->point_pitch,
+                      .z = task / panel_blocks % w->z.output,
+                      .patches = min(c->block_patches, patches - first)};
+
+  bool ring_is_warm = previous >= 0 && previous / per_block == task / per_block;
+  int64_t ring_start = tap(&w->z, previous / panel_blocks % w->z.output, 0);
+  ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
+    int64_t z = tap(&w->z, b.z, kz);
+    if (!within(z, w->z.input) || (ring_is_warm && within(z - ring_start, w->z.kernel))) continue;
+    ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
+      float *to = ring_slice(c, b.ring, z) + patch * c->patch_pitch;
+      spread_patch(c, x, zeros, locate_patch(c, first + patch, z), to);
+    }
+  }
+
+  int64_t panel_pitch = points_in_patch(c) * w->z.kernel * c->channels * width;
+  int64_t panel = task % panel_blocks * c->block_panels, end = min(panel + c->block_panels, panels);
+  ROLLED for (; panel < end; panel++) {
+    b.panel = weights + panel * panel_pitch;
+    uintptr_t lead = 4 * (uintptr_t)max(w->z.kernel * c->channels * width, 2048);
+    b.ahead = (prefetcher){(uintptr_t)b.panel + lead, c->prefetch_count, c->prefetch_pitch};
+    if (c->short_vectors && panel == panels - 1) {
+      winograd_multiply(c, &b, c->short_vectors);
+    } else {
+      winograd_multiply(c, &b, c->vectors);
+    }
+    ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
+      gather_patch(c, b.products + patch * points_in_patch(c) * width,
+                   locate_patch(c, first + patch, b.z), panel * width, finish, operands);
+    }
+  }
+}
+
+#endif

@@ -1,0 +1,66 @@
+"""Schedule: from a Graph to a Plan, by choosing layouts, fusion, algorithms, tiles and places."""
+
+from collections.abc import Mapping, Sequence
+
+from castiron._graph.graph import Graph, Value
+from castiron._graph.sizes import product, upper
+from castiron._schedule import arena
+from castiron._schedule.lowering import LOWERINGS
+from castiron._schedule.memory import Buffer, Space, View, dense, temporary
+from castiron._schedule.plan import Plan, Step
+from castiron._schedule.scheduler import Options, Scheduler
+
+
+def schedule(graph: Graph, options: Options) -> Plan:
+    ports = [_port(value, number) for number, value in enumerate(graph.inputs + graph.outputs)]
+    outputs = ports[len(graph.inputs) :]
+    s = Scheduler(graph, options, outputs)
+    s.views.update(zip(graph.inputs, ports, strict=False))
+    for state in graph.state:
+        buffer = Buffer(Space.state, state.value.dtype, state.initial.size, state.initial)
+        s.views[state.value] = dense(buffer, state.value.shape)
+
+    for s.node in graph.nodes:
+        LOWERINGS[type(s.node.op)](s, s.node.op, s.node)
+    s.node = None
+    for value, port in zip(graph.outputs, outputs, strict=True):
+        s.copy(s.view(value), port)
+    _write_back(s, graph)
+
+    lifetimes = _lifetimes(s.steps)
+    offsets, size = arena.place(list(lifetimes.values()))
+    placed = dict(zip(lifetimes, offsets, strict=True))
+    kept = tuple(s.views[state.value].memory.buffer for state in graph.state)
+    return Plan(
+        graph, tuple(s.steps), kept, placed, size, arena.most_alive(list(lifetimes.values()))
+    )
+
+
+def _port(value: Value, number: int) -> View:
+    buffer = Buffer(Space.port, value.dtype, upper(product(value.shape)), port=number)
+    return dense(buffer, value.shape)
+
+
+def _write_back(s: Scheduler, graph: Graph) -> None:
+    """A new value that is a view of something about to be overwritten is set aside first."""
+    overwritten = {s.views[write.target].memory.buffer for write in graph.writes}
+    pending = []
+    for write in graph.writes:
+        source, target = s.view(write.value), s.views[write.target]
+        if source.memory.buffer in overwritten and not source.coincides(target):
+            s.copy(source, source := temporary(source.dtype, source.shape))
+        pending.append((source, target))
+    for source, target in pending:
+        s.copy(source, target)
+
+
+def _lifetimes(steps: Sequence[Step]) -> Mapping[Buffer, arena.Lifetime]:
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for number, step in enumerate(steps):
+        for buffer in (memory.buffer for memory in step.work.memories()):
+            if buffer.space == Space.arena:
+                spans[buffer] = (spans.get(buffer, (number,))[0], number)
+    return {
+        buffer: arena.Lifetime(-(-buffer.bytes // arena.ALIGNMENT) * arena.ALIGNMENT, *span)
+        for buffer, span in spans.items()
+    }

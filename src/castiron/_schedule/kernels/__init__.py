@@ -1,0 +1,1 @@
+"""Chooses and sets up the hand-written kernels: algorithm, tile, blocking and packing."""

@@ -1,0 +1,103 @@
+"""What the kernels' set-ups share: the window's geometry, the epilogue and packed weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from castiron._dtypes import DType
+from castiron._graph import ops
+from castiron._graph.sizes import Shape, Size, product, upper
+from castiron._schedule import loops
+from castiron._schedule.memory import Memory, Order, View, temporary
+from castiron._schedule.plan import Epilogue, Parameters
+from castiron._schedule.scheduler import Finish, Scheduler
+
+
+@dataclass(frozen=True)
+class Axis:
+    """As in window.h."""
+
+    input: Size = 1
+    pitch: Size = 0
+    output: Size = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: Size = 0
+
+
+@dataclass(frozen=True)
+class Geometry:
+    x: Axis
+    y: Axis = Axis()
+    z: Axis = Axis()
+    batch: Size = 1
+    batch_pitch: Size = 0
+
+    @property
+    def pixels(self) -> Size:
+        return product((self.batch, self.z.output, self.y.output, self.x.output))
+
+    @property
+    def taps(self) -> int:
+        return self.z.kernel * self.y.kernel * self.x.kernel
+
+    @property
+    def parameters(self) -> Parameters:
+        axes = {name: vars(getattr(self, name)) for name in "zyx"}
+        return {
+            "batch": self.batch,
+            "batch_pitch": self.batch_pitch if self.batch != 1 else 0,
+            **axes,
+        }
+
+
+def geometry_of(x: View, w: ops.Window) -> Geometry:
+    along = zip(
+        x.shape[2:],
+        x.strides[2:],
+        w.positions(x.shape[2:]),
+        w.kernel,
+        w.stride,
+        w.dilation,
+        w.before,
+        strict=True,
+    )
+    axes = [Axis(*numbers) for numbers in along]
+    width, height, depth = [*reversed(axes), Axis(), Axis()][:3]
+    return Geometry(width, height, depth, x.shape[0], x.strides[0])
+
+
+def destination(finish: Finish, order: Order) -> View:
+    """The result's home, if vectors along the last axis of `order` can be stored there."""
+    if finish.home.is_contiguous_along(order[-1]):
+        return finish.home
+    return temporary(finish.dtype, finish.home.shape, order)
+
+
+def epilogue(
+    finish: Finish, to: View, counts: Shape, place: Callable[[Size, Size, Size], Shape]
+) -> Epilogue:
+    """`place` gives the result's index for a group, pixel and channel; `counts` bounds those."""
+    group, pixel, channel = map(loops.loop_index, counts)
+    index = place(0 if counts[0] == 1 else group, pixel, channel)
+    value = finish.value(index, loops.Sums(DType.float32, channel))
+    return Epilogue(group, pixel, channel, loops.store(to, index, value))
+
+
+def zeros(s: Scheduler, count: Size) -> Memory:
+    length = 1 << max(upper(count), 1024).bit_length()
+    return Memory(s.weights(("zeros", length), lambda: np.zeros(length, np.float32)))
+
+
+def panels(weights: np.ndarray, width: int) -> np.ndarray:
+    """Pack [group, output, *rest] as [group, output / width, *rest, width], padded with zeros."""
+    groups, outputs, *rest = weights.shape
+    whole, spare = divmod(outputs, width)
+    packed = np.zeros((groups, whole + bool(spare), *rest, width), np.float32)
+    by_output = np.moveaxis(packed, -1, 2)
+    by_output[:, :whole] = weights[:, : whole * width].reshape(groups, whole, width, *rest)
+    if spare:
+        by_output[:, whole, :spare] = weights[:, whole * width :]
+    return packed

@@ -1,0 +1,57 @@
+"""Chooses a convolution's algorithm."""
+
+import numpy as np
+
+from castiron._graph import ops
+from castiron._graph.graph import Node
+from castiron._graph.sizes import Shape, Size, unflatten, upper
+from castiron._schedule.kernels import depthwise, direct, matrix, winograd
+from castiron._schedule.kernels.common import destination, epilogue, geometry_of
+from castiron._schedule.layout import FEW_CHANNELS, channels_last
+from castiron._schedule.memory import View
+from castiron._schedule.scheduler import Finish, Scheduler
+
+
+def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
+    x, weight = node.inputs[:2]
+    w, groups, order = op.window, op.groups, channels_last(x.rank)
+    if set(w.kernel + w.stride) == {1} and not any(w.before + w.after) and groups == 1:
+        return matrix.linear(s, x, 1, weight, finish)
+
+    batch, channels, *space = node.output.shape
+    inputs, outputs = weight.shape[1], channels // groups
+    is_depthwise = groups > 1 and inputs == outputs == 1 and weight.data is not None
+    view = s.view(x)
+    if not view.is_contiguous_along(1) and (is_depthwise or upper(x.shape[1]) > FEW_CHANNELS):
+        view = s.copy_of(x, order)
+    geometry, to = geometry_of(view, w), destination(finish, order)
+
+    def place(group: Size, pixel: Size, channel: Size) -> Shape:
+        image, *position = unflatten(pixel, (batch, *space))
+        return (image, group * outputs + channel, *position)
+
+    if is_depthwise:
+        finished = epilogue(finish, to, (1, geometry.pixels, channels), place)
+        depthwise.add_step(s, view.memory, geometry, weight, finished)
+        return to
+
+    pitch = view.strides[1] if x.shape[1] != 1 else 1
+    product = direct.Product(view.memory, geometry, inputs, pitch, outputs, groups, inputs * pitch)
+    finished = epilogue(finish, to, (groups, geometry.pixels, outputs), place)
+    if scheme := winograd.choose(s, product, weight):
+        winograd.add_step(s, product, weight, scheme, finished)
+        return to
+
+    if weight.data is not None:
+
+        def by_tap(data: np.ndarray) -> np.ndarray:
+            return np.moveaxis(data.reshape(groups, -1, *data.shape[1:]), 2, -1)
+
+        pack = direct.constant_panels(s, weight, by_tap, groups)
+    else:
+        split = s.view(weight).reshape((groups, outputs, *weight.shape[1:]))
+        assert split
+        by_row = split.permute((0, *range(3, weight.rank + 1), 2, 1))
+        pack = direct.run_time_panels(s, by_row, depth=weight.rank - 1)
+    direct.add_step(s, product, pack, finished, "direct")
+    return to

@@ -1,0 +1,145 @@
+"""Sets up conv.h, for direct convolutions and matrix products."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from castiron._dtypes import DType
+from castiron._graph.graph import Value
+from castiron._graph.sizes import Size, ceil_div, product, round_up, upper
+from castiron._schedule.kernels.common import Geometry, panels, zeros
+from castiron._schedule.kernels.tiles import (
+    NO_PREFETCHING,
+    Tile,
+    choose_tile,
+    even_blocks,
+    prefetching,
+)
+from castiron._schedule.memory import Memory, View, temporary
+from castiron._schedule.nests import TASK_CYCLES
+from castiron._schedule.plan import Epilogue, Kernel
+from castiron._schedule.scheduler import Scheduler
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each group, [pixels, taps * channels] times [taps * channels, outputs]."""
+
+    x: Memory
+    geometry: Geometry
+    channels: Size
+    channel_pitch: Size
+    outputs: Size
+    groups: Size = 1
+    group_pitch: Size = 0
+
+    @property
+    def depth(self) -> Size:
+        return self.geometry.taps * self.channels
+
+
+@dataclass(frozen=True)
+class Panels:
+    memory: Memory
+    group_pitch: Size
+    panel_pitch: Size
+    row_pitch: Size
+    is_constant: bool
+
+
+Packer = Callable[[Tile], Panels]
+
+
+def constant_panels(
+    s: Scheduler, weight: Value, arrange: Callable[[np.ndarray], np.ndarray], groups: int
+) -> Packer:
+    """`arrange` turns the weight's data into [group, output, *depth]."""
+
+    def pack(tile: Tile) -> Panels:
+        assert weight.data is not None
+        data = arrange(weight.data)
+        buffer = s.weights(
+            (weight, data.strides, tile.width, groups), lambda: panels(data, tile.width)
+        )
+        panel_pitch = data[0, 0].size * tile.width
+        return Panels(Memory(buffer), buffer.length // groups, panel_pitch, tile.width, True)
+
+    return pack
+
+
+def run_time_panels(s: Scheduler, matrix: View, groups: int = 1, depth: int = 1) -> Packer:
+    """The last axis of `matrix` is the outputs; `groups` axes and then `depth` axes precede it."""
+
+    def flattened(view: View) -> View | None:
+        sizes = (view.shape[:groups], view.shape[groups : groups + depth], view.shape[-1:])
+        return view.reshape(tuple(map(product, sizes)))
+
+    def pack(tile: Tile) -> Panels:
+        outputs, rows = matrix.shape[-1], flattened(matrix)
+        if not (rows and rows.strides[2] == 1 and _whole_vectors(outputs, tile)):
+            # An odd number of cache lines spreads a panel's rows over the whole cache.
+            pitch = round_up(round_up(outputs, tile.width), 32) + 16
+            copy = temporary(DType.float32, (*matrix.shape[:-1], pitch)).slice(
+                groups + depth, 0, outputs
+            )
+            s.copy(matrix, copy)
+            rows = flattened(copy)
+        assert rows
+        return Panels(rows.memory, rows.strides[0], tile.width, rows.strides[1], False)
+
+    return pack
+
+
+def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: str) -> None:
+    pixels = p.geometry.pixels
+    tile = choose_tile(pixels, p.outputs, s.target)
+    weights = pack(tile)
+    panel_count = upper(ceil_div(p.outputs, tile.width))
+    depth, cache = upper(p.depth), s.target.l2_bytes
+    panel_bytes = 4 * depth * tile.width
+    tile_cycles = tile.cycles(tile.rows, tile.width) * (depth + 16)
+
+    # A block of pixels and a block of panels meet in the second cache. The larger operand is
+    # walked once, by the outer loop; the other is read again for each of its blocks.
+    pixel_bytes = (
+        4 * upper(p.channels) * min(p.geometry.taps, p.geometry.x.stride * p.geometry.y.stride)
+    )
+    panels_outermost = panel_bytes * panel_count > pixel_bytes * upper(pixels)
+    if panels_outermost:
+        block_pixels = even_blocks(
+            upper(pixels), max(cache / 2 / pixel_bytes, 10 * tile.rows), tile.rows
+        )
+        wanted = max(cache / 32 / panel_bytes, TASK_CYCLES / tile_cycles * tile.rows / block_pixels)
+        block_panels = even_blocks(panel_count, wanted)
+    else:
+        fits = panel_bytes * panel_count <= cache / 4
+        block_panels = panel_count if fits else even_blocks(panel_count, cache / 16 / panel_bytes)
+        tiles = max(TASK_CYCLES / tile_cycles / block_panels, 1 if fits else 8)
+        block_pixels = even_blocks(upper(pixels), tiles * tile.rows, tile.rows)
+    is_cold = weights.is_constant and block_panels < panel_count
+    parameters = {
+        "window": p.geometry.parameters,
+        "groups": p.groups,
+        "group_pitch": p.group_pitch,
+        "channels": p.channels,
+        "channel_pitch": p.channel_pitch,
+        "outputs": p.outputs,
+        "weight_group_pitch": weights.group_pitch,
+        "weight_panel_pitch": weights.panel_pitch,
+        "weight_row_pitch": weights.row_pitch,
+        **tile.parameters(pixels, p.outputs),
+        "block_pixels": block_pixels,
+        "block_panels": block_panels,
+        "panels_outermost": panels_outermost,
+        **(prefetching(4 * tile.width, block_pixels // tile.rows) if is_cold else NO_PREFETCHING),
+    }
+    blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
+    operands = (p.x, weights.memory, zeros(s, p.channels))
+    kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks)
+    s.add_step(kernel, f"{name} {tile.rows}x{tile.width}")
+
+
+def _whole_vectors(outputs: Size, tile: Tile) -> bool:
+    """Whether the kernel's reads stay inside rows of this length."""
+    return outputs % (tile.lanes if isinstance(outputs % tile.width, int) else tile.width) == 0

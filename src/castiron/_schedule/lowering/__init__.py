@@ -1,0 +1,6 @@
+"""Turns each Graph operator into loop-form expressions or a kernel call."""
+
+from castiron._schedule.lowering import elements, norms, products, reductions, windows
+from castiron._schedule.lowering.registry import LOWERINGS
+
+__all__ = ["LOWERINGS", "elements", "norms", "products", "reductions", "windows"]

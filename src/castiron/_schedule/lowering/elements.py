@@ -1,0 +1,153 @@
+"""Operators whose every element comes from one element of each input."""
+
+from castiron._dtypes import FLOATS, DType
+from castiron._graph import ops
+from castiron._graph.graph import Node, Value
+from castiron._graph.sizes import Shape, Size, clamp, maximum, minimum
+from castiron._schedule import loops
+from castiron._schedule.fusion import INTEGER_DIVISIONS
+from castiron._schedule.loops import Expr, Literal, Reader, apply
+from castiron._schedule.lowering.registry import lowers
+from castiron._schedule.memory import inverse, row_major, temporary
+from castiron._schedule.scheduler import Scheduler
+
+
+def broadcast_reader(s: Scheduler, operand: Value, result: Value) -> Reader:
+    """Reads `operand` at an index of `result`."""
+    missing = result.rank - operand.rank
+    read = s.read(operand, tuple(a - missing for a in s.order_of_step(result) if a >= missing))
+    return lambda index: read(
+        tuple(0 if size == 1 else i for size, i in zip(operand.shape, index[missing:], strict=True))
+    )
+
+
+@lowers(ops.Pointwise)
+def pointwise(s: Scheduler, op: ops.Pointwise, node: Node) -> None:
+    readers = [broadcast_reader(s, operand, node.output) for operand in node.inputs]
+
+    def element(index: Shape) -> Expr:
+        operands = [read(index) for read in readers]
+        if op.function in INTEGER_DIVISIONS and node.output.dtype not in FLOATS:
+            nonzero = apply("ne", operands[1], 0)
+            operands[1] = loops.Require(
+                operands[1].dtype, operands[1], nonzero, "integer division by zero"
+            )
+        return apply(op.function, *operands)
+
+    s.define(node.output, element)
+
+
+@lowers(ops.Cast)
+def cast(s: Scheduler, op: ops.Cast, node: Node) -> None:
+    read = s.read(node.inputs[0])
+    s.define(node.output, lambda index: loops.cast(read(index), op.dtype))
+
+
+@lowers(ops.Arange)
+def arange(s: Scheduler, op: ops.Arange, node: Node) -> None:
+    s.define(node.output, lambda index: loops.number(op.start + index[0] * op.step))
+
+
+@lowers(ops.Reshape, ops.Permute, ops.Slice, ops.Expand)
+def view(s: Scheduler, op: ops.ViewOp, node: Node) -> None:
+    (source,), result = node.inputs, node.output
+    if s.is_fused(source):
+        read = s.read(source)
+        return s.define(result, lambda index: read(_source_index(op, source, result, index)))
+    seen = s.view(source).through(op)
+    if seen is None:
+        seen = s.home(result)
+        if not (destination := seen.reshape(source.shape)):
+            seen = temporary(result.dtype, result.shape, row_major(result.rank))
+            destination = seen.reshape(source.shape)
+        assert destination
+        s.copy(s.view(source), destination)
+    s.views[result] = seen
+
+
+def _source_index(op: ops.ViewOp, source: Value, result: Value, index: Shape) -> Shape:
+    if isinstance(op, ops.Permute):
+        return tuple(index[axis] for axis in inverse(op.order))
+    if isinstance(op, ops.Slice):
+        return ops.with_axis(index, op.axis, op.start + index[op.axis] * op.step)
+    moving = (i for i, size in zip(index, result.shape, strict=True) if size != 1)
+    return tuple(0 if size == 1 else next(moving) for size in source.shape)
+
+
+@lowers(ops.Concat)
+def concat(s: Scheduler, op: ops.Concat, node: Node) -> None:
+    whole = s.views[node.output] = s.home(node.output)
+    start: Size = 0
+    for piece in node.inputs:
+        s.copy(s.view(piece, whole.order), whole.slice(op.axis, start, piece.shape[op.axis]))
+        start += piece.shape[op.axis]
+
+
+@lowers(ops.Overwrite)
+def overwrite(s: Scheduler, op: ops.Overwrite, node: Node) -> None:
+    old, new = (s.read(value) for value in node.inputs)
+    count = node.inputs[1].shape[op.axis]
+
+    def element(index: Shape) -> Expr:
+        offset = index[op.axis] - op.start
+        place, kept = offset // op.step, old(index)
+        written = new(ops.with_axis(index, op.axis, clamp(place, 0, count - 1)))
+        if op.step > 1:
+            written = apply("where", apply("eq", loops.number(offset % op.step), 0), written, kept)
+        return loops.if_within(place, count, written, kept)
+
+    s.define(node.output, element)
+
+
+@lowers(ops.Pad)
+def pad(s: Scheduler, op: ops.Pad, node: Node) -> None:
+    (source,) = node.inputs
+    read, fill = s.read(source), Literal(source.dtype, op.fill)
+
+    def inside(place: Size, size: Size) -> Size:
+        if op.mode == "reflect":
+            place = maximum(place, -place)
+            return minimum(place, 2 * (size - 1) - place)
+        return place % size if op.mode == "circular" else clamp(place, 0, size - 1)
+
+    def element(index: Shape) -> Expr:
+        if 0 in source.shape:
+            return fill
+        padded = [axis for axis in range(source.rank) if op.before[axis] or op.after[axis]]
+        places = [i - before for i, before in zip(index, op.before, strict=True)]
+        value = read(
+            tuple(inside(p, source.shape[a]) if a in padded else p for a, p in enumerate(places))
+        )
+        for axis in padded if op.mode == "constant" else ():
+            value = loops.if_within(places[axis], source.shape[axis], value, fill)
+        return value
+
+    s.define(node.output, element)
+
+
+@lowers(ops.Gather)
+def gather(s: Scheduler, op: ops.Gather, node: Node) -> None:
+    source, *indices = node.inputs
+    read = s.read(source)
+    readers = [broadcast_reader(s, index, node.output) for index in indices]
+
+    def checked(place: Expr, size: Size) -> Size:
+        count = loops.number(size)
+        if op.wraps:
+            place = apply("where", apply("lt", place, 0), place + count, place)
+        fits = apply("bitwise_and", apply("ge", place, 0), apply("lt", place, count))
+        fault = f"an index is out of range for a dimension of size {size}"
+        return loops.as_index(loops.Require(DType.int64, place, fits, fault), size)
+
+    def element(index: Shape) -> Expr:
+        places = [0 if size == 1 else i for size, i in zip(source.shape, index, strict=True)]
+        for axis, reader in zip(op.axes, readers, strict=True):
+            places[axis] = checked(reader(index), source.shape[axis])
+        value = read(tuple(places))
+        # An index must be checked even where the element does not depend on it.
+        for place in (places[axis] for axis in op.axes):
+            if isinstance(place, loops.Computed) and place not in value.free:
+                value = loops.Require(value.dtype, value, apply("ge", place.value, 0), "")
+        return value
+
+    s.define(node.output, element)

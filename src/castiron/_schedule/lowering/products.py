@@ -1,0 +1,78 @@
+"""Convolutions and matrix products: by a kernel in float32, and by plain loops otherwise."""
+
+from dataclasses import replace
+
+from castiron._graph import ops
+from castiron._graph.graph import Node
+from castiron._graph.sizes import Shape, Size
+from castiron._schedule import loops
+from castiron._schedule.fusion import has_kernel
+from castiron._schedule.kernels import convolution, matrix
+from castiron._schedule.loops import Expr, Reader
+from castiron._schedule.lowering.registry import lowers
+from castiron._schedule.lowering.windows import cells_inside, fold_cells
+from castiron._schedule.memory import View
+from castiron._schedule.scheduler import Finish, Launch, Scheduler
+
+
+def _define(s: Scheduler, node: Node, channel_axis: int, launch: Launch, plain: Reader) -> None:
+    bias = s.read(node.inputs[2]) if len(node.inputs) > 2 else None
+
+    def biased(index: Shape, sums: Expr) -> Expr:
+        return sums + bias((index[channel_axis],)) if bias else sums
+
+    def launch_with_bias(finish: Finish) -> View:
+        return launch(replace(finish, value=lambda i, sums: finish.value(i, biased(i, sums))))
+
+    if has_kernel(node):
+        s.define_by_kernel(node.output, launch_with_bias)
+    else:
+        s.define(node.output, lambda index: biased(index, plain(index)))
+
+
+@lowers(ops.Conv)
+def conv(s: Scheduler, op: ops.Conv, node: Node) -> None:
+    x, weight = node.inputs[:2]
+    w, inputs = op.window, weight.shape[1]
+
+    def plain(index: Shape) -> Expr:
+        image, channel, *positions = index
+        first_input = channel // (weight.shape[0] // op.groups) * inputs
+
+        def tap(axis: int, cell: Size) -> Size:
+            return (cell + w.before[axis] - positions[axis] * w.stride[axis]) // w.dilation[axis]
+
+        def term(place: Shape) -> Expr:
+            *cells, c = place
+            taps = map(tap, range(len(cells)), cells)
+            return s.read(x)((image, first_input + c, *cells)) * s.read(weight)((channel, c, *taps))
+
+        cells = [cells_inside(w, axis, at, x.shape[axis + 2]) for axis, at in enumerate(positions)]
+        return fold_cells("add", [*cells, (0, inputs, 1)], term)
+
+    _define(s, node, 1, lambda finish: convolution.launch(s, op, node, finish), plain)
+
+
+@lowers(ops.Linear)
+def linear(s: Scheduler, _: ops.Linear, node: Node) -> None:
+    x, weight = node.inputs[:2]
+
+    def plain(index: Shape) -> Expr:
+        left, right = s.read(x), s.read(weight)
+        return loops.fold(
+            "add", x.shape[-1], lambda k: left((*index[:-1], k)) * right((index[-1], k))
+        )
+
+    _define(s, node, -1, lambda finish: matrix.linear(s, x, x.rank - 1, weight, finish), plain)
+
+
+@lowers(ops.Matmul)
+def matmul(s: Scheduler, _: ops.Matmul, node: Node) -> None:
+    left, right = node.inputs
+
+    def plain(index: Shape) -> Expr:
+        *batch, m, n = index
+        a, b = s.read(left), s.read(right)
+        return loops.fold("add", left.shape[-1], lambda k: a((*batch, m, k)) * b((*batch, k, n)))
+
+    _define(s, node, -1, lambda finish: matrix.batched(s, left, right, finish), plain)

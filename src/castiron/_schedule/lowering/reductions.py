@@ -1,0 +1,145 @@
+"""Reductions. A long one goes by chunks, which keeps sums precise and threads busy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from castiron._dtypes import DType
+from castiron._graph import ops
+from castiron._graph.graph import Node
+from castiron._graph.sizes import Shape, Size, ceil_div, minimum, product, slope, unflatten, upper
+from castiron._schedule import loops
+from castiron._schedule.loops import Expr, Reader, apply
+from castiron._schedule.lowering.registry import lowers
+from castiron._schedule.memory import Order, View, temporary
+from castiron._schedule.scheduler import Scheduler
+
+_COMBINED_BY = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+
+# Elements in a chunk: when the reduced axes are innermost, and when other axes lie inside them.
+_CONTIGUOUS_CHUNK = 4096
+_FEWEST_STRIDED, _MOST_STRIDED = 64, 256
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Cuts a reduction along its outermost run: axes that one index can walk as if they were one.
+
+    A tensor of partial results has the source's rank, with the chunks along `axis`.
+    """
+
+    source: Shape
+    runs: tuple[tuple[int, ...], ...]
+    length: Size  # of a chunk, along the first run
+
+    @property
+    def axis(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def count(self) -> Size:
+        return 1 if self.length == self._span(0) else ceil_div(self._span(0), self.length)
+
+    @property
+    def shape(self) -> Shape:
+        reduced = {axis for run in self.runs for axis in run}
+        kept = [1 if axis in reduced else size for axis, size in enumerate(self.source)]
+        return ops.with_axis(kept, self.axis, self.count)
+
+    def elements(self, chunk: Size) -> Size:
+        return product([self._steps(chunk), *map(self._span, range(1, len(self.runs)))])
+
+    def fold(self, function: str, body: Reader, index: Shape) -> Expr:
+        """Combine `body` over the chunk that `index`, an index into `shape`, stands for."""
+        chunk = index[self.axis]
+
+        def over(depth: int, index: Shape) -> Expr:
+            if depth == len(self.runs):
+                return body(index)
+            count, start = (
+                (self._span(depth), 0) if depth else (self._steps(chunk), chunk * self.length)
+            )
+            run = self.runs[depth]
+            return loops.fold(
+                function, count, lambda i: over(depth + 1, _at(index, self.source, run, start + i))
+            )
+
+        return over(0, index)
+
+    def _span(self, depth: int) -> Size:
+        return product(self.source[axis] for axis in self.runs[depth])
+
+    def _steps(self, chunk: Size) -> Size:
+        if self.count == 1 or self._span(0) % self.length == 0:
+            return self.length
+        return minimum(self.length, self._span(0) - chunk * self.length)
+
+
+def _at(index: Shape, shape: Shape, run: Sequence[int], flat: Size) -> Shape:
+    places = dict(zip(run, unflatten(flat, [shape[axis] for axis in run]), strict=True))
+    return tuple(places.get(axis, i) for axis, i in enumerate(index))
+
+
+def cut(
+    read: Reader, shape: Shape, order: Order, axes: Sequence[int], whole: bool = False
+) -> Chunks:
+    def walks_evenly(run: Sequence[int]) -> bool:
+        flat = loops.loop_index(product(shape[axis] for axis in run))
+        element = read(_at((0,) * len(shape), shape, run, flat))
+        return all(slope(i, flat) is not None for x in loops.walk([element]) for i in x.indices)
+
+    runs: list[tuple[int, ...]] = []
+    for axis in [a for a in order if a in axes and shape[a] != 1] or axes[:1]:
+        runs.append((*runs.pop(), axis) if runs and walks_evenly((*runs[-1], axis)) else (axis,))
+    span, *inner = (product(shape[axis] for axis in run) for run in runs)
+    inside = upper(product(shape[axis] for axis in order[order.index(runs[-1][-1]) + 1 :]))
+    limit = _CONTIGUOUS_CHUNK
+    if inside > 1:
+        limit = min(max(_CONTIGUOUS_CHUNK // inside, _FEWEST_STRIDED), _MOST_STRIDED)
+    length = max(limit // max(upper(product(inner)), 1), 1)
+    return Chunks(shape, tuple(runs), span if whole or upper(span) <= 2 * length else length)
+
+
+def reduction(
+    s: Scheduler, function: str, read: Reader, shape: Shape, order: Order, axes: Sequence[int]
+) -> Reader:
+    """Reads the result, whose reduced axes have size 1. May add steps for partial results."""
+    chunks = cut(read, shape, order, axes)
+    if chunks.count == 1:
+        return lambda index: chunks.fold(function, read, index)
+    dtype = read((0,) * len(shape)).dtype
+    partial = temporary(dtype, chunks.shape, order)
+    s.fill([partial], lambda index: [chunks.fold(function, read, index)], "partial reduction")
+    return reduction(s, function, _reader(partial), chunks.shape, order, [chunks.axis])
+
+
+def _reader(view: View) -> Callable[[Shape], Expr]:
+    return lambda index: loops.load(view, index)
+
+
+@lowers(ops.Reduce)
+def reduce(s: Scheduler, op: ops.Reduce, node: Node) -> None:
+    (x,) = node.inputs
+    read, order = s.read(x), s.views[x].order if x in s.views else s.orders[x]
+    count = product(x.shape[axis] for axis in op.axes)
+    if op.kind.startswith("arg"):
+        return s.define(node.output, _first_extreme(read, op.kind, op.axes[0], count))
+    total = reduction(s, _COMBINED_BY[op.kind], read, x.shape, order, op.axes)
+    if op.kind == "mean":
+        return s.define(node.output, lambda index: total(index) / loops.number(count, x.dtype))
+    s.define(node.output, total)
+
+
+def _first_extreme(read: Reader, kind: str, axis: int, count: Size) -> Reader:
+    def element(index: Shape) -> Expr:
+        def along(i: Size) -> Expr:
+            return read(ops.with_axis(index, axis, i))
+
+        def place_if_extreme(i: Size) -> Expr:
+            x = along(i)  # a NaN is the extreme, though it does not equal itself
+            found = apply("bitwise_or", apply("eq", x, extreme), apply("ne", x, x))
+            return apply("where", found, loops.number(i), loops.identity("minimum", DType.int64))
+
+        extreme = loops.fold("maximum" if kind == "argmax" else "minimum", count, along)
+        return loops.fold("minimum", count, place_if_extreme)
+
+    return element

@@ -1,0 +1,146 @@
+"""Pooling and resizing."""
+
+from collections.abc import Callable, Sequence
+
+from castiron._dtypes import DType
+from castiron._graph import ops
+from castiron._graph.graph import Node
+from castiron._graph.sizes import Shape, Size, ceil_div, clamp, maximum, minimum, product
+from castiron._schedule import loops
+from castiron._schedule.loops import Expr, Reader, apply, number
+from castiron._schedule.lowering.registry import lowers
+from castiron._schedule.scheduler import Scheduler
+
+Cells = tuple[Size, Size, int]  # along one axis: the first, how many, and the step between them
+
+
+def fold_cells(function: str, cells: Sequence[Cells], body: Reader, index: Shape = ()) -> Expr:
+    """Combine `body` over a box of cells, whose places extend `index`."""
+    if not cells:
+        return body(index)
+    (first, count, step), *rest = cells
+    return loops.fold(
+        function, count, lambda i: fold_cells(function, rest, body, (*index, first + i * step))
+    )
+
+
+def cells_inside(window: ops.Window, axis: int, position: Size, size: Size) -> Cells:
+    """The part of a window that does not lie in the padding."""
+    start = position * window.stride[axis] - window.before[axis]
+    step = window.dilation[axis]
+    skipped = maximum(ceil_div(-start, step), 0)
+    stop = minimum(ceil_div(size - start, step), window.kernel[axis])
+    return start + skipped * step, stop - skipped, step
+
+
+@lowers(ops.MaxPool)
+def max_pool(s: Scheduler, op: ops.MaxPool, node: Node) -> None:
+    read, space = s.read(node.inputs[0]), node.inputs[0].shape[2:]
+
+    def element(index: Shape) -> Expr:
+        cells = [cells_inside(op.window, a, index[a + 2], size) for a, size in enumerate(space)]
+        return fold_cells("maximum", cells, read, index[:2])
+
+    s.define(node.output, element)
+
+
+@lowers(ops.AvgPool)
+def avg_pool(s: Scheduler, op: ops.AvgPool, node: Node) -> None:
+    read, space, w = s.read(node.inputs[0]), node.inputs[0].shape[2:], op.window
+
+    def counted(axis: int, position: Size) -> Size:
+        start, margin = position * w.stride[axis] - w.before[axis], op.counted[axis]
+        return minimum(start + w.kernel[axis], space[axis] + margin) - maximum(start, -margin)
+
+    def element(index: Shape) -> Expr:
+        cells = [cells_inside(w, axis, index[axis + 2], size) for axis, size in enumerate(space)]
+        divisor = op.divisor or product(map(counted, range(len(space)), index[2:]))
+        return fold_cells("add", cells, read, index[:2]) / number(divisor, node.output.dtype)
+
+    s.define(node.output, element)
+
+
+@lowers(ops.AdaptiveAvgPool)
+def adaptive_avg_pool(s: Scheduler, op: ops.AdaptiveAvgPool, node: Node) -> None:
+    read, space = s.read(node.inputs[0]), node.inputs[0].shape[2:]
+
+    def share(position: Size, size: Size, shares: Size) -> Cells:
+        first = position * size // shares
+        return first, ceil_div((position + 1) * size, shares) - first, 1
+
+    def element(index: Shape) -> Expr:
+        cells = list(map(share, index[2:], space, op.space))
+        divisor = number(product(count for _, count, _ in cells), node.output.dtype)
+        return fold_cells("add", cells, read, index[:2]) / divisor
+
+    s.define(node.output, element)
+
+
+@lowers(ops.Resize)
+def resize(s: Scheduler, op: ops.Resize, node: Node) -> None:
+    (x,) = node.inputs
+    read = s.read(x)
+
+    def element(index: Shape) -> Expr:
+        axes = [_Sampling(op, axis, size, x.dtype) for axis, size in enumerate(x.shape[2:])]
+        if op.mode != "linear":
+            return read((*index[:2], *map(_Sampling.nearest, axes, index[2:])))
+        return _blend(read, index[:2], list(map(_Sampling.linear, axes, index[2:])))
+
+    s.define(node.output, element)
+
+
+def _blend(
+    read: Callable[[Shape], Expr], index: Shape, axes: Sequence[list[tuple[Size, Expr]]]
+) -> Expr:
+    if not axes:
+        return read(index)
+    (place, weight), *others = axes[0]
+    total = _blend(read, (*index, place), axes[1:]) * weight
+    for place, weight in others:
+        total = apply("mul_add", _blend(read, (*index, place), axes[1:]), weight, total)
+    return total
+
+
+class _Sampling:
+    """Where an output position reads one axis. Rounding decides, so the precision is PyTorch's."""
+
+    def __init__(self, op: ops.Resize, axis: int, size: Size, dtype: DType) -> None:
+        self.op, self.size, self.resized = op, size, op.space[axis]
+        self.factor = op.scales[axis] if op.scales else None
+        self.dtype = dtype if dtype == DType.float64 and op.mode == "linear" else DType.float32
+
+    @property
+    def step(self) -> Expr:
+        """The distance in the input between two outputs."""
+        if self.op.align_corners:
+            return number(self.size - 1, self.dtype) / number(
+                maximum(self.resized - 1, 1), self.dtype
+            )
+        if self.factor:
+            return loops.Literal(self.dtype, 1 / self.factor)
+        return number(self.size, self.dtype) / number(self.resized, self.dtype)
+
+    def nearest(self, position: Size) -> Size:
+        for factor in (1, 2, 4, 8):
+            if self.resized == self.size * factor and self.factor in (None, factor):
+                return position // factor
+        centre = number(position, self.dtype) + (0.5 if self.op.mode == "nearest-exact" else 0)
+        return self._cell(centre * self.step)
+
+    def linear(self, position: Size) -> list[tuple[Size, Expr]]:
+        """The cells to blend, each with its weight."""
+        if self.resized == self.size:
+            return [(position, number(1, self.dtype))]
+        place = number(position, self.dtype)
+        if self.op.align_corners:
+            place *= self.step
+        else:
+            place = apply("relu", (place + 0.5) * self.step - 0.5)
+        first = self._cell(place)
+        weight = apply("clamp_max", place - number(first, self.dtype), 1)
+        return [(first, apply("sub", 1, weight)), (clamp(first + 1, 0, self.size - 1), weight)]
+
+    def _cell(self, place: Expr) -> Size:
+        cell = apply("minimum", loops.cast(place, DType.int64), number(self.size - 1))
+        return loops.as_index(cell, self.size)

@@ -1,0 +1,99 @@
+"""The Plan: a method as a list of steps over placed memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from castiron._container.bundle import Layer
+from castiron._graph.graph import Graph
+from castiron._graph.sizes import Size, Symbol, ceil_div, product
+from castiron._schedule.loops import Load, Store, walk
+from castiron._schedule.memory import Buffer, Memory
+
+Parameters: TypeAlias = Mapping[str, "Size | Parameters"]
+
+
+@dataclass(frozen=True)
+class Loop:
+    index: Symbol
+    count: Size
+    chunk: int  # iterations in one task
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Loops, outermost first, around stores. A task runs one chunk of each loop."""
+
+    loops: tuple[Loop, ...]
+    stores: tuple[Store, ...]
+    vectorised: bool  # whether the last loop steps by vectors
+    transposing: bool  # whether the one before it steps by squares, to feed loads that run along it
+
+    @property
+    def tasks(self) -> Size:
+        return product(ceil_div(loop.count, loop.chunk) for loop in self.loops)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
+
+    def memories(self) -> Iterator[Memory]:
+        return (x.memory for x in walk(self.stores) if isinstance(x, Load))
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    group: Symbol
+    pixel: Symbol
+    channel: Symbol
+    store: Store
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A call of `<name>_task` in `<name>.h`, with a `<name>` struct of `parameters`."""
+
+    name: str
+    parameters: Parameters
+    operands: tuple[Memory, ...]
+    epilogue: Epilogue
+    tasks: Size
+    scratch_bytes: int = 0
+
+    def memories(self) -> Iterator[Memory]:
+        yield from self.operands
+        yield from (x.memory for x in walk([self.epilogue.store]) if isinstance(x, Load))
+
+
+@dataclass(frozen=True)
+class Step:
+    work: Nest | Kernel
+    layer: Layer
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    steps: tuple[Step, ...]
+    state: tuple[Buffer, ...]
+    offsets: Mapping[Buffer, int]  # of the arena's buffers, in bytes
+    arena_bytes: int
+    live_bytes: int
+
+    def __str__(self) -> str:
+        lines = [f"arena {self.arena_bytes} bytes, of which at most {self.live_bytes} are alive"]
+        for number, step in enumerate(self.steps, 1):
+            layer, work = step.layer, step.work
+            lines.append(
+                f"{number}. {layer.kernel}: {' + '.join(layer.operators)}  # {layer.module}"
+            )
+            if isinstance(work, Kernel):
+                lines.append(f"    {work.parameters}")
+            else:
+                lines.append("    " + ", ".join(f"{x.count} by {x.chunk}" for x in work.loops))
+            buffers = dict.fromkeys(memory.buffer for memory in work.memories())
+            places = (f"{b.space.name}[{self.offsets.get(b, '')}:+{b.bytes}]" for b in buffers)
+            lines.append(f"    {work.tasks} tasks over {' '.join(places)}")
+        return "\n".join(lines)

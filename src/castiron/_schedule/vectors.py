@@ -1,0 +1,105 @@
+"""Says which loops can step by vectors, and what a nest would then cost."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from castiron._dtypes import DType
+from castiron._graph.ops import PREDICATES
+from castiron._graph.sizes import Size, Symbol, slope, symbols, upper
+from castiron._schedule.loops import Apply, Expr, Fold, Load, Store, Sums, walk
+
+# The functions that vector_math.h has, with about the cycles that each takes.
+VECTOR_FUNCTIONS: Mapping[str, int] = {
+    **dict.fromkeys(PREDICATES, 1),
+    **dict.fromkeys("add sub mul mul_add neg abs relu clamp_min clamp_max where".split(), 1),
+    **dict.fromkeys("bitwise_and bitwise_or bitwise_xor maximum minimum copysign".split(), 2),
+    **dict.fromkeys("div reciprocal sqrt hardsigmoid hardswish".split(), 4),
+    **dict.fromkeys("rsqrt exp sigmoid silu tanh erf gelu gelu_tanh".split(), 10),
+}
+
+_ACROSS_LANES = 8
+_TRANSPOSED_LOAD = 3
+
+
+def can_vectorise(roots: Iterable[Store | Expr], index: Symbol) -> bool:
+    return all(_has_vector_form(x, index) for x in walk(roots) if index in x.free)
+
+
+def folds_by_vectors(fold: Fold, lanes: int) -> bool:
+    """Whether a fold that gives one number should step through its terms by vectors."""
+    if fold.dtype != DType.float32 or upper(fold.count) < lanes:
+        return False
+    loads = [x for x in walk([fold.body]) if isinstance(x, Load) and fold.index in x.free]
+    contiguous = any(slope(x.index, fold.index) == 1 for x in loads)
+    return contiguous and can_vectorise([fold.body], fold.index)
+
+
+def transposed_loads(stores: Sequence[Store], index: Symbol, partner: Symbol) -> list[Load]:
+    """The loads to read in squares: those that run along `partner`, and not along `index`."""
+    exprs = list(walk(store.value for store in stores))
+    folded = {x.index for x in exprs if isinstance(x, Fold)}
+    return [
+        x
+        for x in exprs
+        if isinstance(x, Load) and x.free.isdisjoint(folded)
+        if slope(x.index, partner) == 1 and slope(x.index, index) not in (0, 1)
+    ]
+
+
+def estimate_cycles(
+    stores: Sequence[Store],
+    lanes: int,
+    loops: Sequence[tuple[Symbol, Size]],
+    vectorised: bool,
+    transposing: bool,
+) -> float:
+    """Roughly, for the whole nest, with each expression in the outermost loop that can hold it."""
+    indices = [index for index, _ in loops]
+    vector = indices[-1] if vectorised else None
+    # For each loop, how often its body runs, and the index that steps by vectors there.
+    scopes: dict[Symbol | None, tuple[float, Symbol | None]] = {None: (1, None)}
+    trips = 1.0
+    for index, count in loops:
+        trips *= -(-upper(count) // lanes) if index is vector else upper(count)
+        scopes[index] = (trips, index if index is vector else None)
+
+    def scope(expr: Expr) -> tuple[float, Symbol | None]:
+        return next(scopes[i] for i in reversed(scopes) if i is None or i in expr.free)
+
+    cycles = 0.0
+    squares = transposed_loads(stores, indices[-1], indices[-2]) if transposing else []
+    for expr in _folds_first(stores):
+        trips, active = scope(expr)
+        is_vector = active is not None and active in expr.free
+        if isinstance(expr, Fold):
+            if not is_vector and folds_by_vectors(expr, lanes):
+                scopes[expr.index] = (trips * -(-upper(expr.count) // lanes), expr.index)
+                cycles += trips * _ACROSS_LANES
+            else:
+                scopes[expr.index] = (trips * upper(expr.count), active)
+            cycles += scopes[expr.index][0] * 2
+        elif isinstance(expr, Load) and active and slope(expr.index, active) not in (0, 1):
+            cycles += trips * (_TRANSPOSED_LOAD if expr in squares else 1.5 * lanes)
+        else:
+            cycles += trips * (
+                VECTOR_FUNCTIONS.get(expr.function, 4) if isinstance(expr, Apply) else 1
+            )
+    return cycles
+
+
+def _folds_first(stores: Sequence[Store]) -> list[Expr]:
+    """An outer fold's index is older than an inner one's, so this opens loops from the outside."""
+    return sorted(
+        walk(stores), key=lambda x: x.index.serial if isinstance(x, Fold) else float("inf")
+    )
+
+
+def _has_vector_form(expr: Expr, index: Symbol) -> bool:
+    match expr:
+        case Load():
+            return expr.dtype == DType.float32 and slope(expr.index, index) is not None
+        case Fold():
+            return expr.dtype == DType.float32 and index not in symbols(expr.count)
+        case Apply(function=function) if function in VECTOR_FUNCTIONS:
+            wanted = DType.bool if function.startswith("bitwise") else DType.float32
+            return expr.arguments[-1].dtype == wanted
+    return isinstance(expr, Sums)
