@@ -1,10 +1,11 @@
 """Code generation: from a Plan to C files, and the weights that they read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from castiron._codegen.bands import write_band
 from castiron._codegen.binding import Slots, write_binding
 from castiron._codegen.expressions import Writer
 from castiron._codegen.spelling import block, memory_type
@@ -12,7 +13,7 @@ from castiron._codegen.steps import Function, write_function
 from castiron._container.bundle import Blob, Layer, Routine
 from castiron._schedule.arena import ALIGNMENT
 from castiron._schedule.memory import Buffer, Memory, Space
-from castiron._schedule.plan import Kernel, Nest, Plan
+from castiron._schedule.plan import Band, Kernel, Nest, Plan
 
 # Files are cut by count, not by the number of cores, so that every machine gives the same bytes.
 _FUNCTIONS_PER_FILE = 8
@@ -48,18 +49,21 @@ def generate(plan: Plan, lanes: int) -> Code:
 
     functions: dict[str, tuple[str, Function]] = {}
 
-    def call(work: Nest | Kernel) -> str:
+    def call(work: Nest | Kernel, task: str, pointer: Callable[[Memory], str]) -> str:
         unnamed = write_function(work, "step", lanes, faults)
         if unnamed.text not in functions:
             name = f"{work.name if isinstance(work, Kernel) else 'loops'}_{len(functions)}"
             functions[unnamed.text] = name, write_function(work, name, lanes, faults)
-        arguments = [*map(address, unnamed.memories), *map(slots.spell, unnamed.sizes)]
-        return f"{functions[unnamed.text][0]}(context, task, {', '.join(arguments)})"
+        arguments = [*map(pointer, unnamed.memories), *map(slots.spell, unnamed.sizes)]
+        return f"{functions[unnamed.text][0]}(context, {task}, {', '.join(arguments)})"
+
+    def run(work: Nest | Kernel | Band) -> list[str]:
+        if isinstance(work, Band):
+            return write_band(work, call, address)
+        return [f"return {call(work, 'task', address)};"]
 
     cases = [(["return 1;"], [*write_binding(slots, Writer(lanes, faults)), "return 0;"])]
-    cases += (
-        ([f"return {slots.spell(s.work.tasks)};"], [f"return {call(s.work)};"]) for s in plan.steps
-    )
+    cases += (([f"return {slots.spell(s.work.tasks)};"], run(s.work)) for s in plan.steps)
     written = [function for _, function in functions.values()]
     sources = {"entry.c": _entry_file(written, cases, lanes)}
     for first in range(0, len(written), _FUNCTIONS_PER_FILE):
@@ -101,7 +105,7 @@ def _entry_file(
     head = "int64_t entry(const castiron_context *context, int64_t step, int64_t task)"
     body = [*block("if (task == CASTIRON_COUNT_TASKS)", switch(counts)), *switch(runs)]
     prototypes = "\n".join(f"{function.prototype};" for function in functions)
-    return _file(lanes, [], [prototypes, "\n".join(block(head, body))])
+    return _file(lanes, ["band.h"], [prototypes, "\n".join(block(head, body))])
 
 
 def _file(lanes: int, headers: Sequence[str], parts: Iterable[str]) -> str:

@@ -5,7 +5,7 @@
 
 #include "window.h"
 
-enum { MOST_COLUMNS = 16 };
+enum { MOST_COLUMNS = 16, MOST_LINES = 64 };
 
 typedef struct {
   window window;
@@ -15,12 +15,15 @@ typedef struct {
 
   // A task is a block of output rows times a block of channels.
   int64_t block_rows, block_channels;
+  int64_t ring_rows;  // if not 0, the input is a ring of this many rows
 } depthwise;
 
+// One output row, and the input lines under its window that are not padding.
 typedef struct {
-  const float *x, *weights;
+  const float *const *lines, *const *taps;
+  int64_t line_count;
   const void *operands;
-  int64_t row, first_channel, last_channel;
+  int64_t first_pixel, first_channel, last_channel;
 } depthwise_row;
 
 // Each input is loaded once, and meets every tap that needs it while the taps sit in registers.
@@ -44,22 +47,15 @@ INLINE void depthwise_line(const depthwise *d, vec sums[], const float *line, co
 INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t column,
                              bool checked, int64_t channel, int64_t lanes, epilogue finish) {
   const window *w = &d->window;
-  position at = locate(w, r->row * w->x.output);
-  const float *x = r->x + at.image * w->batch_pitch + channel;
-  const float *taps = r->weights + channel * w->z.kernel * w->y.kernel * w->x.kernel;
+  int64_t filter = channel * w->z.kernel * w->y.kernel * w->x.kernel;
   vec sums[MOST_COLUMNS];
-  UNROLL for (int out = 0; out < d->columns; out++)
-    sums[out] = splat(0);
-  ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
-    ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++, taps += w->x.kernel * LANES) {
-      if (!is_inside(&w->z, at.z, kz) || !is_inside(&w->y, at.y, ky)) continue;
-      const float *line = x + tap(&w->z, at.z, kz) * w->z.pitch + tap(&w->y, at.y, ky) * w->y.pitch;
-      depthwise_line(d, sums, line, taps, column, checked, lanes);
-    }
+  UNROLL for (int out = 0; out < d->columns; out++) { sums[out] = splat(0); }
+  ROLLED for (int64_t i = 0; i < r->line_count; i++) {
+    depthwise_line(d, sums, r->lines[i] + channel, r->taps[i] + filter, column, checked, lanes);
   }
   UNROLL for (int out = 0; out < d->columns; out++) {
     if (checked && column + out >= w->x.output) continue;
-    finish(r->operands, sums[out], 0, r->row * w->x.output + column + out, channel, lanes);
+    finish(r->operands, sums[out], 0, r->first_pixel + column + out, channel, lanes);
   }
 }
 
@@ -89,6 +85,23 @@ INLINE void depthwise_whole_row(const depthwise *d, const depthwise_row *r, epil
   depthwise_strip(d, r, last, true, finish);
 }
 
+INLINE int64_t depthwise_find_lines(const depthwise *d, const float *x, const float *weights,
+                                    position at, const float **lines, const float **taps) {
+  const window *w = &d->window;
+  int64_t count = 0;
+  ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
+    ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++) {
+      if (!is_inside(&w->z, at.z, kz) || !is_inside(&w->y, at.y, ky)) continue;
+      int64_t y = tap(&w->y, at.y, ky);
+      lines[count] = d->ring_rows ? x + (at.image * w->y.input + y) % d->ring_rows * w->y.pitch
+                                  : x + at.image * w->batch_pitch +
+                                        tap(&w->z, at.z, kz) * w->z.pitch + y * w->y.pitch;
+      taps[count++] = weights + (kz * w->y.kernel + ky) * w->x.kernel * LANES;
+    }
+  }
+  return count;
+}
+
 INLINE void depthwise_task(const depthwise *d, const float *x, const float *weights, int64_t task,
                            epilogue finish, const void *operands) {
   const window *w = &d->window;
@@ -96,9 +109,17 @@ INLINE void depthwise_task(const depthwise *d, const float *x, const float *weig
   int64_t row = task / channel_blocks * d->block_rows;
   int64_t end = min(row + d->block_rows, w->batch * w->z.output * w->y.output);
   int64_t channel = task % channel_blocks * d->block_channels;
+  const float *lines[MOST_LINES], *taps[MOST_LINES];
   ROLLED for (; row < end; row++) {
-    depthwise_row r = {x,   weights, operands,
-                       row, channel, min(channel + d->block_channels, d->channels)};
+    int64_t pixel = row * w->x.output;
+    int64_t count = depthwise_find_lines(d, x, weights, locate(w, pixel), lines, taps);
+    depthwise_row r = {lines,
+                       taps,
+                       count,
+                       operands,
+                       pixel,
+                       channel,
+                       min(channel + d->block_channels, d->channels)};
     depthwise_whole_row(d, &r, finish);
   }
 }

@@ -95,16 +95,21 @@ INLINE vec vec_exp(vec x) {
   return exp_near_zero(r) * power_of_two(half) * power_of_two(rest);
 }
 
-// 1 + e^-x. Below -88.4 it is infinite, so that what is divided by it becomes zero.
-INLINE vec logistic_divisor(vec x) {
+// With e^-x = 2^n e^r, and e^r = (even + r) / (even - r) to 5e-7, the sigmoid's division serves
+// the exponential too. Below -88.4, 2^n is infinite and the result is zero.
+INLINE vec vec_sigmoid(vec x) {
   x = clamp(x, -89, 87);
   vec rounded = ROUNDER - x * LOG2_E;
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
   vec r = (ROUNDER - rounded) * 0.693147181f - x;
-  return exp_near_zero(r) * power_of_two(rounded) + 1.0f;
+#else  // the product would be rounded, so ln 2 comes in two parts
+  vec r = ((ROUNDER - rounded) * 0.693359375f - x) - (ROUNDER - rounded) * 2.12194440e-4f;
+#endif
+  vec even = 0.166250452f * (r * r) + 2.0000124f, below = even - r;
+  return below / ((even + r) * power_of_two(rounded) + below);
 }
 
-INLINE vec vec_sigmoid(vec x) { return 1.0f / logistic_divisor(x); }
-INLINE vec vec_silu(vec x) { return x / logistic_divisor(x); }
+INLINE vec vec_silu(vec x) { return x * vec_sigmoid(x); }
 
 // Relative error 4e-7.
 INLINE vec vec_tanh(vec x) {
@@ -128,7 +133,7 @@ INLINE vec vec_gelu(vec x) { return 0.5f * x * (1.0f + vec_erf(x * 0.707106781f)
 
 // 1 + tanh(u) is 2 sigmoid(2u).
 INLINE vec vec_gelu_tanh(vec x) {
-  return x / logistic_divisor(x * (0.0713548163f * (x * x) + 1.59576912f));
+  return x * vec_sigmoid(x * (0.0713548163f * (x * x) + 1.59576912f));
 }
 
 // Combines all lanes, always in the same order.

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from castiron._graph.graph import Graph, Value
 from castiron._graph.sizes import product, upper
 from castiron._schedule import arena
+from castiron._schedule.bands import join_into_bands
 from castiron._schedule.lowering import LOWERINGS
 from castiron._schedule.memory import Buffer, Space, View, dense, temporary
 from castiron._schedule.plan import Plan, Step
@@ -27,13 +28,12 @@ def schedule(graph: Graph, options: Options) -> Plan:
         s.copy(s.view(value), port)
     _write_back(s, graph)
 
-    lifetimes = _lifetimes(s.steps)
+    steps = join_into_bands(s.steps, options.target)
+    lifetimes = _lifetimes(steps)
     offsets, size = arena.place(list(lifetimes.values()))
     placed = dict(zip(lifetimes, offsets, strict=True))
     kept = tuple(s.views[state.value].memory.buffer for state in graph.state)
-    return Plan(
-        graph, tuple(s.steps), kept, placed, size, arena.most_alive(list(lifetimes.values()))
-    )
+    return Plan(graph, tuple(steps), kept, placed, size, arena.most_alive(list(lifetimes.values())))
 
 
 def _port(value: Value, number: int) -> View:

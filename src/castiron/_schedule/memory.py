@@ -10,7 +10,7 @@ import numpy as np
 
 from castiron._dtypes import DType
 from castiron._graph import ops
-from castiron._graph.sizes import Shape, Size, product, upper
+from castiron._graph.sizes import Shape, Size, bounds, product, upper
 
 Order = tuple[int, ...]  # a tensor's axes, from the outermost in memory to the innermost
 
@@ -41,6 +41,12 @@ class Memory:
 
     buffer: Buffer
     offset: Size = 0
+
+    def keeps_to_parts(self, parts: Size, pitch: Size, reach: Size) -> bool:
+        """Whether indices `n * pitch + reach` lie in the n-th of the buffer's equal `parts`."""
+        low, high = bounds(self.offset + reach)
+        fills = isinstance(pitch, int) and pitch * parts == self.buffer.length
+        return fills and 0 <= low <= high < upper(pitch)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -52,6 +52,42 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
+class RowWindow:
+    """Which input rows each output row reads."""
+
+    images: int
+    input_height: int
+    output_height: int
+    span: int
+    stride: int
+    padding: int
+
+    @staticmethod
+    def of_single_rows(rows: int) -> RowWindow:
+        return RowWindow(1, rows, rows, 1, 1, 0)
+
+    @property
+    def input_rows(self) -> int:
+        return self.images * self.input_height
+
+    @property
+    def output_rows(self) -> int:
+        return self.images * self.output_height
+
+
+@dataclass(frozen=True)
+class ByRows:
+    """How a kernel can be part of a band."""
+
+    pixels: int
+    # Whether the first operand's n-th part is all that the n-th pixel, or input row, stands for.
+    reads_evenly: bool
+    # The parameters to change, from the pixels in a row and the rows in the input's ring, if any.
+    parameters: Callable[[int, int], Parameters]
+    window: RowWindow | None = None
+
+
+@dataclass(frozen=True)
 class Kernel:
     """A call of `<name>_task` in `<name>.h`, with a `<name>` struct of `parameters`."""
 
@@ -61,6 +97,7 @@ class Kernel:
     epilogue: Epilogue
     tasks: Size
     scratch_bytes: int = 0
+    by_rows: ByRows | None = None
 
     def memories(self) -> Iterator[Memory]:
         yield from self.operands
@@ -68,8 +105,36 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class RowBuffer:
+    """Where in scratch a band keeps `rows` rows of a tensor, each of `length` elements."""
+
+    offset: int
+    length: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Band:
+    """Stages with one task for each row: `before` the window, and the window and those `after`."""
+
+    before: tuple[Nest | Kernel, ...]
+    after: tuple[Nest | Kernel, ...]
+    window: RowWindow
+    buffers: Mapping[Buffer, RowBuffer]
+    scratch_bytes: int
+
+    @property
+    def tasks(self) -> Size:
+        return self.window.output_rows
+
+    def memories(self) -> Iterator[Memory]:
+        used = (memory for work in self.before + self.after for memory in work.memories())
+        return (memory for memory in used if memory.buffer not in self.buffers)
+
+
+@dataclass(frozen=True)
 class Step:
-    work: Nest | Kernel
+    work: Nest | Kernel | Band
     layer: Layer
 
 
@@ -91,6 +156,8 @@ class Plan:
             )
             if isinstance(work, Kernel):
                 lines.append(f"    {work.parameters}")
+            elif isinstance(work, Band):
+                lines.append(f"    {work.window}, {work.scratch_bytes} bytes of scratch")
             else:
                 lines.append("    " + ", ".join(f"{x.count} by {x.chunk}" for x in work.loops))
             buffers = dict.fromkeys(memory.buffer for memory in work.memories())

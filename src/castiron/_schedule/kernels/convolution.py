@@ -1,5 +1,7 @@
 """Chooses a convolution's algorithm."""
 
+import math
+
 import numpy as np
 
 from castiron._graph import ops
@@ -21,6 +23,7 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
     batch, channels, *space = node.output.shape
     inputs, outputs = weight.shape[1], channels // groups
     is_depthwise = groups > 1 and inputs == outputs == 1 and weight.data is not None
+    is_depthwise &= math.prod(w.kernel[:-1]) <= depthwise.MOST_LINES
     view = s.view(x)
     if not view.is_contiguous_along(1) and (is_depthwise or upper(x.shape[1]) > FEW_CHANNELS):
         view = s.copy_of(x, order)

@@ -1,13 +1,15 @@
 """Sets up depthwise.h."""
 
 from castiron._graph.graph import Value
-from castiron._graph.sizes import ceil_div, upper
+from castiron._graph.sizes import ceil_div, lower, upper
 from castiron._schedule.kernels.common import Axis, Geometry, panels
 from castiron._schedule.kernels.tiles import even_blocks
 from castiron._schedule.memory import Memory
 from castiron._schedule.nests import TASK_CYCLES
-from castiron._schedule.plan import Epilogue, Kernel, Parameters
+from castiron._schedule.plan import ByRows, Epilogue, Kernel, Parameters, RowWindow
 from castiron._schedule.scheduler import Scheduler
+
+MOST_LINES = 64  # kernel rows, as in depthwise.h
 
 _WINDOW_BYTES = 24 << 10  # the input rows that one output row reads should stay in the first cache
 
@@ -36,7 +38,28 @@ def add_step(
         "block_channels": block_channels,
     }
     tasks = ceil_div(rows, block_rows) * ceil_div(channels, block_channels)
-    s.add_step(Kernel("depthwise", parameters, (x, Memory(packed)), epilogue, tasks), "depthwise")
+    by_rows = _by_rows(x, geometry, channels)
+    kernel = Kernel("depthwise", parameters, (x, Memory(packed)), epilogue, tasks, 0, by_rows)
+    s.add_step(kernel, "depthwise")
+
+
+def _by_rows(x: Memory, g: Geometry, channels: int) -> ByRows | None:
+    y = g.y
+    sizes = (g.batch, y.input, y.output, y.dilation * (y.kernel - 1) + 1, y.stride, y.padding)
+    numbers = [size for size in sizes if isinstance(size, int)]
+    if g.z != Axis() or len(numbers) < len(sizes) or not isinstance(g.pixels, int):
+        return None
+    window = RowWindow(*numbers)
+
+    def parameters(_: int, ring_rows: int) -> Parameters:
+        return {"block_rows": 1, "block_channels": channels, "ring_rows": ring_rows}
+
+    reach = (g.x.input - 1) * g.x.pitch + channels - 1
+    is_stacked = g.batch == 1 or g.batch_pitch == y.input * y.pitch
+    is_even = (
+        is_stacked and lower(g.x.pitch) >= 0 and x.keeps_to_parts(window.input_rows, y.pitch, reach)
+    )
+    return ByRows(g.pixels, is_even, parameters, window)
 
 
 def _padding_at_ends(x: Axis, columns: int) -> bool:

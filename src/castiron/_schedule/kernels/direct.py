@@ -7,8 +7,8 @@ import numpy as np
 
 from castiron._dtypes import DType
 from castiron._graph.graph import Value
-from castiron._graph.sizes import Size, ceil_div, product, round_up, upper
-from castiron._schedule.kernels.common import Geometry, panels, zeros
+from castiron._graph.sizes import Size, ceil_div, lower, product, round_up, upper
+from castiron._schedule.kernels.common import Axis, Geometry, panels, zeros
 from castiron._schedule.kernels.tiles import (
     NO_PREFETCHING,
     Tile,
@@ -18,7 +18,7 @@ from castiron._schedule.kernels.tiles import (
 )
 from castiron._schedule.memory import Memory, View, temporary
 from castiron._schedule.nests import TASK_CYCLES
-from castiron._schedule.plan import Epilogue, Kernel
+from castiron._schedule.plan import ByRows, Epilogue, Kernel, Parameters
 from castiron._schedule.scheduler import Scheduler
 
 
@@ -136,8 +136,23 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
     }
     blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
     operands = (p.x, weights.memory, zeros(s, p.channels))
-    kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks)
+    kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks, 0, _by_rows(p, tile))
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}")
+
+
+def _by_rows(p: Product, tile: Tile) -> ByRows | None:
+    g = p.geometry
+    if p.groups != 1 or not isinstance(g.pixels, int):
+        return None
+
+    def parameters(pixels: int, _: int) -> Parameters:
+        whole = {"block_pixels": pixels, "block_panels": ceil_div(p.outputs, tile.width)}
+        return {**tile.parameters(pixels, p.outputs), **whole, **NO_PREFETCHING}
+
+    is_flat = g == Geometry(Axis(g.pixels, g.x.pitch, g.pixels))
+    reach = (p.channels - 1) * p.channel_pitch
+    is_even = is_flat and lower(reach) >= 0 and p.x.keeps_to_parts(g.pixels, g.x.pitch, reach)
+    return ByRows(g.pixels, is_even, parameters)
 
 
 def _whole_vectors(outputs: Size, tile: Tile) -> bool:

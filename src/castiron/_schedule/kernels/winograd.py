@@ -18,7 +18,7 @@ from castiron._schedule.scheduler import Scheduler
 # Measured costs, in cycles: for one vector at one point of a patch, and for one byte of weights
 # that must come from memory.
 _SPREAD_CYCLES, _GATHER_CYCLES = 3.0, 2.5
-_BYTE_CYCLES = 0.1
+_BYTE_CYCLES = 0.15
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,13 @@ def cut(
     limit = _CONTIGUOUS_CHUNK
     if inside > 1:
         limit = min(max(_CONTIGUOUS_CHUNK // inside, _FEWEST_STRIDED), _MOST_STRIDED)
+        # With an image's rows as chunks, the reduction can join the band that makes them.
+        row = shape[runs[-1][-1]]
+        limit = (
+            row
+            if isinstance(row, int) and _FEWEST_STRIDED // 2 <= row <= 2 * _MOST_STRIDED
+            else limit
+        )
     length = max(limit // max(upper(product(inner)), 1), 1)
     return Chunks(shape, tuple(runs), span if whole or upper(span) <= 2 * length else length)
 
