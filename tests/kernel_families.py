@@ -1,0 +1,180 @@
+"""For each family of kernels, the shapes that it must get right."""
+
+import torch
+import torch.nn.functional as F
+from random_layers import Case, convolution, dice, linear, weights, with_each_ending
+
+
+def _window(d, kernel, *, stride, dilation, slack):
+    """A random input size and padding for `kernel`, as arguments of `convolution`."""
+    spans = [(k - 1) * step + 1 for k, step in zip(kernel, dilation, strict=True)]
+    pads = [(d.randint(0, span // 2 + 1), d.randint(0, span // 2 + 1)) for span in spans]
+    space = [
+        max(span - sum(pad), 1) + d.randint(0, slack) for span, pad in zip(spans, pads, strict=True)
+    ]
+    padding = [cells for pad in reversed(pads) for cells in pad]
+    return {
+        "space": space,
+        "kernel": kernel,
+        "stride": stride,
+        "dilation": dilation,
+        "padding": padding,
+    }
+
+
+def random_direct(rank):
+    d, cases = dice("direct", rank), []
+    for place in range(4):
+        groups = (1, 2, 1, 3)[place]
+        kernel = [d.choice([1, 2, 3, 5] if rank < 3 else [1, 2, 3]) for _ in range(rank - 1)]
+        window = _window(
+            d,
+            [*kernel, d.choice([2, 3, 4])],
+            stride=[d.choice([1, 1, 2, 3]) for _ in range(rank)],
+            dilation=[d.choice([1, 1, 2]) for _ in range(rank)],
+            slack=(70, 22, 9)[rank - 1],
+        )
+        cases.append(
+            convolution(
+                "direct",
+                groups * d.randint(2, 9),
+                groups * d.randint(1, 36),
+                **window,
+                groups=groups,
+                batch=d.choice([1, 2, 3]),
+                bias=d.random() < 0.7,
+                planar=d.random() < 0.25,
+            )
+        )
+    return with_each_ending(cases)
+
+
+def special_direct():
+    dice("special direct")
+    return with_each_ending(
+        [
+            convolution("direct", 3, 16, (17, 29), (3, 3), stride=2, padding=1, planar=True),
+            convolution("direct", 1, 5, (9, 20), (7, 7), padding=3, batch=2, planar=True),
+            convolution("direct", 4, 8, (4, 5, 15), (3, 3, 3), padding=1, planar=True),
+            convolution("direct", 5, 7, (6, 19), (2, 4), dilation=(3, 1), padding="same"),
+            convolution("direct", 6, 9, (2, 3), (3, 2), padding=5, batch=2),
+            convolution("direct", 7, 17, (9, 11), (1, 1), stride=2, bias=False),
+            convolution("direct", 6, 12, (7, 8), (3, 3), groups=6, padding=1),
+            convolution("direct", 10, 22, (6, 7), (3, 3), groups=2, run_time_weights=True),
+            convolution("direct", 5, 5, (20,), (3,), groups=5, padding=1, run_time_weights=True),
+        ]
+    )
+
+
+def depthwise():
+    d = dice("depthwise")
+
+    def layer(channels, space, kernel, **options):
+        return convolution(
+            "depthwise", channels, channels, space, kernel, groups=channels, **options
+        )
+
+    cases = [
+        layer(
+            2 * d.randint(1, 20) + 1,
+            (d.randint(1, 9), width),
+            (taps, taps),
+            stride=stride,
+            padding=taps // 2,
+            batch=d.choice([1, 2]),
+            bias=d.random() < 0.7,
+        )
+        for taps, stride, width in [
+            (3, 1, d.randint(33, 50)),
+            (3, 2, d.randint(1, 4)),
+            (5, 1, d.randint(1, 4)),
+            (5, 2, d.randint(17, 40)),
+            (7, 1, d.randint(5, 12)),
+        ]
+    ]
+    for rank in (1, 2, 3):
+        window = _window(
+            d,
+            [d.choice([2, 3]) for _ in range(rank)],
+            stride=[d.choice([1, 2, 3]) for _ in range(rank)],
+            dilation=[d.choice([1, 2, 3]) for _ in range(rank)],
+            slack=(60, 20, 7)[rank - 1],
+        )
+        cases.append(layer(d.randint(2, 40), **window, planar=rank == 2))
+    cases.append(layer(147, (3, 20), (1, 3), padding=(2, 19)))
+    return with_each_ending(cases)
+
+
+def winograd(stride):
+    """The last size of each input leaves a different part of a patch."""
+    d, cases = dice("winograd", stride), []
+    for place, rank in enumerate((2, 3, 2, 3)):
+        depth = [d.randint(3, 6)] * (rank - 2)
+        cases.append(
+            convolution(
+                "winograd",
+                d.randint(5, 20),
+                d.randint(1, 50),
+                (*depth, d.randint(3, 16), stride * (4 * d.randint(1, 3) + place)),
+                (*[3 if place == 1 else d.choice([1, 2])] * (rank - 2), 3, 3),
+                stride=(*[1 if place == 1 else 2] * (rank - 2), stride, stride),
+                padding=[1, 1, *(d.randint(0, 3) for _ in range(2 * rank - 2))],
+                batch=1 + place // 2,
+                bias=place != 2,
+                planar=place == 2,
+            )
+        )
+    return with_each_ending(cases)
+
+
+def matrices():
+    d = dice("matrices")
+
+    def sizes(count):
+        return [d.randint(2, 45) for _ in range(count)]
+
+    def product(function, *shapes):
+        return Case(f"product of {shapes}", function, tuple(map(torch.randn, shapes)), "matrix")
+
+    def pointwise(kernel_name, space, **options):
+        return convolution(kernel_name, *sizes(2), space, (1,) * len(space), **options)
+
+    m, k, n = sizes(3)
+    return with_each_ending(
+        [
+            linear((1,), *sizes(2)),
+            linear((2, m), 1, n, bias=False),
+            linear((m,), k, 1),
+            linear((m,), *sizes(2), run_time_weights=True),
+            pointwise("matrix", sizes(2), batch=2),
+            pointwise("matrix", (2, 3, 5), run_time_weights=True),
+            pointwise("matrix", (2, 3), planar=True),
+            product(torch.matmul, (2, 3, m, k), (2, 3, k, n)),
+            pointwise("transposed matrix", (7, d.randint(5, 12)), batch=2, planar=True),
+            product(lambda a, b: a @ b.mT, (3, m, k), (3, n, k)),
+            product(lambda a, b: a.mT @ b, (2, 1, k, m), (3, k, 32)),
+        ]
+    )
+
+
+def transposed_convolutions():
+    d = dice("transposed convolutions")
+
+    def layer(space, kernel, stride, padding=0, extra=0, groups=1, dilation=1):
+        inputs, outputs = groups * d.randint(2, 7), d.randint(2, 10)
+        weight, bias = weights(inputs, outputs, *kernel), torch.randn(groups * outputs)
+        options = (stride, padding, extra, groups, dilation)
+        convolve = getattr(F, f"conv_transpose{len(space)}d")
+        x = torch.randn(d.choice([1, 2]), inputs, *space)
+        name = f"transposed {tuple(x.shape)} by {tuple(weight.shape)}, {options}"
+        kernel_name = "matrix" if kernel == stride else "direct"
+        return Case(name, lambda x: convolve(x, weight, bias, *options), (x,), kernel_name, 1)
+
+    return with_each_ending(
+        [
+            layer((d.randint(2, 7), 5), (2, 2), (2, 2)),
+            layer((4, d.randint(2, 9)), (3, 4), (1, 2), padding=1, extra=(0, 1), groups=2),
+            layer((d.randint(5, 30),), (3,), (4,), padding=2, extra=3, dilation=2),
+            layer((2, 3, 4), (3, 1, 2), (2, 1, 1), padding=(1, 0, 0)),
+        ]
+    )

@@ -1,0 +1,42 @@
+"""Every family of kernels against PyTorch, at each vector width and at 1 to 5 threads."""
+
+import kernel_families as families
+import pytest
+from random_layers import check_cases
+from stages import TARGETS
+from steering import cramped, force_scheme
+
+from castiron._schedule.kernels.winograd import SCHEMES
+
+
+@pytest.fixture
+def targets(monkeypatch):
+    force_scheme(monkeypatch, None)
+    return cramped(monkeypatch, TARGETS)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_direct_convolution(rank, targets):
+    check_cases(families.random_direct(rank), targets)
+
+
+def test_few_channels_odd_padding_and_run_time_weights(targets):
+    check_cases(families.special_direct(), targets)
+
+
+def test_depthwise_convolution(targets):
+    check_cases(families.depthwise(), targets)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda x: f"side {x.side} stride {x.stride}")
+def test_winograd(scheme, targets, monkeypatch):
+    force_scheme(monkeypatch, scheme)
+    check_cases(families.winograd(scheme.stride), targets)
+
+
+def test_matrix_products(targets):
+    check_cases(families.matrices(), targets)
+
+
+def test_transposed_convolution(targets):
+    check_cases(families.transposed_convolutions(), targets)
