@@ -1,0 +1,76 @@
+"""Runs the compiler stage by stage, so that one export serves several targets."""
+
+import copy
+
+import numpy as np
+import torch
+from checking import Function, assert_same
+from torch import nn
+
+from castiron._backend import build
+from castiron._capture import capture
+from castiron._capture.sources import open_source, quiet_torch
+from castiron._container.bundle import Bundle
+from castiron._debug import Dump
+from castiron._pipeline import optimise
+from castiron._program import from_bundle, poison
+from castiron._schedule import schedule
+from castiron._schedule.scheduler import Options
+from castiron._toolchain import targets
+
+TARGETS = targets.resolve(["x86_64-v4", "x86_64-v3", "generic"])
+
+
+def name_of(target):
+    return target.name
+
+
+def captured(model, *args):
+    """`model` is a module or a function."""
+    model = model if isinstance(model, nn.Module) else Function(model)
+    with quiet_torch():
+        return capture(open_source(model, args, None))
+
+
+def optimised(capture):
+    return optimise(capture.graph, Dump())
+
+
+def planned(model, *args, target=TARGETS[1], strict_math=False):
+    return schedule(optimised(captured(model, *args)), Options(target, strict_math))
+
+
+def runnable(target):
+    """The target itself, or its plans and vector width in instructions that this CPU has."""
+    return target if targets.runs_here(target) else target.carried_by(targets.native())
+
+
+def bundled(capture, target, strict_math=False):
+    options = Options(target, strict_math)
+    built, state = build(optimised(capture), options, Dump(), lambda _: None)
+    return Bundle((capture.method("forward"),), (built,), state, "tests")
+
+
+def run_poisoned(bundle, args, threads=1):
+    program = from_bundle(bundle, threads)
+    poison(program)
+    return program(*copy.deepcopy(args))
+
+
+def run_at_every_thread_count(bundle, args):
+    """Return the outputs, a flat tuple, having checked that their bits never vary."""
+    first = run_poisoned(bundle, args)
+    for threads in range(2, 6):
+        again = run_poisoned(bundle, args, threads)
+        for place, (ours, theirs) in enumerate(zip(again, first, strict=True)):
+            same = np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+            assert same, f"output {place} differs at {threads} threads"
+    return first
+
+
+def assert_each_same(got, want, names):
+    for ours, theirs, name in zip(got, want, names, strict=True):
+        try:
+            assert_same(torch.as_tensor(ours), theirs)
+        except AssertionError as failure:
+            raise AssertionError(f"{name}: {failure}") from None
