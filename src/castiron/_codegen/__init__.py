@@ -109,5 +109,5 @@ def _entry_file(
 
 
 def _file(lanes: int, headers: Sequence[str], parts: Iterable[str]) -> str:
-    includes = (f'#include "{h}"' for h in ("call.h", "scalar_math.h", "vector_math.h", *headers))
+    includes = (f'#include "{h}"' for h in ("call.h", "special_math.h", "vector_math.h", *headers))
     return "\n\n".join(["\n".join([f"#define LANES {lanes}", *includes]), *parts]) + "\n"

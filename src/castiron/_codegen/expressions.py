@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from castiron._codegen import spelling
@@ -11,7 +12,7 @@ from castiron._graph.sizes import Atom, Operation, Size, Symbol, lower, render, 
 from castiron._schedule import loops
 from castiron._schedule.loops import Expr
 from castiron._schedule.memory import Memory
-from castiron._schedule.vectors import folds_by_vectors
+from castiron._schedule.vectors import folds_by_vectors, has_vector_form
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class Scope:
     indices: dict[Symbol, str] = field(default_factory=dict)
     vector: Symbol | None = None
     lanes: str = "LANES"
+    lane: str | None = None  # the counter, if this is a loop over its parent's lanes
     lines: list[str] = field(default_factory=list)
     known: dict[Expr | str, str] = field(default_factory=dict)
 
@@ -69,8 +71,7 @@ class Writer:
             return spelling.literal(expr.value, expr.dtype)
         scope = scope.home_of(expr.free)
         if expr not in scope.known:
-            is_fold = isinstance(expr, loops.Fold)
-            scope.known[expr] = self._fold(expr, scope) if is_fold else self._named(expr, scope)  # type: ignore[arg-type]
+            scope.known[expr] = self._computed(expr, scope)
         return scope.known[expr]
 
     def vector(self, expr: Expr, scope: Scope) -> str:
@@ -81,6 +82,9 @@ class Writer:
 
     def store(self, store: loops.Store, scope: Scope) -> None:
         self.written.add(store.memory)
+        place = loops.Load(store.value.dtype, store.memory, store.index)
+        if scope.vector and not has_vector_form(place, scope.vector):
+            return self._for_each_lane(scope, lambda body: self.store(store, body))
         pointer, index = self.pointer(store.memory), self.size(store.index, scope)
         if scope.vector is None:
             value = spelling.to_memory(self.value(store.value, scope), store.value.dtype)
@@ -115,6 +119,35 @@ class Writer:
             return "mask" if expr.dtype == DType.bool else "vec"
         return spelling.value_type(expr.dtype)
 
+    def _computed(self, expr: Expr, scope: Scope) -> str:
+        if scope.vector and scope.is_vector(expr) and not has_vector_form(expr, scope.vector):
+            return self._lane_by_lane(expr, scope)
+        if scope.lane and scope.parent and scope.parent.vector:
+            is_arithmetic = expr.dtype == DType.float32 and not isinstance(expr, loops.Load)
+            if is_arithmetic and has_vector_form(expr, scope.parent.vector):
+                return f"{self.value(expr, scope.parent)}[{scope.lane}]"
+        return self._fold(expr, scope) if isinstance(expr, loops.Fold) else self._named(expr, scope)
+
+    def _lane_by_lane(self, expr: Expr, scope: Scope) -> str:
+        """A vector or a mask from scalar code, so that one such operation spares the others."""
+        lanes = self.fresh("lanes")
+
+        def fill(body: Scope) -> None:
+            value = self.value(expr, body)
+            body.lines.append(f"{lanes}[{body.lane}] = {value};")
+
+        scope.lines.append(f"float {lanes}[LANES] = {{0}};")
+        self._for_each_lane(scope, fill)
+        return f"vec_to_bool(load({lanes}))" if expr.dtype == DType.bool else f"load({lanes})"
+
+    def _for_each_lane(self, scope: Scope, fill: Callable[[Scope], None]) -> None:
+        assert scope.vector
+        lane, first = self.fresh("lane"), self.size(scope.vector, scope)
+        body = Scope(scope, {scope.vector: f"({first} + {lane})"}, lane=lane)
+        fill(body)
+        head = f"LANEWISE for (int64_t {lane} = 0; {lane} < min({scope.lanes}, LANES); {lane}++)"
+        scope.lines += spelling.block(head, body.lines)
+
     def _named(self, expr: Expr, scope: Scope) -> str:
         declaration = f"const {self._type(expr, scope)} {{}} = {self._text(expr, scope)};"
         if declaration not in scope.known:
@@ -134,6 +167,11 @@ class Writer:
                 holds = self.value(expr.condition, scope)
                 scope.lines.append(f"if (!{holds}) return {self.fault(expr.fault)};")
                 return self.value(expr.value, scope)
+            case loops.Apply(function="bitcast", arguments=(x,)):
+                return spelling.bitcast(self.value(x, scope), x.dtype, expr.dtype)
+            case loops.Apply(function="cast", arguments=(x,)) if scope.is_vector(expr):
+                direction = "to" if expr.dtype == DType.bool else "from"
+                return f"vec_{direction}_bool({self.vector(x, scope)})"
             case loops.Apply(function="cast", arguments=(x,)):
                 return spelling.cast(self.value(x, scope), x.dtype, expr.dtype)
             case loops.Apply() if scope.is_vector(expr):

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from castiron._dtypes import FLOATS, DType
+from castiron._graph.ops import PREDICATES
 from castiron._schedule.vectors import VECTOR_FUNCTIONS
 
 _HALVES = (DType.float16, DType.bfloat16)
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-# One float32 takes these from the vector code too, so that it needs no maths library.
-_APPROXIMATED = frozenset("exp sigmoid silu tanh erf gelu gelu_tanh hardsigmoid hardswish".split())
+# One float32 takes these from the vector code too, so that its bits never depend on the layout.
+_APPROXIMATED = frozenset(
+    """exp exp2 expm1 log log1p log2 log10 pow sin cos sigmoid silu tanh erf gelu gelu_tanh
+    hardsigmoid hardswish""".split()
+)
 assert VECTOR_FUNCTIONS.keys() >= _APPROXIMATED
 
 
@@ -59,16 +62,20 @@ def cast(text: str, source: DType, dtype: DType) -> str:
     return from_memory(to_memory(f"({value_type(dtype)}){text}", dtype), dtype)
 
 
+def bitcast(text: str, source: DType, dtype: DType) -> str:
+    types = f"{memory_type(dtype)}, {memory_type(source)}"
+    return from_memory(f"BITCAST({types}, {to_memory(text, source)})", dtype)
+
+
 def scalar_call(function: str, arguments: Sequence[str], dtype: DType) -> str:
     """`dtype` is that of the operands."""
-    if function in _COMPARISONS:
-        return f" {_COMPARISONS[function]} ".join(arguments)
     if function == "where":
         return "{} ? {} : {}".format(*arguments)
     if function in _APPROXIMATED and dtype == DType.float32:
-        return f"vec_{function}(splat({arguments[0]}))[0]"
+        return f"vec_{function}({', '.join(f'splat({x})' for x in arguments)})[0]"
     family = "real" if dtype in FLOATS else "int"
-    return f"({value_type(dtype)}){family}_{function}({', '.join(arguments)})"
+    call = f"{family}_{function}({', '.join(arguments)})"
+    return call if function in PREDICATES else f"({value_type(dtype)}){call}"
 
 
 def block(head: str, lines: Iterable[str]) -> list[str]:

@@ -3,9 +3,12 @@
 #ifndef CASTIRON_VECTOR_MATH_H
 #define CASTIRON_VECTOR_MATH_H
 
+#include "scalar_math.h"
 #include "vector.h"
 
 #define SIGN_BIT 0x80000000u
+// Marks a loop over lanes. Left rolled, it may still become vector code; unrolled, it never does.
+#define LANEWISE _Pragma("GCC unroll 1")
 
 INLINE vec vec_add(vec a, vec b) { return a + b; }
 INLINE vec vec_sub(vec a, vec b) { return a - b; }
@@ -28,6 +31,9 @@ INLINE mask vec_ge(vec a, vec b) { return a >= b; }
 INLINE mask vec_bitwise_and(mask a, mask b) { return a & b; }
 INLINE mask vec_bitwise_or(mask a, mask b) { return a | b; }
 INLINE mask vec_bitwise_xor(mask a, mask b) { return a ^ b; }
+
+INLINE mask vec_to_bool(vec x) { return x != 0; }
+INLINE vec vec_from_bool(mask x) { return (vec)(x & (mask)splat(1)); }
 
 // A NaN in x survives these. The bound must not be one.
 INLINE vec vec_clamp_min(vec x, vec bound) {
@@ -68,6 +74,16 @@ INLINE vec vec_sqrt(vec x) {
 }
 
 INLINE vec vec_rsqrt(vec x) { return 1.0f / vec_sqrt(x); }
+
+// From 2^23 up a float has no fraction, so adding that rounds to nearest, ties to even.
+INLINE vec vec_round(vec x) {
+  vec size = vec_abs(x);
+  return vec_where(size < 0x1p23f, vec_copysign(size + 0x1p23f - 0x1p23f, x), x);
+}
+
+INLINE vec vec_floor(vec x) { return vec_round(x) - vec_from_bool(vec_round(x) > x); }
+INLINE vec vec_ceil(vec x) { return -vec_floor(-x); }
+INLINE vec vec_trunc(vec x) { return vec_copysign(vec_floor(vec_abs(x)), x); }
 
 // Adding this rounds a small float to an integer n, and leaves n + 127 in the lowest bits.
 #define ROUNDER (0x1.8p23f + 127)
@@ -153,5 +169,102 @@ INLINE float across_lanes(vec x, vec combine(vec, vec)) {
 #undef BY_2
 #undef BY_1
 }
+
+// Relative error 3e-7.
+INLINE vec vec_expm1(vec x) {
+  vec p = ((0.000199931841f * x + 0.00139974468f) * x + 0.00833307192f) * x + 0.0416653158f;
+  p = (p * x + 0.16666668f) * x + 0.500000042f;
+  return vec_where(vec_abs(x) < 0.5f, x * (p * x + 1), vec_exp(x) - 1);
+}
+
+// A positive x as m 2^exponent, with m between the square roots of 1/2 and 2.
+INLINE vec mantissa(vec x, vec *exponent) {
+  mask tiny = x < 0x1p-126f;
+  bits word = (bits)vec_where(tiny, x * 0x1p23f, x);
+  mask power = (mask)(word - 0x3f3504f3u) >> 23;
+  *exponent = __builtin_convertvector(power - (tiny & 23), vec);
+  return (vec)(word - ((bits)power << 23));
+}
+
+// Mends a logarithm where x is zero, negative, infinite or NaN.
+INLINE vec with_log_edges(vec x, vec logarithm) {
+  vec edge = vec_where(x == 0, splat(-__builtin_inff()), (vec)((mask)x | (x < 0)));
+  return vec_where((x > 0) & (x < __builtin_inff()), logarithm, edge);
+}
+
+// Relative error 2e-7. With s = f / (2 + f), log(1 + f) = 2 atanh(s), and 2s = f - sf.
+INLINE vec vec_log(vec x) {
+  vec exponent, f = mantissa(x, &exponent) - 1, s = f / (2 + f), z = s * s;
+  vec odd = ((0.298721534f * z + 0.39977527f) * z + 0.666667765f) * z;
+  vec small = s * (odd - f) - exponent * 2.12194440e-4f;
+  return with_log_edges(x, (small + f) + exponent * 0.693359375f);
+}
+
+// The quotient makes up for the rounding of 1 + x.
+INLINE vec vec_log1p(vec x) {
+  vec kept = (1 + x) - 1;
+  return vec_where((kept == 0) | (x == __builtin_inff()), x, vec_log(1 + x) * (x / kept));
+}
+
+// Powers and angles go through float64, so that 10^3 is 1000 and sin(1e6) has all of its digits.
+typedef double wide __attribute__((vector_size(8 * LANES)));
+typedef uint64_t wide_bits __attribute__((vector_size(8 * LANES)));
+#define WIDE(x) __builtin_convertvector(x, wide)
+#define NARROW(x) __builtin_convertvector(x, vec)
+#define WIDE_ROUNDER (0x1.8p52 + 1023)
+
+// For a positive, finite x, to 1e-13.
+INLINE wide wide_log2(vec x) {
+  vec exponent;
+  wide m = WIDE(mantissa(x, &exponent)), s = (m - 1) / (m + 1), z = s * s;
+  wide p = (0.28291980004453154 * z + 0.31990428544793476) * z + 0.41220928801023987;
+  p = ((p * z + 0.5770779419955091) * z + 0.96179669411469759) * z + 2.8853900817778513;
+  return p * s + WIDE(exponent);
+}
+
+// To 5e-11 before it is rounded.
+INLINE vec narrow_exp2(wide x) {
+  wide rounded = x + WIDE_ROUNDER, r = x - (rounded - WIDE_ROUNDER);
+  wide p = (1.5314949307742603e-5 * r + 1.5467110148853193e-4) * r + 0.0013333430776898652;
+  p = (p * r + 0.0096180369115775703) * r + 0.055504109625828406;
+  p = (p * r + 0.24022651075846946) * r + 0.69314718054165203;
+  vec power = NARROW((p * r + 1) * (wide)((wide_bits)rounded << 52)), rough = NARROW(x);
+  return vec_where(vec_abs(rough) > 200, vec_from_bool(rough > 0) / vec_from_bool(rough < 0),
+                   power);
+}
+
+INLINE vec vec_exp2(vec x) { return narrow_exp2(WIDE(x)); }
+INLINE vec vec_log2(vec x) { return with_log_edges(x, NARROW(wide_log2(x))); }
+INLINE vec vec_log10(vec x) { return with_log_edges(x, NARROW(wide_log2(x) * 0.3010299956639812)); }
+
+INLINE vec vec_pow(vec x, vec y) {
+  vec size = vec_abs(x);
+  vec power = narrow_exp2((wide_log2(size) + WIDE(with_log_edges(size, splat(0)))) * WIDE(y));
+  power = vec_where((size == 1) & ((x > 0) | (y == y)), splat(1), power);
+  mask whole = vec_round(y) == y, odd = whole & (vec_round(0.5f * y) != 0.5f * y);
+  mask complex = (x < 0) & (size < __builtin_inff()) & ~whole;
+  power = (vec)((mask)vec_where(odd, vec_copysign(power, x), power) | complex);
+  return vec_where(y == 0, splat(1), power);
+}
+
+// sin(x + turn pi), for a turn of 0 or 1/2, with relative error 2e-7.
+INLINE vec turned_sine(vec x, double turn, double exact(double)) {
+  wide rounded = (WIDE(x) * 0.3183098861837907 + turn) + 0x1.8p52, n = rounded - 0x1.8p52 - turn;
+  vec r = NARROW(WIDE(x) - n * 3.1415926218032837 - n * 3.178650954705639e-8), z = r * r;
+  vec p = ((-2.38877485e-8f * z + 2.752532e-6f) * z - 1.9840867e-4f) * z + 0.0083333311f;
+  bits sign = __builtin_convertvector((wide_bits)rounded, bits) << 31;
+  vec sine = (vec)((bits)(r * ((p * z - 0.166666666f) * z + 1)) ^ sign);
+  // Beyond this, the first of the two products with pi is no longer exact.
+  mask huge = vec_abs(x) > 0x1p24f;
+  if (__builtin_expect(across_lanes(vec_from_bool(huge), vec_add) != 0, 0)) {
+    ROLLED for (int lane = 0; lane < LANES; lane++) {
+      if (huge[lane]) sine[lane] = (float)exact(x[lane]);
+    }
+  }
+  return sine;
+}
+
+INLINE vec vec_sin(vec x) { return turned_sine(x, 0, real_sin); }
+INLINE vec vec_cos(vec x) { return turned_sine(x, 0.5, real_cos); }
 
 #endif

@@ -75,8 +75,19 @@ class Load(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Reload(Load):
+    """A load of what earlier iterations of the loops `after` may have stored. It stays in them."""
+
+    after: tuple[Symbol, ...]
+
+    @property
+    def indices(self) -> tuple[Size, ...]:
+        return (self.index, *self.after)
+
+
+@dataclass(frozen=True, eq=False)
 class Apply(Expr):
-    """A Graph function, `cast` or `mul_add`."""
+    """A Graph function, `cast`, `bitcast` or `mul_add`."""
 
     function: str
     arguments: tuple[Expr, ...]
@@ -176,6 +187,14 @@ def number(size: Size, dtype: DType = DType.int64) -> Expr:
 
 def cast(x: Expr, dtype: DType) -> Expr:
     return x if x.dtype == dtype else Apply(dtype, "cast", (x,))
+
+
+def bitcast(x: Expr, dtype: DType) -> Expr:
+    return Apply(dtype, "bitcast", (x,))
+
+
+def require(value: Expr, condition: Expr, fault: str) -> Expr:
+    return Require(value.dtype, value, condition, fault)
 
 
 def apply(function: str, *operands: Expr | float) -> Expr:

@@ -12,16 +12,20 @@ VECTOR_FUNCTIONS: Mapping[str, int] = {
     **dict.fromkeys(PREDICATES, 1),
     **dict.fromkeys("add sub mul mul_add neg abs relu clamp_min clamp_max where".split(), 1),
     **dict.fromkeys("bitwise_and bitwise_or bitwise_xor maximum minimum copysign".split(), 2),
-    **dict.fromkeys("div reciprocal sqrt hardsigmoid hardswish".split(), 4),
+    **dict.fromkeys("div reciprocal sqrt hardsigmoid hardswish round floor ceil trunc".split(), 4),
     **dict.fromkeys("rsqrt exp sigmoid silu tanh erf gelu gelu_tanh".split(), 10),
+    **dict.fromkeys("expm1 log log1p log2 log10 exp2 sin cos".split(), 20),
+    "pow": 50,
 }
 
 _ACROSS_LANES = 8
 _TRANSPOSED_LOAD = 3
+_LANE_BY_LANE = 2  # times the cost of scalar code, since the lanes pass through memory
 
 
 def can_vectorise(roots: Iterable[Store | Expr], index: Symbol) -> bool:
-    return all(_has_vector_form(x, index) for x in walk(roots) if index in x.free)
+    """Whether any of it gains by vectors. The rest is then computed lane by lane."""
+    return any(has_vector_form(x, index) for x in walk(roots) if index in x.free)
 
 
 def folds_by_vectors(fold: Fold, lanes: int) -> bool:
@@ -29,8 +33,7 @@ def folds_by_vectors(fold: Fold, lanes: int) -> bool:
     if fold.dtype != DType.float32 or upper(fold.count) < lanes:
         return False
     loads = [x for x in walk([fold.body]) if isinstance(x, Load) and fold.index in x.free]
-    contiguous = any(slope(x.index, fold.index) == 1 for x in loads)
-    return contiguous and can_vectorise([fold.body], fold.index)
+    return any(slope(x.index, fold.index) == 1 and x.dtype == fold.dtype for x in loads)
 
 
 def transposed_loads(stores: Sequence[Store], index: Symbol, partner: Symbol) -> list[Load]:
@@ -40,7 +43,7 @@ def transposed_loads(stores: Sequence[Store], index: Symbol, partner: Symbol) ->
     return [
         x
         for x in exprs
-        if isinstance(x, Load) and x.free.isdisjoint(folded)
+        if isinstance(x, Load) and x.free.isdisjoint(folded) and has_vector_form(x, index)
         if slope(x.index, partner) == 1 and slope(x.index, index) not in (0, 1)
     ]
 
@@ -70,6 +73,8 @@ def estimate_cycles(
     for expr in _folds_first(stores):
         trips, active = scope(expr)
         is_vector = active is not None and active in expr.free
+        if active and is_vector and not has_vector_form(expr, active):
+            trips, active, is_vector = trips * lanes * _LANE_BY_LANE, None, False
         if isinstance(expr, Fold):
             if not is_vector and folds_by_vectors(expr, lanes):
                 scopes[expr.index] = (trips * -(-upper(expr.count) // lanes), expr.index)
@@ -93,12 +98,15 @@ def _folds_first(stores: Sequence[Store]) -> list[Expr]:
     )
 
 
-def _has_vector_form(expr: Expr, index: Symbol) -> bool:
+def has_vector_form(expr: Expr, index: Symbol) -> bool:
+    """Whether this one operation can take and give vectors along `index`."""
     match expr:
         case Load():
             return expr.dtype == DType.float32 and slope(expr.index, index) is not None
         case Fold():
             return expr.dtype == DType.float32 and index not in symbols(expr.count)
+        case Apply(function="cast", arguments=(x,)):
+            return {x.dtype, expr.dtype} == {DType.float32, DType.bool}
         case Apply(function=function) if function in VECTOR_FUNCTIONS:
             wanted = DType.bool if function.startswith("bitwise") else DType.float32
             return expr.arguments[-1].dtype == wanted

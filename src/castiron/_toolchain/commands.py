@@ -1,0 +1,51 @@
+"""Runs the toolchain's programs, and caches what they make."""
+
+import hashlib
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import ziglang
+
+from castiron._errors import CompileError
+
+ZIG = Path(ziglang.__file__).parent / "zig"
+
+
+def run(command: Sequence[str], given: bytes = b"") -> bytes:
+    hint = "CC is set: it must name a clang, so unset it to use the one that castiron brings"
+    try:
+        done = subprocess.run(command, input=given, capture_output=True)
+    except OSError as error:
+        cause = hint if os.environ.get("CC") else "install the ziglang package again"
+        raise CompileError(f"Cannot run {command[0]}: {error.strerror}. {cause}.") from None
+    if done.returncode:
+        cause = hint if os.environ.get("CC") else "This is a fault in castiron"
+        output = done.stderr.decode(errors="replace")[:2000]
+        raise CompileError(f"The C compiler failed. {cause}.\n{output}")
+    return done.stdout
+
+
+def cached(recipe: bytes, make: Callable[[], bytes]) -> bytes:
+    """The object that `make` gives. `recipe` holds all that it depends on."""
+    path = _cache_folder() / f"{hashlib.sha256(recipe).hexdigest()}.o"
+    # The cache only saves time, so one that is missing, damaged or full costs nothing else.
+    try:
+        entry = path.read_bytes()
+        if hashlib.sha256(entry[32:]).digest() == entry[:32]:
+            return entry[32:]
+    except OSError:
+        pass
+    made = make()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(made).digest() + made)
+    except OSError:
+        pass
+    return made
+
+
+def _cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("CASTIRON_CACHE") or Path(caches, "castiron", "objects"))
