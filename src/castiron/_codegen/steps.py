@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from castiron._codegen.expressions import Scope, Writer
 from castiron._codegen.nests import write_nest
-from castiron._codegen.spelling import block, memory_type
+from castiron._codegen.spelling import block, literal, memory_type
+from castiron._dtypes import DType
 from castiron._graph.sizes import Size, Symbol
 from castiron._schedule.memory import Memory
 from castiron._schedule.plan import Epilogue, Kernel, Nest, Parameters
@@ -97,10 +98,12 @@ def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
 
 
 def _initialiser(parameters: Parameters, writer: Writer) -> str:
-    def spell(value: Size | Parameters) -> str:
+    def spell(value: Size | float | Parameters) -> str:
+        if isinstance(value, Mapping):
+            return _initialiser(value, writer)
         return (
-            _initialiser(value, writer)
-            if isinstance(value, Mapping)
+            literal(value, DType.float32)
+            if isinstance(value, float)
             else writer.size(value + 0, Scope())
         )
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from castiron._dtypes import DType
 from castiron._graph.graph import Op, TensorType
-from castiron._graph.sizes import Shape, Size, product, upper
+from castiron._graph.sizes import Shape, Size
 
 PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
@@ -245,6 +245,12 @@ class Conv(Op):
     window: Window
     groups: int
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a linear layer over the channels."""
+        w = self.window
+        return set(w.kernel + w.stride) == {1} and not any(w.before + w.after) and self.groups == 1
+
     def result(self, *inputs: TensorType) -> TensorType:
         x, weight = inputs[:2]
         return replace(x, shape=(x.shape[0], weight.shape[0], *self.window.positions(x.shape[2:])))
@@ -332,15 +338,3 @@ class Matmul(Op):
     def result(self, *inputs: TensorType) -> TensorType:
         left, right = inputs
         return replace(left, shape=(*left.shape[:-1], right.shape[-1]))
-
-
-def flops(op: Op, inputs: Sequence[TensorType], result: TensorType) -> int:
-    """The plain algorithm's multiplications and additions, at the upper bound of each size."""
-    match op:
-        case Conv() | Linear():
-            return 2 * upper(product((*result.shape, *inputs[1].shape[1:])))
-        case ConvTranspose():
-            return 2 * upper(product((*inputs[0].shape, *inputs[1].shape[1:])))
-        case Matmul():
-            return 2 * upper(product((*result.shape, inputs[0].shape[-1])))
-    return 0

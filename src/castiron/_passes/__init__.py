@@ -3,10 +3,15 @@
 from collections.abc import Callable
 
 from castiron._graph.graph import Graph
+from castiron._passes.convolve_before_upsampling import convolve_before_upsampling
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
+from castiron._passes.fuse_attention import fuse_attention
+from castiron._passes.merge_siblings import merge_siblings
 from castiron._passes.rejoin_slices import rejoin_slices
 from castiron._passes.rewrite import drop_dead_code
+from castiron._passes.share_repeats import share_repeats
+from castiron._passes.skip_unread_rows import skip_unread_rows
 from castiron._passes.split_transposed_convs import split_transposed_convs
 from castiron._passes.unstack_sums import unstack_sums
 
@@ -17,4 +22,9 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     rejoin_slices,
     unstack_sums,
     split_transposed_convs,
+    fuse_attention,
+    share_repeats,
+    skip_unread_rows,
+    convolve_before_upsampling,
+    merge_siblings,
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
+from castiron._graph.attention import Attention
 from castiron._graph.graph import Graph, Node, Value
 
 INTEGER_DIVISIONS = frozenset({"floor_divide", "trunc_divide", "remainder", "fmod"})
@@ -21,7 +22,7 @@ class _Use:
 
 
 def has_kernel(node: Node) -> bool:
-    is_product = isinstance(node.op, ops.Conv | ops.Linear | ops.Matmul)
+    is_product = isinstance(node.op, ops.Conv | ops.Linear | ops.Matmul | Attention)
     empty = any(0 in value.shape for value in (*node.inputs, *node.outputs))
     return is_product and node.output.dtype == DType.float32 and not empty
 

@@ -7,6 +7,7 @@ cannot write there writes elsewhere, and the concat or output then copies.
 from collections.abc import Sequence
 
 from castiron._graph import ops
+from castiron._graph.attention import Attention
 from castiron._graph.graph import Graph, Node, Value
 from castiron._graph.sizes import Size, product, upper
 from castiron._schedule.memory import Order, View, inverse, row_major, temporary, with_innermost
@@ -90,11 +91,10 @@ def _axis_wanted_innermost(user: Node, value: Value) -> int | None:
 def _order(node: Node, value: Value, orders: dict[Value, Order]) -> Order:
     op = node.op
     if isinstance(op, ops.Conv):
-        is_pointwise = set(op.window.kernel) == {1} and value.shape[2:] == node.inputs[0].shape[2:]
-        return (
-            with_innermost(orders[node.inputs[0]], 1) if is_pointwise else channels_last(value.rank)
-        )
-    if isinstance(op, ops.Linear | ops.Matmul):
+        if op.is_pointwise:
+            return with_innermost(orders[node.inputs[0]], 1)
+        return channels_last(value.rank)
+    if isinstance(op, ops.Linear | ops.Matmul | Attention):
         return row_major(value.rank)
     if isinstance(op, ops.Permute):
         return tuple(op.order.index(axis) for axis in orders[node.inputs[0]])

@@ -12,7 +12,7 @@ from castiron._graph.sizes import Size, Symbol, ceil_div, product
 from castiron._schedule.loops import Load, Store, walk
 from castiron._schedule.memory import Buffer, Memory
 
-Parameters: TypeAlias = Mapping[str, "Size | Parameters"]
+Parameters: TypeAlias = Mapping[str, "Size | float | Parameters"]
 
 
 @dataclass(frozen=True)

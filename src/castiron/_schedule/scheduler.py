@@ -9,6 +9,7 @@ import numpy as np
 from castiron._container.bundle import Layer
 from castiron._dtypes import DType
 from castiron._graph import ops
+from castiron._graph.flops import flops
 from castiron._graph.graph import Graph, Node, Value
 from castiron._graph.sizes import Shape, Size, upper
 from castiron._schedule import loops
@@ -183,11 +184,9 @@ class Scheduler:
         names = (
             (role,) if role else tuple(n.op.name for n in nodes if not isinstance(n.op, ops.ViewOp))
         )
-        flops = (
-            0 if role else ops.flops(main.op, [x.type for x in main.inputs], main.outputs[0].type)
-        )
+        work_done = 0 if role else flops(main)
         self.steps.append(
-            Step(work, Layer(kernel, names, main.origin.module, main.origin.source, flops))
+            Step(work, Layer(kernel, names, main.origin.module, main.origin.source, work_done))
         )
 
 

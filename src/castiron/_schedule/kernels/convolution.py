@@ -17,7 +17,7 @@ from castiron._schedule.scheduler import Finish, Scheduler
 def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
     x, weight = node.inputs[:2]
     w, groups, order = op.window, op.groups, channels_last(x.rank)
-    if set(w.kernel + w.stride) == {1} and not any(w.before + w.after) and groups == 1:
+    if op.is_pointwise:
         return matrix.linear(s, x, 1, weight, finish)
 
     batch, channels, *space = node.output.shape

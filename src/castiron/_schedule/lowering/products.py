@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from castiron._graph import ops
+from castiron._graph.attention import Attention
 from castiron._graph.graph import Node
 from castiron._graph.sizes import Shape, Size
 from castiron._schedule import loops
 from castiron._schedule.fusion import has_kernel
-from castiron._schedule.kernels import convolution, matrix
+from castiron._schedule.kernels import attention, convolution, matrix
 from castiron._schedule.loops import Expr, Reader
 from castiron._schedule.lowering.registry import lowers
 from castiron._schedule.lowering.windows import cells_inside, fold_cells
@@ -76,3 +77,8 @@ def matmul(s: Scheduler, _: ops.Matmul, node: Node) -> None:
         return loops.fold("add", left.shape[-1], lambda k: a((*batch, m, k)) * b((*batch, k, n)))
 
     _define(s, node, -1, lambda finish: matrix.batched(s, left, right, finish), plain)
+
+
+@lowers(Attention)
+def attend(s: Scheduler, op: Attention, node: Node) -> None:
+    s.define_by_kernel(node.output, lambda finish: attention.launch(s, op, node, finish))

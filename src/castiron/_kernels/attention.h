@@ -1,0 +1,192 @@
+// Attention for one head and a block of queries, with each query in a lane of its own.
+//
+// Keys and values are then only ever broadcast, so they are read in place at any strides, and the
+// softmax needs no operation across lanes. Scratch holds rows of `vectors * LANES` floats: one for
+// each query channel or output channel, whichever are more, and then one for each key.
+#ifndef CASTIRON_ATTENTION_H
+#define CASTIRON_ATTENTION_H
+
+#include "tile.h"
+#include "vector_math.h"
+#include "window.h"
+
+// The pitches of an operand that is [outer, middle, inner, row, column].
+typedef struct {
+  int64_t outer, middle, inner, row, column;
+} pitches;
+
+typedef struct {
+  int64_t middle, inner;  // sizes of the batch axes
+  int64_t queries, keys, channels, outputs;
+  pitches q, k, v, mask;
+  float scale;
+  bool masked, causal, blind_gives_zero;
+  int rows, vectors, short_vectors;
+} attention;
+
+typedef struct {
+  const float *q, *k, *v, *mask;  // at this head; q and mask also at the first query
+  float *channels, *scores;
+  int64_t first, count, keys;
+} attention_block;
+
+INLINE int64_t head_offset(const attention *a, pitches p, int64_t head) {
+  return head / (a->middle * a->inner) * p.outer + head / a->inner % a->middle * p.middle +
+         head % a->inner * p.inner;
+}
+
+// Sets to[column] to that column of up to LANES rows, for up to LANES columns.
+INLINE void load_columns(vec to[LANES], const float *from, pitches p, int64_t rows, int64_t count) {
+  if (p.row != 0 && p.column == 1) return load_transposed(to, from, p.row, rows, count);
+  ROLLED for (int64_t column = 0; column < count; column++, from += p.column) {
+    to[column] = p.row == 0   ? splat(*from)
+                 : p.row == 1 ? load_lanes(from, rows)
+                              : load_strided(from, p.row, rows);
+  }
+}
+
+// Lays `count` columns of the block's rows of an operand along the lanes, times `factor`.
+INLINE void lay_along_lanes(const attention *a, const attention_block *b, int vectors, float *to,
+                            const float *from, pitches p, int64_t count, float factor) {
+  ROLLED for (int64_t query = 0; query < vectors * LANES; query += LANES) {
+    int64_t rows = min(b->count - query, LANES);
+    ROLLED for (int64_t column = 0; column < count; column += LANES) {
+      vec square[LANES];
+      int64_t columns = min(count - column, LANES);
+      if (rows > 0)
+        load_columns(square, from + query * p.row + column * p.column, p, rows, columns);
+      for (int64_t i = 0; i < columns; i++) {
+        store(to + (column + i) * a->vectors * LANES + query,
+              rows > 0 ? square[i] * factor : splat(0));
+      }
+    }
+  }
+}
+
+INLINE void attention_tile(const attention *a, int rows, int vectors, float *to, bool adds,
+                           tile_rows left, const float *right, int64_t depth) {
+  int64_t width = a->vectors * LANES;
+  prefetcher none = {0};
+  tile t;
+  tile_clear(&t, rows, vectors);
+  tile_accumulate(&t, rows, vectors, &left, right, width, depth, &none);
+  UNROLL for (int m = 0; m < rows; m++) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      float *place = to + m * width + n * LANES;
+      store(place, adds ? t.sums[m][n] + load(place) : t.sums[m][n]);
+    }
+  }
+}
+
+// Sets `count` rows of scratch to [count, depth] at these pitches, times `depth` rows of scratch.
+INLINE void attention_multiply(const attention *a, int vectors, float *to, bool adds,
+                               const float *left, int64_t row_pitch, int64_t pitch, int64_t count,
+                               const float *right, int64_t depth) {
+  int64_t row = 0, width = a->vectors * LANES;
+  ROLLED for (; row + a->rows <= count; row += a->rows) {
+    tile_rows some = even_rows(a->rows, left + row * row_pitch, row_pitch, pitch);
+    attention_tile(a, a->rows, vectors, to + row * width, adds, some, right, depth);
+  }
+  ROLLED for (; row < count; row++) {
+    tile_rows one = even_rows(1, left + row * row_pitch, row_pitch, pitch);
+    attention_tile(a, 1, vectors, to + row * width, adds, one, right, depth);
+  }
+}
+
+// For x <= 0. It is exactly zero from -88 down, and so under every mask.
+INLINE vec exp_of_negative(vec x) {
+  x = vec_clamp_min(x, splat(-88));
+  vec rounded = x * LOG2_E + ROUNDER;
+  return exp_near_zero((ROUNDER - rounded) * 0.693147181f + x) * power_of_two(rounded);
+}
+
+// Turns scores into weights that are not divided yet, and sets `scales` to do that.
+INLINE void attention_softmax(const attention *a, const attention_block *b, int vectors,
+                              vec scales[]) {
+  int64_t width = a->vectors * LANES;
+  vec hidden = splat(-__builtin_inff()), top[MOST_VECTORS], total[MOST_VECTORS];
+  if (a->causal) {
+    ROLLED for (int64_t key = b->first + 1; key < b->keys; key++) {
+      for (int n = 0; n < vectors; n++) {
+        float *place = b->scores + key * width + n * LANES;
+        store(place, vec_where(first_lanes(key - b->first - n * LANES), hidden, load(place)));
+      }
+    }
+  }
+  UNROLL for (int n = 0; n < vectors; n++) { top[n] = hidden, total[n] = splat(0); }
+  ROLLED for (int64_t key = 0; key < b->keys; key++) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      top[n] = vec_where(load(b->scores + key * width + n * LANES) > top[n],
+                         load(b->scores + key * width + n * LANES), top[n]);
+    }
+  }
+  UNROLL for (int n = 0; n < vectors; n++) {
+    top[n] = vec_where(top[n] == hidden, splat(0), top[n]);
+  }
+  ROLLED for (int64_t key = 0; key < b->keys; key++) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      float *place = b->scores + key * width + n * LANES;
+      vec weight = exp_of_negative(load(place) - top[n]);
+      store(place, weight);
+      total[n] += weight;
+    }
+  }
+  UNROLL for (int n = 0; n < vectors; n++) {
+    mask is_blind = (total[n] == splat(0)) & splat_mask(a->blind_gives_zero);
+    scales[n] = vec_where(is_blind, splat(0), 1.0f / total[n]);
+  }
+}
+
+INLINE void attention_queries(const attention *a, const attention_block *b, int vectors) {
+  lay_along_lanes(a, b, vectors, b->channels, b->q, a->q, a->channels, a->scale);
+  if (a->masked) lay_along_lanes(a, b, vectors, b->scores, b->mask, a->mask, b->keys, 1);
+  attention_multiply(a, vectors, b->scores, a->masked, b->k, a->k.row, a->k.column, b->keys,
+                     b->channels, a->channels);
+  vec scales[MOST_VECTORS];
+  attention_softmax(a, b, vectors, scales);
+  attention_multiply(a, vectors, b->channels, false, b->v, a->v.column, a->v.row, a->outputs,
+                     b->scores, b->keys);
+  ROLLED for (int64_t channel = 0; channel < a->outputs; channel++) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      float *place = b->channels + (channel * a->vectors + n) * LANES;
+      store(place, load(place) * scales[n]);
+    }
+  }
+}
+
+// For the epilogue, a head is a group and a query is a pixel.
+INLINE void attention_task(const attention *a, const float *q, const float *k, const float *v,
+                           const float *bias, float *scratch, int64_t previous, int64_t task,
+                           epilogue finish, const void *operands) {
+  (void)previous;
+  int64_t width = a->vectors * LANES, blocks = ceil_div(a->queries, width);
+  int64_t head = task / blocks, first = task % blocks * width,
+          count = min(a->queries - first, width);
+  attention_block b = {.q = q + head_offset(a, a->q, head) + first * a->q.row,
+                       .k = k + head_offset(a, a->k, head),
+                       .v = v + head_offset(a, a->v, head),
+                       .mask = bias + head_offset(a, a->mask, head) + first * a->mask.row,
+                       .channels = scratch,
+                       .scores = scratch + max(a->channels, a->outputs) * width,
+                       .first = first,
+                       .count = count,
+                       .keys = a->causal ? min(first + count, a->keys) : a->keys};
+  if (a->short_vectors && count <= a->short_vectors * LANES) {
+    attention_queries(a, &b, a->short_vectors);
+  } else {
+    attention_queries(a, &b, a->vectors);
+  }
+
+  ROLLED for (int64_t query = 0; query < count; query += LANES) {
+    ROLLED for (int64_t channel = 0; channel < a->outputs; channel += LANES) {
+      vec square[LANES];
+      int64_t lanes = a->outputs % LANES ? min(a->outputs - channel, LANES) : LANES;
+      load_transposed(square, b.channels + channel * width + query, width, lanes, LANES);
+      ROLLED for (int64_t i = 0; i < min(count - query, LANES); i++) {
+        finish(operands, square[i], head, first + query + i, channel, lanes);
+      }
+    }
+  }
+}
+
+#endif

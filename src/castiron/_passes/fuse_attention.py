@@ -1,0 +1,74 @@
+"""Finds attention that a model spells as matmul, softmax and matmul. Rounding changes slightly."""
+
+import functools
+import math
+
+from castiron._graph import ops
+from castiron._graph.attention import Attention, can_fuse
+from castiron._graph.graph import Graph, Node, Value
+from castiron._passes.rewrite import Rewriter, rewrite
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    return rewrite(graph, _fuse)
+
+
+def _fuse(b: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, ops.Matmul):
+        return None
+    left, right = node.inputs
+    if fused := _attend(b, left, right):
+        return fused
+    # v @ weights' is the transpose of weights @ v'.
+    turn, rank = b.private_source(right), right.rank
+    if turn and turn.op == ops.Permute((*range(rank - 2), rank - 1, rank - 2)):
+        fused = _attend(b, turn.inputs[0], _transposed(b, left))
+    return fused and _transposed(b, fused)
+
+
+def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
+    softmax = b.private_source(weights)
+    if not softmax or softmax.op != ops.Softmax(weights.rank - 1):
+        return None
+    found = _scores(b, softmax.inputs[0])
+    if not found:
+        return None
+    product, scale, masks = found
+    (q, q_scale), (k, k_scale) = (_unscaled(b, operand) for operand in product.inputs)
+    scale *= q_scale * k_scale
+    if not can_fuse(q, k, v, *masks) or not 1e-20 < abs(scale) < 1e20:
+        return None
+    operands = [q, _transposed(b, k), v]
+    if masks:
+        operands.append(
+            b.with_rank(functools.reduce(functools.partial(b.apply, "add"), masks), q.rank)
+        )
+    return b.add(Attention(scale, causal=False, blind_gives_zero=False), *operands)
+
+
+def _scores(b: Rewriter, scores: Value, room: int = 2) -> tuple[Node, float, list[Value]] | None:
+    """Read `scores` as product * scale + up to `room` masks."""
+    unscaled, scale = _unscaled(b, scores)
+    node = b.private_source(unscaled)
+    if node and isinstance(node.op, ops.Matmul):
+        return node, scale, []
+    if node and node.op == ops.Pointwise("add") and scale == 1 and room:
+        for term, mask in (node.inputs, node.inputs[::-1]):
+            if term.shape == scores.shape and (found := _scores(b, term, room - 1)):
+                return found[0], found[1], [*found[2], mask]
+    return None
+
+
+def _unscaled(b: Rewriter, x: Value) -> tuple[Value, float]:
+    node = b.private_source(x)
+    if node and node.op in (ops.Pointwise("mul"), ops.Pointwise("div")):
+        value, factor = node.inputs
+        if factor.data is not None and factor.data.size == 1 and value.shape == x.shape:
+            number = float(factor.data.item())
+            if number and math.isfinite(number):
+                return value, number if node.op.name == "mul" else 1 / number
+    return x, 1.0
+
+
+def _transposed(b: Rewriter, x: Value) -> Value:
+    return b.transpose(x, x.rank - 2, x.rank - 1)
