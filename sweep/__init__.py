@@ -1,0 +1,1 @@
+"""Compile a fixed list of public architectures, and check each against PyTorch."""
