@@ -9,7 +9,9 @@ from castiron._toolchain.targets import Target
 _MOST_ROWS, _MOST_VECTORS = 12, 5
 _FMA_PORTS = _LOAD_PORTS = 2
 _FMA_LATENCY = 4
-_CYCLES_PER_LOAD = 0.1  # what loads cost even when ports are free: some miss the first cache
+# What loads cost even when ports are free. Vectors stream from the second cache; rows mostly stay
+# in the first.
+_CYCLES_PER_ROW, _CYCLES_PER_VECTOR = 0.08, 0.25
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,5 @@ def even_blocks(count: int, wanted: float, unit: int = 1) -> int:
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
-    loads = rows + vectors
-    busiest = max(rows * vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY)
-    return busiest + _CYCLES_PER_LOAD * loads
+    busiest = max(rows * vectors / _FMA_PORTS, (rows + vectors) / _LOAD_PORTS, _FMA_LATENCY)
+    return busiest + _CYCLES_PER_ROW * rows + _CYCLES_PER_VECTOR * vectors
