@@ -124,6 +124,12 @@ def winograd(stride):
                 planar=place == 2,
             )
         )
+    for groups, inputs, outputs in [(32, 4, 4), (6, 3, 1), (3, 8, 24), (4, 40, 5)]:
+        shape = (groups * inputs, groups * outputs, (d.randint(5, 14), d.randint(5, 14)), (3, 3))
+        cases.append(convolution("winograd", *shape, groups=groups, stride=stride, padding=1))
+    for dilation in [(2, 2), (3, 1), (7, 12)] if stride == 1 else []:
+        shape = (9, 10, (d.randint(9, 20), d.randint(9, 20)), (3, 3))
+        cases.append(convolution("winograd", *shape, dilation=dilation, padding=dilation, batch=2))
     return with_each_ending(cases)
 
 

@@ -2,9 +2,11 @@
 // is a square of outputs. Depth taps are more terms of the same products, so in 3-D each input
 // slice is transformed once, and kept in a ring while the slices beside it need it.
 //
-// The input's channels are contiguous. The weights are [panel][point][depth tap][channel] rows of
-// `vectors * LANES` floats. Scratch holds the ring, [depth tap][point][patch][channel], and then
-// one panel's products, [patch][point][vectors * LANES].
+// Under dilation, a patch's outputs lie that far apart, and neighbouring patches interleave.
+//
+// The input's channels are contiguous. The weights are [group][panel][point][depth tap][channel]
+// rows of `vectors * LANES` floats. Scratch holds the ring, [depth tap][point][patch][channel], and
+// then one panel's products, [patch][point][vectors * LANES].
 #ifndef CASTIRON_WINOGRAD_H
 #define CASTIRON_WINOGRAD_H
 
@@ -14,14 +16,15 @@
 
 typedef struct {
   window window;
-  int64_t channels, outputs;
-  int side;  // of a patch
+  int64_t channels, outputs;  // of one group
+  int64_t bundles, groups;    // a bundle is this many groups, whose inputs are transformed together
+  int side;                   // of a patch
 
-  int rows, vectors, short_rows,
-      short_vectors;  // as for a direct convolution, with patches as rows
+  // As for a direct convolution, with patches as rows.
+  int rows, vectors, short_rows, short_vectors;
   bool single_rows;
 
-  // A task is a block of patches, at one depth, times a block of panels.
+  // A task is a block of patches, at one depth, times a block of one bundle's panels.
   int64_t block_patches, block_panels;
   int64_t patch_pitch, point_pitch;  // in the ring
   int64_t prefetch_count, prefetch_pitch;
@@ -30,13 +33,31 @@ typedef struct {
 INLINE int points_along(const winograd *c) { return winograd_points(c->side, c->window.x.stride); }
 INLINE int64_t points_in_patch(const winograd *c) { return points_along(c) * points_along(c); }
 
+INLINE int64_t patches_along(const winograd *c, const axis *a) {
+  return ceil_div(a->output, c->side * a->dilation) * a->dilation;
+}
+
+INLINE int64_t patch_start(const winograd *c, const axis *a, int64_t patch) {
+  int64_t run = quotient(patch, a->dilation);
+  return patch + run * a->dilation * (c->side - 1);
+}
+
 INLINE position locate_patch(const winograd *c, int64_t patch, int64_t z) {
-  uint64_t across = (uint64_t)ceil_div(c->window.x.output, c->side);
-  uint64_t down = (uint64_t)ceil_div(c->window.y.output, c->side), row = (uint64_t)patch / across;
-  return (position){.image = c->window.batch == 1 ? 0 : (int64_t)(row / down),
-                    .z = z,
-                    .y = (int64_t)(c->window.batch == 1 ? row : row % down) * c->side,
-                    .x = (int64_t)((uint64_t)patch % across) * c->side};
+  const window *w = &c->window;
+  int64_t across = patches_along(c, &w->x), down = patches_along(c, &w->y);
+  int64_t row = quotient(patch, across), image = w->batch == 1 ? 0 : quotient(row, down);
+  return (position){image, z, patch_start(c, &w->y, row - image * down),
+                    patch_start(c, &w->x, patch - row * across)};
+}
+
+// Whether the i-th output of a patch that starts at `first` exists. Most need no test.
+INLINE bool is_output(const winograd *c, const axis *a, int64_t first, int64_t i) {
+  int64_t spare = a->output % (c->side * a->dilation);
+  return spare == 0 || (i + 1) * a->dilation <= spare || first + i * a->dilation < a->output;
+}
+
+INLINE int64_t cell_offset(const window *w, int64_t i, int64_t j) {
+  return i * w->y.dilation * w->y.pitch + j * w->x.dilation * w->x.pitch;
 }
 
 // Transforms one vector of channels. A patch at the border comes as `cells`, a pointer to each
@@ -48,7 +69,7 @@ INLINE void spread_vector(const winograd *c, const float *corner, const float *c
   vec half[MOST_POINTS][MOST_POINTS], d[MOST_POINTS], v[MOST_POINTS];
   UNROLL for (int i = 0; i < points; i++) {
     UNROLL for (int j = 0; j < points; j++) {
-      const float *cell = cells ? cells[i * points + j] : corner + i * w->y.pitch + j * w->x.pitch;
+      const float *cell = cells ? cells[i * points + j] : corner + cell_offset(w, i, j);
       d[j] = load_lanes(cell + channel, lanes);
     }
     winograd_spread(c->side, w->x.stride, half[i], d);
@@ -65,7 +86,7 @@ INLINE void spread_vector(const winograd *c, const float *corner, const float *c
 
 INLINE void spread_channels(const winograd *c, const float *corner, const float *const *cells,
                             float *to) {
-  int64_t spare = c->channels % LANES, whole = c->channels - spare;
+  int64_t spare = c->groups * c->channels % LANES, whole = c->groups * c->channels - spare;
   ROLLED for (int64_t channel = 0; channel < whole; channel += LANES) {
     spread_vector(c, corner, cells, to, channel, LANES);
   }
@@ -79,14 +100,16 @@ INLINE void spread_patch(const winograd *c, const float *x, const float *zeros, 
   int64_t top = tap(&w->y, at.y, 0), left = tap(&w->x, at.x, 0);
   int64_t corner =
       at.image * w->batch_pitch + at.z * w->z.pitch + top * w->y.pitch + left * w->x.pitch;
-  if (top >= 0 && left >= 0 && top + points <= w->y.input && left + points <= w->x.input) {
+  if (top >= 0 && left >= 0 && tap(&w->y, at.y, points - 1) < w->y.input &&
+      tap(&w->x, at.x, points - 1) < w->x.input) {
     return spread_channels(c, x + corner, 0, to);
   }
   const float *cells[MOST_POINTS * MOST_POINTS];
   ROLLED for (int i = 0; i < points; i++) {
     UNROLL for (int j = 0; j < points; j++) {
-      bool inside = within(top + i, w->y.input) && within(left + j, w->x.input);
-      cells[i * points + j] = inside ? x + (corner + i * w->y.pitch + j * w->x.pitch) : zeros;
+      bool inside =
+          within(tap(&w->y, at.y, i), w->y.input) && within(tap(&w->x, at.x, j), w->x.input);
+      cells[i * points + j] = inside ? x + (corner + cell_offset(w, i, j)) : zeros;
     }
   }
   spread_channels(c, 0, cells, to);
@@ -100,7 +123,7 @@ INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
 typedef struct {
   float *ring, *products;
   const float *panel;
-  int64_t z, patches;
+  int64_t z, patches, first_channel;
   prefetcher ahead;
 } winograd_block;
 
@@ -112,7 +135,7 @@ INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int ve
   tile_clear(&t, rows, vectors);
   ROLLED for (int64_t kz = 0; kz < depth->kernel; kz++) {
     if (!is_inside(depth, b->z, kz)) continue;
-    const float *slice = ring_slice(c, b->ring, tap(depth, b->z, kz));
+    const float *slice = ring_slice(c, b->ring, tap(depth, b->z, kz)) + b->first_channel;
     tile_rows a =
         even_rows(rows, slice + point * c->point_pitch + patch * c->patch_pitch, c->patch_pitch, 1);
     const float *weights = b->panel + (point * depth->kernel + kz) * c->channels * width;
@@ -143,8 +166,8 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors)
   }
 }
 
-INLINE void gather_vector(const winograd *c, const float *products, position at, int64_t channel,
-                          int64_t lanes, epilogue finish, const void *operands) {
+INLINE void gather_vector(const winograd *c, const float *products, position at, int64_t group,
+                          int64_t channel, int64_t lanes, epilogue finish, const void *operands) {
   const window *w = &c->window;
   int points = points_along(c);
   vec half[MOST_OUTPUTS][MOST_POINTS], m[MOST_POINTS], y[MOST_OUTPUTS];
@@ -157,34 +180,37 @@ INLINE void gather_vector(const winograd *c, const float *products, position at,
       half[i][j] = y[i];
   }
   int64_t pixel = ((at.image * w->z.output + at.z) * w->y.output + at.y) * w->x.output + at.x;
-  int64_t rows = w->y.output % c->side ? min(c->side, w->y.output - at.y) : c->side;
-  ROLLED for (int64_t i = 0; i < rows; i++, pixel += w->x.output) {
+  ROLLED for (int64_t i = 0; i < c->side && is_output(c, &w->y, at.y, i); i++) {
     winograd_gather(c->side, w->x.stride, y, half[i]);
     UNROLL for (int j = 0; j < c->side; j++) {
-      if (w->x.output % c->side && j >= w->x.output % c->side && at.x + j >= w->x.output) continue;
-      finish(operands, y[j], 0, pixel + j, channel, lanes);
+      if (!is_output(c, &w->x, at.x, j)) continue;
+      finish(operands, y[j], group, pixel + j * w->x.dilation, channel, lanes);
     }
+    pixel += w->y.dilation * w->x.output;
   }
 }
 
-INLINE void gather_patch(const winograd *c, const float *products, position at, int64_t channel,
-                         epilogue finish, const void *operands) {
+INLINE void gather_patch(const winograd *c, const float *products, position at, int64_t group,
+                         int64_t channel, epilogue finish, const void *operands) {
   int64_t spare = c->outputs % LANES, end = min(channel + c->vectors * LANES, c->outputs);
   ROLLED for (; channel + LANES <= end; channel += LANES, products += LANES) {
-    gather_vector(c, products, at, channel, LANES, finish, operands);
+    gather_vector(c, products, at, group, channel, LANES, finish, operands);
   }
-  if (spare && channel < end) gather_vector(c, products, at, channel, spare, finish, operands);
+  if (spare && channel < end)
+    gather_vector(c, products, at, group, channel, spare, finish, operands);
 }
 
-// `zeros` holds the input's channels. What the `previous` task left in the ring is used again.
+// `zeros` holds a bundle's channels. What the `previous` task left in the ring is used again.
 INLINE void winograd_task(const winograd *c, const float *x, const float *weights,
                           const float *zeros, float *scratch, int64_t previous, int64_t task,
                           epilogue finish, const void *operands) {
   const window *w = &c->window;
-  int64_t width = c->vectors * LANES, panels = ceil_div(c->outputs, width);
-  int64_t panel_blocks = ceil_div(panels, c->block_panels), per_block = panel_blocks * w->z.output;
-  int64_t patches = w->batch * ceil_div(w->y.output, c->side) * ceil_div(w->x.output, c->side);
-  int64_t first = task / per_block * c->block_patches;
+  int64_t width = c->vectors * LANES, group_panels = ceil_div(c->outputs, width);
+  int64_t panels = c->groups * group_panels, panel_blocks = ceil_div(panels, c->block_panels);
+  int64_t per_block = panel_blocks * w->z.output;
+  int64_t patches = w->batch * patches_along(c, &w->y) * patches_along(c, &w->x);
+  int64_t first = task / per_block / c->bundles * c->block_patches;
+  int64_t first_group = task / per_block % c->bundles * c->groups;
   winograd_block b = {.ring = scratch,
                       .products = scratch + w->z.kernel * points_in_patch(c) * c->point_pitch,
                       .z = task / panel_blocks % w->z.output,
@@ -197,24 +223,27 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     if (!within(z, w->z.input) || (ring_is_warm && within(z - ring_start, w->z.kernel))) continue;
     ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
       float *to = ring_slice(c, b.ring, z) + patch * c->patch_pitch;
-      spread_patch(c, x, zeros, locate_patch(c, first + patch, z), to);
+      spread_patch(c, x + first_group * c->channels, zeros, locate_patch(c, first + patch, z), to);
     }
   }
 
   int64_t panel_pitch = points_in_patch(c) * w->z.kernel * c->channels * width;
   int64_t panel = task % panel_blocks * c->block_panels, end = min(panel + c->block_panels, panels);
   ROLLED for (; panel < end; panel++) {
-    b.panel = weights + panel * panel_pitch;
+    int64_t group = c->groups == 1 ? 0 : panel / group_panels, own = panel - group * group_panels;
+    b.first_channel = group * c->channels;
+    b.panel = weights + (first_group * group_panels + panel) * panel_pitch;
     uintptr_t lead = 4 * (uintptr_t)max(w->z.kernel * c->channels * width, 2048);
     b.ahead = (prefetcher){(uintptr_t)b.panel + lead, c->prefetch_count, c->prefetch_pitch};
-    if (c->short_vectors && panel == panels - 1) {
+    if (c->short_vectors && own == group_panels - 1) {
       winograd_multiply(c, &b, c->short_vectors);
     } else {
       winograd_multiply(c, &b, c->vectors);
     }
     ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
       gather_patch(c, b.products + patch * points_in_patch(c) * width,
-                   locate_patch(c, first + patch, b.z), panel * width, finish, operands);
+                   locate_patch(c, first + patch, b.z), first_group + group, own * width, finish,
+                   operands);
     }
   }
 }

@@ -11,6 +11,7 @@ from castiron._schedule.kernels import depthwise, direct, matrix, winograd
 from castiron._schedule.kernels.common import destination, epilogue, geometry_of
 from castiron._schedule.layout import FEW_CHANNELS, channels_last
 from castiron._schedule.memory import View
+from castiron._schedule.plan import Epilogue
 from castiron._schedule.scheduler import Finish, Scheduler
 
 
@@ -29,20 +30,22 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
         view = s.copy_of(x, order)
     geometry, to = geometry_of(view, w), destination(finish, order)
 
-    def place(group: Size, pixel: Size, channel: Size) -> Shape:
-        image, *position = unflatten(pixel, (batch, *space))
-        return (image, group * outputs + channel, *position)
+    def finished(groups: Size, outputs: Size) -> Epilogue:
+        def place(group: Size, pixel: Size, channel: Size) -> Shape:
+            image, *position = unflatten(pixel, (batch, *space))
+            return (image, group * outputs + channel, *position)
+
+        return epilogue(finish, to, (groups, geometry.pixels, outputs), place)
 
     if is_depthwise:
-        finished = epilogue(finish, to, (1, geometry.pixels, channels), place)
-        depthwise.add_step(s, view.memory, geometry, weight, finished)
+        depthwise.add_step(s, view.memory, geometry, weight, finished(1, channels))
         return to
 
     pitch = view.strides[1] if x.shape[1] != 1 else 1
     product = direct.Product(view.memory, geometry, inputs, pitch, outputs, groups, inputs * pitch)
-    finished = epilogue(finish, to, (groups, geometry.pixels, outputs), place)
     if scheme := winograd.choose(s, product, weight):
-        winograd.add_step(s, product, weight, scheme, finished)
+        wide = winograd.widened(product, s.target.lanes)
+        winograd.add_step(s, wide, weight, scheme, finished(wide.groups, wide.outputs))
         return to
 
     if weight.data is not None:
@@ -56,5 +59,5 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
         assert split
         by_row = split.permute((0, *range(3, weight.rank + 1), 2, 1))
         pack = direct.run_time_panels(s, by_row, depth=weight.rank - 1)
-    direct.add_step(s, product, pack, finished, "direct")
+    direct.add_step(s, product, pack, finished(groups, outputs), "direct")
     return to

@@ -1,12 +1,12 @@
 """Sets up winograd.h, where that is estimated to beat direct convolution."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from castiron._graph.graph import Value
-from castiron._graph.sizes import Size, ceil_div, upper
+from castiron._graph.sizes import Size, ceil_div, product, upper
 from castiron._schedule.kernels.common import panels, zeros
 from castiron._schedule.kernels.direct import Product
 from castiron._schedule.kernels.tiles import NO_PREFETCHING, choose_tile, even_blocks, prefetching
@@ -19,6 +19,8 @@ from castiron._schedule.scheduler import Scheduler
 # that must come from memory.
 _SPREAD_CYCLES, _GATHER_CYCLES = 3.0, 2.5
 _BYTE_CYCLES = 0.15
+
+_BUNDLE_CHANNELS = 64
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Scheme:
 
     def patches(self, p: Product) -> Size:
         g = p.geometry
-        return g.batch * ceil_div(g.y.output, self.side) * ceil_div(g.x.output, self.side)
+        along = (ceil_div(a.output, self.side * a.dilation) * a.dilation for a in (g.y, g.x))
+        return g.batch * product(along)
 
 
 # The points and their order are those of winograd_transforms.h.
@@ -60,43 +63,61 @@ SCHEMES = (
 
 def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
     g = p.geometry
-    fits = (g.y.kernel, g.x.kernel) == (3, 3) and g.z.dilation == g.y.dilation == g.x.dilation == 1
-    if not fits or p.groups != 1 or p.channel_pitch != 1 or s.options.strict_math:
+    if (g.y.kernel, g.x.kernel, g.z.dilation, p.channel_pitch) != (3, 3, 1, 1):
         return None
-    if weight.data is None or not np.isfinite(weight.data).all():
+    if s.options.strict_math or weight.data is None or not np.isfinite(weight.data).all():
         return None
-    lanes, inputs, outputs = s.target.lanes, upper(p.channels), upper(p.outputs)
+    lanes = s.target.lanes
 
-    def multiplying(rows: Size, matrices: int, repeats: int) -> float:
-        step = choose_tile(rows, outputs, s.target).cycles(upper(rows), outputs)
-        depth = inputs * g.z.kernel
-        return matrices * depth * (repeats * step + _BYTE_CYCLES * 4 * outputs)
+    def multiplying(p: Product, rows: Size, matrices: int, repeats: int) -> float:
+        step = choose_tile(rows, p.outputs, s.target).cycles(upper(rows), upper(p.outputs))
+        depth = upper(p.groups * p.channels) * g.z.kernel
+        return matrices * depth * (repeats * step + _BYTE_CYCLES * 4 * upper(p.outputs))
 
     def cycles(scheme: Scheme | None) -> float:
         if scheme is None:
-            return multiplying(g.pixels, 9, 1)
-        patches, points = scheme.patches(p), scheme.products**2
-        spreading = _SPREAD_CYCLES * -(-inputs // lanes) * upper(g.z.input)
-        gathering = _GATHER_CYCLES * -(-outputs // lanes) * upper(g.z.output)
-        return multiplying(patches, points, upper(g.z.output)) + points * upper(patches) * (
-            spreading + gathering
-        )
+            return multiplying(p, g.pixels, 9, 1)
+        wide, patches, points = widened(p, lanes), scheme.patches(p), scheme.products**2
+        spread = _SPREAD_CYCLES * upper(ceil_div(p.groups * p.channels, lanes) * g.z.input)
+        gather = _GATHER_CYCLES * upper(wide.groups * ceil_div(wide.outputs, lanes) * g.z.output)
+        transforming = points * upper(patches) * (spread + gather)
+        return multiplying(wide, patches, points, upper(g.z.output)) + transforming
 
-    return min([None, *(x for x in SCHEMES if x.stride == g.y.stride == g.x.stride)], key=cycles)
+    is_dilated = max(g.y.dilation, g.x.dilation) > 1
+    fitting = (
+        x
+        for x in SCHEMES
+        if x.stride == g.y.stride == g.x.stride and (x.stride == 1 or not is_dilated)
+    )
+    return min([None, *fitting], key=cycles)
+
+
+def widened(p: Product, lanes: int) -> Product:
+    """Join groups whose outputs fill part of a vector, with zeros for the weights between them."""
+    groups = upper(p.groups)
+    joined = max(n for n in range(1, max(lanes // upper(p.outputs), 1) + 1) if groups % n == 0)
+    return replace(
+        p,
+        groups=groups // joined,
+        channels=p.channels * joined,
+        outputs=p.outputs * joined,
+        group_pitch=p.group_pitch * joined,
+    )
 
 
 def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: Epilogue) -> None:
-    g, inputs, outputs = p.geometry, upper(p.channels), upper(p.outputs)
+    """`p` has been `widened`."""
+    g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
     patches, points = scheme.patches(p), scheme.products**2
     tile = choose_tile(patches, outputs, s.target)
-    packed = s.weights(
-        (weight, scheme, tile.width), lambda: _transformed(weight, scheme, tile.width)
-    )
+    key = (weight, scheme, tile.width, groups, inputs)
+    packed = s.weights(key, lambda: _transformed(weight, groups, inputs, scheme, tile.width))
+    bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
 
     # The ring should stay in the second cache. Weights that do not fit beside it stream through
     # once for each block, and then a block must be large enough to hide that.
     cache = s.target.l2_bytes
-    patch_pitch = -(-inputs // tile.lanes) * tile.lanes
+    patch_pitch = -(-bundled * inputs // tile.lanes) * tile.lanes
     streams = packed.bytes > cache / 2
     fitting = cache / 2 / (4 * g.z.kernel * points * patch_pitch)
     wanted = min(max(fitting, 3.5 * tile.rows), 5 * tile.rows) if streams else 2 * tile.rows
@@ -104,12 +125,14 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     # An odd number of cache lines spreads the points over the whole cache.
     point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
-    panel_count = -(-outputs // tile.width)
+    panel_count = bundled * -(-outputs // tile.width)
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
     parameters = {
         "window": g.parameters,
         "channels": inputs,
         "outputs": outputs,
+        "bundles": groups // bundled,
+        "groups": bundled,
         "side": scheme.side,
         **tile.parameters(patches, outputs),
         "block_patches": block_patches,
@@ -118,19 +141,29 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "point_pitch": point_pitch,
         **(prefetching(4 * tile.width, block_patches // tile.rows) if streams else NO_PREFETCHING),
     }
-    tasks = ceil_div(patches, block_patches) * g.z.output * ceil_div(panel_count, block_panels)
+    tasks = (
+        ceil_div(patches, block_patches)
+        * (groups // bundled)
+        * g.z.output
+        * ceil_div(panel_count, block_panels)
+    )
     scratch = 4 * points * (g.z.kernel * point_pitch + block_patches * tile.width)
-    operands = (p.x, Memory(packed), zeros(s, inputs))
+    operands = (p.x, Memory(packed), zeros(s, bundled * inputs))
     kernel = Kernel("winograd", parameters, operands, epilogue, tasks, scratch)
     stride = " stride 2" if scheme.stride == 2 else ""
     s.add_step(kernel, f"winograd F({scheme.side},3){stride} {tile.rows}x{tile.width}")
 
 
-def _transformed(weight: Value, scheme: Scheme, width: int) -> np.ndarray:
+def _transformed(weight: Value, groups: int, inputs: int, scheme: Scheme, width: int) -> np.ndarray:
     assert weight.data is not None
-    outputs, inputs = weight.data.shape[:2]
+    data = weight.data.reshape(groups, len(weight.data) // groups, weight.data.shape[1], -1, 9)
+    if (joined := inputs // data.shape[2]) > 1:
+        apart = data.reshape(groups, joined, -1, *data.shape[2:])
+        data = np.einsum("gjoizt,jk->gjokizt", apart, np.eye(joined, dtype=np.float32))
+        data = data.reshape(groups, -1, inputs, *data.shape[-2:])
     both_axes = np.kron(scheme.weight_transform, scheme.weight_transform)
-    taps = panels(weight.data.reshape(1, outputs, inputs, -1, 9).transpose(0, 1, 4, 3, 2), width)[0]
+    taps = panels(data.transpose(0, 1, 4, 3, 2), width)
+    taps = taps.reshape(-1, *taps.shape[2:])
     packed = np.empty((len(taps), len(both_axes), taps[0, 0].size), np.float32)
     for panel, source in zip(packed, taps, strict=True):
         panel[...] = both_axes @ source.reshape(9, -1)

@@ -1,6 +1,8 @@
 """Operators whose every element comes from one element of each input."""
 
-from castiron._dtypes import FLOATS, DType
+import itertools
+
+from castiron._dtypes import FLOATS
 from castiron._graph import ops
 from castiron._graph.graph import Node, Value
 from castiron._graph.sizes import Shape, Size, clamp, maximum, minimum
@@ -8,7 +10,7 @@ from castiron._schedule import loops
 from castiron._schedule.fusion import INTEGER_DIVISIONS
 from castiron._schedule.loops import Expr, Literal, Reader, apply
 from castiron._schedule.lowering.registry import lowers
-from castiron._schedule.memory import inverse, row_major, temporary
+from castiron._schedule.memory import View, inverse, row_major, temporary
 from castiron._schedule.scheduler import Scheduler
 
 
@@ -29,9 +31,7 @@ def pointwise(s: Scheduler, op: ops.Pointwise, node: Node) -> None:
         operands = [read(index) for read in readers]
         if op.function in INTEGER_DIVISIONS and node.output.dtype not in FLOATS:
             nonzero = apply("ne", operands[1], 0)
-            operands[1] = loops.Require(
-                operands[1].dtype, operands[1], nonzero, "integer division by zero"
-            )
+            operands[1] = loops.require(operands[1], nonzero, "integer division by zero")
         return apply(op.function, *operands)
 
     s.define(node.output, element)
@@ -41,6 +41,12 @@ def pointwise(s: Scheduler, op: ops.Pointwise, node: Node) -> None:
 def cast(s: Scheduler, op: ops.Cast, node: Node) -> None:
     read = s.read(node.inputs[0])
     s.define(node.output, lambda index: loops.cast(read(index), op.dtype))
+
+
+@lowers(ops.Bitcast)
+def bitcast(s: Scheduler, op: ops.Bitcast, node: Node) -> None:
+    read = s.read(node.inputs[0])
+    s.define(node.output, lambda index: loops.bitcast(read(index), op.dtype))
 
 
 @lowers(ops.Arange)
@@ -74,13 +80,30 @@ def _source_index(op: ops.ViewOp, source: Value, result: Value, index: Shape) ->
     return tuple(0 if size == 1 else next(moving) for size in source.shape)
 
 
+@lowers(ops.Restride)
+def restride(s: Scheduler, op: ops.Restride, node: Node) -> None:
+    vector = s.view(node.inputs[0])
+    strides = tuple(stride * vector.strides[0] for stride in op.strides)
+    s.views[node.output] = View(vector.slice(0, op.start, 1).memory, op.shape, strides)
+
+
 @lowers(ops.Concat)
 def concat(s: Scheduler, op: ops.Concat, node: Node) -> None:
-    whole = s.views[node.output] = s.home(node.output)
-    start: Size = 0
-    for piece in node.inputs:
-        s.copy(s.view(piece, whole.order), whole.slice(op.axis, start, piece.shape[op.axis]))
-        start += piece.shape[op.axis]
+    lengths = [piece.shape[op.axis] for piece in node.inputs]
+    starts = list(itertools.accumulate(lengths, initial=0))[:-1]
+
+    def places(whole: View) -> list[View]:
+        return [whole.slice(op.axis, *span) for span in zip(starts, lengths, strict=True)]
+
+    # The pieces may already lie side by side, inside a longer concat that comes later.
+    whole = s.home(node.output)
+    pieces = [s.view(piece, whole.order) for piece in node.inputs]
+    spanning = pieces[0].slice(op.axis, 0, node.output.shape[op.axis])
+    if all(map(View.coincides, pieces, places(spanning))):
+        whole = spanning
+    s.views[node.output] = whole
+    for piece, place in zip(pieces, places(whole), strict=True):
+        s.copy(piece, place)
 
 
 @lowers(ops.Overwrite)
@@ -120,34 +143,6 @@ def pad(s: Scheduler, op: ops.Pad, node: Node) -> None:
         )
         for axis in padded if op.mode == "constant" else ():
             value = loops.if_within(places[axis], source.shape[axis], value, fill)
-        return value
-
-    s.define(node.output, element)
-
-
-@lowers(ops.Gather)
-def gather(s: Scheduler, op: ops.Gather, node: Node) -> None:
-    source, *indices = node.inputs
-    read = s.read(source)
-    readers = [broadcast_reader(s, index, node.output) for index in indices]
-
-    def checked(place: Expr, size: Size) -> Size:
-        count = loops.number(size)
-        if op.wraps:
-            place = apply("where", apply("lt", place, 0), place + count, place)
-        fits = apply("bitwise_and", apply("ge", place, 0), apply("lt", place, count))
-        fault = f"an index is out of range for a dimension of size {size}"
-        return loops.as_index(loops.Require(DType.int64, place, fits, fault), size)
-
-    def element(index: Shape) -> Expr:
-        places = [0 if size == 1 else i for size, i in zip(source.shape, index, strict=True)]
-        for axis, reader in zip(op.axes, readers, strict=True):
-            places[axis] = checked(reader(index), source.shape[axis])
-        value = read(tuple(places))
-        # An index must be checked even where the element does not depend on it.
-        for place in (places[axis] for axis in op.axes):
-            if isinstance(place, loops.Computed) and place not in value.free:
-                value = loops.Require(value.dtype, value, apply("ge", place.value, 0), "")
         return value
 
     s.define(node.output, element)
