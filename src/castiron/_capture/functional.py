@@ -9,10 +9,20 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import get_decompositions
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 
 from castiron._capture.converters import CONVERTERS
+from castiron._capture.strided import STRIDED, anchor_strided_views
+from castiron._errors import CompileError
+
+# PyTorch has decompositions for these, which export leaves out of its table.
+_MORE = [
+    getattr(torch.ops.aten, name)
+    for name in """_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional dist
+        native_batch_norm native_group_norm native_layer_norm""".split()
+]
 
 
 def make_convertible(program: ExportedProgram) -> ExportedProgram:
@@ -20,9 +30,17 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
     if all(map(_is_convertible, nodes)) and _writes_are_private(nodes):
         return program
     table = torch.export.default_decompositions()
-    decomposed: ExportedProgram = program.run_decompositions(
-        {op: table[op] for op in table if op not in CONVERTERS}
-    )
+    chosen = {op: table[op] for op in table if op not in CONVERTERS}
+    try:
+        decomposed: ExportedProgram = program.run_decompositions(chosen | get_decompositions(_MORE))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise CompileError(
+            f"PyTorch cannot reduce the model to simpler operators: {type(error).__name__}: {cause}"
+        ) from error
+    for module in decomposed.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            anchor_strided_views(module.graph)
     return decomposed
 
 
@@ -39,6 +57,8 @@ def _writes(target: Any) -> bool:
 
 
 def _is_convertible(node: fx.Node) -> bool:
+    if out_of_place(node.target) in STRIDED:
+        return False
     if isinstance(node.target, OpOverload):
         returns_tensor = any("Tensor" in str(r.type) for r in node.target._schema.returns)
         return out_of_place(node.target) in CONVERTERS or not (

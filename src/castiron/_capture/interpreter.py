@@ -13,7 +13,7 @@ from castiron._capture.tensors import to_constant, to_tensor, torch_dtype
 from castiron._graph import ops
 from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Op, Value
-from castiron._graph.symbols import bind_symbols, is_static, specialise
+from castiron._graph.symbols import bind_symbols, is_static, sizes_found, specialise
 from castiron._passes.rewrite import Rewriter, rewrite
 
 _TORCH_NAMES: Mapping[str, Any] = {
@@ -22,6 +22,11 @@ _TORCH_NAMES: Mapping[str, Any] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "hardswish": F.hardswish,
     "hardsigmoid": F.hardsigmoid,
+    **{
+        name: getattr(torch.special, name)
+        for name in """erfcx ndtri zeta i0e i1e bessel_j0 bessel_j1 bessel_y0 bessel_y1
+            scaled_modified_bessel_k0 scaled_modified_bessel_k1""".split()
+    },
     "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
 }
 
@@ -37,6 +42,7 @@ def interpret(graph: Graph, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
     for node in graph.nodes:
         results = _evaluate(specialise(node.op, sizes), [tensors[x] for x in node.inputs])
         tensors.update(zip(node.outputs, results, strict=True))
+        sizes |= sizes_found(node, results)
     return tensors
 
 
@@ -45,7 +51,10 @@ def fold(node: Node) -> tuple[Value, ...] | None:
     tensors = [to_tensor(x.data, x.dtype) for x in node.inputs if x.data is not None]
     if len(tensors) < len(node.inputs) or not is_static(node.op):
         return None
-    return tuple(map(to_constant, _evaluate(node.op, tensors)))
+    try:
+        return tuple(map(to_constant, _evaluate(node.op, tensors)))
+    except (RuntimeError, IndexError):  # a fault is the program's to report, if the node ever runs
+        return None
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -90,6 +99,13 @@ defines(ops.Pointwise)(
 )
 defines(ops.Arange)(lambda op: _places(op.start, op.length, op.step))
 defines(ops.Cast)(lambda op, x: x.to(torch_dtype(op.dtype)))
+defines(ops.Bitcast)(lambda op, x: x.view(torch_dtype(op.dtype)))
+defines(ops.Restride)(lambda op, x: x.contiguous()[op.start :].as_strided(op.shape, op.strides))
+defines(ops.Argsort)(
+    lambda op, x: x.argsort(dim=op.axis, descending=op.descending, stable=True).narrow(
+        op.axis, 0, op.count
+    )
+)
 defines(ops.Reshape)(lambda op, x: x.reshape(op.shape))
 defines(ops.Expand)(lambda op, x: x.expand(op.shape))
 defines(ops.Permute)(lambda op, x: x.permute(op.order))
@@ -105,6 +121,8 @@ defines(ops.LayerNorm)(lambda op, x, w, b: F.layer_norm(x, w.shape, w, b, op.eps
 defines(ops.AdaptiveAvgPool)(
     lambda op, x: getattr(F, f"adaptive_avg_pool{len(op.space)}d")(x, op.space)
 )
+defines(ops.AdaptiveMaxPool)(lambda op, x: _adaptive_max_pool(op, x)[0])
+defines(ops.AdaptiveArgmaxPool)(lambda op, x: _adaptive_max_pool(op, x)[1])
 defines(ops.Linear)(lambda op, *xs: F.linear(*xs))
 defines(ops.Matmul)(lambda op, left, right: left @ right)
 
@@ -120,15 +138,41 @@ def _pad(op: Any, x: Tensor) -> Tensor:
     return x
 
 
-@defines(ops.Gather)
-def _gather(op: ops.Gather, x: Tensor, *indices: Tensor) -> Tensor:
+def _every_index(
+    op: ops.Indexing, shape: Sequence[int], indices: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
     whole = [
-        torch.arange(size).reshape(-1, *[1] * (x.ndim - axis - 1))
-        for axis, size in enumerate(x.shape)
+        torch.arange(size).reshape(size, *[1] * (len(shape) - axis - 1))
+        for axis, size in enumerate(shape)
     ]
     for axis, index in zip(op.axes, indices, strict=True):
+        if not op.wraps and (index < 0).any():
+            raise IndexError("an index is negative")
         whole[axis] = index
-    return x[tuple(whole)]
+    return tuple(whole)
+
+
+defines(ops.Gather)(lambda op, x, *indices: x[_every_index(op, x.shape, indices)])
+
+
+@defines(ops.Scatter)
+def _scatter(op: ops.Scatter, base: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    reached = list(map(min, base.shape, updates.shape))
+    places = torch.arange(base.numel()).reshape(base.shape)[_every_index(op, reached, indices)]
+    arguments = (0, places.expand(updates.shape).flatten(), updates.flatten())
+    if op.combine is None:
+        return base.flatten().scatter(*arguments).reshape(base.shape)
+    kind = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}[op.combine]
+    return base.flatten().scatter_reduce(*arguments, kind).reshape(base.shape)
+
+
+@defines(ops.Scan)
+def _scan(op: ops.Scan, x: Tensor) -> Tensor:
+    if op.function in ("maximum", "minimum"):
+        return (x.cummax if op.function == "maximum" else x.cummin)(op.axis).values
+    scan = {"add": x.cumsum, "mul": x.cumprod, "logaddexp": x.logcumsumexp}[op.function]
+    scanned: Tensor = scan(op.axis)  # type: ignore[operator]
+    return scanned.to(x.dtype)
 
 
 @defines(ops.Reduce)
@@ -165,6 +209,17 @@ def _max_pool(op: ops.MaxPool, x: Tensor) -> Any:
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     x = _pad_space(x, w.before, w.after, "constant", lowest)
     return getattr(F, f"max_pool{len(w.kernel)}d")(x, w.kernel, w.stride, 0, w.dilation)
+
+
+@defines(ops.ArgmaxPool)
+def _argmax_pool(op: Any, x: Tensor) -> Any:
+    w, pool = op.window, getattr(F, f"max_pool{len(op.window.kernel)}d")
+    ceil_mode = w.after != w.before
+    return pool(x, w.kernel, w.stride, w.before, w.dilation, ceil_mode, True)[1]
+
+
+def _adaptive_max_pool(op: ops.Resample, x: Tensor) -> Any:
+    return getattr(F, f"adaptive_max_pool{len(op.space)}d")(x, op.space, True)
 
 
 @defines(ops.AvgPool)

@@ -51,6 +51,8 @@ def _declarations(writer: Writer, qualifier: str = "") -> list[str]:
 
 
 def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str], list[str]]:
+    if kernel.epilogue is None:
+        return [], _write_bare_call(kernel, writer)
     writer.prefix = "o->"
     finishing = _write_epilogue(kernel.epilogue, writer)
     writer.prefix = ""
@@ -83,6 +85,14 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
         f"{'' if writer.sizes else 'static '}const {kernel.name} shape = {shape};",
         f"const struct {name}_operands operands = {{{members}}};",
         f"{kernel.name}_task({', '.join(arguments)}, &operands);",
+    ]
+
+
+def _write_bare_call(kernel: Kernel, writer: Writer) -> list[str]:
+    writer.written.add(kernel.operands[-1])
+    return [
+        f"const {kernel.name} shape = {_initialiser(kernel.parameters, writer)};",
+        f"{kernel.name}_task(&shape, {', '.join(map(writer.pointer, kernel.operands))}, task);",
     ]
 
 

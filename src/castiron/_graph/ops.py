@@ -61,6 +61,16 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bits as another dtype of the same size."""
+
+    dtype: DType
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return TensorType(self.dtype, inputs[0].shape)
+
+
+@dataclass(frozen=True)
 class Arange(Op):
     """The integers `start + i * step`. It is also how a size becomes a tensor."""
 
@@ -120,6 +130,18 @@ class Slice(ViewOp):
 
 
 @dataclass(frozen=True)
+class Restride(Op):
+    """The elements `start + dot(index, strides)` of a vector, all in range. They may repeat."""
+
+    start: Size
+    shape: Shape
+    strides: Shape
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return replace(inputs[0], shape=self.shape)
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
 
@@ -152,8 +174,8 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
-class Gather(Op):
-    """Indexes `axes` of the first input by the others: int64 tensors of that input's rank.
+class Indexing(Op):
+    """The base of operators that index `axes` of their first input, by int64 tensors of its rank.
 
     The index tensors broadcast with each other and with the remaining axes. An index out of range
     is a fault; a negative one counts from the end if `wraps`.
@@ -162,13 +184,52 @@ class Gather(Op):
     axes: tuple[int, ...]
     wraps: bool
 
+
+@dataclass(frozen=True)
+class Gather(Indexing):
+    """Takes the source, and the indices."""
+
     def result(self, *inputs: TensorType) -> TensorType:
         source, *indices = inputs
         kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(source.shape))
         return replace(source, shape=broadcast(kept, *(index.shape for index in indices)))
 
 
+@dataclass(frozen=True)
+class Scatter(Indexing):
+    """Takes a base, updates and indices, and puts each update where a gather would have read it.
+
+    Updates that meet are taken in row-major order: each replaces the element, or is combined with
+    it. Along an axis that is not indexed, the updates may be fewer than the base's elements.
+    """
+
+    combine: Literal["add", "mul", "maximum", "minimum"] | None = None
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return inputs[0]
+
+
 # Reductions and normalisation.
+
+
+@dataclass(frozen=True)
+class Scan(SameType):
+    """Each element combined with all that come before it along `axis`."""
+
+    function: Literal["add", "mul", "maximum", "minimum", "logaddexp"]
+    axis: int
+
+
+@dataclass(frozen=True)
+class Argsort(Op):
+    """The places of the first `count` elements in a stable sort, in which NaN is the greatest."""
+
+    axis: int
+    count: Size
+    descending: bool
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return TensorType(DType.int64, with_axis(inputs[0].shape, self.axis, self.count))
 
 
 @dataclass(frozen=True)
@@ -288,6 +349,14 @@ class MaxPool(Pool):
 
 
 @dataclass(frozen=True)
+class ArgmaxPool(Pool):
+    """The row-major place in space of each window's first maximum, or of its last NaN."""
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return replace(super().result(*inputs), dtype=DType.int64)
+
+
+@dataclass(frozen=True)
 class AvgPool(Pool):
     """Divides by `divisor` or else by the cells within `counted` of the image on each axis."""
 
@@ -308,6 +377,17 @@ class Resample(Op):
 @dataclass(frozen=True)
 class AdaptiveAvgPool(Resample):
     pass
+
+
+@dataclass(frozen=True)
+class AdaptiveMaxPool(Resample):
+    pass
+
+
+@dataclass(frozen=True)
+class AdaptiveArgmaxPool(Resample):
+    def result(self, *inputs: TensorType) -> TensorType:
+        return replace(super().result(*inputs), dtype=DType.int64)
 
 
 @dataclass(frozen=True)

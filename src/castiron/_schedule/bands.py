@@ -130,12 +130,12 @@ def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> Nest |
 
 def _stage(step: Step) -> _Stage | None:
     work = step.work
-    if isinstance(work, Kernel) and work.by_rows:
+    if isinstance(work, Kernel) and work.by_rows and work.epilogue:
         unit, units = work.epilogue.pixel, work.by_rows.pixels
         stores: Sequence[Store] = [work.epilogue.store]
         uneven = {m.buffer for m in work.operands[work.by_rows.reads_evenly :]}
         window = work.by_rows.window
-    elif isinstance(work, Nest) and work.loops and not work.transposing:
+    elif isinstance(work, Nest) and work.loops and not (work.transposing or work.ordered):
         unit, units = work.loops[0].index, work.loops[0].count
         stores, uneven, window = work.stores, set(), None
     else:

@@ -30,6 +30,7 @@ class Nest:
     stores: tuple[Store, ...]
     vectorised: bool  # whether the last loop steps by vectors
     transposing: bool  # whether the one before it steps by squares, to feed loads that run along it
+    ordered: bool = False  # whether iterations depend on earlier ones, so that its chunks must stay
 
     @property
     def tasks(self) -> Size:
@@ -94,14 +95,15 @@ class Kernel:
     name: str
     parameters: Parameters
     operands: tuple[Memory, ...]
-    epilogue: Epilogue
+    epilogue: Epilogue | None  # without one, it writes its last operand itself
     tasks: Size
     scratch_bytes: int = 0
     by_rows: ByRows | None = None
 
     def memories(self) -> Iterator[Memory]:
         yield from self.operands
-        yield from (x.memory for x in walk([self.epilogue.store]) if isinstance(x, Load))
+        if self.epilogue:
+            yield from (x.memory for x in walk([self.epilogue.store]) if isinstance(x, Load))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,18 @@
 """Converters from ATen operators to Graph nodes. PyTorch's decompositions cover the rest."""
 
-from castiron._capture.converters import attention, creation, layers, pointwise, reductions, views
+from castiron._capture.converters import (
+    attention,
+    creation,
+    indexing,
+    layers,
+    ordering,
+    pointwise,
+    reductions,
+    sampling,
+    special,
+    strides,
+    views,
+)
 from castiron._capture.converters.registry import CONVERTERS, Context
 
 __all__ = [
@@ -8,8 +20,13 @@ __all__ = [
     "Context",
     "attention",
     "creation",
+    "indexing",
     "layers",
+    "ordering",
     "pointwise",
     "reductions",
+    "sampling",
+    "special",
+    "strides",
     "views",
 ]

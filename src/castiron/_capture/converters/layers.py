@@ -1,4 +1,4 @@
-"""Convolution, pooling, resizing and matrix products."""
+"""Convolution, pooling and matrix products."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any
 
 from castiron._capture.converters.registry import Context, converts
 from castiron._capture.tensors import Unsupported
-from castiron._dtypes import FLOATS
 from castiron._graph import ops
 from castiron._graph.graph import Op, Value
 from castiron._graph.sizes import Shape, maximum
@@ -71,17 +70,21 @@ def reaching(w: ops.Window, space: Shape, positions: Shape) -> ops.Window:
     return replace(w, after=tuple(map(maximum, w.after, needed)))
 
 
-def max_pool(rank: int, c: Context, x: Value, *options: Any) -> Value:
+def max_pool(
+    rank: int, c: Context, x: Value, *options: Any, pool: type[ops.Pool] = ops.MaxPool
+) -> Value:
     *shape, ceil_mode = options
     w = window(rank, *shape)
     w = reaching(w, x.shape[-rank:], c.result.shape[-rank:]) if ceil_mode else w
-    return over_space(c, ops.MaxPool(w), rank, x)
+    return over_space(c, pool(w), rank, x)
+
+
+def max_pool_with_indices(rank: int, c: Context, *args: Any) -> list[Value]:
+    return [max_pool(rank, c, *args, pool=pool) for pool in (ops.MaxPool, ops.ArgmaxPool)]
 
 
 def avg_pool(rank: int, c: Context, x: Value, *options: Any) -> Value:
     kernel, stride, padding, ceil_mode, counts_padding, divisor = (*options, None)[:6]
-    if x.dtype not in FLOATS:
-        raise Unsupported(f"its input is {x.dtype}")
     w = window(rank, kernel, stride, padding)
     counted = w.before if counts_padding else (0,) * rank
     w = reaching(w, x.shape[-rank:], c.result.shape[-rank:]) if ceil_mode else w
@@ -95,26 +98,18 @@ def adaptive_avg_pool(c: Context, x: Value, space: Sequence[Any]) -> Value:
     return over_space(c, ops.AdaptiveAvgPool(c.result.shape[-rank:]), rank, x)
 
 
-def resize(mode: Any, c: Context, x: Value, _: Any, *options: Any) -> Value:
-    align_corners, scales = mode == "linear" and options[0], options[-1]
-    if mode == "linear" and x.dtype not in FLOATS:
-        raise Unsupported(f"its input is {x.dtype}")
-    if not all(isinstance(scale, int | float) for scale in scales or ()):
-        raise Unsupported("the scale factor must not depend on a dynamic size")
-    scales = tuple(scales) if scales else None
-    return c.add(ops.Resize(c.result.shape[2:], mode, align_corners, scales), x)
+def adaptive_max_pool(c: Context, x: Value, space: Sequence[Any]) -> list[Value]:
+    pools = (ops.AdaptiveMaxPool, ops.AdaptiveArgmaxPool)
+    return [over_space(c, pool(c.result.shape[-len(space) :]), len(space), x) for pool in pools]
 
 
-for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+for _rank in (1, 2, 3):
     converts(f"max_pool{_rank}d")(functools.partial(max_pool, _rank))
+    converts(f"max_pool{_rank}d_with_indices")(functools.partial(max_pool_with_indices, _rank))
     converts(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
     converts(f"adaptive_avg_pool{_rank}d")(adaptive_avg_pool)
-    converts(f"upsample_nearest{_rank}d.vec")(functools.partial(resize, "nearest"))
-    converts(f"_upsample_nearest_exact{_rank}d.vec")(functools.partial(resize, "nearest-exact"))
-    converts(f"upsample_{_linear}{_rank}d.vec")(functools.partial(resize, "linear"))
+    converts(f"adaptive_max_pool{_rank}d")(adaptive_max_pool)
 converts("_adaptive_avg_pool2d _adaptive_avg_pool3d")(adaptive_avg_pool)
-converts("max_pool2d_with_indices")(lambda c, *args: (max_pool(2, c, *args), None))
-converts("max_pool3d_with_indices")(lambda c, *args: (max_pool(3, c, *args), None))
 
 
 @converts("linear")
@@ -125,7 +120,7 @@ def linear(c: Context, x: Value, weight: Value, bias: Value | None) -> Value:
     return c.apply("add", linear(c, x, weight, None), bias)
 
 
-@converts("matmul mm bmm mv dot")
+@converts("matmul mm bmm mv dot vdot")
 def matmul(c: Context, left: Value, right: Value) -> Value:
     if right.rank <= 2:
         return linear(c, left, c.permute(right, reversed(range(right.rank))), None)
@@ -135,7 +130,7 @@ def matmul(c: Context, left: Value, right: Value) -> Value:
     return c.reshape(c.add(ops.Matmul(), *operands), c.result.shape)
 
 
-@converts("addmm baddbmm")
+@converts("addmm baddbmm addmv")
 def addmm(c: Context, bias: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
     if beta == alpha == 1 and right.rank == 2:
         return linear(c, left, c.transpose(right, 0, 1), bias)

@@ -1,15 +1,19 @@
 """Reductions, softmax and normalisation."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from castiron._capture.converters.pointwise import TRAINING
+import numpy as np
+
+from castiron._capture.converters.indexing import pick
+from castiron._capture.converters.pointwise import TRAINING, power
 from castiron._capture.converters.registry import Context, axis_of, converts
 from castiron._capture.tensors import Unsupported
 from castiron._dtypes import DType
 from castiron._graph import ops
-from castiron._graph.graph import Value
+from castiron._graph.graph import Value, constant
 from castiron._graph.sizes import Shape, maximum, product
 
 Dims = Sequence[int] | int | None
@@ -84,6 +88,31 @@ def softmax(log: bool, c: Context, x: Value, dim: int, *_: Any) -> Value:
 
 
 converts("softmax.int _softmax")(functools.partial(softmax, False))
+converts("log_softmax.int _log_softmax")(functools.partial(softmax, True))
+
+
+def norm_of_rows(c: Context, x: Value, p: float) -> Value:
+    size, axes = c.apply("abs", x), (x.rank - 1,)
+    if p == math.inf:
+        return reduced(c, "amax", size, axes) if x.shape[-1] else reduced(c, "sum", size, axes)
+    if p == 0:
+        return reduced(c, "sum", c.cast(c.apply("ne", size, 0), x.dtype), axes)
+    return power(c, reduced(c, "sum", power(c, size, p), axes), 1 / p)
+
+
+@converts("_cdist_forward")
+def cdist(c: Context, left: Value, right: Value, p: float, _: Any) -> Value:
+    left = c.reshape(left, (*left.shape[:-1], 1, left.shape[-1]))
+    right = c.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
+    return c.reshape(norm_of_rows(c, c.apply("sub", left, right), p), c.result.shape)
+
+
+@converts("_pdist_forward")
+def pdist(c: Context, x: Value, p: float) -> Value:
+    if not isinstance(count := x.shape[0], int):
+        raise Unsupported("the number of rows must not be dynamic")
+    left, right = (pick(c, x, 0, constant(rows)) for rows in np.triu_indices(count, 1))
+    return c.reshape(norm_of_rows(c, c.apply("sub", left, right), p), c.result.shape)
 
 
 def affine(c: Context, weight: Value | None, bias: Value | None, shape: Shape) -> list[Value]:

@@ -1,5 +1,6 @@
 """The table of converters, and what each one is given."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -7,9 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from castiron._capture.interpreter import FoldingBuilder
+from castiron._capture.tensors import dtype_of, torch_dtype
 from castiron._dtypes import DType
 from castiron._graph.graph import TensorType, Value
-from castiron._graph.sizes import Size
+from castiron._graph.sizes import Size, Symbolic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,6 +37,19 @@ class Context(FoldingBuilder):
         if isinstance(operand, Value):
             return self.cast(operand, dtype)
         return self.scalar(operand, dtype)
+
+    def common_dtype(self, left: Any, right: Any) -> DType:
+        """The type that PyTorch promotes two tensors or numbers to."""
+
+        def example(operand: Any) -> Any:
+            if isinstance(operand, Value):
+                return torch.empty((1,) * min(operand.rank, 1), dtype=torch_dtype(operand.dtype))
+            return 1 if isinstance(operand, Symbolic) else operand
+
+        return dtype_of(torch.result_type(example(left), example(right)))
+
+    def combine(self, function: str, operands: Sequence[Value]) -> Value:
+        return functools.reduce(functools.partial(self.apply, function), operands)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from castiron._capture.converters.registry import Context, axis_of, moves
 from castiron._capture.tensors import Unsupported
-from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.graph import Value
 from castiron._graph.sizes import Size, bounds, clamp, maximum
@@ -14,8 +13,8 @@ from castiron._graph.sizes import Size, bounds, clamp, maximum
 
 @moves("""view _unsafe_view reshape view_copy flatten.using_ints unflatten.int unsqueeze
     unsqueeze_copy squeeze squeeze.dim squeeze.dims squeeze_copy.dim squeeze_copy.dims view_as
-    reshape_as clone contiguous alias alias_copy detach detach_copy lift_fresh_copy
-    _to_copy to.dtype to.dtype_layout to.device to.other type_as""")
+    reshape_as clone contiguous alias alias_copy detach detach_copy lift_fresh_copy lift
+    lift_fresh conj_physical _to_copy to.dtype to.dtype_layout to.device to.other type_as""")
 def same_elements(c: Context, x: Value, *_: Any, **__: Any) -> Value:
     return c.reshape(x, c.result.shape)
 
@@ -23,6 +22,20 @@ def same_elements(c: Context, x: Value, *_: Any, **__: Any) -> Value:
 @moves("expand expand_copy expand_as broadcast_to")
 def expand(c: Context, x: Value, *_: Any, **__: Any) -> Value:
     return c.expand(x, c.result.shape)
+
+
+@moves("view.dtype view_copy.dtype")
+def view_as_dtype(c: Context, x: Value, _: Any) -> Value:
+    if x.dtype.itemsize != c.result.dtype.itemsize:
+        raise Unsupported("the two dtypes must have the same size")
+    return c.add(ops.Bitcast(c.result.dtype), x)
+
+
+@moves("repeat")
+def repeat(c: Context, x: Value, counts: Sequence[Size]) -> Value:
+    pairs = list(zip(counts, c.with_rank(x, len(counts)).shape, strict=True))
+    spaced = c.reshape(x, (size for _, own in pairs for size in (1, own)))
+    return c.reshape(c.expand(spaced, itertools.chain(*pairs)), c.result.shape)
 
 
 @moves("copy")
@@ -56,6 +69,11 @@ def slice_(c: Context, x: Value, dim: int, start: Size | None, _: Any, step: Siz
     axis = axis_of(x, dim)
     first = maximum(_place(start or 0, x.shape[axis]), 0)
     return c.slice(x, axis, first, c.result.shape[axis], step)
+
+
+@moves("narrow narrow_copy")
+def narrow(c: Context, x: Value, dim: int, start: Size, _: Size) -> Value:
+    return slice_(c, x, dim, start, None, 1)
 
 
 @moves("select.int select_copy.int")
@@ -135,48 +153,3 @@ moves("reflection_pad1d reflection_pad2d reflection_pad3d")(
 moves("replication_pad1d replication_pad2d replication_pad3d")(
     lambda c, x, amounts: pad(c, x, amounts, "replicate", None)
 )
-
-
-@moves("index.Tensor _unsafe_index.Tensor")
-def index(c: Context, x: Value, indices: Sequence[Value | None], wraps: bool = True) -> Value:
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (DType.bool, DType.uint8) for index in given.values()):
-        raise Unsupported("a boolean mask gives a size that depends on data")
-    axes = list(given)
-    first, count = axes[0], len(axes)
-    if axes[-1] - first >= count:  # indexed axes that lie apart move to the front
-        x, first = c.permute(x, axes + [a for a in range(x.rank) if a not in given]), 0
-
-    # Give the source and the indices one rank, with room for the indices' own axes.
-    picked = max(index.rank for index in given.values())
-    spare = (1,) * max(picked - count, 0)
-    rest = x.shape[first + count :]
-    x = c.reshape(x, x.shape[: first + count] + spare + rest)
-    aligned = [
-        c.with_rank(c.reshape(c.cast(index, DType.int64), index.shape + (1,) * len(rest)), x.rank)
-        for index in given.values()
-    ]
-    gathered = c.add(ops.Gather(tuple(range(first, first + count)), wraps), x, *aligned)
-    return c.reshape(gathered, c.result.shape)
-
-
-@moves("index_select")
-def index_select(c: Context, x: Value, dim: int, places: Value) -> Value:
-    indices = [*[None] * axis_of(x, dim), places]
-    return index(c, c.with_rank(x, 1), indices, wraps=False)
-
-
-@moves("embedding")
-def embedding(c: Context, table: Value, places: Value, *_: Any) -> Value:
-    return index(c, table, [places], wraps=False)
-
-
-@moves("gather")
-def gather(c: Context, x: Value, dim: int, places: Value, **_: Any) -> Value:
-    x, places = c.with_rank(x, 1), c.with_rank(c.cast(places, DType.int64), 1)
-    axis = axis_of(x, dim)
-    if 0 in places.shape:
-        return c.expand(c.scalar(0, x.dtype), c.result.shape)
-    for other in range(x.rank):
-        x = x if other == axis else c.slice(x, other, 0, places.shape[other])
-    return c.reshape(c.add(ops.Gather((axis,), False), x, places), c.result.shape)

@@ -1,6 +1,25 @@
 """Turns each Graph operator into loop-form expressions or a kernel call."""
 
-from castiron._schedule.lowering import elements, norms, products, reductions, windows
+from castiron._schedule.lowering import (
+    elements,
+    indexing,
+    norms,
+    ordered,
+    products,
+    reductions,
+    sorting,
+    windows,
+)
 from castiron._schedule.lowering.registry import LOWERINGS
 
-__all__ = ["LOWERINGS", "elements", "norms", "products", "reductions", "windows"]
+__all__ = [
+    "LOWERINGS",
+    "elements",
+    "indexing",
+    "norms",
+    "ordered",
+    "products",
+    "reductions",
+    "sorting",
+    "windows",
+]

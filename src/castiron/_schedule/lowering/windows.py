@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from castiron._dtypes import DType
+from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
 from castiron._graph.graph import Node
-from castiron._graph.sizes import Shape, Size, ceil_div, clamp, maximum, minimum, product
+from castiron._graph.sizes import Shape, Size, ceil_div, clamp, dot, maximum, minimum, product
 from castiron._schedule import loops
 from castiron._schedule.loops import Expr, Reader, apply, number
 from castiron._schedule.lowering.registry import lowers
@@ -33,13 +33,36 @@ def cells_inside(window: ops.Window, axis: int, position: Size, size: Size) -> C
     return start + skipped * step, stop - skipped, step
 
 
-@lowers(ops.MaxPool)
-def max_pool(s: Scheduler, op: ops.MaxPool, node: Node) -> None:
+def _share(position: Size, size: Size, shares: Size) -> Cells:
+    """An adaptive pool's window."""
+    first = position * size // shares
+    return first, ceil_div((position + 1) * size, shares) - first, 1
+
+
+@lowers(ops.MaxPool, ops.ArgmaxPool, ops.AdaptiveMaxPool, ops.AdaptiveArgmaxPool)
+def max_pool(s: Scheduler, op: ops.Pool | ops.Resample, node: Node) -> None:
     read, space = s.read(node.inputs[0]), node.inputs[0].shape[2:]
 
     def element(index: Shape) -> Expr:
-        cells = [cells_inside(op.window, a, index[a + 2], size) for a, size in enumerate(space)]
-        return fold_cells("maximum", cells, read, index[:2])
+        if isinstance(op, ops.Resample):
+            cells = list(map(_share, index[2:], space, op.space))
+        else:
+            cells = [cells_inside(op.window, a, index[a + 2], n) for a, n in enumerate(space)]
+        peak = fold_cells("maximum", cells, read, index[:2])
+        if isinstance(op, ops.MaxPool | ops.AdaptiveMaxPool):
+            return peak
+
+        def search(function: str, matches: Callable[[Expr], Expr]) -> Expr:
+            def place(cell: Shape) -> Expr:
+                flat = dot(cell[2:], (product(space[a + 1 :]) for a in range(len(space))))
+                nowhere = loops.identity(function, DType.int64)
+                return apply("where", matches(read(cell)), number(flat), nowhere)
+
+            return fold_cells(function, cells, place, index[:2])
+
+        last_nan = search("maximum", lambda x: apply("ne", x, x))
+        first_peak = search("minimum", lambda x: apply("eq", x, peak))
+        return apply("where", apply("ne", peak, peak), last_nan, first_peak)
 
     s.define(node.output, element)
 
@@ -55,7 +78,9 @@ def avg_pool(s: Scheduler, op: ops.AvgPool, node: Node) -> None:
     def element(index: Shape) -> Expr:
         cells = [cells_inside(w, axis, index[axis + 2], size) for axis, size in enumerate(space)]
         divisor = op.divisor or product(map(counted, range(len(space)), index[2:]))
-        return fold_cells("add", cells, read, index[:2]) / number(divisor, node.output.dtype)
+        total = fold_cells("add", cells, read, index[:2])
+        divide = "div" if total.dtype in FLOATS else "trunc_divide"
+        return apply(divide, total, number(divisor, total.dtype))
 
     s.define(node.output, element)
 
@@ -64,12 +89,8 @@ def avg_pool(s: Scheduler, op: ops.AvgPool, node: Node) -> None:
 def adaptive_avg_pool(s: Scheduler, op: ops.AdaptiveAvgPool, node: Node) -> None:
     read, space = s.read(node.inputs[0]), node.inputs[0].shape[2:]
 
-    def share(position: Size, size: Size, shares: Size) -> Cells:
-        first = position * size // shares
-        return first, ceil_div((position + 1) * size, shares) - first, 1
-
     def element(index: Shape) -> Expr:
-        cells = list(map(share, index[2:], space, op.space))
+        cells = list(map(_share, index[2:], space, op.space))
         divisor = number(product(count for _, count, _ in cells), node.output.dtype)
         return fold_cells("add", cells, read, index[:2]) / divisor
 
