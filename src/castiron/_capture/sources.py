@@ -141,8 +141,11 @@ def _load(path: Path) -> ExportedProgram:
             if any(
                 PurePath(name).name in ("archive_format", "version") for name in names
             ) and not any(PurePath(name).name == "data.pkl" for name in names):
+                _check_sums(zipfile.ZipFile(file))
                 file.seek(0)
                 return torch.export.load(file)
+    except zipfile.BadZipFile as error:
+        raise CompileError(f"{path} is damaged: {error}.") from None
     except OSError as error:
         raise CompileError(f"Cannot read {path}: {error.strerror or error}.") from None
     except Exception as error:
@@ -157,11 +160,24 @@ def _load(path: Path) -> ExportedProgram:
     )
 
 
+def _check_sums(archive: zipfile.ZipFile) -> None:
+    """PyTorch does not, and damaged weights would pass the comparison with themselves."""
+    for member in archive.infolist():
+        if member.CRC:  # zero where the writer was told to save itself the time
+            with archive.open(member) as contents:
+                while contents.read(1 << 22):
+                    pass
+
+
 def _export(module: nn.Module, example: Arguments) -> ExportedProgram:
     try:
         with torch.no_grad():
             return torch.export.export(copy_module(module), *copy_arguments(example))
     except Exception as error:
+        if "meta" in str(error) and (name := next(_meta_tensors(module), None)):
+            raise CompileError(
+                f"The constant {name!r} has no data: it is a meta tensor. Load the weights first."
+            ) from error
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)[1:]
@@ -171,6 +187,13 @@ def _export(module: nn.Module, example: Arguments) -> ExportedProgram:
         raise CompileError(
             f"torch.export cannot trace the model{place}{_summary(error)}"
         ) from error
+
+
+def _meta_tensors(module: nn.Module) -> Iterator[str]:
+    for path, part in module.named_modules():
+        for name, value in (vars(part) | part._parameters | part._buffers).items():
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                yield f"{path}.{name}" if path else name
 
 
 def _summary(error: BaseException) -> str:
