@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 ALIGNMENT = 64
 
+_RETRIES = 8
+_GOOD_ENOUGH = 1.05  # times what is alive at one step
+
 
 @dataclass(frozen=True)
 class Lifetime:
@@ -35,6 +38,13 @@ def place(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
     for key in orders:
         order = sorted(range(len(lifetimes)), key=lambda i: key(lifetimes[i]))  # type: ignore[no-untyped-call]
         attempts.append(_fit(lifetimes, neighbours, order))
+        # A buffer that sticks out came too late to find a gap, so it goes first in another try.
+        for _ in range(_RETRIES):
+            offsets, size = attempts[-1]
+            if size <= _GOOD_ENOUGH * least:
+                break
+            order.sort(key=lambda i: offsets[i] + lifetimes[i].size < size)
+            attempts.append(_fit(lifetimes, neighbours, order))
         if attempts[-1][1] == least:
             break
     return min(attempts, key=lambda attempt: attempt[1])
