@@ -17,7 +17,7 @@ _SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24)
 
 
 class RandomProgram:
-    """`lines` compute v0, v1 and so on. The first few are `args`; c0, c1 and so on are constants."""
+    """`lines` compute v0, v1 and so on. The first few are `args`. Constants are c0, c1..."""
 
     def __init__(self, seed, steps):
         self.dice = d = dice("program", seed)

@@ -152,7 +152,8 @@ def _convolution(p, x, shape, outputs, groups, kernel):
 
 def pointwise_convolution(p, x, shape):
     outputs = p.dice.choice([shape[1], p.dice.randint(1, 40)])
-    return f"F.conv{_spatial_rank(shape)}d({x}, {p.weights(outputs, shape[1], *[1] * (len(shape) - 2))})"
+    rank = _spatial_rank(shape)
+    return f"F.conv{rank}d({x}, {p.weights(outputs, shape[1], *[1] * rank)})"
 
 
 def convolution(p, x, shape):

@@ -1,0 +1,100 @@
+"""The check that `compile` makes: it refuses wrong answers, and only those."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from checking import Function
+from stages import captured
+from torch import nn
+
+import castiron
+from castiron import _pipeline
+from castiron._answers import TOLERANCE, error
+
+
+def compile_with_fault(monkeypatch, right, wrong, x, **options):
+    """Compile `right`, with a compiler that turns it into `wrong`."""
+    graph = captured(wrong, x).graph
+    monkeypatch.setattr(_pipeline, "optimise", lambda *_: graph)
+    return castiron.compile(Function(right), (x,), **options)
+
+
+BOXES_AND_SCORES = torch.tensor([500.0, 1.0])[:, None]
+FAULTS = {
+    "slightly off": (lambda x: x * 2, lambda x: x * 2.001),
+    "a later output": (lambda x: (x + 1, x + 2), lambda x: (x + 1, x + 3)),
+    "a small channel": (
+        lambda x: x * BOXES_AND_SCORES,
+        lambda x: x * torch.tensor([500.0, 1.01])[:, None],
+    ),
+    "a lost NaN": (lambda x: x.sqrt(), lambda x: x.relu().sqrt()),
+    "a new NaN": (lambda x: x.relu().sqrt(), lambda x: x.sqrt()),
+    "an index": (lambda x: x.exp().argmax(2), lambda x: x.exp().argmin(2)),
+    "a boolean": (lambda x: x.exp() > 1, lambda x: x.exp() > 1.5),
+    "a changed input": (lambda x: x.mul_(2) * 0, lambda x: x.mul_(3) * 0),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault, monkeypatch):
+    with pytest.raises(castiron.VerifyError, match="differ from PyTorch's"):
+        compile_with_fault(monkeypatch, *FAULTS[fault], torch.randn(1, 2, 40))
+
+
+def test_a_fault_is_caught_for_a_target_that_cannot_run_here(monkeypatch):
+    with pytest.raises(castiron.VerifyError):
+        target = ["aarch64" if _pipeline.targets.native().architecture == "x86_64" else "x86_64-v3"]
+        compile_with_fault(monkeypatch, *FAULTS["slightly off"], torch.randn(3), target=target)
+
+
+def test_the_check_can_be_turned_off(monkeypatch):
+    x = torch.ones(3)
+    program = compile_with_fault(monkeypatch, lambda x: x * 2, lambda x: x * 3, x, verify=False)
+    assert program(x).tolist() == [3] * 3
+
+
+def test_an_ill_conditioned_model_is_accepted():
+    weight, x = torch.randn(16, 300), torch.randn(8, 300)
+    weight -= weight.mean(1, keepdim=True)
+    model = Function(lambda x: (x + 1e4) @ weight.T)
+    program = castiron.compile(model, (x,))
+    assert error(program(x).numpy(), model(x).numpy()) > TOLERANCE
+
+
+def test_an_argmax_may_differ_at_a_tie():
+    """Each score is the same sum in another order, so rounding alone picks the winner."""
+    terms = torch.randn(300)
+    weight = torch.stack([terms[torch.randperm(300)] for _ in range(24)])
+    model, x = Function(lambda x: (x @ weight.T).argmax(1)), torch.rand(64, 1).repeat(1, 300)
+    assert not castiron.compile(model, (x,))(x).equal(model(x))
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = nn.Buffer(torch.zeros(2))
+
+    def forward(self, x):
+        return self.total.add_(x) * 1
+
+
+def test_the_check_leaves_no_trace_in_the_state():
+    program = castiron.compile(Counter().eval(), (torch.ones(2),))
+    assert [program(torch.ones(2)).tolist() for _ in range(2)] == [[1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "expected"),
+    [
+        ([1.0, 4.5], [1.0, 4.0], 0.125),
+        ([math.nan, math.inf, 2.0], [math.nan, math.inf, 2.0], 0),
+        ([-math.inf], [math.inf], math.inf),
+        ([1e-30], [0.0], math.inf),
+        ([1.0], [[1.0]], math.inf),
+        ([1000001], [1000000], math.inf),
+    ],
+)
+def test_the_error_of_an_answer(got, want, expected):
+    assert error(np.array(got), np.array(want)) == expected
