@@ -133,6 +133,25 @@ def winograd(stride):
     return with_each_ending(cases)
 
 
+def other_taps(scheme):
+    """Kernels that are not 3x3, along one axis and along both."""
+    d = dice("other taps", scheme.points)
+    taps = [3] if scheme.stride == 2 else range(2, scheme.points)
+    kernels = [*([(k,), (k, 1)][k % 2] for k in taps), (1, taps[-1]), (taps[-1], taps[0])]
+    return [
+        convolution(
+            "winograd",
+            d.randint(5, 12),
+            d.randint(1, 20),
+            [d.randint(8, 20) for _ in kernel],
+            kernel,
+            stride=scheme.stride,
+            padding=tuple(k // 2 for k in kernel),
+        )
+        for kernel in kernels
+    ]
+
+
 def matrices():
     d = dice("matrices")
 

@@ -6,7 +6,7 @@ from random_layers import check_cases
 from stages import TARGETS
 from steering import cramped, force_scheme
 
-from castiron._schedule.kernels.winograd import SCHEMES
+from castiron._schedule.kernels.winograd_schemes import SCHEMES
 
 
 @pytest.fixture
@@ -28,10 +28,10 @@ def test_depthwise_convolution(targets):
     check_cases(families.depthwise(), targets)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda x: f"side {x.side} stride {x.stride}")
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda x: f"{x.points} points, stride {x.stride}")
 def test_winograd(scheme, targets, monkeypatch):
     force_scheme(monkeypatch, scheme)
-    check_cases(families.winograd(scheme.stride), targets)
+    check_cases(families.winograd(scheme.stride) + families.other_taps(scheme), targets)
 
 
 def test_matrix_products(targets):

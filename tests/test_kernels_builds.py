@@ -11,7 +11,7 @@ from stages import TARGETS, assert_each_same, bundled, captured, name_of, optimi
 from steering import cramped, force_scheme
 
 from castiron._schedule import schedule
-from castiron._schedule.kernels.winograd import SCHEMES
+from castiron._schedule.kernels.winograd_schemes import SCHEMES
 from castiron._schedule.scheduler import Options
 
 AVX512 = TARGETS[0]

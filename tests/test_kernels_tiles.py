@@ -5,7 +5,7 @@ from random_layers import check_cases, convolution, dice, in_concat, linear
 from stages import TARGETS, name_of
 from steering import force_scheme, force_tile
 
-from castiron._schedule.kernels.winograd import SCHEMES
+from castiron._schedule.kernels.winograd_schemes import SCHEMES
 
 MOST_ROWS, MOST_VECTORS = 12, 5
 
@@ -37,7 +37,7 @@ def test_convolution_tile(target, scheme, monkeypatch):
     rows, vectors, lanes = 4, 3, target.lanes
     force_tile(monkeypatch, rows, vectors, target)
     force_scheme(monkeypatch, scheme)
-    name, side = ("winograd", scheme.side) if scheme else ("direct", 1)
+    name, side = ("winograd", scheme.points - 2) if scheme else ("direct", 1)
     cases = [
         convolution(
             name,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import Function, assert_same, check, eager
+from checking import Function, assert_same, check, eager, layers
 from stages import captured
 from torch import nn
 
@@ -11,6 +11,7 @@ from castiron._capture.interpreter import interpret
 from castiron._graph.flops import flops
 from castiron._passes import (
     convolve_before_upsampling,
+    hoist_epilogues,
     merge_siblings,
     share_repeats,
     skip_unread_rows,
@@ -114,3 +115,25 @@ def test_rows_that_a_norm_or_another_reader_needs_are_kept():
 
     before, after = before_and_after(skip_unread_rows, model, torch.randn(2, 20, 8))
     assert work(after) == work(before)
+
+
+def test_pointwise_work_behind_a_view_joins_the_kernel():
+    linear, gain, bias = frozen(nn.Linear(8, 12)), torch.randn(12, 1, 1), torch.randn(12)
+
+    def model(x, skip):
+        flat = linear(x.flatten(0, 2)).view(2, 3, 5, 12) + bias
+        turned = linear(x + 1).permute(0, 3, 1, 2) * gain + skip
+        return flat * flat.sigmoid(), turned.permute(0, 2, 3, 1)
+
+    args = torch.randn(2, 3, 5, 8), torch.randn(2, 12, 3, 5)
+    before_and_after(hoist_epilogues, model, *args)
+    kernels = [layer.operators for layer in layers(check(model, *args)) if "matrix" in layer.kernel]
+    assert sorted(kernels) == [("linear", "add", "sigmoid", "mul"), ("linear", "mul", "add")]
+
+
+def test_an_operand_that_a_reshape_would_scramble_keeps_its_place():
+    linear, per_row = frozen(nn.Linear(8, 12)), torch.randn(4, 1)
+    before, after = before_and_after(
+        hoist_epilogues, lambda x: (linear(x).view(5, 4, 3) * per_row,), torch.randn(5, 8)
+    )
+    assert str(after) == str(before)

@@ -1,5 +1,5 @@
-// Convolution with a 3x3 kernel over height and width, by Winograd's minimal filtering. A patch
-// is a square of outputs. Depth taps are more terms of the same products, so in 3-D each input
+// Convolution by Winograd's minimal filtering over height and width. A patch is a rectangle of
+// outputs. Depth taps are more terms of the same products, so in 3-D each input
 // slice is transformed once, and kept in a ring while the slices beside it need it.
 //
 // Under dilation, a patch's outputs lie that far apart, and neighbouring patches interleave.
@@ -18,7 +18,7 @@ typedef struct {
   window window;
   int64_t channels, outputs;  // of one group
   int64_t bundles, groups;    // a bundle is this many groups, whose inputs are transformed together
-  int side;                   // of a patch
+  int points;                 // along each axis that has more than one tap
 
   // As for a direct convolution, with patches as rows.
   int rows, vectors, short_rows, short_vectors;
@@ -30,16 +30,23 @@ typedef struct {
   int64_t prefetch_count, prefetch_pitch;
 } winograd;
 
-INLINE int points_along(const winograd *c) { return winograd_points(c->side, c->window.x.stride); }
-INLINE int64_t points_in_patch(const winograd *c) { return points_along(c) * points_along(c); }
+INLINE int points_along(const winograd *c, const axis *a) { return a->kernel == 1 ? 1 : c->points; }
+
+INLINE int64_t points_in_patch(const winograd *c) {
+  return points_along(c, &c->window.y) * points_along(c, &c->window.x);
+}
+
+// A patch's outputs along an axis.
+INLINE int side(const winograd *c, const axis *a) {
+  return (int)((points_along(c, a) - a->kernel) / a->stride + 1);
+}
 
 INLINE int64_t patches_along(const winograd *c, const axis *a) {
-  return ceil_div(a->output, c->side * a->dilation) * a->dilation;
+  return ceil_div(a->output, side(c, a) * a->dilation) * a->dilation;
 }
 
 INLINE int64_t patch_start(const winograd *c, const axis *a, int64_t patch) {
-  int64_t run = quotient(patch, a->dilation);
-  return patch + run * a->dilation * (c->side - 1);
+  return patch + quotient(patch, a->dilation) * a->dilation * (side(c, a) - 1);
 }
 
 INLINE position locate_patch(const winograd *c, int64_t patch, int64_t z) {
@@ -52,7 +59,7 @@ INLINE position locate_patch(const winograd *c, int64_t patch, int64_t z) {
 
 // Whether the i-th output of a patch that starts at `first` exists. Most need no test.
 INLINE bool is_output(const winograd *c, const axis *a, int64_t first, int64_t i) {
-  int64_t spare = a->output % (c->side * a->dilation);
+  int64_t spare = a->output % (side(c, a) * a->dilation);
   return spare == 0 || (i + 1) * a->dilation <= spare || first + i * a->dilation < a->output;
 }
 
@@ -65,21 +72,20 @@ INLINE int64_t cell_offset(const window *w, int64_t i, int64_t j) {
 INLINE void spread_vector(const winograd *c, const float *corner, const float *const *cells,
                           float *to, int64_t channel, int64_t lanes) {
   const window *w = &c->window;
-  int points = points_along(c);
+  int down = points_along(c, &w->y), across = points_along(c, &w->x);
   vec half[MOST_POINTS][MOST_POINTS], d[MOST_POINTS], v[MOST_POINTS];
-  UNROLL for (int i = 0; i < points; i++) {
-    UNROLL for (int j = 0; j < points; j++) {
-      const float *cell = cells ? cells[i * points + j] : corner + cell_offset(w, i, j);
+  UNROLL for (int i = 0; i < down; i++) {
+    UNROLL for (int j = 0; j < across; j++) {
+      const float *cell = cells ? cells[i * across + j] : corner + cell_offset(w, i, j);
       d[j] = load_lanes(cell + channel, lanes);
     }
-    winograd_spread(c->side, w->x.stride, half[i], d);
+    winograd_spread(across, half[i], d);
   }
-  UNROLL for (int j = 0; j < points; j++) {
-    UNROLL for (int i = 0; i < points; i++)
-      d[i] = half[i][j];
-    winograd_spread(c->side, w->x.stride, v, d);
-    UNROLL for (int i = 0; i < points; i++) {
-      store(to + (i * points + j) * c->point_pitch + channel, v[i]);
+  UNROLL for (int j = 0; j < across; j++) {
+    UNROLL for (int i = 0; i < down; i++) { d[i] = half[i][j]; }
+    winograd_spread(down, v, d);
+    UNROLL for (int i = 0; i < down; i++) {
+      store(to + (i * across + j) * c->point_pitch + channel, v[i]);
     }
   }
 }
@@ -96,20 +102,20 @@ INLINE void spread_channels(const winograd *c, const float *corner, const float 
 INLINE void spread_patch(const winograd *c, const float *x, const float *zeros, position at,
                          float *to) {
   const window *w = &c->window;
-  int points = points_along(c);
+  int down = points_along(c, &w->y), across = points_along(c, &w->x);
   int64_t top = tap(&w->y, at.y, 0), left = tap(&w->x, at.x, 0);
   int64_t corner =
       at.image * w->batch_pitch + at.z * w->z.pitch + top * w->y.pitch + left * w->x.pitch;
-  if (top >= 0 && left >= 0 && tap(&w->y, at.y, points - 1) < w->y.input &&
-      tap(&w->x, at.x, points - 1) < w->x.input) {
+  if (top >= 0 && left >= 0 && tap(&w->y, at.y, down - 1) < w->y.input &&
+      tap(&w->x, at.x, across - 1) < w->x.input) {
     return spread_channels(c, x + corner, 0, to);
   }
   const float *cells[MOST_POINTS * MOST_POINTS];
-  ROLLED for (int i = 0; i < points; i++) {
-    UNROLL for (int j = 0; j < points; j++) {
+  ROLLED for (int i = 0; i < down; i++) {
+    UNROLL for (int j = 0; j < across; j++) {
       bool inside =
           within(tap(&w->y, at.y, i), w->y.input) && within(tap(&w->x, at.x, j), w->x.input);
-      cells[i * points + j] = inside ? x + (corner + cell_offset(w, i, j)) : zeros;
+      cells[i * across + j] = inside ? x + (corner + cell_offset(w, i, j)) : zeros;
     }
   }
   spread_channels(c, 0, cells, to);
@@ -169,20 +175,20 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors)
 INLINE void gather_vector(const winograd *c, const float *products, position at, int64_t group,
                           int64_t channel, int64_t lanes, epilogue finish, const void *operands) {
   const window *w = &c->window;
-  int points = points_along(c);
+  int down = points_along(c, &w->y), across = points_along(c, &w->x);
   vec half[MOST_OUTPUTS][MOST_POINTS], m[MOST_POINTS], y[MOST_OUTPUTS];
-  UNROLL for (int j = 0; j < points; j++) {
-    UNROLL for (int i = 0; i < points; i++) {
-      m[i] = load(products + (i * points + j) * c->vectors * LANES);
+  UNROLL for (int j = 0; j < across; j++) {
+    UNROLL for (int i = 0; i < down; i++) {
+      m[i] = load(products + (i * across + j) * c->vectors * LANES);
     }
-    winograd_gather(c->side, w->x.stride, y, m);
-    UNROLL for (int i = 0; i < c->side; i++)
+    winograd_gather(down, side(c, &w->y), y, m);
+    UNROLL for (int i = 0; i < side(c, &w->y); i++)
       half[i][j] = y[i];
   }
   int64_t pixel = ((at.image * w->z.output + at.z) * w->y.output + at.y) * w->x.output + at.x;
-  ROLLED for (int64_t i = 0; i < c->side && is_output(c, &w->y, at.y, i); i++) {
-    winograd_gather(c->side, w->x.stride, y, half[i]);
-    UNROLL for (int j = 0; j < c->side; j++) {
+  ROLLED for (int64_t i = 0; i < side(c, &w->y) && is_output(c, &w->y, at.y, i); i++) {
+    winograd_gather(across, side(c, &w->x), y, half[i]);
+    UNROLL for (int j = 0; j < side(c, &w->x); j++) {
       if (!is_output(c, &w->x, at.x, j)) continue;
       finish(operands, y[j], group, pixel + j * w->x.dilation, channel, lanes);
     }

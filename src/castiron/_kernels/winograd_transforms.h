@@ -1,28 +1,22 @@
-// Winograd's transforms along one axis, for a kernel of three taps. Each takes `outputs` results
-// from `points` products. The weights' transforms are made at compile time, from the same points.
+// Winograd's transforms along one axis. `spread` turns as many inputs as there are points into
+// factors, and `gather` turns the products into outputs: the fewer taps, the more outputs. The
+// weights' transforms are made at compile time, from the same points in the same order.
 #ifndef CASTIRON_WINOGRAD_TRANSFORMS_H
 #define CASTIRON_WINOGRAD_TRANSFORMS_H
 
 #include "vector.h"
 
-enum { MOST_POINTS = 9, MOST_OUTPUTS = 6 };
+enum { MOST_POINTS = 9, MOST_OUTPUTS = 7 };
 
 #define ROOT_2 1.41421356f
 
-// The input span and the number of products are equal.
-INLINE int winograd_points(int outputs, int64_t stride) { return (int)stride * (outputs - 1) + 3; }
-
-// Points 0, 1, -1 and infinity.
-INLINE void spread_2_of_3(vec *v, const vec *d) {
+// At 0, +-1 and infinity.
+INLINE void spread_4(vec *v, const vec *d) {
   v[0] = d[2] - d[0], v[1] = d[2] + d[1], v[2] = d[2] - d[1], v[3] = d[3] - d[1];
 }
 
-INLINE void gather_2_of_3(vec *y, const vec *m) {
-  y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
-}
-
-// Points 0, +-sqrt(2), +-1/sqrt(2) and infinity, which lose less precision than whole numbers.
-INLINE void spread_4_of_3(vec *v, const vec *d) {
+// At 0, +-sqrt(2), +-1/sqrt(2) and infinity, which lose less precision than whole numbers.
+INLINE void spread_6(vec *v, const vec *d) {
   vec even_far = d[4] - 0.5f * d[2], odd_far = d[3] - 0.5f * d[1];
   vec even_near = d[4] - 2.0f * d[2], odd_near = d[3] - 2.0f * d[1];
   v[0] = d[0] + d[4] - 2.5f * d[2];
@@ -31,18 +25,40 @@ INLINE void spread_4_of_3(vec *v, const vec *d) {
   v[5] = d[1] + d[5] - 2.5f * d[3];
 }
 
-INLINE void gather_4_of_3(vec *y, const vec *m) {
-  vec even_far = m[1] + m[2], odd_far = m[1] - m[2];
-  vec even_near = m[3] + m[4], odd_near = m[3] - m[4];
-  y[0] = m[0] + even_far + even_near;
-  y[1] = ROOT_2 * odd_far + ROOT_2 / 2 * odd_near;
-  y[2] = 2.0f * even_far + 0.5f * even_near;
-  y[3] = 2 * ROOT_2 * odd_far + (ROOT_2 / 4 * odd_near + m[5]);
+// The factors at +-point, where the other points' polynomial is x^4 + middle x^2 + low.
+INLINE void spread_pair(vec *v, const vec *d, float point, float middle, float low) {
+  vec even = low * d[2] + (middle * d[4] + d[6]), odd = low * d[1] + (middle * d[3] + d[5]);
+  v[0] = even + point * odd, v[1] = even - point * odd;
 }
 
-// With a stride of two, the outer taps form a two-tap kernel over the even inputs: points 0, 1,
-// -1, 2 and infinity. The middle tap meets the odd inputs as they are.
-INLINE void spread_4_strided(vec *v, const vec *d) {
+// At 0, +-1, +-2, +-1/2 and infinity.
+INLINE void spread_8(vec *v, const vec *d) {
+  v[0] = d[6] - d[0] + 5.25f * (d[2] - d[4]);
+  spread_pair(v + 1, d, 1, -4.25f, 1);
+  spread_pair(v + 3, d, 2, -1.25f, 0.25f);
+  spread_pair(v + 5, d, 0.5f, -5, 4);
+  v[7] = d[7] - d[1] + 5.25f * (d[3] - d[5]);
+}
+
+// Output i is the sum of each product times the i-th power of its point.
+INLINE void gather_pairs(int points, int outputs, vec *y, const vec *m) {
+  UNROLL for (int i = 0; i < outputs; i++) {
+    y[i] = i == 0 ? m[0] : i == outputs - 1 ? m[points - 1] : splat(-0.0f);
+  }
+  UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
+    float point = points == 6 ? (pair ? ROOT_2 / 2 : ROOT_2) : pair == 0 ? 1 : pair == 1 ? 2 : 0.5f;
+    float square = points == 6 ? (pair ? 0.5f : 2) : point * point, power = 1;
+    vec even = m[2 * pair + 1] + m[2 * pair + 2], odd = m[2 * pair + 1] - m[2 * pair + 2];
+    UNROLL for (int i = 0; i < outputs; i += 2, power *= square) {
+      y[i] += power * even;
+      if (i + 1 < outputs) y[i + 1] += power * point * odd;
+    }
+  }
+}
+
+// Three taps at a stride of two. The outer taps form a two-tap kernel over the even inputs, at
+// 0, 1, -1, 2 and infinity. The middle tap meets the odd inputs as they are.
+INLINE void spread_strided(vec *v, const vec *d) {
   vec odd = d[6] - d[2];
   v[0] = 2.0f * (d[0] - d[4]) + odd;
   v[1] = d[6] - d[4] - 2.0f * d[2];
@@ -52,7 +68,7 @@ INLINE void spread_4_strided(vec *v, const vec *d) {
   v[5] = d[1], v[6] = d[3], v[7] = d[5], v[8] = d[7];
 }
 
-INLINE void gather_4_strided(vec *y, const vec *m) {
+INLINE void gather_strided(vec *y, const vec *m) {
   vec even = m[1] + m[2], odd = m[1] - m[2];
   y[0] = m[0] + even + (m[3] + m[5]);
   y[1] = 2.0f * m[3] + (odd + m[6]);
@@ -60,14 +76,17 @@ INLINE void gather_4_strided(vec *y, const vec *m) {
   y[3] = 8.0f * m[3] + (odd + m[4] + m[8]);
 }
 
-INLINE void winograd_spread(int outputs, int64_t stride, vec *v, const vec *d) {
-  if (stride == 2) return spread_4_strided(v, d);
-  return outputs == 2 ? spread_2_of_3(v, d) : spread_4_of_3(v, d);
+// An axis with one tap has one point, and needs no transform.
+INLINE void winograd_spread(int points, vec *v, const vec *d) {
+  if (points == 1) v[0] = d[0];
+  if (points == 4) spread_4(v, d);
+  if (points == 6) spread_6(v, d);
+  if (points == 8) spread_8(v, d);
+  if (points == 9) spread_strided(v, d);
 }
 
-INLINE void winograd_gather(int outputs, int64_t stride, vec *y, const vec *m) {
-  if (stride == 2) return gather_4_strided(y, m);
-  return outputs == 2 ? gather_2_of_3(y, m) : gather_4_of_3(y, m);
+INLINE void winograd_gather(int points, int outputs, vec *y, const vec *m) {
+  return points == 9 ? gather_strided(y, m) : gather_pairs(points, outputs, y, m);
 }
 
 #endif

@@ -7,6 +7,7 @@ from castiron._passes.convolve_before_upsampling import convolve_before_upsampli
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
 from castiron._passes.fuse_attention import fuse_attention
+from castiron._passes.hoist_epilogues import hoist_epilogues
 from castiron._passes.merge_siblings import merge_siblings
 from castiron._passes.rejoin_slices import rejoin_slices
 from castiron._passes.rewrite import drop_dead_code
@@ -26,5 +27,6 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     share_repeats,
     skip_unread_rows,
     convolve_before_upsampling,
+    hoist_epilogues,
     merge_siblings,
 )

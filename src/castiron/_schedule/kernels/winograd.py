@@ -1,15 +1,15 @@
 """Sets up winograd.h, where that is estimated to beat direct convolution."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from castiron._graph.graph import Value
-from castiron._graph.sizes import Size, ceil_div, product, upper
+from castiron._graph.sizes import Size, ceil_div, upper
 from castiron._schedule.kernels.common import panels, zeros
 from castiron._schedule.kernels.direct import Product
 from castiron._schedule.kernels.tiles import NO_PREFETCHING, choose_tile, even_blocks, prefetching
+from castiron._schedule.kernels.winograd_schemes import SCHEMES, Scheme
 from castiron._schedule.memory import Memory
 from castiron._schedule.nests import TASK_CYCLES
 from castiron._schedule.plan import Epilogue, Kernel
@@ -23,47 +23,10 @@ _BYTE_CYCLES = 0.15
 _BUNDLE_CHANNELS = 64
 
 
-@dataclass(frozen=True)
-class Scheme:
-    """`side` outputs along an axis, from products at `points` and at infinity."""
-
-    side: int
-    stride: int
-    points: tuple[float, ...]
-
-    @property
-    def products(self) -> int:
-        return self.stride * (self.side - 1) + 3
-
-    @property
-    def weight_transform(self) -> np.ndarray:
-        """[product, tap]: the taps' polynomial at each point, over its Lagrange denominator."""
-        taps = range(0, 3, self.stride)
-        matrix = np.zeros((self.products, 3))
-        for row, point in enumerate(self.points):
-            denominator = math.prod(point - other for other in self.points if other != point)
-            matrix[row, taps] = [point**power / denominator for power in range(len(taps))]
-        matrix[len(self.points), 2] = 1
-        matrix[len(self.points) + 1 :, 1] = 1
-        return matrix
-
-    def patches(self, p: Product) -> Size:
-        g = p.geometry
-        along = (ceil_div(a.output, self.side * a.dilation) * a.dilation for a in (g.y, g.x))
-        return g.batch * product(along)
-
-
-# The points and their order are those of winograd_transforms.h.
-SCHEMES = (
-    Scheme(2, 1, (0, 1, -1)),
-    Scheme(4, 1, (0, 2**0.5, -(2**0.5), 0.5**0.5, -(0.5**0.5))),
-    Scheme(4, 2, (0, 1, -1, 2)),
-)
-
-
 def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
     g = p.geometry
-    if (g.y.kernel, g.x.kernel, g.z.dilation, p.channel_pitch) != (3, 3, 1, 1):
+    fitting = [scheme for scheme in SCHEMES if scheme.fits(g)]
+    if not fitting or g.z.dilation != 1 or p.channel_pitch != 1:
         return None
     if s.options.strict_math or weight.data is None or not np.isfinite(weight.data).all():
         return None
@@ -76,19 +39,13 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
 
     def cycles(scheme: Scheme | None) -> float:
         if scheme is None:
-            return multiplying(p, g.pixels, 9, 1)
-        wide, patches, points = widened(p, lanes), scheme.patches(p), scheme.products**2
+            return multiplying(p, g.pixels, g.y.kernel * g.x.kernel, 1)
+        wide, patches, points = widened(p, lanes), scheme.patches(g), scheme.points_in_patch(g)
         spread = _SPREAD_CYCLES * upper(ceil_div(p.groups * p.channels, lanes) * g.z.input)
         gather = _GATHER_CYCLES * upper(wide.groups * ceil_div(wide.outputs, lanes) * g.z.output)
         transforming = points * upper(patches) * (spread + gather)
         return multiplying(wide, patches, points, upper(g.z.output)) + transforming
 
-    is_dilated = max(g.y.dilation, g.x.dilation) > 1
-    fitting = (
-        x
-        for x in SCHEMES
-        if x.stride == g.y.stride == g.x.stride and (x.stride == 1 or not is_dilated)
-    )
     return min([None, *fitting], key=cycles)
 
 
@@ -108,10 +65,10 @@ def widened(p: Product, lanes: int) -> Product:
 def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: Epilogue) -> None:
     """`p` has been `widened`."""
     g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
-    patches, points = scheme.patches(p), scheme.products**2
+    patches, points = scheme.patches(g), scheme.points_in_patch(g)
     tile = choose_tile(patches, outputs, s.target)
     key = (weight, scheme, tile.width, groups, inputs)
-    packed = s.weights(key, lambda: _transformed(weight, groups, inputs, scheme, tile.width))
+    packed = s.weights(key, lambda: _transformed(weight, p, scheme, tile.width))
     bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
 
     # The ring should stay in the second cache. Weights that do not fit beside it stream through
@@ -133,7 +90,7 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "outputs": outputs,
         "bundles": groups // bundled,
         "groups": bundled,
-        "side": scheme.side,
+        "points": scheme.points,
         **tile.parameters(patches, outputs),
         "block_patches": block_patches,
         "block_panels": block_panels,
@@ -150,21 +107,21 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     scratch = 4 * points * (g.z.kernel * point_pitch + block_patches * tile.width)
     operands = (p.x, Memory(packed), zeros(s, bundled * inputs))
     kernel = Kernel("winograd", parameters, operands, epilogue, tasks, scratch)
-    stride = " stride 2" if scheme.stride == 2 else ""
-    s.add_step(kernel, f"winograd F({scheme.side},3){stride} {tile.rows}x{tile.width}")
+    s.add_step(kernel, f"winograd {scheme.name(g)} {tile.rows}x{tile.width}")
 
 
-def _transformed(weight: Value, groups: int, inputs: int, scheme: Scheme, width: int) -> np.ndarray:
+def _transformed(weight: Value, p: Product, scheme: Scheme, width: int) -> np.ndarray:
     assert weight.data is not None
-    data = weight.data.reshape(groups, len(weight.data) // groups, weight.data.shape[1], -1, 9)
+    g, groups, inputs = p.geometry, upper(p.groups), upper(p.channels)
+    data = weight.data.reshape(groups, upper(p.outputs), -1, g.z.kernel, g.y.kernel * g.x.kernel)
     if (joined := inputs // data.shape[2]) > 1:
         apart = data.reshape(groups, joined, -1, *data.shape[2:])
         data = np.einsum("gjoizt,jk->gjokizt", apart, np.eye(joined, dtype=np.float32))
         data = data.reshape(groups, -1, inputs, *data.shape[-2:])
-    both_axes = np.kron(scheme.weight_transform, scheme.weight_transform)
+    both_axes = np.kron(scheme.weight_transform(g.y.kernel), scheme.weight_transform(g.x.kernel))
     taps = panels(data.transpose(0, 1, 4, 3, 2), width)
     taps = taps.reshape(-1, *taps.shape[2:])
     packed = np.empty((len(taps), len(both_axes), taps[0, 0].size), np.float32)
     for panel, source in zip(packed, taps, strict=True):
-        panel[...] = both_axes @ source.reshape(9, -1)
+        panel[...] = both_axes @ source.reshape(len(source), -1)
     return packed

@@ -1,0 +1,71 @@
+"""Winograd's schemes, and their transforms of the weights."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from castiron._graph.sizes import Size, ceil_div, product
+from castiron._schedule.kernels.common import Axis, Geometry
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Products at `places` and at infinity, along height and width alike.
+
+    With a stride of 2, the middle of three taps adds a product for each output. An axis with one
+    tap needs no transform.
+    """
+
+    places: tuple[float, ...]
+    stride: int = 1
+
+    @property
+    def points(self) -> int:
+        return len(self.places) * self.stride + 1
+
+    def fits(self, g: Geometry) -> bool:
+        axes = [axis for axis in (g.y, g.x) if axis.kernel > 1]
+        if self.stride == 2:
+            return bool(axes) and all((a.kernel, a.stride, a.dilation) == (3, 2, 1) for a in axes)
+        # Eight points lose too much precision to be used along two axes.
+        most = 1 if self.points == 8 else 2
+        return 0 < len(axes) <= most and all(a.stride == 1 and a.kernel < self.points for a in axes)
+
+    def side(self, axis: Axis) -> int:
+        """A patch's outputs along the axis."""
+        return 1 if axis.kernel == 1 else (self.points - axis.kernel) // self.stride + 1
+
+    def points_in_patch(self, g: Geometry) -> int:
+        return math.prod(self.points for axis in (g.y, g.x) if axis.kernel > 1)
+
+    def patches(self, g: Geometry) -> Size:
+        along = (ceil_div(a.output, self.side(a) * a.dilation) * a.dilation for a in (g.y, g.x))
+        return g.batch * product(along)
+
+    def weight_transform(self, taps: int) -> np.ndarray:
+        """[point, tap]: the taps' polynomial at each place, over its Lagrange denominator."""
+        if taps == 1:
+            return np.ones((1, 1))
+        terms = range(0, taps, self.stride)
+        matrix = np.zeros((self.points, taps))
+        for row, place in enumerate(self.places):
+            denominator = math.prod(place - other for other in self.places if other != place)
+            matrix[row, terms] = [place**power / denominator for power in range(len(terms))]
+        matrix[len(self.places), -1] = 1
+        matrix[len(self.places) + 1 :, 1] = 1
+        return matrix
+
+    def name(self, g: Geometry) -> str:
+        """As F(4x4,3x3): a patch's outputs, and the kernel's taps."""
+        name = f"F({self.side(g.y)}x{self.side(g.x)},{g.y.kernel}x{g.x.kernel})"
+        return name if self.stride == 1 else f"{name} stride {self.stride}"
+
+
+# The places and their order are those of winograd_transforms.h.
+SCHEMES = (
+    Scheme((0, 1, -1)),
+    Scheme((0, 2**0.5, -(2**0.5), 0.5**0.5, -(0.5**0.5))),
+    Scheme((0, 1, -1, 2), stride=2),
+    Scheme((0, 1, -1, 2, -2, 0.5, -0.5)),
+)
