@@ -1,0 +1,58 @@
+"""Makes the ONNX file that castiron is timed against, and checks ONNX Runtime's answers on it."""
+
+import traceback
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.engines import onnxruntime
+from benchmarks.results import flatten
+from castiron._capture.sources import copy_module
+from sweep.judge import EXAMPLE_SEED, Judge
+from sweep.records import ONNX, Peer
+from sweep.subjects import Subject
+
+# Tracing is several times quicker, so the newer exporter gets only what that cannot do.
+_USES_DYNAMO = {"TorchScript": False, "torch.export": True}
+_OPSET = 20  # The first with GELU, and the last that the TorchScript exporter knows in full.
+
+
+class _Flat(nn.Module):
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.model = copy_module(subject.model)
+        self.arguments = subject.arguments
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        args, kwargs = self.arguments(list(tensors))
+        return tuple(flatten(self.model(*args, **kwargs)))
+
+
+def convert(subject: Subject, judge: Judge, folder: Path) -> Peer:
+    for exporter, dynamo in _USES_DYNAMO.items():
+        try:
+            _export(subject, folder / ONNX, dynamo)
+            peer = recheck(Peer(exporter), judge, folder)
+        except Exception:
+            traceback.print_exc()
+            peer = Peer(failure="fails to export or run")
+        if not peer.failure:
+            break
+    return peer
+
+
+def recheck(peer: Peer, judge: Judge, folder: Path) -> Peer:
+    run = onnxruntime.load(folder / ONNX, threads=1)
+    same, error = judge.check(run(*(tensor.numpy() for tensor in judge.inputs)))
+    return peer if same else Peer(failure=f"wrong by {error:.0e}")
+
+
+def _export(subject: Subject, path: Path, dynamo: bool) -> None:
+    model, example = _Flat(subject).eval(), tuple(subject.draw(EXAMPLE_SEED))
+    with torch.no_grad():
+        # As in Ultralytics' own exporter, a first call turns cached tensors into constants.
+        model(*example)
+        torch.onnx.export(
+            model, example, path, dynamo=dynamo, opset_version=_OPSET, external_data=False
+        )

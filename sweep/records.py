@@ -1,0 +1,92 @@
+"""What the sweep learned about each model, kept in a folder beside that model's files."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Self
+
+from sweep.catalogue import Entry
+
+IRON = "model.iron"
+ONNX = "model.onnx"
+PROFILE = "profile.txt"
+LOG = "log.txt"
+
+
+class Outcome(StrEnum):
+    PASSES = "passes"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+    REFUSED = "refused"
+    EXPORT_FAILS = "export fails"
+    NOT_BUILT = "not built"
+    """The library could not make the model, as when its weights cannot be downloaded."""
+
+
+def root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "castiron-sweep"
+
+
+def folder_of(entry: Entry) -> Path:
+    return root() / entry.title
+
+
+@dataclass(frozen=True)
+class _Record:
+    @classmethod
+    def _path(cls, entry: Entry) -> Path:
+        return folder_of(entry) / f"{cls.__name__.lower()}.json"
+
+    @classmethod
+    def load(cls, entry: Entry) -> Self | None:
+        path = cls._path(entry)
+        return cls(**json.loads(path.read_text())) if path.exists() else None
+
+    @classmethod
+    def forget(cls, entry: Entry) -> None:
+        cls._path(entry).unlink(missing_ok=True)
+
+    def save(self, entry: Entry) -> None:
+        # An interrupted run must leave no half of a record.
+        partial = self._path(entry).with_suffix(".partial")
+        partial.write_text(json.dumps(asdict(self), indent=2))
+        partial.replace(self._path(entry))
+
+
+@dataclass(frozen=True)
+class Check(_Record):
+    """How castiron fared."""
+
+    outcome: str
+    detail: str = ""
+    shape: str = ""
+    """Of the first input."""
+    error: float | None = None
+    """The largest among the outputs, on the input that the compiler never saw."""
+    contrast: float | None = None
+    """The error that the example's answer would have as the other input's. A model whose answer
+    ignored its input would prove nothing by passing."""
+    compile_seconds: float | None = None
+    """Of CPU time, with torch.export and the check of the example."""
+
+
+@dataclass(frozen=True)
+class Peer(_Record):
+    """Whether there is an ONNX file on which ONNX Runtime gives PyTorch's answers."""
+
+    exporter: str = ""
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class Timing(_Record):
+    """The median of a call's seconds."""
+
+    castiron: float
+    onnxruntime: float | None
+
+    @property
+    def speed_up(self) -> float | None:
+        return self.onnxruntime / self.castiron if self.onnxruntime else None

@@ -1,0 +1,88 @@
+"""Takes one model through castiron as a user would, and then through ONNX Runtime."""
+
+import os
+import traceback
+from dataclasses import replace
+
+import torch
+
+import castiron
+from benchmarks.results import flatten
+from castiron._capture.sources import copy_module
+from sweep import peer, subjects
+from sweep.catalogue import Entry
+from sweep.judge import EXAMPLE_SEED, Judge
+from sweep.profile import write_profile
+from sweep.records import IRON, PROFILE, Check, Outcome, Peer, folder_of
+from sweep.subjects import Subject
+
+# Some faults inside castiron are CompileErrors too, and must not count as clear refusals.
+_ADMISSION = "a fault in castiron"
+
+
+def run(entry: Entry) -> None:
+    """Save each record as soon as it is known, since what follows may kill the process."""
+    folder = folder_of(entry)
+    try:
+        subject = subjects.build(entry)
+        judge = Judge(subject)
+    except Exception as failure:
+        _failed(Outcome.NOT_BUILT, failure).save(entry)
+        return
+    shape = "×".join(map(str, judge.inputs[0].shape[1:]))  # noqa: RUF001
+    check = replace(_check(entry, subject, judge), shape=shape, contrast=judge.contrast())
+    judge.save(folder)
+    check.save(entry)
+    if check.outcome != Outcome.PASSES:
+        return
+    write_profile(folder / IRON, [x.numpy() for x in judge.inputs], folder / PROFILE)
+    if (known := Peer.load(entry)) is None:
+        Peer(failure="its export crashed or hung").save(entry)
+        peer.convert(subject, judge, folder).save(entry)
+    elif known.exporter:
+        peer.recheck(known, judge, folder).save(entry)
+    judge.save(folder)
+
+
+def _check(entry: Entry, subject: Subject, judge: Judge) -> Check:
+    path = folder_of(entry) / IRON
+    try:
+        start = _cpu_seconds()
+        castiron.compile(subject.model, *subject.arguments(subject.draw(EXAMPLE_SEED))).save(path)
+        seconds = _cpu_seconds() - start
+        args, kwargs = subject.arguments(judge.inputs)
+        result = castiron.load(path)(*args, **kwargs)
+    except castiron.VerifyError as failure:
+        return _failed(Outcome.CRASHED if failure.__cause__ else Outcome.WRONG, failure)
+    except castiron.CompileError as failure:
+        if _ADMISSION in str(failure):
+            return _failed(Outcome.CRASHED, failure)
+        exports = failure.__cause__ is None or _exports(subject)
+        return _failed(Outcome.REFUSED if exports else Outcome.EXPORT_FAILS, failure)
+    except Exception as failure:
+        return _failed(Outcome.CRASHED, failure)
+    same, error = judge.check([tensor.numpy() for tensor in flatten(result)])
+    if not same:
+        return Check(Outcome.WRONG, "It differs on the second input.", error=error)
+    return Check(Outcome.PASSES, error=error, compile_seconds=seconds)
+
+
+def _exports(subject: Subject) -> bool:
+    """Only torch.export's own word takes a model out of the count."""
+    arguments = subject.arguments(subject.draw(EXAMPLE_SEED))
+    try:
+        torch.export.export(copy_module(subject.model), *arguments)
+    except Exception:
+        return False
+    return True
+
+
+def _failed(outcome: Outcome, failure: Exception) -> Check:
+    traceback.print_exception(failure)
+    kind = "" if isinstance(failure, castiron.Error) else f"{type(failure).__name__}: "
+    return Check(outcome, f"{kind}{failure}")
+
+
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system

@@ -1,0 +1,137 @@
+"""The sweep keeps its outcomes apart, so that its counts can be trusted."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+import castiron
+from benchmarks import scaling
+from sweep import peer, report, subjects, timing, trial
+from sweep.catalogue import ENTRIES, Entry
+from sweep.isolation import in_child
+from sweep.records import PROFILE, Check, Outcome, Peer, Timing, folder_of
+
+ENTRY = Entry("timm", "small")
+Trial = Callable[[Callable[[Tensor], Tensor]], Check]
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+@torch.library.custom_op("sweep_test::opaque", mutates_args=())
+def opaque(x: Tensor) -> Tensor:
+    return x + 1
+
+
+opaque.register_fake(torch.empty_like)
+
+
+def draw(seed: int) -> list[Tensor]:
+    return [torch.randn(1, 8, generator=torch.Generator().manual_seed(seed))]
+
+
+@pytest.fixture
+def run_trial(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Trial:
+    monkeypatch.setattr("sweep.records.root", lambda: tmp_path)
+    # ONNX Runtime is no part of the test extra.
+    monkeypatch.setattr(peer, "convert", lambda *_: Peer(failure="left out"))
+    folder_of(ENTRY).mkdir(parents=True)
+
+    def run(function: Callable[[Tensor], Tensor]) -> Check:
+        monkeypatch.setattr(subjects, "build", lambda _: subjects.Subject(Function(function), draw))
+        trial.run(ENTRY)
+        check = Check.load(ENTRY)
+        assert check
+        return check
+
+    return run
+
+
+def test_the_list_has_a_hundred_different_models() -> None:
+    assert len({entry.title for entry in ENTRIES}) == len(ENTRIES) >= 100
+
+
+def test_a_pass_is_profiled_timed_and_reported(
+    run_trial: Trial, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    check = run_trial(torch.sigmoid)
+    assert check.outcome == Outcome.PASSES
+    assert check.error < 1e-5 < check.contrast
+    assert "sigmoid" in (folder_of(ENTRY) / PROFILE).read_text()
+
+    monkeypatch.setattr(timing, "SECONDS", 0)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None)
+    timing.run(ENTRY)
+    assert Timing.load(ENTRY).speed_up is None
+    Timing(castiron=0.002, onnxruntime=0.005).save(ENTRY)
+    text = " ".join(report.page([ENTRY]).split())
+    assert "1 (100%) compile" in text
+    assert "geometric mean is 2.50" in text
+
+
+def test_a_refusal_names_the_operator(run_trial: Trial) -> None:
+    check = run_trial(lambda x: opaque(x))
+    assert check.outcome == Outcome.REFUSED
+    assert "sweep_test.opaque" in check.detail
+    assert "0 (0%) compile" in " ".join(report.page([ENTRY]).split())
+
+
+def test_an_export_failure_is_not_a_refusal(run_trial: Trial) -> None:
+    assert run_trial(lambda x: x if x.sum() > 0 else -x).outcome == Outcome.EXPORT_FAILS
+
+
+def test_a_program_that_is_right_only_on_the_example_is_wrong(
+    run_trial: Trial, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    (example,) = draw(0)
+    assert example.max() != draw(1)[0].max()
+    peak = example.max().item()
+    baked = castiron.compile(Function(lambda x: x - peak), (example,))
+    monkeypatch.setattr(castiron, "compile", lambda *_: baked)
+    assert run_trial(lambda x: x - x.max()).outcome == Outcome.WRONG
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("job", "timeout", "trouble"),
+    [
+        (lambda: None, 60, None),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), 60, "It was killed by SIGKILL."),
+        (lambda: time.sleep(60), 0.2, "It did not finish in 0.2 s."),
+        (lambda: os._exit(3), 60, "Exit code 3."),
+    ],
+)
+def test_a_child_may_die_or_hang(
+    job: Callable[[], None], timeout: float, trouble: str | None, tmp_path: Path
+) -> None:
+    assert in_child(job, tmp_path / "log", timeout) == trouble
+
+
+def test_scaling_tells_linear_growth_from_quadratic() -> None:
+    measurements = [scaling.Measurement(n, {"a": 3 * n, "b": n * n}, 0) for n in (64, 128, 640)]
+    assert scaling.exponent(measurements, "a") == pytest.approx(1)
+    assert scaling.exponent(measurements, "b") == pytest.approx(2)
+
+
+def test_scaling_times_every_stage_of_the_real_compile() -> None:
+    threads = torch.get_num_threads()
+    try:
+        seconds = scaling.measure(4).seconds
+    finally:
+        torch.set_num_threads(threads)
+    total = seconds.pop("all")
+    assert seconds.keys() == scaling._STAGES.keys()
+    assert 0.7 * total < sum(seconds.values()) <= total
