@@ -10,7 +10,11 @@ from castiron._capture.sources import Arguments
 
 
 def run_in_float64(model: torch.nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:
-    """Return the result, and the arguments as the model left them."""
+    """Return the result, and the arguments as the model left them. `model` must be a copy."""
+    # Convolutions and recurrent layers compare their parameters' types before they dispatch.
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, torch.nn.Parameter(_widened(parameter), requires_grad=False))
     args, kwargs = arguments = pytree.tree_map(_widened, arguments)
     with torch.no_grad(), _Float64():  # type: ignore[no-untyped-call]
         return model(*args, **kwargs), arguments
