@@ -18,16 +18,29 @@ def differs_only_at_ties(
     node = graph.producers.get(value)
     while node and isinstance(node.op, ops.Reshape | ops.Cast):
         node = graph.producers.get(node.inputs[0])
-    # Floats that the program did not compute are exact, and leave no room for a tie.
-    if node is None or not any(x.dtype in FLOATS and x in graph.producers for x in node.inputs):
+    if node is None:
+        return False
+    decided = node.outputs[0]
+    if isinstance(node.op, ops.Slice):  # some of a sort's indices, as for kthvalue
+        node = graph.producers.get(node.inputs[0], node)
+        if not isinstance(node.op, ops.Argsort):
+            return False
+    # Floats that the program did not compute are exact, and leave no room for a tie. But PyTorch's
+    # topk puts even equal values in no fixed order.
+    is_rounded = any(x.dtype in FLOATS and x in graph.producers for x in node.inputs)
+    if not (is_rounded or isinstance(node.op, ops.Argsort)):
         return False
     tensors = interpret(graph, inputs)
     deciders = [tensors[x].double().numpy(force=True) for x in node.inputs]
-    shape = tensors[node.outputs[0]].shape
+    shape = tensors[decided].shape
     got, want = got.reshape(shape), want.reshape(shape)
-    if isinstance(node.op, ops.Reduce) and node.op.kind.startswith("arg"):
-        (scores,), (axis,) = deciders, node.op.axes
-        if got.min() < 0 or got.max() >= scores.shape[axis]:
+    if isinstance(node.op, ops.Argsort | ops.Reduce) and node.op.name.startswith("arg"):
+        (scores,) = deciders
+        axis = node.op.axis if isinstance(node.op, ops.Argsort) else node.op.axes[0]
+        fits = ops.with_axis(shape, axis, scores.shape[axis]) == scores.shape
+        if not fits or got.min() < 0 or got.max() >= scores.shape[axis]:
+            return False
+        if not np.diff(np.sort(got, axis), axis=axis).all():
             return False
         left, right = (np.take_along_axis(scores, x.astype(np.int64), axis) for x in (got, want))
     elif node.op.name in ops.PREDICATES:
@@ -36,4 +49,5 @@ def differs_only_at_ties(
         return False
     scale = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in deciders)
     with np.errstate(invalid="ignore"):
-        return bool(np.all((got == want) | (np.abs(left - right) <= TOLERANCE * scale)))
+        is_close = np.abs(left - right) <= TOLERANCE * scale * is_rounded
+        return bool(np.all((got == want) | (left == right) | is_close))

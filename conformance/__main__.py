@@ -1,0 +1,69 @@
+"""Runs PyTorch's OpInfo samples through castiron. It fails if any entry is wrong or crashes."""
+
+import argparse
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+from conformance.exclusions import reason_to_exclude
+from conformance.judge import judge
+from conformance.report import DTYPES, page, totals
+from conformance.verdicts import Outcome, Verdicts
+from conformance.worker import Worker
+
+_ROOT = Path(__file__).parent.parent
+_FAULTS = (Outcome.wrong, Outcome.crashed)
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    entries = {entry.full_name: entry for entry in op_db}
+    kept = Verdicts(options.results)
+    chosen = [
+        (name, dtype)
+        for dtype in options.dtype or DTYPES
+        for name, entry in entries.items()
+        if not reason_to_exclude(name) and entry.supports_dtype(getattr(torch, dtype), "cpu")
+        if any(fnmatchcase(name, pattern) for pattern in options.names or ["*"])
+    ]
+
+    verdicts = {}
+    worker = Worker(lambda name, dtype: judge(entries[name], getattr(torch, dtype)))
+    for name, dtype in chosen:
+        verdict = kept.get(name, dtype) if options.resume else None
+        if verdict is None or verdict.outcome in (*_FAULTS, Outcome.refused):
+            kept.put(name, dtype, verdict := worker.ask(name, dtype))
+            print(f"{name} {dtype}: {verdict.outcome} {verdict.detail}".strip(), flush=True)
+        verdicts[name, dtype] = verdict
+    worker.stop()
+
+    print("\n".join(totals(verdicts)))
+    if not (options.names or options.dtype):
+        (_ROOT / "docs" / "operators.md").write_text(page(verdicts, entries))
+    return any(verdict.outcome in _FAULTS for verdict in verdicts.values())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m conformance",
+        description=__doc__,
+        epilog="A run of every entry in the default dtypes writes docs/operators.md.",
+    )
+    parser.add_argument("names", nargs="*", help="entries to run, as 'topk' or 'nn.functional.*'")
+    parser.add_argument(
+        "--dtype", action="append", help=f"a dtype to run, in place of {', '.join(DTYPES)}"
+    )
+    parser.add_argument(
+        "--resume", action="store_true", help="skip entries that passed, or did not export, before"
+    )
+    parser.add_argument(
+        "--results", type=Path, default=_ROOT / "build" / "conformance", help="where they are kept"
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

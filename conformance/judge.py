@@ -1,0 +1,126 @@
+"""Exports an entry's samples, compiles them as one program, and compares it with eager PyTorch."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+import castiron
+from castiron._answers import CONDITIONING_FACTOR, TOLERANCE, error
+from castiron._capture.sources import quiet_torch
+from castiron._program import poison
+from castiron._verify.float64 import run_in_float64
+from conformance.samples import Batch, Sample, draw_samples
+from conformance.verdicts import Outcome, Verdict
+
+_REFUSAL = "The model uses operators that castiron cannot compile:"
+
+# These may give the index of any one among equal values. The number is the place of `dim`.
+_FREE_AT_TIES = {"topk": 2, "kthvalue": 2, "median": 1, "nanmedian": 1, "mode": 1}
+
+
+def judge(entry: Any, dtype: torch.dtype) -> Verdict:
+    with quiet_torch(), torch.no_grad():
+        samples = draw_samples(entry, dtype)
+        if not samples:
+            return Verdict(Outcome.unsampled)
+        try:
+            exported = _export(samples)
+        except Exception as failure:
+            verdict = _judge_those_that_export(entry.name, samples, failure)
+        else:
+            verdict = _judge(entry.name, samples, exported)
+        return replace(verdict, samples=len(samples))
+
+
+def _export(samples: Sequence[Sample]) -> ExportedProgram:
+    return torch.export.export(batch := Batch(samples), batch.arguments())
+
+
+def _judge_those_that_export(name: str, samples: Sequence[Sample], failure: Exception) -> Verdict:
+    """The entry cannot pass, but a wrong answer to any of its samples still counts."""
+    for sample in samples:
+        try:
+            exported = _export([sample])
+        except Exception:
+            continue
+        verdict = _judge(name, [sample], exported)
+        if verdict.outcome in (Outcome.wrong, Outcome.crashed):
+            return verdict
+    return Verdict(Outcome.unexported, type(failure).__name__)
+
+
+def _judge(name: str, samples: Sequence[Sample], exported: ExportedProgram) -> Verdict:
+    arguments = Batch(samples).arguments()
+    try:
+        program = castiron.compile(exported, verify=False)
+        poison(program)
+        results = program(*arguments)
+    except Exception as failure:
+        heading, *lines = str(failure).splitlines() or [""]
+        if isinstance(failure, castiron.CompileError) and heading == _REFUSAL:
+            listed = [line.strip() for line in lines[:-1] if not line.startswith("    ")]
+            return Verdict(Outcome.refused, "; ".join(listed))
+        return Verdict(Outcome.crashed, traceback.format_exc(limit=-4))
+    for number, (sample, got, given) in enumerate(zip(samples, results, arguments, strict=True)):
+        for difference in _differences(name, sample, [*got, *given]):
+            return Verdict(Outcome.wrong, f"sample {number}, {difference}")
+    return Verdict(Outcome.passed)
+
+
+def _differences(name: str, sample: Sample, got: list[Any]) -> Iterator[str]:
+    """`got` holds the results, and then the arguments as the call left them."""
+    want = [*sample.call(tensors := sample.tensors()), *tensors]
+    if len(got) != len(want):
+        yield f"{len(got)} results and arguments, not {len(want)}"
+    for place, (ours, theirs) in enumerate(zip(got, want, strict=False)):
+        if isinstance(theirs, Tensor):
+            ours = _as_tensor(ours, theirs.dtype)
+        else:
+            ours, theirs = (torch.tensor(np.asarray(x, np.float64)) for x in (ours, theirs))
+        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            yield f"result {place}: {ours.dtype} {ours.shape}, not {theirs.dtype} {theirs.shape}"
+        elif (found := _error(ours, theirs)) > TOLERANCE:
+            if name in _FREE_AT_TIES and place == 1:
+                is_right = _picks_the_same(sample, _FREE_AT_TIES[name], ours, want[0])
+            else:
+                is_right = found <= CONDITIONING_FACTOR * _own_error(sample, place, theirs)
+            if not is_right:
+                yield f"result {place}: error {found:.1e}"
+
+
+def _as_tensor(result: Any, dtype: torch.dtype) -> Tensor:
+    """A call with no tensor arguments returns NumPy arrays, in which bfloat16 is its bits."""
+    tensor = torch.as_tensor(result)
+    return tensor.view(dtype) if (tensor.dtype, dtype) == (torch.uint16, torch.bfloat16) else tensor
+
+
+def _error(got: Tensor, want: Tensor) -> float:
+    return error(*((x.double() if x.is_floating_point() else x).numpy() for x in (got, want)))
+
+
+def _own_error(sample: Sample, place: int, answer: Tensor) -> float:
+    """How far PyTorch is from itself in float64; zero where that cannot be found."""
+    batch = Batch([sample])
+    try:
+        (results,), ((tensors,), _) = run_in_float64(batch, (batch.arguments(), {}))
+        found = _error(answer, [*results, *tensors][place])
+    except Exception:
+        return 0
+    return found if np.isfinite(found) else 0
+
+
+def _picks_the_same(sample: Sample, dim_place: int, indices: Tensor, values: Tensor) -> bool:
+    """Whether `indices` are distinct places of the right `values`."""
+    x = torch.atleast_1d(sample.args[0])
+    dim = sample.kwargs.get("dim", (*sample.args, -1, -1)[dim_place]) % x.ndim
+    indices = indices.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+    if indices.min() < 0 or indices.max() >= x.shape[dim]:
+        return False
+    is_distinct = indices.sort(dim).values.diff(dim=dim).all()
+    return bool(is_distinct) and _error(x.gather(dim, indices).view_as(values), values) == 0

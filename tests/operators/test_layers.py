@@ -1,0 +1,68 @@
+"""Resizing, sampling, pooling and recurrent layers."""
+
+import itertools
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import Function, check
+from torch import nn
+
+import castiron
+from operators.together import check_all
+
+
+def test_cubic_and_antialiased_resizing():
+    ways = [{"size": (5, 30)}, {"size": (1, 17)}, {"scale_factor": (0.37, 1.6)}]
+    functions = {
+        f"{mode} {antialias} {corners} {way}": partial(
+            F.interpolate, mode=mode, antialias=antialias, align_corners=corners, **way
+        )
+        for mode, antialias in (("bicubic", False), ("bicubic", True), ("bilinear", True))
+        for corners, way in itertools.product((False, True), ways)
+    }
+    check_all(functions, torch.randn(2, 3, 23, 17))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample(padding):
+    sample = partial(F.grid_sample, padding_mode=padding)
+    functions = {
+        "bilinear": lambda x, grid: sample(x[:, :, 0], grid[:, 0, ..., :2], align_corners=False),
+        "bicubic": lambda x, grid: sample(
+            x[:, :, 0], grid[:, 0, ..., :2], "bicubic", align_corners=True
+        ),
+        "nearest": lambda x, grid: sample(x, grid, "nearest", align_corners=False),
+        "trilinear": lambda x, grid: sample(x, grid, align_corners=True),
+    }
+    check_all(functions, torch.randn(2, 3, 4, 6, 5), torch.randn(2, 2, 7, 9, 3) * 1.5)
+
+
+def test_pooling_with_indices():
+    x = torch.randint(0, 4, (2, 3, 9, 11)).float()
+    x[0, 0, 2:4, 3:5], x[1, 1] = math.nan, -math.inf
+    functions = {
+        "max": lambda x: F.max_pool2d(x, 3, 2, 1, (1, 2), ceil_mode=True, return_indices=True),
+        "1d": lambda x: F.max_pool1d(x[0], 2, return_indices=True),
+        "3d": lambda x: F.max_pool3d(x, 2, return_indices=True),
+        "adaptive": lambda x: F.adaptive_max_pool2d(x, (4, 7), return_indices=True),
+        "unpool": lambda x: F.max_unpool2d(*F.max_pool2d(x[..., :10], 2, return_indices=True), 2),
+        "fold": lambda x: F.fold(F.unfold(x, 3, stride=2), (9, 11), 3, stride=2),
+    }
+    check_all(functions, x)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers(kind):
+    model = kind(6, 10, num_layers=2, bidirectional=kind is nn.LSTM, batch_first=True)
+    check(model.eval(), torch.randn(2, 3, 6))
+
+
+def test_refusals_are_listed_together():
+    def model(x):
+        return torch.linalg.inv(x), torch.fft.fft(x).abs(), x.view(torch.int16), x.sin()
+
+    with pytest.raises(castiron.CompileError, match=r"(?s)linalg_inv.*fft.*same size"):
+        castiron.compile(Function(model), (torch.eye(4),))
