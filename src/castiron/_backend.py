@@ -1,13 +1,14 @@
 """The stages after the passes, for one target: schedule, generate C, compile it."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 
-from castiron._codegen import generate
+from castiron._codegen import generate_methods
 from castiron._container.bundle import Blob, Build
 from castiron._debug import Dump
 from castiron._graph.graph import Graph
 from castiron._schedule import schedule
+from castiron._schedule.memory import Buffer
 from castiron._schedule.scheduler import Options
 from castiron._toolchain.clang import build_image, compile_command
 
@@ -16,11 +17,20 @@ def build(
     graph: Graph, options: Options, dump: Dump, report: Callable[[str], object]
 ) -> tuple[Build, Blob]:
     """Return the target's code and weights, and the initial state. `report` hears of progress."""
+    return build_methods([graph], options, dump, report)
+
+
+def build_methods(
+    graphs: Sequence[Graph], options: Options, dump: Dump, report: Callable[[str], object]
+) -> tuple[Build, Blob]:
+    """The graphs have the same state, and share their weights."""
     target = options.target
     report(f"scheduling for {target.name}")
-    plan = schedule(graph, options)
-    dump.stage(f"plan-{target.name}", plan)
-    code = generate(plan, target.lanes)
+    packings: dict[Hashable, Buffer] = {}
+    plans = [schedule(graph, options, packings) for graph in graphs]
+    for plan in plans:
+        dump.stage(f"plan-{target.name}", plan)
+    code = generate_methods(plans, target.lanes)
     for name, source in code.sources.items():
         dump.file(f"{target.name}/{name}", source)
     dump.file(f"{target.name}/command.txt", shlex.join(compile_command(target)))
@@ -35,7 +45,7 @@ def build(
         target.features,
         image,
         code.weights,
-        (code.routine,),
+        code.routines,
         options.strict_math,
     )
     return built, code.state

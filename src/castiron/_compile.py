@@ -11,12 +11,15 @@ from castiron._program import Program
 if TYPE_CHECKING:
     import torch
 
+    Source = torch.nn.Module | torch.export.ExportedProgram | str | os.PathLike[str]
+
 
 def compile(
-    source: "torch.nn.Module | torch.export.ExportedProgram | str | os.PathLike[str]",
+    source: "Source | Mapping[str, Source]",
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
+    dynamic_shapes: Any = None,
     outputs: Sequence[str] | None = None,
     target: str | Sequence[str] = "native",
     strict_math: bool = False,
@@ -24,9 +27,11 @@ def compile(
 ) -> Program:
     """Compiles a model to native code, and checks that it gives PyTorch's answers.
 
-    `source` is a module in eval mode with example `args` and `kwargs`, an ExportedProgram, or the
-    path of a `.pt2` file. It is left as it was. `outputs` keeps only the named results; nested
-    ones are named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
+    `source` is a module in eval mode or a TorchScript file, with example `args` and `kwargs`; an
+    ExportedProgram or the path of a `.pt2` file; or a dict of those last, which become methods
+    that share weights and state. It is left as it was. `dynamic_shapes` is torch.export's, and
+    each dimension in it needs a `max`. `outputs` keeps only the named results; nested ones are
+    named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
     `strict_math` keeps denormals, and uses no Winograd, which can spread a NaN to its neighbours.
     """
     for package in ("torch", "ziglang", "tqdm"):
@@ -34,4 +39,4 @@ def compile(
             raise CompileError(f"Compiling needs {package}. Run: pip install 'castiron[compile]'")
     from castiron._pipeline import Request, run
 
-    return run(Request(source, args, kwargs, outputs, target, strict_math, verify))
+    return run(Request(source, args, kwargs, dynamic_shapes, outputs, target, strict_math, verify))

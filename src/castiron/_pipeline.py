@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from castiron._backend import build
-from castiron._capture import capture
+from castiron._backend import build_methods
+from castiron._capture import capture_methods
 from castiron._capture.interpreter import fold_constants
-from castiron._capture.sources import open_source, quiet_torch
+from castiron._capture.sources import Source, open_source, quiet_torch
 from castiron._container.bundle import Bundle
 from castiron._debug import Dump
+from castiron._errors import CompileError
+from castiron._graph.dynamic import map_nested
 from castiron._graph.graph import Graph
 from castiron._passes import PASSES
 from castiron._program import Program, from_bundle
 from castiron._schedule.scheduler import Options
 from castiron._toolchain import targets
-from castiron._verify import Reference
+from castiron._verify import Verifier
+from castiron._verify.probes import narrowed_ranges
 
 _log = logging.getLogger("castiron")
 
@@ -34,6 +37,7 @@ class Request:
     source: Any
     args: Sequence[Any] | None
     kwargs: Mapping[str, Any] | None
+    dynamic_shapes: Any
     outputs: Sequence[str] | None
     target: str | Sequence[str]
     strict_math: bool
@@ -45,40 +49,67 @@ def run(request: Request) -> Program:
     dump = Dump(os.environ.get("CASTIRON_DUMP"))
     with _progress() as report, quiet_torch():
         report("exporting")
-        source = open_source(request.source, request.args, request.kwargs)
-        dump.stage("exported", source.program.graph)
+        sources = _open_methods(request)
+        for source in sources.values():
+            dump.stage("exported", source.program.graph)
         report("reading the graph")
-        captured = capture(source, request.outputs)
-        graph = optimise(captured.graph, dump)
+        methods = dict(
+            zip(sources, capture_methods(sources.values(), request.outputs), strict=True)
+        )
+        notes = [note for captured in methods.values() for note in narrowed_ranges(captured)]
+        graphs = [optimise(captured.graph, dump) for captured in methods.values()]
+        described = tuple(captured.method(name) for name, captured in methods.items())
         producer = f"castiron {importlib.metadata.version('castiron')}, torch {torch.__version__}"
 
         def bundle(target: targets.Target, dump: Dump) -> Bundle:
-            built, state = build(graph, Options(target, request.strict_math), dump, report)
-            return Bundle((captured.method("forward"),), (built,), state, producer)
+            built, state = build_methods(graphs, Options(target, request.strict_math), dump, report)
+            return Bundle(described, (built,), state, producer)
 
         bundles = [bundle(target, dump) for target in chosen]
         program = from_bundle(replace(bundles[0], builds=tuple(b.builds[0] for b in bundles)))
-        if not request.verify:
-            return program
+        if request.verify:
+            verifiers = {name: Verifier(captured) for name, captured in methods.items()}
+            for target, alone in zip(chosen, bundles, strict=True):
+                if not targets.runs_here(target):
+                    alone = bundle(target.carried_by(targets.native()), Dump())
+                    notes.append(
+                        f"This CPU cannot run {target.name} code, so the same plan was built for "
+                        "this CPU and checked."
+                    )
+                report("checking against PyTorch")
+                checked = program if alone is bundles[0] else from_bundle(alone)
+                for name, verifier in verifiers.items():
+                    notes += verifier.check(checked.method(name))
 
-        reference = Reference(captured, source.example)
-        for target, alone in zip(chosen, bundles, strict=True):
-            if not targets.runs_here(target):
-                alone = bundle(target.carried_by(targets.native()), Dump())
-            report("checking against PyTorch")
-            reference.check(program if alone is bundles[0] else from_bundle(alone))
-
-    for target in chosen:
-        if not targets.runs_here(target):
-            _log.warning(
-                "This CPU cannot run %s code, so the same plan was built for this CPU and checked.",
-                target.name,
-            )
+    for note in dict.fromkeys(notes):
+        _log.warning("%s", note)
     return program
+
+
+def _open_methods(request: Request) -> dict[str, Source]:
+    options = (request.args, request.kwargs, request.dynamic_shapes)
+    if not isinstance(request.source, Mapping):
+        return {"forward": open_source(request.source, *options)}
+    methods = request.source.items()
+    exported = torch.export.ExportedProgram | str | os.PathLike
+    if not methods or not all(
+        isinstance(k, str) and k and isinstance(v, exported) for k, v in methods
+    ):
+        raise CompileError(
+            "A dict gives methods by name, each an ExportedProgram or a .pt2 path, as in "
+            "castiron.compile({'encode': torch.export.export(encoder, (x,)), ...})."
+        )
+    if any(option is not None for option in (*options, request.outputs)):
+        raise CompileError(
+            "Each method has its own inputs and results, so a dict of methods takes no args, "
+            "kwargs, dynamic_shapes or outputs."
+        )
+    return {name: open_source(source, None, None) for name, source in methods}
 
 
 def optimise(graph: Graph, dump: Dump) -> Graph:
     dump.stage("captured", graph)
+    graph = map_nested(graph, lambda nested: optimise(nested, Dump()))
     for transform in (*PASSES, fold_constants):
         graph = transform(graph)
         dump.stage(transform.__name__, graph)

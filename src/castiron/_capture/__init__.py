@@ -1,15 +1,20 @@
 """Capture: where ATen ends. It turns a PyTorch model into a Graph and the way to call it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from torch import fx
+from torch.export import ExportedProgram
+
 from castiron._capture.functional import make_convertible
-from castiron._capture.importer import import_program
+from castiron._capture.program import import_program
+from castiron._capture.selections import register_selections
 from castiron._capture.signature import Signature, read_signature
 from castiron._capture.sources import Source
+from castiron._capture.state import States, with_constants_as_buffers
 from castiron._container.bundle import Dim, Method, Port
 from castiron._graph.graph import Graph, Value
-from castiron._graph.sizes import bounds
+from castiron._graph.sizes import Size, bounds
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Captured:
         written = {write.target for write in graph.writes}
 
         def port(name: str, value: Value, written: bool = False) -> Port:
-            dims = (Dim(*bounds(n), "" if isinstance(n, int) else str(n)) for n in value.shape)
+            dims = (_dim(size, f"{name}.shape[{axis}]") for axis, size in enumerate(value.shape))
             return Port(name, value.dtype, tuple(dims), written)
 
         inputs = map(
@@ -34,6 +39,28 @@ class Captured:
 
 
 def capture(source: Source, outputs: Sequence[str] | None = None) -> Captured:
-    signature = read_signature(source.program, outputs)
-    graph = import_program(make_convertible(source.program), signature.kept)
-    return Captured(source, signature, graph)
+    return capture_methods([source], outputs)[0]
+
+
+def capture_methods(sources: Collection[Source], outputs: Sequence[str] | None) -> list[Captured]:
+    """Every graph has all of the state, whether or not it uses it."""
+    signatures = [read_signature(source.program, outputs) for source in sources]
+    programs = [_convertible(source.program) for source in sources]
+    states = States(programs)
+    return [
+        Captured(source, signature, import_program(source, program, signature, states))
+        for source, program, signature in zip(sources, programs, signatures, strict=True)
+    ]
+
+
+def _convertible(program: ExportedProgram) -> ExportedProgram:
+    modules = (m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
+    register_selections({node.target for module in modules for node in module.graph.nodes})
+    return make_convertible(with_constants_as_buffers(program))
+
+
+def _dim(size: Size, own_name: str) -> Dim:
+    """A name that only says where the dimension is would say nothing."""
+    lowest, highest = bounds(size)
+    name = "" if isinstance(size, int) or own_name in str(size) else str(size)
+    return Dim(max(lowest, 0), max(highest, 0), name)

@@ -1,4 +1,4 @@
-"""Walks an exported program's ATen graph, and builds the Graph that computes the same."""
+"""Walks an ATen graph, and builds the nodes that compute the same."""
 
 import operator
 from collections.abc import Sequence
@@ -6,23 +6,22 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
-from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
-from castiron._capture.converters import CONVERTERS, Context
+from castiron._capture.control_flow import CONTROL_FLOW
+from castiron._capture.converters import CONVERTERS
 from castiron._capture.converters.registry import widened
 from castiron._capture.functional import out_of_place
+from castiron._capture.numbers import NUMBER_OPERATORS
 from castiron._capture.origins import origin_of
 from castiron._capture.refusals import Refusals
+from castiron._capture.scalars import Real, as_tensor, calculate
+from castiron._capture.selections import PREPARATIONS, measures_itself
 from castiron._capture.symbolic import Sizes
-from castiron._capture.tensors import Unsupported, to_array, to_constant, to_tensor
-from castiron._errors import CompileError
-from castiron._graph.graph import Graph, State, Value, Write
+from castiron._capture.tensors import Unsupported, to_constant, to_tensor
+from castiron._graph.graph import TensorType, Value
 from castiron._graph.sizes import Symbolic
-from castiron._passes.rewrite import drop_dead_code
 
 _MISSING = object()  # the result of a node that was refused, or that reads such a result
 _HOLDS_SINCE_EXPORT = (torch.ops.aten._assert_tensor_metadata.default,)
@@ -30,48 +29,9 @@ _HOLDS_SINCE_EXPORT = (torch.ops.aten._assert_tensor_metadata.default,)
 _FILLS = ("empty", "full", "ones", "zeros")
 
 
-def import_program(program: ExportedProgram, kept: Sequence[int]) -> Graph:
-    """The Graph takes the tensor arguments, and returns the results whose places are in `kept`."""
-    signature = program.graph_signature
-    results = list(zip(signature.output_specs, program.graph.output_node().args[0], strict=True))
-    returned = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
-    outputs = [returned[place] for place in kept]
-    writes = {spec.target: node for spec, node in results if spec.target}
-    needed = _needed(program.graph, [*outputs, *writes.values()])
-
-    importer = Importer()
-    inputs, state, targets = [], [], {}
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for spec, node in zip(signature.input_specs, placeholders, strict=True):
-        if isinstance(spec.arg, ConstantArgument):
-            importer.values[node] = spec.arg.value
-        elif spec.kind == InputKind.USER_INPUT:
-            inputs.append(importer.define(node))
-            targets[node.name] = inputs[-1]
-        elif spec.target in writes:
-            targets[spec.target] = importer.define(node)
-            state.append(State(targets[spec.target], to_array(_stored(program, spec.target))))
-        elif node in needed and spec.kind != InputKind.TOKEN:
-            importer.attempt(node, to_constant, _stored(program, spec.target))
-    for node in program.graph.nodes:
-        if node in needed and node.op != "placeholder":
-            importer.attempt(node, importer.convert, node)
-    importer.refusals.raise_if_any()
-
-    return drop_dead_code(
-        Graph(
-            inputs=tuple(inputs),
-            nodes=tuple(importer.context.nodes),
-            outputs=tuple(importer.values[node] for node in outputs),
-            state=tuple(state),
-            writes=tuple(Write(targets[name], importer.values[n]) for name, n in writes.items()),
-        )
-    )
-
-
-def _needed(graph: fx.Graph, results: Sequence[fx.Node]) -> set[fx.Node]:
+def needed_for(graph: fx.Graph, results: Sequence[Any]) -> set[fx.Node]:
     """The nodes that the results depend on, and the assertions."""
-    needed = set(results)
+    needed = {node for node in results if isinstance(node, fx.Node)}
     for node in reversed(graph.nodes):
         asserts = isinstance(node.target, OpOverload) and not node.target._schema.returns
         if node in needed or (asserts and node.target not in _HOLDS_SINCE_EXPORT):
@@ -79,32 +39,33 @@ def _needed(graph: fx.Graph, results: Sequence[fx.Node]) -> set[fx.Node]:
     return needed
 
 
-def _stored(program: ExportedProgram, name: Any) -> torch.Tensor:
-    tensor = program.constants.get(name, program.state_dict.get(name))
-    if not isinstance(tensor, torch.Tensor):
-        raise CompileError(f"The model reads {name!r}, which is not a tensor in the program.")
-    if tensor.is_meta or is_fake(tensor):
-        raise CompileError(
-            f"The constant {name!r} has no data: it is a {'meta' if tensor.is_meta else 'fake'} "
-            "tensor. Load the weights first; if an earlier export left it behind, build the model "
-            "again."
-        )
-    return tensor
-
-
 class Importer:
-    def __init__(self) -> None:
-        self.context = Context()
-        self.sizes = Sizes()
-        self.refusals = Refusals()
+    """Converts the nodes of one fx graph into the frame of `sizes`."""
+
+    def __init__(self, sizes: Sizes, refusals: Refusals) -> None:
+        self.context = sizes.frame
+        self.sizes = sizes
+        self.refusals = refusals
         self.values: dict[fx.Node, Any] = {}
 
-    def define(self, node: fx.Node) -> Value:
-        try:
-            value = self.values[node] = Value(self.sizes.type(node.meta["val"]), name=node.name)
-        except Unsupported as reason:
-            raise CompileError(f"Cannot compile the input {node.name!r}: {reason}.") from None
-        return value
+    def run(self, graph: fx.Graph, needed: set[fx.Node]) -> None:
+        """The placeholders must have their values already."""
+        for node in graph.nodes:
+            if node in needed and node.op != "placeholder":
+                self.attempt(node, self.convert, node)
+                self.sizes.learn(node.meta.get("val"), self.values[node])
+
+    def inline(self, sizes: Sizes, module: fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
+        """The results of a branch or of a part of a loop."""
+        inner, origin = Importer(sizes, self.refusals), self.context.origin
+        for node, operand in zip(module.graph.find_nodes(op="placeholder"), operands, strict=True):
+            inner.values[node] = operand
+            sizes.learn(node.meta.get("val"), operand)
+        results = pytree.tree_leaves(module.graph.output_node().args[0])
+        inner.run(module.graph, needed_for(module.graph, results))
+        self.refusals.raise_if_any()
+        self.context.origin = origin
+        return list(fx.map_arg(results, inner.values.__getitem__))
 
     def attempt(self, node: fx.Node, convert: Any, *args: Any) -> None:
         """Give `node` its value. After a refusal, go on, so that one message can list them all."""
@@ -123,16 +84,29 @@ class Importer:
         kwargs = fx.map_arg(node.kwargs, self.values.__getitem__)
         operands = pytree.tree_leaves((args, kwargs))
         if any(operand is _MISSING for operand in operands):
-            if isinstance(target, OpOverload) and target not in CONVERTERS:
+            is_handled = target in CONVERTERS or target in NUMBER_OPERATORS
+            if isinstance(target, OpOverload) and not is_handled:
                 raise Unsupported
             return self._stand_in(node)
         if target is operator.getitem:
             return self._result(node, *args)
         if all(map(_is_known, operands)) and _folds(target):
             return _evaluate(target, args, kwargs)
+        self.context.origin = origin_of(node)
+        if target in NUMBER_OPERATORS:
+            return NUMBER_OPERATORS[target](self.sizes, node, *args, **kwargs)
+        if target in CONTROL_FLOW:
+            return CONTROL_FLOW[target](self.sizes, self.inline, *args, **kwargs)
+        if not isinstance(target, OpOverload | HigherOrderOperator):
+            return calculate(self.context, target.__name__, *args)
         if target not in CONVERTERS:
             raise Unsupported
-        return self._apply(node, target, args, kwargs)
+        try:
+            return self._apply(node, target, args, kwargs)
+        except TypeError as error:
+            if all(map(_is_static, operands)):
+                raise
+            raise Unsupported("it needs sizes and numbers that are fixed") from error
 
     def _result(self, node: fx.Node, results: Sequence[Any], place: int) -> Any:
         if results[place] is None:
@@ -143,24 +117,31 @@ class Importer:
     def _apply(self, node: fx.Node, target: OpOverload, args: Any, kwargs: Any) -> Any:
         c, converter, examples = self.context, CONVERTERS[target], node.meta["val"]
         several = isinstance(examples, list | tuple)
-        c.origin = origin_of(node)
+        args, kwargs = pytree.tree_map_only(Real, lambda x: as_tensor(c, x), (args, kwargs))
+        args, kwargs = _with_defaults(target, args, kwargs)
+        if target in PREPARATIONS:
+            args = PREPARATIONS[target](self.sizes, examples, *args)
+        if measures_itself(target):
+            found = converter.convert(c, *args, **kwargs)
+            self.sizes.learn(examples, found)
+            return self.sizes.conformed(found, self.sizes.type(examples))
         c.expected = [
             self.sizes.type(example) if isinstance(example, torch.Tensor) else None
             for example in (examples if several else [examples])
         ]
-        args, kwargs = _with_defaults(target, args, kwargs)
         if converter.computes:
             args = pytree.tree_map_only(Value, lambda x: c.cast(x, widened(x.dtype)), args)
         made = converter.convert(c, *args, **kwargs)
         results = [
-            value and c.cast(value, wanted.dtype) if wanted else value
+            self._as_expected(target, value, wanted) if value and wanted else value
             for value, wanted in zip(made if several else [made], c.expected, strict=True)
         ]
-        for value, wanted in zip(results, c.expected, strict=True):
-            assert not (value and wanted) or value.type == wanted, (
-                f"{target}: {value}, not {wanted}"
-            )
         return results if several else results[0]
+
+    def _as_expected(self, target: OpOverload, value: Value, wanted: TensorType) -> Value:
+        value = self.sizes.conformed(self.context.cast(value, wanted.dtype), wanted)
+        assert value.type == wanted, f"{target}: {value}, not {wanted}"
+        return value
 
     def _stand_in(self, node: fx.Node) -> Any:
         try:
@@ -176,14 +157,18 @@ def _is_known(operand: Any) -> bool:
     return (
         operand.data is not None
         if isinstance(operand, Value)
-        else not isinstance(operand, Symbolic)
+        else not isinstance(operand, Symbolic | Real)
     )
+
+
+def _is_static(operand: Any) -> bool:
+    return all(map(_is_known, operand.shape if isinstance(operand, Value) else [operand]))
 
 
 def _folds(target: Any) -> bool:
     """Whether to run it now, once, when its operands are known."""
     if not isinstance(target, OpOverload):
-        return not isinstance(target, torch._ops.HigherOrderOperator)
+        return not isinstance(target, HigherOrderOperator)
     is_random = torch.Tag.nondeterministic_seeded in target.tags
     fills = any(word in target._opname.split("_") for word in _FILLS)
     return not (is_random or fills or target._schema.is_mutable)

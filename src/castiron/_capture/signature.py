@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from castiron._capture.symbolic import SymNumber
 from castiron._container.bundle import Parameter, Tree
 from castiron._errors import CompileError
 
@@ -18,6 +19,8 @@ from castiron._errors import CompileError
 class Signature:
     parameters: tuple[Parameter, ...]
     input_names: tuple[str, ...]
+    taken: tuple[int, ...]  # each input's place among the model's flattened arguments
+    argument_paths: tuple[str, ...]  # of all of those, fixed ones too
     result: Tree
     output_names: tuple[str, ...]
     kept: tuple[int, ...]  # each output's place among the model's flattened results
@@ -45,11 +48,13 @@ def read_signature(program: ExportedProgram, outputs: Sequence[str] | None) -> S
     by_position, by_name = program.call_spec.in_spec.children()
     names = [*_positional_names(program, by_position.num_children), *by_name.context]
     inputs: list[_Nested] = []
+    nested = [
+        _nest(spec, name, leaves)
+        for name, spec in zip(names, [*by_position.children(), *by_name.children()], strict=True)
+    ]
     parameters = tuple(
-        Parameter(name, _tree(_nest(spec, name, leaves), inputs), place < by_position.num_children)
-        for place, (name, spec) in enumerate(
-            zip(names, [*by_position.children(), *by_name.children()], strict=True)
-        )
+        Parameter(argument.path, _tree(argument, inputs), place < by_position.num_children)
+        for place, argument in enumerate(nested)
     )
 
     returned = zip(specs.output_specs, graph.output_node().args[0], strict=True)
@@ -63,6 +68,8 @@ def read_signature(program: ExportedProgram, outputs: Sequence[str] | None) -> S
     return Signature(
         parameters,
         tuple(leaf.path for leaf in inputs),
+        tuple(leaf.place for leaf in inputs),
+        tuple(x.path for argument in nested for x in argument.walk() if x.kind == "leaf"),
         result,
         tuple(leaf.path or "output" for leaf in kept),
         tuple(leaf.place for leaf in kept),
@@ -135,11 +142,12 @@ def _tree(node: _Nested, ports: list[_Nested]) -> Tree:
         return {node.kind: [_tree(child, ports) for _, child in node.children]}
     if isinstance(node.example, bool | int | float | str | None):
         return {"fixed": node.example}
-    if not isinstance(node.example, torch.Tensor):
+    if not isinstance(node.example, torch.Tensor | SymNumber):
         raise CompileError(
             f"{node.path or 'The result'} is a {type(node.example).__name__}. A compiled model "
-            "takes and returns tensors, and numbers or strings that are fixed at compile time."
+            "takes and returns tensors, numbers, and strings that are fixed at compile time."
         )
     if all(port is not node for port in ports):
         ports.append(node)
-    return {"tensor": next(place for place, port in enumerate(ports) if port is node)}
+    kind = "tensor" if isinstance(node.example, torch.Tensor) else "scalar"
+    return {kind: next(place for place, port in enumerate(ports) if port is node)}

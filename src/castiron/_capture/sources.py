@@ -4,11 +4,10 @@ import contextlib
 import copy
 import logging
 import os
-import traceback
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,7 +18,8 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from castiron._capture.origins import is_torch_file
+from castiron._capture.dimensions import Declared
+from castiron._capture.exporting import export, summary
 from castiron._capture.signature import user_inputs
 from castiron._errors import CompileError
 
@@ -31,27 +31,51 @@ class Source:
     program: ExportedProgram
     example: Arguments
     eager: Callable[[], nn.Module]  # the model that gives the right answers; copy it to run it
+    declared: Declared = field(default_factory=dict)
 
 
 def open_source(
-    source: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+    source: Any,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any = None,
 ) -> Source:
     example = _arguments(args, kwargs)
     if isinstance(source, str | os.PathLike):
         source = _load(Path(source))
     if isinstance(source, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise CompileError(
+                "The program is already exported, which fixed its dynamic dimensions. Give "
+                "dynamic_shapes to torch.export.export, or give the module to castiron.compile."
+            )
         example = example or source.example_inputs or _made_up_arguments(source)
         return Source(source, _in_exported_order(example, source), source.module)
     if not isinstance(source, nn.Module):
         raise CompileError(
             f"Cannot compile a {type(source).__name__}: give an nn.Module with example inputs, "
-            "an ExportedProgram, or the path of a .pt2 file."
+            "an ExportedProgram, a dict of those, or the path of a .pt2 or TorchScript file."
         )
-    if source.training:
+    if getattr(source, "training", False):  # freezing TorchScript removes the flag
         raise CompileError("The model is in training mode. Call model.eval() before compiling it.")
+    is_script = isinstance(source, torch.jit.ScriptModule)
     if example is None:
-        raise CompileError("A module needs example inputs, as in castiron.compile(model, (x,)).")
-    return Source(_export(source, example), example, lambda: source)
+        raise CompileError(
+            "TorchScript keeps no example inputs. Give them, as in castiron.compile(model, (x,)), "
+            "or with --example on the command line."
+            if is_script
+            else "A module needs example inputs, as in castiron.compile(model, (x,))."
+        )
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
+        # These know tensors by identity, which a copy does not keep.
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(source, tuple(args or ()), kwargs)
+    module = copy_module(source)
+    if is_script:
+        from castiron._capture.torchscript import as_traceable  # it is slow to import
+
+        module = as_traceable(module, *copy_arguments(example))
+    program, declared = export(module, copy_arguments(example), dynamic_shapes)
+    return Source(program, example, lambda: source, declared)
 
 
 def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:
@@ -134,10 +158,13 @@ def _in_exported_order(example: Arguments, program: ExportedProgram) -> Argument
     return args, {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
-def _load(path: Path) -> ExportedProgram:
+def _load(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+            if any(PurePath(name).name == "constants.pkl" for name in names):
+                file.seek(0)
+                return torch.jit.load(file, map_location="cpu")
             if any(
                 PurePath(name).name in ("archive_format", "version") for name in names
             ) and not any(PurePath(name).name == "data.pkl" for name in names):
@@ -151,9 +178,9 @@ def _load(path: Path) -> ExportedProgram:
     except Exception as error:
         raise CompileError(
             f"Cannot load {path}: it is damaged, comes from another PyTorch, or uses a type or "
-            f"operator from a package that is not imported. PyTorch said: {_summary(error)}"
+            f"operator from a package that is not imported. PyTorch said: {summary(error)}"
         ) from error
-    what = "a checkpoint or a TorchScript file" if names else "truncated, or not a .pt2 file"
+    what = "a checkpoint" if names else "truncated, or not a .pt2 file"
     raise CompileError(
         f"{path} is {what}. Write a .pt2 with torch.export.save(torch.export.export(model, args), "
         "path), or give the module to castiron.compile."
@@ -167,34 +194,3 @@ def _check_sums(archive: zipfile.ZipFile) -> None:
             with archive.open(member) as contents:
                 while contents.read(1 << 22):
                     pass
-
-
-def _export(module: nn.Module, example: Arguments) -> ExportedProgram:
-    try:
-        with torch.no_grad():
-            return torch.export.export(copy_module(module), *copy_arguments(example))
-    except Exception as error:
-        if "meta" in str(error) and (name := next(_meta_tensors(module), None)):
-            raise CompileError(
-                f"The constant {name!r} has no data: it is a meta tensor. Load the weights first."
-            ) from error
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)[1:]
-            if not is_torch_file(PurePath(frame.filename)) and frame.name != "__torch_function__"
-        ]
-        place = "".join(f" at {f.filename}:{f.lineno}\n    {f.line}\n" for f in frames[-1:]) or ": "
-        raise CompileError(
-            f"torch.export cannot trace the model{place}{_summary(error)}"
-        ) from error
-
-
-def _meta_tensors(module: nn.Module) -> Iterator[str]:
-    for path, part in module.named_modules():
-        for name, value in (vars(part) | part._parameters | part._buffers).items():
-            if isinstance(value, torch.Tensor) and value.is_meta:
-                yield f"{path}.{name}" if path else name
-
-
-def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

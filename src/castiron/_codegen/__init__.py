@@ -1,17 +1,20 @@
 """Code generation: from a Plan to C files, and the weights that they read."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from castiron._codegen.bands import write_band
-from castiron._codegen.binding import Slots, write_binding
+from castiron._codegen.binding import Slots, write_binding, write_output_sizes
+from castiron._codegen.control import write_control
 from castiron._codegen.expressions import Writer
 from castiron._codegen.spelling import block, memory_type
 from castiron._codegen.steps import Function, write_function
 from castiron._container.bundle import Blob, Layer, Routine
 from castiron._schedule.arena import ALIGNMENT
+from castiron._schedule.control import Assign, Control, Label
 from castiron._schedule.memory import Buffer, Memory, Space
 from castiron._schedule.plan import Band, Kernel, Nest, Plan
 
@@ -19,6 +22,9 @@ from castiron._schedule.plan import Band, Kernel, Nest, Plan
 _FUNCTIONS_PER_FILE = 8
 
 _BINDING = Layer("bind sizes", (), "", "", 0)
+_MEASURING = Layer("report sizes", (), "", "", 0)
+
+_Case = tuple[list[str], list[str]]  # a step's code: that which counts its tasks, and runs one
 
 
 @dataclass(frozen=True)
@@ -26,17 +32,54 @@ class Code:
     sources: dict[str, str]  # by file name
     weights: Blob
     state: Blob
-    routine: Routine
+    routines: tuple[Routine, ...]
+
+    @property
+    def routine(self) -> Routine:
+        (only,) = self.routines
+        return only
 
 
 def generate(plan: Plan, lanes: int) -> Code:
+    return generate_methods([plan], lanes)
+
+
+def generate_methods(plans: Sequence[Plan], lanes: int) -> Code:
     """No text of the user's goes into the C: names and messages stay in the file's description."""
+    steps = (step for plan in plans for step in plan.steps)
+    buffers = dict.fromkeys(m.buffer for step in steps for m in step.work.memories())
+    weights, offsets = _lay_out((b for b in buffers if b.space == Space.weights), share=True)
+    functions: dict[str, tuple[str, Function]] = {}
+    cases: list[_Case] = []
+    routines = []
+    for plan in plans:
+        # Every method has the same state, in the same order.
+        state, state_offsets = _lay_out(plan.state, share=False)
+        places = {**plan.offsets, **offsets, **state_offsets}
+        routines.append(_write_method(plan, lanes, places, functions, cases))
+
+    written = [function for _, function in functions.values()]
+    sources = {"entry.c": _entry_file(written, cases, lanes)}
+    for first in range(0, len(written), _FUNCTIONS_PER_FILE):
+        some = written[first : first + _FUNCTIONS_PER_FILE]
+        headers = sorted({function.header for function in some if function.header})
+        sources[f"steps_{first}.c"] = _file(lanes, headers, (f.text for f in some))
+
+    return Code(sources, weights, state, tuple(routines))
+
+
+def _write_method(
+    plan: Plan,
+    lanes: int,
+    offsets: Mapping[Buffer, int],
+    functions: dict[str, tuple[str, Function]],
+    cases: list[_Case],
+) -> Routine:
+    """Adds to the `functions` and `cases` of the methods before it."""
     faults: list[str] = []
-    slots = Slots(plan.graph)
-    buffers = dict.fromkeys(m.buffer for step in plan.steps for m in step.work.memories())
-    weights, weight_offsets = _lay_out(b for b in buffers if b.space == Space.weights)
-    state, state_offsets = _lay_out(plan.state)
-    offsets = {**plan.offsets, **weight_offsets, **state_offsets}
+    works, writer = [step.work for step in plan.steps], Writer(lanes, faults)
+    slots = Slots(plan.graph, (work.symbol for work in works if isinstance(work, Assign)))
+    labels: dict[Control, int] = {w: n for n, w in enumerate(works, 1) if isinstance(w, Label)}
 
     def address(memory: Memory) -> str:
         buffer = memory.buffer
@@ -47,8 +90,6 @@ def generate(plan: Plan, lanes: int) -> Code:
         shift = f" + ({slots.spell(memory.offset)})" if memory.offset != 0 else ""
         return f"({memory_type(buffer.dtype)} *){base}{shift}"
 
-    functions: dict[str, tuple[str, Function]] = {}
-
     def call(work: Nest | Kernel, task: str, pointer: Callable[[Memory], str]) -> str:
         unnamed = write_function(work, "step", lanes, faults)
         if unnamed.text not in functions:
@@ -57,46 +98,47 @@ def generate(plan: Plan, lanes: int) -> Code:
         arguments = [*map(pointer, unnamed.memories), *map(slots.spell, unnamed.sizes)]
         return f"{functions[unnamed.text][0]}(context, {task}, {', '.join(arguments)})"
 
-    def run(work: Nest | Kernel | Band) -> list[str]:
+    def run(work: Nest | Kernel | Band | Control) -> list[str]:
+        if isinstance(work, Control):
+            return write_control(work, slots, address, writer.fault, labels)
         if isinstance(work, Band):
             return write_band(work, call, address)
         return [f"return {call(work, 'task', address)};"]
 
-    cases = [(["return 1;"], [*write_binding(slots, Writer(lanes, faults)), "return 0;"])]
-    cases += (([f"return {slots.spell(s.work.tasks)};"], run(s.work)) for s in plan.steps)
-    written = [function for _, function in functions.values()]
-    sources = {"entry.c": _entry_file(written, cases, lanes)}
-    for first in range(0, len(written), _FUNCTIONS_PER_FILE):
-        some = written[first : first + _FUNCTIONS_PER_FILE]
-        headers = sorted({function.header for function in some if function.header})
-        sources[f"steps_{first}.c"] = _file(lanes, headers, (f.text for f in some))
-
-    routine = Routine(
-        first_step=0,
-        layers=(_BINDING, *(step.layer for step in plan.steps)),
+    first_step, layers = len(cases), [_BINDING, *(step.layer for step in plan.steps)]
+    cases.append((["return 1;"], [*write_binding(slots, writer), "return 0;"]))
+    cases += (([f"return {slots.spell(work.tasks)};"], run(work)) for work in works)
+    if measuring := write_output_sizes(slots, from_data=True):
+        cases.append((["return 1;"], [*measuring, "return 0;"]))
+        layers.append(_MEASURING)
+    return Routine(
+        first_step=first_step,
+        layers=tuple(layers),
         faults=tuple(faults),
         size_slots=slots.private,
         arena_bytes=plan.arena_bytes,
-        scratch_bytes=max((step.work.scratch_bytes for step in plan.steps), default=0),
+        scratch_bytes=max((work.scratch_bytes for work in works), default=0),
         live_bytes=plan.live_bytes,
     )
-    return Code(sources, weights, state, routine)
 
 
-def _lay_out(buffers: Iterable[Buffer]) -> tuple[Blob, dict[Buffer, int]]:
-    """One after another, so that weights lie in the order in which they are used."""
+def _lay_out(buffers: Iterable[Buffer], share: bool) -> tuple[Blob, dict[Buffer, int]]:
+    """In the order in which they are used. With `share`, the same bytes are stored once."""
     offsets, pieces, size = {}, [], 0
+    stored: dict[object, int] = {}
     for buffer in buffers:
         assert buffer.data is not None
-        offsets[buffer] = size
-        pieces.append((size, np.ascontiguousarray(buffer.data)))
-        size += -(-buffer.bytes // ALIGNMENT) * ALIGNMENT
+        data = np.ascontiguousarray(buffer.data)
+        key = xxhash.xxh3_128_digest(data.reshape(-1).view(np.uint8).data) if share else buffer
+        if key not in stored:
+            stored[key] = size
+            pieces.append((size, data))
+            size += -(-buffer.bytes // ALIGNMENT) * ALIGNMENT
+        offsets[buffer] = stored[key]
     return Blob(size, tuple(pieces)), offsets
 
 
-def _entry_file(
-    functions: Sequence[Function], cases: Sequence[tuple[list[str], list[str]]], lanes: int
-) -> str:
+def _entry_file(functions: Sequence[Function], cases: Sequence[_Case], lanes: int) -> str:
     def switch(bodies: Iterable[list[str]]) -> list[str]:
         lines = (line for step, body in enumerate(bodies) for line in block(f"case {step}:", body))
         return [*block("switch (step)", lines), "return 0;"]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -64,6 +65,13 @@ class Origin:
 @dataclass(frozen=True)
 class Op:
     """An operator with its attributes. One that holds a nested Graph has it as an attribute."""
+
+    has_effect: ClassVar[bool] = False  # whether it must run even if nothing reads its results
+
+    @property
+    def binds(self) -> Shape:
+        """The symbols to which it gives a value."""
+        return ()
 
     @property
     def name(self) -> str:
@@ -125,8 +133,9 @@ class Graph:
 
     @property
     def results(self) -> tuple[Value, ...]:
-        """All that a call leaves behind."""
-        return (*self.outputs, *(write.value for write in self.writes))
+        """All that a call leaves behind, or must compute for its effect."""
+        effects = (node.outputs[0] for node in self.nodes if node.op.has_effect)
+        return (*self.outputs, *(write.value for write in self.writes), *effects)
 
     @cached_property
     def producers(self) -> dict[Value, Node]:
@@ -163,9 +172,13 @@ def _lines(graph: Graph) -> Iterator[str]:
     yield from (f"state {define(state.value)}" for state in graph.state)
     yield from (f"guard {guard.holds}" for guard in graph.guards)
     for node in graph.nodes:
-        attributes = [f"{f.name}={getattr(node.op, f.name)}" for f in fields(node.op) if f.repr]
+        shown = {f.name: getattr(node.op, f.name) for f in fields(node.op) if f.repr}
+        attributes = [f"{name}={x}" for name, x in shown.items() if not isinstance(x, Graph)]
         call = f"{node.op.name}({', '.join([*map(use, node.inputs), *attributes])})"
         comment = f"  # {node.origin}" if str(node.origin) else ""
         yield f"{', '.join(map(define, node.outputs))} = {call}{comment}"
+        for name, nested in shown.items():
+            if isinstance(nested, Graph):
+                yield from (f"  {name}:", *(f"    {line}" for line in _lines(nested)))
     yield from (f"write {use(write.target)} = {use(write.value)}" for write in graph.writes)
     yield f"return {', '.join(map(use, graph.outputs))}"

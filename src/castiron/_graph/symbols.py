@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
+from castiron._graph.dynamic import Bind
+from castiron._graph.graph import Graph, Node
 from castiron._graph.sizes import Shape, Size, Symbol, Symbolic, slope, substitute, symbols
 
 T = TypeVar("T")
@@ -20,12 +22,27 @@ def bind_symbols(shapes: Sequence[Shape], actual: Sequence[Sequence[Size]]) -> d
     return values
 
 
+def sizes_found(node: Node, results: Sequence[Any]) -> dict[Any, Size]:
+    """The values of the symbols that `node` binds, from the arrays or tensors that it gave."""
+    if isinstance(node.op, Bind):
+        return {node.op.symbol: int(results[0])}
+    return {
+        stated: size
+        for value, result in zip(node.outputs, results, strict=True)
+        for stated, size in zip(value.shape, result.shape, strict=False)
+        if stated in node.op.binds
+    }
+
+
 def specialise(item: T, values: Mapping[Symbol, Size]) -> T:
     """Substitute `values` in every size of an operator or a type."""
     if isinstance(item, Symbolic):
         return substitute(item, values)  # type: ignore[return-value]
     if isinstance(item, tuple):
         return tuple(specialise(part, values) for part in item)  # type: ignore[return-value]
+    if isinstance(item, Graph):
+        nodes = tuple(replace(node, op=specialise(node.op, values)) for node in item.nodes)
+        return replace(item, nodes=nodes)  # type: ignore[return-value]
     if is_dataclass(item) and not isinstance(item, type):
         parts = {f.name: specialise(getattr(item, f.name), values) for f in fields(item)}
         return replace(item, **parts)
@@ -33,7 +50,8 @@ def specialise(item: T, values: Mapping[Symbol, Size]) -> T:
 
 
 def is_static(item: Any) -> bool:
-    if isinstance(item, Symbolic):
+    """Whether an operator or a type is all known now. What has an effect must wait for a call."""
+    if isinstance(item, Symbolic) or getattr(item, "has_effect", False):
         return False
     if is_dataclass(item):
         return all(is_static(getattr(item, f.name)) for f in fields(item))

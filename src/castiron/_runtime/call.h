@@ -28,6 +28,9 @@ typedef struct castiron_context {
 // but never on the number of threads.
 #define CASTIRON_COUNT_TASKS (-1)
 
+// Added to a fault's number, says that the inputs break a condition of the model's.
+#define CASTIRON_INPUT_FAULT (INT64_C(1) << 30)
+
 // The first byte of a code image. Runs one task, and returns 0 or a fault's number: its place,
 // from 1, in the method's list of faults. The tasks of a step may run in any order and at once.
 //

@@ -141,7 +141,7 @@ CASTIRON_API castiron_status castiron_bind(castiron_program *program, const cast
 CASTIRON_API castiron_status castiron_run(castiron_program *program, const castiron_call *call,
                                           castiron_message *message);
 
-// Restores the initial state. A call that ends in CASTIRON_FAULT may have changed part of it.
+// Restores the initial state. A call that fails in one of its layers may have changed part of it.
 CASTIRON_API void castiron_reset(castiron_program *program);
 
 #ifdef __cplusplus

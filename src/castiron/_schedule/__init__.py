@@ -1,31 +1,34 @@
 """Schedule: from a Graph to a Plan, by choosing layouts, fusion, algorithms, tiles and places."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from castiron._graph.graph import Graph, Value
 from castiron._graph.sizes import product, upper
 from castiron._schedule import arena
 from castiron._schedule.bands import join_into_bands
-from castiron._schedule.lowering import LOWERINGS
+from castiron._schedule.control import Jump, Label
+from castiron._schedule.lowering import dynamic, in_place  # noqa: F401 (they register themselves)
+from castiron._schedule.lowering.graphs import lower_graph
 from castiron._schedule.memory import Buffer, Space, View, dense, temporary
 from castiron._schedule.plan import Plan, Step
 from castiron._schedule.scheduler import Options, Scheduler
+from castiron._schedule.updates import update_in_place
 
 
-def schedule(graph: Graph, options: Options) -> Plan:
+def schedule(
+    graph: Graph, options: Options, packings: dict[Hashable, Buffer] | None = None
+) -> Plan:
+    """Methods that are given the same `packings` share their packed weights."""
+    graph = update_in_place(graph)
     ports = [_port(value, number) for number, value in enumerate(graph.inputs + graph.outputs)]
     outputs = ports[len(graph.inputs) :]
-    s = Scheduler(graph, options, outputs)
+    s = Scheduler(graph, options, outputs, packings)
     s.views.update(zip(graph.inputs, ports, strict=False))
     for state in graph.state:
         buffer = Buffer(Space.state, state.value.dtype, state.initial.size, state.initial)
         s.views[state.value] = dense(buffer, state.value.shape)
 
-    for s.node in graph.nodes:
-        LOWERINGS[type(s.node.op)](s, s.node.op, s.node)
-    s.node = None
-    for value, port in zip(graph.outputs, outputs, strict=True):
-        s.copy(s.view(value), port)
+    lower_graph(s, graph, outputs)
     _write_back(s, graph)
 
     steps = join_into_bands(s.steps, options.target)
@@ -60,6 +63,13 @@ def _lifetimes(steps: Sequence[Step]) -> Mapping[Buffer, arena.Lifetime]:
         for buffer in (memory.buffer for memory in step.work.memories()):
             if buffer.space == Space.arena:
                 spans[buffer] = (spans.get(buffer, (number,))[0], number)
+    # What a loop reads from before its start, its next turn needs again. Inner loops end first.
+    labels = {step.work: n for n, step in enumerate(steps) if isinstance(step.work, Label)}
+    for end, step in enumerate(steps):
+        if isinstance(step.work, Jump) and (start := labels[step.work.target]) < end:
+            spans |= {
+                b: (first, end) for b, (first, last) in spans.items() if first < start < last < end
+            }
     return {
         buffer: arena.Lifetime(-(-buffer.bytes // arena.ALIGNMENT) * arena.ALIGNMENT, *span)
         for buffer, span in spans.items()

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from castiron._container.bundle import Layer
 from castiron._graph.graph import Graph
 from castiron._graph.sizes import Size, Symbol, ceil_div, product
+from castiron._schedule.control import Control
 from castiron._schedule.loops import Load, Store, walk
 from castiron._schedule.memory import Buffer, Memory
 
@@ -136,7 +137,7 @@ class Band:
 
 @dataclass(frozen=True)
 class Step:
-    work: Nest | Kernel | Band
+    work: Nest | Kernel | Band | Control
     layer: Layer
 
 
@@ -160,7 +161,7 @@ class Plan:
                 lines.append(f"    {work.parameters}")
             elif isinstance(work, Band):
                 lines.append(f"    {work.window}, {work.scratch_bytes} bytes of scratch")
-            else:
+            elif isinstance(work, Nest):
                 lines.append("    " + ", ".join(f"{x.count} by {x.chunk}" for x in work.loops))
             buffers = dict.fromkeys(memory.buffer for memory in work.memories())
             places = (f"{b.space.name}[{self.offsets.get(b, '')}:+{b.bytes}]" for b in buffers)

@@ -13,8 +13,9 @@ from castiron._graph.flops import flops
 from castiron._graph.graph import Graph, Node, Value
 from castiron._graph.sizes import Shape, Size, upper
 from castiron._schedule import loops
+from castiron._schedule.control import Control
 from castiron._schedule.fusion import find_roots, has_kernel
-from castiron._schedule.layout import choose_homes, choose_orders
+from castiron._schedule.layout import choose_homes, choose_orders, own_home
 from castiron._schedule.loops import Expr, Reader
 from castiron._schedule.memory import Buffer, Order, View, dense, stored_weights, temporary
 from castiron._schedule.nests import shape_nest
@@ -45,7 +46,13 @@ Launch = Callable[[Finish], View]
 
 
 class Scheduler:
-    def __init__(self, graph: Graph, options: Options, outputs: Sequence[View]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        outputs: Sequence[View],
+        packings: dict[Hashable, Buffer] | None = None,
+    ) -> None:
         self.options = options
         self.target = options.target
         self.steps: list[Step] = []
@@ -60,7 +67,7 @@ class Scheduler:
         self._waiting: dict[Value, Launch] = {}
         self._result: Expr | None = None
         self._copies: dict[tuple[Value, Order], View] = {}
-        self._weights: dict[Hashable, Buffer] = {}
+        self.packings = {} if packings is None else packings  # graphs may share these
         for value, root in reversed(self._roots.items()):
             self._members.setdefault(root, []).append(graph.producers[value])
 
@@ -96,9 +103,9 @@ class Scheduler:
         self, key: Hashable, pack: Callable[[], np.ndarray], dtype: DType = DType.float32
     ) -> Buffer:
         """Layers that give the same key share one packing."""
-        if key not in self._weights:
-            self._weights[key] = stored_weights(pack(), dtype)
-        return self._weights[key]
+        if key not in self.packings:
+            self.packings[key] = stored_weights(pack(), dtype)
+        return self.packings[key]
 
     # Making values.
 
@@ -112,7 +119,7 @@ class Scheduler:
 
     def home(self, value: Value) -> View:
         if value not in self.homes:
-            self.homes[value] = temporary(value.dtype, value.shape, self.orders[value])
+            self.homes[value] = own_home(self._graph, value, self.orders[value])
         return self.homes[value]
 
     def define(self, value: Value, reader: Reader) -> None:
@@ -175,7 +182,7 @@ class Scheduler:
         if not source.coincides(destination):
             self.fill([destination], lambda index: [loops.load(source, index)], "copy")
 
-    def add_step(self, work: Nest | Kernel, kernel: str, role: str = "") -> None:
+    def add_step(self, work: Nest | Kernel | Control, kernel: str, role: str = "") -> None:
         if self.node is None:
             self.steps.append(Step(work, Layer(kernel, (role,), "", "", 0)))
             return

@@ -1,0 +1,111 @@
+"""The inputs' dynamic dimensions: their names, their bounds, and examples that keep them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+from torch.export import Dim, dynamic_shapes
+from torch.utils import _pytree as pytree
+
+from castiron._capture.frame import UNBOUNDED
+from castiron._capture.symbolic import limits
+from castiron._errors import CompileError
+from castiron._graph.sizes import Symbol
+
+# What `dynamic_shapes` says, by an argument's place in flattened order and an axis.
+Declared = Mapping[tuple[int, int], Any]
+
+
+def declared_dims(module: nn.Module, example: Any, shapes: Any) -> Declared:
+    places = {id(leaf): place for place, leaf in enumerate(pytree.tree_leaves(example))}
+    found = {}
+
+    def note(_: Any, leaf: Any, dims: Any) -> None:
+        if isinstance(leaf, torch.Tensor) and isinstance(dims, dict | list | tuple):
+            for axis, dim in dims.items() if isinstance(dims, dict) else enumerate(dims):
+                if axis in range(leaf.ndim) and getattr(dim, "max", None) is not None:
+                    found[places[id(leaf)], axis] = dim
+
+    if shapes:
+        named, shapes = dynamic_shapes._combine_args_for_tracing(module, *example, shapes)
+        arguments = named if isinstance(shapes, dict) else type(shapes)(named.values())
+        dynamic_shapes._tree_map_with_path(note, arguments, shapes, tree_name="inputs")
+    return found
+
+
+def traceable(example: Any, declared: Declared) -> Any:
+    """PyTorch fixes a size that is 0 or 1 in the example, so trace with 2 in its place."""
+    leaves, nesting = pytree.tree_flatten(example)
+    for (place, axis), dim in declared.items():
+        root, shape = getattr(dim, "root", dim), list(leaves[place].shape)
+        enough = 2 if root is dim else int(dim.fn(2))
+        if (root.min or 0) < 2 <= root.max and (dim.min or 0) <= shape[axis] < enough:
+            shape[axis] = enough
+            leaves[place] = tiled(leaves[place], shape)
+    return pytree.tree_unflatten(leaves, nesting)
+
+
+def tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Repeated or cut to `shape`, so that indices and masks stay plausible."""
+    if not tensor.numel():
+        return tensor.new_zeros(shape)
+    for axis, size in enumerate(shape):
+        tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+    return tensor
+
+
+def input_symbols(
+    examples: Mapping[int, tuple[str, torch.Tensor]],
+    all_ranges: Sequence[Mapping[Any, Any]],
+    declared: Declared,
+) -> dict[sympy.Symbol, Symbol]:
+    """`examples` are each tensor's name and fake, by its place among the flattened arguments."""
+    uses: dict[sympy.Symbol, list[tuple[Any, str, int, Any]]] = {}
+    for place, (name, example) in examples.items():
+        for axis, size in enumerate(example.shape):
+            expr = sympy.Integer(size) if isinstance(size, int) else size.node.expr
+            if len(expr.free_symbols) == 1:
+                (root,) = expr.free_symbols
+                if sympy.diff(expr, root).is_Integer:
+                    uses.setdefault(root, []).append(
+                        (expr, name, axis, declared.get((place, axis)))
+                    )
+    return {root: _symbol(root, found, all_ranges) for root, found in uses.items()}
+
+
+def _symbol(
+    root: sympy.Symbol, uses: Sequence[tuple[Any, str, int, Any]], all_ranges: Sequence[Any]
+) -> Symbol:
+    lowest, highest, names = 0, UNBOUNDED, []
+    for expr, _, _, dim in uses:
+        step, offset = int(sympy.diff(expr, root)), int(expr.subs(root, 0))
+        for low, high in (limits(ranges[expr]) for ranges in all_ranges[:1] if expr in ranges):
+            # The tracer's own assumption, that a size is at least 2, is not the user's bound.
+            if low == 2 and dim is not None and not isinstance(dim, Dim):
+                low = 1 if dim.min is None else dim.min
+            if step > 0:
+                lowest = max(lowest, -((offset - low) // step))
+                highest = min(highest, (high - offset) // step if high < UNBOUNDED else high)
+        if isinstance(dim, Dim) and (hasattr(dim, "root") or expr == root):
+            names.append(getattr(dim, "root", dim).__name__)
+    for low, high in (limits(ranges[root]) for ranges in all_ranges if root in ranges):
+        lowest, highest = max(lowest, low if low > 2 else 0), min(highest, high)
+
+    expr, name, axis, _ = min(uses, key=lambda use: bool(use[0] != root))
+    if highest >= UNBOUNDED // 2:
+        raise CompileError(
+            f"Dimension {axis} of input '{name}' is dynamic, and has no upper bound. Memory is "
+            "planned for the largest size, so give one where you export or compile, as in\n"
+            f"    dynamic_shapes=({{{axis}: torch.export.Dim('{[*names, 'n'][0]}', max=64)}},)"
+        )
+    return Symbol([*names, _solved(expr, root, f"{name}.shape[{axis}]")][0], lowest, highest)
+
+
+def _solved(expr: Any, root: sympy.Symbol, size: str) -> str:
+    """A .pt2 file keeps no names, so a symbol is named after the dimension that gives it."""
+    step, offset = int(sympy.diff(expr, root)), int(expr.subs(root, 0))
+    if offset:
+        size = f"({size} {'-' if offset > 0 else '+'} {abs(offset)})"
+    return size if step == 1 else f"({size} // {step})"

@@ -1,0 +1,129 @@
+"""Enforces the guards of an export: what the tracer saw of the sizes, and built into the graph.
+
+A .pt2 file keeps them only as Python source. That is parsed here, and never run.
+"""
+
+import ast
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.exported_program import _get_shape_env
+
+from castiron._capture.scalars import calculate
+from castiron._capture.symbolic import Sizes
+from castiron._capture.tensors import Unsupported
+from castiron._errors import CompileError
+
+_ACCESS = re.compile(r"L((?:\[[^\]]*\])+)")
+
+
+def enforce_saved_guards(
+    program: ExportedProgram, sizes: Sizes, arguments: Mapping[str, Any]
+) -> None:
+    """`arguments` are the flattened arguments' fakes, by path."""
+    for code in program._guards_code:
+        reader = _Reader(sizes, arguments)
+        try:
+            tree = ast.parse(code, mode="eval").body
+            holds = reader.value(tree)
+        except (Unsupported, SyntaxError, RecursionError) as reason:
+            raise _untranslated(code, reason) from None
+        sizes.frame.require(holds + 0, _message(reader.spell(tree)))
+
+
+def enforce_live_guards(program: ExportedProgram, sizes: Sizes) -> None:
+    """The saved form leaves out those on derived sizes, and those that a decomposition adds."""
+    environment = _get_shape_env(program.graph_module)
+    for guard in environment.guards if environment else ():
+        expr = environment.replace(guard.expr)
+        # Any other symbol belongs to a nested trace, whose guards are on copies of these.
+        if sizes.knows(expr):
+            try:
+                holds = sizes.translate(expr)
+            except Unsupported as reason:
+                raise _untranslated(sizes.spell(expr), reason) from None
+            sizes.frame.require(holds + 0, _message(sizes.spell(expr)))
+
+
+def _message(text: str) -> str:
+    return f"the model was exported for sizes with {text}"
+
+
+def _untranslated(text: str, reason: Exception) -> CompileError:
+    return CompileError(
+        f"The export is right only where {text}, and castiron cannot check that: {reason}. "
+        "Make the dimensions that it names static."
+    )
+
+
+class _Reader:
+    def __init__(self, sizes: Sizes, arguments: Mapping[str, Any]) -> None:
+        self.sizes, self.arguments = sizes, arguments
+        self.paths: dict[str, str] = {}  # the user's name for each access that was read
+
+    def value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=bool() | int() | float() as number):
+                return number
+            case ast.Name(id="inf") | ast.Attribute(attr="inf"):
+                return math.inf
+            case ast.BinOp():
+                return self._call(type(node.op).__name__, node.left, node.right)
+            case ast.UnaryOp():
+                return self._call(type(node.op).__name__, node.operand)
+            case ast.BoolOp():
+                return self._call(type(node.op).__name__, *node.values)
+            case ast.IfExp():
+                return self._call("where", node.test, node.body, node.orelse)
+            case ast.Compare():
+                sides = [node.left, *node.comparators]
+                links = map(self._call, (type(op).__name__ for op in node.ops), sides, sides[1:])
+                return calculate(self.sizes.frame, "and", 1, *links)
+            case ast.Subscript(
+                value=ast.Call(func=ast.Attribute(value=tensor, attr="size" | "stride" as what)),
+                slice=ast.Constant(value=int(axis)),
+            ):
+                return self.sizes.size(getattr(self._argument(tensor), what)(axis))
+            case ast.Call(func=ast.Attribute(value=tensor, attr="storage_offset")):
+                return self.sizes.size(self._argument(tensor).storage_offset())
+            case ast.Subscript() if isinstance(number := self._argument(node), int | torch.SymInt):
+                return self.sizes.size(number)
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), keywords=[]):
+                return self._call(name, *node.args)
+        raise Unsupported(f"it does not understand {ast.unparse(node)}")
+
+    def spell(self, node: ast.expr) -> str:
+        text = _ACCESS.sub(lambda found: self.paths.get(found[0], found[0]), ast.unparse(node))
+        return text.replace(".size()[", ".shape[")
+
+    def _call(self, name: str, *operands: ast.expr) -> Any:
+        return calculate(self.sizes.frame, name, *map(self.value, operands))
+
+    def _argument(self, access: ast.expr) -> Any:
+        keys, node = list[Any](), access
+        while isinstance(node, ast.Subscript | ast.Attribute):
+            is_item = isinstance(node, ast.Subscript)
+            keys.insert(0, getattr(node.slice, "value", None) if is_item else node.attr)  # type: ignore[union-attr]
+            node = node.value
+        path = self._path(keys) if isinstance(node, ast.Name) and node.id == "L" and keys else None
+        if path is None:
+            raise Unsupported(f"{ast.unparse(access)} is not one of the inputs")
+        self.paths[ast.unparse(access)] = path
+        return self.arguments[path]
+
+    def _path(self, keys: list[Any]) -> str | None:
+        """An argument that `*args` or `**kwargs` took has another name in the signature."""
+        paths = list(self.arguments)
+        parameters = list(dict.fromkeys(path.partition(".")[0] for path in paths))
+        spellings = [keys, [f"{keys[0]}_{keys[1]}", *keys[2:]], keys[1:]] if keys[1:] else [keys]
+        match keys:
+            case ["flat_args", int(place)] if place < len(paths):
+                spellings.append([paths[place]])
+            case ["args", int(place), *rest] if place < len(parameters):
+                spellings.append([parameters[place], *rest])
+        found = (".".join(map(str, spelling)) for spelling in spellings)
+        return next((path for path in found if path in self.arguments), None)

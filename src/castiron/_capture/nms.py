@@ -1,0 +1,66 @@
+"""Stands in for torchvision's `nms` and `batched_nms` while a module is exported.
+
+As they are, `nms` tells the tracer that it keeps at least two boxes and takes no tensor as its
+threshold, and `batched_nms` branches on the number of boxes, which usually depends on data.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@torch.library.custom_op("castiron::nms", mutates_args=())
+def _operator(boxes: Tensor, scores: Tensor, threshold: Tensor, groups: Tensor | None) -> Tensor:
+    return suppress(
+        boxes, scores, torch.zeros_like(scores) if groups is None else groups, threshold
+    )
+
+
+@_operator.register_fake
+def _(boxes: Tensor, scores: Tensor, threshold: Tensor, groups: Tensor | None) -> Tensor:
+    torch._check(boxes.ndim == 2 and boxes.shape[1] == 4, lambda: "boxes must be [n, 4]")
+    for each in (scores, scores if groups is None else groups):
+        torch._check(each.ndim == 1, lambda: "scores and classes must be [n]")
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+def suppress(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: Tensor) -> Tensor:
+    is_kept = torch.zeros_like(scores, dtype=torch.bool)
+    for group in groups.unique():
+        members = (groups == group).nonzero().flatten()
+        kept = torch.ops.torchvision.nms(boxes[members], scores[members], threshold.item())
+        is_kept[members[kept]] = True
+    order = scores.argsort(stable=True, descending=True)
+    return order[is_kept[order]]
+
+
+# These two run with torchvision's globals, of which they use only `torch`.
+
+
+def _nms(boxes: Any, scores: Any, iou_threshold: Any) -> Any:
+    threshold = torch.zeros((), dtype=torch.float64) + iou_threshold
+    return torch.ops.castiron.nms(boxes, scores, threshold, None)
+
+
+def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: Any) -> Any:
+    threshold = torch.zeros((), dtype=torch.float64) + iou_threshold
+    return torch.ops.castiron.nms(boxes, scores, threshold, idxs)
+
+
+@contextlib.contextmanager
+def exportable_nms() -> Iterator[None]:
+    """Swaps the functions' code, since the model may have imported them by name."""
+    module = sys.modules.get("torchvision.ops.boxes")
+    swaps = [(module.nms, _nms), (module.batched_nms, _batched_nms)] if module else []
+    originals = [(theirs, theirs.__code__) for theirs, _ in swaps]
+    try:
+        for theirs, ours in swaps:
+            theirs.__code__ = ours.__code__
+        yield
+    finally:
+        for theirs, code in originals:
+            theirs.__code__ = code

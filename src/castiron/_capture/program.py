@@ -1,0 +1,135 @@
+"""Turns an exported program into a Graph: its inputs, state, guards and results."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from castiron._capture.dimensions import input_symbols
+from castiron._capture.frame import Frame
+from castiron._capture.guards import enforce_live_guards, enforce_saved_guards
+from castiron._capture.importer import Importer, needed_for
+from castiron._capture.refusals import Refusals
+from castiron._capture.scalars import as_tensor
+from castiron._capture.signature import Signature, user_inputs
+from castiron._capture.sources import Source
+from castiron._capture.state import STATE_WRITES, States, stored
+from castiron._capture.symbolic import Sizes, limits
+from castiron._capture.tensors import Unsupported, to_constant
+from castiron._dtypes import DType
+from castiron._errors import CompileError
+from castiron._graph.graph import Graph, TensorType, Value, Write
+from castiron._graph.requirements import same
+from castiron._passes.rewrite import drop_dead_code
+
+_NUMBER_TYPES = {
+    torch.SymInt: DType.int64,
+    torch.SymFloat: DType.float64,
+    torch.SymBool: DType.bool,
+}
+
+
+def import_program(
+    source: Source, program: ExportedProgram, signature: Signature, states: States
+) -> Graph:
+    """`program` is the source's, made convertible."""
+    specs = program.graph_signature
+    results = list(zip(specs.output_specs, program.graph.output_node().args[0], strict=True))
+    returned = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
+    outputs = [returned[place] for place in signature.kept]
+    writes = [(spec, node) for spec, node in results if spec.target]
+    needed = needed_for(program.graph, [*outputs, *(node for _, node in writes)])
+
+    importer = Importer(_input_sizes(source, program, signature), Refusals())
+    inputs, names, stores = {}, iter(signature.input_names), {}
+    written = {spec.target for spec, _ in writes if spec.kind in STATE_WRITES}
+    for spec, node in zip(
+        specs.input_specs, program.graph.find_nodes(op="placeholder"), strict=True
+    ):
+        if isinstance(spec.arg, ConstantArgument):
+            importer.values[node] = spec.arg.value
+        elif spec.kind == InputKind.USER_INPUT:
+            inputs[node.name] = _define_input(importer, node, next(names))
+        elif (node in needed or spec.target in written) and spec.kind != InputKind.TOKEN:
+            importer.attempt(node, _read_stored, program, spec.target, states)
+            stores[spec.target] = importer.values[node]
+    _refuse_aliased_state(stores, written)
+    arguments = dict(zip(signature.argument_paths, user_inputs(program), strict=True))
+    enforce_saved_guards(source.program, importer.sizes, arguments)
+    enforce_live_guards(program, importer.sizes)
+    importer.run(program.graph, needed)
+    importer.refusals.raise_if_any()
+
+    def result(node: fx.Node) -> Value:
+        found, example = importer.values[node], node.meta["val"]
+        if isinstance(found, Value):
+            return found
+        return as_tensor(importer.context, found, _NUMBER_TYPES[type(example)])
+
+    def write(spec: Any, node: fx.Node) -> Write:
+        target = (stores if spec.kind in STATE_WRITES else inputs)[spec.target]
+        value = importer.context.cast(result(node), target.dtype)
+        return Write(target, importer.context.expand(value, target.shape))
+
+    graph = Graph(
+        inputs=tuple(inputs.values()),
+        nodes=(),
+        outputs=tuple(map(result, outputs)),
+        state=tuple(states.all),
+        writes=tuple(write(spec, node) for spec, node in writes),
+    )
+    frame = importer.context
+    return drop_dead_code(replace(graph, nodes=tuple(frame.nodes), guards=tuple(frame.guards)))
+
+
+def _input_sizes(source: Source, program: ExportedProgram, signature: Signature) -> Sizes:
+    fakes = user_inputs(program)
+    tensors = {
+        place: (name, fakes[place])
+        for place, name in zip(signature.taken, signature.input_names, strict=True)
+        if isinstance(fakes[place], torch.Tensor)
+    }
+    ranges = (source.program.range_constraints, program.range_constraints)
+    symbols = input_symbols(tensors, ranges, source.declared)
+    frame = Frame()
+    frame.guarded.update(symbols.values())
+    return Sizes(frame, program.range_constraints, symbols)
+
+
+def _define_input(importer: Importer, node: fx.Node, name: str) -> Value:
+    example, sizes = node.meta["val"], importer.sizes
+    try:
+        if isinstance(example, torch.Tensor):
+            importer.values[node] = value = Value(sizes.type(example), name=name)
+            return value
+        if not isinstance(example, torch.SymInt):
+            raise Unsupported("a dynamic float or bool must be given as a tensor")
+    except Unsupported as reason:
+        raise CompileError(f"Cannot compile the input {name!r}: {reason}.") from None
+    value = Value(TensorType(DType.int64, ()), name=name)
+    stated = sizes.ranges.get(example.node.expr)
+    number = sizes.frame.bind(value, *(limits(stated) if stated else ()), name=name)
+    sizes.learn(example, number)
+    sizes.frame.need(same(number, sizes.size(example)))
+    importer.values[node] = number
+    return value
+
+
+def _read_stored(program: ExportedProgram, name: str, states: States) -> Value:
+    contents = to_constant(stored(program, name))
+    state = states.find(name, contents)
+    return state.value if state else contents
+
+
+def _refuse_aliased_state(stores: dict[Any, Value], written: set[Any]) -> None:
+    """The exported graph would not show one name the writes that go through the other."""
+    for name in sorted(written):
+        for other, value in stores.items():
+            if other != name and value is stores[name]:
+                raise CompileError(
+                    f"The model writes to {name!r}, and reads the same memory as {other!r}. "
+                    "Use it under one name."
+                )

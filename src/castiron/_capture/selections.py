@@ -1,0 +1,158 @@
+"""Operators for which data decides how many elements there are: masks, `nonzero` and NMS."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from castiron._capture import nms
+from castiron._capture.converters.registry import CONVERTERS, Converter
+from castiron._capture.frame import Frame
+from castiron._capture.interpreter import defines
+from castiron._capture.symbolic import Sizes
+from castiron._capture.tensors import Unsupported
+from castiron._dtypes import DType
+from castiron._graph import dynamic, ops
+from castiron._graph.conditions import choose, less
+from castiron._graph.graph import Value, constant
+from castiron._graph.requirements import same
+from castiron._graph.sizes import Size, ceil_div, clamp, maximum, minimum, product, upper
+
+aten = torch.ops.aten
+
+defines(dynamic.TruePlaces)(lambda op, mask: mask.nonzero().flatten())
+
+
+@defines(dynamic.Suppress)
+def _suppress(op: dynamic.Suppress, boxes: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    return nms.suppress(boxes, -torch.arange(len(boxes), dtype=boxes.dtype), *others)
+
+
+def _flat(c: Frame, x: Value) -> Value:
+    return c.reshape(x, (product(x.shape),))
+
+
+def _true_places(c: Frame, mask: Value) -> Value:
+    """In the flattened mask. Tensors that one mask selects from get the very same size."""
+    if mask.data is not None:
+        return constant(np.flatnonzero(c.cast(mask, DType.bool).data))  # type: ignore[arg-type]
+    if mask not in c.made:
+        count = c.symbol("count", 0, upper(product(mask.shape)))
+        c.made[mask] = c.add(dynamic.TruePlaces(count), _flat(c, c.cast(mask, DType.bool)))
+    places: Value = c.made[mask]
+    return places
+
+
+def _true_indices(c: Frame, mask: Value) -> list[Value]:
+    places, indices = _true_places(c, mask), list[Value]()
+    for size in reversed(mask.shape[1:]):
+        indices.insert(0, c.apply("fmod", places, maximum(size, 1)))
+        places = c.apply("trunc_divide", places, maximum(size, 1))
+    return [places, *indices]
+
+
+def _nonzero(c: Frame, x: Value) -> Value:
+    columns = [c.reshape(index, (*index.shape, 1)) for index in _true_indices(c, x)]
+    return c.slice(c.concat(columns, 1), 1, 0, x.rank)
+
+
+def _masked_select(c: Frame, x: Value, mask: Value) -> Value:
+    shape = ops.broadcast(x.shape, mask.shape)
+    places = _true_places(c, c.expand(mask, shape))
+    return _rows(c, _flat(c, c.expand(x, shape)), places)
+
+
+def _nms(c: Frame, boxes: Value, scores: Value, threshold: Any, groups: Any = None) -> Value:
+    if boxes.dtype != DType.float32 or scores.dtype != DType.float32:
+        raise Unsupported(f"it takes float32 boxes and scores, not {boxes.dtype}")
+    groups = c.expand(c.scalar(0, DType.int64), scores.shape) if groups is None else groups
+    for other in (scores, groups):
+        c.need(same(boxes.shape[0], other.shape[0]))
+    order = c.add(ops.Argsort(0, scores.shape[0], descending=True), scores)
+    kept = c.add(
+        dynamic.Suppress(c.symbol("kept", 0, upper(boxes.shape[0]))),
+        _rows(c, boxes, order),
+        _rows(c, c.cast(groups, DType.int64), order),
+        c.reshape(c.tensor(threshold, DType.float64), ()),
+    )
+    return _rows(c, order, kept)
+
+
+def _rows(c: Frame, x: Value, places: Value) -> Value:
+    return c.add(ops.Gather((0,), False), x, c.reshape(places, places.shape + (1,) * (x.rank - 1)))
+
+
+# Converters that find their result's size, and so do not ask for it. torchvision may be absent.
+_MEASURING: Mapping[str, Callable[..., Value]] = {
+    "aten.nonzero.default": _nonzero,
+    "aten.masked_select.default": _masked_select,
+    "castiron.nms.default": _nms,
+    "torchvision.nms.default": _nms,
+}
+
+
+def measures_itself(target: Any) -> bool:
+    return str(target) in _MEASURING
+
+
+def register_selections(targets: Iterable[Any]) -> None:
+    for target in filter(measures_itself, targets):
+        CONVERTERS[target] = Converter(_MEASURING[str(target)], computes=False)
+
+
+register_selections([aten.nonzero.default, aten.masked_select.default])
+
+
+def _without_masks(c: Frame, x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
+    plain: list[Value | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (DType.bool, DType.uint8):
+            plain.append(index)
+            continue
+        if not index.rank:
+            raise Unsupported("a mask must have at least one dimension")
+        for ours, theirs in zip(index.shape, x.shape[len(plain) :], strict=False):
+            c.need(same(ours, theirs))
+        plain += _true_indices(c, index)
+    return plain
+
+
+def _index(sizes: Sizes, example: Any, x: Value, indices: Sequence[Value | None]) -> list[Any]:
+    plain = _without_masks(sizes.frame, x, indices)
+    counts = [new.shape[0] for new in plain if new and all(new is not old for old in indices)]
+    for size in filter(sizes.is_new, example.shape):
+        sizes.learn(size, counts[0])
+    return [x, plain]
+
+
+def _index_put(sizes: Sizes, _: Any, x: Value, indices: Any, new: Value, *rest: Any) -> list[Any]:
+    """One value for the whole of a mask needs no count."""
+    if product(new.shape) != 1 or sum(index is not None for index in indices) > 1:
+        indices = _without_masks(sizes.frame, x, indices)
+    return [x, indices, new, *rest]
+
+
+def _slice(
+    sizes: Sizes, example: Any, x: Value, dim: int, start: Any, stop: Any, step: Size
+) -> list[Any]:
+    size = x.shape[dim]
+
+    def place(index: Size) -> Size:
+        return clamp(choose(less(index, 0), index + size, index), 0, size)
+
+    if sizes.is_new(example.shape[dim]):
+        start, stop = place(start or 0), size if stop is None else place(stop)
+        length = ceil_div(clamp(stop - start, 0, size), step)
+        sizes.learn(example.shape[dim], minimum(length, upper(size)))
+    return [x, dim, start, stop, step]
+
+
+# Each takes the sizes, the result's fake and the arguments. It finds the size that data decides,
+# and returns arguments for the operator's ordinary converter.
+PREPARATIONS: Mapping[Any, Callable[..., list[Any]]] = {
+    aten.index.Tensor: _index,
+    aten.index_put.default: _index_put,
+    aten.slice.Tensor: _slice,
+    aten.slice_copy.Tensor: _slice,
+}

@@ -1,0 +1,39 @@
+"""Writes the steps that bind sizes, check them and jump. They go straight into the entry."""
+
+from collections.abc import Callable, Mapping
+
+from castiron._codegen.binding import Slots
+from castiron._codegen.spelling import literal
+from castiron._dtypes import DType
+from castiron._graph.sizes import bounds
+from castiron._schedule.control import Assign, Control, Demand, Jump
+from castiron._schedule.memory import Memory
+
+
+def write_control(
+    control: Control,
+    slots: Slots,
+    address: Callable[[Memory], str],
+    fault: Callable[[str], int],
+    numbers: Mapping[Control, int],
+) -> list[str]:
+    """`numbers` are those of the steps that are labels."""
+
+    def refusal(failure: str, message: str) -> str:
+        return f"if ({failure}) return CASTIRON_INPUT_FAULT + {fault(message)};"
+
+    lines = []
+    match control:
+        case Assign(symbol=symbol, source=source, message=message):
+            slot = slots.spell(symbol)
+            value = f"*({address(source)})" if isinstance(source, Memory) else slots.spell(source)
+            lines.append(f"{slot} = {value};")
+            if message:
+                lowest, highest = (literal(bound, DType.int64) for bound in bounds(symbol))
+                lines.append(refusal(f"{slot} < {lowest} || {slot} > {highest}", message))
+        case Demand():
+            lines.append(refusal(f"!({slots.spell(control.holds)})", control.message))
+        case Jump():
+            head = f"if (!*({address(control.unless)})) " if control.unless else ""
+            lines.append(f"{head}*context->next_step = {numbers[control.target]};")
+    return [*lines, "return 0;"]

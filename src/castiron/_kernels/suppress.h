@@ -1,0 +1,64 @@
+// Non-maximum suppression, with torchvision's arithmetic. Boxes are dense [length][4] corners, best
+// first. The result is how many are kept, and then their places. It has room for 5 * length + 1,
+// and the part that places cannot reach holds the boxes kept so far. One task.
+#ifndef CASTIRON_SUPPRESS_H
+#define CASTIRON_SUPPRESS_H
+
+#include "vector.h"
+
+typedef struct {
+  int64_t length;
+} suppress;
+
+typedef struct {
+  int64_t *group;
+  float *left, *top, *right, *bottom, *area;
+} kept_boxes;
+
+// Boxes are compared this many at a time with no branch, so that the loop runs by vectors.
+enum { SUPPRESS_BLOCK = 64 };
+
+INLINE float greater_or_first(float a, float b) { return a < b ? b : a; }
+INLINE float lesser_or_first(float a, float b) { return b < a ? b : a; }
+
+INLINE bool is_suppressed(const kept_boxes *kept, int64_t count, const float *box, float area,
+                          int64_t group, double threshold) {
+  for (int64_t first = 0; first < count; first += SUPPRESS_BLOCK) {
+    int found = 0;
+    for (int64_t i = first; i < min(first + SUPPRESS_BLOCK, count); i++) {
+      float width =
+          lesser_or_first(kept->right[i], box[2]) - greater_or_first(kept->left[i], box[0]);
+      float height =
+          lesser_or_first(kept->bottom[i], box[3]) - greater_or_first(kept->top[i], box[1]);
+      float shared = greater_or_first(0, width) * greater_or_first(0, height);
+      float overlap = shared / (kept->area[i] + area - shared);
+      found |= (overlap > threshold) & (kept->group[i] == group);
+    }
+    if (found) return true;
+  }
+  return false;
+}
+
+INLINE void suppress_task(const suppress *s, const float *boxes, const int64_t *groups,
+                          const double *threshold, int64_t *result, int64_t task) {
+  (void)task;
+  int64_t n = s->length, count = 0;
+  float *columns = (float *)(void *)(result + 1 + 2 * n);
+  kept_boxes kept = {result + 1 + n,  columns,         columns + n,
+                     columns + 2 * n, columns + 3 * n, columns + 4 * n};
+  for (int64_t place = 0; place < n; place++) {
+    const float *box = boxes + 4 * place;
+    float area = (box[2] - box[0]) * (box[3] - box[1]);
+    if (is_suppressed(&kept, count, box, area, groups[place], *threshold)) continue;
+    kept.group[count] = groups[place];
+    kept.left[count] = box[0];
+    kept.top[count] = box[1];
+    kept.right[count] = box[2];
+    kept.bottom[count] = box[3];
+    kept.area[count] = area;
+    result[++count] = place;
+  }
+  result[0] = count;
+}
+
+#endif

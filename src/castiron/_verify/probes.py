@@ -1,0 +1,125 @@
+"""Finds the sizes at which a dynamic program is most likely to be wrong, and inputs of them."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from castiron._capture import Captured
+from castiron._capture.dimensions import tiled
+from castiron._capture.sources import Arguments
+from castiron._errors import CompileError
+from castiron._graph import conditions
+from castiron._graph.sizes import Symbol, symbols
+from castiron._graph.symbols import bind_symbols
+
+Point = Mapping[Symbol, int]
+
+_BLEND = 0.1
+
+
+def example_point(captured: Captured) -> Point | None:
+    """None if the example does not fit the program, which the check of its answers reports."""
+    leaves = pytree.tree_leaves(captured.source.example)
+    try:
+        shapes = [np.shape(leaves[place]) for place in captured.signature.taken]
+        point = bind_symbols([value.shape for value in captured.graph.inputs], shapes)
+    except (IndexError, ValueError):
+        return None
+    found = {symbol: size for symbol, size in point.items() if isinstance(size, int)}
+    holds = all(conditions.evaluate(guard.holds, found) for guard in captured.graph.guards)
+    return found if holds and all(s.lower <= n <= s.upper for s, n in found.items()) else None
+
+
+def probe_points(captured: Captured) -> list[Point]:
+    """Both bounds, and each way of having some sizes small while the others are large."""
+    if not (example := example_point(captured)):
+        return []
+    lowest = {symbol: max(symbol.lower, min(symbol.upper, 1)) for symbol in example}
+    highest = {symbol: symbol.upper for symbol in example}
+    wanted = [{symbol: symbol.lower for symbol in example}, lowest, highest]
+    if len(example) > 1:
+        for first in (0, 1):  # an image is then as tall as it can be, and then as wide
+            wanted.append(lowest | dict(list(highest.items())[first::2]))
+        *_, height, width = example
+        wanted.append({**example, height: example[width], width: example[height]})
+    points = [example]
+    for point in wanted:
+        if (found := _nearest_allowed(captured, point, example)) not in points:
+            points.append(found)
+    return points[1:]
+
+
+def narrowed_ranges(captured: Captured) -> Iterator[str]:
+    """Says where the guards keep a size from its stated bounds, and refuses if they pin it."""
+    if not (example := example_point(captured)):
+        return
+    for symbol in example:
+        guards = [guard for guard in captured.graph.guards if symbol in symbols(guard.holds)]
+        if not guards or symbol.lower == symbol.upper:
+            continue
+        ends = (max(symbol.lower, 1), symbol.upper)
+        first, last = (_nearest_allowed(captured, {symbol: end}, example) for end in ends)
+        if first[symbol] == last[symbol] and ends[0] != ends[1]:
+            raise CompileError(
+                f"{symbol} is dynamic, but the export holds only where it is {first[symbol]}: "
+                f"{guards[0].message}. If the model keeps tensors from an earlier call, build it "
+                "afresh and export it before it is run."
+            )
+        for end, found in zip(ends, (first, last), strict=True):
+            if found[symbol] != end:
+                at = {**example, symbol: end}
+                broken = next(g for g in guards if not conditions.evaluate(g.holds, at))
+                yield f"A call with {symbol} = {end} will be refused: {broken.message}."
+
+
+def _nearest_allowed(captured: Captured, wanted: Point, example: Point) -> Point:
+    """The point nearest to `wanted` that breaks no guard. What it leaves out may be anything."""
+    guards = captured.graph.guards
+    point = {s: min(max(wanted.get(s, n), s.lower), s.upper) for s, n in example.items()}
+    if all(conditions.evaluate(guard.holds, point) for guard in guards):
+        return point
+    guarded = conditions.in_order({s for guard in guards for s in symbols(guard.holds)})
+    reach = int(conditions.MOST_POINTS ** (1 / max(len(guarded), 1))) // 2
+
+    def near(symbol: Symbol) -> np.ndarray:
+        start, stop = (point[symbol] + side * reach for side in (-1, 1))
+        values = np.arange(max(start, symbol.lower), min(stop, symbol.upper) + 1)
+        return np.union1d(values, [example[symbol]])
+
+    candidates = {symbol: near(symbol) for symbol in guarded}
+    grid = conditions.grid_of(candidates)
+    distance = sum(np.abs(grid[s] - point[s]) * (1.0 if s in wanted else 1e-9) for s in guarded)
+    for guard in guards:
+        distance = np.where(conditions.evaluate(guard.holds, grid), distance, np.inf)
+    best = np.unravel_index(np.argmin(distance), np.shape(distance))
+    return point | {s: int(candidates[s][i]) for s, i in zip(guarded, best, strict=True)}
+
+
+def arguments_at(captured: Captured, point: Point) -> Arguments:
+    leaves, nesting = pytree.tree_flatten(captured.source.example)
+    generator = torch.Generator().manual_seed(0)
+    for place, value in zip(captured.signature.taken, captured.graph.inputs, strict=True):
+        shape = [int(conditions.evaluate(size, point)) for size in value.shape]
+        if shape != list(np.shape(leaves[place])):
+            leaves[place] = _like(leaves[place], shape, generator)
+    arguments: Arguments = pytree.tree_unflatten(leaves, nesting)
+    return arguments
+
+
+def _like(example: torch.Tensor, shape: list[int], generator: torch.Generator) -> torch.Tensor:
+    """Repeats of the example would hide a mix-up of rows, so real numbers get some variety."""
+    repeated = tiled(example, shape)
+    if not example.is_floating_point() or not example.isfinite().all():
+        return repeated
+    if torch.equal(example, example.round()):  # a mask, or counts
+        return repeated
+    picks = torch.randint(example.numel(), shape, generator=generator)
+    shares = _BLEND * torch.rand(shape, generator=generator).to(example.dtype)
+    return repeated.lerp(example.flatten()[picks], shares)
+
+
+def describe_point(point: Point) -> str:
+    return ", ".join(itertools.starmap("{} = {}".format, point.items()))

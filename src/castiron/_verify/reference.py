@@ -1,0 +1,139 @@
+"""PyTorch's answers for one set of arguments, and the comparison of a program's with them."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from castiron._answers import CONDITIONING_FACTOR, TOLERANCE, error
+from castiron._capture import Captured
+from castiron._capture.sources import Arguments, copy_arguments, copy_module
+from castiron._capture.tensors import to_tensor
+from castiron._errors import Error, VerifyError
+from castiron._graph.graph import Value
+from castiron._program import Program, run_ports
+from castiron._verify.float64 import run_in_float64
+from castiron._verify.ties import differs_only_at_ties
+
+Answer = list[np.ndarray]  # of one call: the outputs, then the inputs that it changes
+
+_FORGETS = (
+    "The first call is right. A program remembers only what the model writes into tensors: keep "
+    "the rest in buffers, made with register_buffer."
+)
+_OTHERWISE = "Try strict_math=True. If the model is deterministic, this is a fault in castiron."
+
+
+class ReferenceFails(VerifyError):
+    """PyTorch has no answer for these arguments."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    captured: Captured
+    arguments: Arguments
+    where: str = "on the example inputs"
+    calls: int = 1  # a second shows what the model remembers
+
+    @functools.cached_property
+    def answers(self) -> list[Answer]:
+        try:
+            return self._calls(_run_eagerly)
+        except Exception as failure:
+            raise ReferenceFails(f"PyTorch itself fails {self.where}: {failure}") from failure
+
+    @functools.cached_property
+    def _precise(self) -> list[Answer]:
+        try:
+            return self._calls(run_in_float64)
+        except Exception:
+            return []
+
+    def check(self, program: Program) -> None:
+        """Raise VerifyError unless the answers are the same. The program's state is reset."""
+        try:
+            for call, _ in enumerate(self.answers):
+                if complaints := list(self._complaints(self.run(program), call)):
+                    when = " in a second call" if call else ""
+                    head = f"The program's answers differ from PyTorch's {self.where}{when}:"
+                    forgets = call and not self.captured.graph.state
+                    raise VerifyError(
+                        "\n".join([head, *complaints, _FORGETS if forgets else _OTHERWISE])
+                    )
+        finally:
+            program.reset()
+
+    def run(self, program: Program) -> Answer:
+        inputs = self.tensors(copy_arguments(self.arguments))
+        try:
+            outputs = run_ports(program, inputs)
+        except Error as failure:
+            raise VerifyError(f"The program fails {self.where}: {failure}") from failure
+        results = map(to_tensor, outputs, (value.dtype for value in self.captured.graph.outputs))
+        return list(map(comparable, [*results, *(inputs[i] for i in self._written)]))
+
+    def tensors(self, arguments: Arguments) -> list[torch.Tensor]:
+        leaves = pytree.tree_leaves(arguments)
+        return [torch.as_tensor(leaves[place]) for place in self.captured.signature.taken]
+
+    def _complaints(self, answer: Answer, call: int) -> Iterator[str]:
+        graph, signature = self.captured.graph, self.captured.signature
+        names = [*signature.output_names, *(signature.input_names[i] for i in self._written)]
+        values: list[Value] = [*graph.outputs, *(graph.inputs[i] for i in self._written)]
+        for place, (name, value, got) in enumerate(zip(names, values, answer, strict=True)):
+            want = self.answers[call][place]
+            if (found := error(got, want)) <= TOLERANCE:
+                continue
+            if got.shape != want.shape:
+                yield f"  {name}: shape {got.shape}, where PyTorch has {want.shape}"
+            elif want.dtype.kind == "f":
+                allowed = max(TOLERANCE, CONDITIONING_FACTOR * self._own_error(call, place))
+                if found > allowed:
+                    yield f"  {name}: error {found:.1e}, where {allowed:.1e} is allowed"
+            elif not differs_only_at_ties(graph, self.tensors(self.arguments), value, got, want):
+                yield f"  {name}: {np.sum(got != want)} of {want.size} values differ"
+
+    def _own_error(self, call: int, place: int) -> float:
+        """How far PyTorch is from itself in float64; zero where that cannot be found."""
+        if call >= len(self._precise):
+            return 0.0
+        found = error(self.answers[call][place], self._precise[call][place])
+        return found if np.isfinite(found) else 0.0
+
+    @property
+    def _written(self) -> list[int]:
+        targets = {write.target for write in self.captured.graph.writes}
+        return [i for i, value in enumerate(self.captured.graph.inputs) if value in targets]
+
+    def _calls(self, run: Callable[[Any, Arguments], tuple[Any, Arguments]]) -> list[Answer]:
+        model = copy_module(self.captured.source.eager(), not self.captured.graph.state)
+        answers = [self._gather(*run(model, copy_arguments(self.arguments)))]
+        try:
+            while len(answers) < self.calls:
+                answers.append(self._gather(*run(model, copy_arguments(self.arguments))))
+        except (RuntimeError, IndexError, AssertionError):  # as when one call fills a cache
+            return answers
+        return answers
+
+    def _gather(self, result: object, arguments: Arguments) -> Answer:
+        leaves: Sequence[Any] = pytree.tree_leaves(result)
+        inputs = self.tensors(arguments)
+        kept = [
+            *(leaves[i] for i in self.captured.signature.kept),
+            *(inputs[i] for i in self._written),
+        ]
+        # A result may be a view of state, which the next call changes.
+        return [comparable(x).copy() if torch.is_tensor(x) else np.array(x) for x in kept]
+
+
+def comparable(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _run_eagerly(model: torch.nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:
+    with torch.no_grad():
+        return model(*arguments[0], **arguments[1]), arguments
