@@ -77,6 +77,15 @@ def test_nan_and_infinity_reach_only_their_own_query():
 SPELLINGS = {
     "scaled scores": lambda q, k, v, m: (q @ k.mT / 3.5 + m).softmax(-1) @ v,
     "scaled queries": lambda q, k, v, m: (m + (q * 0.3) @ k.mT + m * 2).softmax(-1) @ v,
+    "einsum": lambda q, k, v, m: torch.einsum(
+        "bhij,bhjd->bhid", (torch.einsum("bhid,bhjd->bhij", q, k) + m).softmax(-1), v
+    ),
+    "windows": lambda q, k, v, m: (
+        ((q @ k.mT).view(1, 2, 3, 13, 21) + torch.stack([m, m * 2])[:, None])
+        .view(2, 3, 13, 21)
+        .softmax(-1)
+        @ v
+    ),
     "values first": lambda q, k, v, m: v.mT @ ((q @ k.mT) * 0.2).softmax(-1).mT,
 }
 

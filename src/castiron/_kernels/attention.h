@@ -22,6 +22,7 @@ typedef struct {
   float scale;
   bool masked, causal, blind_gives_zero;
   int rows, vectors, short_vectors;
+  int short_keys, short_outputs;  // smaller tiles for the rows that whole ones leave, or 0
 } attention;
 
 typedef struct {
@@ -79,13 +80,17 @@ INLINE void attention_tile(const attention *a, int rows, int vectors, float *to,
 }
 
 // Sets `count` rows of scratch to [count, depth] at these pitches, times `depth` rows of scratch.
-INLINE void attention_multiply(const attention *a, int vectors, float *to, bool adds,
-                               const float *left, int64_t row_pitch, int64_t pitch, int64_t count,
-                               const float *right, int64_t depth) {
+INLINE void attention_multiply(const attention *a, int short_rows, int vectors, float *to,
+                               bool adds, const float *left, int64_t row_pitch, int64_t pitch,
+                               int64_t count, const float *right, int64_t depth) {
   int64_t row = 0, width = a->vectors * LANES;
   ROLLED for (; row + a->rows <= count; row += a->rows) {
     tile_rows some = even_rows(a->rows, left + row * row_pitch, row_pitch, pitch);
     attention_tile(a, a->rows, vectors, to + row * width, adds, some, right, depth);
+  }
+  ROLLED for (; short_rows > 1 && row + short_rows <= count; row += short_rows) {
+    tile_rows few = even_rows(short_rows, left + row * row_pitch, row_pitch, pitch);
+    attention_tile(a, short_rows, vectors, to + row * width, adds, few, right, depth);
   }
   ROLLED for (; row < count; row++) {
     tile_rows one = even_rows(1, left + row * row_pitch, row_pitch, pitch);
@@ -140,12 +145,12 @@ INLINE void attention_softmax(const attention *a, const attention_block *b, int 
 INLINE void attention_queries(const attention *a, const attention_block *b, int vectors) {
   lay_along_lanes(a, b, vectors, b->channels, b->q, a->q, a->channels, a->scale);
   if (a->masked) lay_along_lanes(a, b, vectors, b->scores, b->mask, a->mask, b->keys, 1);
-  attention_multiply(a, vectors, b->scores, a->masked, b->k, a->k.row, a->k.column, b->keys,
-                     b->channels, a->channels);
+  attention_multiply(a, a->short_keys, vectors, b->scores, a->masked, b->k, a->k.row, a->k.column,
+                     b->keys, b->channels, a->channels);
   vec scales[MOST_VECTORS];
   attention_softmax(a, b, vectors, scales);
-  attention_multiply(a, vectors, b->channels, false, b->v, a->v.column, a->v.row, a->outputs,
-                     b->scores, b->keys);
+  attention_multiply(a, a->short_outputs, vectors, b->channels, false, b->v, a->v.column, a->v.row,
+                     a->outputs, b->scores, b->keys);
   ROLLED for (int64_t channel = 0; channel < a->outputs; channel++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       float *place = b->channels + (channel * a->vectors + n) * LANES;

@@ -49,20 +49,27 @@ INLINE void conv_interior(const conv *c, tile *t, int rows, int vectors, const f
 INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const float *x,
                         const float *zeros, int64_t pixel, const float *panel, prefetcher *ahead) {
   const window *w = &c->window;
+  int64_t corner[MOST_ROWS], left[MOST_ROWS];
   position at[MOST_ROWS];
-  ROLLED for (int m = 0; m < rows; m++)
-    at[m] = locate(w, pixel + m);
+  ROLLED for (int m = 0; m < rows; m++) {
+    position p = at[m] = locate(w, pixel + m);
+    corner[m] = p.image * w->batch_pitch + tap(&w->z, p.z, 0) * w->z.pitch +
+                tap(&w->y, p.y, 0) * w->y.pitch + tap(&w->x, p.x, 0) * w->x.pitch;
+  }
   ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
     ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++) {
+      // A line in the padding starts past the end, so that one test serves for all three axes.
+      UNROLL for (int m = 0; m < rows; m++) {
+        bool inside = is_inside(&w->z, at[m].z, kz) && is_inside(&w->y, at[m].y, ky);
+        left[m] = inside ? tap(&w->x, at[m].x, 0) : w->x.input;
+      }
+      int64_t line = kz * w->z.dilation * w->z.pitch + ky * w->y.dilation * w->y.pitch;
       ROLLED for (int64_t kx = 0; kx < w->x.kernel; kx++) {
+        int64_t column = kx * w->x.dilation;
         tile_rows a;
         UNROLL for (int m = 0; m < rows; m++) {
-          position p = at[m];
-          bool inside =
-              is_inside(&w->z, p.z, kz) && is_inside(&w->y, p.y, ky) && is_inside(&w->x, p.x, kx);
-          int64_t offset = p.image * w->batch_pitch + tap(&w->z, p.z, kz) * w->z.pitch +
-                           tap(&w->y, p.y, ky) * w->y.pitch + tap(&w->x, p.x, kx) * w->x.pitch;
-          a.start[m] = inside ? x + offset : zeros;
+          bool inside = within(left[m] + column, w->x.input);
+          a.start[m] = inside ? x + (corner[m] + line + column * w->x.pitch) : zeros;
           a.pitch[m] = inside || c->channel_pitch == 1 ? c->channel_pitch : 0;
         }
         tile_accumulate(t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels, ahead);

@@ -27,8 +27,8 @@ def _fuse(b: Rewriter, node: Node) -> Value | None:
 
 
 def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
-    softmax = b.private_source(weights)
-    if not softmax or softmax.op != ops.Softmax(weights.rank - 1):
+    softmax = b.private_source(_before_regrouping(b, weights))
+    if not softmax or softmax.op != ops.Softmax(softmax.output.rank - 1):
         return None
     found = _scores(b, softmax.inputs[0])
     if not found:
@@ -38,25 +38,45 @@ def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
     scale *= q_scale * k_scale
     if not can_fuse(q, k, v, *masks) or not 1e-20 < abs(scale) < 1e20:
         return None
-    operands = [q, _transposed(b, k), v]
+    operands = [q, _transposed(b, k), b.reshape(v, q.shape[:-2] + v.shape[-2:])]
     if masks:
-        operands.append(
-            b.with_rank(functools.reduce(functools.partial(b.apply, "add"), masks), q.rank)
-        )
-    return b.add(Attention(scale, causal=False, blind_gives_zero=False), *operands)
+        operands.append(functools.reduce(functools.partial(b.apply, "add"), masks))
+    y = b.add(Attention(scale, causal=False, blind_gives_zero=False), *operands)
+    return b.reshape(y, weights.shape[:-2] + y.shape[-2:])
 
 
 def _scores(b: Rewriter, scores: Value, room: int = 2) -> tuple[Node, float, list[Value]] | None:
-    """Read `scores` as product * scale + up to `room` masks."""
-    unscaled, scale = _unscaled(b, scores)
-    node = b.private_source(unscaled)
+    """Read `scores` as product * scale + up to `room` masks, which get the product's rank."""
+    unscaled, scale = _unscaled(b, _before_regrouping(b, scores))
+    node = b.private_source(_before_regrouping(b, unscaled))
     if node and isinstance(node.op, ops.Matmul):
         return node, scale, []
     if node and node.op == ops.Pointwise("add") and scale == 1 and room:
         for term, mask in (node.inputs, node.inputs[::-1]):
-            if term.shape == scores.shape and (found := _scores(b, term, room - 1)):
-                return found[0], found[1], [*found[2], mask]
+            if term.shape == node.output.shape and (found := _scores(b, term, room - 1)):
+                shape = found[0].output.shape
+                if term.shape != shape:
+                    mask = b.with_rank(mask, max(mask.rank, 2))
+                    mask = b.expand(mask, term.shape[:-2] + mask.shape[-2:])
+                    mask = b.reshape(mask, shape[:-2] + mask.shape[-2:])
+                return found[0], found[1], [*found[2], b.with_rank(mask, len(shape))]
     return None
+
+
+def _before_regrouping(b: Rewriter, x: Value) -> Value:
+    """Look through reshapes that only group the batch axes differently."""
+    earliest = x
+    while (node := b.private_source(x)) and _keeps_order(node):
+        x = node.inputs[0]
+        earliest = x if x.shape[-2:] == earliest.shape[-2:] else earliest
+    return earliest
+
+
+def _keeps_order(node: Node) -> bool:
+    if isinstance(node.op, ops.Permute):
+        moving = [axis for axis in node.op.order if node.inputs[0].shape[axis] != 1]
+        return moving == sorted(moving)
+    return isinstance(node.op, ops.Reshape)
 
 
 def _unscaled(b: Rewriter, x: Value) -> tuple[Value, float]:

@@ -68,6 +68,17 @@ def choose_homes(
     return homes
 
 
+def own_home(graph: Graph, value: Value, order: Order) -> View:
+    """Rows that are a multiple of 1 KB apart fight over a few cache sets, so those are padded."""
+    moving = _moving(value, order)
+    may_flatten = any(user and isinstance(user.op, ops.Reshape) for user in graph.users[value])
+    if len(moving) < 2 or may_flatten or value.shape[moving[-1]] * value.dtype.itemsize % 1024 != 0:
+        return temporary(value.dtype, value.shape, order)
+    axis, length = moving[-1], value.shape[moving[-1]]
+    padded = ops.with_axis(value.shape, axis, length + 64 // value.dtype.itemsize)
+    return temporary(value.dtype, padded, order).slice(axis, 0, length)
+
+
 def _laid_out(value: Value, orders: dict[Value, Order]) -> View:
     return temporary(value.dtype, value.shape, orders[value])
 

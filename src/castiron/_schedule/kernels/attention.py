@@ -33,6 +33,8 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
         "blind_gives_zero": op.blind_gives_zero,
         "rows": tile.rows,
         "vectors": tile.vectors,
+        "short_keys": tile.parameters(keys, queries)["short_rows"],
+        "short_outputs": tile.parameters(outputs, queries)["short_rows"],
         "short_vectors": spare % tile.vectors if isinstance(spare, int) else tile.vectors - 1,
     }
     heads, to = product(batch), destination(finish, row_major(node.output.rank))

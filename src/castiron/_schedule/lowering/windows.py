@@ -1,14 +1,26 @@
 """Pooling and resizing."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
 from castiron._graph.graph import Node
-from castiron._graph.sizes import Shape, Size, ceil_div, clamp, dot, maximum, minimum, product
+from castiron._graph.sizes import (
+    Shape,
+    Size,
+    ceil_div,
+    clamp,
+    dot,
+    maximum,
+    minimum,
+    product,
+    upper,
+)
 from castiron._schedule import loops
 from castiron._schedule.loops import Expr, Reader, apply, number
 from castiron._schedule.lowering.registry import lowers
+from castiron._schedule.memory import temporary
 from castiron._schedule.scheduler import Scheduler
 
 Cells = tuple[Size, Size, int]  # along one axis: the first, how many, and the step between them
@@ -101,25 +113,40 @@ def adaptive_avg_pool(s: Scheduler, op: ops.AdaptiveAvgPool, node: Node) -> None
 def resize(s: Scheduler, op: ops.Resize, node: Node) -> None:
     (x,) = node.inputs
     read = s.read(x)
+    axes = [_Sampling(op, axis, size, x.dtype) for axis, size in enumerate(x.shape[2:])]
+    if op.mode != "linear":
+        return s.define(node.output, lambda i: read((*i[:2], *map(_Sampling.nearest, axes, i[2:]))))
 
-    def element(index: Shape) -> Expr:
-        axes = [_Sampling(op, axis, size, x.dtype) for axis, size in enumerate(x.shape[2:])]
-        if op.mode != "linear":
-            return read((*index[:2], *map(_Sampling.nearest, axes, index[2:])))
-        return _blend(read, index[:2], list(map(_Sampling.linear, axes, index[2:])))
+    def blended(read: Reader, chosen: Sequence[_Sampling]) -> Reader:
+        def element(index: Shape) -> Expr:
+            cells = zip(axes, index[2:], strict=True)
+            return _blend(
+                read, index[:2], [a.linear(i) if a in chosen else [(i, None)] for a, i in cells]
+            )
 
-    s.define(node.output, element)
+        return element
+
+    # Vectors cannot run along an axis that is being blended. If the result's rows are contiguous,
+    # stretch the input's few rows first, and then blend whole rows.
+    order, stretched = s.order_of_step(node.output), (*x.shape[:-1], op.space[-1])
+    if order[-1] == x.rank - 1 and 2 * upper(product(stretched)) <= upper(
+        product(node.output.shape)
+    ):
+        rows, stretch = temporary(x.dtype, stretched, order), blended(read, axes[-1:])
+        s.fill([rows], lambda index: [stretch(index)], "stretch rows")
+        return s.define(node.output, blended(functools.partial(loops.load, rows), axes[:-1]))
+    s.define(node.output, blended(read, axes))
 
 
-def _blend(
-    read: Callable[[Shape], Expr], index: Shape, axes: Sequence[list[tuple[Size, Expr]]]
-) -> Expr:
+def _blend(read: Reader, index: Shape, axes: Sequence[Sequence[tuple[Size, Expr | None]]]) -> Expr:
+    """Each axis lists its cells with their weights, or one cell with none."""
     if not axes:
         return read(index)
     (place, weight), *others = axes[0]
-    total = _blend(read, (*index, place), axes[1:]) * weight
+    total = _blend(read, (*index, place), axes[1:])
+    total = total * weight if weight else total
     for place, weight in others:
-        total = apply("mul_add", _blend(read, (*index, place), axes[1:]), weight, total)
+        total = apply("mul_add", _blend(read, (*index, place), axes[1:]), weight or 1, total)
     return total
 
 
@@ -149,10 +176,10 @@ class _Sampling:
         centre = number(position, self.dtype) + (0.5 if self.op.mode == "nearest-exact" else 0)
         return self._cell(centre * self.step)
 
-    def linear(self, position: Size) -> list[tuple[Size, Expr]]:
+    def linear(self, position: Size) -> list[tuple[Size, Expr | None]]:
         """The cells to blend, each with its weight."""
         if self.resized == self.size:
-            return [(position, number(1, self.dtype))]
+            return [(position, None)]
         place = number(position, self.dtype)
         if self.op.align_corners:
             place *= self.step

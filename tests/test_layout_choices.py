@@ -1,0 +1,37 @@
+"""Choices of layout that only change speed, and so could be lost without a wrong answer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import check, layers
+from stages import planned
+from torch import nn
+
+
+@pytest.mark.parametrize(("size", "mode"), [((9, 11), "bilinear"), ((4, 5, 9), "trilinear")])
+def test_a_planar_upsampling_stretches_rows_first(size, mode):
+    program = check(
+        lambda x: F.interpolate(x, scale_factor=3.3, mode=mode), torch.randn(2, 3, *size)
+    )
+    assert [layer.operators for layer in layers(program)] == [("stretch rows",), ("resize",)]
+
+
+def test_a_concat_inside_a_longer_one_is_not_copied():
+    convs = [nn.Conv2d(8 * (i + 1), 8, 3, padding=1).eval() for i in range(4)]
+    first = nn.Conv2d(3, 8, 1).eval()
+
+    def dense(x):
+        features = [first(x)]
+        for conv in convs:
+            features.append(conv(torch.cat(features, 1).relu()))
+        return features[-1].mean((2, 3))
+
+    program = check(dense, torch.randn(1, 3, 6, 7))
+    assert not [layer for layer in layers(program) if "copy" in layer.operators]
+
+
+@pytest.mark.parametrize(("width", "pitch"), [(256, 272), (240, 240)])
+def test_rows_that_would_share_cache_sets_are_padded(width, pitch):
+    model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 3)).eval()
+    check(model, x := torch.randn(10, 4))
+    assert planned(model, x).arena_bytes == 10 * pitch * 4
