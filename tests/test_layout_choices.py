@@ -13,7 +13,7 @@ def test_a_planar_upsampling_stretches_rows_first(size, mode):
     program = check(
         lambda x: F.interpolate(x, scale_factor=3.3, mode=mode), torch.randn(2, 3, *size)
     )
-    assert [layer.operators for layer in layers(program)] == [("stretch rows",), ("resize",)]
+    assert [layer.operators for layer in layers(program)] == [("stretch_rows",), ("resize",)]
 
 
 def test_a_concat_inside_a_longer_one_is_not_copied():

@@ -32,12 +32,12 @@ def softmax(s: Scheduler, op: ops.Softmax, node: Node) -> None:
         return read(index) - load(top, index)
 
     if rows.count == 1:
-        s.fill([top, scale], statistics, "softmax statistics")
+        s.fill([top, scale], statistics, "softmax_statistics")
     else:
         peak = reduction(s, "maximum", read, x.shape, order, [op.axis])
-        s.fill([top], lambda index: [peak(index)], "softmax statistics")
+        s.fill([top], lambda index: [peak(index)], "softmax_statistics")
         total = reduction(s, "add", lambda i: apply("exp", shifted(i)), x.shape, order, [op.axis])
-        s.fill([scale], lambda index: [finish(total(index))], "softmax statistics")
+        s.fill([scale], lambda index: [finish(total(index))], "softmax_statistics")
     if op.log:
         return s.define(node.output, lambda index: shifted(index) - load(scale, index))
     s.define(node.output, lambda index: apply("exp", shifted(index)) * load(scale, index))
@@ -48,7 +48,7 @@ def batch_norm(s: Scheduler, op: ops.BatchNorm, node: Node) -> None:
     x, *per_channel = node.inputs
     read, mean, variance, weight, bias = map(s.read, node.inputs)
     scale = temporary(x.dtype, per_channel[0].shape)
-    s.fill([scale], lambda c: [weight(c) * apply("rsqrt", variance(c) + op.epsilon)], "norm scale")
+    s.fill([scale], lambda c: [weight(c) * apply("rsqrt", variance(c) + op.epsilon)], "norm_scale")
 
     def element(index: Shape) -> Expr:
         c = index[1:2]
@@ -76,7 +76,7 @@ def group_norm(s: Scheduler, op: ops.GroupNorm, node: Node) -> None:
         return [loops.cast(centre, x.dtype), factor * weight((group * members + member,))]
 
     grouped = [view.reshape((batch, op.groups, members)) for view in (mean, scale)]
-    s.fill([view for view in grouped if view], statistics, "norm scale")
+    s.fill([view for view in grouped if view], statistics, "norm_scale")
 
     def element(index: Shape) -> Expr:
         centred = read(index) - load(mean, index[:2])
@@ -107,7 +107,7 @@ def layer_norm(s: Scheduler, op: ops.LayerNorm, node: Node) -> None:
         normal = (read(index) - load(mean, index)) * load(scale, index)
         return apply("mul_add", normal, weight(index[first:]), bias(index[first:]))
 
-    s.fill([mean, scale], statistics, "norm statistics")
+    s.fill([mean, scale], statistics, "norm_statistics")
     s.define(node.output, element)
 
 
@@ -130,7 +130,7 @@ class _Moments:
         self.chunks = chunks = cut(lambda index: load(x, index), x.shape, x.order, axes)
         self.elements = product(x.shape[axis] for axis in axes)
         self.mean, self.variance = (temporary(x.dtype, chunks.shape, x.order) for _ in range(2))
-        s.fill([self.mean, self.variance], lambda i: _two_passes(x, chunks, i), "norm statistics")
+        s.fill([self.mean, self.variance], lambda i: _two_passes(x, chunks, i), "norm_statistics")
 
     def merged(self, count: Size, place: Callable[[Size], Shape]) -> tuple[Expr, Expr]:
         """The float64 mean and variance of all that is reduced at `count` places."""

@@ -115,7 +115,7 @@ def reduction(
         return lambda index: chunks.fold(function, read, index)
     dtype = read((0,) * len(shape)).dtype
     partial = temporary(dtype, chunks.shape, order)
-    s.fill([partial], lambda index: [chunks.fold(function, read, index)], "partial reduction")
+    s.fill([partial], lambda index: [chunks.fold(function, read, index)], "partial_reduction")
     return reduction(s, function, _reader(partial), chunks.shape, order, [chunks.axis])
 
 

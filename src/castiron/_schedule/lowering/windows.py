@@ -133,7 +133,7 @@ def resize(s: Scheduler, op: ops.Resize, node: Node) -> None:
         product(node.output.shape)
     ):
         rows, stretch = temporary(x.dtype, stretched, order), blended(read, axes[-1:])
-        s.fill([rows], lambda index: [stretch(index)], "stretch rows")
+        s.fill([rows], lambda index: [stretch(index)], "stretch_rows")
         return s.define(node.output, blended(functools.partial(loops.load, rows), axes[:-1]))
     s.define(node.output, blended(read, axes))
 
