@@ -101,6 +101,8 @@ def depthwise():
             slack=(60, 20, 7)[rank - 1],
         )
         cases.append(layer(d.randint(2, 40), **window, planar=rank == 2))
+    cases.append(layer(9, (700,), (3,), dilation=256, padding=256))
+    cases.append(layer(11, (150,), (127,), padding=63))
     cases.append(layer(147, (3, 20), (1, 3), padding=(2, 19)))
     return with_each_ending(cases)
 

@@ -35,3 +35,12 @@ def test_rows_that_would_share_cache_sets_are_padded(width, pitch):
     model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 3)).eval()
     check(model, x := torch.randn(10, 4))
     assert planned(model, x).arena_bytes == 10 * pitch * 4
+
+
+@pytest.mark.parametrize("norm", [nn.RMSNorm, nn.LayerNorm])
+def test_a_norm_over_rows_is_two_steps_with_its_activation(norm):
+    layer = norm(50)
+    nn.init.normal_(layer.weight)
+    assert (
+        len(layers(check(nn.Sequential(layer, nn.SiLU()).eval(), torch.randn(2, 7, 50) + 3))) == 2
+    )

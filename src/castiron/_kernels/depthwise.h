@@ -5,7 +5,7 @@
 
 #include "window.h"
 
-enum { MOST_COLUMNS = 16, MOST_LINES = 64 };
+enum { MOST_COLUMNS = 16, MOST_LINES = 64, MOST_UNROLLED_TAPS = 9 };
 
 typedef struct {
   window window;
@@ -30,16 +30,28 @@ typedef struct {
 INLINE void depthwise_line(const depthwise *d, vec sums[], const float *line, const float *taps,
                            int64_t column, bool checked, int64_t lanes) {
   const axis *x = &d->window.x;
-  int span = (int)((d->columns - 1) * x->stride + (x->kernel - 1) * x->dilation + 1);
+  int span = (int)((d->columns - 1) * x->stride + x->kernel);
   UNROLL for (int i = 0; i < span; i++) {
     int64_t place = tap(x, column, 0) + i;
     if (checked && !within(place, x->input)) continue;
     vec input = load_lanes(line + place * x->pitch, lanes);
     UNROLL for (int out = 0; out < d->columns; out++) {
       int64_t offset = i - out * x->stride;
-      if (offset >= 0 && offset % x->dilation == 0 && offset / x->dilation < x->kernel) {
-        sums[out] += input * load(taps + offset / x->dilation * LANES);
-      }
+      if (offset >= 0 && offset < x->kernel) sums[out] += input * load(taps + offset * LANES);
+    }
+  }
+}
+
+// For taps too far apart to share inputs, or too many to unroll.
+INLINE void depthwise_line_by_taps(const depthwise *d, vec sums[], const float *line,
+                                   const float *taps, int64_t column, bool checked, int64_t lanes) {
+  const axis *x = &d->window.x;
+  ROLLED for (int64_t kx = 0; kx < x->kernel; kx++) {
+    vec weight = load(taps + kx * LANES);
+    UNROLL for (int out = 0; out < d->columns; out++) {
+      int64_t place = tap(x, column + out, kx);
+      if (checked && !within(place, x->input)) continue;
+      sums[out] += load_lanes(line + place * x->pitch, lanes) * weight;
     }
   }
 }
@@ -51,7 +63,12 @@ INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t
   vec sums[MOST_COLUMNS];
   UNROLL for (int out = 0; out < d->columns; out++) { sums[out] = splat(0); }
   ROLLED for (int64_t i = 0; i < r->line_count; i++) {
-    depthwise_line(d, sums, r->lines[i] + channel, r->taps[i] + filter, column, checked, lanes);
+    const float *line = r->lines[i] + channel, *taps = r->taps[i] + filter;
+    if (w->x.dilation == 1 && w->x.stride <= 2 && w->x.kernel <= MOST_UNROLLED_TAPS) {
+      depthwise_line(d, sums, line, taps, column, checked, lanes);
+    } else {
+      depthwise_line_by_taps(d, sums, line, taps, column, checked, lanes);
+    }
   }
   UNROLL for (int out = 0; out < d->columns; out++) {
     if (checked && column + out >= w->x.output) continue;

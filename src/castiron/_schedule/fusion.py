@@ -96,6 +96,7 @@ def _is_heavy(node: Node) -> bool:
         ops.Pointwise
         | ops.Pool
         | ops.Resample
+        | ops.Reduce
         | ops.Softmax
         | ops.LayerNorm
         | ops.Gather
