@@ -132,17 +132,19 @@ def _vision(
 ) -> Subject:
     if not entry.trained:
         seed_weights(model, [draw((_STATISTICS_BATCH, *shape), _STATISTICS_SEED)])
-        if not any("Norm" in type(module).__name__ for module in model.modules()):
-            _offset_rectifiers(model)
+        _balance_gains(model)
     return Subject(model.eval(), lambda seed: [draw((1, *shape), seed)])
 
 
-def _offset_rectifiers(model: nn.Module) -> None:
-    """Each ReLU halves the signal's power, so without norms only the biases would reach the end."""
-    with torch.no_grad():
-        for module in model.modules():
-            if isinstance(module, nn.Conv2d | nn.Linear):
-                module.weight.mul_(2**0.5)
+@torch.no_grad()
+def _balance_gains(model: nn.Module) -> None:
+    """Keep the input's effect from dying out, and rounding errors from swamping the limit."""
+    has_norms = any("Norm" in type(module).__name__ for module in model.modules())
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear) and not has_norms:
+            module.weight.mul_(2**0.5)  # Each ReLU halves the signal's power.
+        elif isinstance(module, nn.MultiheadAttention):
+            module.in_proj_weight.normal_(std=module.embed_dim**-0.5)
 
 
 def _normalised_picture(shape: tuple[int, ...], seed: int) -> Tensor:
