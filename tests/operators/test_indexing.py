@@ -58,6 +58,7 @@ def test_strided_views():
         "of a slice": lambda x: (x + 1)[1:, 2:].as_strided((3, 4), (7, 2)),
         "as_strided_scatter": lambda x: x.as_strided_scatter(x[0, :2, :3], (2, 3), (9, 2), 4),
         "repeat": lambda x: x[:, :1].repeat(2, 1, 3, 2),
+        "crop, then wrap": lambda x: F.pad(x, (2, -1, -2, 3), "circular"),
         "bits": lambda x: x.view(torch.int32) >> 23,
     }
     check_all(functions, torch.randn(4, 7, 5))

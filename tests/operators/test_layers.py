@@ -7,8 +7,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import Function, check
+from checking import Function, assert_same, check
 from torch import nn
+from torch.export import Dim
 
 import castiron
 from operators.together import check_all
@@ -58,6 +59,37 @@ def test_pooling_with_indices():
 def test_recurrent_layers(kind):
     model = kind(6, 10, num_layers=2, bidirectional=kind is nn.LSTM, batch_first=True)
     check(model.eval(), torch.randn(2, 3, 6))
+
+
+def test_dynamic_sizes():
+    def model(x, rows):
+        image = x[None, None]
+        return (
+            x.cumsum(0),
+            *x.sort(0),
+            x.topk(2, 1).values,
+            x.median(0).values,
+            x.index_add(0, rows, x[:2]),
+            torch.searchsorted(x[:, 0].sort().values, x),
+            x.unfold(1, 2, 1) + 1,
+            F.interpolate(image, (5, 6), mode="bilinear", antialias=True),
+            F.interpolate(image, scale_factor=2, mode="bicubic"),
+            F.grid_sample(
+                image, image[..., :2, None].expand(1, 1, -1, 2, 2)[0], align_corners=True
+            ),
+        )
+
+    rows = torch.tensor([1, 1])
+    sizes = {0: Dim("height", min=3, max=40), 1: Dim("width", min=4, max=40)}
+    shapes = {"args": (sizes, None)}
+    program = castiron.compile(Function(model), (torch.randn(9, 7), rows), dynamic_shapes=shapes)
+    for x in (torch.randn(3, 40), torch.randn(33, 5)):
+        assert_same(program(x, rows), model(x, rows))
+
+
+def test_a_dtype_that_pytorch_only_traces_is_refused():
+    with pytest.raises(castiron.CompileError, match="not defined for int64"):
+        castiron.compile(Function(lambda x: x.hypot(x)), (torch.arange(3),))
 
 
 def test_refusals_are_listed_together():

@@ -35,7 +35,7 @@ def check_all(functions, *args, **options):
 def named(namespace, names, operands=1):
     """Functions of `namespace` that take the first few arguments."""
     return {
-        name: lambda *xs, function=getattr(namespace, name): function(*xs[:operands])
+        name: lambda *xs, name=name: getattr(namespace, name)(*xs[:operands])
         for name in names.split()
     }
 

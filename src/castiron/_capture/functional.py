@@ -19,9 +19,10 @@ from castiron._errors import CompileError
 
 # PyTorch has decompositions for these, which export leaves out of its table.
 _MORE = [
-    getattr(torch.ops.aten, name)
+    operator.attrgetter(name)(torch.ops.aten)
     for name in """_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional dist
-        native_batch_norm native_group_norm native_layer_norm""".split()
+        native_batch_norm native_group_norm native_layer_norm
+        _native_batch_norm_legit.no_stats""".split()
 ]
 
 

@@ -171,7 +171,7 @@ def _scan(op: ops.Scan, x: Tensor) -> Tensor:
     if op.function in ("maximum", "minimum"):
         return (x.cummax if op.function == "maximum" else x.cummin)(op.axis).values
     scan = {"add": x.cumsum, "mul": x.cumprod, "logaddexp": x.logcumsumexp}[op.function]
-    scanned: Tensor = scan(op.axis)  # type: ignore[operator]
+    scanned: Tensor = scan(op.axis)
     return scanned.to(x.dtype)
 
 

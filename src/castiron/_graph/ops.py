@@ -14,6 +14,15 @@ from castiron._graph.graph import Op, TensorType
 from castiron._graph.sizes import Shape, Size
 
 PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+# Any function that is in neither of these takes floats only.
+ANY_DTYPE_FUNCTIONS = PREDICATES | frozenset(
+    """where add sub mul neg abs pow relu maximum minimum clamp_min clamp_max floor_divide remainder
+    fmod""".split()
+)
+INTEGER_FUNCTIONS = frozenset(
+    """bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift gcd
+    trunc_divide""".split()
+)
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from castiron._capture.converters.registry import Context, axis_of, converts, moves
+from castiron._capture.converters.registry import Context, axis_of, converts, moves, widened
 from castiron._capture.tensors import Unsupported
 from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
@@ -98,6 +98,7 @@ def _fitted(c: Context, values: Value, shape: Shape) -> Value:
 def put(
     c: Context, x: Value, indices: Indices, values: Value, combine: Any = None, wraps: bool = False
 ) -> Value:
+    x = c.cast(x, widened(x.dtype)) if combine else x
     a = _align(c, x, indices)
     updates = c.reshape(_fitted(c, c.cast(values, x.dtype), a.picked), a.gathered)
     y = c.add(ops.Scatter(a.axes, wraps, combine), a.source, updates, *a.indices)
@@ -105,7 +106,7 @@ def put(
     return c.permute(y, map(a.order.index, range(x.rank)))
 
 
-@converts("index_put _unsafe_index_put")
+@moves("index_put _unsafe_index_put")
 def index_put(c: Context, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
     match [(axis, index) for axis, index in enumerate(indices) if index is not None]:
         case [(axis, mask)] if mask.dtype in _MASKS:
@@ -123,7 +124,8 @@ def _put_where(
         new = c.reshape(values, before + (1,) * mask.rank + after)
     else:
         new = _dealt_out(c, values, axis, mask)
-    new = c.apply("add", x, new) if accumulate else new
+    if accumulate:
+        new = c.cast(c.apply("add", *(c.cast(v, widened(x.dtype)) for v in (x, new))), x.dtype)
     return c.apply("where", c.reshape(mask, mask.shape + (1,) * len(after)), new, x)
 
 
@@ -145,7 +147,7 @@ def masked_scatter(c: Context, x: Value, mask: Value, source: Value) -> Value:
     return c.apply("where", mask, new, x)
 
 
-@converts("put")
+@moves("put")
 def put_flat(c: Context, x: Value, places: Value, values: Value, accumulate: bool) -> Value:
     flat, places, values = (c.reshape(v, (product(v.shape),)) for v in (x, places, values))
     return c.reshape(index_put(c, flat, [places], values, accumulate), x.shape)
@@ -160,7 +162,8 @@ def _reduce_into(
         new = c.expand(c.tensor(new, base.dtype), updates.shape)
         return c.add(ops.Scatter((axis,), False, combine), base, new, c.cast(places, DType.int64))
 
-    combine = _COMBINED_BY[kind]
+    if combine := _COMBINED_BY[kind]:
+        x = c.cast(x, widened(x.dtype))
     if not include_self:
         # Any of the updates themselves is as good a start for an extreme as the dtype's limit.
         x = scattered(x, {"add": 0, "mul": 1}.get(combine, updates), None)
@@ -174,7 +177,7 @@ def _reduce_into(
     return c.apply("floor_divide", c.cast(y, DType.int64), counts)
 
 
-@converts("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
+@moves("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
 def scatter(
     c: Context,
     x: Value,
@@ -194,10 +197,10 @@ def scatter(
     return c.reshape(y, x.shape)
 
 
-converts("scatter_add")(functools.partial(scatter, reduce="add"))
+moves("scatter_add")(functools.partial(scatter, reduce="add"))
 
 
-@converts("index_copy index_reduce")
+@moves("index_copy index_reduce")
 def index_reduce(
     c: Context,
     x: Value,

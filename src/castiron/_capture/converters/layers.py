@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from castiron._capture.converters.attention import attention
 from castiron._capture.converters.registry import Context, converts
 from castiron._capture.tensors import Unsupported
 from castiron._graph import ops
@@ -130,9 +131,34 @@ def matmul(c: Context, left: Value, right: Value) -> Value:
     return c.reshape(c.add(ops.Matmul(), *operands), c.result.shape)
 
 
+@converts("addbmm")
+def addbmm(c: Context, bias: Value, left: Value, right: Value, **scales: Any) -> Value:
+    (rows, columns), depth = c.result.shape, left.shape[0] * left.shape[2]
+    left = c.reshape(c.transpose(left, 0, 1), (rows, depth))
+    return addmm(c, bias, left, c.reshape(right, (depth, columns)), **scales)
+
+
 @converts("addmm baddbmm addmv")
 def addmm(c: Context, bias: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
     if beta == alpha == 1 and right.rank == 2:
         return linear(c, left, c.transpose(right, 0, 1), bias)
     y = c.apply("mul", matmul(c, left, right), alpha)
     return y if beta == 0 else c.apply("add", y, c.apply("mul", bias, beta))
+
+
+@converts("bilinear")
+def bilinear(c: Context, left: Value, right: Value, weight: Value, bias: Value | None) -> Value:
+    (outputs, rows, columns), batch = weight.shape, left.shape[:-1]
+    half = c.add(ops.Linear(), right, c.reshape(weight, (outputs * rows, columns)))
+    terms = c.apply(
+        "mul", c.reshape(half, (*batch, outputs, rows)), c.reshape(left, (*batch, 1, rows))
+    )
+    y = c.reshape(c.add(ops.Reduce("sum", (left.rank,)), terms), c.result.shape)
+    return c.apply("add", y, bias) if bias else y
+
+
+@converts("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(c: Context, *args: Any, attn_mask: Value | None, scale: Any) -> Any:
+    """PyTorch's decomposition returns the weights where the log-sum-exp should be."""
+    q, k, v, dropout, causal = args
+    return attention(c, q, k, v, attn_mask, dropout, causal, scale, enable_gqa=True), None

@@ -32,8 +32,9 @@ _PLAIN = {
         for name in ("and", "or", "xor")
     },
     **{
-        f"bitwise_{side}_shift": f"""bitwise_{side}_shift.Tensor bitwise_{side}_shift.Tensor_Scalar
-            bitwise_{side}_shift.Scalar_Tensor __{side[0]}shift__.Tensor __{side[0]}shift__.Scalar"""
+        f"bitwise_{side}_shift": f"""bitwise_{side}_shift.Tensor __{side[0]}shift__.Tensor
+            bitwise_{side}_shift.Tensor_Scalar bitwise_{side}_shift.Scalar_Tensor
+            __{side[0]}shift__.Scalar"""
         for side in ("left", "right")
     },
 }
@@ -162,6 +163,12 @@ def dropout(c: Context, x: Value, probability: float, training: bool) -> Value:
     if training and probability:
         raise Unsupported(TRAINING)
     return x
+
+
+@moves("native_dropout")
+def native_dropout(c: Context, x: Value, probability: float, training: Any) -> list[Value]:
+    kept = c.expand(c.scalar(True, DType.bool), x.shape)
+    return [dropout(c, x, probability, training is not False), kept]
 
 
 def _scaled(c: Context, x: Any, alpha: Any) -> Any:

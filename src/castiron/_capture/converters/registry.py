@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from castiron._capture.interpreter import FoldingBuilder
-from castiron._capture.tensors import dtype_of, torch_dtype
-from castiron._dtypes import DType
-from castiron._graph.graph import TensorType, Value
+from castiron._capture.tensors import Unsupported, dtype_of, torch_dtype
+from castiron._dtypes import FLOATS, DType
+from castiron._graph import ops
+from castiron._graph.graph import Node, TensorType, Value
 from castiron._graph.sizes import Size, Symbolic
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,6 +34,12 @@ class Context(FoldingBuilder):
         """The type to compute the result in."""
         return widened(self.result.dtype)
 
+    def append(self, node: Node) -> tuple[Value, ...]:
+        """Tracing accepts some dtypes that eager PyTorch rejects, and those have no code."""
+        if not _suits_dtype(node):
+            raise Unsupported(f"it is not defined for {node.inputs[0].dtype}")
+        return super().append(node)
+
     def tensor(self, operand: Value | float | Size, dtype: DType) -> Value:
         if isinstance(operand, Value):
             return self.cast(operand, dtype)
@@ -50,6 +57,19 @@ class Context(FoldingBuilder):
 
     def combine(self, function: str, operands: Sequence[Value]) -> Value:
         return functools.reduce(functools.partial(self.apply, function), operands)
+
+
+def _suits_dtype(node: Node) -> bool:
+    match node.op:
+        case ops.Pointwise(function) | ops.Scan(function):
+            is_float = node.inputs[-1].dtype in FLOATS
+            is_for_integers = function in ops.INTEGER_FUNCTIONS
+            return function in ops.ANY_DTYPE_FUNCTIONS or is_float != is_for_integers
+        case ops.Softmax() | ops.BatchNorm() | ops.GroupNorm() | ops.LayerNorm():
+            return node.inputs[0].dtype in FLOATS
+        case ops.AdaptiveAvgPool() | ops.Reduce("mean"):
+            return node.inputs[0].dtype in FLOATS
+    return True
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,13 @@ def pad(c: Context, x: Value, amounts: Sequence[Size], mode: Any, fill: float | 
     if not isinstance(fill, int | float | None):
         raise Unsupported("the fill value must not depend on a dynamic size")
     amounts = (*amounts, *(0,) * (2 * x.rank - len(amounts)))
-    return c.add(ops.Pad(amounts[-2::-2], amounts[::-2], mode, fill or 0), x)
+    before, after = amounts[-2::-2], amounts[::-2]
+    if mode == "circular":  # it crops first, and wraps what is left
+        for axis, size in enumerate(x.shape):
+            first, last = maximum(-before[axis], 0), maximum(-after[axis], 0)
+            x = c.slice(x, axis, first, size - first - last)
+        before, after = (tuple(maximum(cells, 0) for cells in side) for side in (before, after))
+    return c.add(ops.Pad(before, after, mode, fill or 0), x)
 
 
 moves("constant_pad_nd")(lambda c, x, amounts, fill: pad(c, x, amounts, "constant", fill))
