@@ -59,7 +59,7 @@ def special_direct():
             convolution("direct", 5, 7, (6, 19), (2, 4), dilation=(3, 1), padding="same"),
             convolution("direct", 6, 9, (2, 3), (3, 2), padding=5, batch=2),
             convolution("direct", 7, 17, (9, 11), (1, 1), stride=2, bias=False),
-            convolution("direct", 6, 12, (7, 8), (3, 3), groups=6, padding=1),
+            convolution("direct", 6, 30, (7, 8), (3, 3), groups=6, padding=1),
             convolution("direct", 10, 22, (6, 7), (3, 3), groups=2, run_time_weights=True),
             convolution("direct", 5, 5, (20,), (3,), groups=5, padding=1, run_time_weights=True),
         ]

@@ -137,3 +137,10 @@ def test_an_operand_that_a_reshape_would_scramble_keeps_its_place():
         hoist_epilogues, lambda x: (linear(x).view(5, 4, 3) * per_row,), torch.randn(5, 8)
     )
     assert str(after) == str(before)
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "depthwise"), [(9, 27, 3), (9, 72, 0), (18, 18, 0)])
+def test_a_few_filters_for_each_channel_are_depthwise_convolutions(inputs, outputs, depthwise):
+    conv = frozen(nn.Conv2d(inputs, outputs, 5, stride=2, padding=2, groups=9))
+    program = check(conv, torch.randn(2, inputs, 8, 11))
+    assert [layer.kernel for layer in layers(program)].count("depthwise") == depthwise

@@ -13,6 +13,7 @@ from castiron._passes.rejoin_slices import rejoin_slices
 from castiron._passes.rewrite import drop_dead_code
 from castiron._passes.share_repeats import share_repeats
 from castiron._passes.skip_unread_rows import skip_unread_rows
+from castiron._passes.split_channel_multipliers import split_channel_multipliers
 from castiron._passes.split_transposed_convs import split_transposed_convs
 from castiron._passes.unstack_sums import unstack_sums
 
@@ -23,6 +24,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     rejoin_slices,
     unstack_sums,
     split_transposed_convs,
+    split_channel_multipliers,
     fuse_attention,
     share_repeats,
     skip_unread_rows,

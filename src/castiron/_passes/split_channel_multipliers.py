@@ -1,0 +1,30 @@
+"""Computes a convolution with several filters for each channel as that many depthwise ones.
+
+As a grouped convolution it would fill only a lane or two of each vector.
+"""
+
+from castiron._graph import ops
+from castiron._graph.graph import Graph, Node, Value
+from castiron._passes.rewrite import Rewriter, rewrite
+
+_MOST_FILTERS = 4  # more than this fill a vector well enough
+
+
+def split_channel_multipliers(graph: Graph) -> Graph:
+    return rewrite(graph, _split)
+
+
+def _split(b: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, ops.Conv) or node.op.groups == 1:
+        return None
+    (x, *parameters), groups = node.inputs, node.op.groups
+    weight = parameters[0].data
+    if weight is None or weight.shape[1] != 1 or not 1 < len(weight) // groups <= _MOST_FILTERS:
+        return None
+    filters, (batch, _, *space) = len(weight) // groups, node.output.shape
+    parts = (
+        b.add(node.op, x, *(b.slice(p, 0, first, groups, filters) for p in parameters))
+        for first in range(filters)
+    )
+    stacked = b.concat([b.reshape(part, (batch, groups, 1, *space)) for part in parts], 2)
+    return b.reshape(stacked, node.output.shape)
