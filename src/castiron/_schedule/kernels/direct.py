@@ -46,6 +46,7 @@ class Panels:
     panel_pitch: Size
     row_pitch: Size
     is_constant: bool
+    width: int  # a weight that is packed already keeps its width, so that it is stored once
 
 
 Packer = Callable[[Tile], Panels]
@@ -59,11 +60,11 @@ def constant_panels(
     def pack(tile: Tile) -> Panels:
         assert weight.data is not None
         data = arrange(weight.data)
-        buffer = s.weights(
-            (weight, data.strides, tile.width, groups), lambda: panels(data, tile.width)
-        )
-        panel_pitch = data[0, 0].size * tile.width
-        return Panels(Memory(buffer), buffer.length // groups, panel_pitch, tile.width, True)
+        buffer = s.weights((weight, data.strides, groups), lambda: panels(data, tile.width))
+        assert buffer.data is not None
+        width = buffer.data.shape[-1]
+        panel_pitch = data[0, 0].size * width
+        return Panels(Memory(buffer), buffer.length // groups, panel_pitch, width, True, width)
 
     return pack
 
@@ -86,7 +87,7 @@ def run_time_panels(s: Scheduler, matrix: View, groups: int = 1, depth: int = 1)
             s.copy(matrix, copy)
             rows = flattened(copy)
         assert rows
-        return Panels(rows.memory, rows.strides[0], tile.width, rows.strides[1], False)
+        return Panels(rows.memory, rows.strides[0], tile.width, rows.strides[1], False, tile.width)
 
     return pack
 
@@ -95,6 +96,8 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
     pixels = p.geometry.pixels
     tile = choose_tile(pixels, p.outputs, s.target)
     weights = pack(tile)
+    if weights.width != tile.width:
+        tile = choose_tile(pixels, p.outputs, s.target, weights.width)
     panel_count = upper(ceil_div(p.outputs, tile.width))
     depth, cache = upper(p.depth), s.target.l2_bytes
     panel_bytes = 4 * depth * tile.width

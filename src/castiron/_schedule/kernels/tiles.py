@@ -50,12 +50,12 @@ class Tile:
         }
 
 
-def choose_tile(rows: Size, columns: Size, target: Target) -> Tile:
+def choose_tile(rows: Size, columns: Size, target: Target, width: int | None = None) -> Tile:
     tiles = [
         Tile(m, n, target.lanes)
         for n in range(1, min(_MOST_VECTORS, -(-upper(columns) // target.lanes)) + 1)
         for m in range(min(_MOST_ROWS, upper(rows)), 0, -1)
-        if m * n + n + 1 <= target.registers
+        if m * n + n + 1 <= target.registers and width in (None, n * target.lanes)
     ]
     return min(tiles, key=lambda tile: tile.cycles(upper(rows), upper(columns)))
 
