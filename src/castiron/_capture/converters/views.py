@@ -44,6 +44,15 @@ def copy(c: Context, _: Value, source: Value, *__: Any) -> Value:
     return c.expand(c.cast(source, c.result.dtype), c.result.shape)
 
 
+@moves("meshgrid meshgrid.indexing")
+def meshgrid(c: Context, lines: Sequence[Value], indexing: str = "ij") -> list[Value]:
+    shape, axes = c.result.shape, list(range(len(lines)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shapes = (ops.with_axis((1,) * len(shape), axis, shape[axis]) for axis in axes)
+    return [c.expand(line, shape) for line in map(c.reshape, lines, shapes)]
+
+
 @moves("permute permute_copy")
 def permute(c: Context, x: Value, dims: Sequence[int]) -> Value:
     return c.permute(x, (axis_of(x, dim) for dim in dims))
