@@ -1,5 +1,7 @@
 """Exports an entry's samples, compiles them as one program, and compares it with eager PyTorch."""
 
+import contextlib
+import io
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,8 +22,13 @@ from conformance.verdicts import Outcome, Verdict
 
 _REFUSAL = "The model uses operators that castiron cannot compile:"
 
-# These may give the index of any one among equal values. The number is the place of `dim`.
-_FREE_AT_TIES = {"topk": 2, "kthvalue": 2, "median": 1, "nanmedian": 1, "mode": 1}
+# These may give the index of any one among equal values. Each has the place of its indices
+# among its results, and of `dim` among its arguments.
+_FREE_AT_TIES = {
+    **dict.fromkeys(("topk", "kthvalue"), (1, 2)),
+    **dict.fromkeys(("sort", "median", "nanmedian", "mode"), (1, 1)),
+    "argsort": (0, 1),
+}
 
 
 def judge(entry: Any, dtype: torch.dtype) -> Verdict:
@@ -39,7 +46,16 @@ def judge(entry: Any, dtype: torch.dtype) -> Verdict:
 
 
 def _export(samples: Sequence[Sample]) -> ExportedProgram:
-    return torch.export.export(batch := Batch(samples), batch.arguments())
+    with contextlib.redirect_stderr(io.StringIO()):  # where it fails, it prints the whole graph
+        return torch.export.export(batch := Batch(samples), batch.arguments())
+
+
+def _runs_in_pytorch(samples: Sequence[Sample], exported: ExportedProgram) -> bool:
+    try:
+        exported.module()(*Batch(samples).arguments())
+    except Exception:
+        return False
+    return True
 
 
 def _judge_those_that_export(name: str, samples: Sequence[Sample], failure: Exception) -> Verdict:
@@ -66,6 +82,8 @@ def _judge(name: str, samples: Sequence[Sample], exported: ExportedProgram) -> V
         if isinstance(failure, castiron.CompileError) and heading == _REFUSAL:
             listed = [line.strip() for line in lines[:-1] if not line.startswith("    ")]
             return Verdict(Outcome.refused, "; ".join(listed))
+        if isinstance(failure, castiron.Error) and not _runs_in_pytorch(samples, exported):
+            return Verdict(Outcome.unexported, "the exported program fails in PyTorch too")
         return Verdict(Outcome.crashed, traceback.format_exc(limit=-4))
     for number, (sample, got, given) in enumerate(zip(samples, results, arguments, strict=True)):
         for difference in _differences(name, sample, [*got, *given]):
@@ -86,8 +104,8 @@ def _differences(name: str, sample: Sample, got: list[Any]) -> Iterator[str]:
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             yield f"result {place}: {ours.dtype} {ours.shape}, not {theirs.dtype} {theirs.shape}"
         elif (found := _error(ours, theirs)) > TOLERANCE:
-            if name in _FREE_AT_TIES and place == 1:
-                is_right = _picks_the_same(sample, _FREE_AT_TIES[name], ours, want[0])
+            if name in _FREE_AT_TIES and place == _FREE_AT_TIES[name][0]:
+                is_right = _picks_the_same(sample, _FREE_AT_TIES[name][1], ours, theirs)
             else:
                 is_right = found <= CONDITIONING_FACTOR * _own_error(sample, place, theirs)
             if not is_right:
@@ -115,12 +133,12 @@ def _own_error(sample: Sample, place: int, answer: Tensor) -> float:
     return found if np.isfinite(found) else 0
 
 
-def _picks_the_same(sample: Sample, dim_place: int, indices: Tensor, values: Tensor) -> bool:
-    """Whether `indices` are distinct places of the right `values`."""
+def _picks_the_same(sample: Sample, dim_place: int, ours: Tensor, theirs: Tensor) -> bool:
+    """Whether our indices are distinct places of the values that PyTorch's pick."""
     x = torch.atleast_1d(sample.args[0])
     dim = sample.kwargs.get("dim", (*sample.args, -1, -1)[dim_place]) % x.ndim
-    indices = indices.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
-    if indices.min() < 0 or indices.max() >= x.shape[dim]:
+    ours, theirs = (i.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :]) for i in (ours, theirs))
+    if sample.kwargs.get("stable") or ours.min() < 0 or ours.max() >= x.shape[dim]:
         return False
-    is_distinct = indices.sort(dim).values.diff(dim=dim).all()
-    return bool(is_distinct) and _error(x.gather(dim, indices).view_as(values), values) == 0
+    is_distinct = ours.sort(dim).values.diff(dim=dim).all()
+    return bool(is_distinct) and _error(x.gather(dim, ours), x.gather(dim, theirs)) == 0

@@ -19,6 +19,7 @@ def test_scans_and_sorts_with_ties_and_nan(dtype):
         "cummin": lambda x: tuple(x.cummin(0)),
         "cumsum": lambda x: x.cumsum(1),
         "cumprod": lambda x: x.cumprod(0),
+        "of two": lambda x: (x[:2].cumsum(0), *x[:, :2].cummax(1)),
         "of one": lambda x: (*x[0, 0].sort(), x[0, 0].cumsum(0)),
         "of none": lambda x: (*x[:, :0].sort(), x[:0].cumsum(0)),
         "mode": lambda x: x.nan_to_num().mode(1).values,
@@ -42,6 +43,11 @@ def test_long_rows():
         "bucketize": lambda x: torch.bucketize(x, torch.arange(0.0, 9000, 100), right=True),
     }
     check_all(functions, torch.randperm(60_000).float().view(2, -1))
+
+
+def test_repeat_interleave():
+    functions = {"rows": lambda x, counts: x.repeat_interleave(counts, 0, output_size=6)}
+    check_all(functions, torch.randn(5, 3), torch.tensor([0, 2, 0, 3, 1]))
 
 
 def test_embedding_bags():

@@ -176,6 +176,12 @@ def load(view: View, index: Shape) -> Load:
     return Load(view.dtype, view.memory, sizes.dot(index, moving))
 
 
+def reload(view: View, index: Shape, after: Iterable[Size]) -> Reload:
+    """The only way for a nest to read what it stores: a plain load may be hoisted out of a loop."""
+    indices = tuple(i for i in after if isinstance(i, Symbol))
+    return Reload(view.dtype, view.memory, load(view, index).index, indices)
+
+
 def store(view: View, index: Shape, value: Expr) -> Store:
     assert value.dtype == view.dtype
     return Store(view.memory, load(view, index).index, value)

@@ -79,6 +79,11 @@ def index_select(c: Context, x: Value, dim: int, places: Value) -> Value:
 moves("embedding")(lambda c, table, places, *_: pick(c, table, 0, places))
 
 
+@moves("take")
+def take(c: Context, x: Value, places: Value) -> Value:
+    return index(c, c.reshape(x, (product(x.shape),)), [places])
+
+
 @moves("gather")
 def gather(c: Context, x: Value, dim: int, places: Value, **_: Any) -> Value:
     x, places = c.with_rank(x, 1), c.with_rank(c.cast(places, DType.int64), 1)

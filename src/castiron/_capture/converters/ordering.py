@@ -132,6 +132,14 @@ moves("bucketize.Tensor bucketize.Scalar")(
 )
 
 
+@moves("repeat_interleave.Tensor")
+def repeat_interleave(c: Context, counts: Value, output_size: Size | None) -> Value:
+    if output_size is None:
+        raise Unsupported("data decides its size; give it `output_size`")
+    stops = c.add(ops.Scan("add", 0), c.cast(counts, DType.int64))
+    return _bisect(c, stops, c.add(ops.Arange(0, output_size, 1)), right=True)
+
+
 @converts("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(c: Context, table: Value, places: Value, starts: Value, *options: Any) -> Any:
     _, mode, _, weights, _, padding = options

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from castiron._graph import ops
 from castiron._graph.graph import Node
-from castiron._graph.sizes import Shape, Symbol, maximum, product, upper
+from castiron._graph.sizes import Shape, maximum, product, upper
 from castiron._schedule import loops
 from castiron._schedule.loops import Store, apply
 from castiron._schedule.lowering.indexing import Places
@@ -24,7 +24,7 @@ def scan(s: Scheduler, op: ops.Scan, node: Node) -> None:
 
     def store(index: Shape) -> Store:
         place, x = index[op.axis], read(index)
-        before = loops.load(home, ops.with_axis(index, op.axis, maximum(place - 1, 0)))
+        before = loops.reload(home, ops.with_axis(index, op.axis, maximum(place - 1, 0)), [place])
         running = apply(op.function, before, x)
         return loops.store(home, index, loops.if_within(place - 1, place, running, x))
 
@@ -42,10 +42,8 @@ def scatter(s: Scheduler, op: ops.Scatter, node: Node) -> None:
 
     def store(index: Shape) -> Store:
         place, checked = places.at(index)
-        old, value = loops.load(home, place), read(index)
-        if op.combine:
-            after = tuple(i for axis in serial if isinstance(i := index[axis], Symbol))
-            value = apply(op.combine, loops.Reload(old.dtype, old.memory, old.index, after), value)
+        old = loops.reload(home, place, (index[axis] for axis in serial))
+        value = apply(op.combine, old, read(index)) if op.combine else read(index)
         return loops.store(home, place, checked(value, old))
 
     _in_order(s, updates.shape, home.order, serial, store)
