@@ -6,9 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from castiron._codegen import generate_methods
 from castiron._container.bundle import Blob, Build
 from castiron._debug import Dump
+from castiron._graph.flops import flops
 from castiron._graph.graph import Graph
+from castiron._passes.share_constants import share_constants
 from castiron._schedule import schedule
 from castiron._schedule.memory import Buffer
+from castiron._schedule.plan import Plan
 from castiron._schedule.scheduler import Options
 from castiron._toolchain.clang import build_image, compile_command
 
@@ -26,8 +29,7 @@ def build_methods(
     """The graphs have the same state, and share their weights."""
     target = options.target
     report(f"scheduling for {target.name}")
-    packings: dict[Hashable, Buffer] = {}
-    plans = [schedule(graph, options, packings) for graph in graphs]
+    plans = _schedule_all(graphs, options)
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
     code = generate_methods(plans, target.lanes)
@@ -49,3 +51,12 @@ def build_methods(
         options.strict_math,
     )
     return built, code.state
+
+
+def _schedule_all(graphs: Sequence[Graph], options: Options) -> list[Plan]:
+    """The method with the most arithmetic goes first, and so chooses how weights are packed."""
+    graphs = share_constants(graphs) if len(graphs) > 1 else graphs
+    packings: dict[Hashable, Buffer] = {}
+    order = sorted(range(len(graphs)), key=lambda i: -sum(map(flops, graphs[i].nodes)))
+    plans = {i: schedule(graphs[i], options, packings) for i in order}
+    return [plans[i] for i in range(len(graphs))]

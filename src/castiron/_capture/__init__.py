@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from torch import fx
 from torch.export import ExportedProgram
 
+from castiron._capture.dimensions import repair_loaded_sizes
 from castiron._capture.functional import make_convertible
 from castiron._capture.program import import_program
 from castiron._capture.selections import register_selections
 from castiron._capture.signature import Signature, read_signature
 from castiron._capture.sources import Source
-from castiron._capture.state import States, with_constants_as_buffers
+from castiron._capture.state import States, refuse_shared_memory, with_writes_trackable
 from castiron._container.bundle import Dim, Method, Port
+from castiron._errors import CompileError
 from castiron._graph.graph import Graph, Value
 from castiron._graph.sizes import Size, bounds
 
@@ -56,7 +58,13 @@ def capture_methods(sources: Collection[Source], outputs: Sequence[str] | None) 
 def _convertible(program: ExportedProgram) -> ExportedProgram:
     modules = (m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
     register_selections({node.target for module in modules for node in module.graph.nodes})
-    return make_convertible(with_constants_as_buffers(program))
+    repair_loaded_sizes(program)
+    program = with_writes_trackable(program)
+    try:
+        return make_convertible(program)
+    except CompileError:
+        refuse_shared_memory(program)
+        raise
 
 
 def _dim(size: Size, own_name: str) -> Dim:

@@ -6,8 +6,10 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
-from torch.export import Dim, dynamic_shapes
+from torch.export import Dim, ExportedProgram, dynamic_shapes
+from torch.export.exported_program import _get_shape_env
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from castiron._capture.frame import UNBOUNDED
 from castiron._capture.symbolic import limits
@@ -54,6 +56,48 @@ def tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     for axis, size in enumerate(shape):
         tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
     return tensor
+
+
+def repair_loaded_sizes(program: ExportedProgram) -> None:
+    """Make the symbols of a program from a file as the tracer had them, so that it can run again.
+
+    Loading takes `32 * k` for a symbol, which decomposition trips over. It also drops the
+    assumption that no size is 0 or 1, and then a batch of 1 would come to break a guard.
+    """
+    if (environment := _get_shape_env(program.graph_module)) is None:
+        return
+    ranges, hints = environment.var_to_range, environment.backed_var_to_val
+    for expr in [expr for expr in ranges if not expr.is_Symbol]:
+        del ranges[expr]
+    for expr in [expr for expr in hints if not expr.is_Symbol]:
+        hint = hints.pop(expr)
+        if len(expr.free_symbols) == 1 and expr in program.range_constraints:
+            (root,) = expr.free_symbols
+            hints.setdefault(root, (hint - expr.subs(root, 0)) // sympy.diff(expr, root))
+    for root, hint in hints.items():
+        if (
+            hint >= 2
+            and root.is_integer
+            and root in ranges
+            and ranges[root].lower < 2 < ranges[root].upper
+        ):
+            ranges[root] = ValueRanges(2, ranges[root].upper)
+
+
+def refuse_fixed_dims(
+    name: str, place: int, exported: Any, final: Any, ranges: Mapping[Any, Any], declared: Declared
+) -> None:
+    """With Dim.AUTO, or in a decomposition, PyTorch fixes a dynamic size and says nothing."""
+    for axis, (before, after) in enumerate(zip(exported.shape, final.shape, strict=True)):
+        dim = declared.get((place, axis))
+        is_wanted = dim is not None and (dim.min or 0) < dim.max
+        was_dynamic = not isinstance(before, int) and before.node._expr in ranges
+        if (is_wanted or was_dynamic) and (isinstance(after, int) or after.node.expr.is_number):
+            raise CompileError(
+                f"Dimension {axis} of input '{name}' is to be dynamic, but PyTorch traced the "
+                f"model for {after} alone. If the model keeps tensors from an earlier call, build "
+                "it afresh and export it before it is run; otherwise make the size static."
+            )
 
 
 def input_symbols(

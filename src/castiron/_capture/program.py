@@ -8,7 +8,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from castiron._capture.dimensions import input_symbols
+from castiron._capture.dimensions import input_symbols, refuse_fixed_dims
 from castiron._capture.frame import Frame
 from castiron._capture.guards import enforce_live_guards, enforce_saved_guards
 from castiron._capture.importer import Importer, needed_for
@@ -93,6 +93,9 @@ def _input_sizes(source: Source, program: ExportedProgram, signature: Signature)
         if isinstance(fakes[place], torch.Tensor)
     }
     ranges = (source.program.range_constraints, program.range_constraints)
+    exported = user_inputs(source.program)
+    for place, (name, fake) in tensors.items():
+        refuse_fixed_dims(name, place, exported[place], fake, ranges[0], source.declared)
     symbols = input_symbols(tensors, ranges, source.declared)
     frame = Frame()
     frame.guarded.update(symbols.values())

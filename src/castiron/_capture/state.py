@@ -1,6 +1,7 @@
 """Finds the tensors that a model writes to. They keep their contents from call to call."""
 
 import copy
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -33,8 +34,12 @@ def stored(program: ExportedProgram, name: Any) -> torch.Tensor:
     return tensor
 
 
-def with_constants_as_buffers(program: ExportedProgram) -> ExportedProgram:
-    """A model may write to a tensor that it never registered. PyTorch tracks only buffers."""
+def with_writes_trackable(program: ExportedProgram) -> ExportedProgram:
+    """PyTorch tracks writes only to buffers, and only to those that share memory with no other.
+
+    A model may write to a tensor that it never registered, or reach a buffer by another way, as
+    the caches of transformers do. The export then has a nameless constant, and an unused buffer.
+    """
     modules = (m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
     targets = (node.target for module in modules for node in module.graph.nodes)
     if not any(isinstance(op, OpOverload) and op._schema.is_mutable for op in targets):
@@ -47,7 +52,58 @@ def with_constants_as_buffers(program: ExportedProgram) -> ExportedProgram:
     ]
     program = copy.copy(program)
     program._graph_signature = replace(program.graph_signature, input_specs=specs)
+    program._constants, program._state_dict = dict(program.constants), dict(program.state_dict)
+    used, unused = _buffers(program, is_used=True), _buffers(program, is_used=False)
+    for spare, tensor in unused.items():
+        for place in (place for place in used if used[place].is_set_to(tensor)):
+            if _is_nameless(specs[place].target):
+                named, nameless = specs[spare], specs[place]
+                specs[place] = replace(named, arg=nameless.arg)
+                specs[spare] = replace(nameless, arg=named.arg)
+        if any(_overlap(tensor, other) for other in used.values()):
+            name = str(specs[spare].target)
+            table = program.constants if name in program.constants else program.state_dict
+            table[name] = torch.empty_like(tensor)
     return program
+
+
+def refuse_shared_memory(program: ExportedProgram) -> None:
+    specs = program.graph_signature.input_specs
+    for (a, first), (b, second) in itertools.combinations(_buffers(program, True).items(), 2):
+        if _overlap(first, second):
+            raise _shared_memory(specs[a].target, specs[b].target)
+
+
+def _buffers(program: ExportedProgram, is_used: bool) -> dict[int, torch.Tensor]:
+    """By their places among the placeholders."""
+    nodes, tensors = (
+        program.graph.find_nodes(op="placeholder"),
+        program.state_dict | program.constants,
+    )
+    return {
+        place: tensor
+        for place, spec in enumerate(program.graph_signature.input_specs)
+        if spec.kind == InputKind.BUFFER and bool(nodes[place].users) == is_used
+        if type(tensor := tensors.get(str(spec.target))) is torch.Tensor and tensor.is_cpu
+        if tensor.layout == torch.strided
+    }
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """As PyTorch sees it: whether they have one storage."""
+    address = first.untyped_storage().data_ptr()
+    return bool(address) and address == second.untyped_storage().data_ptr()
+
+
+def _is_nameless(name: str | None) -> bool:
+    return "lifted_tensor" in str(name)
+
+
+def _shared_memory(name: str | None, other: str | None) -> CompileError:
+    return CompileError(
+        f"The model writes to a tensor, and {name!r} is in the same memory as {other!r}. Keep one "
+        "buffer, and take views of it in forward()."
+    )
 
 
 class States:
@@ -61,6 +117,7 @@ class States:
         self.all: list[State] = []
         self._known: list[tuple[str, Value, State]] = []
         for program in programs:
+            self._earlier = [name for name, _, _ in self._known]  # of the methods before this one
             for spec in program.graph_signature.output_specs:
                 if spec.kind in STATE_WRITES:
                     self._add(str(spec.target), stored(program, spec.target))
@@ -70,13 +127,10 @@ class States:
         for known_name, known, state in self._known:
             if data.size and np.shares_memory(data, _data(known)):
                 if _data(known).__array_interface__ != data.__array_interface__:
-                    raise CompileError(
-                        f"The model writes to {known_name!r}, which is partly the same memory as "
-                        f"{name!r}. Keep one of them, and take views of it in forward()."
-                    )
+                    raise _shared_memory(name, known_name)
                 return state
         for known_name, known, state in self._known:
-            if known_name == name and known.type == tensor.type:
+            if known_name == name and known.type == tensor.type and not _is_nameless(name):
                 if _data(known).tobytes() != data.tobytes():
                     raise CompileError(
                         f"The methods start from different contents of {name!r}. Export them all "
@@ -91,6 +145,11 @@ class States:
         except Unsupported as reason:
             raise CompileError(f"Cannot keep {name!r} as state: {reason}.") from None
         if (state := self.find(name, contents)) is None:
+            if _is_nameless(name) and any(_is_nameless(other) for other in self._earlier):
+                raise CompileError(
+                    "Two methods write to tensors that have no name, and may or may not be the "
+                    "same. Register them with register_buffer."
+                )
             self.all.append(state := State(Value(contents.type, name=name), _data(contents)))
         self._known.append((name, contents, state))
 

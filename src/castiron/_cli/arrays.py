@@ -32,6 +32,12 @@ def read_inputs(paths: Sequence[str], method: Method) -> list[np.ndarray]:
     return arrays
 
 
+def read_array(path: str) -> np.ndarray:
+    if not isinstance(contents := _read(path), np.ndarray):
+        raise InputError(f"{path}: needs to be a .npy file, with one array")
+    return contents
+
+
 def write_npy(path: str, array: np.ndarray) -> None:
     with atomic_file(path) as file:
         np.save(file, array)

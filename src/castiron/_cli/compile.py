@@ -1,14 +1,21 @@
-"""Compile a .pt2 file into a .iron file, and check its answers against PyTorch's."""
+"""Compile a .pt2 or TorchScript file into a .iron file, and check its answers against PyTorch's."""
 
 import argparse
 
 import castiron
+from castiron._cli.arrays import read_array
 from castiron._cli.options import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="MODEL.pt2", help="from torch.export.save; loading it can run its pickles"
+    )
+    parser.add_argument(
+        "--example",
+        action="append",
+        metavar="X.npy",
+        help="an example input, which TorchScript needs; repeat it for each, in order",
     )
     parser.add_argument("-o", "--output", metavar="OUT.iron", required=True)
     parser.add_argument(
@@ -30,9 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     with open(options.source, "rb"):  # a mistyped name should not wait for torch to be imported
-        check_output(options.output, [options.source])
+        check_output(options.output, [options.source, *(options.example or ())])
     program = castiron.compile(
         options.source,
+        options.example and tuple(map(read_array, options.example)),
         outputs=options.outputs,
         target=options.target or "native",
         strict_math=options.strict_math,
