@@ -31,8 +31,12 @@ _TORCH_NAMES: Mapping[str, Any] = {
 }
 
 
-def interpret(graph: Graph, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
-    """Return every value of one call, which starts from the initial state."""
+def interpret(
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    adjust: Callable[[Value, Tensor], Tensor] = lambda _, tensor: tensor,
+) -> dict[Value, Tensor]:
+    """Return every value of one call from the initial state. `adjust` may replace any result."""
     sizes = bind_symbols([value.shape for value in graph.inputs], [x.shape for x in inputs])
     tensors = dict(zip(graph.inputs, inputs, strict=True))
     tensors |= {state.value: to_tensor(state.initial, state.value.dtype) for state in graph.state}
@@ -41,7 +45,7 @@ def interpret(graph: Graph, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
             tensors[value] = to_tensor(value.data, value.dtype)
     for node in graph.nodes:
         results = _evaluate(specialise(node.op, sizes), [tensors[x] for x in node.inputs])
-        tensors.update(zip(node.outputs, results, strict=True))
+        tensors.update(zip(node.outputs, map(adjust, node.outputs, results), strict=True))
         sizes |= sizes_found(node, results)
     return tensors
 
