@@ -1,6 +1,7 @@
 """The way through the compiler, stage by stage."""
 
 import contextlib
+import functools
 import importlib.metadata
 import logging
 import os
@@ -12,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from castiron._backend import build_methods
-from castiron._capture import capture_methods
+from castiron._capture import Captured, capture_methods
 from castiron._capture.interpreter import fold_constants
 from castiron._capture.sources import Source, open_source, quiet_torch
 from castiron._container.bundle import Bundle
@@ -53,37 +54,51 @@ def run(request: Request) -> Program:
         for source in sources.values():
             dump.stage("exported", source.program.graph)
         report("reading the graph")
-        methods = dict(
-            zip(sources, capture_methods(sources.values(), request.outputs), strict=True)
-        )
-        notes = [note for captured in methods.values() for note in narrowed_ranges(captured)]
-        graphs = [optimise(captured.graph, dump) for captured in methods.values()]
-        described = tuple(captured.method(name) for name, captured in methods.items())
-        producer = f"castiron {importlib.metadata.version('castiron')}, torch {torch.__version__}"
-
-        def bundle(target: targets.Target, dump: Dump) -> Bundle:
-            built, state = build_methods(graphs, Options(target, request.strict_math), dump, report)
-            return Bundle(described, (built,), state, producer)
-
+        captured = capture_methods(sources.values(), request.outputs)
+        methods = dict(zip(sources, captured, strict=True))
+        notes = [note for method in captured for note in narrowed_ranges(method)]
+        bundle = _bundler(methods, request.strict_math, dump, report)
         bundles = [bundle(target, dump) for target in chosen]
         program = from_bundle(replace(bundles[0], builds=tuple(b.builds[0] for b in bundles)))
-        if request.verify:
-            verifiers = {name: Verifier(captured) for name, captured in methods.items()}
-            for target, alone in zip(chosen, bundles, strict=True):
-                if not targets.runs_here(target):
-                    alone = bundle(target.carried_by(targets.native()), Dump())
-                    notes.append(
-                        f"This CPU cannot run {target.name} code, so the same plan was built for "
-                        "this CPU and checked."
-                    )
-                report("checking against PyTorch")
-                checked = program if alone is bundles[0] else from_bundle(alone)
-                for name, verifier in verifiers.items():
-                    notes += verifier.check(checked.method(name))
+
+        verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
+        for target, alone in zip(chosen, bundles, strict=True) if verifiers else ():
+            if not targets.runs_here(target):
+                notes.append(
+                    f"This CPU cannot run {target.name} code, so the same plan was built for this "
+                    "CPU and checked."
+                )
+                target = target.carried_by(targets.native())
+                alone = bundle(target, Dump())
+            report("checking against PyTorch")
+            checked = program if alone is bundles[0] else from_bundle(alone)
+            rebuild = functools.partial(_rebuilt, target, request.strict_math)
+            for name, verifier in verifiers.items():
+                notes += verifier.check(checked.method(name), rebuild)
 
     for note in dict.fromkeys(notes):
         _log.warning("%s", note)
     return program
+
+
+def _bundler(
+    methods: Mapping[str, Captured], strict_math: bool, dump: Dump, report: Callable[[str], object]
+) -> Callable[[targets.Target, Dump], Bundle]:
+    """Runs the passes now, once for all targets."""
+    graphs = [optimise(captured.graph, dump) for captured in methods.values()]
+    described = tuple(captured.method(name) for name, captured in methods.items())
+    producer = f"castiron {importlib.metadata.version('castiron')}, torch {torch.__version__}"
+
+    def bundle(target: targets.Target, dump: Dump) -> Bundle:
+        built, state = build_methods(graphs, Options(target, strict_math), dump, report)
+        return Bundle(described, (built,), state, producer)
+
+    return bundle
+
+
+def _rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Program:
+    bundle = _bundler({"forward": captured}, strict_math, Dump(), lambda _: None)
+    return from_bundle(bundle(target, Dump()))
 
 
 def _open_methods(request: Request) -> dict[str, Source]:

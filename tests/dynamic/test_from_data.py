@@ -81,6 +81,22 @@ def test_a_saved_nms_may_keep_one_box_or_none(tmp_path):
         agrees(program, function, boxes, variant)
 
 
+def test_scores_that_tie_but_for_rounding_are_no_fault():
+    weight = 1 + torch.rand(64, 1)
+
+    def function(boxes, parts):
+        scores = (parts / weight.T @ weight).flatten()
+        return boxes[nms(boxes, scores, 0.5)] * (1 if torch.compiler.is_exporting() else fault)
+
+    boxes, parts = boxes_and_scores(200)[0], torch.rand(200, 64).softmax(1)  # each row sums to 1
+    fault = 1
+    program = compiled(function, boxes, parts, verify=True)
+    assert not torch.equal(program(boxes, parts), function(boxes, parts))
+    fault = 1.01
+    with pytest.raises(castiron.VerifyError):
+        compiled(function, boxes, parts, verify=True)
+
+
 def test_numbers_from_tensors():
     def function(x, n):
         count, total = n.item(), x.sum().item()

@@ -6,6 +6,7 @@ from torch import fx
 from torch._export.converter import TS2EPConverter, TS2FXGraphConverter, get_block_to_lifted_attrs
 
 from castiron._capture.exporting import summary
+from castiron._capture.script_numbers import compute_sizes_in_python
 from castiron._errors import CompileError
 
 
@@ -33,5 +34,5 @@ def as_traceable(script: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         ) from error
     for node, name in zip(module.graph.find_nodes(op="placeholder"), names, strict=False):
         node.target = name
-    module.recompile()
+    compute_sizes_in_python(module)
     return module

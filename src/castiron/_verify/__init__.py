@@ -2,6 +2,7 @@
 
 from castiron._capture import Captured
 from castiron._program import Program
+from castiron._verify.decisions import Rebuild
 from castiron._verify.probes import arguments_at, describe_point, probe_points
 from castiron._verify.reference import Reference, ReferenceFails
 
@@ -19,13 +20,13 @@ class Verifier:
             for point in probe_points(captured)
         ]
 
-    def check(self, program: Program) -> list[str]:
+    def check(self, program: Program, rebuild: Rebuild) -> list[str]:
         """Raise VerifyError, or return what could not be checked. The program's state is reset."""
-        self._example.check(program)
+        self._example.check(program, rebuild)
         notes = []
         for point, reference in self._probes:
             try:
-                reference.check(program)
+                reference.check(program, rebuild)
             except ReferenceFails as failure:
                 # A Dim starts at 0 unless told otherwise, and many models take no empty input.
                 if all(point.values()):

@@ -16,6 +16,7 @@ from castiron._capture.tensors import to_tensor
 from castiron._errors import Error, VerifyError
 from castiron._graph.graph import Value
 from castiron._program import Program, run_ports
+from castiron._verify.decisions import Rebuild, differs_only_by_close_decisions
 from castiron._verify.float64 import run_in_float64
 from castiron._verify.ties import differs_only_at_ties
 
@@ -53,17 +54,20 @@ class Reference:
         except Exception:
             return []
 
-    def check(self, program: Program) -> None:
+    def check(self, program: Program, rebuild: Rebuild) -> None:
         """Raise VerifyError unless the answers are the same. The program's state is reset."""
+        inputs = self.tensors(self.arguments)
         try:
-            for call, _ in enumerate(self.answers):
-                if complaints := list(self._complaints(self.run(program), call)):
+            for call, want in enumerate(self.answers):
+                got = self.run(program)
+                complaints = list(self._complaints(got, call))
+                if complaints and not differs_only_by_close_decisions(
+                    self.captured, rebuild, inputs, got, want
+                ):
                     when = " in a second call" if call else ""
                     head = f"The program's answers differ from PyTorch's {self.where}{when}:"
-                    forgets = call and not self.captured.graph.state
-                    raise VerifyError(
-                        "\n".join([head, *complaints, _FORGETS if forgets else _OTHERWISE])
-                    )
+                    advice = _FORGETS if call and not self.captured.graph.state else _OTHERWISE
+                    raise VerifyError("\n".join([head, *complaints, advice]))
         finally:
             program.reset()
 
