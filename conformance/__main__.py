@@ -11,11 +11,10 @@ from torch.testing._internal.common_methods_invocations import op_db
 from conformance.exclusions import reason_to_exclude
 from conformance.judge import judge
 from conformance.report import DTYPES, page, totals
-from conformance.verdicts import Outcome, Verdicts
+from conformance.verdicts import FAULTS, Verdicts
 from conformance.worker import Worker
 
 _ROOT = Path(__file__).parent.parent
-_FAULTS = (Outcome.wrong, Outcome.crashed)
 
 
 def main() -> int:
@@ -34,7 +33,7 @@ def main() -> int:
     worker = Worker(lambda name, dtype: judge(entries[name], getattr(torch, dtype)))
     for name, dtype in chosen:
         verdict = kept.get(name, dtype) if options.resume else None
-        if verdict is None or verdict.outcome in (*_FAULTS, Outcome.refused):
+        if verdict is None or verdict.outcome in FAULTS:
             kept.put(name, dtype, verdict := worker.ask(name, dtype))
             print(f"{name} {dtype}: {verdict.outcome} {verdict.detail}".strip(), flush=True)
         verdicts[name, dtype] = verdict
@@ -43,7 +42,7 @@ def main() -> int:
     print("\n".join(totals(verdicts)))
     if not (options.names or options.dtype):
         (_ROOT / "docs" / "operators.md").write_text(page(verdicts, entries))
-    return any(verdict.outcome in _FAULTS for verdict in verdicts.values())
+    return any(verdict.outcome in FAULTS for verdict in verdicts.values())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", action="append", help=f"a dtype to run, in place of {', '.join(DTYPES)}"
     )
     parser.add_argument(
-        "--resume", action="store_true", help="skip entries that passed, or did not export, before"
+        "--resume", action="store_true", help="run only entries that are new, wrong or crashed"
     )
     parser.add_argument(
         "--results", type=Path, default=_ROOT / "build" / "conformance", help="where they are kept"

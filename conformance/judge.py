@@ -18,7 +18,7 @@ from castiron._capture.sources import quiet_torch
 from castiron._program import poison
 from castiron._verify.float64 import run_in_float64
 from conformance.samples import Batch, Sample, draw_samples
-from conformance.verdicts import Outcome, Verdict
+from conformance.verdicts import FAULTS, Outcome, Verdict
 
 _REFUSAL = "The model uses operators that castiron cannot compile:"
 
@@ -36,12 +36,11 @@ def judge(entry: Any, dtype: torch.dtype) -> Verdict:
         samples = draw_samples(entry, dtype)
         if not samples:
             return Verdict(Outcome.unsampled)
-        try:
-            exported = _export(samples)
-        except Exception as failure:
-            verdict = _judge_those_that_export(entry.name, samples, failure)
-        else:
-            verdict = _judge(entry.name, samples, exported)
+        verdict = _judge(entry.name, samples)
+        if verdict.outcome in (Outcome.refused, Outcome.unexported):
+            # The entry cannot pass, but that must not hide a wrong answer to another sample.
+            alone = (_judge(entry.name, [sample]) for sample in samples)
+            verdict = next((found for found in alone if found.outcome in FAULTS), verdict)
         return replace(verdict, samples=len(samples))
 
 
@@ -58,20 +57,11 @@ def _runs_in_pytorch(samples: Sequence[Sample], exported: ExportedProgram) -> bo
     return True
 
 
-def _judge_those_that_export(name: str, samples: Sequence[Sample], failure: Exception) -> Verdict:
-    """The entry cannot pass, but a wrong answer to any of its samples still counts."""
-    for sample in samples:
-        try:
-            exported = _export([sample])
-        except Exception:
-            continue
-        verdict = _judge(name, [sample], exported)
-        if verdict.outcome in (Outcome.wrong, Outcome.crashed):
-            return verdict
-    return Verdict(Outcome.unexported, type(failure).__name__)
-
-
-def _judge(name: str, samples: Sequence[Sample], exported: ExportedProgram) -> Verdict:
+def _judge(name: str, samples: Sequence[Sample]) -> Verdict:
+    try:
+        exported = _export(samples)
+    except Exception as failure:
+        return Verdict(Outcome.unexported, type(failure).__name__)
     arguments = Batch(samples).arguments()
     try:
         program = castiron.compile(exported, verify=False)

@@ -15,6 +15,9 @@ class Outcome(enum.StrEnum):
     unsampled = "no samples"  # that PyTorch can run on a CPU
 
 
+FAULTS = (Outcome.wrong, Outcome.crashed)
+
+
 @dataclass(frozen=True)
 class Verdict:
     outcome: Outcome

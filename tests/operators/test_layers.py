@@ -61,6 +61,24 @@ def test_recurrent_layers(kind):
     check(model.eval(), torch.randn(2, 3, 6))
 
 
+def test_even_spacing_casts_its_ends_first():
+    functions = {
+        f"{space.__name__} {dtype} {steps}": partial(space, steps=steps, dtype=dtype)
+        for space in (torch.linspace, torch.logspace)
+        for dtype in (torch.int64, torch.float32)
+        for steps in (0, 1, 50)
+    }
+    check_all(functions, torch.tensor(4.3), torch.tensor(-2.7))
+
+
+def test_flash_attention_is_refused_its_second_result():
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    x = torch.randn(1, 2, 5, 8)
+    check(lambda x: attend(x, x, x)[0], x)
+    with pytest.raises(castiron.CompileError, match="result 1 is not supported"):
+        castiron.compile(Function(lambda x: attend(x, x, x)[1]), (x,))
+
+
 def test_dynamic_sizes():
     def model(x, rows):
         image = x[None, None]

@@ -6,7 +6,7 @@ from castiron._capture.converters.registry import Context, converts, moves
 from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
 from castiron._graph.graph import Value
-from castiron._graph.sizes import Size
+from castiron._graph.sizes import Size, maximum
 
 
 def filled(c: Context, number: Value | float | Size) -> Value:
@@ -32,3 +32,24 @@ def arange(c: Context, *args: Any, **_: Any) -> Value:
     counts = c.cast(c.add(ops.Arange(0, length, 1)), DType.float64)
     start, step = (c.tensor(number, DType.float64) for number in (start, step))
     return c.apply("add", c.apply("mul", counts, step), start)
+
+
+def spaced(c: Context, start: Any, end: Any, steps: Size) -> Value:
+    """PyTorch casts the ends first, and then counts from the nearer one."""
+    start, end = (c.cast(c.tensor(x, c.result.dtype), DType.float64) for x in (start, end))
+    step = c.apply("div", c.apply("sub", end, start), maximum(steps - 1, 1))
+    counts = c.cast(c.add(ops.Arange(0, steps, 1)), DType.float64)
+    rising = c.apply("add", start, c.apply("mul", step, counts))
+    falling = c.apply("sub", end, c.apply("mul", step, c.apply("sub", steps - 1, counts)))
+    return c.apply("where", c.apply("lt", counts, maximum(steps // 2, 1)), rising, falling)
+
+
+@moves("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def linspace(c: Context, start: Any, end: Any, steps: Size, **_: Any) -> Value:
+    return spaced(c, start, end, steps)
+
+
+@moves("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor")
+def logspace(c: Context, start: Any, end: Any, steps: Size, base: float, **_: Any) -> Value:
+    only = c.reshape(c.tensor(start, DType.float64), (1,))
+    return c.apply("pow", base, only if steps == 1 else spaced(c, start, end, steps))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from castiron._capture.converters.indexing import pick
+from castiron._capture.converters.indexing import pick, put
 from castiron._capture.converters.pointwise import TRAINING, power
 from castiron._capture.converters.registry import Context, axis_of, converts
 from castiron._capture.tensors import Unsupported
@@ -98,6 +98,14 @@ def norm_of_rows(c: Context, x: Value, p: float) -> Value:
     if p == 0:
         return reduced(c, "sum", c.cast(c.apply("ne", size, 0), x.dtype), axes)
     return power(c, reduced(c, "sum", power(c, size, p), axes), 1 / p)
+
+
+@converts("embedding_renorm")
+def embedding_renorm(c: Context, table: Value, places: Value, limit: float, p: float) -> Value:
+    rows = pick(c, table, 0, places)
+    norms = norm_of_rows(c, rows, p)
+    shrunk = c.apply("mul", rows, c.apply("div", limit, c.apply("add", norms, 1e-7)))
+    return put(c, table, [places], c.apply("where", c.apply("gt", norms, limit), shrunk, rows))
 
 
 @converts("_cdist_forward")
