@@ -160,7 +160,7 @@ class Writer:
             case loops.Number():
                 return self.size(expr.size, scope)
             case loops.Sums():
-                return "sums" if scope.vector else "sums[lane]"
+                return "sums"
             case loops.Load():
                 return self._load(expr, scope)
             case loops.Require():

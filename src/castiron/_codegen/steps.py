@@ -10,7 +10,6 @@ from castiron._dtypes import DType
 from castiron._graph.sizes import Size, Symbol
 from castiron._schedule.memory import Memory
 from castiron._schedule.plan import Epilogue, Kernel, Nest, Parameters
-from castiron._schedule.vectors import can_vectorise
 
 
 @dataclass(frozen=True)
@@ -98,13 +97,9 @@ def _write_bare_call(kernel: Kernel, writer: Writer) -> list[str]:
 
 def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
     scope = Scope(indices={epilogue.group: "group", epilogue.pixel: "pixel"})
-    if can_vectorise([epilogue.store], epilogue.channel):
-        body = scope.inner(epilogue.channel, "channel", "lanes")
-        writer.store(epilogue.store, body)
-        return scope.lines + body.lines
-    body = scope.inner(epilogue.channel, "(channel + lane)")
+    body = scope.inner(epilogue.channel, "channel", "lanes")
     writer.store(epilogue.store, body)
-    return scope.lines + block("ROLLED for (int64_t lane = 0; lane < lanes; lane++)", body.lines)
+    return scope.lines + body.lines
 
 
 def _initialiser(parameters: Parameters, writer: Writer) -> str:

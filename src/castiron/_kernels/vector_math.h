@@ -170,7 +170,7 @@ INLINE float across_lanes(vec x, vec combine(vec, vec)) {
 #undef BY_1
 }
 
-// Relative error 3e-7.
+// Relative error 4e-7.
 INLINE vec vec_expm1(vec x) {
   vec p = ((0.000199931841f * x + 0.00139974468f) * x + 0.00833307192f) * x + 0.0416653158f;
   p = (p * x + 0.16666668f) * x + 0.500000042f;
