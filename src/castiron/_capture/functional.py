@@ -30,10 +30,8 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
     nodes = list(program.graph.nodes)
     if all(map(_is_convertible, nodes)) and _writes_are_private(nodes):
         return program
-    table = torch.export.default_decompositions()
-    chosen = {op: table[op] for op in table if op not in CONVERTERS}
     try:
-        decomposed: ExportedProgram = program.run_decompositions(chosen | get_decompositions(_MORE))
+        decomposed: ExportedProgram = program.run_decompositions(decompositions())
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise CompileError(
@@ -43,6 +41,11 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
         if isinstance(module, fx.GraphModule):
             anchor_strided_views(module.graph)
     return decomposed
+
+
+def decompositions() -> dict[Any, Any]:
+    table = torch.export.default_decompositions()
+    return {op: table[op] for op in table if op not in CONVERTERS} | get_decompositions(_MORE)
 
 
 def out_of_place(target: Any) -> Any:
