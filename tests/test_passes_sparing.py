@@ -144,3 +144,7 @@ def test_a_few_filters_for_each_channel_are_depthwise_convolutions(inputs, outpu
     conv = frozen(nn.Conv2d(inputs, outputs, 5, stride=2, padding=2, groups=9))
     program = check(conv, torch.randn(2, inputs, 8, 11))
     assert [layer.kernel for layer in layers(program)].count("depthwise") == depthwise
+
+
+def test_an_empty_slice_of_a_single_row_is_not_taken_for_a_broadcast():
+    check(lambda x: (x + 1)[:0], torch.randn(1, 4))

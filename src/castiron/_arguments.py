@@ -1,6 +1,8 @@
 """Between the nesting of a model's arguments and results, and its flat ports."""
 
+import collections
 import dataclasses
+import functools
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -69,9 +71,15 @@ class Signature:
                     f"got {reprlib.repr(value)}"
                 )
         elif kind == "dict":
-            entries = _entries(value, [key for key, _ in content], path)
-            for key, child in content:
+            children = {_key(key): child for key, child in content}
+            entries = _entries(value, list(children), path)
+            for key, child in children.items():
                 self._flatten(child, entries[key], f"{path}.{key}", values)
+        elif kind == "record":
+            for item, (name, child) in zip(
+                _items(value, "tuple", len(content), path), content, strict=True
+            ):
+                self._flatten(child, item, f"{path}.{name}", values)
         else:
             items = _items(value, kind, len(content), path)
             for index, child in enumerate(content):
@@ -87,9 +95,29 @@ def unflatten(tree: Tree, outputs: Sequence[Any]) -> Any:
     if kind == "fixed":
         return content
     if kind == "dict":
-        return {key: unflatten(child, outputs) for key, child in content}
+        return {_key(key): unflatten(child, outputs) for key, child in content}
+    if kind == "record":
+        names = tuple(name for name, _ in content)
+        return _record(names, *(unflatten(child, outputs) for _, child in content))
     items = [unflatten(child, outputs) for child in content]
     return tuple(items) if kind == "tuple" else items
+
+
+def _key(key: Any) -> Any:
+    """JSON spells a tuple as a list."""
+    return tuple(key) if isinstance(key, list) else key
+
+
+def _record(names: tuple[str, ...], *items: Any) -> Any:
+    return _record_type(names)(*items)
+
+
+@functools.cache
+def _record_type(names: tuple[str, ...]) -> Any:
+    """A named tuple that pickles, though its class has no home."""
+    made: Any = collections.namedtuple("Result", names, rename=True)  # type: ignore[misc]
+    made.__reduce__ = lambda self: (_record, (names, *self))
+    return made
 
 
 def _items(value: object, kind: str, count: int, path: str) -> Sequence[object]:

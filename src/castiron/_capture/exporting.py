@@ -41,6 +41,10 @@ _FIXES = {
     r"in output, which is not a known type": (
         "Return tensors, in tuples, lists or dicts. For a transformers model, pass use_cache=False."
     ),
+    r"Unsupported input type": (
+        "Give tensors and numbers, in tuples, lists or dicts. A dataclass must first be given to "
+        "torch.export.register_dataclass."
+    ),
     r"dynamic_shapes": (
         "dynamic_shapes needs one entry for each argument, nested as they are, as in "
         "({0: Dim('batch', max=8)}, None)."

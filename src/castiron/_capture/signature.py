@@ -1,5 +1,6 @@
 """Describes how a method is called: the nesting of its arguments and results, and their names."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,10 @@ def read_signature(program: ExportedProgram, outputs: Sequence[str] | None) -> S
     )
     kept: list[_Nested] = []
     result = _tree(_select(_nest(program.call_spec.out_spec, "", leaves), outputs), kept)
+    for ports in (inputs, kept):
+        for name, count in collections.Counter(leaf.path for leaf in ports).items():
+            if count > 1:
+                raise CompileError(f"Two tensors would both be named {name!r}. Rename a dict key.")
     return Signature(
         parameters,
         tuple(leaf.path for leaf in inputs),
@@ -98,10 +103,16 @@ def _nest(spec: pytree.TreeSpec, path: str, leaves: Iterator[tuple[int, Any]]) -
         return _Nested(path, place=place, example=example)
     keys: Sequence[Any] = range(spec.num_children)
     kind = "list" if spec.type is list else "tuple"
-    if names := _field_names(spec):
+    if spec.type is collections.namedtuple:
+        kind, keys = "record", spec.context._fields
+    elif spec.type in (dict, collections.OrderedDict, collections.defaultdict):
+        kind, keys = (
+            "dict",
+            spec.context[1] if spec.type is collections.defaultdict else spec.context,
+        )
+        _check_keys(keys, path)
+    elif names := _field_names(spec):
         kind, keys = "dict", names
-    elif isinstance(spec.type, type) and issubclass(spec.type, dict):
-        kind = "dict"
     children = (
         (key, _nest(child, f"{path}.{key}" if path else str(key), leaves))
         for key, child in zip(keys, spec.children(), strict=True)
@@ -109,8 +120,18 @@ def _nest(spec: pytree.TreeSpec, path: str, leaves: Iterator[tuple[int, Any]]) -
     return _Nested(path, kind, tuple(children))
 
 
+def _check_keys(keys: Sequence[Any], path: str) -> None:
+    for key in keys:
+        parts = key if type(key) is tuple else [key]
+        if not all(type(part) in (str, int, float, bool, type(None)) for part in parts):
+            raise CompileError(
+                f"{path or 'The result'} has the key {key!r}. A compiled model's dicts can have "
+                "strings, numbers and tuples of those as keys."
+            )
+
+
 def _field_names(spec: pytree.TreeSpec) -> Sequence[Any]:
-    """The keys of a dict, dataclass or ModelOutput, wherever its flattening keeps them."""
+    """The fields of a dataclass or ModelOutput, wherever its flattening keeps them."""
     context = spec.context if isinstance(spec.context, list | tuple) else ()
     for names in (*context, context):
         one_each = isinstance(names, list | tuple) and len(names) == spec.num_children
@@ -136,8 +157,8 @@ def _select(result: _Nested, outputs: Sequence[str] | None) -> _Nested:
 
 def _tree(node: _Nested, ports: list[_Nested]) -> Tree:
     """Describe `node`, appending the leaves that are tensors to `ports`."""
-    if node.kind == "dict":
-        return {"dict": [[key, _tree(child, ports)] for key, child in node.children]}
+    if node.kind in ("dict", "record"):
+        return {node.kind: [[key, _tree(child, ports)] for key, child in node.children]}
     if node.kind != "leaf":
         return {node.kind: [_tree(child, ports) for _, child in node.children]}
     if isinstance(node.example, bool | int | float | str | None):

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import enum
 import logging
 import os
 import warnings
@@ -21,6 +23,7 @@ from torch.utils import _pytree as pytree
 from castiron._capture.dimensions import Declared
 from castiron._capture.exporting import export, summary
 from castiron._capture.signature import user_inputs
+from castiron._dtypes import DType
 from castiron._errors import CompileError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -69,6 +72,8 @@ def open_source(
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         # These know tensors by identity, which a copy does not keep.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(source, tuple(args or ()), kwargs)
+    if not is_script:
+        source = _returning_dicts(source)
     module = copy_module(source)
     if is_script:
         from castiron._capture.torchscript import as_traceable  # it is slow to import
@@ -134,7 +139,38 @@ def _arguments(args: Any, kwargs: Mapping[str, Any] | None) -> Arguments | None:
     if not isinstance(args, tuple | list | None):
         raise CompileError("Give the example inputs as a tuple: castiron.compile(model, (x,)).")
     given = (tuple(args or ()), dict(kwargs or {}))
-    return copy_arguments(pytree.tree_map_only(np.ndarray, lambda x: torch.tensor(x.copy()), given))
+    return copy_arguments(pytree.tree_map(_plain_leaf, given))
+
+
+def _plain_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.generic):
+        return leaf.item()
+    if isinstance(leaf, enum.IntEnum | enum.StrEnum):
+        return leaf.value
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    if leaf.dtype.name not in DType.__members__:
+        raise CompileError(f"An example is an array of {leaf.dtype}. Give numbers or booleans.")
+    return torch.from_numpy(leaf.astype(leaf.dtype.name, order="C"))
+
+
+def _returning_dicts(module: nn.Module) -> nn.Module:
+    """A copy whose plain dataclasses come back as dicts, which torch.export can follow."""
+
+    def as_dict(leaf: Any) -> Any:
+        if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
+            return leaf
+        return pytree.tree_map(
+            as_dict, {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}
+        )
+
+    def convert(_: nn.Module, __: Any, result: Any) -> Any:
+        has_any = any(map(dataclasses.is_dataclass, pytree.tree_leaves(result)))
+        return pytree.tree_map(as_dict, result) if has_any else None
+
+    module = copy_module(module)
+    module.register_forward_hook(convert)
+    return module
 
 
 def _made_up_arguments(program: ExportedProgram) -> Arguments:

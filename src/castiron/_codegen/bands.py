@@ -17,7 +17,7 @@ def write_band(band: Band, call: Call, address: Callable[[Memory], str]) -> list
                 return address(memory)
             # A stage believes that the whole tensor is there, so it gets a pointer from which its
             # row lands in scratch. Only the window knows of the ring.
-            shift = f"{row} % {local.rows} - {row}" if shifts_rings or local.rows == 1 else "0"
+            shift = "0" if local.is_ring and not shifts_rings else f"{row} % {local.rows} - {row}"
             itemsize = memory.buffer.dtype.itemsize
             place = f"{local.offset} + (({shift}) * {local.length} + {memory.offset}) * {itemsize}"
             return f"({memory_type(memory.buffer.dtype)} *)in_scratch(context, {place})"

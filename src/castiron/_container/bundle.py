@@ -12,6 +12,7 @@ from castiron._dtypes import DType
 #   {"scalar": i}     a Python number that travels as the 0-d port i
 #   {"fixed": value}  None, or a bool, int, float or str, fixed at compile time
 #   {"tuple": [node, ...]}, {"list": [node, ...]}, {"dict": [[key, node], ...]}
+#   {"record": [[name, node], ...]}  a named tuple
 Tree = dict[str, Any]
 
 

@@ -47,7 +47,7 @@ def skip_unread_rows(graph: Graph) -> Graph:
 def _asked(user: Node, value: Value, wanted: dict[Value, _Rows]) -> _Rows | None:
     """The rows of `value` that `user` needs, if not all."""
     if isinstance(op := user.op, ops.Slice):
-        is_small = op.step == 1 and 2 * upper(op.length) <= upper(value.shape[op.axis])
+        is_small = op.step == 1 and 0 < 2 * upper(op.length) <= upper(value.shape[op.axis])
         return _Rows(op.axis, op.start, op.length) if is_small else None
     if rows := wanted.get(user.outputs[0]):
         given = zip(user.inputs, _input_axes(user, rows.axis), strict=True)

@@ -93,7 +93,7 @@ def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tupl
         rows, held = (
             (window.input_rows, window.span) if buffer in ringed else (window.output_rows, 1)
         )
-        buffers[buffer] = RowBuffer(offset, buffer.length // rows, held)
+        buffers[buffer] = RowBuffer(offset, buffer.length // rows, held, buffer in ringed)
         offset += -(-buffer.bytes // rows * held // 64) * 64
     layers = [stage.step.layer for stage in run]
     layer = replace(

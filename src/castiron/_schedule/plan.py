@@ -114,6 +114,7 @@ class RowBuffer:
     offset: int
     length: int
     rows: int
+    is_ring: bool  # whether the window reads it, and so finds its rows by itself
 
 
 @dataclass(frozen=True)
