@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from checking import check, layers
 from torch import nn
 
 from benchmarks.results import flatten
@@ -16,3 +17,18 @@ def test_layers_that_check_their_parameters_types_run_in_float64(layer: nn.Modul
     assert all(parameter.dtype == torch.float32 for parameter in layer.parameters())
     want = copy_module(layer, share_parameters=False).double()(x.double())
     torch.testing.assert_close(flatten(got), flatten(want), rtol=1e-12, atol=1e-12)
+
+
+def test_a_write_reaches_the_grid_that_views_it() -> None:
+    def model(x: torch.Tensor) -> torch.Tensor:
+        line = x * 2
+        grid = torch.meshgrid(line, x, indexing="ij")[0]
+        line.add_(1)
+        return grid + 0
+
+    check(model, torch.randn(3))
+
+
+def test_padding_the_innermost_axis_keeps_to_vectors() -> None:
+    program = check(lambda x: nn.functional.pad(x, (3, 1, 0, 2), value=7.0), torch.randn(2, 5, 40))
+    assert {layer.kernel for layer in layers(program)} == {"vector loops"}

@@ -45,7 +45,8 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
 
 def decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions()
-    return {op: table[op] for op in table if op not in CONVERTERS} | get_decompositions(_MORE)
+    wanted = {op: table[op] for op in table if op not in CONVERTERS or _views_every_input(op)}
+    return wanted | get_decompositions(_MORE)
 
 
 def out_of_place(target: Any) -> Any:
@@ -85,7 +86,14 @@ def _writes_are_private(nodes: list[fx.Node]) -> bool:
             [len(nodes)] if node.op != "call_function" else map(position.__getitem__, node.users)
         )
         bases[node], last_read[base] = base, max([last_read.get(base, 0), *reads])
+        if _views_every_input(node.target):
+            last_read |= {bases[x]: len(nodes) for x in (node, *node.all_input_nodes)}
     return True
+
+
+def _views_every_input(target: Any) -> bool:
+    """Its schema does not say so, and PyTorch sees it only once it is decomposed."""
+    return isinstance(target, OpOverload) and target._opname == "meshgrid"
 
 
 def _may_alias(target: Any) -> bool:

@@ -5,7 +5,7 @@ import itertools
 from castiron._dtypes import FLOATS
 from castiron._graph import ops
 from castiron._graph.graph import Node, Value
-from castiron._graph.sizes import Shape, Size, clamp, maximum, minimum
+from castiron._graph.sizes import Shape, Size, clamp, lower, maximum, minimum
 from castiron._schedule import loops
 from castiron._schedule.fusion import INTEGER_DIVISIONS
 from castiron._schedule.loops import Expr, Literal, Reader, apply
@@ -145,4 +145,12 @@ def pad(s: Scheduler, op: ops.Pad, node: Node) -> None:
             value = loops.if_within(places[axis], source.shape[axis], value, fill)
         return value
 
-    s.define(node.output, element)
+    crops = min(map(lower, op.before + op.after), default=0) < 0
+    if op.mode != "constant" or crops or s.is_fused(node.output):
+        return s.define(node.output, element)
+    # A test on each element would keep vectors off a padded axis: fill all, then copy the middle.
+    s.define(node.output, lambda _: fill)
+    middle = s.view(node.output)
+    for axis, (start, length) in enumerate(zip(op.before, source.shape, strict=True)):
+        middle = middle.slice(axis, start, length)
+    s.copy(s.view(source), middle)
