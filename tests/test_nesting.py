@@ -58,3 +58,23 @@ def test_examples_may_be_numpy_of_any_byte_order_and_enums():
     assert program(*args).tolist() == [3, 5, 7]
     with pytest.raises(castiron.CompileError, match="array of <U1"):
         castiron.compile(Function(lambda x: x), (np.array(["a"]),))
+
+
+def test_an_example_for_an_exported_program_is_matched_by_key_or_by_order():
+    model = Function(lambda d, gain: (d["a"] - d["b"]) * gain)
+    exported = torch.export.export(model, ({"a": X, "b": X + 1}, 2))
+    for example in [({"b": X, "a": X * 3}, 2), (X * 3, X)]:
+        assert castiron.compile(exported, example)({"a": X, "b": -X}, 2).tolist() == [0, 4, 8]
+    with pytest.raises(castiron.CompileError, match="not the program's arguments"):
+        castiron.compile(exported, (X,))
+    with pytest.raises(castiron.CompileError, match=r"is float32\[2\], but .* float32\[3\]"):
+        castiron.compile(exported, (X, X[:2]))
+    with pytest.raises(castiron.CompileError, match="Give the ExportedProgram itself"):
+        castiron.compile(exported.module(), ({"a": X, "b": X}, 2))
+
+
+def test_one_tensor_as_two_examples_does_not_merge_the_arguments():
+    model = Function(lambda a, b: a - 2 * b)
+    assert castiron.compile(model, (X, X))(X, X * 0).tolist() == [0, 1, 2]
+    with pytest.raises(castiron.CompileError, match="separate tensors"):
+        castiron.compile(torch.export.export(model, (X, X)))

@@ -32,3 +32,12 @@ def test_a_write_reaches_the_grid_that_views_it() -> None:
 def test_padding_the_innermost_axis_keeps_to_vectors() -> None:
     program = check(lambda x: nn.functional.pad(x, (3, 1, 0, 2), value=7.0), torch.randn(2, 5, 40))
     assert {layer.kernel for layer in layers(program)} == {"vector loops"}
+
+
+def test_an_in_place_operator_keeps_its_own_type_and_argument_order() -> None:
+    def model(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        steps = torch.arange(4.0).gt_(1) + torch.arange(4.0).gt_(0)
+        narrow = torch.arange(4, dtype=torch.int32).mul_(torch.arange(4))
+        return x * steps, narrow, x * torch.arange(4.0).pow_(2), (x + 1).pow_(2)
+
+    check(model, torch.randn(4))

@@ -47,6 +47,9 @@ def test_run_writes_outputs_by_name():
 
 def test_run_takes_inputs_by_name_and_writes_one_array():
     np.savez("in.npz", bias=np.ones(2, np.float32), index=np.array([0, 3]))
+    np.savez("unnamed.npz", sample.X)
+    assert status_of("run sample.iron unnamed.npz -o y.npy") == 0
+    np.testing.assert_equal(np.load("y.npy"), sample.AFFINE_OF_X)
     assert status_of("run sample.iron --method gather in.npz --threads 3 -o y.npy") == 0
     assert np.load("y.npy").tolist() == [2, 5]
 

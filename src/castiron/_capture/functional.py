@@ -54,7 +54,10 @@ def out_of_place(target: Any) -> Any:
     if not _writes(target):
         return target
     packet = getattr(getattr(torch.ops, target.namespace), target._opname.removesuffix("_"), None)
-    return getattr(packet, target._overloadname, target)
+    name = {"pow_.Scalar": "Tensor_Scalar", "pow_.Tensor": "Tensor_Tensor"}.get(target.__name__)
+    twin = getattr(packet, name or target._overloadname, target)
+    ours, theirs = ([str(a.type) for a in op._schema.arguments] for op in (target, twin))
+    return twin if ours == theirs else target
 
 
 def _writes(target: Any) -> bool:

@@ -23,6 +23,8 @@ def read_inputs(paths: Sequence[str], method: Method) -> list[np.ndarray]:
             arrays.append(contents)
         elif len(paths) > 1:
             raise InputError(f"{path}: a .npz holds all the inputs, so it must be the only file")
+        elif list(contents) == [f"arr_{place}" for place in range(len(names))]:
+            arrays += contents.values()  # as numpy.savez names them
         elif set(contents) != set(names):
             raise InputError(
                 f"{path}: {method.name} needs the arrays {names}, got {list(contents)}"
