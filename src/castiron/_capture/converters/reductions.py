@@ -14,7 +14,7 @@ from castiron._capture.tensors import Unsupported
 from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.graph import Value, constant
-from castiron._graph.sizes import Shape, maximum, product
+from castiron._graph.sizes import Shape, product
 
 Dims = Sequence[int] | int | None
 
@@ -67,10 +67,9 @@ def moments(c: Context, x: Value, axes: tuple[int, ...], correction: Any) -> tup
     mean = reduced(c, "mean", x, axes)
     deviation = c.apply("sub", x, mean)
     squares = reduced(c, "sum", c.apply("mul", deviation, deviation), axes)
-    count = product(x.shape[axis] for axis in axes) - correction
-    return c.apply(
-        "div", squares, max(count, 0.0) if isinstance(count, float) else maximum(count, 0)
-    ), mean
+    count = c.scalar(product(x.shape[axis] for axis in axes), DType.float64)
+    freedom = c.apply("relu", c.apply("sub", count, correction))
+    return c.apply("div", squares, c.cast(freedom, squares.dtype)), mean
 
 
 @converts("var_mean.correction")
