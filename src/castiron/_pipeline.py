@@ -106,7 +106,7 @@ def _open_methods(request: Request) -> dict[str, Source]:
     if not isinstance(request.source, Mapping):
         return {"forward": open_source(request.source, *options)}
     methods = request.source.items()
-    exported = torch.export.ExportedProgram | str | os.PathLike
+    exported = (torch.export.ExportedProgram, str, os.PathLike)
     if not methods or not all(
         isinstance(k, str) and k and isinstance(v, exported) for k, v in methods
     ):

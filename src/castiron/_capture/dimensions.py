@@ -31,7 +31,8 @@ def declared_dims(module: nn.Module, example: Any, shapes: Any) -> Declared:
                     found[places[id(leaf)], axis] = dim
 
     if shapes:
-        named, shapes = dynamic_shapes._combine_args_for_tracing(module, *example, shapes)
+        args, kwargs = example
+        named, shapes = dynamic_shapes._combine_args_for_tracing(module, args, kwargs, shapes)
         arguments = named if isinstance(shapes, dict) else type(shapes)(named.values())
         dynamic_shapes._tree_map_with_path(note, arguments, shapes, tree_name="inputs")
     return found
@@ -41,7 +42,8 @@ def traceable(example: Any, declared: Declared) -> Any:
     """PyTorch fixes a size that is 0 or 1 in the example, so trace with 2 in its place."""
     leaves, nesting = pytree.tree_flatten(example)
     for (place, axis), dim in declared.items():
-        root, shape = getattr(dim, "root", dim), list(leaves[place].shape)
+        root: Any = getattr(dim, "root", dim)
+        shape = list(leaves[place].shape)
         enough = 2 if root is dim else int(dim.fn(2))
         if (root.min or 0) < 2 <= root.max and (dim.min or 0) <= shape[axis] < enough:
             shape[axis] = enough

@@ -15,9 +15,10 @@ from castiron._capture.converters.registry import widened
 from castiron._capture.functional import out_of_place
 from castiron._capture.numbers import NUMBER_OPERATORS
 from castiron._capture.origins import origin_of
+from castiron._capture.preparations import PREPARATIONS
 from castiron._capture.refusals import Refusals
 from castiron._capture.scalars import Real, as_tensor, calculate
-from castiron._capture.selections import PREPARATIONS, measures_itself
+from castiron._capture.selections import measures_itself
 from castiron._capture.symbolic import Sizes
 from castiron._capture.tensors import Unsupported, to_constant, to_tensor
 from castiron._graph.graph import TensorType, Value
@@ -91,7 +92,7 @@ class Importer:
         if target is operator.getitem:
             return self._result(node, *args)
         if all(map(_is_known, operands)) and _folds(target):
-            return _evaluate(target, args, kwargs)
+            return _evaluate(node.target, args, kwargs)
         self.context.origin = origin_of(node)
         if target in NUMBER_OPERATORS:
             return NUMBER_OPERATORS[target](self.sizes, node, *args, **kwargs)
@@ -99,7 +100,7 @@ class Importer:
             return CONTROL_FLOW[target](self.sizes, self.inline, *args, **kwargs)
         if not isinstance(target, OpOverload | HigherOrderOperator):
             return calculate(self.context, target.__name__, *args)
-        if target not in CONVERTERS:
+        if isinstance(target, HigherOrderOperator) or target not in CONVERTERS:
             raise Unsupported
         try:
             return self._apply(node, target, args, kwargs)
@@ -177,6 +178,8 @@ def _folds(target: Any) -> bool:
 def _evaluate(target: Any, args: Any, kwargs: Any) -> Any:
     """Let PyTorch compute a node whose operands are all known, with or without a converter."""
     args, kwargs = pytree.tree_map_only(Value, lambda x: to_tensor(x.data, x.dtype), (args, kwargs))
+    if out_of_place(target) is not target:
+        args = (args[0].clone(), *args[1:])
     try:
         result = target(*args, **kwargs)
     except (RuntimeError, IndexError) as error:

@@ -35,8 +35,9 @@ def _assert_number(sizes: Sizes, node: fx.Node, holds: Size, message: str) -> No
         if _says_nms_keeps_two(condition):
             return
         example = condition.meta.get("val")
-        if isinstance(example, SymNumber) and example.node._expr.free_symbols:
-            message = f"the model needs {sizes.spell(example.node._expr)}"
+        expr: Any = example.node._expr if isinstance(example, SymNumber) else None
+        if expr is not None and expr.free_symbols:
+            message = f"the model needs {sizes.spell(expr)}"
     sizes.frame.require(holds + 0, message)
 
 

@@ -17,7 +17,7 @@ from castiron._capture.scalars import as_tensor
 from castiron._capture.signature import Signature, user_inputs
 from castiron._capture.sources import Source
 from castiron._capture.state import STATE_WRITES, States, stored
-from castiron._capture.symbolic import Sizes, limits
+from castiron._capture.symbolic import Sizes
 from castiron._capture.tensors import Unsupported, to_constant
 from castiron._dtypes import DType
 from castiron._errors import CompileError
@@ -113,8 +113,7 @@ def _define_input(importer: Importer, node: fx.Node, name: str) -> Value:
     except Unsupported as reason:
         raise CompileError(f"Cannot compile the input {name!r}: {reason}.") from None
     value = Value(TensorType(DType.int64, ()), name=name)
-    stated = sizes.ranges.get(example.node.expr)
-    number = sizes.frame.bind(value, *(limits(stated) if stated else ()), name=name)
+    number = sizes.frame.bind(value, *sizes.range_of(example), name=name)
     sizes.learn(example, number)
     sizes.frame.need(same(number, sizes.size(example)))
     importer.values[node] = number

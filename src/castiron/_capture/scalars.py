@@ -133,11 +133,11 @@ def as_tensor(c: Frame, number: Scalar | Value, dtype: DType = DType.float64) ->
     return c.cast(operands[0] if is_leaf else c.apply(number.function, *operands), dtype)
 
 
-def _whole(c: Frame, function: str, *operands: Size) -> Size:
-    match function, *operands:
+def _whole(c: Frame, function: str, *operands: Size) -> Any:
+    call: list[Any] = [function, *operands]
+    match call:
         case [("add" | "sub" | "mul" | "neg"), *_]:
-            result: Size = _PLAIN[function](*operands)
-            return result
+            return _PLAIN[function](*operands)
         case [("floor_divide" | "remainder"), left, right]:
             if sizes.upper(right) < 0:
                 flipped = _whole(c, function, -left, -right)
@@ -228,7 +228,8 @@ def _rounded(real: Real) -> Size | None:
         return None
     top, bottom = ratio
     if is_comparison:
-        return _whole(Frame(), real.function, top, 0)
+        holds: Size = _whole(Frame(), real.function, top, 0)
+        return holds
     if real.function == "round":
         return (2 * top + bottom) // (2 * bottom)
     return sizes.ceil_div(top, bottom) if real.function == "ceil" else top // bottom
@@ -241,7 +242,8 @@ def _ratio(number: Any) -> tuple[Size, Size] | None:
         return Fraction(number).limit_denominator(10_000).as_integer_ratio()
     if not isinstance(number, Real):
         return number, 1
-    match number.function, *map(_ratio, number.operands):
+    call: list[Any] = [number.function, *map(_ratio, number.operands)]
+    match call:
         case ["float", (a, b)]:
             return a, b
         case ["add", (a, b), (c, d)]:

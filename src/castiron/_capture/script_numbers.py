@@ -103,7 +103,7 @@ def _shadow_tensors(module: fx.GraphModule) -> None:
         elif _name(node) == "scalar_tensor":
             numbers[node] = node.args[0]
         elif node.all_input_nodes and all(x in numbers for x in node.all_input_nodes):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), numbers.__getitem__)  # type: ignore[misc]
+            args, kwargs = fx.map_arg((node.args, node.kwargs), numbers.__getitem__)
             with graph.inserting_before(node):
                 if _name(node) == "_local_scalar_dense":
                     node.replace_all_uses_with(graph.call_function(operator.pos, args))

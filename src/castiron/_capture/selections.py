@@ -1,6 +1,6 @@
 """Operators for which data decides how many elements there are: masks, `nonzero` and NMS."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,12 @@ from castiron._capture import nms
 from castiron._capture.converters.registry import CONVERTERS, Converter
 from castiron._capture.frame import Frame
 from castiron._capture.interpreter import defines
-from castiron._capture.symbolic import Sizes
 from castiron._capture.tensors import Unsupported
 from castiron._dtypes import DType
 from castiron._graph import dynamic, ops
-from castiron._graph.conditions import choose, less
 from castiron._graph.graph import Value, constant
 from castiron._graph.requirements import same
-from castiron._graph.sizes import Size, ceil_div, clamp, maximum, minimum, product, upper
+from castiron._graph.sizes import maximum, product, upper
 
 aten = torch.ops.aten
 
@@ -44,7 +42,7 @@ def _true_places(c: Frame, mask: Value) -> Value:
     return places
 
 
-def _true_indices(c: Frame, mask: Value) -> list[Value]:
+def true_indices(c: Frame, mask: Value) -> list[Value]:
     places, indices = _true_places(c, mask), list[Value]()
     for size in reversed(mask.shape[1:]):
         indices.insert(0, c.apply("fmod", places, maximum(size, 1)))
@@ -53,7 +51,7 @@ def _true_indices(c: Frame, mask: Value) -> list[Value]:
 
 
 def _nonzero(c: Frame, x: Value) -> Value:
-    columns = [c.reshape(index, (*index.shape, 1)) for index in _true_indices(c, x)]
+    columns = [c.reshape(index, (*index.shape, 1)) for index in true_indices(c, x)]
     return c.slice(c.concat(columns, 1), 1, 0, x.rank)
 
 
@@ -102,57 +100,3 @@ def register_selections(targets: Iterable[Any]) -> None:
 
 
 register_selections([aten.nonzero.default, aten.masked_select.default])
-
-
-def _without_masks(c: Frame, x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
-    plain: list[Value | None] = []
-    for index in indices:
-        if index is None or index.dtype not in (DType.bool, DType.uint8):
-            plain.append(index)
-            continue
-        if not index.rank:
-            raise Unsupported("a mask must have at least one dimension")
-        for ours, theirs in zip(index.shape, x.shape[len(plain) :], strict=False):
-            c.need(same(ours, theirs))
-        plain += _true_indices(c, index)
-    return plain
-
-
-def _index(sizes: Sizes, example: Any, x: Value, indices: Sequence[Value | None]) -> list[Any]:
-    plain = _without_masks(sizes.frame, x, indices)
-    counts = [new.shape[0] for new in plain if new and all(new is not old for old in indices)]
-    for size in filter(sizes.is_new, example.shape):
-        sizes.learn(size, counts[0])
-    return [x, plain]
-
-
-def _index_put(sizes: Sizes, _: Any, x: Value, indices: Any, new: Value, *rest: Any) -> list[Any]:
-    """One value for the whole of a mask needs no count."""
-    if product(new.shape) != 1 or sum(index is not None for index in indices) > 1:
-        indices = _without_masks(sizes.frame, x, indices)
-    return [x, indices, new, *rest]
-
-
-def _slice(
-    sizes: Sizes, example: Any, x: Value, dim: int, start: Any, stop: Any, step: Size
-) -> list[Any]:
-    size = x.shape[dim]
-
-    def place(index: Size) -> Size:
-        return clamp(choose(less(index, 0), index + size, index), 0, size)
-
-    if sizes.is_new(example.shape[dim]):
-        start, stop = place(start or 0), size if stop is None else place(stop)
-        length = ceil_div(clamp(stop - start, 0, size), step)
-        sizes.learn(example.shape[dim], minimum(length, upper(size)))
-    return [x, dim, start, stop, step]
-
-
-# Each takes the sizes, the result's fake and the arguments. It finds the size that data decides,
-# and returns arguments for the operator's ordinary converter.
-PREPARATIONS: Mapping[Any, Callable[..., list[Any]]] = {
-    aten.index.Tensor: _index,
-    aten.index_put.default: _index_put,
-    aten.slice.Tensor: _slice,
-    aten.slice_copy.Tensor: _slice,
-}

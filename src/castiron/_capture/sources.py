@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from castiron._capture.dimensions import Declared
+from castiron._capture.examples import fitted, refuse_merged_inputs
 from castiron._capture.exporting import export, summary
 from castiron._capture.signature import user_inputs
 from castiron._dtypes import DType
@@ -53,12 +54,15 @@ def open_source(
                 "dynamic_shapes to torch.export.export, or give the module to castiron.compile."
             )
         example = example or source.example_inputs or _made_up_arguments(source)
-        return Source(source, _in_exported_order(example, source), source.module)
+        refuse_merged_inputs(source)
+        return Source(source, fitted(example, source), source.module)
     if not isinstance(source, nn.Module):
         raise CompileError(
             f"Cannot compile a {type(source).__name__}: give an nn.Module with example inputs, "
             "an ExportedProgram, a dict of those, or the path of a .pt2 or TorchScript file."
         )
+    if isinstance(source, torch.fx.GraphModule) and hasattr(source, "range_constraints"):
+        raise CompileError("This is an exported program's module. Give the ExportedProgram itself.")
     if getattr(source, "training", False):  # freezing TorchScript removes the flag
         raise CompileError("The model is in training mode. Call model.eval() before compiling it.")
     is_script = isinstance(source, torch.jit.ScriptModule)
@@ -71,7 +75,8 @@ def open_source(
         )
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         # These know tensors by identity, which a copy does not keep.
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(source, tuple(args or ()), kwargs)
+        resolve: Callable[..., Any] = dynamic_shapes.dynamic_shapes
+        dynamic_shapes = resolve(source, tuple(args or ()), kwargs)
     if not is_script:
         source = _returning_dicts(source)
     module = copy_module(source)
@@ -186,12 +191,6 @@ def _made_up_arguments(program: ExportedProgram) -> Arguments:
     leaves = pytree.tree_map_only(torch.Tensor, like, user_inputs(program))
     arguments: Arguments = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     return arguments
-
-
-def _in_exported_order(example: Arguments, program: ExportedProgram) -> Arguments:
-    args, kwargs = example
-    names = program.call_spec.in_spec.child(1).context
-    return args, {name: kwargs[name] for name in names if name in kwargs} | kwargs
 
 
 def _load(path: Path) -> Any:

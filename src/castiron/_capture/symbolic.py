@@ -48,8 +48,14 @@ class Sizes:
 
     def range_of(self, example: Any) -> tuple[int, int]:
         """What the program asserts of an integer that comes from data."""
-        stated = self.ranges.get(example.node._expr) if isinstance(example, torch.SymInt) else None
-        return limits(stated) if stated else (-UNBOUNDED, UNBOUNDED)
+        lowest, highest = -UNBOUNDED, UNBOUNDED
+        if isinstance(example, torch.SymInt):
+            # Decomposing renames symbols, and the program's ranges may keep either name.
+            node = example.node
+            found = [self.ranges.get(node._expr), node.shape_env.bound_sympy(node.expr)]
+            for low, high in (limits(stated) for stated in found if stated is not None):
+                lowest, highest = max(lowest, low), min(highest, high)
+        return lowest, highest
 
     def learn(self, example: Any, ours: Any) -> None:
         """Note what the symbols that first appear in `example` stand for."""
@@ -59,7 +65,8 @@ class Sizes:
             for pair in zip(example, ours, strict=False):
                 self.learn(*pair)
         elif isinstance(example, SymNumber):
-            for expr in (example.node._expr, example.node.expr):
+            spellings: list[Any] = [example.node._expr, example.node.expr]
+            for expr in spellings:
                 # A bool from data is `Eq(u, 1)`.
                 is_bool = isinstance(expr, sympy.Eq) and expr.rhs == 1
                 if (symbol := expr.lhs if is_bool else expr).is_Symbol:
@@ -88,7 +95,8 @@ class Sizes:
             for value, condition in reversed(cases):
                 result = calculate(c, "where", condition, value, result)
             return result
-        match name, *map(self.translate, expr.args):
+        call: list[Any] = [name, *map(self.translate, expr.args)]
+        match call:
             case ["CeilDiv", left, right]:
                 return ceil_div(left, right)
             case ["ModularIndexing", base, divisor, modulus]:

@@ -157,7 +157,8 @@ def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
         return size.terms
     if isinstance(size, Atom):
         return (((size,), 1),)
-    assert isinstance(size, int), size
+    if not isinstance(size, int):
+        raise TypeError(f"{size!r} is not a size")
     return (((), size),) if size else ()
 
 

@@ -42,7 +42,7 @@ def specialise(item: T, values: Mapping[Symbol, Size]) -> T:
         return tuple(specialise(part, values) for part in item)  # type: ignore[return-value]
     if isinstance(item, Graph):
         nodes = tuple(replace(node, op=specialise(node.op, values)) for node in item.nodes)
-        return replace(item, nodes=nodes)  # type: ignore[return-value]
+        return replace(item, nodes=nodes)
     if is_dataclass(item) and not isinstance(item, type):
         parts = {f.name: specialise(getattr(item, f.name), values) for f in fields(item)}
         return replace(item, **parts)

@@ -1,10 +1,17 @@
 """Checks a compiled program against eager PyTorch."""
 
+from dataclasses import replace
+
 from castiron._capture import Captured
 from castiron._program import Program
 from castiron._verify.decisions import Rebuild
-from castiron._verify.probes import arguments_at, describe_point, probe_points
+from castiron._verify.probes import Point, arguments_at, describe_point, probe_points
 from castiron._verify.reference import Reference, ReferenceFails
+
+_SMALL_SIZES = (
+    "PyTorch traces as if no dynamic size were 0 or 1, so it misses what a model does only then. "
+    "Give the Dim min=2, or make the model treat those sizes like any other."
+)
 
 
 class Verifier:
@@ -12,13 +19,7 @@ class Verifier:
 
     def __init__(self, captured: Captured) -> None:
         self._example = Reference(captured, captured.source.example, calls=2)
-        self._probes = [
-            (
-                point,
-                Reference(captured, arguments_at(captured, point), f"at {describe_point(point)}"),
-            )
-            for point in probe_points(captured)
-        ]
+        self._probes = [(point, _reference_at(captured, point)) for point in probe_points(captured)]
 
     def check(self, program: Program, rebuild: Rebuild) -> list[str]:
         """Raise VerifyError, or return what could not be checked. The program's state is reset."""
@@ -32,3 +33,8 @@ class Verifier:
                 if all(point.values()):
                     notes.append(f"{str(failure).splitlines()[0]} So that size was not checked.")
         return notes
+
+
+def _reference_at(captured: Captured, point: Point) -> Reference:
+    reference = Reference(captured, arguments_at(captured, point), f"at {describe_point(point)}")
+    return replace(reference, advice=_SMALL_SIZES) if min(point.values()) < 2 else reference

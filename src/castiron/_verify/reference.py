@@ -38,6 +38,7 @@ class Reference:
     captured: Captured
     arguments: Arguments
     where: str = "on the example inputs"
+    advice: str = _OTHERWISE
     calls: int = 1  # a second shows what the model remembers
 
     @functools.cached_property
@@ -66,7 +67,7 @@ class Reference:
                 ):
                     when = " in a second call" if call else ""
                     head = f"The program's answers differ from PyTorch's {self.where}{when}:"
-                    advice = _FORGETS if call and not self.captured.graph.state else _OTHERWISE
+                    advice = _FORGETS if call and not self.captured.graph.state else self.advice
                     raise VerifyError("\n".join([head, *complaints, advice]))
         finally:
             program.reset()

@@ -1,0 +1,109 @@
+"""Put image preprocessing, YOLO pose and NMS into one .iron file: pixels in, people out."""
+
+import argparse
+import importlib.resources
+import os
+import sys
+from pathlib import Path
+
+# Ultralytics reads these when it is imported.
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+from torch.export import Dim
+from torchvision.ops import box_convert, nms
+from ultralytics import YOLO
+
+import castiron
+
+# The astronaut Eileen Collins, by NASA (public domain), which scikit-image ships.
+ASTRONAUT = Path(str(importlib.resources.files("skimage") / "data" / "astronaut.png"))
+LARGEST_SIDE = 4096
+MOST_PEOPLE = 100
+KEYPOINTS = 17  # each is x, y and how visible it is
+
+
+class People(nn.Module):
+    """Takes a uint8 [height, width, 3] photograph of any size. Results are in its pixels."""
+
+    def __init__(self, network: nn.Module, side: int) -> None:
+        super().__init__()
+        self.network, self.side = network, side
+
+    def forward(
+        self, photo: Tensor, least_score: Tensor, most_overlap: Tensor
+    ) -> dict[str, Tensor]:
+        height, width, _ = photo.shape
+        square = F.interpolate(photo.permute(2, 0, 1)[None] / 255, self.side, mode="bilinear")
+        found = self.network(square)[0][0].T  # a row for each anchor: box, class scores, keypoints
+        found = found[found[:, 4] > least_score]  # the first class is the person
+        boxes = box_convert(found[:, :4], "cxcywh", "xyxy")
+        best = nms(boxes, found[:, 4], most_overlap)[:MOST_PEOPLE]
+
+        across, down = (torch.full((), size) / self.side for size in (width, height))
+        return {
+            "boxes": boxes[best] * torch.stack([across, down, across, down]),
+            "scores": found[best, 4],
+            "keypoints": found[best, -3 * KEYPOINTS :].unflatten(1, (KEYPOINTS, 3))
+            * torch.stack([across, down, torch.ones(())]),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photo", nargs="?", type=Path, default=ASTRONAUT)
+    parser.add_argument("--weights", type=Path, help="as yolo11n-pose.pt (default: untrained)")
+    parser.add_argument("--side", type=int, default=640, help="the network's input size")
+    options = parser.parse_args()
+    try:
+        photo = np.array(ImageOps.exif_transpose(Image.open(options.photo)).convert("RGB"))
+    except OSError as error:
+        sys.exit(f"Cannot read {options.photo}: {error}")
+    if options.weights and not options.weights.is_file():
+        sys.exit(f"There is no file {options.weights}.")
+
+    # YOLO(...) is a wrapper whose train() starts training. The network is its `model`.
+    network = YOLO(options.weights).model if options.weights else untrained(photo, options.side)
+    model = People(network, options.side).eval()
+    sizes = {
+        axis: Dim(name, min=32, max=LARGEST_SIDE) for axis, name in enumerate(["height", "width"])
+    }
+    example = (photo, np.float32(0.25)[...], np.float32(0.7)[...])
+    castiron.compile(model, example, dynamic_shapes=(sizes, None, None)).save("pose.iron")
+
+    # From here on, neither PyTorch nor Ultralytics is needed.
+    program = castiron.load("pose.iron")
+    print(program)
+    for least_score in (0.25, 0.5, 1.0):
+        people = program(photo, np.float32(least_score), np.float32(0.7))
+        print(f"Score above {least_score}: {len(people['scores'])} found")
+        for box, score, keypoints in list(zip(*people.values(), strict=True))[:3]:
+            print(
+                f"  {score:.2f}: box {box.round().tolist()}, nose {keypoints[0, :2].round().tolist()}"
+            )
+
+
+def untrained(photo: np.ndarray, side: int) -> nn.Module:
+    """Seeded weights, with statistics from the photograph so that its scores vary."""
+    print("No --weights were given, so the network is untrained and what it finds means nothing.")
+    torch.manual_seed(0)
+    network = YOLO("yolo11n-pose.yaml").model
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+            nn.init.constant_(module.weight, 0.5)
+            nn.init.constant_(module.bias, 0.5)
+    for branch in network.model[-1].cv3:
+        nn.init.constant_(branch[-1].bias, -1.0)
+    with torch.no_grad():
+        square = F.interpolate(torch.tensor(photo).permute(2, 0, 1)[None] / 255, side)
+        network.train()(torch.cat([square, square.flip(2), square.mT]))
+    return network
+
+
+if __name__ == "__main__":
+    main()
