@@ -41,3 +41,18 @@ def test_an_in_place_operator_keeps_its_own_type_and_argument_order() -> None:
         return x * steps, narrow, x * torch.arange(4.0).pow_(2), (x + 1).pow_(2)
 
     check(model, torch.randn(4))
+
+
+def test_a_long_chain_of_reductions_is_cut_into_steps() -> None:
+    def model(x: torch.Tensor) -> torch.Tensor:
+        peak = x[0]
+        for row in x.unbind():
+            peak = (peak[:, :1] + row[:, :1]).amax(1, keepdim=True)
+        return peak
+
+    check(model, torch.randn(120, 4, 3))
+
+
+def test_a_transposed_convolution_with_a_large_stride_is_one_convolution() -> None:
+    model = nn.ConvTranspose2d(4, 6, (16, 3), (8, 3), (4, 1), (1, 0), groups=2).eval()
+    assert len(layers(check(model, torch.randn(2, 4, 3, 5)))) <= 3

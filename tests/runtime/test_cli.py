@@ -107,14 +107,19 @@ def test_a_mistake_is_one_line_and_writes_nothing(command, message, capsys, comp
 def test_compile_passes_its_flags_on_and_saves(compile_):
     assert status_of("compile model.pt2 -o out.iron") == 0
     compile_.assert_called_with(
-        "model.pt2", outputs=None, target="native", strict_math=False, verify=True
+        "model.pt2", None, outputs=None, target="native", strict_math=False, verify=True
     )
     assert Path("out.iron").read_bytes() == Path("sample.iron").read_bytes()
 
     flags = "--target a --target b --outputs 0 --outputs 1.boxes --strict-math --no-verify"
     assert status_of(f"compile model.pt2 -o out.iron {flags}") == 0
     compile_.assert_called_with(
-        "model.pt2", outputs=["0", "1.boxes"], target=["a", "b"], strict_math=True, verify=False
+        "model.pt2",
+        None,
+        outputs=["0", "1.boxes"],
+        target=["a", "b"],
+        strict_math=True,
+        verify=False,
     )
 
 

@@ -3,13 +3,18 @@
 No zeros are stuffed into the input or the weights, so no arithmetic is wasted.
 """
 
+import itertools
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from castiron._graph import ops
 from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import Size, ceil_div
+from castiron._graph.sizes import Size, ceil_div, lower
 from castiron._passes.rewrite import Rewriter, rewrite
+
+_MOST_PHASES = 8  # beyond this, one convolution and a shuffle cost less than many small ones
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,12 @@ def _split(b: Rewriter, node: Node) -> Value | None:
     inputs, outputs = weight.shape[0] // groups, weight.shape[1]
     weight = b.transpose(b.reshape(weight, (groups, inputs, outputs, *window.kernel)), 1, 2)
     weight = b.reshape(weight, (channels, inputs, *window.kernel))
+
+    if math.prod(window.stride) > _MOST_PHASES and _phases_are_alike(window):
+        y = _all_phases_at_once(b, node.op, x, weight, bias)
+        for axis, (start, size) in enumerate(zip(window.before, space, strict=True), 2):
+            y = b.slice(y, axis, start, size)
+        return y
 
     def convolve(phases: tuple[_Phase, ...]) -> Value:
         if not all(phase.taps for phase in phases):
@@ -73,6 +84,38 @@ def _split(b: Rewriter, node: Node) -> Value | None:
     for axis, size in enumerate(space, 2):
         y = b.slice(y, axis, 0, size)
     return y
+
+
+def _phases_are_alike(w: ops.Window) -> bool:
+    divides = not any(taps % stride for taps, stride in zip(w.kernel, w.stride, strict=True))
+    return divides and set(w.dilation) == {1} and min(map(lower, w.before + w.after)) >= 0
+
+
+def _all_phases_at_once(
+    b: Rewriter, op: ops.ConvTranspose, x: Value, weight: Value, bias: Sequence[Value]
+) -> Value:
+    """One convolution with a channel for each phase, shuffled into the uncropped result."""
+    strides, rank = op.window.stride, len(op.window.stride)
+    taps = tuple(size // stride for size, stride in zip(op.window.kernel, strides, strict=True))
+    (channels, inputs), phases = weight.shape[:2], math.prod(strides)
+    tap_axes, phase_axes = range(2, 2 + 2 * rank, 2), range(3, 3 + 2 * rank, 2)
+    weight = b.reshape(
+        weight, (channels, inputs, *itertools.chain(*zip(taps, strides, strict=True)))
+    )
+    for axis, count in zip(tap_axes, taps, strict=True):
+        weight = b.slice(weight, axis, count - 1, count, -1)
+    weight = b.permute(weight, (0, *phase_axes, 1, *tap_axes))
+    weight = b.reshape(weight, (channels * phases, inputs, *taps))
+    bias = [b.expand(b.reshape(each, (channels, 1)), (channels, phases)) for each in bias]
+    bias = [b.reshape(each, (channels * phases,)) for each in bias]
+
+    padding = tuple(count - 1 for count in taps)
+    window = ops.Window(taps, (1,) * rank, (1,) * rank, padding, padding)
+    y = b.add(ops.Conv(window, op.groups), x, weight, *bias)
+    batch, _, *cells = y.shape
+    y = b.reshape(y, (batch, channels, *strides, *cells))
+    y = b.permute(y, (0, 1, *(a for axis in range(2, 2 + rank) for a in (axis + rank, axis))))
+    return b.reshape(y, (batch, channels, *map(operator.mul, cells, strides)))
 
 
 def _phase(window: ops.Window, axis: int, offset: int, size: Size, count: Size) -> _Phase:

@@ -31,6 +31,7 @@ def _unstack(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 def _cancel_reshapes(rewriter: Rewriter, node: Node) -> Value | None:
+    """The sum's axis comes back only to be dropped again, which would part it from its reader."""
     if isinstance(node.op, ops.Reshape) and rewriter.source(node.inputs[0], ops.Reshape):
         return rewriter.reshape(node.inputs[0], node.op.shape)
     return None

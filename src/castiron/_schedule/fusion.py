@@ -66,7 +66,7 @@ def _use(user: Node, value: Value, fused: dict[Value, _Use]) -> _Use | None:
     if isinstance(op, ops.BatchNorm):
         return own if value not in user.inputs[1:] else None
     if isinstance(op, ops.Reduce) and not op.kind.startswith("arg"):
-        return _Use(result, user)
+        return _Use(own.root, user)
     if isinstance(op, ops.Permute | ops.Slice) or moves_only_unit_axes(user):
         return _Use(own.root, user) if result in fused else None
     return None

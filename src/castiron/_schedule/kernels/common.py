@@ -26,6 +26,10 @@ class Axis:
     dilation: int = 1
     padding: Size = 0
 
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
 
 @dataclass(frozen=True)
 class Geometry:

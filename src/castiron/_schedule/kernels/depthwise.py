@@ -9,7 +9,7 @@ from castiron._schedule.nests import TASK_CYCLES
 from castiron._schedule.plan import ByRows, Epilogue, Kernel, Parameters, RowWindow
 from castiron._schedule.scheduler import Scheduler
 
-MOST_LINES = 64  # kernel rows, as in depthwise.h
+MOST_LINES, _MOST_COLUMNS = 64, 16  # as in depthwise.h
 
 _WINDOW_BYTES = 24 << 10  # the input rows that one output row reads should stay in the first cache
 
@@ -22,7 +22,7 @@ def add_step(
     channels, width = len(data), upper(geometry.x.output)
     packed = s.weights((weight, "depthwise"), lambda: panels(data[None], lanes))
     columns = even_blocks(width, s.target.registers // 2)
-    columns = min(columns, 16) if isinstance(geometry.x.output, int) else min(width, 8)
+    columns = min(columns, _MOST_COLUMNS) if isinstance(geometry.x.output, int) else min(width, 8)
 
     rows = geometry.batch * geometry.z.output * geometry.y.output
     line_bytes = 4 * upper(geometry.x.input) * geometry.y.kernel * geometry.z.kernel
@@ -45,7 +45,7 @@ def add_step(
 
 def _by_rows(x: Memory, g: Geometry, channels: int) -> ByRows | None:
     y = g.y
-    sizes = (g.batch, y.input, y.output, y.dilation * (y.kernel - 1) + 1, y.stride, y.padding)
+    sizes = (g.batch, y.input, y.output, y.span, y.stride, y.padding)
     numbers = [size for size in sizes if isinstance(size, int)]
     if g.z != Axis() or len(numbers) < len(sizes) or not isinstance(g.pixels, int):
         return None
@@ -66,5 +66,5 @@ def _padding_at_ends(x: Axis, columns: int) -> bool:
     if not isinstance(x.output, int):
         return False
     last_strip = (x.output - 1) // columns * columns
-    reach = (last_strip - 1) * x.stride + (x.kernel - 1) * x.dilation - x.padding
+    reach = (last_strip - 1) * x.stride + x.span - 1 - x.padding
     return upper(x.padding) <= columns * x.stride and upper(reach - x.input) < 0
