@@ -82,9 +82,8 @@ def main() -> None:
         people = program(photo, np.float32(least_score), np.float32(0.7))
         print(f"Score above {least_score}: {len(people['scores'])} found")
         for box, score, keypoints in list(zip(*people.values(), strict=True))[:3]:
-            print(
-                f"  {score:.2f}: box {box.round().tolist()}, nose {keypoints[0, :2].round().tolist()}"
-            )
+            nose = keypoints[0, :2]
+            print(f"  {score:.2f}: box {box.round().tolist()}, nose {nose.round().tolist()}")
 
 
 def untrained(photo: np.ndarray, side: int) -> nn.Module:

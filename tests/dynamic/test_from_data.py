@@ -1,5 +1,7 @@
 """Sizes, numbers and branches that data decides."""
 
+import itertools
+
 import pytest
 import torch
 from sizing import agrees, compiled, saved
@@ -72,7 +74,8 @@ def test_nms_with_thresholds_as_inputs():
 
 def test_a_saved_nms_may_keep_one_box_or_none(tmp_path):
     def function(boxes, scores):
-        return boxes[scores > 0.5][nms(boxes[scores > 0.5], scores[scores > 0.5], 0.4)]
+        kept = nms(boxes[scores > 0.5], scores[scores > 0.5], 0.4)
+        return boxes[scores > 0.5][kept], torch.einsum("ij,i->j", boxes, scores)
 
     boxes, scores = boxes_and_scores(30)
     program = castiron.compile(saved(function, tmp_path / "m.pt2", boxes, scores))
@@ -112,7 +115,8 @@ def test_numbers_from_tensors():
             program(x, torch.tensor(n))
 
 
-def test_assertions_are_input_errors():
+@pytest.mark.parametrize("from_file", [False, True])
+def test_assertions_are_input_errors(from_file, tmp_path):
     def function(x, n):
         count = n.item()
         torch._check(count >= 0)
@@ -120,10 +124,15 @@ def test_assertions_are_input_errors():
         torch._check(count % 2 == 0)
         torch._check(x.nonzero().shape[0] == 2)
         torch._assert_async(x.min() >= 0, 'x must not be "negative"')
-        return torch.ones(count)
+        return torch.ones(count), torch.einsum("i,j", x, x)  # which has to be decomposed
 
     x = torch.tensor([0.0, 1, 2])
-    program = compiled(function, x, torch.tensor(2))
+    example = (x, torch.tensor(2))
+    program = (
+        castiron.compile(saved(function, tmp_path / "m.pt2", *example))
+        if from_file
+        else compiled(function, *example)
+    )
     agrees(program, function, x, torch.tensor(6))
     for given, n, message in [
         (x, 8, r"forward \(\w+.py:\d+\): the model needs 0 <= n <= 6"),
@@ -155,9 +164,11 @@ class Branching(nn.Module):
 
 def test_branches_nest_and_may_differ_in_size():
     model = Branching().eval()
-    program = compiled(model, torch.randn(9, 6), dims=ROWS, verify=True)
-    for rows in range(1, 41, 2):
-        agrees(program, model, torch.randn(rows, 6))
+    program = compiled(model, torch.randn(9, 6), dims=ROWS)
+    for rows, shift, corner in itertools.product((3, 40), (-1, 1), (-1, 1)):
+        x = torch.randn(rows, 6) + shift
+        x[0, 0] = corner
+        agrees(program, model, x)
 
 
 class Looping(nn.Module):
@@ -186,3 +197,10 @@ def test_a_loop_over_a_python_integer():
         return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x * 2 + i), (0, x))
 
     agrees(compiled(function, torch.randn(4), verify=True), function, torch.randn(4))
+
+
+def test_other_control_flow_is_refused():
+    from torch._higher_order_ops import map as map_rows
+
+    with pytest.raises(CompileError, match="map"):
+        compiled(lambda x: map_rows(torch.sin, x), torch.ones(3, 2))

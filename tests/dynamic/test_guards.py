@@ -94,11 +94,18 @@ def test_the_tracer_assumes_two_rows_and_says_nothing():
         program(torch.ones(1))
 
 
+def test_a_squeeze_would_change_the_rank_at_a_size_of_one(caplog):
+    program = compiled(lambda x: x.squeeze(), torch.ones(4, 1), dims=({0: Dim("n", max=8)},))
+    assert "A call with n = 1 will be refused" in caplog.text
+    with pytest.raises(InputError, match="squeeze needs n != 1"):
+        program(torch.ones(1, 1))
+
+
 def test_a_branch_for_a_size_of_one_leaves_no_guard_but_is_caught():
     def function(x):
         return -x if x.shape[0] == 1 else x + 0
 
-    with pytest.raises(VerifyError, match="at n = 1"):
+    with pytest.raises(VerifyError, match=r"(?s)at n = 1.*min=2"):
         compiled(function, torch.ones(4), dims=({0: Dim("n", min=1, max=8)},), verify=True)
 
 

@@ -66,7 +66,7 @@ def test_every_sequence_length():
 
 
 ANY_LENGTH = {
-    "reductions": lambda x: (x.sum(2), x.amax(2), x.argmin(2), x.var(2), x.softmax(2), x.mean()),
+    "reductions": lambda x: (x.sum(2), x.amax(2), x.argmin(2), x.std(2), x.softmax(2), x.mean()),
     "moves": lambda x: (
         torch.cat([x, x[..., 1:], x[..., ::2].flip(2)], 2),
         x[..., -1],

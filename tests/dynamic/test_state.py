@@ -247,7 +247,8 @@ def test_a_static_cache_from_transformers(strict):
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 30, "num_hidden_layers": 1}
-    llama = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1))
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    llama = LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=True))
     cache = {"batch_size": 1, "max_cache_len": 8}
     llama.generation_config = GenerationConfig(
         use_cache=True, cache_implementation="static", cache_config=cache
