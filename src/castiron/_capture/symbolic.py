@@ -51,7 +51,7 @@ class Sizes:
         lowest, highest = -UNBOUNDED, UNBOUNDED
         if isinstance(example, torch.SymInt):
             # Decomposing renames symbols, and the program's ranges may keep either name.
-            node = example.node
+            node: Any = example.node
             found = [self.ranges.get(node._expr), node.shape_env.bound_sympy(node.expr)]
             for low, high in (limits(stated) for stated in found if stated is not None):
                 lowest, highest = max(lowest, low), min(highest, high)
