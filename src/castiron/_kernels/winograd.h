@@ -154,21 +154,26 @@ INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int ve
   }
 }
 
+// Takes patches from `patch` on in tiles of `rows`, if that is a size to use. Returns the next.
+INLINE int64_t winograd_tiles(const winograd *c, winograd_block *b, bool is_used, int rows,
+                              int vectors, int64_t point, int64_t patch) {
+  if (!is_used) return patch;
+  ROLLED for (; patch + rows <= b->patches; patch += rows) {
+    winograd_tile(c, b, rows, vectors, point, patch);
+  }
+  return patch;
+}
+
 INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors) {
   ROLLED for (int64_t point = 0; point < points_in_patch(c); point++) {
-    int64_t patch = 0;
-    ROLLED for (; patch + c->rows <= b->patches; patch += c->rows) {
-      winograd_tile(c, b, c->rows, vectors, point, patch);
-    }
-    if (c->short_rows) {
-      ROLLED for (; patch + c->short_rows <= b->patches; patch += c->short_rows) {
-        winograd_tile(c, b, c->short_rows, vectors, point, patch);
-      }
-    }
-    if (c->single_rows) {
-      ROLLED for (; patch < b->patches; patch++)
-        winograd_tile(c, b, 1, vectors, point, patch);
-    }
+    int64_t patch = winograd_tiles(c, b, true, c->rows, vectors, point, 0);
+    // Patches are few, so a dynamic count needs a tile for each remainder.
+    bool any = c->single_rows;
+    patch = winograd_tiles(c, b, any && c->rows > 5, 5, vectors, point, patch);
+    patch = winograd_tiles(c, b, any && c->rows > 4, 4, vectors, point, patch);
+    patch = winograd_tiles(c, b, any && c->rows > 3, 3, vectors, point, patch);
+    patch = winograd_tiles(c, b, c->short_rows > 0, c->short_rows, vectors, point, patch);
+    winograd_tiles(c, b, any, 1, vectors, point, patch);
   }
 }
 

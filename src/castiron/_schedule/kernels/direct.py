@@ -7,7 +7,7 @@ import numpy as np
 
 from castiron._dtypes import DType
 from castiron._graph.graph import Value
-from castiron._graph.sizes import Size, ceil_div, lower, product, round_up, upper
+from castiron._graph.sizes import Size, ceil_div, lower, minimum, product, round_up, upper
 from castiron._schedule.kernels.common import Axis, Geometry, panels, zeros
 from castiron._schedule.kernels.tiles import (
     NO_PREFETCHING,
@@ -135,7 +135,7 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
         "block_pixels": block_pixels,
         "block_panels": block_panels,
         "panels_outermost": panels_outermost,
-        **(prefetching(4 * tile.width, block_pixels // tile.rows) if is_cold else NO_PREFETCHING),
+        **(prefetching(tile, minimum(pixels, block_pixels)) if is_cold else NO_PREFETCHING),
     }
     blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
     operands = (p.x, weights.memory, zeros(s, p.channels))

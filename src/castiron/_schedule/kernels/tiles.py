@@ -1,12 +1,14 @@
 """Chooses the register tile of a matrix product, from a simple model of a core."""
 
+import statistics
 from dataclasses import dataclass
 
-from castiron._graph.sizes import Size, upper
+from castiron._graph.sizes import Size, ceil_div, maximum, substitute, symbols, upper
 from castiron._schedule.plan import Parameters
 from castiron._toolchain.targets import Target
 
 _MOST_ROWS, _MOST_VECTORS = 12, 5
+_FEWEST_DYNAMIC_ROWS = 4
 _FMA_PORTS = _LOAD_PORTS = 2
 _FMA_LATENCY = 4
 # What loads cost even when ports are free. Vectors stream from the second cache; rows mostly stay
@@ -37,6 +39,17 @@ class Tile:
             if m and n
         )
 
+    def waste(self, rows: Size, columns: int) -> float:
+        """Cycles for each row, summed over sizes that stand for all that `rows` can be."""
+        if isinstance(rows, int):
+            return self.cycles(rows, columns) / rows
+        total = 0.0
+        for count in _samples(rows):
+            pairs, single = divmod(count % self.rows, 2)
+            rest = pairs * self.cycles(2, columns) + self.cycles(single, columns)
+            total += (self.cycles(count - count % self.rows, columns) + rest) / count
+        return total
+
     def parameters(self, rows: Size, columns: Size) -> Parameters:
         """The kernels' fields for this tile and its remainders."""
         spare = columns % self.width
@@ -57,14 +70,33 @@ def choose_tile(rows: Size, columns: Size, target: Target, width: int | None = N
         for m in range(min(_MOST_ROWS, upper(rows)), 0, -1)
         if m * n + n + 1 <= target.registers and width in (None, n * target.lanes)
     ]
-    return min(tiles, key=lambda tile: tile.cycles(upper(rows), upper(columns)))
+    if not isinstance(rows, int):  # a low tile leaves no remainder, but loads too many weights
+        tiles = [tile for tile in tiles if tile.rows >= _FEWEST_DYNAMIC_ROWS] or tiles
+    return min(tiles, key=lambda tile: tile.waste(rows, upper(columns)))
 
 
-def prefetching(row_bytes: int, reuses: int) -> Parameters:
-    """Fetch weights as fast as they are used up, when each row serves `reuses` tiles."""
-    per_four_rows = -(-4 * row_bytes // reuses)
-    count = min(-(-per_four_rows // 64), 4)
-    return {"prefetch_count": count, "prefetch_pitch": -(-per_four_rows // count)}
+def typical(size: Size) -> int:
+    """A size to plan for, between the bounds."""
+    return size if isinstance(size, int) else statistics.median_high(_samples(size))
+
+
+def _samples(size: Size) -> list[int]:
+    """Its values near the lower bounds, where remainders weigh most, and on the way up."""
+    found = []
+    for share, offset in ((0, 0), (0, 1), (0, 2), (0.1, 0), (0.3, 0), (0.6, 0), (1, 0)):
+        at = {
+            s: min(s.lower + int(share * (s.upper - s.lower)) + offset, s.upper)
+            for s in symbols(size)
+        }
+        found.append(max(upper(substitute(size, at)), 1))
+    return found
+
+
+def prefetching(tile: Tile, rows: Size) -> Parameters:
+    """Fetch weights as fast as they are used up, when each serves this many rows."""
+    per_four_products = ceil_div(16 * tile.width, maximum(rows // tile.rows, 1))
+    count = min(-(-upper(per_four_products) // 64), 4)
+    return {"prefetch_count": count, "prefetch_pitch": ceil_div(per_four_products, count)}
 
 
 NO_PREFETCHING: Parameters = {"prefetch_count": 0, "prefetch_pitch": 0}

@@ -5,10 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from castiron._graph.graph import Value
-from castiron._graph.sizes import Size, ceil_div, upper
+from castiron._graph.sizes import Size, ceil_div, minimum, upper
 from castiron._schedule.kernels.common import panels, zeros
 from castiron._schedule.kernels.direct import Product
-from castiron._schedule.kernels.tiles import NO_PREFETCHING, choose_tile, even_blocks, prefetching
+from castiron._schedule.kernels.tiles import (
+    NO_PREFETCHING,
+    choose_tile,
+    even_blocks,
+    prefetching,
+    typical,
+)
 from castiron._schedule.kernels.winograd_schemes import SCHEMES, Scheme
 from castiron._schedule.memory import Memory
 from castiron._schedule.nests import TASK_CYCLES
@@ -33,7 +39,7 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
     lanes = s.target.lanes
 
     def multiplying(p: Product, rows: Size, matrices: int, repeats: int) -> float:
-        step = choose_tile(rows, p.outputs, s.target).cycles(upper(rows), upper(p.outputs))
+        step = choose_tile(rows, p.outputs, s.target).cycles(typical(rows), upper(p.outputs))
         depth = upper(p.groups * p.channels) * g.z.kernel
         return matrices * depth * (repeats * step + _BYTE_CYCLES * 4 * upper(p.outputs))
 
@@ -41,10 +47,10 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
         if scheme is None:
             return multiplying(p, g.pixels, g.y.kernel * g.x.kernel, 1)
         wide, patches, points = widened(p, lanes), scheme.patches(g), scheme.points_in_patch(g)
-        spread = _SPREAD_CYCLES * upper(ceil_div(p.groups * p.channels, lanes) * g.z.input)
-        gather = _GATHER_CYCLES * upper(wide.groups * ceil_div(wide.outputs, lanes) * g.z.output)
-        transforming = points * upper(patches) * (spread + gather)
-        return multiplying(wide, patches, points, upper(g.z.output)) + transforming
+        spread = _SPREAD_CYCLES * typical(ceil_div(p.groups * p.channels, lanes) * g.z.input)
+        gather = _GATHER_CYCLES * typical(wide.groups * ceil_div(wide.outputs, lanes) * g.z.output)
+        transforming = points * typical(patches) * (spread + gather)
+        return multiplying(wide, patches, points, typical(g.z.output)) + transforming
 
     return min([None, *fitting], key=cycles)
 
@@ -96,7 +102,7 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "block_panels": block_panels,
         "patch_pitch": patch_pitch,
         "point_pitch": point_pitch,
-        **(prefetching(4 * tile.width, block_patches // tile.rows) if streams else NO_PREFETCHING),
+        **(prefetching(tile, minimum(patches, block_patches)) if streams else NO_PREFETCHING),
     }
     tasks = (
         ceil_div(patches, block_patches)
