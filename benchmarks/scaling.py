@@ -40,7 +40,7 @@ _STAGES = {
     "schedule": "castiron._backend.schedule",
     "generate C": "castiron._backend.generate",
     "clang and link": "castiron._backend.build_image",
-    "verify": "castiron._verify.Reference.check",
+    "verify": "castiron._verify.Verifier.check",
 }
 _TOTAL = "all"
 

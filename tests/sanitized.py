@@ -23,7 +23,7 @@ _GAP = 4096
 def run_sanitized(plan, lanes, args, folder):
     """Return the outputs, or fail with the sanitizer's report."""
     plan = _spread_out(plan)
-    code = generate(plan, lanes)
+    code = generate([plan], lanes)
     (folder / "model.c").write_text("".join(code.sources.values()))
     includes = [f"-I{_PACKAGE / name}" for name in ("_kernels", "_runtime")]
     command = ["gcc", *_FLAGS.split(), *includes, _DRIVER, "model.c", "-lm", "-o", "driver"]
@@ -57,7 +57,7 @@ def _driver_input(plan, code, args, outputs):
     def blob(data):
         return numbers(len(data)) + data
 
-    routine, weights = code.routine, bytearray(code.weights.size)
+    routine, weights = code.routines[0], bytearray(code.weights.size)
     for offset, piece in code.weights.pieces:
         weights[offset : offset + piece.nbytes] = piece.tobytes()
     sizes = [size for port in (*args, *outputs) for size in port.shape]

@@ -29,7 +29,7 @@ def captured(model, *args):
     """`model` is a module or a function."""
     model = model if isinstance(model, nn.Module) else Function(model)
     with quiet_torch():
-        return capture(open_source(model, args, None))
+        return capture([open_source(model, args, None)], None)[0]
 
 
 def optimised(capture):
@@ -47,7 +47,7 @@ def runnable(target):
 
 def bundled(capture, target, strict_math=False):
     options = Options(target, strict_math)
-    built, state = build(optimised(capture), options, Dump(), lambda _: None)
+    built, state = build([optimised(capture)], options, Dump(), lambda _: None)
     return Bundle((capture.method("forward"),), (built,), state, "tests")
 
 

@@ -98,3 +98,10 @@ def test_the_check_leaves_no_trace_in_the_state():
 )
 def test_the_error_of_an_answer(got, want, expected):
     assert error(np.array(got), np.array(want)) == expected
+
+
+def test_strict_math_is_turned_on_where_only_it_is_right(caplog):
+    conv, x = torch.nn.Conv2d(32, 32, 3, padding=1).eval(), torch.randn(1, 32, 24, 24)
+    x[0, 0, 5, 5] = torch.nan  # Winograd would spread this over its whole patch
+    assert castiron.compile(conv, (x,))(x).isnan().sum() == 32 * 9
+    assert "Only strict_math" in caplog.text

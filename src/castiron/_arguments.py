@@ -115,9 +115,9 @@ def _record(names: tuple[str, ...], *items: Any) -> Any:
 @functools.cache
 def _record_type(names: tuple[str, ...]) -> Any:
     """A named tuple that pickles, though its class has no home."""
-    made: Any = collections.namedtuple("Result", names, rename=True)  # type: ignore[misc]
-    made.__reduce__ = lambda self: (_record, (names, *self))
-    return made
+    base = collections.namedtuple("Result", names, rename=True)  # type: ignore[misc]
+    members = {"__slots__": (), "__reduce__": lambda self: (_record, (names, *self))}
+    return type("Result", (base,), members)
 
 
 def _items(value: object, kind: str, count: int, path: str) -> Sequence[object]:

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Hashable, Sequence
 
-from castiron._codegen import generate_methods
+from castiron._codegen import generate
 from castiron._container.bundle import Blob, Build
 from castiron._debug import Dump
 from castiron._graph.flops import flops
@@ -17,22 +17,15 @@ from castiron._toolchain.clang import build_image, compile_command
 
 
 def build(
-    graph: Graph, options: Options, dump: Dump, report: Callable[[str], object]
-) -> tuple[Build, Blob]:
-    """Return the target's code and weights, and the initial state. `report` hears of progress."""
-    return build_methods([graph], options, dump, report)
-
-
-def build_methods(
     graphs: Sequence[Graph], options: Options, dump: Dump, report: Callable[[str], object]
 ) -> tuple[Build, Blob]:
-    """The graphs have the same state, and share their weights."""
+    """Return the code and weights of methods that share their state, and the initial state."""
     target = options.target
     report(f"scheduling for {target.name}")
     plans = _schedule_all(graphs, options)
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
-    code = generate_methods(plans, target.lanes)
+    code = generate(plans, target.lanes)
     for name, source in code.sources.items():
         dump.file(f"{target.name}/{name}", source)
     dump.file(f"{target.name}/command.txt", shlex.join(compile_command(target)))

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from castiron._backend import build_methods
-from castiron._capture import Captured, capture_methods
+from castiron._backend import build
+from castiron._capture import Captured, capture
 from castiron._capture.interpreter import fold_constants
 from castiron._capture.sources import Source, open_source, quiet_torch
 from castiron._container.bundle import Bundle
 from castiron._debug import Dump
-from castiron._errors import CompileError
+from castiron._errors import CompileError, VerifyError
 from castiron._graph.dynamic import map_nested
 from castiron._graph.graph import Graph
 from castiron._passes import PASSES
@@ -27,6 +27,7 @@ from castiron._schedule.scheduler import Options
 from castiron._toolchain import targets
 from castiron._verify import Verifier
 from castiron._verify.probes import narrowed_ranges
+from castiron._verify.reference import ReferenceFails
 
 _log = logging.getLogger("castiron")
 
@@ -54,30 +55,51 @@ def run(request: Request) -> Program:
         for source in sources.values():
             dump.stage("exported", source.program.graph)
         report("reading the graph")
-        captured = capture_methods(sources.values(), request.outputs)
+        captured = capture(sources.values(), request.outputs)
         methods = dict(zip(sources, captured, strict=True))
         notes = [note for method in captured for note in narrowed_ranges(method)]
-        bundle = _bundler(methods, request.strict_math, dump, report)
-        bundles = [bundle(target, dump) for target in chosen]
-        program = from_bundle(replace(bundles[0], builds=tuple(b.builds[0] for b in bundles)))
-
         verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
-        for target, alone in zip(chosen, bundles, strict=True) if verifiers else ():
-            if not targets.runs_here(target):
-                notes.append(
-                    f"This CPU cannot run {target.name} code, so the same plan was built for this "
-                    "CPU and checked."
-                )
-                target = target.carried_by(targets.native())
-                alone = bundle(target, Dump())
-            report("checking against PyTorch")
-            checked = program if alone is bundles[0] else from_bundle(alone)
-            rebuild = functools.partial(_rebuilt, target, request.strict_math)
-            for name, verifier in verifiers.items():
-                notes += verifier.check(checked.method(name), rebuild)
+        make = functools.partial(_checked_program, methods, verifiers, chosen, dump, report)
+        try:
+            program = make(request.strict_math, notes)
+        except VerifyError as failure:
+            if request.strict_math or isinstance(failure, ReferenceFails):
+                raise
+            # Winograd rounds in proportion to its inputs, which matters where they nearly cancel.
+            program = make(True, notes)
+            notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
 
     for note in dict.fromkeys(notes):
         _log.warning("%s", note)
+    return program
+
+
+def _checked_program(
+    methods: Mapping[str, Captured],
+    verifiers: Mapping[str, Verifier],
+    chosen: Sequence[targets.Target],
+    dump: Dump,
+    report: Callable[[str], object],
+    strict_math: bool,
+    notes: list[str],
+) -> Program:
+    """Adds to `notes` what the user should know about the check."""
+    bundle = _bundler(methods, strict_math, dump, report)
+    bundles = [bundle(target, dump) for target in chosen]
+    program = from_bundle(replace(bundles[0], builds=tuple(b.builds[0] for b in bundles)))
+    for target, alone in zip(chosen, bundles, strict=True) if verifiers else ():
+        if not targets.runs_here(target):
+            notes.append(
+                f"This CPU cannot run {target.name} code, so the same plan was built for this "
+                "CPU and checked."
+            )
+            target = target.carried_by(targets.native())
+            alone = bundle(target, Dump())
+        report("checking against PyTorch")
+        checked = program if alone is bundles[0] else from_bundle(alone)
+        rebuild = functools.partial(_rebuilt, target, strict_math)
+        for name, verifier in verifiers.items():
+            notes += verifier.check(checked.method(name), rebuild)
     return program
 
 
@@ -90,7 +112,7 @@ def _bundler(
     producer = f"castiron {importlib.metadata.version('castiron')}, torch {torch.__version__}"
 
     def bundle(target: targets.Target, dump: Dump) -> Bundle:
-        built, state = build_methods(graphs, Options(target, strict_math), dump, report)
+        built, state = build(graphs, Options(target, strict_math), dump, report)
         return Bundle(described, (built,), state, producer)
 
     return bundle

@@ -104,7 +104,9 @@ def test_a_partial_write_persists_and_touches_only_its_part(step):
     program = castiron.compile(source.program, verify=False)
     for args in calls:
         agrees(program, model, *args)
-    for work in (x.work for x in schedule(optimised(capture(source)), Options(TARGETS[1])).steps):
+    for work in (
+        x.work for x in schedule(optimised(capture([source], None)[0]), Options(TARGETS[1])).steps
+    ):
         if isinstance(work, Nest):
             assert upper(product(loop.count for loop in work.loops)) <= 2 * 12 * 4
 

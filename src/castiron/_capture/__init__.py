@@ -40,11 +40,7 @@ class Captured:
         return Method(name, tuple(inputs), tuple(outputs), signature.parameters, signature.result)
 
 
-def capture(source: Source, outputs: Sequence[str] | None = None) -> Captured:
-    return capture_methods([source], outputs)[0]
-
-
-def capture_methods(sources: Collection[Source], outputs: Sequence[str] | None) -> list[Captured]:
+def capture(sources: Collection[Source], outputs: Sequence[str] | None) -> list[Captured]:
     """Every graph has all of the state, whether or not it uses it."""
     signatures = [read_signature(source.program, outputs) for source in sources]
     programs = [_convertible(source.program) for source in sources]

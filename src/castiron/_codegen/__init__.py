@@ -34,17 +34,8 @@ class Code:
     state: Blob
     routines: tuple[Routine, ...]
 
-    @property
-    def routine(self) -> Routine:
-        (only,) = self.routines
-        return only
 
-
-def generate(plan: Plan, lanes: int) -> Code:
-    return generate_methods([plan], lanes)
-
-
-def generate_methods(plans: Sequence[Plan], lanes: int) -> Code:
+def generate(plans: Sequence[Plan], lanes: int) -> Code:
     """No text of the user's goes into the C: names and messages stay in the file's description."""
     steps = (step for plan in plans for step in plan.steps)
     buffers = dict.fromkeys(m.buffer for step in steps for m in step.work.memories())

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from castiron._graph.sizes import Symbol, bounds, slope, substitute
+from castiron._graph.sizes import Size, Symbol, bounds, slope, substitute
 from castiron._schedule.loops import Load, Store, walk
 from castiron._schedule.memory import Buffer, Space
 from castiron._schedule.plan import Band, Kernel, Nest, RowBuffer, RowWindow, Step
@@ -130,6 +130,7 @@ def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> Nest |
 
 def _stage(step: Step) -> _Stage | None:
     work = step.work
+    units: Size
     if isinstance(work, Kernel) and work.by_rows and work.epilogue:
         unit, units = work.epilogue.pixel, work.by_rows.pixels
         stores: Sequence[Store] = [work.epilogue.store]

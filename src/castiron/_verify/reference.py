@@ -26,7 +26,7 @@ _FORGETS = (
     "The first call is right. A program remembers only what the model writes into tensors: keep "
     "the rest in buffers, made with register_buffer."
 )
-_OTHERWISE = "Try strict_math=True. If the model is deterministic, this is a fault in castiron."
+_OTHERWISE = "If the model is deterministic, this is a fault in castiron."
 
 
 class ReferenceFails(VerifyError):

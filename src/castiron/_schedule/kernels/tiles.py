@@ -1,9 +1,8 @@
 """Chooses the register tile of a matrix product, from a simple model of a core."""
 
-import statistics
 from dataclasses import dataclass
 
-from castiron._graph.sizes import Size, ceil_div, maximum, substitute, symbols, upper
+from castiron._graph.sizes import Size, ceil_div, lower, maximum, substitute, symbols, upper
 from castiron._schedule.plan import Parameters
 from castiron._toolchain.targets import Target
 
@@ -76,8 +75,8 @@ def choose_tile(rows: Size, columns: Size, target: Target, width: int | None = N
 
 
 def typical(size: Size) -> int:
-    """A size to plan for, between the bounds."""
-    return size if isinstance(size, int) else statistics.median_high(_samples(size))
+    """A size to plan for. It is a small one, since there a poor choice costs the largest share."""
+    return max(lower(size), upper(size) // 4, 1)
 
 
 def _samples(size: Size) -> list[int]:
