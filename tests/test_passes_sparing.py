@@ -148,3 +148,15 @@ def test_a_few_filters_for_each_channel_are_depthwise_convolutions(inputs, outpu
 
 def test_an_empty_slice_of_a_single_row_is_not_taken_for_a_broadcast():
     check(lambda x: (x + 1)[:0], torch.randn(1, 4))
+
+
+def test_a_row_chosen_by_data_is_not_read_before_it_is_known():
+    linear = frozen(nn.Linear(4, 4))
+
+    def model(x, mask):
+        hidden = linear(x).relu()
+        return hidden[x[mask].shape[0]]
+
+    x = torch.randn(8, 4)
+    program = check(model, x, torch.arange(8) < 2)
+    assert_same(program(x, torch.arange(8) < 5), model(x, torch.arange(8) < 5))

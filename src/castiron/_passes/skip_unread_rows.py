@@ -21,9 +21,16 @@ class _Rows:
 
 def skip_unread_rows(graph: Graph) -> Graph:
     wanted: dict[Value, _Rows] = {}
+    # A slice must stay behind the nodes that bind and check its sizes.
+    reachable: set[Node | None] = set()
     for node in reversed(graph.nodes):
+        if node.op.has_effect:
+            reachable.clear()
+            continue
+        reachable.add(node)
         value = node.outputs[0]
-        asked = {user and _asked(user, value, wanted) for user in graph.users[value]}
+        users = (user if user in reachable else None for user in graph.users[value])
+        asked = {user and _asked(user, value, wanted) for user in users}
         if len(asked) == 1 and (rows := asked.pop()) and _input_axes(node, rows.axis):
             wanted[value] = rows
     narrowed: dict[Value, Value] = {}
