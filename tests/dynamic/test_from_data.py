@@ -204,3 +204,16 @@ def test_other_control_flow_is_refused():
 
     with pytest.raises(CompileError, match="map"):
         compiled(lambda x: map_rows(torch.sin, x), torch.ones(3, 2))
+
+
+def test_a_masked_assignment_takes_each_value_of_a_dynamic_length():
+    class Splice(torch.nn.Module):
+        def forward(self, x, mask, values):
+            y = x.clone()
+            y[mask] = values
+            return y
+
+    args = torch.zeros(5), torch.arange(5) % 2 == 0, torch.tensor([1.0, 2, 3])
+    shapes = (None, None, {0: torch.export.Dim("n", min=1, max=5)})
+    program = castiron.compile(Splice().eval(), args, dynamic_shapes=shapes, verify=False)
+    assert program(*args).tolist() == [1, 0, 2, 0, 3]

@@ -88,8 +88,9 @@ class View:
         )
 
     def expand(self, shape: Shape) -> View:
+        """An axis that is not 1 keeps its stride: its two sizes may be equal only at run time."""
         kept = zip(self.shape, shape, self.strides, strict=True)
-        return View(self.memory, shape, tuple(s if old == new else 0 for old, new, s in kept))
+        return View(self.memory, shape, tuple(0 if old == 1 != new else s for old, new, s in kept))
 
     def reshape(self, shape: Shape) -> View | None:
         """The same elements in another shape, if strides can say that."""
