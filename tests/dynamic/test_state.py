@@ -264,3 +264,19 @@ def test_a_static_cache_from_transformers(strict):
         program = castiron.compile(export(copy.deepcopy(model), (), calls[0], strict=strict))
         for call in calls:
             assert_same(program(**call), model(**call))
+
+
+def test_windows_and_stacks_of_the_old_state_do_not_see_its_update():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.arange(9.0).reshape(3, 3))
+
+        def forward(self, x):
+            windows, twice = self.rows.clone().unfold(0, 2, 1), torch.stack([self.rows] * 2)
+            self.rows[0] = x
+            return windows * 2, twice * 2
+
+    program, model = castiron.compile(Model().eval(), (torch.ones(3),), verify=False), Model()
+    for x in torch.randn(2, 3):
+        torch.testing.assert_close(program(x), model(x))

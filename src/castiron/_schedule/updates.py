@@ -118,7 +118,7 @@ def _stale_uses(graph: Graph, target: Value, roots: dict[Value, Value]) -> Itera
         return is_latest and _puts_back(user, places)
 
     def read_at(user: Node | None) -> int:
-        if user is None:
+        if user is None or isinstance(user.op, ops.Restride):  # a view that `places` cannot follow
             return len(graph.nodes)
         result = user.outputs[0]
         return position[result if result in places else roots.get(result, result)]

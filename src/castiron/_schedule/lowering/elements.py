@@ -10,7 +10,7 @@ from castiron._schedule import loops
 from castiron._schedule.fusion import INTEGER_DIVISIONS
 from castiron._schedule.loops import Expr, Literal, Reader, apply
 from castiron._schedule.lowering.registry import lowers
-from castiron._schedule.memory import View, inverse, row_major, temporary
+from castiron._schedule.memory import Space, View, inverse, row_major, temporary
 from castiron._schedule.scheduler import Scheduler
 
 
@@ -99,7 +99,8 @@ def concat(s: Scheduler, op: ops.Concat, node: Node) -> None:
     whole = s.home(node.output)
     pieces = [s.view(piece, whole.order) for piece in node.inputs]
     spanning = pieces[0].slice(op.axis, 0, node.output.shape[op.axis])
-    if all(map(View.coincides, pieces, places(spanning))):
+    stays = spanning.memory.buffer.space == Space.arena  # state and inputs may be written later
+    if stays and all(map(View.coincides, pieces, places(spanning))):
         whole = spanning
     s.views[node.output] = whole
     for piece, place in zip(pieces, places(whole), strict=True):
