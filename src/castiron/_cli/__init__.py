@@ -1,17 +1,22 @@
 """The `castiron` command. Each subcommand is a module with `add_arguments` and `execute`."""
 
 import argparse
+import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from castiron._cli import bench, compile, inspect, run
 from castiron._cli.terminal import printable
 from castiron._errors import Error
 
-_COMMANDS = {"compile": compile, "run": run, "inspect": inspect, "bench": bench}
+_MODULES = {
+    found.name: importlib.import_module(f"{__name__}.{found.name}")
+    for found in pkgutil.iter_modules(__path__)
+}
+_COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "execute")}
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141

@@ -1,6 +1,7 @@
 """What a `.iron` file holds, as plain values: the compiler's result and the writer's input."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -127,3 +128,5 @@ class Bundle:
     builds: tuple[Build, ...]  # best first: the runtime takes the first that the CPU can run
     state: Blob  # as `reset` leaves it
     producer: str  # as "castiron 0.1.0, torch 2.14.1"
+    # What travels with the code, by name: a tokenizer, say. No call needs any of it.
+    attachments: Mapping[str, bytes] = field(default_factory=dict)

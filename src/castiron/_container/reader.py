@@ -34,7 +34,13 @@ def read_bundle(file: memoryview) -> Bundle:
     stored = reader.contents(b"STAT")
     state_bytes = records.STATE.unpack_first(stored).state_bytes
     state = Blob(state_bytes, blob_of(stored[records.STATE.size :]).pieces)
-    return Bundle(methods, builds, state, producer)
+    return Bundle(methods, builds, state, producer, read_attachments(file))
+
+
+def read_attachments(file: memoryview) -> dict[str, bytes]:
+    sections = (section for section in split_sections(file) if section.tag == b"ATCH")
+    parts = (bytes(_view(section.contents)).partition(b"\0") for section in sections)
+    return {name.decode(errors="replace"): contents for name, _, contents in parts}
 
 
 class _Reader:

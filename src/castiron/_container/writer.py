@@ -31,6 +31,9 @@ def write_bundle(bundle: Bundle) -> memoryview:
     sections.append(Section(b"STAT", _state(bundle.state)))
     sections += tables.sections()
     sections.append(Section(b"JSON", blob_of(_python_description(bundle)), required=False))
+    for name, contents in sorted(bundle.attachments.items()):
+        named = name.encode() + b"\0" + contents
+        sections.append(Section(b"ATCH", blob_of(named), required=False))
     return join_sections(sections)
 
 
