@@ -32,4 +32,5 @@ class DType(enum.Enum):
         return self.name
 
 
-FLOATS = frozenset({DType.float32, DType.float64, DType.float16, DType.bfloat16})
+HALVES = frozenset({DType.float16, DType.bfloat16})
+FLOATS = HALVES | {DType.float32, DType.float64}

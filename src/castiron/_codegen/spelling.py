@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from castiron._dtypes import FLOATS, DType
+from castiron._dtypes import FLOATS, HALVES, DType
 from castiron._graph.ops import PREDICATES
 from castiron._schedule.vectors import VECTOR_FUNCTIONS
 
-_HALVES = (DType.float16, DType.bfloat16)
 # One float32 takes these from the vector code too, so that its bits never depend on the layout.
 _APPROXIMATED = frozenset(
     """exp exp2 expm1 log log1p log2 log10 pow sin cos sigmoid silu tanh erf gelu gelu_tanh
@@ -27,16 +26,16 @@ def value_type(dtype: DType) -> str:
 
 def memory_type(dtype: DType) -> str:
     return (
-        "uint16_t" if dtype in _HALVES else "uint8_t" if dtype == DType.bool else value_type(dtype)
+        "uint16_t" if dtype in HALVES else "uint8_t" if dtype == DType.bool else value_type(dtype)
     )
 
 
 def from_memory(text: str, dtype: DType) -> str:
-    return f"from_{dtype}({text})" if dtype in _HALVES else text
+    return f"from_{dtype}({text})" if dtype in HALVES else text
 
 
 def to_memory(text: str, dtype: DType) -> str:
-    return f"to_{dtype}({text})" if dtype in _HALVES else text
+    return f"to_{dtype}({text})" if dtype in HALVES else text
 
 
 def literal(value: float, dtype: DType) -> str:

@@ -9,14 +9,12 @@ import torch
 
 from castiron._capture.interpreter import FoldingBuilder
 from castiron._capture.tensors import Unsupported, dtype_of, torch_dtype
-from castiron._dtypes import FLOATS, DType
+from castiron._dtypes import FLOATS, HALVES, DType
 from castiron._graph import ops
 from castiron._graph.graph import Node, TensorType, Value
 from castiron._graph.sizes import Size, Symbolic
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-HALVES = (DType.float16, DType.bfloat16)
 
 
 class Context(FoldingBuilder):
