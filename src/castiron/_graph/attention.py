@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from castiron._dtypes import DType
 from castiron._graph.graph import Op, TensorType, Value
 from castiron._graph.ops import broadcast
+from castiron._graph.sizes import Size
 
 MOST_BATCH_AXES = 3
 
@@ -14,13 +15,14 @@ class Attention(Op):
     """softmax(scale * q k' + mask) v, for q [..., m, d], k [..., n, d], v [..., n, e].
 
     The mask is optional. All operands are float32 and of one rank, and their leading axes
-    broadcast. With `causal`, query i sees keys up to i. A query that sees no key gives zeros if
-    `blind_gives_zero`, and otherwise NaN, as a plain softmax does.
+    broadcast. With `causal`, query i sees keys up to `past + i`; `past` is not negative. A query
+    that sees no key gives zeros if `blind_gives_zero`, and otherwise NaN, as a plain softmax does.
     """
 
     scale: float
     causal: bool
     blind_gives_zero: bool
+    past: Size = 0
 
     def result(self, *inputs: TensorType) -> TensorType:
         q, _, v = inputs[:3]

@@ -20,6 +20,7 @@ typedef struct {
   int64_t queries, keys, channels, outputs;
   pitches q, k, v, mask;
   float scale;
+  int64_t past;  // keys that come before the first query
   bool masked, causal, blind_gives_zero;
   int rows, vectors, short_vectors;
   int short_keys, short_outputs;  // smaller tiles for the rows that whole ones leave, or 0
@@ -28,7 +29,8 @@ typedef struct {
 typedef struct {
   const float *q, *k, *v, *mask;  // at this head; q and mask also at the first query
   float *channels, *scores;
-  int64_t first, count, keys;
+  int64_t own_key;  // the last that the first query sees, if it is causal
+  int64_t count, keys;
 } attention_block;
 
 INLINE int64_t head_offset(const attention *a, pitches p, int64_t head) {
@@ -111,10 +113,10 @@ INLINE void attention_softmax(const attention *a, const attention_block *b, int 
   int64_t width = a->vectors * LANES;
   vec hidden = splat(-__builtin_inff()), top[MOST_VECTORS], total[MOST_VECTORS];
   if (a->causal) {
-    ROLLED for (int64_t key = b->first + 1; key < b->keys; key++) {
+    ROLLED for (int64_t key = b->own_key + 1; key < b->keys; key++) {
       for (int n = 0; n < vectors; n++) {
         float *place = b->scores + key * width + n * LANES;
-        store(place, vec_where(first_lanes(key - b->first - n * LANES), hidden, load(place)));
+        store(place, vec_where(first_lanes(key - b->own_key - n * LANES), hidden, load(place)));
       }
     }
   }
@@ -173,9 +175,9 @@ INLINE void attention_task(const attention *a, const float *q, const float *k, c
                        .mask = bias + head_offset(a, a->mask, head) + first * a->mask.row,
                        .channels = scratch,
                        .scores = scratch + max(a->channels, a->outputs) * width,
-                       .first = first,
+                       .own_key = a->past + first,
                        .count = count,
-                       .keys = a->causal ? min(first + count, a->keys) : a->keys};
+                       .keys = a->causal ? min(a->past + first + count, a->keys) : a->keys};
   if (a->short_vectors && count <= a->short_vectors * LANES) {
     attention_queries(a, &b, a->short_vectors);
   } else {

@@ -30,6 +30,7 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
         "scale": float(op.scale),
         "masked": len(views) > 3,
         "causal": op.causal,
+        "past": op.past,
         "blind_gives_zero": op.blind_gives_zero,
         "rows": tile.rows,
         "vectors": tile.vectors,
