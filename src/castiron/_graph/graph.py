@@ -67,6 +67,7 @@ class Op:
     """An operator with its attributes. One that holds a nested Graph has it as an attribute."""
 
     has_effect: ClassVar[bool] = False  # whether it must run even if nothing reads its results
+    folds: ClassVar[bool] = True  # whether known inputs make its results constants
 
     @property
     def binds(self) -> Shape:
