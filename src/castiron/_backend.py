@@ -26,8 +26,7 @@ def build(
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
     code = generate(plans, target.lanes)
-    for name, source in code.sources.items():
-        dump.file(f"{target.name}/{name}", source)
+    dump.code(target.name, code)
     dump.file(f"{target.name}/command.txt", shlex.join(compile_command(target)))
 
     def advance(done: int, total: int) -> None:

@@ -34,9 +34,13 @@ def compile(
     named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
     `strict_math` keeps denormals, and uses no Winograd, which can spread a NaN to its neighbours.
     """
-    for package in ("torch", "ziglang", "tqdm"):
-        if importlib.util.find_spec(package) is None:
-            raise CompileError(f"Compiling needs {package}. Run: pip install 'castiron[compile]'")
+    require_compiler()
     from castiron._pipeline import Request, run
 
     return run(Request(source, args, kwargs, dynamic_shapes, outputs, target, strict_math, verify))
+
+
+def require_compiler(job: str = "Compiling") -> None:
+    for package in ("torch", "ziglang", "tqdm"):
+        if importlib.util.find_spec(package) is None:
+            raise CompileError(f"{job} needs {package}. Run: pip install 'castiron[compile]'")

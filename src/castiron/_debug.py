@@ -2,8 +2,12 @@
 
 import itertools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from castiron._errors import CompileError
+
+if TYPE_CHECKING:
+    from castiron._codegen import Code
 
 
 class Dump:
@@ -14,6 +18,10 @@ class Dump:
     def stage(self, name: str, value: object) -> None:
         """Stages are numbered, so that a listing shows them in order."""
         self.file(f"{next(self._numbers):02}-{name}.txt", value)
+
+    def code(self, target: str, code: "Code") -> None:
+        for name, source in code.sources.items():
+            self.file(f"{target}/{name}", source)
 
     def file(self, name: str, value: object) -> None:
         if not self._folder:

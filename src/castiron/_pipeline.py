@@ -14,14 +14,11 @@ from tqdm import tqdm
 
 from castiron._backend import build
 from castiron._capture import Captured, capture
-from castiron._capture.interpreter import fold_constants
 from castiron._capture.sources import Source, open_source, quiet_torch
 from castiron._container.bundle import Bundle
 from castiron._debug import Dump
 from castiron._errors import CompileError, VerifyError
-from castiron._graph.dynamic import map_nested
-from castiron._graph.graph import Graph
-from castiron._passes import PASSES
+from castiron._optimise import optimise
 from castiron._program import Program, from_bundle
 from castiron._schedule.scheduler import Options
 from castiron._toolchain import targets
@@ -47,8 +44,10 @@ class Request:
 
 
 def run(request: Request) -> Program:
-    chosen = targets.resolve(request.target)
-    dump = Dump(os.environ.get("CASTIRON_DUMP"))
+    return run_for(request, targets.resolve(request.target), Dump(os.environ.get("CASTIRON_DUMP")))
+
+
+def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> Program:
     with _progress() as report, quiet_torch():
         report("exporting")
         sources = _open_methods(request)
@@ -97,7 +96,7 @@ def _checked_program(
             alone = bundle(target, Dump())
         report("checking against PyTorch")
         checked = program if alone is bundles[0] else from_bundle(alone)
-        rebuild = functools.partial(_rebuilt, target, strict_math)
+        rebuild = functools.partial(rebuilt, target, strict_math)
         for name, verifier in verifiers.items():
             notes += verifier.check(checked.method(name), rebuild)
     return program
@@ -118,7 +117,7 @@ def _bundler(
     return bundle
 
 
-def _rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Program:
+def rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Program:
     bundle = _bundler({"forward": captured}, strict_math, Dump(), lambda _: None)
     return from_bundle(bundle(target, Dump()))
 
@@ -142,15 +141,6 @@ def _open_methods(request: Request) -> dict[str, Source]:
             "kwargs, dynamic_shapes or outputs."
         )
     return {name: open_source(source, None, None) for name, source in methods}
-
-
-def optimise(graph: Graph, dump: Dump) -> Graph:
-    dump.stage("captured", graph)
-    graph = map_nested(graph, lambda nested: optimise(nested, Dump()))
-    for transform in (*PASSES, fold_constants):
-        graph = transform(graph)
-        dump.stage(transform.__name__, graph)
-    return graph
 
 
 @contextlib.contextmanager

@@ -2,18 +2,14 @@
 
 import argparse
 import json
-import os
-import stat
 from dataclasses import asdict
 from typing import Any
 
+from castiron._cli.options import CheckedFile, read_file
 from castiron._cli.terminal import quantity, say, say_table
 from castiron._container import records
-from castiron._container.bundle import Build, Bundle, Method, Port, Routine
-from castiron._container.reader import read_bundle
-from castiron._container.sections import allocate
-from castiron._errors import LoadError
-from castiron._runtime.instance import check_file
+from castiron._container.bundle import Build, Bundle, Method, Port
+from castiron._opened import OpenedMethod
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,33 +18,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    try:
-        file = _read(options.file)
-        chosen, why_not = check_file(file)
-        bundle = read_bundle(file)
-    except LoadError as error:
-        raise LoadError(f"{options.file}: {error}") from None
-
+    file = read_file(options.file)
+    bundle = file.bundle
     if options.json:
-        print(json.dumps(_report(file, bundle, chosen, why_not), indent=2))
+        print(json.dumps(_report(file), indent=2))
         return
-    say(f"{options.file}: {quantity(len(file), 'B')}, made by {bundle.producer}")
-    say(why_not if chosen is None else f"runs here as {bundle.builds[chosen].target}")
+    say(f"{options.file}: {quantity(len(file.contents), 'B')}, made by {bundle.producer}")
+    say(file.why_not or f"runs here as {file.runs_as}")
     if bundle.state.size:
         say(f"state: {quantity(bundle.state.size, 'B')}")
+    for name, contents in bundle.attachments.items():
+        say(f"attachment {name}: {quantity(len(contents), 'B')}")
     for method in bundle.methods:
         _say_method(method)
     for build in bundle.builds:
-        _say_build(build, bundle.methods)
-
-
-def _read(path: str) -> memoryview:
-    facts = os.stat(path)
-    if not stat.S_ISREG(facts.st_mode):
-        raise LoadError("cannot read the file: it is not a regular file")
-    file = allocate(facts.st_size)
-    with open(path, "rb") as source:
-        return file[: source.readinto(file)]
+        _say_build(bundle, build)
 
 
 def _say_method(method: Method) -> None:
@@ -62,12 +46,14 @@ def _say_method(method: Method) -> None:
     say_table(rows, indent=2)
 
 
-def _say_build(build: Build, methods: tuple[Method, ...]) -> None:
+def _say_build(bundle: Bundle, build: Build) -> None:
     say()
     say(f"target {build.target}{', strict math' if build.strict_math else ''}")
     say(f"  needs {' '.join((build.architecture, *build.features))}")
     say(f"  code {quantity(len(build.image), 'B')}, weights {quantity(build.weights.size, 'B')}")
-    for method, routine in zip(methods, build.routines, strict=True):
+    for method in bundle.methods:
+        opened = OpenedMethod(bundle, build, method)
+        routine = opened.routine
         say()
         say(
             f"  {method.name}: {quantity(sum(layer.flops for layer in routine.layers), 'FLOP')}, "
@@ -76,23 +62,32 @@ def _say_build(build: Build, methods: tuple[Method, ...]) -> None:
             f"scratch {quantity(routine.scratch_bytes, 'B')} a thread"
         )
         rows: list[tuple[object, ...]] = [
-            ("step", "kernel", "operators", "FLOP", "module", "source")
+            ("step", "kernel", "operators", "FLOP", "weights", "module", "source")
         ]
-        for step, layer in enumerate(routine.layers):
+        for step, (layer, size) in enumerate(zip(routine.layers, _weights(opened), strict=True)):
             flops = quantity(layer.flops, "").strip() if layer.flops else ""
-            operators = " ".join(layer.operators)
-            rows.append((step, layer.kernel, operators, flops, layer.module, layer.source))
-        say_table(rows, indent=4, right=(0, 3))
+            weights, operators = quantity(size, "B") if size else "", " ".join(layer.operators)
+            rows.append((step, layer.kernel, operators, flops, weights, layer.module, layer.source))
+        say_table(rows, indent=4, right=(0, 3, 4))
 
 
-def _report(file: memoryview, bundle: Bundle, chosen: int | None, why_not: str) -> dict[str, Any]:
+def _weights(opened: OpenedMethod) -> list[int | None]:
+    """The bytes that each step reads, where the file says."""
+    if step_map := opened.step_map():
+        return [step.weights_bytes for step in step_map.steps]
+    return [None] * len(opened.routine.layers)
+
+
+def _report(file: CheckedFile) -> dict[str, Any]:
+    bundle = file.bundle
     return {
-        "format_version": records.HEADER.unpack_first(file).version,
-        "file_bytes": len(file),
+        "format_version": records.HEADER.unpack_first(file.contents).version,
+        "file_bytes": len(file.contents),
         "producer": bundle.producer,
-        "runs_here_as": None if chosen is None else bundle.builds[chosen].target,
-        "cannot_run_because": why_not or None,
+        "runs_here_as": file.runs_as,
+        "cannot_run_because": file.why_not or None,
         "state_bytes": bundle.state.size,
+        "attachments": [{"name": k, "bytes": len(v)} for k, v in bundle.attachments.items()],
         "methods": [
             {
                 "name": method.name,
@@ -109,7 +104,9 @@ def _report(file: memoryview, bundle: Bundle, chosen: int | None, why_not: str) 
                 "strict_math": build.strict_math,
                 "code_bytes": len(build.image),
                 "weights_bytes": build.weights.size,
-                "methods": list(map(_routine_report, bundle.methods, build.routines)),
+                "methods": [
+                    _routine_report(OpenedMethod(bundle, build, x)) for x in bundle.methods
+                ],
             }
             for build in bundle.builds
         ],
@@ -121,11 +118,13 @@ def _port_report(port: Port) -> dict[str, Any]:
     return {"name": port.name, "dtype": port.dtype.name, "shape": shape, "written": port.written}
 
 
-def _routine_report(method: Method, routine: Routine) -> dict[str, Any]:
+def _routine_report(opened: OpenedMethod) -> dict[str, Any]:
+    routine = opened.routine
+    layers = zip(routine.layers, _weights(opened), strict=True)
     return {
-        "name": method.name,
+        "name": opened.method.name,
         "arena_bytes": routine.arena_bytes,
         "live_bytes": routine.live_bytes,
         "scratch_bytes": routine.scratch_bytes,
-        "layers": list(map(asdict, routine.layers)),
+        "layers": [{**asdict(layer), "weights_bytes": size} for layer, size in layers],
     }

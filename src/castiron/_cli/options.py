@@ -1,16 +1,38 @@
 """Arguments that several commands share."""
 
 import argparse
+import math
 import os
+import stat
 from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
 
 from castiron._atomic_file import check_writable
-from castiron._errors import InputError
+from castiron._container.bundle import Bundle, Method, Port
+from castiron._container.reader import read_bundle
+from castiron._container.sections import allocate
+from castiron._dtypes import FLOATS, DType
+from castiron._errors import InputError, LoadError
 from castiron._program import Program, load
+from castiron._runtime.instance import check_file
 
 
-def add_program_arguments(parser: argparse.ArgumentParser, inputs_help: str) -> None:
+@dataclass(frozen=True)
+class CheckedFile:
+    contents: memoryview
+    bundle: Bundle
+    runs_as: str | None  # the target whose code this CPU would run
+    why_not: str
+
+
+def add_program_arguments(
+    parser: argparse.ArgumentParser, inputs_help: str, model: bool = False
+) -> None:
     parser.add_argument("file", metavar="MODEL.iron")
+    if model:
+        parser.add_argument("model", metavar="MODEL.pt2", help="loading it can run its pickles")
     parser.add_argument("inputs", metavar="INPUT", nargs="*", default=[], help=inputs_help)
     parser.add_argument("--method", metavar="NAME", help="default: the first")
     parser.add_argument(
@@ -21,6 +43,50 @@ def add_program_arguments(parser: argparse.ArgumentParser, inputs_help: str) -> 
 def open_program(options: argparse.Namespace) -> Program:
     program = load(options.file, options.threads)
     return program if options.method is None else program.method(options.method)
+
+
+def read_file(path: str) -> CheckedFile:
+    """Runs none of it, so the file may be for any CPU."""
+    try:
+        contents = _read(path)
+        chosen, why_not = check_file(contents)
+        bundle = read_bundle(contents)
+    except LoadError as error:
+        raise LoadError(f"{path}: {error}") from None
+    runs_as = None if chosen is None else bundle.builds[chosen].target
+    return CheckedFile(contents, bundle, runs_as, why_not)
+
+
+def _read(path: str) -> memoryview:
+    facts = os.stat(path)
+    if not stat.S_ISREG(facts.st_mode):
+        raise LoadError("cannot read the file: it is not a regular file")
+    file = allocate(facts.st_size)
+    with open(path, "rb") as source:
+        return file[: source.readinto(file)]
+
+
+def duration(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"needs a number of seconds, got {text!r}")
+
+
+def made_up_inputs(method: Method) -> list[np.ndarray]:
+    return [_made_up(port, seed) for seed, port in enumerate(method.inputs)]
+
+
+def _made_up(port: Port, seed: int) -> np.ndarray:
+    """One is a safe index, divisor and mask, where a random integer may not be."""
+    if port.dtype not in FLOATS:
+        return np.ones(port.upper_shape, port.dtype.numpy)
+    values = np.random.default_rng(seed).random(port.upper_shape, np.float32)
+    if port.dtype is DType.bfloat16:
+        return np.asarray(values.view(np.uint32) >> 16, np.uint16)
+    return np.asarray(values, port.dtype.numpy)
 
 
 def check_output(output: str, inputs: Iterable[str]) -> None:

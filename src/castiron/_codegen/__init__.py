@@ -1,7 +1,8 @@
 """Code generation: from a Plan to C files, and the weights that they read."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from string import Template
 
 import numpy as np
 import xxhash
@@ -33,6 +34,7 @@ class Code:
     weights: Blob
     state: Blob
     routines: tuple[Routine, ...]
+    symbols: tuple[str, ...]  # the C functions that other files can see
 
 
 def generate(plans: Sequence[Plan], lanes: int) -> Code:
@@ -56,7 +58,8 @@ def generate(plans: Sequence[Plan], lanes: int) -> Code:
         headers = sorted({function.header for function in some if function.header})
         sources[f"steps_{first}.c"] = _file(lanes, headers, (f.text for f in some))
 
-    return Code(sources, weights, state, tuple(routines))
+    symbols = ("entry", *(name for name, _ in functions.values()))
+    return Code(sources, weights, state, tuple(routines), symbols)
 
 
 def _write_method(
@@ -82,10 +85,10 @@ def _write_method(
         return f"({memory_type(buffer.dtype)} *){base}{shift}"
 
     def call(work: Nest | Kernel, task: str, pointer: Callable[[Memory], str]) -> str:
-        unnamed = write_function(work, "step", lanes, faults)
+        unnamed = write_function(work, "${name}", lanes, faults)
         if unnamed.text not in functions:
             name = f"{work.name if isinstance(work, Kernel) else 'loops'}_{len(functions)}"
-            functions[unnamed.text] = name, write_function(work, name, lanes, faults)
+            functions[unnamed.text] = name, _named(unnamed, name)
         arguments = [*map(pointer, unnamed.memories), *map(slots.spell, unnamed.sizes)]
         return f"{functions[unnamed.text][0]}(context, {task}, {', '.join(arguments)})"
 
@@ -111,6 +114,13 @@ def _write_method(
         scratch_bytes=max((work.scratch_bytes for work in works), default=0),
         live_bytes=plan.live_bytes,
     )
+
+
+def _named(function: Function, name: str) -> Function:
+    prototype, text = (
+        Template(x).substitute(name=name) for x in (function.prototype, function.text)
+    )
+    return replace(function, prototype=prototype, text=text)
 
 
 def _lay_out(buffers: Iterable[Buffer], share: bool) -> tuple[Blob, dict[Buffer, int]]:

@@ -19,6 +19,7 @@ from castiron._errors import Error
 from castiron._graph import dynamic, ops
 from castiron._graph.graph import Graph, Value
 from castiron._program import Program, run_ports
+from castiron._verify.comparable import comparable
 
 Rebuild = Callable[[Captured], Program]
 
@@ -69,7 +70,5 @@ def _deciders(graph: Graph) -> list[Value]:
 
 
 def _agree(graph: Graph, tensors: dict[Value, torch.Tensor], answer: Sequence[np.ndarray]) -> bool:
-    outputs = (tensors[value] for value in graph.outputs)
-    widened = (x.float() if x.dtype == torch.bfloat16 else x for x in outputs)
-    pairs = zip(answer, widened, strict=True)
-    return all(error(array, tensor.numpy(force=True)) <= TOLERANCE for array, tensor in pairs)
+    pairs = zip(answer, graph.outputs, strict=True)
+    return all(error(array, comparable(tensors[value])) <= TOLERANCE for array, value in pairs)

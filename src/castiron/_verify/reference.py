@@ -16,8 +16,10 @@ from castiron._capture.tensors import to_tensor
 from castiron._errors import Error, VerifyError
 from castiron._graph.graph import Value
 from castiron._program import Program, run_ports
+from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild, differs_only_by_close_decisions
 from castiron._verify.float64 import run_in_float64
+from castiron._verify.layers import first_difference
 from castiron._verify.ties import differs_only_at_ties
 
 Answer = list[np.ndarray]  # of one call: the outputs, then the inputs that it changes
@@ -31,6 +33,13 @@ _OTHERWISE = "If the model is deterministic, this is a fault in castiron."
 
 class ReferenceFails(VerifyError):
     """PyTorch has no answer for these arguments."""
+
+
+@dataclass(frozen=True)
+class _Finding:
+    name: str
+    error: float  # of integers and booleans, the share that differs
+    complaint: str  # empty if it passes
 
 
 @dataclass(frozen=True)
@@ -55,22 +64,22 @@ class Reference:
         except Exception:
             return []
 
-    def check(self, program: Program, rebuild: Rebuild) -> None:
-        """Raise VerifyError unless the answers are the same. The program's state is reset."""
+    def check(self, program: Program, rebuild: Rebuild) -> dict[str, float]:
+        """Return each result's error, or raise VerifyError. The program's state is reset."""
         inputs = self.tensors(self.arguments)
+        errors: dict[str, float] = {}
         try:
             for call, want in enumerate(self.answers):
                 got = self.run(program)
-                complaints = list(self._complaints(got, call))
-                if complaints and not differs_only_by_close_decisions(
+                findings = list(self._findings(got, call))
+                errors |= {x.name: max(x.error, errors.get(x.name, 0.0)) for x in findings}
+                if any(x.complaint for x in findings) and not differs_only_by_close_decisions(
                     self.captured, rebuild, inputs, got, want
                 ):
-                    when = " in a second call" if call else ""
-                    head = f"The program's answers differ from PyTorch's {self.where}{when}:"
-                    advice = _FORGETS if call and not self.captured.graph.state else self.advice
-                    raise VerifyError("\n".join([head, *complaints, advice]))
+                    raise VerifyError(self._mismatch(program, findings, call))
         finally:
             program.reset()
+        return errors
 
     def run(self, program: Program) -> Answer:
         inputs = self.tensors(copy_arguments(self.arguments))
@@ -85,22 +94,44 @@ class Reference:
         leaves = pytree.tree_leaves(arguments)
         return [torch.as_tensor(leaves[place]) for place in self.captured.signature.taken]
 
-    def _complaints(self, answer: Answer, call: int) -> Iterator[str]:
+    def _mismatch(self, program: Program, findings: Sequence[_Finding], call: int) -> str:
+        graph = self.captured.graph
+        when = " in a second call" if call else ""
+        try:
+            layer = first_difference(program, graph, self.tensors(self.arguments), call + 1)
+        except Exception as failure:  # the mismatch itself must still be told
+            layer = f"The search for the first layer that differs failed: {failure!r}"
+        lines = [
+            f"The program's answers differ from PyTorch's {self.where}{when}:",
+            *(
+                f"  {x.name}: {x.complaint or f'error {x.error:.1e}, which passes'}"
+                for x in findings
+            ),
+            layer,
+            _FORGETS if call and not graph.state else self.advice,
+        ]
+        return "\n".join(lines)
+
+    def _findings(self, answer: Answer, call: int) -> Iterator[_Finding]:
         graph, signature = self.captured.graph, self.captured.signature
-        names = [*signature.output_names, *(signature.input_names[i] for i in self._written)]
+        changed = (f"{signature.input_names[i]} (changed input)" for i in self._written)
+        names = [*signature.output_names, *changed]
         values: list[Value] = [*graph.outputs, *(graph.inputs[i] for i in self._written)]
         for place, (name, value, got) in enumerate(zip(names, values, answer, strict=True)):
-            want = self.answers[call][place]
+            want, complaint = self.answers[call][place], ""
             if (found := error(got, want)) <= TOLERANCE:
-                continue
-            if got.shape != want.shape:
-                yield f"  {name}: shape {got.shape}, where PyTorch has {want.shape}"
+                pass
+            elif got.shape != want.shape:
+                complaint = f"shape {got.shape}, where PyTorch has {want.shape}"
             elif want.dtype.kind == "f":
                 allowed = max(TOLERANCE, CONDITIONING_FACTOR * self._own_error(call, place))
                 if found > allowed:
-                    yield f"  {name}: error {found:.1e}, where {allowed:.1e} is allowed"
-            elif not differs_only_at_ties(graph, self.tensors(self.arguments), value, got, want):
-                yield f"  {name}: {np.sum(got != want)} of {want.size} values differ"
+                    complaint = f"error {found:.1e}, where {allowed:.1e} is allowed"
+            else:
+                found = float(np.mean(got != want))
+                if not differs_only_at_ties(graph, self.tensors(self.arguments), value, got, want):
+                    complaint = f"{np.sum(got != want)} of {want.size} values differ"
+            yield _Finding(name, found, complaint)
 
     def _own_error(self, call: int, place: int) -> float:
         """How far PyTorch is from itself in float64; zero where that cannot be found."""
@@ -133,10 +164,6 @@ class Reference:
         ]
         # A result may be a view of state, which the next call changes.
         return [comparable(x).copy() if torch.is_tensor(x) else np.array(x) for x in kept]
-
-
-def comparable(tensor: torch.Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _run_eagerly(model: torch.nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:
