@@ -1,64 +1,68 @@
 """Builds the C runtime for wheels and editable installs.
 
-After a change to its sources, `python hatch_build.py` rebuilds it in place.
+`CASTIRON_WHEEL_ARCH=aarch64 pip wheel --no-deps .` makes the wheel for another machine. After a
+change to the runtime's sources, `python hatch_build.py` rebuilds Python's copy in place.
 """
 
 import os
 import platform
+import runpy
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 RUNTIME = Path(__file__).parent / "src" / "castiron" / "_runtime"
-LIBRARY = "libcastiron.so"
-FLAGS = (
-    *("-std=c11", "-O2", "-g0", "-mcpu=baseline", "-fPIC", "-fvisibility=hidden"),
-    *("-fno-sanitize=all", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"),
-    *("-shared", "-s", "-pthread", f"-Wl,-soname,{LIBRARY}"),
-)
+building = SimpleNamespace(**runpy.run_path(str(RUNTIME / "building.py")))
+LIBRARY = Path(building.LIBRARY).name
 
 
-def host() -> tuple[str, str] | None:
-    """zig's target and the wheel's platform tag, or None where there is no runtime."""
-    machine = platform.machine()
-    if sys.platform != "linux" or machine not in ("x86_64", "aarch64"):
+def machine(wanted: str | None = None) -> tuple[str, str, str] | None:
+    """The architecture, the libc and the wheel's platform tag; None where there is no runtime."""
+    if wanted and wanted not in building.ARCHITECTURES:
+        raise ValueError(f"CASTIRON_WHEEL_ARCH must be one of {building.ARCHITECTURES}: {wanted}")
+    architecture = wanted or platform.machine()
+    if not wanted and (sys.platform != "linux" or architecture not in building.ARCHITECTURES):
         return None
-    if "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
-        return f"{machine}-linux-musl", f"musllinux_1_2_{machine}"
-    return f"{machine}-linux-gnu.2.17", f"manylinux_2_17_{machine}"
+    if not wanted and "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
+        return architecture, "musl", f"musllinux_1_2_{architecture}"
+    return architecture, building.GLIBC, f"manylinux_2_17_{architecture}"
 
 
-def build_library(target: str, folder: Path) -> Path:
-    sources = sorted(RUNTIME.glob("*.c"))
-    # Built aside and renamed, since a running process may have the old one mapped.
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".build-") as scratch:
-        built = Path(scratch) / LIBRARY
-        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", target]
-        subprocess.run([*compiler, *FLAGS, *sources, "-o", built], check=True)
-        os.replace(built, folder / LIBRARY)
-    return folder / LIBRARY
+def replace_in_place(library: bytes) -> None:
+    """Written aside and renamed, since a running process may have the old one mapped."""
+    aside = RUNTIME / f".{os.getpid()}.so"
+    aside.write_bytes(library)
+    aside.replace(RUNTIME / LIBRARY)
 
 
 class RuntimeHook(BuildHookInterface):
     scratch: Path | None = None
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        supported = host()
+        editable = version == "editable"
+        supported = machine(None if editable else os.environ.get("CASTIRON_WHEEL_ARCH"))
         if supported is None:
             return  # the package explains, when it is asked to load a file
-        target, tag = supported
-        if version == "editable":
-            build_library(target, RUNTIME)
-            return
+        architecture, libc, tag = supported
+        files = building.build_library(architecture, self.metadata.version, libc)
+
+        # These go under the environment's prefix, where CMake and pkg-config look.
         self.scratch = Path(tempfile.mkdtemp(prefix="castiron-"))
-        library = build_library(target, self.scratch)
-        build_data["force_include"][str(library)] = f"castiron/_runtime/{LIBRARY}"
+        for name, contents in files.items():
+            built = self.scratch / Path(name).name
+            built.write_bytes(contents)
+            build_data["shared_data"][str(built)] = name
+        if editable:
+            replace_in_place(files[building.LIBRARY])
+            return
+        for_python = shutil.copy(self.scratch / LIBRARY, self.scratch / "python.so")
+        build_data["force_include"][str(for_python)] = f"castiron/_runtime/{LIBRARY}"
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{tag}"
 
@@ -68,6 +72,7 @@ class RuntimeHook(BuildHookInterface):
 
 
 if __name__ == "__main__":
-    if (supported := host()) is None:
+    if (supported := machine()) is None:
         sys.exit("The castiron runtime supports only Linux on x86-64 and aarch64.")
-    print(build_library(supported[0], RUNTIME))
+    architecture, libc, _ = supported
+    replace_in_place(building.build_library(architecture, "", libc)[building.LIBRARY])

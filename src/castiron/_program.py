@@ -107,16 +107,20 @@ class Program:
         return outputs
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, mmap: bool = False
+) -> Program:
     """Reads and checks a `.iron` file. The file is a program: running it means trusting it.
 
     `threads` counts the caller's. The default is the physical cores that the process may use.
+    `mmap` maps the file instead of reading it, so that processes share its pages. The file may
+    then be replaced, as `save` does, but writing into it can crash the process.
     """
     threads = _checked_threads(threads)
     encoded = os.fsencode(path)
     if b"\0" in encoded:
         raise LoadError(f"{path!r}: cannot read the file: its name holds a null character")
-    return Program(Instance.from_path(encoded, threads), threads)
+    return Program(Instance.from_path(encoded, threads, bool(mmap)), threads)
 
 
 def from_bundle(bundle: Bundle, threads: int | None = None) -> Program:

@@ -27,9 +27,11 @@ int main(void) {
   int64_t step = 0;
   for (uint32_t threads = 1; threads <= MOST_THREADS; threads++) {
     castiron_context context = {.scratch = (char *)scratch};
-    for (int i = 0; i < 50; i++) pool_free(pool_create(threads, entry, &context, 0, true));
+    castiron_options options = {.threads = threads};
+    for (int i = 0; i < 50; i++) pool_free(pool_create(&options, entry, true));
 
-    thread_pool *pool = pool_create(threads, entry, &context, SCRATCH_WORDS * 8, true);
+    thread_pool *pool = pool_create(&options, entry, true);
+    pool_set_context(pool, &context, SCRATCH_WORDS * 8);
     for (int i = 0; i < STEPS; i++) {
       if (i % 300 == 0) usleep(2000);  // long enough for the workers to fall asleep
       int64_t count = rand() % (MOST_TASKS + 1);

@@ -42,11 +42,22 @@ typedef struct castiron_message {
 // A loaded file with its own arena, state and threads. It serves one call at a time.
 typedef struct castiron_program castiron_program;
 
+// Calls `work(argument, worker)` once for each worker from 0 to `workers` - 1, in any order and on
+// any threads, and returns when all have returned. No worker waits for another.
+typedef void castiron_parallel_for(void *pool, void (*work)(void *argument, uint32_t worker),
+                                   void *argument, uint32_t workers);
+
 // Zero is every field's default: `castiron_options options = {sizeof options};`
 typedef struct castiron_options {
   uint64_t size;
   // The caller included. The default is the number of physical cores that the process may use.
   uint64_t threads;
+  // The application's own thread pool. With one, the library starts no threads.
+  castiron_parallel_for *parallel_for;
+  void *pool;
+  // 1 has `castiron_load_file` map the file, so that processes share its pages. The file may then
+  // be replaced by renaming, but writing into it can crash the process.
+  uint64_t map_file;
 } castiron_options;
 
 #define CASTIRON_MAX_THREADS 1024
@@ -72,7 +83,20 @@ CASTIRON_API castiron_status castiron_clone(const castiron_program *program,
 // Accepts NULL.
 CASTIRON_API void castiron_free(castiron_program *program);
 
-// ---- What a program takes and returns
+// ---- What a program holds, takes and returns. Each result lasts as long as the program.
+
+typedef struct castiron_info {
+  const char *target;    // of the code that was chosen for this CPU
+  uint64_t arena_bytes;  // the working memory of a call, for all threads
+  uint32_t threads;
+  uint32_t method_count;
+} castiron_info;
+
+CASTIRON_API const castiron_info *castiron_get_info(const castiron_program *program);
+
+// What travels in the file under `name`, at any alignment, or NULL.
+CASTIRON_API const void *castiron_get_attachment(const castiron_program *program, const char *name,
+                                                 uint64_t *bytes);
 
 typedef enum castiron_dtype {
   CASTIRON_FLOAT32 = 1,
@@ -107,13 +131,30 @@ typedef struct castiron_method {
   uint32_t input_count, output_count, step_count;
 } castiron_method;
 
-// Both return NULL past the last. A method's ports are its inputs, then its outputs.
+// What one step computes. A method's first step binds sizes.
+typedef struct castiron_layer {
+  const char *module;     // as "layer1.0.conv2"; empty for the root module
+  const char *source;     // as "resnet.py:154"; may be empty
+  const char *operators;  // separated by spaces
+  const char *kernel;
+  uint64_t flops;  // at the upper bound of each size
+} castiron_layer;
+
+// Each returns NULL past the last. A method's ports are its inputs, then its outputs.
 CASTIRON_API const castiron_method *castiron_get_method(const castiron_program *program,
                                                         uint32_t method);
 CASTIRON_API const castiron_port *castiron_get_port(const castiron_program *program,
                                                     uint32_t method, uint32_t port);
+CASTIRON_API const castiron_layer *castiron_get_layer(const castiron_program *program,
+                                                      uint32_t method, uint32_t step);
 
 // ---- Running
+
+// Gives up the program's own arena, which takes no physical memory until the first call, for the
+// caller's: `arena_bytes` or more, aligned to 64. It holds nothing between calls, so programs that
+// take turns may share one.
+CASTIRON_API castiron_status castiron_set_arena(castiron_program *program, void *arena,
+                                                uint64_t bytes, castiron_message *message);
 
 // The caller's buffer for one port. One that the method writes must overlap no other.
 typedef struct castiron_tensor {
@@ -143,6 +184,12 @@ CASTIRON_API castiron_status castiron_run(castiron_program *program, const casti
 
 // Restores the initial state. A call that fails in one of its layers may have changed part of it.
 CASTIRON_API void castiron_reset(castiron_program *program);
+
+// ---- The runner, which is in a library of its own: castiron_runner
+
+// The whole of `castiron-run`; returns its exit status. It loads the file with `options`, which may
+// be NULL, and to which its flags are applied.
+int castiron_runner_main(int argc, char **argv, const castiron_options *options);
 
 #ifdef __cplusplus
 }

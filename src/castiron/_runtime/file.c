@@ -119,20 +119,26 @@ static castiron_status check_body(iron_file *file, int descriptor, const header_
   return CASTIRON_OK;
 }
 
-static castiron_status read_open_file(iron_file *file, int descriptor, castiron_message *message) {
+static castiron_status read_open_file(iron_file *file, int descriptor, bool map,
+                                      castiron_message *message) {
   header_record header = {0};
   TRY(system_read(descriptor, (char *)&header, 0, least(file->bytes, sizeof header), message));
   TRY(check_header(&header, file->bytes, message));
+  if (map) {
+    TRY(system_map_file(&file->owned, descriptor, file->bytes, message));
+    file->data = file->owned.start;
+    return check_body(file, IN_MEMORY, &header, message);
+  }
   TRY(system_allocate(&file->owned, file->bytes, "the file", message));
   file->data = memcpy(file->owned.start, &header, sizeof header);
   return check_body(file, descriptor, &header, message);
 }
 
-castiron_status file_read(iron_file *file, const char *path, castiron_message *message) {
+castiron_status file_read(iron_file *file, const char *path, bool map, castiron_message *message) {
   *file = (iron_file){0};
   int descriptor;
   TRY(system_open(path, &descriptor, &file->bytes, message));
-  castiron_status status = read_open_file(file, descriptor, message);
+  castiron_status status = read_open_file(file, descriptor, map, message);
   system_close(descriptor);
   return status;
 }

@@ -13,7 +13,7 @@ typedef struct {
   region owned;  // empty if `data` is borrowed; the caller releases it, after a failure too
 } iron_file;
 
-castiron_status file_read(iron_file *file, const char *path, castiron_message *message);
+castiron_status file_read(iron_file *file, const char *path, bool map, castiron_message *message);
 castiron_status file_borrow(iron_file *file, const void *data, uint64_t bytes,
                             castiron_message *message);
 

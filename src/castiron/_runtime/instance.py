@@ -33,11 +33,13 @@ class _Handle:
         *source: object,
         threads: int | None,
         borrowed: memoryview | None,
+        mmap: bool = False,
     ) -> None:
         self.pointer = ctypes.c_void_p()
         self.borrowed = borrowed
         message = Message()
-        status = make(*source, Options(ctypes.sizeof(Options), threads or 0), self.pointer, message)
+        options = Options(ctypes.sizeof(Options), threads or 0, map_file=mmap)
+        status = make(*source, options, self.pointer, message)
         if status:
             raise message.error(status)
         finalizer = weakref.finalize(self, library().castiron_free, self.pointer)
@@ -60,8 +62,9 @@ class Instance:
         _instances.add(self)
 
     @classmethod
-    def from_path(cls, path: bytes, threads: int | None) -> "Instance":
-        handle = _Handle(library().castiron_load_file, path, threads=threads, borrowed=None)
+    def from_path(cls, path: bytes, threads: int | None, mmap: bool) -> "Instance":
+        load = library().castiron_load_file
+        handle = _Handle(load, path, threads=threads, borrowed=None, mmap=mmap)
         try:
             return cls(handle)
         except LoadError as error:

@@ -28,7 +28,13 @@ class Message(ctypes.Structure):
 
 
 class Options(ctypes.Structure):
-    _fields_ = (("size", c_uint64), ("threads", c_uint64))
+    _fields_ = (
+        ("size", c_uint64),
+        ("threads", c_uint64),
+        ("parallel_for", c_void_p),
+        ("pool", c_void_p),
+        ("map_file", c_uint64),
+    )
 
 
 class MethodCounts(ctypes.Structure):

@@ -52,7 +52,8 @@ static castiron_status present_tables(shared_model *model, castiron_message *mes
   model->methods = calloc(t->method_count + 1, sizeof *model->methods);
   model->ports = calloc(t->port_count + 1, sizeof *model->ports);
   model->dims = calloc(t->dim_count + 1, sizeof *model->dims);
-  if (!model->methods || !model->ports || !model->dims) {
+  model->layers = calloc(t->layer_count, sizeof *model->layers);
+  if (!model->methods || !model->ports || !model->dims || !model->layers) {
     return fail(message, CASTIRON_NO_MEMORY, "out of memory");
   }
   for (uint64_t i = 0; i < t->method_count; i++) {
@@ -74,6 +75,14 @@ static castiron_status present_tables(shared_model *model, castiron_message *mes
   for (uint64_t i = 0; i < t->dim_count; i++) {
     const dim_record *dim = &t->dims[i];
     model->dims[i] = (castiron_dim){dim->lower, dim->upper, t->strings + dim->name};
+  }
+  for (uint64_t i = 0; i < t->layer_count; i++) {
+    const layer_record *layer = &t->layers[i];
+    model->layers[i] = (castiron_layer){.module = t->strings + layer->module,
+                                        .source = t->strings + layer->source,
+                                        .operators = t->strings + layer->operators,
+                                        .kernel = t->strings + layer->kernel,
+                                        .flops = layer->flops};
   }
   return CASTIRON_OK;
 }
@@ -110,5 +119,6 @@ void model_release(shared_model *model) {
   free(model->methods);
   free(model->ports);
   free(model->dims);
+  free(model->layers);
   free(model);
 }

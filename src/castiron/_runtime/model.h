@@ -17,6 +17,7 @@ typedef struct {
   castiron_method *methods;
   castiron_port *ports;
   castiron_dim *dims;
+  castiron_layer *layers;
 } shared_model;
 
 // Takes over the file's memory, also when it fails.

@@ -39,6 +39,8 @@ typedef struct {
 
 struct thread_pool {
   castiron_entry *entry;
+  castiron_parallel_for *parallel_for;  // with one, no worker has a thread
+  void *application_pool;
   uint32_t count;
   uint32_t fork_count;
   bool flush_denormals;
@@ -128,13 +130,13 @@ static void record_fault(thread_pool *pool, int64_t task, int64_t fault) {
 static uint64_t work(worker *self) {
   thread_pool *pool = self->pool;
   uint64_t ran = 0;
-  self->context.previous_task = -1;
+  int64_t previous = -1;
   worker *owner = self;
   do {
-    for (int64_t task; (task = claim(owner, owner != self)) >= 0; ran++) {
+    for (int64_t task; (task = claim(owner, owner != self)) >= 0; previous = task, ran++) {
+      self->context.previous_task = previous;  // after the claim, so never between calls
       int64_t fault = pool->entry(&self->context, owner->step, task);
       if (fault) record_fault(pool, task, fault);
-      self->context.previous_task = task;
     }
     if (++owner == pool->workers + pool->count) owner = pool->workers;
   } while (owner != self);
@@ -151,6 +153,13 @@ static void *serve(void *argument) {
     atomic_fetch_add_explicit(&pool->finished, work(self), memory_order_release);
     notify(&pool->work_finished);
   }
+}
+
+static void serve_once(void *argument, uint32_t index) {
+  thread_pool *pool = argument;
+  uint64_t floats = cpu_set_floats(pool->flush_denormals);
+  work(&pool->workers[index]);
+  cpu_restore_floats(floats);
 }
 
 static int64_t run_alone(thread_pool *pool, int64_t step, int64_t task_count) {
@@ -177,10 +186,13 @@ int64_t pool_run(thread_pool *pool, int64_t step, int64_t task_count) {
     atomic_store_explicit(&pool->workers[w].share, end << 32 | begin, memory_order_release);
     begin = end;
   }
-  notify(&pool->work_posted);
-
-  pool->awaited += tasks - work(pool->workers);
-  wait_until(step_is_done, pool->workers, &pool->work_finished);
+  if (pool->parallel_for) {
+    pool->parallel_for(pool->application_pool, serve_once, pool, pool->count);
+  } else {
+    notify(&pool->work_posted);
+    pool->awaited += tasks - work(pool->workers);
+    wait_until(step_is_done, pool->workers, &pool->work_finished);
+  }
 
   uint64_t fault = atomic_load_explicit(&pool->first_fault, memory_order_relaxed);
   if (fault == NO_FAULT) return 0;
@@ -198,26 +210,31 @@ static void start_workers(thread_pool *pool) {
   atomic_store(&pool->first_fault, NO_FAULT);
   for (uint32_t w = 0; w < pool->count; w++) atomic_store(&pool->workers[w].share, 0);
   for (worker *each = pool->workers + 1; each < pool->workers + pool->count; each++) {
-    each->started = system_start_thread(&each->thread, serve, each);
+    each->started = !pool->parallel_for && system_start_thread(&each->thread, serve, each);
   }
 }
 
-thread_pool *pool_create(uint32_t threads, castiron_entry *entry, const castiron_context *context,
-                         uint64_t scratch_stride, bool flush_denormals) {
-  size_t bytes = sizeof(thread_pool) + threads * sizeof(worker);
+thread_pool *pool_create(const castiron_options *options, castiron_entry *entry,
+                         bool flush_denormals) {
+  size_t bytes = sizeof(thread_pool) + options->threads * sizeof(worker);
   thread_pool *pool = aligned_alloc(CACHE_LINE, bytes);
   if (!pool) return NULL;
   memset(pool, 0, bytes);
   pool->entry = entry;
-  pool->count = threads;
+  pool->parallel_for = options->parallel_for;
+  pool->application_pool = options->pool;
+  pool->count = (uint32_t)options->threads;
   pool->flush_denormals = flush_denormals;
-  for (uint32_t w = 0; w < threads; w++) {
-    pool->workers[w].pool = pool;
+  for (uint32_t w = 0; w < pool->count; w++) pool->workers[w].pool = pool;
+  start_workers(pool);
+  return pool;
+}
+
+void pool_set_context(thread_pool *pool, const castiron_context *context, uint64_t scratch_stride) {
+  for (uint32_t w = 0; w < pool->count; w++) {
     pool->workers[w].context = *context;
     pool->workers[w].context.scratch += w * scratch_stride;
   }
-  start_workers(pool);
-  return pool;
 }
 
 void pool_free(thread_pool *pool) {

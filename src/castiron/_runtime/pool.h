@@ -5,13 +5,16 @@
 #include <stdbool.h>
 
 #include "call.h"
+#include "castiron.h"
 
 typedef struct thread_pool thread_pool;
 
-// Worker w gets a copy of `context` whose scratch is w * `scratch_stride` bytes further on.
+// Of `options`, it reads the threads, which may not be 0, and the application's pool.
 // Returns NULL when out of memory. If a thread cannot be started, the others do its work.
-thread_pool *pool_create(uint32_t threads, castiron_entry *entry, const castiron_context *context,
-                         uint64_t scratch_stride, bool flush_denormals);
+thread_pool *pool_create(const castiron_options *options, castiron_entry *entry,
+                         bool flush_denormals);
+// Worker w gets a copy of `context` whose scratch is w * `scratch_stride` bytes further on.
+void pool_set_context(thread_pool *pool, const castiron_context *context, uint64_t scratch_stride);
 // Accepts NULL.
 void pool_free(thread_pool *pool);
 

@@ -1,4 +1,4 @@
-// Making, describing and freeing programs.
+// Making and freeing programs.
 #include "program.h"
 
 #include <inttypes.h>
@@ -56,32 +56,45 @@ static void copy_stored_state(castiron_program *program) {
   memcpy(program->state.start, tables->state + 1, tables->stored_state_bytes);
 }
 
-static castiron_status choose_threads(const castiron_options *given, uint32_t *threads,
-                                      castiron_message *message) {
-  castiron_options options = {0};
-  if (given) TRY(read_sized_struct(&options, sizeof options, given, message));
-  if (options.threads > CASTIRON_MAX_THREADS) {
+static castiron_status read_options(castiron_options *options, const castiron_options *given,
+                                    castiron_message *message) {
+  *options = (castiron_options){0};
+  if (given) TRY(read_sized_struct(options, sizeof *options, given, message));
+  if (options->threads > CASTIRON_MAX_THREADS) {
     return fail(message, CASTIRON_BAD_INPUT, "threads must be at most %d, got %" PRIu64,
-                CASTIRON_MAX_THREADS, options.threads);
+                CASTIRON_MAX_THREADS, options->threads);
   }
-  *threads = options.threads ? (uint32_t)options.threads : system_usable_cores("");
-  if (*threads > CASTIRON_MAX_THREADS) *threads = CASTIRON_MAX_THREADS;
+  if (options->map_file > 1) return fail(message, CASTIRON_BAD_INPUT, "map_file must be 0 or 1");
+  if (options->threads == 0) options->threads = system_usable_cores("");
+  if (options->threads > CASTIRON_MAX_THREADS) options->threads = CASTIRON_MAX_THREADS;
   return CASTIRON_OK;
+}
+
+static void place_arena(castiron_program *program, char *arena) {
+  needs need = measure(program->model);
+  program->context.arena = arena;
+  program->context.scratch = arena + need.arena_bytes;
+  pool_set_context(program->pool, &program->context, need.scratch_bytes);
 }
 
 static castiron_status equip(castiron_program *program, const castiron_options *options,
                              castiron_message *message) {
   const shared_model *model = program->model;
   needs need = measure(model);
-  TRY(choose_threads(options, &program->threads, message));
-  TRY(system_allocate(&program->workspace, need.arena_bytes + program->threads * need.scratch_bytes,
-                      "the arena", message));
+  program->info = (castiron_info){
+      .target = model->tables.strings + model->build->target,
+      .arena_bytes = need.arena_bytes + options->threads * need.scratch_bytes,
+      .threads = (uint32_t)options->threads,
+      .method_count = (uint32_t)model->tables.method_count,
+  };
+  TRY(system_allocate(&program->workspace, program->info.arena_bytes, "the arena", message));
   TRY(system_allocate(&program->state, model->tables.state->state_bytes, "the state", message));
   copy_stored_state(program);
   program->ports = calloc(need.ports, sizeof *program->ports);
   program->sizes = calloc(need.sizes, sizeof *program->sizes);
   program->bound_sizes = calloc(need.sizes, sizeof *program->bound_sizes);
-  if (!program->ports || !program->sizes || !program->bound_sizes) {
+  program->pool = pool_create(options, model->entry, !(model->build->flags & BUILD_STRICT_MATH));
+  if (!program->ports || !program->sizes || !program->bound_sizes || !program->pool) {
     return fail(message, CASTIRON_NO_MEMORY, "out of memory");
   }
   program->context = (castiron_context){
@@ -89,15 +102,12 @@ static castiron_status equip(castiron_program *program, const castiron_options *
       .ports = program->ports,
       .weights = model->file.data + model->file.sections[model->build->weights_section].offset,
       .state = program->state.start,
-      .arena = program->workspace.start,
-      .scratch = program->workspace.start + need.arena_bytes,
       .sizes = program->sizes,
       .next_step = &program->next_step,
       .previous_task = -1,
   };
-  program->pool = pool_create(program->threads, model->entry, &program->context, need.scratch_bytes,
-                              !(model->build->flags & BUILD_STRICT_MATH));
-  return program->pool ? CASTIRON_OK : fail(message, CASTIRON_NO_MEMORY, "out of memory");
+  place_arena(program, program->workspace.start);
+  return CASTIRON_OK;
 }
 
 // Takes over one reference to `model`, also when it fails.
@@ -134,33 +144,54 @@ static castiron_status null_argument(castiron_message *message, const char *func
   return fail(message, CASTIRON_BAD_INPUT, "%s got a null pointer", function);
 }
 
-castiron_status castiron_load_file(const char *path, const castiron_options *options,
+castiron_status castiron_load_file(const char *path, const castiron_options *given,
                                    castiron_program **program, castiron_message *message) {
   if (program) *program = NULL;
   if (!path || !program) return null_argument(message, __func__);
+  castiron_options options;
+  TRY(read_options(&options, given, message));
   iron_file file;
-  castiron_status status = file_read(&file, path, message);
-  status = load(status, file, options, program, message);
+  castiron_status status = file_read(&file, path, options.map_file, message);
+  status = load(status, file, &options, program, message);
   if (status != CASTIRON_OK) message_name_file(message, path);
   return status;
 }
 
-castiron_status castiron_load_memory(const void *data, size_t bytes,
-                                     const castiron_options *options, castiron_program **program,
-                                     castiron_message *message) {
+castiron_status castiron_load_memory(const void *data, size_t bytes, const castiron_options *given,
+                                     castiron_program **program, castiron_message *message) {
   if (program) *program = NULL;
   if (!data || !program) return null_argument(message, __func__);
+  castiron_options options;
+  TRY(read_options(&options, given, message));
   iron_file file;
   castiron_status status = file_borrow(&file, data, bytes, message);
-  return load(status, file, options, program, message);
+  return load(status, file, &options, program, message);
 }
 
-castiron_status castiron_clone(const castiron_program *program, const castiron_options *options,
+castiron_status castiron_clone(const castiron_program *program, const castiron_options *given,
                                castiron_program **clone, castiron_message *message) {
   if (clone) *clone = NULL;
   if (!program || !clone) return null_argument(message, __func__);
+  castiron_options options;
+  TRY(read_options(&options, given, message));
   model_retain(program->model);
-  return create(program->model, options, clone, message);
+  return create(program->model, &options, clone, message);
+}
+
+castiron_status castiron_set_arena(castiron_program *program, void *arena, uint64_t bytes,
+                                   castiron_message *message) {
+  if (!program || !arena) return null_argument(message, __func__);
+  if (bytes < program->info.arena_bytes) {
+    return fail(message, CASTIRON_BAD_INPUT, "the arena needs %" PRIu64 " bytes, got %" PRIu64,
+                program->info.arena_bytes, bytes);
+  }
+  if ((uintptr_t)arena % SECTION_ALIGNMENT != 0) {
+    return fail(message, CASTIRON_BAD_INPUT, "the arena must be aligned to 64 bytes");
+  }
+  system_release(program->workspace);
+  program->workspace = (region){0};
+  place_arena(program, arena);
+  return CASTIRON_OK;
 }
 
 void castiron_free(castiron_program *program) {
@@ -181,17 +212,4 @@ void castiron_reset(castiron_program *program) {
   copy_stored_state(program);
   memset(program->state.start + tables->stored_state_bytes, 0,
          tables->state->state_bytes - tables->stored_state_bytes);
-}
-
-const castiron_method *castiron_get_method(const castiron_program *program, uint32_t method) {
-  if (!program || method >= program->model->tables.method_count) return NULL;
-  return &program->model->methods[method];
-}
-
-const castiron_port *castiron_get_port(const castiron_program *program, uint32_t method,
-                                       uint32_t port) {
-  if (!castiron_get_method(program, method) || port >= model_port_count(program->model, method)) {
-    return NULL;
-  }
-  return &model_ports(program->model, method)[port];
 }

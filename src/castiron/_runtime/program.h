@@ -7,10 +7,10 @@
 
 struct castiron_program {
   shared_model *model;
-  uint32_t threads;
+  castiron_info info;
   thread_pool *pool;
   region state;
-  region workspace;  // the arena, then each worker's scratch
+  region workspace;  // the arena, then each worker's scratch; empty if the caller gave its own
   void **ports;
   int64_t *sizes;
   int64_t *bound_sizes;  // the ports' dimensions as the binding step left them

@@ -12,7 +12,7 @@ typedef struct {
 CASTIRON_API void castiron_python_facts(const castiron_program *program, program_facts *facts) {
   const shared_model *model = program->model;
   *facts = (program_facts){model->file.data, model->file.bytes,
-                           (uint64_t)(model->build - model->tables.builds), program->threads};
+                           (uint64_t)(model->build - model->tables.builds), program->info.threads};
 }
 
 // Checks a file and maps none of its code. `build` is the one that would run, or -1 with the
@@ -34,5 +34,5 @@ CASTIRON_API castiron_status castiron_python_check(const void *data, size_t byte
 
 // Every float type reads these bytes as NaN.
 CASTIRON_API void castiron_python_poison(castiron_program *program) {
-  memset(program->workspace.start, 0xFF, program->workspace.bytes);
+  memset(program->context.arena, 0xFF, program->info.arena_bytes);
 }

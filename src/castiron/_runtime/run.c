@@ -61,9 +61,9 @@ static castiron_status sizes_refused(const active_call *active, int64_t fault) {
 }
 
 static castiron_status step_failed(const active_call *active, int64_t step, const char *reason) {
-  const file_tables *tables = &active->program->model->tables;
-  const layer_record *layer = &tables->layers[active->routine->first_layer + step];
-  const char *module = tables->strings + layer->module, *source = tables->strings + layer->source;
+  const castiron_layer *layer =
+      &active->program->model->layers[active->routine->first_layer + step];
+  const char *module = layer->module, *source = layer->source;
   fail(active->message, CASTIRON_FAULT, "%s", module[0] ? module : active->method->name);
   if (source[0]) message_append(active->message, " (%s)", source);
   message_append(active->message, ": %s", reason);

@@ -112,6 +112,14 @@ castiron_status system_read(int descriptor, char *into, uint64_t offset, uint64_
   return CASTIRON_OK;
 }
 
+castiron_status system_map_file(region *memory, int descriptor, uint64_t bytes,
+                                castiron_message *message) {
+  void *start = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  if (start == MAP_FAILED) return unreadable(message, strerror(errno));
+  *memory = (region){start, bytes};
+  return CASTIRON_OK;
+}
+
 void system_close(int descriptor) { close(descriptor); }
 
 // ---- Threads

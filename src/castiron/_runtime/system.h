@@ -25,6 +25,9 @@ castiron_status system_open(const char *path, int *descriptor, uint64_t *bytes,
                             castiron_message *message);
 castiron_status system_read(int descriptor, char *into, uint64_t offset, uint64_t bytes,
                             castiron_message *message);
+// Read-only. It outlasts the descriptor.
+castiron_status system_map_file(region *memory, int descriptor, uint64_t bytes,
+                                castiron_message *message);
 void system_close(int descriptor);
 
 // The thread takes no signals, which are the application's.

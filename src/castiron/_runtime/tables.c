@@ -44,6 +44,21 @@ static const void *find(const iron_file *file, const char *tag, size_t record_by
   return file->data + found->offset;
 }
 
+const char *tables_attachment(const iron_file *file, const char *name, uint64_t *bytes) {
+  size_t name_bytes = strlen(name) + 1;
+  for (uint32_t i = 0; i < file->section_count; i++) {
+    const section_record *section = &file->sections[i];
+    const char *start = file->data + section->offset;
+    if (has_tag(section, "ATCH") && section->bytes >= name_bytes &&
+        memcmp(start, name, name_bytes) == 0) {
+      *bytes = section->bytes - name_bytes;
+      return start + name_bytes;
+    }
+  }
+  *bytes = 0;
+  return NULL;
+}
+
 static bool find_all(file_tables *t, const iron_file *file) {
   uint64_t state_bytes = 0;
   t->strings = find(file, "STRS", 1, &t->string_bytes);

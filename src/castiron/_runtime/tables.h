@@ -21,6 +21,9 @@ typedef struct {
 
 castiron_status tables_find(file_tables *tables, const iron_file *file, castiron_message *message);
 
+// NULL if there is none by that name.
+const char *tables_attachment(const iron_file *file, const char *name, uint64_t *bytes);
+
 // Zero for a type that this runtime does not know.
 uint32_t dtype_bytes(uint32_t dtype);
 

@@ -1,0 +1,61 @@
+"""Builds the C library and the runner, for any Linux machine, with the clang in `ziglang`.
+
+The wheel's build runs this file on its own, so it imports nothing of castiron's.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ARCHITECTURES = ("x86_64", "aarch64")
+GLIBC = "gnu.2.17"
+LIBRARY = "lib/libcastiron.so"
+
+_HERE = Path(__file__).parent
+_CORE = sorted(_HERE.glob("*.c"))
+_MAIN = _HERE / "runner" / "main.c"
+_RUNNER = sorted(set(_MAIN.parent.glob("*.c")) - {_MAIN})
+_PACKAGING = {
+    "castiron.pc": "lib/pkgconfig",
+    "castiron-config.cmake": "lib/cmake/castiron",
+    "castiron-config-version.cmake": "lib/cmake/castiron",
+}
+# The baseline CPU, so that any machine can at least be told what a file needs.
+_FLAGS = """-std=c11 -O2 -g0 -mcpu=baseline -fPIC -fvisibility=hidden -fno-sanitize=all -pthread
+    -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror""".split()
+
+
+def build_runner(architecture: str) -> bytes:
+    """A static `castiron-run`."""
+    with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+        sources = [*_CORE, *_RUNNER, _MAIN]
+        _compile(folder, architecture, "musl", *sources, "-static", "-s", "-o", "runner")
+        return Path(folder, "runner").read_bytes()
+
+
+def build_library(architecture: str, version: str, libc: str = GLIBC) -> dict[str, bytes]:
+    """The files that an application is built against, by their paths under a prefix."""
+    files = {"include/castiron.h": (_HERE / "castiron.h").read_bytes()}
+    for name, place in _PACKAGING.items():
+        template = (_HERE / "packaging" / name).read_bytes()
+        files[f"{place}/{name}"] = template.replace(b"@VERSION@", version.encode())
+    with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+        shared = ("-shared", "-s", f"-Wl,-soname,{Path(LIBRARY).name}", "-o", "shared")
+        _compile(folder, architecture, libc, *_CORE, *shared)
+        _compile(folder, architecture, libc, *_RUNNER, "-r", "-o", "runner.o")
+        _zig(folder, "ar", "rcsD", "archive", "runner.o")
+        files[LIBRARY] = Path(folder, "shared").read_bytes()
+        files["lib/libcastiron_runner.a"] = Path(folder, "archive").read_bytes()
+    return files
+
+
+def _compile(folder: str, architecture: str, libc: str, *arguments: str | Path) -> None:
+    _zig(folder, "cc", "-target", f"{architecture}-linux-{libc}", *_FLAGS, "-I", _HERE, *arguments)
+
+
+def _zig(folder: str, *arguments: str | Path) -> None:
+    command = [sys.executable, "-m", "ziglang", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise ChildProcessError(f"The C compiler failed:\n{done.stderr[:4000]}")

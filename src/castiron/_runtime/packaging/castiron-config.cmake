@@ -1,0 +1,18 @@
+# Defines castiron::castiron, and castiron::runner for castiron_runner_main.
+if(TARGET castiron::castiron)
+  return()
+endif()
+get_filename_component(_castiron_prefix "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
+
+add_library(castiron::castiron SHARED IMPORTED)
+set_target_properties(castiron::castiron PROPERTIES
+  IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron.so"
+  IMPORTED_SONAME libcastiron.so
+  INTERFACE_INCLUDE_DIRECTORIES "${_castiron_prefix}/include")
+
+add_library(castiron::runner STATIC IMPORTED)
+set_target_properties(castiron::runner PROPERTIES
+  IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron_runner.a"
+  INTERFACE_LINK_LIBRARIES castiron::castiron)
+
+unset(_castiron_prefix)

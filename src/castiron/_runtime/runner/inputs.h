@@ -1,0 +1,15 @@
+// Filling a job's inputs from files.
+#ifndef CASTIRON_RUNNER_INPUTS_H
+#define CASTIRON_RUNNER_INPUTS_H
+
+#include <linux/limits.h>
+
+#include "job.h"
+
+// `list` holds paths between commas. If it is empty, every element is one.
+bool inputs_read(runner_job *job, const char *list);
+
+// Moves the first path of `*list` to `path`. Returns false if there are no more.
+bool inputs_next_path(const char **list, char path[PATH_MAX]);
+
+#endif

@@ -1,0 +1,98 @@
+// castiron-run. It uses nothing of the runtime but castiron.h.
+#define _XOPEN_SOURCE 700
+
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "flags.h"
+#include "inputs.h"
+#include "outputs.h"
+#include "self_test.h"
+#include "text.h"
+
+enum { FAILED = 1, MISUSED = 2 };
+
+static double milliseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec * 1e3 + (double)now.tv_nsec * 1e-6;
+}
+
+static bool load(const runner_flags *flags, const castiron_options *given,
+                 castiron_program **program) {
+  castiron_options options = {0};
+  if (given) memcpy(&options, given, given->size < sizeof options ? given->size : sizeof options);
+  options.size = sizeof options;
+  if (flags->cpu_threads > 0) options.threads = (uint64_t)flags->cpu_threads;
+  if (flags->mmap) options.map_file = 1;
+  castiron_message message;
+  return castiron_load_file(flags->model_path, &options, program, &message) == CASTIRON_OK ||
+         text_complain("%s", message.text);
+}
+
+static bool find_method(const castiron_program *program, const char *name, uint32_t *index) {
+  char names[1024] = "";
+  const castiron_method *method;
+  for (*index = 0; (method = castiron_get_method(program, *index)); ++*index) {
+    if (!*name || strcmp(method->name, name) == 0) return true;
+    size_t used = strlen(names);
+    snprintf(names + used, sizeof names - used, "%s%s", *index ? ", " : "", method->name);
+  }
+  return text_complain("there is no method '%s'; the program has %s", name, names);
+}
+
+static bool execute(runner_job *job, int64_t executions, uint64_t *times) {
+  double start = milliseconds();
+  for (int64_t run = 0; run < executions; run++) {
+    if (times) job->call.step_nanoseconds = times + run * job->method->step_count;
+    if (!job_run(job)) return false;
+  }
+  const castiron_info *info = castiron_get_info(job->program);
+  text_print(stderr, "%s ran %" PRId64 " time(s) in %.3f ms, as %s code on %" PRIu32 " thread(s)",
+             job->method->name, executions, milliseconds() - start, info->target, info->threads);
+  return true;
+}
+
+static bool run(runner_job *job, const runner_flags *flags) {
+  if (!outputs_check(job, flags) || !inputs_read(job, flags->inputs) || !job_bind(job))
+    return false;
+  uint64_t *times = NULL;
+  if (*flags->profile) {
+    times = calloc((size_t)flags->num_executions, job->method->step_count * sizeof *times);
+    if (!times) return text_complain("out of memory for the profile; lower --num_executions");
+  }
+  bool done = execute(job, flags->num_executions, times) && outputs_save(job, flags, times);
+  free(times);
+  if (done) outputs_print(job, flags->print_output);
+  return done;
+}
+
+static bool use(castiron_program *program, const runner_flags *flags) {
+  uint32_t method;
+  if (!find_method(program, flags->method_name, &method)) return false;
+  if (flags->self_test) {
+    uint32_t count = *flags->method_name ? 1 : castiron_get_info(program)->method_count;
+    return self_test_run(program, method, count);
+  }
+  runner_job job;
+  bool done = job_start(&job, program, method) && run(&job, flags);
+  job_free(&job);
+  return done;
+}
+
+int castiron_runner_main(int argc, char **argv, const castiron_options *options) {
+  runner_flags flags;
+  if (!flags_parse(&flags, argc, argv)) return MISUSED;
+  if (flags.help) return fputs(flags_help, stdout) < 0 ? FAILED : 0;
+  signal(SIGXFSZ, SIG_IGN);  // so that the write fails, and its temporary file is removed
+  castiron_program *program;
+  bool done = load(&flags, options, &program) && use(program, &flags);
+  castiron_free(program);
+  if (fflush(stdout) != 0 || ferror(stdout))
+    done = text_complain("cannot print: %s", strerror(errno));
+  return done ? 0 : FAILED;
+}

@@ -1,0 +1,174 @@
+"""Makes the record against which `castiron-run --self-test` checks a file on its device.
+
+It stays small because a large input is drawn from a few of the example's values, and a large
+result is kept as digests of runs of elements. `_runtime/runner/self_test.c` reads it.
+"""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from castiron._answers import TOLERANCE
+from castiron._errors import VerifyError
+from castiron._program import Program
+from castiron._verify.decisions import Rebuild
+from castiron._verify.reference import Answer, Reference
+
+_VERSION = 1
+_DIGEST = np.dtype([("sum", "<f8"), ("scale", "<f4"), ("marks", "<u4")])
+
+_LARGEST_WHOLE_INPUT = 1024  # elements
+_DRAWN_FROM = 256
+_MOST_EXAMPLE_BYTES = 256 << 10  # for a model that takes no inputs drawn at random
+_DIGESTS_IN_A_CALL, _DIGESTS_IN_A_RESULT = 512, range(8, 129)
+
+_MARGIN = 4  # a device may round differently, so it may be this many times as far off as we are
+_MOST_WIDENING = 256  # of the tolerance, for an ill-conditioned result
+_ELEMENTS_FOR_A_TIE = 50_000
+
+
+def attachments(trials: Sequence[bytes | None]) -> dict[str, bytes]:
+    """The record for a file, from the trial of each of its methods."""
+    sized = b"".join(struct.pack("<Q", len(each or b"")) + (each or b"") for each in trials)
+    return {"self-test": struct.pack("<I", _VERSION) + sized} if trials else {}
+
+
+def record_trial(
+    example: Reference, program: Program, rebuild: Rebuild, tolerance: float = TOLERANCE
+) -> bytes | None:
+    """Inputs and answers for one method, which has passed `example`; None if none would serve."""
+    inputs = example.tensors(example.arguments)
+    calls = 2 if example.captured.graph.state else 1
+    whole = [tensor.detach().flatten() for tensor in inputs]
+    stored = list(map(_few_values, whole))
+    if any(few is not all_ for few, all_ in zip(stored, whole, strict=True)):
+        drawn = _with_drawn_inputs(replace(example, calls=calls), stored)
+        try:
+            drawn.check(program, rebuild)
+        except VerifyError:  # such as offsets that must be sorted
+            pass
+        else:
+            if trial := _trial(drawn, stored, program, calls, tolerance):
+                return trial
+        if sum(tensor.nbytes for tensor in whole) > _MOST_EXAMPLE_BYTES:
+            return None
+    return _trial(example, whole, program, calls, tolerance)
+
+
+def _few_values(flat: torch.Tensor) -> torch.Tensor:
+    if len(flat) <= _LARGEST_WHOLE_INPUT:
+        return flat
+    return flat[_picks(_DRAWN_FROM, len(flat), seed=0)]
+
+
+def _with_drawn_inputs(example: Reference, stored: Sequence[torch.Tensor]) -> Reference:
+    leaves, nesting = pytree.tree_flatten(example.arguments)
+    for port, place in enumerate(example.captured.signature.taken):
+        values, shape = stored[port], np.shape(leaves[place])
+        if len(values) < math.prod(shape):
+            leaves[place] = values[_picks(math.prod(shape), len(values), port)].reshape(shape)
+    return replace(example, arguments=pytree.tree_unflatten(leaves, nesting))
+
+
+def _picks(count: int, among: int, seed: int) -> torch.Tensor:
+    noise = _mix(np.arange(count, dtype=np.uint32) + _mix(np.array([seed], np.uint32)))
+    return torch.from_numpy(noise.astype(np.int64) % among)
+
+
+def _trial(
+    reference: Reference,
+    stored: Sequence[torch.Tensor],
+    program: Program,
+    calls: int,
+    tolerance: float,
+) -> bytes | None:
+    record = b""
+    for tensor, values in zip(reference.tensors(reference.arguments), stored, strict=True):
+        record += struct.pack(f"<{tensor.ndim}qQ", *tensor.shape, len(values))
+        raw = values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        record += raw.numpy().tobytes()
+
+    graph = reference.captured.graph
+    targets = {write.target for write in graph.writes}
+    ports = [len(graph.inputs) + place for place in range(len(graph.outputs))]
+    ports += [port for port, value in enumerate(graph.inputs) if value in targets]
+    try:
+        checks = [
+            list(_checks(ports, reference.run(program), want, tolerance))
+            for want in reference.answers[:calls]
+        ]
+    finally:
+        program.reset()
+    record += struct.pack("<I", len(checks))
+    record += b"".join(struct.pack("<I", len(call)) + b"".join(call) for call in checks)
+    return record if any(checks) else None
+
+
+def _checks(ports: Sequence[int], ours: Answer, theirs: Answer, base: float) -> Iterator[bytes]:
+    """Leaves out a result that ties have changed too much for a check to mean anything."""
+    each = _DIGESTS_IN_A_CALL // max(len(ports), 1)
+    each = min(max(each, _DIGESTS_IN_A_RESULT[0]), _DIGESTS_IN_A_RESULT[-1])
+    for port, got, want in zip(ports, ours, theirs, strict=True):
+        if got.shape != want.shape:
+            continue
+        count = max(min(each, want.size), 1)
+        here, digests = _digests(got, count), _digests(want, count)
+        distance = np.abs(here["sum"] - digests["sum"])
+        tolerance, scale = base, here["scale"].astype(np.float64)
+        while tolerance < base * _MOST_WIDENING and (_MARGIN * distance > tolerance * scale).any():
+            tolerance *= 2
+        is_close = _MARGIN * distance <= tolerance * scale
+        misses = int(np.sum(~is_close | (here["marks"] != digests["marks"])))
+        spare = 2 * misses
+        if want.dtype.kind != "f":
+            spare += min(want.size // _ELEMENTS_FOR_A_TIE, count // 4)
+        if 2 * spare > count:
+            continue
+        # PyTorch's last bits vary with the machine, and a file's must not. So a sum that is well
+        # within the tolerance of the program's is rounded to that.
+        digests["sum"][is_close], digests["scale"] = here["sum"][is_close], here["scale"]
+        header = struct.pack(f"<IIIf{want.ndim}q", port, count, spare, tolerance, *want.shape)
+        yield header + digests.tobytes()
+
+
+def _digests(result: np.ndarray, count: int) -> np.ndarray:
+    """With random signs, errors cannot cancel, and they add up as the root of their squares."""
+    digests = np.zeros(count, _DIGEST)
+    flat, is_float = result.reshape(-1), result.dtype.kind == "f"
+    if is_float and result.size:
+        scale = np.broadcast_to(
+            _scales(np.where(np.isfinite(result), result, 0)), result.shape
+        ).flat
+    for index in range(count if result.size else 0):
+        run = slice(index * flat.size // count, (index + 1) * flat.size // count)
+        values, noise = flat[run], _mix(np.arange(run.start, run.stop, dtype=np.uint32))
+        if is_float:
+            finite = np.isfinite(values)
+            signed = np.where(noise >> 31, -values, values)[finite]
+            digests["sum"][index] = signed.sum(dtype=np.float64)
+            digests["scale"][index] = min(math.sqrt(np.square(scale[run]).sum()), 3e38)
+            values, noise = values[~finite], noise[~finite]
+            values = np.select([np.isnan(values), values > 0], [1, 2], 3)
+        low, high = values.astype("<i8").view("<u4").reshape(-1, 2).T
+        digests["marks"][index] = _mix(low + _mix(high + noise)).sum(dtype=np.uint32)
+    return digests
+
+
+def _scales(want: np.ndarray) -> np.ndarray:
+    """What `error` divides each element's distance by."""
+    sliced = want.ndim >= 3 and want.size // want.shape[1] >= 16
+    axes = (0, *range(2, want.ndim)) if sliced else None
+    scale = np.abs(want).max(axis=axes, keepdims=True).astype(np.float64)
+    return np.asarray(np.maximum(scale, 1e-6 * scale.max()))
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    for _ in range(3):
+        x = (x ^ x >> 16) * np.uint32(0x9E3779B1) + np.uint32(1)
+    mixed: np.ndarray = x ^ x >> 16
+    return mixed
