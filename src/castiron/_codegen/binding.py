@@ -27,6 +27,7 @@ class Slots:
         outputs = [size for value in graph.outputs for size in value.shape]
         self.outputs = dict(enumerate(outputs, first_output))
         places = [*enumerate(flat), *enumerate(private, first_output + len(outputs))]
+        self.numbers = {symbol: slot for slot, symbol in places}
         self.names = {symbol: f"context->sizes[{slot}]" for slot, symbol in places}
 
     def spell(self, size: Size) -> str:

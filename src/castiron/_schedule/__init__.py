@@ -36,7 +36,8 @@ def schedule(
     offsets, size = arena.place(list(lifetimes.values()))
     placed = dict(zip(lifetimes, offsets, strict=True))
     kept = tuple(s.views[state.value].memory.buffer for state in graph.state)
-    return Plan(graph, tuple(steps), kept, placed, size, arena.most_alive(list(lifetimes.values())))
+    live_bytes = arena.most_alive(list(lifetimes.values()))
+    return Plan(graph, tuple(steps), kept, placed, size, live_bytes, s.views)
 
 
 def _port(value: Value, number: int) -> View:

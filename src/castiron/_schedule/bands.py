@@ -103,7 +103,8 @@ def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tupl
         flops=sum(layer.flops for layer in layers),
     )
     band = Band(tuple(works[:split]), tuple(works[split:]), window, buffers, offset)
-    return sum(buffer.bytes * (2 if buffer in local else 1) for buffer in large), Step(band, layer)
+    step = Step(band, layer, tuple(value for stage in run for value in stage.step.values))
+    return sum(buffer.bytes * (2 if buffer in local else 1) for buffer in large), step
 
 
 def _free_rows(run: Sequence[_Stage], large: set[Buffer]) -> int:

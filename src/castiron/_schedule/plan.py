@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from castiron._container.bundle import Layer
-from castiron._graph.graph import Graph
+from castiron._graph.graph import Graph, Value
 from castiron._graph.sizes import Size, Symbol, ceil_div, product
 from castiron._schedule.control import Control
 from castiron._schedule.loops import Load, Store, walk
-from castiron._schedule.memory import Buffer, Memory
+from castiron._schedule.memory import Buffer, Memory, View
 
 Parameters: TypeAlias = Mapping[str, "Size | float | Parameters"]
 
@@ -140,6 +140,7 @@ class Band:
 class Step:
     work: Nest | Kernel | Band | Control
     layer: Layer
+    values: tuple[Value, ...] = ()  # those that it works towards
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ class Plan:
     offsets: Mapping[Buffer, int]  # of the arena's buffers, in bytes
     arena_bytes: int
     live_bytes: int
+    views: Mapping[Value, View]  # where each value that is not fused lies
 
     def __str__(self) -> str:
         lines = [f"arena {self.arena_bytes} bytes, of which at most {self.live_bytes} are alive"]

@@ -192,9 +192,8 @@ class Scheduler:
             (role,) if role else tuple(n.op.name for n in nodes if not isinstance(n.op, ops.ViewOp))
         )
         work_done = 0 if role else flops(main)
-        self.steps.append(
-            Step(work, Layer(kernel, names, main.origin.module, main.origin.source, work_done))
-        )
+        layer = Layer(kernel, names, main.origin.module, main.origin.source, work_done)
+        self.steps.append(Step(work, layer, self.node.outputs))
 
 
 def _without_repeats(data: np.ndarray) -> np.ndarray:
