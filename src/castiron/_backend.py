@@ -13,19 +13,29 @@ from castiron._schedule import schedule
 from castiron._schedule.memory import Buffer
 from castiron._schedule.plan import Plan
 from castiron._schedule.scheduler import Options
+from castiron._step_map import as_attachment
 from castiron._toolchain.clang import build_image, compile_command
 
 
 def build(
-    graphs: Sequence[Graph], options: Options, dump: Dump, report: Callable[[str], object]
+    graphs: Sequence[Graph],
+    options: Options,
+    dump: Dump,
+    report: Callable[[str], object],
+    attachments: dict[str, bytes] | None = None,
 ) -> tuple[Build, Blob]:
-    """Return the code and weights of methods that share their state, and the initial state."""
+    """Return the code and weights of methods that share their state, and the initial state.
+
+    What should travel with the code is added to `attachments`.
+    """
     target = options.target
     report(f"scheduling for {target.name}")
     plans = _schedule_all(graphs, options)
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
     code = generate(plans, target.lanes)
+    if attachments is not None:
+        attachments |= as_attachment(target.name, code.step_maps)
     dump.code(target.name, code)
     dump.file(f"{target.name}/command.txt", shlex.join(compile_command(target)))
 

@@ -85,7 +85,9 @@ def _checked_program(
     """Adds to `notes` what the user should know about the check."""
     bundle = _bundler(methods, strict_math, dump, report)
     bundles = [bundle(target, dump) for target in chosen]
-    program = from_bundle(replace(bundles[0], builds=tuple(b.builds[0] for b in bundles)))
+    builds = tuple(each.builds[0] for each in bundles)
+    attachments = {name: data for each in bundles for name, data in each.attachments.items()}
+    program = from_bundle(replace(bundles[0], builds=builds, attachments=attachments))
     for target, alone in zip(chosen, bundles, strict=True) if verifiers else ():
         if not targets.runs_here(target):
             notes.append(
@@ -111,8 +113,9 @@ def _bundler(
     producer = f"castiron {importlib.metadata.version('castiron')}, torch {torch.__version__}"
 
     def bundle(target: targets.Target, dump: Dump) -> Bundle:
-        built, state = build(graphs, Options(target, strict_math), dump, report)
-        return Bundle(described, (built,), state, producer)
+        attachments: dict[str, bytes] = {}
+        built, state = build(graphs, Options(target, strict_math), dump, report, attachments)
+        return Bundle(described, (built,), state, producer, attachments)
 
     return bundle
 

@@ -12,12 +12,14 @@ from castiron._codegen.binding import Slots, write_binding, write_output_sizes
 from castiron._codegen.control import write_control
 from castiron._codegen.expressions import Writer
 from castiron._codegen.spelling import block, memory_type
+from castiron._codegen.step_map import map_steps
 from castiron._codegen.steps import Function, write_function
 from castiron._container.bundle import Blob, Layer, Routine
 from castiron._schedule.arena import ALIGNMENT
 from castiron._schedule.control import Assign, Control, Label
 from castiron._schedule.memory import Buffer, Memory, Space
 from castiron._schedule.plan import Band, Kernel, Nest, Plan
+from castiron._step_map import StepMap
 
 # Files are cut by count, not by the number of cores, so that every machine gives the same bytes.
 _FUNCTIONS_PER_FILE = 8
@@ -34,6 +36,7 @@ class Code:
     weights: Blob
     state: Blob
     routines: tuple[Routine, ...]
+    step_maps: tuple[StepMap, ...]
     symbols: tuple[str, ...]  # the C functions that other files can see
 
 
@@ -44,12 +47,12 @@ def generate(plans: Sequence[Plan], lanes: int) -> Code:
     weights, offsets = _lay_out((b for b in buffers if b.space == Space.weights), share=True)
     functions: dict[str, tuple[str, Function]] = {}
     cases: list[_Case] = []
-    routines = []
+    methods = []
     for plan in plans:
         # Every method has the same state, in the same order.
         state, state_offsets = _lay_out(plan.state, share=False)
         places = {**plan.offsets, **offsets, **state_offsets}
-        routines.append(_write_method(plan, lanes, places, functions, cases))
+        methods.append(_write_method(plan, lanes, places, functions, cases))
 
     written = [function for _, function in functions.values()]
     sources = {"entry.c": _entry_file(written, cases, lanes)}
@@ -59,7 +62,8 @@ def generate(plans: Sequence[Plan], lanes: int) -> Code:
         sources[f"steps_{first}.c"] = _file(lanes, headers, (f.text for f in some))
 
     symbols = ("entry", *(name for name, _ in functions.values()))
-    return Code(sources, weights, state, tuple(routines), symbols)
+    routines, step_maps = zip(*methods, strict=True)
+    return Code(sources, weights, state, routines, step_maps, symbols)
 
 
 def _write_method(
@@ -68,7 +72,7 @@ def _write_method(
     offsets: Mapping[Buffer, int],
     functions: dict[str, tuple[str, Function]],
     cases: list[_Case],
-) -> Routine:
+) -> tuple[Routine, StepMap]:
     """Adds to the `functions` and `cases` of the methods before it."""
     faults: list[str] = []
     works, writer = [step.work for step in plan.steps], Writer(lanes, faults)
@@ -105,7 +109,7 @@ def _write_method(
     if measuring := write_output_sizes(slots, from_data=True):
         cases.append((["return 1;"], [*measuring, "return 0;"]))
         layers.append(_MEASURING)
-    return Routine(
+    routine = Routine(
         first_step=first_step,
         layers=tuple(layers),
         faults=tuple(faults),
@@ -114,6 +118,7 @@ def _write_method(
         scratch_bytes=max((work.scratch_bytes for work in works), default=0),
         live_bytes=plan.live_bytes,
     )
+    return routine, map_steps(plan, offsets, slots.numbers, len(layers))
 
 
 def _named(function: Function, name: str) -> Function:
