@@ -6,37 +6,40 @@
 
 #include "vector.h"
 
-// These are linked in from the toolchain, if a model calls any.
-double real_exp(double x) __asm__("exp");
-double real_exp2(double x) __asm__("exp2");
-double real_expm1(double x) __asm__("expm1");
-double real_log(double x) __asm__("log");
-double real_log2(double x) __asm__("log2");
-double real_log10(double x) __asm__("log10");
-double real_log1p(double x) __asm__("log1p");
-double real_sin(double x) __asm__("sin");
-double real_cos(double x) __asm__("cos");
-double real_tan(double x) __asm__("tan");
-double real_asin(double x) __asm__("asin");
-double real_acos(double x) __asm__("acos");
-double real_atan(double x) __asm__("atan");
-double real_sinh(double x) __asm__("sinh");
-double real_cosh(double x) __asm__("cosh");
-double real_tanh(double x) __asm__("tanh");
-double real_asinh(double x) __asm__("asinh");
-double real_acosh(double x) __asm__("acosh");
-double real_atanh(double x) __asm__("atanh");
-double real_erf(double x) __asm__("erf");
-double real_erfc(double x) __asm__("erfc");
-double real_bessel_j0(double x) __asm__("j0");
-double real_bessel_j1(double x) __asm__("j1");
-double real_bessel_y0(double x) __asm__("y0");
-double real_bessel_y1(double x) __asm__("y1");
-double real_pow(double a, double b) __asm__("pow");
-double real_atan2(double a, double b) __asm__("atan2");
-double real_hypot(double a, double b) __asm__("hypot");
-double real_fmod(double a, double b) __asm__("fmod");
-double log_gamma_and_sign(double x, int *sign) __asm__("lgamma_r");
+// These are linked in from the toolchain, if a model calls any. Some systems prefix their symbols.
+#define QUOTED(text) #text
+#define PREFIXED(prefix, name) QUOTED(prefix) #name
+#define FROM_LIBM(name) __asm__(PREFIXED(__USER_LABEL_PREFIX__, name))
+double real_exp(double x) FROM_LIBM(exp);
+double real_exp2(double x) FROM_LIBM(exp2);
+double real_expm1(double x) FROM_LIBM(expm1);
+double real_log(double x) FROM_LIBM(log);
+double real_log2(double x) FROM_LIBM(log2);
+double real_log10(double x) FROM_LIBM(log10);
+double real_log1p(double x) FROM_LIBM(log1p);
+double real_sin(double x) FROM_LIBM(sin);
+double real_cos(double x) FROM_LIBM(cos);
+double real_tan(double x) FROM_LIBM(tan);
+double real_asin(double x) FROM_LIBM(asin);
+double real_acos(double x) FROM_LIBM(acos);
+double real_atan(double x) FROM_LIBM(atan);
+double real_sinh(double x) FROM_LIBM(sinh);
+double real_cosh(double x) FROM_LIBM(cosh);
+double real_tanh(double x) FROM_LIBM(tanh);
+double real_asinh(double x) FROM_LIBM(asinh);
+double real_acosh(double x) FROM_LIBM(acosh);
+double real_atanh(double x) FROM_LIBM(atanh);
+double real_erf(double x) FROM_LIBM(erf);
+double real_erfc(double x) FROM_LIBM(erfc);
+double real_bessel_j0(double x) FROM_LIBM(j0);
+double real_bessel_j1(double x) FROM_LIBM(j1);
+double real_bessel_y0(double x) FROM_LIBM(y0);
+double real_bessel_y1(double x) FROM_LIBM(y1);
+double real_pow(double a, double b) FROM_LIBM(pow);
+double real_atan2(double a, double b) FROM_LIBM(atan2);
+double real_hypot(double a, double b) FROM_LIBM(hypot);
+double real_fmod(double a, double b) FROM_LIBM(fmod);
+double log_gamma_and_sign(double x, int *sign) FROM_LIBM(lgamma_r);
 
 INLINE bool real_eq(double a, double b) { return a == b; }
 INLINE bool real_ne(double a, double b) { return a != b; }

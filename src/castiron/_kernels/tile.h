@@ -50,9 +50,32 @@ INLINE void tile_step(tile *t, int rows, int vectors, const tile_rows *a, int64_
   }
 }
 
+// NEON multiplies by any lane of a register, so one load serves a row for four steps.
+INLINE bool multiplies_by_lane(const tile_rows *a, int rows, int vectors) {
+#if defined(__aarch64__) && LANES == 4
+  return __builtin_constant_p(a->pitch[0]) && a->pitch[0] == 1 &&
+         rows * vectors + rows + vectors <= 32;
+#else
+  return false;
+#endif
+}
+
+INLINE void tile_steps_by_lane(tile *t, int rows, int vectors, const tile_rows *a, int64_t k,
+                               const float *b, int64_t b_pitch) {
+  vec elements[MOST_ROWS];
+  UNROLL for (int m = 0; m < rows; m++) { elements[m] = load(a->start[m] + k); }
+  UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      vec column = load(b + i * b_pitch + n * LANES);
+      UNROLL for (int m = 0; m < rows; m++) { t->sums[m][n] += splat(elements[m][i]) * column; }
+    }
+  }
+}
+
 // Adds `depth` products. The k-th takes its vectors from `b + k * b_pitch`.
 INLINE void tile_accumulate(tile *t, int rows, int vectors, const tile_rows *a, const float *b,
                             int64_t b_pitch, int64_t depth, prefetcher *ahead) {
+  bool by_lane = multiplies_by_lane(a, rows, vectors);
   int64_t k = 0;
   ROLLED for (; k + 4 <= depth; k += 4) {
     UNROLL for (int i = 0; i < 4; i++) {
@@ -60,8 +83,9 @@ INLINE void tile_accumulate(tile *t, int rows, int vectors, const tile_rows *a, 
         __builtin_prefetch((const void *)ahead->next, 0, 2);
         ahead->next += (uintptr_t)ahead->pitch;
       }
-      tile_step(t, rows, vectors, a, k + i, b + (k + i) * b_pitch);
+      if (!by_lane) tile_step(t, rows, vectors, a, k + i, b + (k + i) * b_pitch);
     }
+    if (by_lane) tile_steps_by_lane(t, rows, vectors, a, k, b + k * b_pitch, b_pitch);
   }
   UNROLL for (int i = 0; i < 3; i++) {
     if (i < depth % 4) tile_step(t, rows, vectors, a, k + i, b + (k + i) * b_pitch);

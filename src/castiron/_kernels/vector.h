@@ -10,14 +10,24 @@
 #define LANES 8
 #endif
 
+// Where no constant folds, inlining would only make huge functions.
+#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline, unused))
+#else
+#define INLINE static inline __attribute__((unused))
+#endif
 #define NOINLINE static __attribute__((noinline))
-#ifdef __clang__
+
+// GCC keeps loops rolled by itself, and always warns of a hint that it cannot use.
+#if defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
+#elif defined(__OPTIMIZE__)
+#define UNROLL _Pragma("GCC unroll 64")
+#define ROLLED
 #else
-#define UNROLL _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
+#define UNROLL
+#define ROLLED
 #endif
 
 // Calls f with the first lane of each group of four.

@@ -3,6 +3,7 @@
 #ifndef CASTIRON_VECTOR_MATH_H
 #define CASTIRON_VECTOR_MATH_H
 
+#include "narrow.h"
 #include "scalar_math.h"
 #include "vector.h"
 
@@ -35,10 +36,17 @@ INLINE mask vec_bitwise_xor(mask a, mask b) { return a ^ b; }
 INLINE mask vec_to_bool(vec x) { return x != 0; }
 INLINE vec vec_from_bool(mask x) { return (vec)(x & (mask)splat(1)); }
 
+// On Arm these builtins are one instruction each.
+#if defined(__aarch64__) && __has_builtin(__builtin_elementwise_maximum)
+#define HAS_ARM_MAXIMUM
+#endif
+
 // A NaN in x survives these. The bound must not be one.
 INLINE vec vec_clamp_min(vec x, vec bound) {
 #if LANES == 8 && defined(__AVX2__)
   return __builtin_ia32_maxps256(bound, x);
+#elif defined(HAS_ARM_MAXIMUM)
+  return __builtin_elementwise_maximum(x, bound);
 #else
   return vec_where(bound > x, bound, x);
 #endif
@@ -47,6 +55,8 @@ INLINE vec vec_clamp_min(vec x, vec bound) {
 INLINE vec vec_clamp_max(vec x, vec bound) {
 #if LANES == 8 && defined(__AVX2__)
   return __builtin_ia32_minps256(bound, x);
+#elif defined(HAS_ARM_MAXIMUM)
+  return __builtin_elementwise_minimum(x, bound);
 #else
   return vec_where(bound < x, bound, x);
 #endif
@@ -65,7 +75,7 @@ INLINE vec vec_hardsigmoid(vec x) { return clamp(x + 3.0f, 0, 6) * (1.0f / 6); }
 INLINE vec vec_hardswish(vec x) { return x * vec_hardsigmoid(x); }
 
 INLINE vec vec_sqrt(vec x) {
-#ifdef __clang__
+#if __has_builtin(__builtin_elementwise_sqrt)
   return __builtin_elementwise_sqrt(x);
 #else
   for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);

@@ -93,11 +93,11 @@ def run_time_panels(s: Scheduler, matrix: View, groups: int = 1, depth: int = 1)
 
 
 def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: str) -> None:
-    pixels = p.geometry.pixels
-    tile = choose_tile(pixels, p.outputs, s.target)
+    pixels, strided = p.geometry.pixels, p.channel_pitch != 1
+    tile = choose_tile(pixels, p.outputs, s.target, strided=strided)
     weights = pack(tile)
     if weights.width != tile.width:
-        tile = choose_tile(pixels, p.outputs, s.target, weights.width)
+        tile = choose_tile(pixels, p.outputs, s.target, weights.width, strided)
     panel_count = upper(ceil_div(p.outputs, tile.width))
     depth, cache = upper(p.depth), s.target.l2_bytes
     panel_bytes = 4 * depth * tile.width

@@ -8,6 +8,7 @@ from castiron._toolchain.targets import Target
 
 _MOST_ROWS, _MOST_VECTORS = 12, 5
 _FEWEST_DYNAMIC_ROWS = 4
+_MOST_STRIDED_ROWS_BY_LANE = 5  # each takes a register for every element, and two for its address
 _FMA_PORTS = _LOAD_PORTS = 2
 _FMA_LATENCY = 4
 # What loads cost even when ports are free. Vectors stream from the second cache; rows mostly stay
@@ -20,6 +21,11 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    by_lane: bool = False  # whether each row keeps its next four elements in a register
+
+    @property
+    def registers(self) -> int:
+        return self.rows * self.vectors + self.vectors + (self.rows if self.by_lane else 1)
 
     @property
     def width(self) -> int:
@@ -29,7 +35,7 @@ class Tile:
         """For one step along the depth of a product with this many rows and columns."""
         vectors = -(-columns // self.lanes)
         return sum(
-            row_count * panel_count * _step_cycles(m, n)
+            row_count * panel_count * self._step_cycles(m, n)
             for m, row_count in ((self.rows, rows // self.rows), (rows % self.rows, 1))
             for n, panel_count in (
                 (self.vectors, vectors // self.vectors),
@@ -61,14 +67,25 @@ class Tile:
             "short_vectors": -(-spare // self.lanes) if isinstance(spare, int) else self.vectors,
         }
 
+    def _step_cycles(self, rows: int, vectors: int) -> float:
+        row_loads = rows / 4 if self.by_lane else rows
+        loading = (row_loads + vectors) / _LOAD_PORTS
+        busiest = max(rows * vectors / _FMA_PORTS, loading, _FMA_LATENCY)
+        return busiest + _CYCLES_PER_ROW * rows + _CYCLES_PER_VECTOR * vectors
 
-def choose_tile(rows: Size, columns: Size, target: Target, width: int | None = None) -> Tile:
+
+def choose_tile(
+    rows: Size, columns: Size, target: Target, width: int | None = None, strided: bool = False
+) -> Tile:
+    """`strided` says that the elements of a row do not lie side by side."""
+    most_rows = _MOST_STRIDED_ROWS_BY_LANE if strided and target.multiplies_by_lane else _MOST_ROWS
     tiles = [
-        Tile(m, n, target.lanes)
+        Tile(m, n, target.lanes, target.multiplies_by_lane)
         for n in range(1, min(_MOST_VECTORS, -(-upper(columns) // target.lanes)) + 1)
-        for m in range(min(_MOST_ROWS, upper(rows)), 0, -1)
-        if m * n + n + 1 <= target.registers and width in (None, n * target.lanes)
+        for m in range(min(most_rows, upper(rows)), 0, -1)
+        if width in (None, n * target.lanes)
     ]
+    tiles = [tile for tile in tiles if tile.registers <= target.registers]
     if not isinstance(rows, int):  # a low tile leaves no remainder, but loads too many weights
         tiles = [tile for tile in tiles if tile.rows >= _FEWEST_DYNAMIC_ROWS] or tiles
     return min(tiles, key=lambda tile: tile.waste(rows, upper(columns)))
@@ -106,8 +123,3 @@ def even_blocks(count: int, wanted: float, unit: int = 1) -> int:
     units = -(-count // unit)
     blocks = max(round(units / max(wanted / unit, 1)), 1)
     return -(-units // blocks) * unit
-
-
-def _step_cycles(rows: int, vectors: int) -> float:
-    busiest = max(rows * vectors / _FMA_PORTS, (rows + vectors) / _LOAD_PORTS, _FMA_LATENCY)
-    return busiest + _CYCLES_PER_ROW * rows + _CYCLES_PER_VECTOR * vectors
