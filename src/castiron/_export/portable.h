@@ -1,0 +1,24 @@
+// What exported code asks of the compiler that builds it.
+#ifndef CASTIRON_PORTABLE_H
+#define CASTIRON_PORTABLE_H
+
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
+#error "-ffast-math and its parts give wrong answers here: build these files without them"
+#endif
+#if __FLT_EVAL_METHOD__ == 1 || __FLT_EVAL_METHOD__ == 2
+#error "floats must be rounded as floats: on 32-bit x86, add -msse2 -mfpmath=sse"
+#endif
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the weights are little-endian"
+#endif
+
+// Steps share one signature, vectors never cross a call, and unrolling is only a wish.
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wpsabi"
+#ifdef __clang__
+#pragma GCC diagnostic ignored "-Wpass-failed"
+#else  // it sees these in remainder loops that the layer's sizes never enter
+#pragma GCC diagnostic ignored "-Waggressive-loop-optimizations"
+#endif
+
+#endif
