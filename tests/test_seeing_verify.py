@@ -207,6 +207,20 @@ def test_methods_and_state():
         castiron.verify(step, {"plain": model}, (x,))
 
 
+def test_a_parameter_that_the_model_writes_is_left_as_it_was():
+    class Drifts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Parameter(torch.zeros(2), requires_grad=False)
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    model, x = Drifts().eval(), torch.ones(2)
+    assert castiron.verify(castiron.compile(model, (x,)), model, (x,)) == {"output": 0}
+    assert not model.total.any()
+
+
 class Selects(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,8 +1,11 @@
 """Compile a PyTorch model ahead of time into one file of native code and weights."""
 
+from castiron import llm
 from castiron._compile import compile
 from castiron._errors import CompileError, Error, InputError, LoadError, RunError, VerifyError
+from castiron._export import export
 from castiron._program import Program, load
+from castiron._verification import verify
 
 __all__ = [
     "CompileError",
@@ -13,5 +16,8 @@ __all__ = [
     "RunError",
     "VerifyError",
     "compile",
+    "export",
+    "llm",
     "load",
+    "verify",
 ]

@@ -24,6 +24,8 @@ def compile(
     target: str | Sequence[str] = "native",
     strict_math: bool = False,
     verify: bool = True,
+    context: int | None = None,
+    cache: str | None = None,
 ) -> Program:
     """Compiles a model to native code, and checks that it gives PyTorch's answers.
 
@@ -33,11 +35,34 @@ def compile(
     each dimension in it needs a `max`. `outputs` keeps only the named results; nested ones are
     named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
     `strict_math` keeps denormals, and uses no Winograd, which can spread a NaN to its neighbours.
+
+    `source` may also be a language model, as `hf:OWNER/NAME` or a folder, for `castiron.llm`.
+    Its cache holds `context` tokens, in the type that `cache` names: `float16` or `float32`.
     """
     require_compiler()
     from castiron._pipeline import Request, run
 
-    return run(Request(source, args, kwargs, dynamic_shapes, outputs, target, strict_math, verify))
+    return run(
+        Request(
+            source,
+            args,
+            kwargs,
+            dynamic_shapes,
+            outputs,
+            target,
+            strict_math,
+            verify,
+            context,
+            cache,
+        )
+    )
+
+
+def require_language_models() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise CompileError(
+            "Compiling a language model needs transformers. Run: pip install transformers"
+        )
 
 
 def require_compiler(job: str = "Compiling") -> None:

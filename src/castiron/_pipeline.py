@@ -15,6 +15,7 @@ from tqdm import tqdm
 from castiron._backend import build
 from castiron._capture import Captured, capture
 from castiron._capture.sources import Source, open_source, quiet_torch
+from castiron._compile import require_language_models
 from castiron._container.bundle import Bundle
 from castiron._debug import Dump
 from castiron._errors import CompileError, VerifyError
@@ -22,9 +23,10 @@ from castiron._optimise import optimise
 from castiron._program import Program, from_bundle
 from castiron._schedule.scheduler import Options
 from castiron._toolchain import targets
-from castiron._verify import Verifier
+from castiron._verify import Verifier, self_test
 from castiron._verify.probes import narrowed_ranges
 from castiron._verify.reference import ReferenceFails
+from castiron.llm._contents import is_language_model
 
 _log = logging.getLogger("castiron")
 
@@ -41,6 +43,8 @@ class Request:
     target: str | Sequence[str]
     strict_math: bool
     verify: bool
+    context: int | None = None
+    cache: str | None = None
 
 
 def run(request: Request) -> Program:
@@ -50,15 +54,15 @@ def run(request: Request) -> Program:
 def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> Program:
     with _progress() as report, quiet_torch():
         report("exporting")
-        sources = _open_methods(request)
-        for source in sources.values():
-            dump.stage("exported", source.program.graph)
-        report("reading the graph")
-        captured = capture(sources.values(), request.outputs)
-        methods = dict(zip(sources, captured, strict=True))
-        notes = [note for method in captured for note in narrowed_ranges(method)]
+        if is_language_model(request.source):
+            methods, attachments = _capture_language_model(request)
+        else:
+            methods, attachments = _capture(request, dump, report), {}
+        notes = [note for method in methods.values() for note in narrowed_ranges(method)]
         verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
-        make = functools.partial(_checked_program, methods, verifiers, chosen, dump, report)
+        make = functools.partial(
+            _checked_program, methods, attachments, verifiers, chosen, dump, report
+        )
         try:
             program = make(request.strict_math, notes)
         except VerifyError as failure:
@@ -75,6 +79,7 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
 
 def _checked_program(
     methods: Mapping[str, Captured],
+    attachments: Mapping[str, bytes],
     verifiers: Mapping[str, Verifier],
     chosen: Sequence[targets.Target],
     dump: Dump,
@@ -85,9 +90,7 @@ def _checked_program(
     """Adds to `notes` what the user should know about the check."""
     bundle = _bundler(methods, strict_math, dump, report)
     bundles = [bundle(target, dump) for target in chosen]
-    builds = tuple(each.builds[0] for each in bundles)
-    attachments = {name: data for each in bundles for name, data in each.attachments.items()}
-    program = from_bundle(replace(bundles[0], builds=builds, attachments=attachments))
+    trials: dict[str, bytes | None] = {}
     for target, alone in zip(chosen, bundles, strict=True) if verifiers else ():
         if not targets.runs_here(target):
             notes.append(
@@ -97,11 +100,18 @@ def _checked_program(
             target = target.carried_by(targets.native())
             alone = bundle(target, Dump())
         report("checking against PyTorch")
-        checked = program if alone is bundles[0] else from_bundle(alone)
+        checked = from_bundle(alone)
         rebuild = functools.partial(rebuilt, target, strict_math)
         for name, verifier in verifiers.items():
             notes += verifier.check(checked.method(name), rebuild)
-    return program
+            if name not in trials:
+                trials[name] = verifier.trial(checked.method(name), rebuild)
+        del checked  # it holds a copy of the weights
+
+    attached = {name: data for each in bundles for name, data in each.attachments.items()}
+    attached |= {**attachments, **self_test.attachments(list(trials.values()))}
+    builds = tuple(each.builds[0] for each in bundles)
+    return from_bundle(replace(bundles[0], builds=builds, attachments=attached))
 
 
 def _bundler(
@@ -123,6 +133,26 @@ def _bundler(
 def rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Program:
     bundle = _bundler({"forward": captured}, strict_math, Dump(), lambda _: None)
     return from_bundle(bundle(target, Dump()))
+
+
+def _capture(request: Request, dump: Dump, report: Callable[[str], object]) -> dict[str, Captured]:
+    if request.context is not None or request.cache is not None:
+        raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
+    sources = _open_methods(request)
+    for source in sources.values():
+        dump.stage("exported", source.program.graph)
+    report("reading the graph")
+    return dict(zip(sources, capture(sources.values(), request.outputs), strict=True))
+
+
+def _capture_language_model(request: Request) -> tuple[dict[str, Captured], dict[str, bytes]]:
+    unwanted = (request.args, request.kwargs, request.dynamic_shapes, request.outputs)
+    if any(option is not None for option in unwanted):
+        raise CompileError("A language model takes no args, kwargs, dynamic_shapes or outputs.")
+    require_language_models()
+    from castiron.llm._methods import capture_methods  # it imports transformers
+
+    return capture_methods(request.source, request.context, request.cache or "float32")
 
 
 def _open_methods(request: Request) -> dict[str, Source]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from castiron._capture import Captured
 from castiron._program import Program
+from castiron._verify import self_test
 from castiron._verify.decisions import Rebuild
 from castiron._verify.probes import Point, arguments_at, describe_point, probe_points
 from castiron._verify.reference import Reference, ReferenceFails
@@ -33,6 +34,10 @@ class Verifier:
                 if all(point.values()):
                     notes.append(f"{str(failure).splitlines()[0]} So that size was not checked.")
         return notes
+
+    def trial(self, program: Program, rebuild: Rebuild) -> bytes | None:
+        """This method's part of the self-test, once `check` has passed."""
+        return self_test.record_trial(self._example, program, rebuild)
 
 
 def _reference_at(captured: Captured, point: Point) -> Reference:

@@ -14,7 +14,7 @@ from castiron._capture import Captured
 from castiron._capture.sources import Arguments, copy_arguments, copy_module
 from castiron._capture.tensors import to_tensor
 from castiron._errors import Error, VerifyError
-from castiron._graph.graph import Value
+from castiron._graph.graph import Graph, Value
 from castiron._program import Program, run_ports
 from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild, differs_only_by_close_decisions
@@ -146,7 +146,8 @@ class Reference:
         return [i for i, value in enumerate(self.captured.graph.inputs) if value in targets]
 
     def _calls(self, run: Callable[[Any, Arguments], tuple[Any, Arguments]]) -> list[Answer]:
-        model = copy_module(self.captured.source.eager(), not self.captured.graph.state)
+        eager = self.captured.source.eager()
+        model = copy_module(eager, not _writes_parameters(eager, self.captured.graph))
         answers = [self._gather(*run(model, copy_arguments(self.arguments)))]
         try:
             while len(answers) < self.calls:
@@ -164,6 +165,12 @@ class Reference:
         ]
         # A result may be a view of state, which the next call changes.
         return [comparable(x).copy() if torch.is_tensor(x) else np.array(x) for x in kept]
+
+
+def _writes_parameters(model: torch.nn.Module, graph: Graph) -> bool:
+    known = {x for state in graph.state for x in (state.value.name, state.initial.ctypes.data)}
+    parameters = model.named_parameters(remove_duplicate=False)
+    return any(name in known or tensor.data_ptr() in known for name, tensor in parameters)
 
 
 def _run_eagerly(model: torch.nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:
