@@ -1,15 +1,25 @@
-"""Compile a .pt2 or TorchScript file into a .iron file, and check its answers against PyTorch's."""
+"""Compile a model into a .iron file, and check its answers against PyTorch's."""
 
 import argparse
+from typing import Any
 
 import castiron
 from castiron._cli.arrays import read_array
 from castiron._cli.options import check_output
+from castiron.llm._contents import CACHE_TYPES, is_language_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("-o", "--output", metavar="OUT.iron", required=True)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="MODEL.pt2", help="from torch.export.save; loading it can run its pickles"
+        "source",
+        metavar="MODEL",
+        help="a .pt2 or TorchScript file, whose loading can run its author's code; or a language "
+        "model, as hf:OWNER/NAME or its folder",
     )
     parser.add_argument(
         "--example",
@@ -17,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X.npy",
         help="an example input, which TorchScript needs; repeat it for each, in order",
     )
-    parser.add_argument("-o", "--output", metavar="OUT.iron", required=True)
     parser.add_argument(
         "--target",
         action="append",
@@ -28,6 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--outputs", action="append", metavar="NAME", help="keep only this result; may be repeated"
     )
     parser.add_argument(
+        "--context",
+        type=int,
+        metavar="N",
+        help="the tokens that a language model's cache holds (default: up to 2048)",
+    )
+    parser.add_argument(
+        "--cache",
+        choices=CACHE_TYPES,
+        help="the type of that cache (default: float16 if quantised, else float32)",
+    )
+    parser.add_argument(
         "--strict-math", action="store_true", help="use no Winograd, and keep denormals"
     )
     parser.add_argument(
@@ -36,14 +56,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    with open(options.source, "rb"):  # a mistyped name should not wait for torch to be imported
-        check_output(options.output, [options.source, *(options.example or ())])
-    program = castiron.compile(
-        options.source,
-        options.example and tuple(map(read_array, options.example)),
-        outputs=options.outputs,
-        target=options.target or "native",
-        strict_math=options.strict_math,
-        verify=options.verify,
-    )
-    program.save(options.output)
+    if not is_language_model(options.source):
+        open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
+    check_output(options.output, [options.source, *(options.example or ())])
+    castiron.compile(**compile_options(options)).save(options.output)
+
+
+def compile_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "source": options.source,
+        "args": options.example and tuple(map(read_array, options.example)),
+        "outputs": options.outputs,
+        "target": options.target or "native",
+        "strict_math": options.strict_math,
+        "verify": options.verify,
+        "context": options.context,
+        "cache": options.cache,
+    }

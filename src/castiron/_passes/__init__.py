@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from castiron._graph.graph import Graph
+from castiron._passes.broadcast_repeated_heads import broadcast_repeated_heads
 from castiron._passes.convolve_before_upsampling import convolve_before_upsampling
+from castiron._passes.find_causal_masks import find_causal_masks
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
 from castiron._passes.fuse_attention import fuse_attention
@@ -28,6 +30,8 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     fuse_attention,
     share_repeats,
     skip_unread_rows,
+    find_causal_masks,
+    broadcast_repeated_heads,
     convolve_before_upsampling,
     hoist_epilogues,
     merge_siblings,

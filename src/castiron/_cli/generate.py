@@ -1,0 +1,75 @@
+"""Generate text with a compiled language model."""
+
+import argparse
+import sys
+import unicodedata
+from collections.abc import Iterator
+
+from castiron import llm
+from castiron._cli.terminal import printable
+from castiron._errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="LLM.iron")
+    add("--prompt", metavar="TEXT", help="default: a chat, with a line of input for each turn")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--system", metavar="TEXT", help="the chat's system message")
+    kind.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    add("--max-tokens", type=int, metavar="N", help="default: until a stop, or a full context")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--top-p", type=float, default=1.0, metavar="P", help="draw from this likeliest share")
+    add("--seed", type=int, metavar="N", help="to draw the same text again")
+    add(
+        "--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated"
+    )
+    add("--threads", type=int, metavar="N", help="default: the physical cores that may be used")
+
+
+def execute(options: argparse.Namespace) -> None:
+    model = llm.load(options.file, options.threads)
+    if options.system is None and (options.raw or not model.has_chat_template):
+        if options.prompt is None:
+            raise InputError("without a chat template there is no chat: give a text with --prompt")
+        _say_answer(model, options.prompt, options)
+        return
+    messages = [] if options.system is None else [{"role": "system", "content": options.system}]
+    for turn in _turns() if options.prompt is None else [options.prompt]:
+        messages.append({"role": "user", "content": turn})
+        messages.append({"role": "assistant", "content": _say_answer(model, messages, options)})
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        if turn := line.decode(sys.stdin.encoding, "surrogateescape").lstrip("\ufeff").strip():
+            yield turn
+
+
+def _say_answer(
+    model: llm.LanguageModel, prompt: str | llm.Messages, options: argparse.Namespace
+) -> str:
+    names = ("max_tokens", "temperature", "top_p", "seed", "stop")
+    stream = model.generate(prompt, **{name: getattr(options, name) for name in names})
+    answer = ""
+    for piece in stream:
+        answer += piece
+        print(_harmless(piece), end="", flush=True)
+    print(flush=True)
+    if stream.reason == "context":
+        print(f"castiron: the context of {model.context} tokens is full", file=sys.stderr)
+    return answer
+
+
+def _harmless(text: str) -> str:
+    """Unlike in a name, lines, tabs and the characters that join others must stay."""
+    shown = "".join(
+        printable(each) if unicodedata.category(each) == "Cc" and each not in "\n\t" else each
+        for each in text
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,49 @@
+"""Lets a group of query heads read one head of keys and values, where the model repeats it."""
+
+from castiron._graph import ops
+from castiron._graph.attention import Attention, can_fuse
+from castiron._graph.graph import Graph, Node, Value
+from castiron._passes.rewrite import Rewriter, rewrite
+
+
+def broadcast_repeated_heads(graph: Graph) -> Graph:
+    return rewrite(graph, _broadcast)
+
+
+def _broadcast(b: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, Attention):
+        return None
+    q, k, v, *masks = node.inputs
+    own_k, own_v = _before_repeating(b, k), _before_repeating(b, v)
+    if not (own_k and own_v and own_k.shape[-4] == own_v.shape[-4]):
+        return None
+    groups = own_k.shape[-4]
+
+    def by_group(x: Value) -> Value:
+        *batch, heads, rows, columns = x.shape
+        split = (1, 1) if heads == 1 else (groups, heads // groups)
+        return b.reshape(x, (*batch, *split, rows, columns))
+
+    operands = (by_group(q), _cast_last(b, own_k), _cast_last(b, own_v), *map(by_group, masks))
+    if q.shape[-3] != k.shape[-3] or not can_fuse(*operands):
+        return None
+    return b.reshape(b.add(node.op, *operands), node.output.shape)
+
+
+def _before_repeating(b: Rewriter, x: Value) -> Value | None:
+    """The [..., groups, 1, rows, columns] that was expanded, and then merged into `x`."""
+    merge = b.source(x, ops.Reshape)
+    repeat = merge and b.source(merge.inputs[0], ops.Expand)
+    if not repeat or x.rank < 3 or repeat.output.rank != x.rank + 1:
+        return None
+    *batch, groups, members, rows, columns = repeat.output.shape
+    is_merged = x.shape == (*batch, groups * members, rows, columns)
+    own = repeat.inputs[0]
+    return own if is_merged and own.shape == (*batch, groups, 1, rows, columns) else None
+
+
+def _cast_last(b: Rewriter, x: Value) -> Value:
+    """A kernel can read a narrow cache itself, if the cast is all that stands between them."""
+    split = b.source(x, ops.Reshape)
+    cast = split and b.source(split.inputs[0], ops.Cast)
+    return b.cast(b.reshape(cast.inputs[0], x.shape), x.dtype) if cast else x

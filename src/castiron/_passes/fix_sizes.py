@@ -1,0 +1,47 @@
+"""Makes of a dynamic graph the one for given sizes, which saves exporting the model again."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+
+from castiron._graph import ops
+from castiron._graph.conditions import always
+from castiron._graph.dynamic import Check, map_nested
+from castiron._graph.graph import Graph, Node, Value, Write
+from castiron._graph.sizes import Size, Symbol
+from castiron._graph.symbols import specialise
+from castiron._passes.rewrite import Rewriter, rewrite
+
+
+def fix_sizes(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:
+    """The symbols must be those of the inputs' shapes. Constants and state stay the same Values."""
+
+    @functools.cache
+    def fixed(value: Value) -> Value:
+        narrower = specialise(value.type, sizes)
+        return value if narrower == value.type else replace(value, type=narrower)
+
+    def each(values: tuple[Value, ...]) -> tuple[Value, ...]:
+        return tuple(map(fixed, values))
+
+    graph = map_nested(graph, lambda nested: fix_sizes(nested, sizes))
+    nodes = (
+        Node(specialise(node.op, sizes), each(node.inputs), each(node.outputs), node.origin)
+        for node in graph.nodes
+    )
+    graph = Graph(
+        each(graph.inputs),
+        tuple(node for node in nodes if not (isinstance(node.op, Check) and always(node.op.holds))),
+        each(graph.outputs),
+        graph.state,
+        tuple(Write(fixed(write.target), fixed(write.value)) for write in graph.writes),
+        tuple(guard for guard in specialise(graph.guards, sizes) if not always(guard.holds)),
+    )
+    return rewrite(graph, _skip_idle_view)
+
+
+def _skip_idle_view(_: Rewriter, node: Node) -> Value | None:
+    keeps_order = isinstance(node.op, ops.Reshape | ops.Expand) or (
+        isinstance(node.op, ops.Slice) and (node.op.start, node.op.step) == (0, 1)
+    )
+    return node.inputs[0] if keeps_order and node.inputs[0].type == node.output.type else None

@@ -1,0 +1,172 @@
+"""Text generation, with a language model from `castiron.compile`. It imports no torch."""
+
+import functools
+import importlib.util
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from castiron import _program
+from castiron._container.reader import read_attachments
+from castiron._errors import InputError, LoadError
+from castiron.llm._cache import CachedModel
+from castiron.llm._contents import Contents
+from castiron.llm._sampling import Sampler
+from castiron.llm._text import pieces_of, until
+
+if TYPE_CHECKING:
+    from castiron.llm._chat import ChatTemplate
+
+__all__ = ["LanguageModel", "Stream", "load"]
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Stream(Iterator[str]):
+    """Pieces of text, each made when it is asked for.
+
+    `tokens` are those made so far, the one that stopped it included. When it has ended, `reason`
+    says why: it came to a `stop`, to `max_tokens`, or to the end of the `context`.
+    """
+
+    tokens: list[int]
+    reason: Literal["stop", "max_tokens", "context"] | None
+    _pieces: Iterator[str]
+
+    def __init__(self) -> None:
+        self.tokens, self.reason = [], None
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration:
+            self.reason = self.reason or "stop"
+            raise
+
+
+class LanguageModel:
+    """It shares `program`'s code and weights, and has a cache of its own for `context` tokens."""
+
+    def __init__(self, program: _program.Program) -> None:
+        contents = Contents.read(read_attachments(program._loaded.file))
+        if contents is None:
+            raise LoadError(
+                "this is not a language model: it holds no tokenizer. Make one with "
+                "`castiron compile hf:OWNER/NAME`, or from a model's folder"
+            )
+        for package in ("tokenizers", "jinja2"):
+            if importlib.util.find_spec(package) is None:
+                raise LoadError(f"Generating needs {package}. Run: pip install 'castiron[llm]'")
+        from tokenizers import Tokenizer
+
+        try:
+            self._tokenizer = Tokenizer.from_str(contents.tokenizer)
+        except Exception as error:  # the library has no narrower type
+            raise LoadError(f"cannot read the tokenizer; upgrade `tokenizers`: {error}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._contents = contents
+        self._model = CachedModel(program.clone())
+
+    @property
+    def context(self) -> int:
+        return self._contents.context
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._contents.chat_template is not None
+
+    def generate(
+        self,
+        prompt: str | Messages,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Stream:
+        """Continues a text, or answers messages such as `{"role": "user", "content": "Hi"}`.
+
+        A `temperature` of 0 takes the likeliest token. It ends at the model's own stop tokens, and
+        before any text or token in `stop`. What the prompt shares with the start of the last prompt
+        and its answer is not read again.
+        """
+        sample = Sampler(temperature, top_p, seed)
+        if not (
+            max_tokens is None or (isinstance(max_tokens, numbers.Integral) and max_tokens > 0)
+        ):
+            raise InputError(f"max_tokens must be None or an integer from 1 up, got {max_tokens!r}")
+        stops = _checked_stops(stop)
+        special = self._tokenizer.get_added_tokens_decoder().items()
+        # Special tokens have no text in which to find them.
+        ends = {i for i, token in special if token.content in stops}
+        ends.update(self._contents.stop_tokens)
+        given = self._encode(prompt)
+        stream = Stream()
+
+        def tokens() -> Iterator[int]:
+            while len(stream.tokens) != max_tokens:
+                if len(so_far := given + stream.tokens) > self.context:
+                    stream.reason = "context"
+                    return
+                stream.tokens.append(token := sample(self._model.logits_after(so_far)))
+                if token in ends:
+                    return
+                yield token
+            stream.reason = "max_tokens"
+
+        stream._pieces = until(pieces_of(self._tokenizer, given, tokens()), stops)
+        return stream
+
+    def _encode(self, prompt: str | Messages) -> list[int]:
+        is_plain = isinstance(prompt, str)
+        text = prompt if isinstance(prompt, str) else self._template.render(_checked(prompt))
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid UTF-8 at character {error.start}") from None
+        # A template writes the special tokens itself.
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=is_plain).ids
+        if not tokens:
+            raise InputError("the prompt is empty, and the model needs a token to start from")
+        if len(tokens) > self.context:
+            raise InputError(
+                f"the prompt has {len(tokens)} tokens, and the context holds {self.context}. "
+                "Shorten it, or compile the model with a longer context"
+            )
+        return tokens
+
+    @functools.cached_property
+    def _template(self) -> "ChatTemplate":
+        from castiron.llm._chat import ChatTemplate
+
+        if self._contents.chat_template is None:
+            raise InputError("the model has no chat template: give it plain text to continue")
+        return ChatTemplate(self._contents.chat_template, self._contents.special_tokens)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> LanguageModel:
+    """As `castiron.load`, for a language model."""
+    program = _program.load(path, threads)
+    try:
+        return LanguageModel(program)
+    except LoadError as error:
+        raise LoadError(f"{os.fsdecode(path)}: {error}") from None
+
+
+def _checked(messages: object) -> Messages:
+    def is_message(each: object) -> bool:
+        return isinstance(each, Mapping) and "role" in each and "content" in each
+
+    if isinstance(messages, Sequence) and messages and all(map(is_message, messages)):
+        return messages
+    raise InputError("the prompt must be text, or a list of dicts with a 'role' and a 'content'")
+
+
+def _checked_stops(stop: object) -> Sequence[str]:
+    stops = [stop] if isinstance(stop, str) else stop
+    if isinstance(stops, Sequence) and all(isinstance(each, str) and each for each in stops):
+        return stops
+    raise InputError(f"stop must be text or a list of texts, none of them empty, got {stop!r}")

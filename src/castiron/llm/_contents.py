@@ -1,0 +1,39 @@
+"""What a language model's file holds besides its code, and which sources make such a file."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+HUB_PREFIX = "hf:"
+CACHE_TYPES = ("float16", "float32")
+
+_TOKENIZER, _SETTINGS = "tokenizer.json", "generation.json"
+
+
+def is_language_model(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return os.fsdecode(source).startswith(HUB_PREFIX) or os.path.isdir(source)
+
+
+@dataclass(frozen=True)
+class Contents:
+    tokenizer: str  # as the `tokenizers` library saves it
+    context: int
+    stop_tokens: list[int]
+    chat_template: str | None
+    special_tokens: dict[str, str]  # as the template names them
+
+    def attachments(self) -> dict[str, bytes]:
+        settings = {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        return {_TOKENIZER: self.tokenizer.encode(), _SETTINGS: json.dumps(settings).encode()}
+
+    @classmethod
+    def read(cls, attachments: Mapping[str, bytes]) -> Self | None:
+        """Settings that a later castiron adds are left aside."""
+        if _TOKENIZER not in attachments or _SETTINGS not in attachments:
+            return None
+        found = json.loads(attachments[_SETTINGS]) | {"tokenizer": attachments[_TOKENIZER].decode()}
+        return cls(**{name: found[name] for name in cls.__dataclass_fields__})

@@ -1,0 +1,49 @@
+"""Chooses the next token from its logits."""
+
+import math
+import numbers
+
+import numpy as np
+
+from castiron._errors import InputError, RunError
+
+
+class Sampler:
+    def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
+        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+            raise InputError(f"temperature must be a finite number from 0 up, got {temperature!r}")
+        if not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+            raise InputError(f"top_p must be above 0 and at most 1, got {top_p!r}")
+        if not (seed is None or (isinstance(seed, numbers.Integral) and seed >= 0)):
+            raise InputError(f"seed must be None or an integer from 0 up, got {seed!r}")
+        self._temperature, self._top_p = float(temperature), float(top_p)
+        self._random = np.random.default_rng(seed)
+
+    def __call__(self, logits: np.ndarray) -> int:
+        best = int(logits.argmax())  # the first NaN, if there is one
+        if not math.isfinite(logits[best]):
+            raise RunError(
+                f"the model gave the logit {logits[best]}. If its cache is float16, that may "
+                "have overflowed: compile it with a float32 cache"
+            )
+        if self._temperature < np.finfo(np.float32).tiny:
+            return best
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits - logits[best]) / np.float32(self._temperature))
+        if self._top_p == 1:
+            return self._draw(weights)
+        nucleus = _nucleus(weights, self._top_p)
+        return int(nucleus[self._draw(weights[nucleus])])
+
+    def _draw(self, weights: np.ndarray) -> int:
+        totals = weights.cumsum(dtype=np.float64)
+        return int(totals.searchsorted(totals[-1] * self._random.random(), side="right"))
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """The fewest tokens that have `share` of the weight."""
+    total = float(weights.sum())
+    # All the tokens below this have less than the remainder together, and so need no sorting.
+    likely = np.flatnonzero(weights >= (1 - share) * total / len(weights))
+    likely = likely[np.argsort(-weights[likely])]
+    return likely[: weights[likely].cumsum(dtype=np.float64).searchsorted(share * total) + 1]

@@ -1,0 +1,45 @@
+"""Turns tokens into text as they come."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+def pieces_of(
+    tokenizer: "Tokenizer", prompt: Sequence[int], tokens: Iterable[int]
+) -> Iterator[str]:
+    """A token's text depends on what comes before it, and may be only part of a character."""
+    before, pending = list(prompt), list[int]()
+
+    def added() -> str:
+        old, new = tokenizer.decode(before), tokenizer.decode(before + pending)
+        return str(new[len(os.path.commonprefix([old, new])) :])
+
+    for token in tokens:
+        pending.append(token)
+        if (text := added()) and not text.endswith(_UNFINISHED):
+            before, pending = pending, []
+            yield text
+    if pending and (text := added()):
+        yield text
+
+
+def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """The text before the first of `stops`. What may be the start of one is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [held.index(stop) for stop in stops if stop in held]:
+            held = held[: min(found)]
+            break
+        starts = (at for at in range(len(held)) if any(s.startswith(held[at:]) for s in stops))
+        if safe := next(starts, len(held)):
+            yield held[:safe]
+            held = held[safe:]
+    if held:
+        yield held
