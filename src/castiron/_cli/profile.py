@@ -79,11 +79,11 @@ def _recorded(options: argparse.Namespace) -> tuple[OpenedMethod, Times]:
 def _say_report(report: Report) -> None:
     heads = ("ms", "share", "GFLOPS")
     layers = (
-        (x["step"], *_cost(x), x["kernel"], " ".join(x["operators"]), x["module"], x["source"])
+        (x["step"], *_cost(x), x["module"], x["source"], " ".join(x["operators"]), x["kernel"])
         for x in report["layers"]
     )
     say_table(
-        [("step", *heads, "kernel", "operators", "module", "source"), *layers], right=range(4)
+        [("step", *heads, "module", "source", "operators", "kernel"), *layers], right=range(4)
     )
     if report["modules"]:
         say()

@@ -80,7 +80,7 @@ function drawTimeline(shown = layers) {
   const boxes = [];
   const box = (start, ms, row, options, label) => {
     const style = { left: percentage(start / total), width: percentage(ms / total), top: `${row * ROW}px` };
-    boxes.push(html("div", { ...options, style }, label));
+    boxes.push(html("div", { ...options, style }, html("span", {}, label)));
   };
   const addModules = (members, level, start) => {
     for (const run of runsOf(members, (layer) => pathOf(layer)[level])) {

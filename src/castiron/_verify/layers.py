@@ -89,7 +89,7 @@ def _twins_of_calls(graph: Graph, inputs: Sequence[torch.Tensor], calls: int) ->
     optimised = optimise(graph, Dump())
     for _ in range(calls):
         captured = interpret(graph, inputs)
-        yield _Twins(optimised, interpret(optimised, inputs, captured.get))  # type: ignore[arg-type]
+        yield _Twins(optimised, interpret(optimised, inputs, captured.get))
         written = {write.target: to_array(captured[write.value]) for write in graph.writes}
         state = tuple(replace(s, initial=written.get(s.value, s.initial)) for s in graph.state)
         graph, optimised = replace(graph, state=state), replace(optimised, state=state)
