@@ -4,6 +4,7 @@ It stays small because a large input is drawn from a few of the example's values
 result is kept as digests of runs of elements. `_runtime/runner/self_test.c` reads it.
 """
 
+import logging
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -15,15 +16,18 @@ from torch.utils import _pytree as pytree
 
 from castiron._answers import TOLERANCE
 from castiron._errors import VerifyError
+from castiron._graph.dynamic import Repeat, nested_graphs
+from castiron._graph.graph import Graph
 from castiron._program import Program
 from castiron._verify.decisions import Rebuild
-from castiron._verify.reference import Answer, Reference
+from castiron._verify.reference import Answer, Reference, ReferenceFails
 
 _VERSION = 1
 _DIGEST = np.dtype([("sum", "<f8"), ("scale", "<f4"), ("marks", "<u4")])
 
 _LARGEST_WHOLE_INPUT = 1024  # elements
 _DRAWN_FROM = 256
+_WHERE = "on inputs drawn at random from the example's values"
 _MOST_EXAMPLE_BYTES = 256 << 10  # for a model that takes no inputs drawn at random
 _DIGESTS_IN_A_CALL, _DIGESTS_IN_A_RESULT = 512, range(8, 129)
 
@@ -46,18 +50,35 @@ def record_trial(
     calls = 2 if example.captured.graph.state else 1
     whole = [tensor.detach().flatten() for tensor in inputs]
     stored = list(map(_few_values, whole))
-    if any(few is not all_ for few, all_ in zip(stored, whole, strict=True)):
-        drawn = _with_drawn_inputs(replace(example, calls=calls), stored)
-        try:
-            drawn.check(program, rebuild)
-        except VerifyError:  # such as offsets that must be sorted
-            pass
-        else:
-            if trial := _trial(drawn, stored, program, calls, tolerance):
-                return trial
+    if any(len(flat) > _LARGEST_WHOLE_INPUT for flat in whole):
+        drawn = _with_drawn_inputs(replace(example, calls=calls, where=_WHERE), stored)
+        if _passes(drawn, program, rebuild) and (
+            trial := _trial(drawn, stored, program, calls, tolerance)
+        ):
+            return trial
         if sum(tensor.nbytes for tensor in whole) > _MOST_EXAMPLE_BYTES:
             return None
     return _trial(example, whole, program, calls, tolerance)
+
+
+def _passes(drawn: Reference, program: Program, rebuild: Rebuild) -> bool:
+    if _has_loop(drawn.captured.graph):  # which might never end, on inputs that nobody chose
+        return False
+    try:
+        drawn.check(program, rebuild)
+    except ReferenceFails:  # as when offsets must be sorted
+        return False
+    except VerifyError as failure:  # as when an index repeats, and no answer is the right one
+        logging.getLogger("castiron").warning("%s", failure)
+        return False
+    return True
+
+
+def _has_loop(graph: Graph) -> bool:
+    return any(
+        isinstance(node.op, Repeat) or any(map(_has_loop, nested_graphs(node.op).values()))
+        for node in graph.nodes
+    )
 
 
 def _few_values(flat: torch.Tensor) -> torch.Tensor:

@@ -135,15 +135,25 @@ static bool run_trial(runner_job *job, cursor *record) {
   if (!take(record, &calls, sizeof calls) || calls == 0 || calls > MOST_CALLS) return invalid();
   if (!job_bind(job)) return false;
   castiron_reset(job->program);
+  uint32_t fewest = UINT32_MAX, results = 0;
+  for (uint32_t i = 0; i < job->call.tensor_count; i++) {
+    results += i >= job->method->input_count || job_port(job, i)->written;
+  }
   for (uint32_t call = 0; call < calls; call++) {
     if (!take(record, &checks, sizeof checks)) return invalid();
     if (!job_run(job)) return false;
+    if (checks < fewest) fewest = checks;
     for (uint32_t i = 0; i < checks; i++) {
       if (!check_port(job, call, record)) return false;
     }
   }
   text_print(stdout, "%s passed: its %s code gives PyTorch's answers", job->method->name,
              castiron_get_info(job->program)->target);
+  if (fewest < results) {
+    text_print(stdout,
+               "  Ties leave %" PRIu32 " of its %" PRIu32 " results open, and so unchecked.",
+               results - fewest, results);
+  }
   return true;
 }
 
