@@ -158,14 +158,16 @@ class Description:
     routines: tuple[Routine, ...]  # that build's, one for each method
     threads: int  # 0 if it cannot run here
     file_bytes: int
+    bundle: Bundle
 
 
 def describe(program: Program) -> Description:
     loaded = program._loaded
     index, threads = (loaded.build, loaded.threads) if isinstance(loaded, Instance) else (0, 0)
-    build = read_bundle(loaded.file).builds[index]
+    bundle, size = read_bundle(loaded.file), len(loaded.file)
+    build = bundle.builds[index]
     return Description(
-        loaded.methods, program._method, build.target, build.routines, threads, len(loaded.file)
+        loaded.methods, program._method, build.target, build.routines, threads, size, bundle
     )
 
 

@@ -54,6 +54,14 @@ def test_run_takes_inputs_by_name_and_writes_one_array():
     assert np.load("y.npy").tolist() == [2, 5]
 
 
+def test_run_saves_the_inputs_that_the_model_writes():
+    np.save("x.npy", np.arange(4, dtype=">f4"))
+    command = "run sample.iron x.npy --method accumulate -o y.npy --written-inputs after.npz"
+    assert status_of(command) == 0
+    np.testing.assert_equal(dict(np.load("after.npz")), {"x": [0, 2, 4, 6]})
+    assert np.load("x.npy").tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -75,6 +83,12 @@ def test_run_takes_inputs_by_name_and_writes_one_array():
         ("run sample.iron x.npy --method relay -o out.npy", "relay returns 2; name a .npz"),
         ("run sample.iron x.npy -o ./x.npy", "would overwrite the input x.npy"),
         ("run sample.iron x.npy -o gone/out.npz", "gone/out.npz: No such file"),
+        ("run sample.iron x.npy -o o.npz --written-inputs ./o.npz", "need a file each"),
+        ("run sample.iron x.npy -o o.npz --written-inputs x.npy", "would overwrite the input"),
+        ("run sample.iron x.npy -o o.npz --written-inputs w.npy", "affine changes 0; name a .npz"),
+        ("runner --target z80", "There is no target 'z80'"),
+        ("runner -o gone/castiron-run", "gone/castiron-run: No such file"),
+        ("runner --library -o x.npy", "x.npy: File exists"),
         ("bench sample.iron --threads 0", "threads must be"),
         ("bench sample.iron --seconds nan", "needs a number of seconds"),
         ("bench sample.iron --method decode", "there is no method 'decode'"),
@@ -105,22 +119,17 @@ def test_a_mistake_is_one_line_and_writes_nothing(command, message, capsys, comp
 
 
 def test_compile_passes_its_flags_on_and_saves(compile_):
+    def assert_passed(**wanted):
+        assert {name: compile_.call_args.kwargs[name] for name in wanted} == wanted
+
     assert status_of("compile model.pt2 -o out.iron") == 0
-    compile_.assert_called_with(
-        "model.pt2", None, outputs=None, target="native", strict_math=False, verify=True
-    )
+    assert_passed(source="model.pt2", args=None, outputs=None, target="native")
+    assert_passed(strict_math=False, verify=True)
     assert Path("out.iron").read_bytes() == Path("sample.iron").read_bytes()
 
     flags = "--target a --target b --outputs 0 --outputs 1.boxes --strict-math --no-verify"
     assert status_of(f"compile model.pt2 -o out.iron {flags}") == 0
-    compile_.assert_called_with(
-        "model.pt2",
-        None,
-        outputs=["0", "1.boxes"],
-        target=["a", "b"],
-        strict_math=True,
-        verify=False,
-    )
+    assert_passed(outputs=["0", "1.boxes"], target=["a", "b"], strict_math=True, verify=False)
 
 
 def test_a_compile_error_keeps_its_lines_but_no_escapes(compile_, capsys):

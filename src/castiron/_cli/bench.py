@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import re
 import time
 from collections.abc import Sequence
@@ -12,10 +11,8 @@ from typing import Any
 import numpy as np
 
 from castiron._cli.arrays import INPUTS_HELP, read_inputs
-from castiron._cli.options import add_program_arguments, open_program
+from castiron._cli.options import add_program_arguments, duration, made_up_inputs, open_program
 from castiron._cli.terminal import quantity, say_table
-from castiron._container.bundle import Port
-from castiron._dtypes import FLOATS, DType
 from castiron._program import Program, describe, run_ports
 
 _WARM_UP_SHARE = 0.2
@@ -27,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, f"{INPUTS_HELP} (default: random floats, and ones, at the largest sizes)"
     )
     parser.add_argument(
-        "--seconds", type=_duration, default=2.0, metavar="S", help="how long to time (default: 2)"
+        "--seconds", type=duration, default=2.0, metavar="S", help="how long to time (default: 2)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -40,10 +37,7 @@ def execute(options: argparse.Namespace) -> None:
     description = describe(program)
     method = description.method
     routine = description.routines[description.methods.index(method)]
-    if options.inputs:
-        inputs = read_inputs(options.inputs, method)
-    else:
-        inputs = [_made_up(port, seed) for seed, port in enumerate(method.inputs)]
+    inputs = read_inputs(options.inputs, method) if options.inputs else made_up_inputs(method)
 
     first_call_ms = _time_calls(program, inputs, options.seconds * _WARM_UP_SHARE, 1)[0]
     calls_ms = _time_calls(program, inputs, options.seconds, _FEWEST_CALLS)
@@ -68,25 +62,6 @@ def execute(options: argparse.Namespace) -> None:
         print(json.dumps(report, indent=2))
     else:
         _say_report(report)
-
-
-def _duration(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"needs a number of seconds, got {text!r}")
-
-
-def _made_up(port: Port, seed: int) -> np.ndarray:
-    """One is a safe index, divisor and mask, where a random integer may not be."""
-    if port.dtype not in FLOATS:
-        return np.ones(port.upper_shape, port.dtype.numpy)
-    values = np.random.default_rng(seed).random(port.upper_shape, np.float32)
-    if port.dtype is DType.bfloat16:
-        return np.asarray(values.view(np.uint32) >> 16, np.uint16)
-    return np.asarray(values, port.dtype.numpy)
 
 
 def _time_calls(

@@ -1,9 +1,14 @@
 """Run a .iron file once."""
 
 import argparse
+import os
+from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from castiron._cli.arrays import INPUTS_HELP, read_inputs, write_npy, write_npz
 from castiron._cli.options import add_program_arguments, check_output, open_program
+from castiron._container.bundle import Port
 from castiron._errors import InputError
 from castiron._program import describe, run_ports
 
@@ -17,22 +22,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="gets the outputs by name; a .npy if there is only one",
     )
+    parser.add_argument(
+        "--written-inputs", metavar="AFTER.npz", help="gets the inputs that the model changes"
+    )
 
 
 def execute(options: argparse.Namespace) -> None:
     check_output(options.output, [options.file, *options.inputs])
+    if options.written_inputs:
+        check_output(options.written_inputs, [options.file, *options.inputs])
+        if os.path.realpath(options.written_inputs) == os.path.realpath(options.output):
+            raise InputError(f"{options.output}: -o and --written-inputs need a file each")
     program = open_program(options)
     method = describe(program).method
-    names = [port.name for port in method.outputs]
-    wants_npy = options.output.endswith(".npy")
-    if wants_npy and len(names) != 1:
+    _check_room(options.output, method.outputs, f"{method.name} returns")
+    written = {place: port for place, port in enumerate(method.inputs) if port.written}
+    if options.written_inputs:
+        _check_room(options.written_inputs, written.values(), f"{method.name} changes")
+
+    inputs = read_inputs(options.inputs, method)
+    _save(options.output, method.outputs, run_ports(program, inputs))
+    if options.written_inputs:
+        _save(options.written_inputs, written.values(), [inputs[place] for place in written])
+
+
+def _check_room(path: str, ports: Collection[Port], method_does: str) -> None:
+    if path.endswith(".npy") and len(ports) != 1:
         raise InputError(
-            f"{options.output}: a .npy holds one array, and {method.name} returns {len(names)}; "
-            "name a .npz"
+            f"{path}: a .npy holds one array, and {method_does} {len(ports)}; name a .npz"
         )
 
-    outputs = run_ports(program, read_inputs(options.inputs, method))
-    if wants_npy:
-        write_npy(options.output, outputs[0])
+
+def _save(path: str, ports: Collection[Port], arrays: Sequence[np.ndarray]) -> None:
+    if path.endswith(".npy"):
+        write_npy(path, arrays[0])
     else:
-        write_npz(options.output, dict(zip(names, outputs, strict=True)))
+        write_npz(path, {port.name: array for port, array in zip(ports, arrays, strict=True)})

@@ -9,6 +9,7 @@ from pathlib import Path
 from castiron._atomic_file import atomic_file, check_writable
 from castiron._errors import CompileError
 from castiron._runtime import building
+from castiron._toolchain import targets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,12 +53,4 @@ def _architecture(target: str) -> str:
     """One runner serves every CPU of an architecture."""
     if target in building.ARCHITECTURES:
         return target
-    from castiron._toolchain import targets
-
-    found = targets.resolve(target)[0].architecture
-    if found not in building.ARCHITECTURES:
-        raise CompileError(
-            f"The runtime needs Linux on x86-64 or aarch64. For {target}, use "
-            "`castiron export --to c`."
-        )
-    return found
+    return targets.resolve(target)[0].architecture

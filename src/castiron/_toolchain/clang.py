@@ -4,14 +4,13 @@ import functools
 import hashlib
 import os
 import shlex
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from castiron._errors import CompileError
 from castiron._toolchain import maths
-from castiron._toolchain.commands import ZIG, cached, run
+from castiron._toolchain.commands import ZIG, cached, run, scratch_folder
 from castiron._toolchain.targets import Target
 
 _PACKAGE = Path(__file__).parent.parent
@@ -21,10 +20,6 @@ _FLAGS = """-O2 -g0 -std=gnu11 -fPIC -ffreestanding -fvisibility=hidden -ffuncti
     -fno-math-errno -ffp-contract=on -fno-stack-protector -fno-asynchronous-unwind-tables
     -fno-unwind-tables -fomit-frame-pointer -fno-slp-vectorize -Wall -Wextra -Werror
     -Wno-unused-parameter -Wno-psabi -Wno-pass-failed""".split()
-_CPU_FLAGS = {
-    "x86_64_v3": ["-march=x86-64-v3"],
-    "x86_64_v4": ["-march=x86-64-v4", "-mprefer-vector-width=512"],
-}
 
 
 def compile_command(target: Target) -> list[str]:
@@ -34,9 +29,14 @@ def compile_command(target: Target) -> list[str]:
         "clang",
         f"-isystem{ZIG.parent / 'lib' / 'include'}",
     ]
-    cpu = _CPU_FLAGS.get(target.cpu, [])
     includes = [f"-I{folder}" for folder in _INCLUDES]
-    return [*compiler, f"--target={target.architecture}-linux-none", *cpu, *_FLAGS, *includes]
+    return [
+        *compiler,
+        f"--target={target.architecture}-linux-none",
+        *target.flags,
+        *_FLAGS,
+        *includes,
+    ]
 
 
 def build_image(
@@ -71,7 +71,7 @@ def _make_all(
 
 
 def _link(objects: Sequence[bytes]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+    with scratch_folder() as folder:
         paths = [Path(folder, f"{number}.o") for number in range(len(objects))]
         for path, compiled in zip(paths, objects, strict=True):
             path.write_bytes(compiled)

@@ -1,9 +1,12 @@
 """Runs the toolchain's programs, and caches what they make."""
 
+import contextlib
 import hashlib
 import os
+import re
 import subprocess
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import ziglang
@@ -11,6 +14,8 @@ import ziglang
 from castiron._errors import CompileError
 
 ZIG = Path(ziglang.__file__).parent / "zig"
+
+_NO_ROOM = re.compile("No space left on device|NoSpaceLeft")  # as clang says it, and as zig does
 
 
 def run(command: Sequence[str], given: bytes = b"") -> bytes:
@@ -21,10 +26,27 @@ def run(command: Sequence[str], given: bytes = b"") -> bytes:
         cause = hint if os.environ.get("CC") else "install the ziglang package again"
         raise CompileError(f"Cannot run {command[0]}: {error.strerror}. {cause}.") from None
     if done.returncode:
-        cause = hint if os.environ.get("CC") else "This is a fault in castiron"
         output = done.stderr.decode(errors="replace")[:2000]
+        if _NO_ROOM.search(output):
+            raise _no_room("the disk is full")
+        cause = hint if os.environ.get("CC") else "This is a fault in castiron"
         raise CompileError(f"The C compiler failed. {cause}.\n{output}")
     return done.stdout
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+            yield folder
+    except OSError as error:
+        raise _no_room(error.strerror) from None
+
+
+def _no_room(reason: str | None) -> CompileError:
+    return CompileError(
+        f"Cannot write temporary files: {reason}. Make room, or set TMPDIR to another folder."
+    )
 
 
 def cached(recipe: bytes, make: Callable[[], bytes]) -> bytes:
@@ -42,7 +64,8 @@ def cached(recipe: bytes, make: Callable[[], bytes]) -> bytes:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(hashlib.sha256(made).digest() + made)
     except OSError:
-        pass
+        with contextlib.suppress(OSError):
+            path.unlink()
     return made
 
 

@@ -6,11 +6,10 @@ for an architecture's baseline CPU, so that all of its targets share them.
 
 import functools
 import importlib.metadata
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from castiron._toolchain.commands import ZIG, cached, run
+from castiron._toolchain.commands import ZIG, cached, run, scratch_folder
 
 _LIBRARY = ZIG.parent / "lib"
 _MUSL = _LIBRARY / "libc" / "musl"
@@ -53,7 +52,7 @@ def _from_zig(architecture: str, path: Path) -> bytes:
     command = [str(ZIG), "build-obj", str(path), *target, *_SECTIONS, *_ZIG_FLAGS]
 
     def make() -> bytes:
-        with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+        with scratch_folder() as folder:
             made = Path(folder, "made.o")
             caches = ["--cache-dir", folder, "--global-cache-dir", folder]
             run([*command, *caches, f"-femit-bin={made}"])
