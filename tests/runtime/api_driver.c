@@ -8,7 +8,7 @@
 #include "castiron.h"
 #include "check.h"
 
-enum { AFFINE, GATHER, POSITIVES, TRACE = 5 };
+enum { AFFINE, GATHER, POSITIVES, TRACE = 5, HALVE };
 
 static atomic_long allocations;
 
@@ -54,6 +54,14 @@ static void check_description(const castiron_program *program) {
   const castiron_port *index = castiron_get_port(program, GATHER, 0);
   CHECK(!strcmp(index->name, "index") && index->dtype == CASTIRON_INT64 && index->rank == 1);
   CHECK(index->element_bytes == 8 && index->dims[0].upper == 1000 && *index->dims[0].name == 'n');
+  const castiron_layer *layer = castiron_get_layer(program, GATHER, 1);
+  CHECK(!strcmp(layer->module, "gather.0") && !strcmp(layer->source, "model.py:10"));
+  CHECK(!strcmp(layer->operators, "mul add") && !strcmp(layer->kernel, "loop"));
+  CHECK(layer->flops == 256 && !castiron_get_layer(program, GATHER, 2));
+  CHECK(!strcmp(castiron_get_info(program)->target, "baseline"));
+  uint64_t bytes;
+  const char *note = castiron_get_attachment(program, "note", &bytes);
+  CHECK(bytes == 3 && !memcmp(note, "a\0b", 3) && !castiron_get_attachment(program, "not", &bytes));
   CHECK(!castiron_get_method(program, 99) && !castiron_get_port(program, GATHER, 3));
 }
 
@@ -94,8 +102,8 @@ static void check_options_from_other_releases(const char *path) {
   struct {
     castiron_options known;
     uint64_t later;
-  } newer = {{sizeof newer, 1}, 0};
-  castiron_options older = {sizeof older.size, CASTIRON_MAX_THREADS + 1};
+  } newer = {{.size = sizeof newer, .threads = 1}, 0};
+  castiron_options older = {.size = sizeof older.size, .threads = CASTIRON_MAX_THREADS + 1};
   const castiron_options *accepted[] = {&newer.known, &older, NULL};
   for (int i = 0; i < 3; i++) {
     CHECK(castiron_load_file(path, accepted[i], &program, NULL) == CASTIRON_OK);
@@ -149,6 +157,72 @@ static void meet_all_threads(castiron_program *program, int64_t threads) {
   CHECK(castiron_run(program, &call, NULL) == CASTIRON_OK);
 }
 
+typedef struct {
+  void (*work)(void *, uint32_t), *argument;
+  uint32_t worker;
+} errand;
+
+static void *run_errand(void *given) {
+  errand *ours = given;
+  ours->work(ours->argument, ours->worker);
+  return NULL;
+}
+
+static void on_new_threads(void *calls, void (*work)(void *, uint32_t), void *argument,
+                           uint32_t workers) {
+  pthread_t threads[3];
+  errand errands[3];
+  CHECK(workers == 3);
+  for (uint32_t w = 0; w < workers; w++) {
+    errands[w] = (errand){work, argument, w};
+    CHECK(pthread_create(&threads[w], NULL, run_errand, &errands[w]) == 0);
+  }
+  for (uint32_t w = 0; w < workers; w++) pthread_join(threads[w], NULL);
+  ++*(int *)calls;
+}
+
+static void one_by_one(void *calls, void (*work)(void *, uint32_t), void *argument,
+                       uint32_t workers) {
+  while (workers > 0) work(argument, --workers);
+  ++*(int *)calls;
+}
+
+// Each of its two tasks waits for the other, so two threads must have flushed a denormal.
+static void check_denormals(castiron_program *program) {
+  float x[] = {1e-38f, 1e-38f}, y[] = {1, 1};
+  int64_t started[2] = {0};
+  castiron_tensor tensors[] = {{x, 8, NULL}, {started, 16, NULL}, {y, 8, NULL}};
+  castiron_call call = call_of(HALVE, tensors, 3);
+  CHECK(castiron_run(program, &call, NULL) == CASTIRON_OK && y[0] == 0 && y[1] == 0);
+}
+
+static void check_the_callers_pool(const char *path, castiron_parallel_for *parallel_for) {
+  int calls = 0;
+  castiron_options options = {sizeof options, 3, parallel_for, &calls, .map_file = 1};
+  castiron_program *program;
+  CHECK(castiron_load_file(path, &options, &program, NULL) == CASTIRON_OK);
+  run_affine(program);
+  CHECK(calls == 400);
+  check_mistakes(program);
+  if (parallel_for == on_new_threads) check_denormals(program);
+  castiron_free(program);
+}
+
+static void check_the_callers_arena(castiron_program *program) {
+  castiron_message message;
+  uint64_t bytes = castiron_get_info(program)->arena_bytes;
+  float *arena = aligned_alloc(64, bytes);
+  CHECK(castiron_set_arena(program, arena, bytes - 1, &message) == CASTIRON_BAD_INPUT);
+  CHECK(strstr(message.text, "the arena needs"));
+  CHECK(castiron_set_arena(program, arena + 1, bytes, &message) == CASTIRON_BAD_INPUT);
+  CHECK(strstr(message.text, "aligned"));
+  run_affine(program);
+  CHECK(castiron_set_arena(program, arena, bytes, NULL) == CASTIRON_OK);
+  run_affine(program);
+  CHECK(arena[127] == 32);
+  free(arena);
+}
+
 static void *clone_and_run(void *program) {
   castiron_program *clone;
   CHECK(castiron_clone(program, NULL, &clone, NULL) == CASTIRON_OK);
@@ -160,7 +234,7 @@ static void *clone_and_run(void *program) {
 int main(int count, char **arguments) {
   CHECK(count == 2);
   for (uint64_t threads = 1; threads <= 5; threads++) {
-    castiron_options options = {sizeof options, threads};
+    castiron_options options = {.size = sizeof options, .threads = threads};
     castiron_program *program;
     long before_load = allocations;
     CHECK(castiron_load_file(arguments[1], &options, &program, NULL) == CASTIRON_OK);
@@ -179,9 +253,12 @@ int main(int count, char **arguments) {
     CHECK(pthread_create(&other, NULL, clone_and_run, program) == 0);
     run_affine(program);
     pthread_join(other, NULL);
+    check_the_callers_arena(program);
     castiron_free(program);
   }
   check_options_from_other_releases(arguments[1]);
   check_memory(arguments[1]);
+  check_the_callers_pool(arguments[1], on_new_threads);
+  check_the_callers_pool(arguments[1], one_by_one);
   puts("passed");
 }

@@ -147,7 +147,8 @@ def bundle(**build_fields: object) -> Bundle:
     build = _build(Blob(128, ((0, SCALE), (64, SHIFT))), routines)
     state = Blob(4096, ((0, INITIAL_STATE[:2]), (8, np.zeros(100, np.float32))))
     methods = tuple(each for each, _, _ in _METHODS)
-    return Bundle(methods, (dataclasses.replace(build, **build_fields),), state, "the tests")
+    builds = (dataclasses.replace(build, **build_fields),)
+    return Bundle(methods, builds, state, "the tests", {"note": b"a\0b"})
 
 
 def copying(

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,20 +11,9 @@ import xxhash
 from castiron._dtypes import DType
 from castiron._runtime import library
 
+from .fuzzing import TARGETS, fuzz
+from .native import SOURCES, gcc, output_of
 from .sample import HERE, RUNTIME
-
-WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror")
-SOURCES = sorted(RUNTIME.glob("*.c"))
-
-
-def output_of(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def gcc(*arguments, **options):
-    output_of("gcc", "-std=c11", "-O1", "-pthread", *WARNINGS, "-I", RUNTIME, *arguments, **options)
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
@@ -37,6 +25,13 @@ def test_the_drivers_pass_under_sanitizers(sanitizers, path, tmp_path):
     gcc(*flags, HERE / "pool_driver.c", *objects, "-o", tmp_path / "pool")
     assert output_of(tmp_path / "api", path) == "passed\n"
     assert output_of(tmp_path / "pool") == "passed\n"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_seeded_fuzzer_gets_past_the_checks_and_finds_nothing(target, tmp_path):
+    done = fuzz(target, 20_000, tmp_path)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert int(done.stdout.removeprefix("accepted ")) > 200
 
 
 @pytest.fixture(scope="module")

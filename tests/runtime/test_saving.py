@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +30,18 @@ def test_a_program_does_not_depend_on_its_file(path):
     program.method("accumulate")(np.ones(4, np.float32))
     program.save(path)
     assert path.read_bytes() == original
+
+
+def test_a_mapped_program_outlives_the_replacement_of_its_file(path):
+    read, mapped = castiron.load(path), castiron.load(path, mmap=True)
+    assert Path("/proc/self/maps").read_text().count(str(path)) == 1
+    from_bundle(sample.copying([sample.port("x", "int8", 1)])).save(path)
+    for program in (read, mapped, mapped.clone(), pickle.loads(pickle.dumps(mapped))):
+        np.testing.assert_array_equal(program(sample.X), sample.AFFINE_OF_X)
+
+    path.write_bytes(path.read_bytes()[:-1] + b"x")
+    with pytest.raises(castiron.LoadError, match="fails its checksum"):
+        castiron.load(path, mmap=True)
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path):

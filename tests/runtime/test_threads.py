@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -134,6 +135,20 @@ def test_a_call_releases_the_gil_and_a_clone_runs_beside_it(program):
         np.testing.assert_array_equal(program.clone()(sample.X), sample.AFFINE_OF_X)
         flags[1] = 1
         assert call.result() == ()
+
+
+def test_far_more_threads_than_cores_do_not_wait_for_each_other():
+    """A step that needed all its workers would need a switch to each."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        program = from_bundle(sample.bundle(), threads=16)
+        before = resource.getrusage(resource.RUSAGE_THREAD)
+        assert_relay_is_right(program, tasks=64, rounds=5000)
+        after = resource.getrusage(resource.RUSAGE_THREAD)
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert after.ru_nvcsw + after.ru_nivcsw - before.ru_nvcsw - before.ru_nivcsw < 5000 / 2
 
 
 def test_calls_on_one_program_take_turns(program):

@@ -1,0 +1,30 @@
+"""Makes the kept file for today's format version. Run it on x86-64, once for each version."""
+
+from pathlib import Path
+
+import torch
+
+import castiron
+from castiron._container import records
+
+
+class Model(torch.nn.Module):
+    """It has weights, state, a dynamic size, a layer that can fail and nested results."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("triangle", torch.ones(4, 4).triu())
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x, index):
+        self.calls.add_(1)
+        return {"sums": x @ self.triangle + self.calls, "picked": x[:, index]}
+
+
+if __name__ == "__main__":
+    castiron.compile(
+        Model().eval(),
+        (torch.linspace(-1, 1, 200).view(50, 4), torch.tensor([3, 1])),
+        dynamic_shapes=({0: torch.export.Dim("rows", min=2, max=64)}, None),
+        target=["x86_64-v4", "x86_64-v3", "aarch64", "generic"],
+    ).save(Path(__file__).with_name(f"version-{records.VERSION}.iron"))
