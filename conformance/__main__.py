@@ -1,6 +1,7 @@
 """Runs PyTorch's OpInfo samples through castiron. It fails if any entry is wrong or crashes."""
 
 import argparse
+import gc
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -29,6 +30,7 @@ def main() -> int:
         if any(fnmatchcase(name, pattern) for pattern in options.names or ["*"])
     ]
 
+    gc.freeze()  # or each full collection would walk all of the samples' definitions
     verdicts = {}
     worker = Worker(lambda name, dtype: judge(entries[name], getattr(torch, dtype)))
     for name, dtype in chosen:

@@ -105,18 +105,3 @@ def test_strict_math_is_turned_on_where_only_it_is_right(caplog):
     x[0, 0, 5, 5] = torch.nan  # Winograd would spread this over its whole patch
     assert castiron.compile(conv, (x,))(x).isnan().sum() == 32 * 9
     assert "Only strict_math" in caplog.text
-
-
-def test_a_buffer_that_changes_its_shape_is_caught():
-    class Shrinks(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("rows", torch.ones(4, 3))
-
-        def forward(self, x):
-            total = self.rows.sum(0)
-            self.rows = x * 2
-            return total
-
-    with pytest.raises(castiron.VerifyError, match="second call"):
-        castiron.compile(Shrinks().eval(), (torch.randn(1, 3),))

@@ -4,8 +4,11 @@ import itertools
 
 import pytest
 import torch
+from checking import assert_same
 from sizing import agrees, compiled, saved
 from torch import nn
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torchvision.ops import batched_nms, nms
 
@@ -199,11 +202,51 @@ def test_a_loop_over_a_python_integer():
     agrees(compiled(function, torch.randn(4), verify=True), function, torch.randn(4))
 
 
-def test_other_control_flow_is_refused():
-    from torch._higher_order_ops import map as map_rows
+def test_scan_and_map_need_a_fixed_length():
+    def function(x):
+        scanned = scan(lambda total, row: (total / 2 + row, total * row), x[0] * 2, x)
+        return *scanned, map_rows(lambda row, shift: row.sin() + shift, x, x[1] * 3)
 
-    with pytest.raises(CompileError, match="map"):
-        compiled(lambda x: map_rows(torch.sin, x), torch.ones(3, 2))
+    program, x = compiled(function, torch.randn(2, 4)), torch.randn(2, 4)
+    totals = torch.stack([x[0] * 2, x[0] * 2])
+    assert_same(program(x), (x[0] + x[1], totals * x, x.sin() + x[1] * 3))
+    with pytest.raises(CompileError, match=r"map.*length must be fixed"):
+        compiled(lambda x: map_rows(torch.sin, x), torch.ones(3, 2), dims=ROWS)
+
+
+def test_unique():
+    def function(x):
+        return x.unique(), x.long().unique(return_inverse=True, return_counts=True)
+
+    program = compiled(function, torch.ones(3, 2), dims=ROWS)
+    for x in (torch.ones(1, 2), torch.randint(-9, 9, (40, 2)) / 2, 9 * torch.randn(5, 2)):
+        agrees(program, function, x)
+
+
+def test_slices_that_start_where_data_says():
+    def function(x, first, last):
+        i, j, y = first.item(), last.item(), x.clone()
+        y[i:j] = 1
+        return x[i:j] * 2, y, x[i::2, 1:j], x[first:last], x.narrow(1, j, 2), x.narrow(1, 1, j * j)
+
+    x = torch.randn(8, 10)
+    program = compiled(function, x, torch.tensor(1), torch.tensor(2))
+    for i, j in [(1, 3), (0, 0), (-7, -2), (5, 2), (20, 3), (-20, -3)]:
+        agrees(program, function, x, torch.tensor(i), torch.tensor(j))
+    for j in (-1, 4, -11):
+        with pytest.raises(InputError):
+            program(x, torch.tensor(0), torch.tensor(j))
+
+
+def test_a_divisor_from_data_may_be_negative():
+    def function(i, j):
+        return i.item() // j.item(), i.item() % j.item()
+
+    program = compiled(function, torch.tensor(7), torch.tensor(2))
+    for i, j in itertools.product((-7, -6, 0, 7), (-2, -1, 3)):
+        assert program(torch.tensor(i), torch.tensor(j)) == divmod(i, j)
+    with pytest.raises(InputError):
+        program(torch.tensor(1), torch.tensor(0))
 
 
 def test_a_masked_assignment_takes_each_value_of_a_dynamic_length():

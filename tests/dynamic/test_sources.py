@@ -1,13 +1,17 @@
 """TorchScript, and what is said when torch.export fails."""
 
 import math
+import subprocess
+import sys
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from sizing import agrees, compiled
+from checking import assert_same, eager
+from sizing import agrees, compiled, saved
 from torch import nn
 from torch.export import Dim
 
@@ -91,6 +95,44 @@ def test_a_torchscript_module_with_a_dynamic_batch(how):
     assert "forward(rows: " in repr(program)
 
 
+class Change(NamedTuple):
+    before: torch.Tensor
+    both: tuple[torch.Tensor, list[torch.Tensor]]
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(3))
+
+    def forward(self, x):
+        before = self.last
+        self.last = x * 2
+        return Change(before, (self.last - before, [x + 1]))
+
+
+def test_a_script_keeps_its_nesting_and_its_assignments():
+    model = Remembering().eval()
+    program = castiron.compile(torch.jit.script(model), (torch.ones(3),))
+    for x in torch.randn(3, 3):
+        got, want = program(x), model(x)
+        assert_same((got.before, got.both), tuple(want))
+
+
+def test_a_pt2_needs_none_of_its_models_packages_imported(tmp_path):
+    from transformers.modeling_outputs import BaseModelOutput
+
+    def function(boxes):
+        return BaseModelOutput(boxes[torchvision.ops.nms(boxes, boxes[:, 0], 0.5)] * 2)
+
+    saved(function, tmp_path / "m.pt2", torch.rand(5, 4), dims=({0: Dim("n", min=2, max=9)},))
+    code = "import castiron, sys; castiron.compile('m.pt2').save('m.iron'); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert "transformers" not in modules.split()
+    boxes = torch.rand(9, 4)
+    assert_same(castiron.load(tmp_path / "m.iron")(boxes), dict(function(boxes)))
+
+
 def test_torchscript_on_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = nn.Linear(3, 4).eval()
@@ -146,3 +188,16 @@ def test_a_plain_causal_model_is_told_to_drop_its_cache():
     model = GPT2Model(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9, n_positions=8))
     with pytest.raises(CompileError, match="use_cache=False"):
         castiron.compile(model.eval(), (torch.tensor([[1, 2]]),))
+
+
+def test_a_bfloat16_causal_model_with_a_tied_embedding():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 50, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = LlamaConfig(**sizes, **heads, tie_word_embeddings=True, use_cache=False)
+    model = LlamaForCausalLM(config).bfloat16().eval()
+    program = castiron.compile(model, (torch.randint(50, (1, 5)),))
+    tokens = torch.randint(50, (1, 5))
+    # One step of bfloat16 is up to 2 ** -7 of the value.
+    assert_same(program(tokens)["logits"], eager(model, tokens).logits, tolerance=2**-7)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import assert_same, eager
-from sizing import agrees, compiled
+from sizing import agrees, compiled, saved
 from stages import TARGETS, optimised
 from torch import nn
 from torch.export import Dim, export
@@ -62,6 +62,10 @@ def at_a_position(cache, x, i):
     cache[:, start : start + 2] = x
 
 
+def narrowed(cache, x, i):
+    cache.narrow(1, i[0].item(), 2).copy_(x)
+
+
 def shifting(cache, x, i):
     cache[:, 2:10] = cache[:, :8].clone()
     cache[:, :2] = x
@@ -87,6 +91,7 @@ WRITES = [
     by_index,
     by_index_in_a_layer,
     at_a_position,
+    narrowed,
     shifting,
     exchanging,
     restoring,
@@ -175,6 +180,60 @@ def test_memory_that_export_drops_is_caught():
         compiled(Forgetful(), torch.ones(1), verify=True)
 
 
+class Assigns(nn.Module):
+    def __init__(self, step, inner=None):
+        super().__init__()
+        self.a, self.b = nn.Buffer(torch.randn(3)), nn.Buffer(torch.randn(3))
+        self.step, self.inner = step, inner
+        self.eval()
+
+    def forward(self, x):
+        return self.step(self, x), self.inner and self.inner(x)
+
+
+def keeping_the_old(self, x):
+    old, self.a = self.a, x * 2
+    return old[1:]
+
+
+def swapping(self, x):
+    self.a, self.b = self.b, self.a
+    return self.a * x
+
+
+def delaying(self, x):
+    oldest, self.b, self.a = self.b, self.a, x
+    return oldest
+
+
+def caching(self, x):
+    self.b = torch.arange(6)
+    return x * self.b[3:]
+
+
+def test_buffers_may_be_assigned_to_at_any_depth():
+    model = None
+    for step in (caching, delaying, swapping, keeping_the_old):
+        model = Assigns(step, model)
+    program = compiled(model, torch.ones(3))
+    for x in torch.randn(4, 3):
+        agrees(program, model, x)
+
+
+@pytest.mark.parametrize("export_first", [False, True])
+@pytest.mark.parametrize("new", [lambda a: a[:1] * 2, torch.Tensor.double], ids=["shape", "dtype"])
+def test_a_buffer_must_keep_its_shape_and_dtype(new, export_first):
+    model, args = Assigns(lambda self, x: setattr(self, "a", new(self.a + x))), (torch.ones(3),)
+    with pytest.raises(castiron.CompileError, match=r"'a' is float32\[3\], and the model assigns"):
+        castiron.compile(export(model, args) if export_first else model, args, verify=False)
+
+
+def test_an_export_that_overwrites_what_the_model_kept_is_refused(tmp_path):
+    path = saved(Assigns(keeping_the_old), tmp_path / "m.pt2", torch.ones(3))
+    with pytest.raises(castiron.CompileError, match="keeps the tensor that was there"):
+        castiron.compile(path)
+
+
 def test_two_names_for_overlapping_state_are_refused():
     model = Keeps(lambda cache, x, i: (by_slice(cache, x, i), model.half_of_it + 0)[1])
     model.half_of_it = model.cache[0]
@@ -235,6 +294,20 @@ def test_methods_must_agree_on_their_initial_state():
     second(*args)
     with pytest.raises(castiron.CompileError, match="different contents of"):
         castiron.compile({"a": export(first, args), "b": export(second, args)})
+
+
+def test_state_that_may_or_may_not_be_shared_is_refused():
+    def weighted():
+        model = Counter()
+        model.unused = nn.Linear(2, 2)
+        return model
+
+    model, args = weighted(), (torch.ones(1),)
+    first = export(model, args)
+    with pytest.raises(castiron.CompileError, match="modules with different weights"):
+        castiron.compile({"a": first, "b": export(weighted(), args)})
+    with pytest.raises(castiron.CompileError, match="give it one name"):
+        castiron.compile({"a": first, "b": export(nn.Sequential(copy.deepcopy(model)), args)})
 
 
 @pytest.mark.parametrize("methods", [{}, {"a": nn.ReLU()}, {1: "a.pt2"}])

@@ -27,6 +27,15 @@ def test_cubic_and_antialiased_resizing():
     check_all(functions, torch.randn(2, 3, 23, 17))
 
 
+def test_resizing_bytes_rounds_as_pytorch_does():
+    ways = [{"size": (5, 30)}, {"size": (23, 1), "align_corners": True}, {"scale_factor": 1.6}]
+    functions = {
+        f"{mode} {antialias} {way}": partial(F.interpolate, mode=mode, antialias=antialias, **way)
+        for mode, antialias, way in itertools.product(("bilinear", "bicubic"), (False, True), ways)
+    }
+    check_all(functions, torch.randint(256, (2, 3, 23, 17), dtype=torch.uint8))
+
+
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 def test_grid_sample(padding):
     sample = partial(F.grid_sample, padding_mode=padding)

@@ -1,4 +1,4 @@
-"""`torch.cond` and `torch.while_loop`, as nodes that hold graphs."""
+"""`torch.cond` and `torch.while_loop`, as nodes that hold graphs. `scan` and `map` are unrolled."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -125,8 +125,29 @@ def _while_loop(
     return like_carried(c, c.add_many(loop, *body.arguments))
 
 
+def _scan(
+    sizes: Sizes, inline: Inline, step: Any, carried: Any, inputs: Sequence[Value], fixed: Any
+) -> Sequence[Any]:
+    c, count, turns = sizes.frame, inputs[0].shape[0], []
+    if not (isinstance(count, int) and count):
+        raise Unsupported("its length must be fixed, and not 0; use torch.while_loop")
+    for turn in range(count):
+        rows = [c.reshape(c.slice(x, 0, turn, 1), x.shape[1:]) for x in inputs]
+        # What data decides in one turn says nothing of the next.
+        results = inline(Sizes(c, sizes.ranges, sizes.known), step, [*carried, *rows, *fixed])
+        carried, made = results[: len(carried)], results[len(carried) :]
+        turns.append([c.reshape(x, (1, *x.shape)) for x in made])
+    return [*carried, *(c.concat(pieces, 0) for pieces in zip(*turns, strict=True))]
+
+
+def _map(sizes: Sizes, inline: Inline, step: Any, inputs: Any, fixed: Any) -> Sequence[Any]:
+    return _scan(sizes, inline, step, (), inputs, fixed)
+
+
 # Each takes the sizes, an Inline and the node's arguments.
 CONTROL_FLOW: Mapping[Any, Callable[..., Sequence[Any]]] = {
     torch.ops.higher_order.cond: _cond,
     torch.ops.higher_order.while_loop: _while_loop,
+    torch.ops.higher_order.scan: _scan,
+    torch.ops.higher_order.map_impl: _map,
 }

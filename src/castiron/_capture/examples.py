@@ -8,6 +8,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from castiron._capture.signature import user_inputs
+from castiron._capture.tensors import describe
 from castiron._errors import CompileError
 
 
@@ -26,8 +27,8 @@ def fitted(example: tuple[tuple[Any, ...], dict[str, Any]], program: ExportedPro
     for number, place in enumerate(tensors):
         if not _fits(leaves[place], wanted[place]):
             raise CompileError(
-                f"Example tensor {number} is {_describe(leaves[place])}, but the program takes "
-                f"{_describe(wanted[place])}."
+                f"Example tensor {number} is {describe(leaves[place])}, but the program takes "
+                f"{describe(wanted[place])}."
             )
     return pytree.tree_unflatten(leaves, nesting)
 
@@ -50,9 +51,3 @@ def _fits(leaf: Any, wanted: torch.Tensor) -> bool:
     if not torch.is_tensor(leaf) or (leaf.dtype, leaf.ndim) != (wanted.dtype, wanted.ndim):
         return False
     return all(a == b for a, b in zip(leaf.shape, wanted.shape, strict=True) if isinstance(b, int))
-
-
-def _describe(leaf: Any) -> str:
-    if not torch.is_tensor(leaf):
-        return f"a {type(leaf).__name__}"
-    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from castiron._capture.assignments import assignments_as_writes, refuse_misfits
 from castiron._capture.dimensions import Declared, declared_dims, traceable
 from castiron._capture.nms import exportable_nms
 from castiron._capture.origins import is_torch_file
@@ -63,7 +64,8 @@ def export(module: nn.Module, example: Any, shapes: Any) -> tuple[ExportedProgra
         with torch.no_grad(), exportable_nms(), contextlib.redirect_stderr(io.StringIO()):
             declared = declared_dims(module, example, shapes)
             args, kwargs = traceable(example, declared)
-            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes), declared
+            with assignments_as_writes(module) as misfits:
+                program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
     except Exception as error:
         if "meta" in str(error) and (name := next(_meta_tensors(module), None)):
             raise CompileError(
@@ -75,6 +77,8 @@ def export(module: nn.Module, example: Any, shapes: Any) -> tuple[ExportedProgra
             f"torch.export cannot trace the model{_place(error)}{summary(error)}"
             f"{_findings(error)}\n{fix}"
         ) from error
+    refuse_misfits(program, misfits)
+    return program, declared
 
 
 def summary(error: BaseException) -> str:

@@ -82,7 +82,7 @@ def _writes_are_private(nodes: list[fx.Node]) -> bool:
     last_read: dict[fx.Node, int] = {}
     for place, node in enumerate(nodes):
         first = node.args[0] if node.args else None
-        base = bases[first] if isinstance(first, fx.Node) and _may_alias(node.target) else node
+        base = bases[first] if isinstance(first, fx.Node) and may_alias(node.target) else node
         if _writes(node.target) and (base is node or last_read[base] > place):
             return False
         reads = (
@@ -99,7 +99,7 @@ def _views_every_input(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._opname == "meshgrid"
 
 
-def _may_alias(target: Any) -> bool:
+def may_alias(target: Any) -> bool:
     """Whether the result may share memory with the first argument."""
     if not isinstance(target, OpOverload):
         return target is operator.getitem

@@ -24,8 +24,9 @@ from castiron._capture.tensors import Unsupported, to_constant, to_tensor
 from castiron._graph.graph import TensorType, Value
 from castiron._graph.sizes import Symbolic
 
+aten = torch.ops.aten
+
 _MISSING = object()  # the result of a node that was refused, or that reads such a result
-_HOLDS_SINCE_EXPORT = (torch.ops.aten._assert_tensor_metadata.default,)
 # Their converters give one repeated number, which takes no room.
 _FILLS = ("empty", "full", "ones", "zeros")
 
@@ -35,9 +36,17 @@ def needed_for(graph: fx.Graph, results: Sequence[Any]) -> set[fx.Node]:
     needed = {node for node in results if isinstance(node, fx.Node)}
     for node in reversed(graph.nodes):
         asserts = isinstance(node.target, OpOverload) and not node.target._schema.returns
-        if node in needed or (asserts and node.target not in _HOLDS_SINCE_EXPORT):
+        if node in needed or (asserts and not _holds_anyway(node)):
             needed.update([node, *node.all_input_nodes])
     return needed
+
+
+def _holds_anyway(assertion: fx.Node) -> bool:
+    """Those on a tensor's type, and on where a view starts in memory, which a Graph leaves open."""
+    operands = (x for test in assertion.all_input_nodes for x in (test, *test.all_input_nodes))
+    return assertion.target is aten._assert_tensor_metadata.default or any(
+        x.target is aten.sym_storage_offset.default for x in operands
+    )
 
 
 class Importer:
@@ -125,6 +134,8 @@ class Importer:
         if measures_itself(target):
             found = converter.convert(c, *args, **kwargs)
             self.sizes.learn(examples, found)
+            if several:
+                return list(map(self.sizes.conformed, found, map(self.sizes.type, examples)))
             return self.sizes.conformed(found, self.sizes.type(examples))
         c.expected = [
             self.sizes.type(example) if isinstance(example, torch.Tensor) else None
@@ -172,7 +183,11 @@ def _folds(target: Any) -> bool:
         return not isinstance(target, HigherOrderOperator)
     is_random = torch.Tag.nondeterministic_seeded in target.tags
     fills = any(word in target._opname.split("_") for word in _FILLS)
-    return not (is_random or fills or target._schema.is_mutable)
+    # Quantised weights must stay integers.
+    expands = target.namespace != "aten" and target._opname.startswith("dequantize")
+    return not (
+        is_random or fills or target._schema.is_mutable or (expands and target in CONVERTERS)
+    )
 
 
 def _evaluate(target: Any, args: Any, kwargs: Any) -> Any:

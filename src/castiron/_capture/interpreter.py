@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,8 +35,12 @@ def interpret(
     graph: Graph,
     inputs: Sequence[Tensor],
     adjust: Callable[[Value, Tensor], Tensor] = lambda _, tensor: tensor,
+    keep: Collection[Value] | None = None,
 ) -> dict[Value, Tensor]:
-    """Return every value of one call from the initial state. `adjust` may replace any result."""
+    """Return every value of one call from the initial state. `adjust` may replace any result.
+
+    With `keep`, any other value but the graph's results is dropped after its last use.
+    """
     sizes = bind_symbols([value.shape for value in graph.inputs], [x.shape for x in inputs])
     tensors = dict(zip(graph.inputs, inputs, strict=True))
     tensors |= {state.value: to_tensor(state.initial, state.value.dtype) for state in graph.state}
@@ -44,19 +48,22 @@ def interpret(
         if value.data is not None:
             tensors[value] = to_tensor(value.data, value.dtype)
     for node in graph.nodes:
-        results = _evaluate(specialise(node.op, sizes), [tensors[x] for x in node.inputs])
+        results = evaluate(specialise(node.op, sizes), [tensors[x] for x in node.inputs])
         tensors.update(zip(node.outputs, map(adjust, node.outputs, results), strict=True))
         sizes |= sizes_found(node, results)
+        for value in node.inputs if keep is not None else ():
+            if graph.users[value][-1] is node and value not in (keep or ()):
+                tensors.pop(value, None)
     return tensors
 
 
 def fold(node: Node) -> tuple[Value, ...] | None:
     """The node's results as constants, if they are known now."""
     tensors = [to_tensor(x.data, x.dtype) for x in node.inputs if x.data is not None]
-    if len(tensors) < len(node.inputs) or not is_static(node.op):
+    if len(tensors) < len(node.inputs) or not (node.op.folds and is_static(node.op)):
         return None
     try:
-        return tuple(map(to_constant, _evaluate(node.op, tensors)))
+        return tuple(map(to_constant, evaluate(node.op, tensors)))
     except (RuntimeError, IndexError):  # a fault is the program's to report, if the node ever runs
         return None
 
@@ -74,7 +81,7 @@ class FoldingBuilder(Builder):
         return fold(node) or super().append(node)
 
 
-def _evaluate(op: Op, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def evaluate(op: Op, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     results = _reference(op, *inputs)
     return tuple(results) if isinstance(results, tuple) else (results,)
 

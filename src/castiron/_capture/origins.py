@@ -14,6 +14,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 def origin_of(node: fx.Node) -> Origin:
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = [(PurePath(f), line) for f, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    frames = [frame for frame in frames if not frame[0].name.startswith("<eval_with_key>")]
     outside_torch = [frame for frame in frames if not is_torch_file(frame[0])]
     # The file's name alone keeps a compiled file the same on every machine.
     source = [f"{file.name}:{line}" for file, line in (outside_torch or frames)[-1:]]

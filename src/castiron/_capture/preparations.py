@@ -13,7 +13,7 @@ from castiron._capture.tensors import Unsupported
 from castiron._dtypes import DType
 from castiron._graph.conditions import choose, equal, less
 from castiron._graph.graph import Value
-from castiron._graph.requirements import same
+from castiron._graph.requirements import fits, same
 from castiron._graph.sizes import Size, ceil_div, clamp, minimum, product, upper
 
 aten = torch.ops.aten
@@ -63,6 +63,18 @@ def _slice(
     return [x, dim, start, stop, step]
 
 
+def _narrow(sizes: Sizes, example: Any, x: Value, dim: int, start: Size, length: Size) -> list[Any]:
+    """Unlike a slice, it must lie inside."""
+    size = x.shape[dim]
+    first = choose(less(start, 0), start + size, start)
+    for requirement in (fits(0, first), fits(first + length, size)):
+        sizes.frame.need(requirement)
+    if sizes.is_new(example.shape[dim]):
+        sizes.frame.need(fits(0, length))
+        sizes.learn(example.shape[dim], clamp(length, 0, upper(size)))
+    return [x, dim, start, length]
+
+
 def _squeeze(sizes: Sizes, _: Any, x: Value, *dims: Any) -> list[Any]:
     """The tracer keeps a dynamic axis, where PyTorch would drop one whose size is 1."""
     for axis in np.ravel(dims[0]) if dims and x.rank else range(x.rank):
@@ -76,6 +88,6 @@ PREPARATIONS: Mapping[Any, Callable[..., list[Any]]] = {
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     **dict.fromkeys([aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _squeeze),
-    aten.slice.Tensor: _slice,
-    aten.slice_copy.Tensor: _slice,
+    **dict.fromkeys([aten.slice.Tensor, aten.slice_copy.Tensor], _slice),
+    **dict.fromkeys([aten.narrow.default, aten.narrow_copy.default], _narrow),
 }

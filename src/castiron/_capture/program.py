@@ -122,7 +122,7 @@ def _define_input(importer: Importer, node: fx.Node, name: str) -> Value:
 
 def _read_stored(program: ExportedProgram, name: str, states: States) -> Value:
     contents = to_constant(stored(program, name))
-    state = states.find(name, contents)
+    state = states.find(program, name, contents)
     return state.value if state else contents
 
 

@@ -19,7 +19,6 @@ from castiron._graph import conditions, sizes
 from castiron._graph.conditions import Grid, always, at_most, equal, less
 from castiron._graph.graph import Value
 from castiron._graph.ops import PREDICATES
-from castiron._graph.requirements import fits
 from castiron._graph.sizes import Size, Symbol, Symbolic
 
 
@@ -139,11 +138,10 @@ def _whole(c: Frame, function: str, *operands: Size) -> Any:
         case [("add" | "sub" | "mul" | "neg"), *_]:
             return _PLAIN[function](*operands)
         case [("floor_divide" | "remainder"), left, right]:
-            if sizes.upper(right) < 0:
-                flipped = _whole(c, function, -left, -right)
-                return flipped if function == "floor_divide" else -flipped
-            c.need(fits(1, right))
-            return left // right if function == "floor_divide" else left % right
+            c.require(1 - equal(right, 0), f"the model divides by {right}, which must not be 0")
+            sign = 1 - 2 * less(right, 0)  # a Size divides only by what is positive
+            quotient = (sign * left) // (sign * right)
+            return quotient if function == "floor_divide" else left - right * quotient
         case ["pow", base, int(exponent)] if exponent >= 0:
             return sizes.product([base] * exponent)
         case ["lshift", left, int(places)]:

@@ -1,4 +1,4 @@
-"""Operators for which data decides how many elements there are: masks, `nonzero` and NMS."""
+"""Operators for which data decides how many elements there are: masks, `unique` and NMS."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from castiron._capture import nms
+from castiron._capture.converters.indexing import put
 from castiron._capture.converters.registry import CONVERTERS, Converter
 from castiron._capture.frame import Frame
 from castiron._capture.interpreter import defines
@@ -77,14 +78,35 @@ def _nms(c: Frame, boxes: Value, scores: Value, threshold: Any, groups: Any = No
     return _rows(c, order, kept)
 
 
+def _unique(c: Frame, x: Value, _: bool, gives_places: bool, gives_counts: bool) -> list[Value]:
+    flat = _flat(c, x)
+    (length,) = flat.shape
+    order = c.add(ops.Argsort(0, length, descending=False), flat)
+    ordered, numbers = _rows(c, flat, order), c.add(ops.Arange(0, length, 1))
+    before = _rows(c, ordered, c.apply("clamp_min", c.apply("sub", numbers, 1), 0))
+    is_first = c.apply("bitwise_or", c.apply("eq", numbers, 0), c.apply("ne", ordered, before))
+    starts = _true_places(c, is_first)
+    runs = c.apply("sub", c.add(ops.Scan("add", 0), c.cast(is_first, DType.int64)), 1)
+    places = c.reshape(put(c, runs, [order], runs), x.shape)
+    zeros = c.expand(c.scalar(0, DType.int64), starts.shape)
+    counts = put(c, zeros, [runs], c.scalar(1, DType.int64), "add")
+    nothing = constant(np.zeros(0, np.int64))
+    return [
+        _rows(c, ordered, starts),
+        places if gives_places else nothing,
+        counts if gives_counts else nothing,
+    ]
+
+
 def _rows(c: Frame, x: Value, places: Value) -> Value:
     return c.add(ops.Gather((0,), False), x, c.reshape(places, places.shape + (1,) * (x.rank - 1)))
 
 
 # Converters that find their result's size, and so do not ask for it. torchvision may be absent.
-_MEASURING: Mapping[str, Callable[..., Value]] = {
+_MEASURING: Mapping[str, Callable[..., Any]] = {
     "aten.nonzero.default": _nonzero,
     "aten.masked_select.default": _masked_select,
+    "aten._unique2.default": _unique,
     "castiron.nms.default": _nms,
     "torchvision.nms.default": _nms,
 }
@@ -99,4 +121,4 @@ def register_selections(targets: Iterable[Any]) -> None:
         CONVERTERS[target] = Converter(_MEASURING[str(target)], computes=False)
 
 
-register_selections([aten.nonzero.default, aten.masked_select.default])
+register_selections([aten.nonzero.default, aten.masked_select.default, aten._unique2.default])

@@ -7,10 +7,9 @@ import enum
 import logging
 import os
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,11 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from castiron._capture.assignments import refuse_wrong_assignments
 from castiron._capture.dimensions import Declared
 from castiron._capture.examples import fitted, refuse_merged_inputs
-from castiron._capture.exporting import export, summary
+from castiron._capture.exporting import export
+from castiron._capture.files import load
 from castiron._capture.signature import user_inputs
 from castiron._dtypes import DType
 from castiron._errors import CompileError
@@ -46,7 +47,7 @@ def open_source(
 ) -> Source:
     example = _arguments(args, kwargs)
     if isinstance(source, str | os.PathLike):
-        source = _load(Path(source))
+        source = load(Path(source))
     if isinstance(source, ExportedProgram):
         if dynamic_shapes is not None:
             raise CompileError(
@@ -55,6 +56,7 @@ def open_source(
             )
         example = example or source.example_inputs or _made_up_arguments(source)
         refuse_merged_inputs(source)
+        refuse_wrong_assignments(source)
         return Source(source, fitted(example, source), source.module)
     if not isinstance(source, nn.Module):
         raise CompileError(
@@ -77,15 +79,16 @@ def open_source(
         # These know tensors by identity, which a copy does not keep.
         resolve: Callable[..., Any] = dynamic_shapes.dynamic_shapes
         dynamic_shapes = resolve(source, tuple(args or ()), kwargs)
-    if not is_script:
-        source = _returning_dicts(source)
-    module = copy_module(source)
     if is_script:
         from castiron._capture.torchscript import as_traceable  # it is slow to import
 
-        module = as_traceable(module, *copy_arguments(example))
+        module = as_traceable(copy_module(source), *copy_arguments(example))
+    else:
+        module = _returning_dicts(source)
     program, declared = export(module, copy_arguments(example), dynamic_shapes)
-    return Source(program, example, lambda: source, declared)
+    return Source(
+        program, example, lambda: source if is_script else _returning_dicts(source), declared
+    )
 
 
 def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:
@@ -191,41 +194,3 @@ def _made_up_arguments(program: ExportedProgram) -> Arguments:
     leaves = pytree.tree_map_only(torch.Tensor, like, user_inputs(program))
     arguments: Arguments = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     return arguments
-
-
-def _load(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-            if any(PurePath(name).name == "constants.pkl" for name in names):
-                file.seek(0)
-                return torch.jit.load(file, map_location="cpu")
-            if any(
-                PurePath(name).name in ("archive_format", "version") for name in names
-            ) and not any(PurePath(name).name == "data.pkl" for name in names):
-                _check_sums(zipfile.ZipFile(file))
-                file.seek(0)
-                return torch.export.load(file)
-    except zipfile.BadZipFile as error:
-        raise CompileError(f"{path} is damaged: {error}.") from None
-    except OSError as error:
-        raise CompileError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except Exception as error:
-        raise CompileError(
-            f"Cannot load {path}: it is damaged, comes from another PyTorch, or uses a type or "
-            f"operator from a package that is not imported. PyTorch said: {summary(error)}"
-        ) from error
-    what = "a checkpoint" if names else "truncated, or not a .pt2 file"
-    raise CompileError(
-        f"{path} is {what}. Write a .pt2 with torch.export.save(torch.export.export(model, args), "
-        "path), or give the module to castiron.compile."
-    )
-
-
-def _check_sums(archive: zipfile.ZipFile) -> None:
-    """PyTorch does not, and damaged weights would pass the comparison with themselves."""
-    for member in archive.infolist():
-        if member.CRC:  # zero where the writer was told to save itself the time
-            with archive.open(member) as contents:
-                while contents.read(1 << 22):
-                    pass

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,12 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from castiron._capture.tensors import Unsupported, to_constant
+from castiron._capture.tensors import Unsupported, to_array, to_constant
 from castiron._errors import CompileError
 from castiron._graph.graph import State, Value
 
 STATE_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_SAMPLES = 251
 
 
 def stored(program: ExportedProgram, name: Any) -> torch.Tensor:
@@ -106,52 +107,99 @@ def _shared_memory(name: str | None, other: str | None) -> CompileError:
     )
 
 
+@dataclass(frozen=True)
+class _Written:
+    program: ExportedProgram
+    name: str
+    contents: Value
+    state: State
+
+
 class States:
     """What any of the methods writes to.
 
     Two methods mean the same tensor if it is the same memory or, as after a copy of the model or a
-    trip through a file, if it has the same name and contents.
+    trip through a file, if it has the same name and contents in modules with the same weights.
     """
 
     def __init__(self, programs: Iterable[ExportedProgram]) -> None:
         self.all: list[State] = []
-        self._known: list[tuple[str, Value, State]] = []
+        self._known: list[_Written] = []
         for program in programs:
-            self._earlier = [name for name, _, _ in self._known]  # of the methods before this one
             for spec in program.graph_signature.output_specs:
                 if spec.kind in STATE_WRITES:
-                    self._add(str(spec.target), stored(program, spec.target))
+                    self._add(program, str(spec.target))
 
-    def find(self, name: str, tensor: Value) -> State | None:
+    def find(self, program: ExportedProgram, name: str, tensor: Value) -> State | None:
         data = _data(tensor)
-        for known_name, known, state in self._known:
-            if data.size and np.shares_memory(data, _data(known)):
-                if _data(known).__array_interface__ != data.__array_interface__:
-                    raise _shared_memory(name, known_name)
-                return state
-        for known_name, known, state in self._known:
-            if known_name == name and known.type == tensor.type and not _is_nameless(name):
-                if _data(known).tobytes() != data.tobytes():
-                    raise CompileError(
-                        f"The methods start from different contents of {name!r}. Export them all "
-                        "from one model, and do not run it in between."
-                    )
-                return state
+        for known in self._known:
+            if data.size and np.shares_memory(data, _data(known.contents)):
+                if _data(known.contents).__array_interface__ != data.__array_interface__:
+                    raise _shared_memory(name, known.name)
+                return known.state
+        for known in self._known:
+            if _is_copy(program, name, tensor, known):
+                return known.state
         return None
 
-    def _add(self, name: str, tensor: torch.Tensor) -> None:
+    def _add(self, program: ExportedProgram, name: str) -> None:
         try:
-            contents = to_constant(tensor)
+            contents = to_constant(stored(program, name))
         except Unsupported as reason:
             raise CompileError(f"Cannot keep {name!r} as state: {reason}.") from None
-        if (state := self.find(name, contents)) is None:
-            if _is_nameless(name) and any(_is_nameless(other) for other in self._earlier):
+        if (state := self.find(program, name, contents)) is None:
+            earlier = (known.name for known in self._known if known.program is not program)
+            if _is_nameless(name) and any(map(_is_nameless, earlier)):
                 raise CompileError(
                     "Two methods write to tensors that have no name, and may or may not be the "
                     "same. Register them with register_buffer."
                 )
             self.all.append(state := State(Value(contents.type, name=name), _data(contents)))
-        self._known.append((name, contents, state))
+        self._known.append(_Written(program, name, contents, state))
+
+
+def _is_copy(program: ExportedProgram, name: str, tensor: Value, known: _Written) -> bool:
+    """Refuses where the names say one thing and the weights another."""
+    if known.contents.type != tensor.type or _is_nameless(name):
+        return False
+    if name == known.name:
+        owner = name[: name.rfind(".") + 1]
+        if program is not known.program and _weights(program, owner) != _weights(
+            known.program, owner
+        ):
+            raise CompileError(
+                f"Two methods have state named {name!r}, in modules with different weights. To "
+                "keep it apart, rename one. To share it, export both from one model."
+            )
+        if _data(known.contents).tobytes() != _data(tensor).tobytes():
+            raise CompileError(
+                f"The methods start from different contents of {name!r}. Export them all from one "
+                "model, and do not run it in between."
+            )
+        return True
+    own_names = program.state_dict.keys() | program.constants.keys()
+    if known.name not in own_names and _last_part(name) == _last_part(known.name):
+        ours, theirs = (set(_weights(each, "").values()) for each in (program, known.program))
+        if ours and theirs and (ours <= theirs or theirs <= ours):
+            raise CompileError(
+                f"Two methods come from copies of one model, and have state named {known.name!r} "
+                f"and {name!r}. To share it, give it one name, by wrapping the model alike for both."
+            )
+    return False
+
+
+def _weights(program: ExportedProgram, prefix: str) -> dict[str, tuple[Any, ...]]:
+    """Enough of each parameter whose name starts so to tell two models apart."""
+    names = (name for name in program.graph_signature.parameters if name.startswith(prefix))
+    arrays = {name: to_array(stored(program, name)) for name in names}
+    return {
+        name: (array.shape, array.flat[:: array.size // _SAMPLES + 1].tobytes())
+        for name, array in arrays.items()
+    }
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def _data(value: Value) -> np.ndarray:

@@ -42,3 +42,9 @@ def to_tensor(array: np.ndarray, dtype: DType) -> torch.Tensor:
 def to_constant(tensor: torch.Tensor) -> Value:
     dtype = dtype_of(tensor.dtype)
     return constant(to_array(tensor), dtype)
+
+
+def describe(leaf: object) -> str:
+    if not isinstance(leaf, torch.Tensor):
+        return "None" if leaf is None else f"a {type(leaf).__name__}"
+    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"

@@ -1,6 +1,6 @@
 """Resizing, and sampling on a grid.
 
-Cubic and antialiased resizing go one axis at a time, as a weighted sum of gathered cells. Where
+Cubic, antialiased and uint8 resizing go one axis at a time, as a weighted sum of gathered cells. Where
 sizes are static, the cells and weights fold into constants.
 """
 
@@ -19,6 +19,8 @@ from castiron._graph.sizes import Size, ceil_div, maximum, minimum
 
 _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
+_RADIUS = {"linear": 1, "cubic": 2}
+_MOST_FRACTION_BITS = 22
 
 
 def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: Any) -> Value:
@@ -26,25 +28,32 @@ def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: A
     align_corners, given = (False, options) if is_nearest else (options[0], options[1:])
     # The `vec` overloads take a list of factors, and the others one argument for each.
     factors = given[0] if isinstance(given[0], Sequence) else given
-    if not is_nearest and x.dtype not in FLOATS:
+    in_bytes = x.dtype == DType.uint8 and x.rank == 4 and not is_nearest
+    if not (is_nearest or in_bytes or x.dtype in FLOATS):
         raise Unsupported(f"its input is {x.dtype}; convert it to float32 first")
     if not all(isinstance(factor, int | float | None) for factor in factors):
         raise Unsupported("the scale factor must not depend on a dynamic size")
     if any(factors) and not all(factors):
         raise Unsupported("it needs a scale factor for every axis or for none")
     scales, space = tuple(factors) if all(factors) else None, c.result.shape[2:]
-    if mode != "cubic" and not antialias:
+    if mode != "cubic" and not antialias and not in_bytes:
         return c.add(ops.Resize(space, mode, align_corners, scales), x)  # type: ignore[arg-type]
     for axis, resized in reversed(list(enumerate(space, 2))):
         size, factor = x.shape[axis], scales[axis - 2] if scales else None
-        if antialias and size == resized:
+        if (antialias or in_bytes) and size == resized:
             continue
-        step = _step(c, size, resized, align_corners, factor)
+        step = _step(
+            c, DType.float64 if in_bytes else c.dtype, size, resized, align_corners, factor
+        )
         if antialias:
             cells, weights = _filter_taps(c, mode, size, resized, step)
         else:
-            cells, weights = _cubic_taps(c, resized, step, align_corners)
-        x = _weighted_sum(c, x, axis, cells, weights, antialias)
+            cells, weights = _plain_taps(c, mode, resized, step, align_corners)
+        cells = _inside(c, cells, size)
+        if in_bytes:
+            x = _fixed_point_sum(c, x, axis, cells, weights)
+        else:
+            x = _weighted_sum(c, x, axis, cells, weights, antialias)
     return x
 
 
@@ -63,18 +72,20 @@ for _name, _mode in {
     converts(f"{_name} {_name}.vec")(functools.partial(resize, _mode, True))
 
 
-def _step(c: Context, size: Size, resized: Size, align_corners: bool, factor: Any) -> Value:
+def _step(
+    c: Context, dtype: DType, size: Size, resized: Size, align_corners: bool, factor: Any
+) -> Value:
     """The distance in the input between two outputs."""
     if align_corners:
-        span = c.scalar((size - 1) * minimum(resized - 1, 1), c.dtype)
+        span = c.scalar((size - 1) * minimum(resized - 1, 1), dtype)
         return c.apply("div", span, maximum(resized - 1, 1))
     if factor:
-        return c.scalar(1 / factor, c.dtype)
-    return c.apply("div", c.scalar(size, c.dtype), resized)
+        return c.scalar(1 / factor, dtype)
+    return c.apply("div", c.scalar(size, dtype), resized)
 
 
-def _counts(c: Context, count: Size, *unit_axes: int) -> Value:
-    return c.reshape(c.cast(c.add(ops.Arange(0, count, 1)), c.dtype), (count, *unit_axes))
+def _counts(c: Context, like: Value, count: Size, *unit_axes: int) -> Value:
+    return c.reshape(c.cast(c.add(ops.Arange(0, count, 1)), like.dtype), (count, *unit_axes))
 
 
 def _cubic(c: Context, distance: Value, a: float) -> Value:
@@ -90,24 +101,29 @@ def _cubic(c: Context, distance: Value, a: float) -> Value:
     return c.apply("where", c.apply("le", distance, 1), near, far)
 
 
-def _cubic_taps(c: Context, resized: Size, step: Value, align_corners: bool) -> tuple[Value, Value]:
-    half = 0 if align_corners else 0.5
-    place = c.apply("sub", c.apply("mul", c.apply("add", _counts(c, resized, 1), half), step), half)
-    cells = c.apply("add", c.apply("floor", place), c.apply("sub", _counts(c, 4), 1))
-    return cells, _cubic(c, c.apply("abs", c.apply("sub", cells, place)), -0.75)
+def _plain_taps(
+    c: Context, mode: str, resized: Size, step: Value, align_corners: bool
+) -> tuple[Value, Value]:
+    half, radius = 0 if align_corners else 0.5, _RADIUS[mode]
+    centre = c.apply("mul", c.apply("add", _counts(c, step, resized, 1), half), step)
+    place = c.apply("sub", centre, half)
+    first = c.apply("sub", c.apply("floor", place), radius - 1)
+    cells = c.apply("add", first, _counts(c, step, 2 * radius))
+    distance = c.apply("abs", c.apply("sub", cells, place))
+    return cells, _cubic(c, distance, -0.75) if mode == "cubic" else c.apply("sub", 1, distance)
 
 
 def _filter_taps(
     c: Context, mode: str, size: Size, resized: Size, step: Value
 ) -> tuple[Value, Value]:
     """A filter that widens with the step, normalised over the cells inside the image."""
-    radius = 2 if mode == "cubic" else 1
+    radius = _RADIUS[mode]
     width = c.apply("clamp_min", step, 1)
-    centre = c.apply("mul", c.apply("add", _counts(c, resized, 1), 0.5), step)
+    centre = c.apply("mul", c.apply("add", _counts(c, step, resized, 1), 0.5), step)
     reach = c.apply("sub", c.apply("mul", width, radius), 0.5)
     first = c.apply("relu", c.apply("floor", c.apply("sub", centre, reach)))
     count = minimum(ceil_div(2 * radius * size, maximum(resized - 1, 1)) + 1, size)
-    cells = c.apply("add", first, _counts(c, maximum(count, 2 * radius + 1)))
+    cells = c.apply("add", first, _counts(c, step, maximum(count, 2 * radius + 1)))
     offset = c.apply("add", c.apply("sub", cells, centre), 0.5)
     distance = c.apply("clamp_max", c.apply("abs", c.apply("div", offset, width)), radius)
     weights = _cubic(c, distance, -0.5) if mode == "cubic" else c.apply("sub", 1, distance)
@@ -125,13 +141,38 @@ def _inside(c: Context, cells: Value, size: Size) -> Value:
 def _weighted_sum(
     c: Context, x: Value, axis: int, cells: Value, weights: Value, has_spare_taps: bool
 ) -> Value:
-    taps = pick(c, x, axis, _inside(c, cells, x.shape[axis]))
+    taps = c.cast(pick(c, x, axis, cells), weights.dtype)
     weights = c.reshape(weights, weights.shape + (1,) * (x.rank - axis - 1))
     terms = c.apply("mul", taps, weights)
     if has_spare_taps:  # they must not bring in a NaN
         terms = c.apply("where", c.apply("eq", weights, 0), 0, terms)
     total = c.add(ops.Reduce("sum", (axis + 1,)), terms)
     return c.reshape(total, ops.with_axis(x.shape, axis, cells.shape[0]))
+
+
+def _fixed_point_sum(c: Context, x: Value, axis: int, cells: Value, weights: Value) -> Value:
+    """For bytes, PyTorch rounds the weights to int16, with as many fraction bits as they all allow.
+
+    Taps past the edge are first merged into the one on it. All of this is exact in float64.
+    """
+    rows, taps = cells.shape
+    column, row = (rows, taps, 1), (rows, 1, taps)
+    alike = c.apply("eq", c.reshape(cells, column), c.reshape(cells, row))
+    merged = c.add(ops.Reduce("sum", (2,)), c.apply("where", alike, c.reshape(weights, row), 0))
+    previous = c.slice(c.add(ops.Pad((0, 1), (0, 0), "constant", -1), cells), 1, 0, taps)
+    weights = c.apply("where", c.apply("eq", cells, previous), 0, c.reshape(merged, cells.shape))
+
+    def scaled(weight: Value, unit: Value) -> Value:
+        size = c.apply("floor", c.apply("add", c.apply("abs", c.apply("mul", weight, unit)), 0.5))
+        return c.apply("copysign", size, weight)
+
+    largest = c.reshape(c.add(ops.Reduce("amax", (0, 1)), weights), ())
+    units = c.apply("pow", 2, _counts(c, weights, _MOST_FRACTION_BITS + 1))
+    fits = c.apply("lt", scaled(largest, units), 2**15)
+    unit = c.reshape(c.add(ops.Reduce("amax", (0,)), c.apply("where", fits, units, 1)), ())
+    total = _weighted_sum(c, x, axis, cells, scaled(weights, unit), False)
+    rounded = c.apply("floor", c.apply("add", c.apply("div", total, unit), 0.5))
+    return c.cast(c.apply("clamp_max", c.apply("relu", rounded), 255), DType.uint8)
 
 
 @converts("grid_sampler grid_sampler_2d grid_sampler_3d")

@@ -1,0 +1,107 @@
+"""`self.buffer = tensor` in a model's forward(), which torch.export gets only partly right.
+
+It forgets an assignment in a submodule. One in the top module becomes a copy into the buffer, which
+broadcasts and casts, and which changes what was taken from the buffer before.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils import _pytree as pytree
+
+from castiron._capture.functional import may_alias
+from castiron._capture.tensors import describe
+from castiron._errors import CompileError
+
+
+@contextlib.contextmanager
+def assignments_as_writes(module: nn.Module) -> Iterator[dict[str, CompileError]]:
+    """While `module` is exported, each call ends by copying what it assigned into the old buffers.
+
+    Gives the refusal for each buffer that cannot take its new contents.
+    """
+    parts = {f"{path}." if path else "": part for path, part in module.named_modules()}
+    before: dict[tuple[str, str], Tensor | None] = {}
+    misfits: dict[str, CompileError] = {}
+
+    def note(*_: Any) -> None:
+        for path, part in parts.items():
+            before.update({(path, name): old for name, old in part._buffers.items()})
+
+    def write_back(_: nn.Module, __: Any, result: Any) -> Any:
+        writes = []
+        for (path, name), old in before.items():
+            new = parts[path]._buffers.get(name)
+            parts[path]._buffers[name] = old
+            if old is None or new is old:
+                continue
+            if new is not None and _fits(old, new):
+                writes.append((old, new.clone()))
+            else:
+                misfits[path + name] = _misfit(path + name, old, new)
+        result = pytree.tree_map_only(Tensor, Tensor.clone, result) if writes else result
+        for old, new in writes:
+            old.copy_(new)
+        return result
+
+    with (
+        module.register_forward_pre_hook(note, prepend=True),
+        module.register_forward_hook(write_back),
+        mock.patch("torch.export._trace.register_buffer_assignment_hook", return_value=None),
+    ):
+        yield misfits
+
+
+def refuse_misfits(program: ExportedProgram, misfits: dict[str, CompileError]) -> None:
+    """A buffer whose old contents are never read is only a cache, and may become anything."""
+    names = program.graph_signature.inputs_to_buffers
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.users and names.get(node.name) in misfits:
+            raise misfits[names[node.name]]
+
+
+def refuse_wrong_assignments(program: ExportedProgram) -> None:
+    """For a program that the user exported. Only their names tell such copies from the model's."""
+    copies: list[Any] = [
+        node
+        for node in program.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.copy_.default
+        )
+        if node.name.startswith("copy__default")
+    ]
+    for place, copy in enumerate(copies):
+        old, new = copy.args
+        name = program.graph_signature.inputs_to_buffers.get(old.name, old.name)
+        if not _fits(old.meta["val"], new.meta["val"]):
+            raise _misfit(name, old.meta["val"], new.meta["val"])
+        later = [*program.graph.output_node().all_input_nodes, *(c.args[1] for c in copies[place:])]
+        if _base(new) is not old and old in map(_base, later):
+            raise CompileError(
+                f"The model assigns to {name!r} and keeps the tensor that was there, which "
+                "torch.export overwrites. Keep a clone() of it, or give the module to "
+                "castiron.compile."
+            )
+
+
+def _base(node: Any) -> fx.Node:
+    while node.args and isinstance(node.args[0], fx.Node) and may_alias(node.target):
+        node = node.args[0]
+    found: fx.Node = node
+    return found
+
+
+def _fits(old: Tensor, new: Tensor) -> bool:
+    return old.dtype == new.dtype and statically_known_true(sym_eq(old.shape, new.shape))
+
+
+def _misfit(name: str, old: Tensor, new: Tensor | None) -> CompileError:
+    return CompileError(
+        f"The buffer {name!r} is {describe(old)}, and the model assigns it {describe(new)}. State "
+        "keeps its shape and dtype: make the buffer as large as it will get, and write into it."
+    )
