@@ -1,5 +1,24 @@
+import gc
+import logging
+import os
+
+# Tests run side by side, and PyTorch's idle threads would spin on each other's cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
+
+# pytest gives a handler to each logger that does not propagate. With one on this logger, PyTorch
+# records every tensor, symbol and stack of an export.
+_TRACE = logging.getLogger("torch.__trace")
+_TRACE.handlers.clear()
+_TRACE.propagate = True
+
+
+def pytest_collection_finish():
+    """Each full collection would walk the million objects that the imports made."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

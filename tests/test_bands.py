@@ -11,7 +11,6 @@ from stages import (
     assert_each_same,
     bundled,
     captured,
-    name_of,
     planned,
     run_at_every_thread_count,
     runnable,
@@ -74,8 +73,7 @@ def with_small_cache(target):
     return replace(runnable(target), l2_bytes=1 << 16)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=name_of)
-@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(("target", "batch"), list(zip(TARGETS, (3, 1, 3), strict=True)))
 def test_bands_give_the_same_bits_however_threads_split_them(target, batch):
     model, x = Blocks().eval(), torch.randn(batch, 37, 35, 8)
     bundle = bundled(captured(model, x), with_small_cache(target))

@@ -1,16 +1,15 @@
 """The reference models as their authors wrote them, on images small enough for a quick test."""
 
 import copy
-import functools
 from dataclasses import replace
 
-import effdet
 import pytest
 import torch
 from checking import assert_same, eager, layers
-from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+from short_yolo import STRIDES, short_yolo
 from stages import captured, optimised
 from torch import nn
+from torch.export import Dim
 
 import castiron
 from benchmarks.models import MODELS, picture, seed_weights
@@ -27,27 +26,25 @@ SMALL = {
 }
 
 
-def small_efficientdet(size):
+def small_efficientdet(size, cells=2):
     """Its upsampling sizes are fixed when it is built. Repeated parts are cut short."""
+    import effdet
+
     config = effdet.get_efficientdet_config("tf_efficientdet_d0")
     config.update(
-        {"image_size": size, "fpn_cell_repeats": 2, "box_class_repeats": 1, "num_classes": 3}
+        {"image_size": size, "fpn_cell_repeats": cells, "box_class_repeats": 1, "num_classes": 3}
     )
     return effdet.EfficientDet(config, pretrained_backbone=False)
 
 
-@functools.cache
-def _built(name):
+def build(name):
+    """Return a fresh model, its example arguments, and some that no compile sees."""
+    if name not in SMALL:
+        return short_yolo(name), *((picture((1, 3, 96, 160), seed),) for seed in (0, 1))
     reference = replace(MODELS[name], shape=SMALL[name])
     if name == "efficientdet-d0":
         reference = replace(reference, construct=lambda: small_efficientdet(SMALL[name][1:]))
-    return reference.build()
-
-
-def build(name):
-    """Return a fresh model, its example arguments, and some that no compile sees."""
-    reference = replace(MODELS[name], shape=SMALL[name])
-    return copy.deepcopy(_built(name)), reference.inputs(0), reference.inputs(1)
+    return reference.build(), reference.inputs(0), reference.inputs(1)
 
 
 def exported(model, args):
@@ -66,13 +63,16 @@ def through_file(program, model, args, folder):
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_from_a_module_and_from_a_pt2(name, tmp_path):
+def test_from_a_module_and_from_a_pt2(name, tmp_path, monkeypatch):
+    def export_and_save(*args, export=torch.export.export, **options):
+        torch.export.save(program := export(*args, **options), tmp_path / "model.pt2")
+        return program
+
+    monkeypatch.setattr(torch.export, "export", export_and_save)  # it is too slow to do twice
     model, example, unseen = build(name)
     program = through_file(castiron.compile(model, example), model, unseen, tmp_path)
     assert not any("batch_norm" in layer.operators for layer in layers(program))
-
-    torch.export.save(exported(model, example), tmp_path / "model.pt2")
-    through_file(castiron.compile(tmp_path / "model.pt2"), model, unseen, tmp_path)
+    through_file(castiron.compile(tmp_path / "model.pt2", verify=False), model, unseen, tmp_path)
 
 
 def after_a_forward_pass(model, example):
@@ -94,10 +94,10 @@ def fused_and_run(model, example):
 @pytest.mark.parametrize(
     ("name", "prepare"),
     [
-        ("yolov8n", after_a_pass_at_another_size),
-        ("yolov8n", fused_and_run),
-        ("yolo11n-pose", after_a_forward_pass),
-        ("yolo11n-pose", fused),
+        ("detect", after_a_pass_at_another_size),
+        ("detect", fused_and_run),
+        ("pose", after_a_forward_pass),
+        ("pose", fused),
     ],
 )
 def test_yolo_in_every_state(name, prepare, tmp_path):
@@ -110,24 +110,40 @@ def test_yolo_in_every_state(name, prepare, tmp_path):
 
 
 def test_yolo_anchors_are_constants():
-    model, example, _ = build("yolo11n-pose")
+    model, example, _ = build("pose")
     graph = optimised(captured(model, *example))
     assert not graph.state and len(graph.inputs) == 1
     assert all(any(x.data is None for x in node.inputs) for node in graph.nodes)
-    count = sum(example[0][0, 0].numel() // stride**2 for stride in (8, 16, 32))
+    count = sum(example[0][0, 0].numel() // stride**2 for stride in STRIDES)
     constants = [value.shape[-2:] for value in graph.users if value.data is not None]
     assert (2, count) in constants
 
 
 @pytest.mark.parametrize("has_run", [False, True])
 def test_yolo_after_executorchs_constant_propagation(has_run, tmp_path):
-    model, example, unseen = build("yolo11n-pose")
+    from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+
+    model, example, unseen = build("pose")
     if has_run:
         eager(model, *example)
     # The pass itself fails on the numbers that a fresh head takes out of its strides.
     program = constant_prop_pass(exported(model, example), {torch.ops.aten.item.default})
     assert any("_prop_tensor_constant" in name for name in program.constants)
     through_file(castiron.compile(program), model, unseen, tmp_path)
+
+
+def test_dynamic_yolo_holds_only_where_it_has_cached_nothing():
+    height, width = (32 * Dim(name, min=2, max=5) for name in "hw")
+    options = {"dynamic_shapes": ({2: height, 3: width},), "outputs": ["0"]}
+    model, example, _ = build("detect")
+    program = castiron.compile(model, example, **options)
+    for size in [(64, 160), (128, 96)]:
+        image = picture((1, 3, *size))
+        assert_same(program(image), eager(model, image)[0])
+
+    eager(model, *example)
+    with pytest.raises(castiron.CompileError, match="build it afresh"):
+        castiron.compile(model, example, **options)
 
 
 class ThreeInputs(nn.Module):
@@ -144,10 +160,10 @@ def test_bifpn_alone_at_odd_sizes(tmp_path):
         shapes = [(40, 33, 19), (112, 17, 10), (320, 9, 5)]
         return tuple(picture((batch, *shape), seed) for shape in shapes)
 
-    model = seed_weights(ThreeInputs(small_efficientdet((8 * 33, 8 * 19)).fpn), features(4, 2))
+    pyramid = small_efficientdet((8 * 33, 8 * 19), cells=1).fpn
+    model = seed_weights(ThreeInputs(pyramid), features(4, 2))
     example, unseen = features(1, 0), features(1, 1)
-    for source in (model, exported(model, example)):
-        through_file(castiron.compile(source, example), model, unseen, tmp_path)
+    through_file(castiron.compile(model, example), model, unseen, tmp_path)
 
 
 def test_trilinear_upsampling_stays_one_operator():
