@@ -39,3 +39,17 @@ def error(got: np.ndarray, want: np.ndarray) -> float:
     if not scale.any():
         return math.inf if distance.any() else 0.0
     return float(np.max(distance / np.maximum(scale, _SMALLEST_SLICE_SCALE * scale.max())))
+
+
+def decibels(got: np.ndarray, want: np.ndarray) -> float:
+    """The ratio of signal to noise, over the values that should be finite. A bit is worth 6 dB."""
+    finite = np.isfinite(want)
+    if not finite.all():
+        got, want = got[finite], want[finite]
+    signal, noise = (
+        float(np.square(x, dtype=np.float64).sum())
+        for x in (want, np.subtract(got, want, dtype=np.float64))
+    )
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf

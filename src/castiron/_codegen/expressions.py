@@ -91,10 +91,9 @@ class Writer:
             scope.lines.append(f"{pointer}[{index}] = {value};")
             return
         value, pitch = self.vector(store.value, scope), self.pitch(store.index, scope.vector, scope)
-        call = (
-            "store_lanes({0}, {2}, {3});" if pitch == "1" else "store_strided({0}, {1}, {2}, {3});"
-        )
-        scope.lines.append(call.format(f"{pointer} + ({index})", pitch, value, scope.lanes))
+        place_text = f"{pointer} + ({index})"
+        call = spelling.vector_access("store", place.dtype, place_text, pitch, value, scope.lanes)
+        scope.lines.append(f"{call};")
 
     def pitch(self, index: Size, along: Symbol, scope: Scope) -> str:
         step = slope(index, along)
@@ -169,10 +168,9 @@ class Writer:
                 return self.value(expr.value, scope)
             case loops.Apply(function="bitcast", arguments=(x,)):
                 return spelling.bitcast(self.value(x, scope), x.dtype, expr.dtype)
-            case loops.Apply(function="cast", arguments=(x,)) if scope.is_vector(expr):
-                direction = "to" if expr.dtype == DType.bool else "from"
-                return f"vec_{direction}_bool({self.vector(x, scope)})"
-            case loops.Apply(function="cast", arguments=(x,)):
+            case loops.Apply(function="cast" | "narrow", arguments=(x,)) if scope.is_vector(expr):
+                return spelling.vector_cast(self.vector(x, scope), x.dtype, expr.dtype)
+            case loops.Apply(function="cast" | "narrow", arguments=(x,)):
                 return spelling.cast(self.value(x, scope), x.dtype, expr.dtype)
             case loops.Apply() if scope.is_vector(expr):
                 vectors = (self.vector(x, scope) for x in expr.arguments)
@@ -186,9 +184,9 @@ class Writer:
         pointer, index = self.pointer(load.memory), self.size(load.index, scope)
         if not (scope.vector and scope.is_vector(load)):
             return spelling.from_memory(f"{pointer}[{index}]", load.dtype)
-        if (pitch := self.pitch(load.index, scope.vector, scope)) == "1":
-            return f"load_lanes({pointer} + ({index}), {scope.lanes})"
-        return f"load_strided({pointer} + ({index}), {pitch}, {scope.lanes})"
+        pitch = self.pitch(load.index, scope.vector, scope)
+        place = f"{pointer} + ({index})"
+        return spelling.vector_access("load", load.dtype, place, pitch, scope.lanes)
 
     def _fold(self, fold: loops.Fold, scope: Scope) -> str:
         total, index, count = self.fresh("total"), self.fresh("k"), self.size(fold.count, scope)

@@ -61,6 +61,19 @@ def cast(text: str, source: DType, dtype: DType) -> str:
     return from_memory(to_memory(f"({value_type(dtype)}){text}", dtype), dtype)
 
 
+def vector_cast(text: str, source: DType, dtype: DType) -> str:
+    if dtype == DType.bool or dtype in HALVES:
+        return f"vec_to_{dtype}({text})"
+    return f"vec_from_bool({text})" if source == DType.bool else text
+
+
+def vector_access(verb: str, dtype: DType, place: str, pitch: str, *rest: str) -> str:
+    if dtype == DType.float32 and pitch == "1":
+        return f"{verb}_lanes({', '.join([place, *rest])})"
+    kind = "strided" if dtype == DType.float32 else dtype
+    return f"{verb}_{kind}({', '.join([place, pitch, *rest])})"
+
+
 def bitcast(text: str, source: DType, dtype: DType) -> str:
     types = f"{memory_type(dtype)}, {memory_type(source)}"
     return from_memory(f"BITCAST({types}, {to_memory(text, source)})", dtype)

@@ -14,9 +14,11 @@ MOST_BATCH_AXES = 3
 class Attention(Op):
     """softmax(scale * q k' + mask) v, for q [..., m, d], k [..., n, d], v [..., n, e].
 
-    The mask is optional. All operands are float32 and of one rank, and their leading axes
-    broadcast. With `causal`, query i sees keys up to `past + i`; `past` is not negative. A query
-    that sees no key gives zeros if `blind_gives_zero`, and otherwise NaN, as a plain softmax does.
+    The mask is optional. k and v may be float16, and all else is float32. Operands have one
+    rank, and their leading axes broadcast.
+
+    With `causal`, query i sees keys up to `past + i`; `past` is not negative. A query that sees no
+    key gives zeros if `blind_gives_zero`, and otherwise NaN, as a plain softmax does.
     """
 
     scale: float

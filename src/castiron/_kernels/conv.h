@@ -2,13 +2,15 @@
 //
 // A panel is the weights of `vectors * LANES` output channels: for each tap and input channel,
 // one row of that many floats. Whole vectors are read even where the last panel has fewer channels.
+// With narrow numbers, read "word" for "float" and "input channel": see word_tile.h.
 #ifndef CASTIRON_CONV_H
 #define CASTIRON_CONV_H
 
-#include "tile.h"
 #include "window.h"
+#include "word_tile.h"
 
 typedef struct {
+  numbers numbers;
   window window;
   int64_t groups, group_pitch;
   int64_t channels, channel_pitch;  // of one group's input
@@ -39,7 +41,7 @@ INLINE void conv_interior(const conv *c, tile *t, int rows, int vectors, const f
       for (int64_t kx = 0; kx < runs; kx++, panel += depth * c->weight_row_pitch) {
         tile_rows a = even_rows(rows, row + tap(&w->x, at.x, kx) * w->x.pitch,
                                 w->x.stride * w->x.pitch, c->channel_pitch);
-        tile_accumulate(t, rows, vectors, &a, panel, c->weight_row_pitch, depth, ahead);
+        word_accumulate(c->numbers, t, rows, vectors, &a, panel, c->weight_row_pitch, depth, ahead);
       }
     }
   }
@@ -72,7 +74,8 @@ INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const flo
           a.start[m] = inside ? x + (corner[m] + line + column * w->x.pitch) : zeros;
           a.pitch[m] = inside || c->channel_pitch == 1 ? c->channel_pitch : 0;
         }
-        tile_accumulate(t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels, ahead);
+        word_accumulate(c->numbers, t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels,
+                        ahead);
         panel += c->channels * c->weight_row_pitch;
       }
     }
@@ -106,8 +109,8 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   UNROLL for (int m = 0; m < rows; m++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       if (n * LANES >= filled) continue;
-      finish(b->operands, t.sums[m][n], b->group, pixel + m, panel * width + n * LANES,
-             min(filled - n * LANES, LANES));
+      finish(b->operands, word_sums(c->numbers, t.sums[m][n]), b->group, pixel + m,
+             panel * width + n * LANES, min(filled - n * LANES, LANES));
     }
   }
 }
@@ -137,8 +140,8 @@ INLINE void conv_pixels(const conv *c, conv_block *b, int64_t pixel, int64_t end
   }
 }
 
-// `zeros` holds one group's input channels.
-INLINE void conv_task(const conv *c, const float *x, const float *weights, const float *zeros,
+// `zeros` holds one group's input channels, each at its zero point.
+INLINE void conv_task(const conv *c, const void *x, const void *weights, const void *zeros,
                       int64_t task, epilogue finish, const void *operands) {
   int64_t pixels = pixel_count(&c->window), panels = ceil_div(c->outputs, c->vectors * LANES);
   int64_t pixel_blocks = ceil_div(pixels, c->block_pixels);
@@ -147,8 +150,8 @@ INLINE void conv_task(const conv *c, const float *x, const float *weights, const
   int64_t pixel_block = (c->panels_outermost ? task : task / panel_blocks) % pixel_blocks;
   int64_t panel_block = (c->panels_outermost ? task / pixel_blocks : task) % panel_blocks;
 
-  conv_block b = {.x = x + group * c->group_pitch,
-                  .weights = weights + group * c->weight_group_pitch,
+  conv_block b = {.x = (const float *)x + group * c->group_pitch,
+                  .weights = (const float *)weights + group * c->weight_group_pitch,
                   .zeros = zeros,
                   .operands = operands,
                   .group = group,

@@ -1,8 +1,10 @@
 // Convolution with one filter for each channel. The input's channels are contiguous, and the
 // weights are [channels / LANES][tap][LANES], filled up with zeros.
+// Integers are multiplied as floats, which is exact while a sum stays below 2^24.
 #ifndef CASTIRON_DEPTHWISE_H
 #define CASTIRON_DEPTHWISE_H
 
+#include "narrow.h"
 #include "window.h"
 
 enum { MOST_COLUMNS = 16, MOST_LINES = 64, MOST_UNROLLED_TAPS = 9 };
@@ -10,6 +12,8 @@ enum { MOST_COLUMNS = 16, MOST_LINES = 64, MOST_UNROLLED_TAPS = 9 };
 typedef struct {
   window window;
   int64_t channels;
+  int input_bytes;  // 4 for float, 2 for int16 and 1 for uint8; pitches count those
+  int zero_point;
   int columns;           // outputs along a row that share their loads
   bool padding_at_ends;  // whether only a row's first and last strip can read padding
 
@@ -20,21 +24,29 @@ typedef struct {
 
 // One output row, and the input lines under its window that are not padding.
 typedef struct {
-  const float *const *lines, *const *taps;
+  const char *const *lines;
+  const float *const *taps;
   int64_t line_count;
   const void *operands;
   int64_t first_pixel, first_channel, last_channel;
 } depthwise_row;
 
+INLINE vec depthwise_input(const depthwise *d, const char *line, int64_t place, int64_t lanes) {
+  const void *from = line + place * d->window.x.pitch * d->input_bytes;
+  if (d->input_bytes == 4) return load_lanes(from, lanes);
+  vec whole = d->input_bytes == 2 ? load_int16(from, 1, lanes) : load_uint8(from, 1, lanes);
+  return whole - (float)d->zero_point;
+}
+
 // Each input is loaded once, and meets every tap that needs it while the taps sit in registers.
-INLINE void depthwise_line(const depthwise *d, vec sums[], const float *line, const float *taps,
+INLINE void depthwise_line(const depthwise *d, vec sums[], const char *line, const float *taps,
                            int64_t column, bool checked, int64_t lanes) {
   const axis *x = &d->window.x;
   int span = (int)((d->columns - 1) * x->stride + x->kernel);
   UNROLL for (int i = 0; i < span; i++) {
     int64_t place = tap(x, column, 0) + i;
     if (checked && !within(place, x->input)) continue;
-    vec input = load_lanes(line + place * x->pitch, lanes);
+    vec input = depthwise_input(d, line, place, lanes);
     UNROLL for (int out = 0; out < d->columns; out++) {
       int64_t offset = i - out * x->stride;
       if (offset >= 0 && offset < x->kernel) sums[out] += input * load(taps + offset * LANES);
@@ -43,7 +55,7 @@ INLINE void depthwise_line(const depthwise *d, vec sums[], const float *line, co
 }
 
 // For taps too far apart to share inputs, or too many to unroll.
-INLINE void depthwise_line_by_taps(const depthwise *d, vec sums[], const float *line,
+INLINE void depthwise_line_by_taps(const depthwise *d, vec sums[], const char *line,
                                    const float *taps, int64_t column, bool checked, int64_t lanes) {
   const axis *x = &d->window.x;
   ROLLED for (int64_t kx = 0; kx < x->kernel; kx++) {
@@ -51,7 +63,7 @@ INLINE void depthwise_line_by_taps(const depthwise *d, vec sums[], const float *
     UNROLL for (int out = 0; out < d->columns; out++) {
       int64_t place = tap(x, column + out, kx);
       if (checked && !within(place, x->input)) continue;
-      sums[out] += load_lanes(line + place * x->pitch, lanes) * weight;
+      sums[out] += depthwise_input(d, line, place, lanes) * weight;
     }
   }
 }
@@ -63,7 +75,8 @@ INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t
   vec sums[MOST_COLUMNS];
   UNROLL for (int out = 0; out < d->columns; out++) { sums[out] = splat(0); }
   ROLLED for (int64_t i = 0; i < r->line_count; i++) {
-    const float *line = r->lines[i] + channel, *taps = r->taps[i] + filter;
+    const char *line = r->lines[i] + channel * d->input_bytes;
+    const float *taps = r->taps[i] + filter;
     if (w->x.dilation == 1 && w->x.stride <= 2 && w->x.kernel <= MOST_UNROLLED_TAPS) {
       depthwise_line(d, sums, line, taps, column, checked, lanes);
     } else {
@@ -102,31 +115,33 @@ INLINE void depthwise_whole_row(const depthwise *d, const depthwise_row *r, epil
   depthwise_strip(d, r, last, true, finish);
 }
 
-INLINE int64_t depthwise_find_lines(const depthwise *d, const float *x, const float *weights,
-                                    position at, const float **lines, const float **taps) {
+INLINE int64_t depthwise_find_lines(const depthwise *d, const char *x, const float *weights,
+                                    position at, const char **lines, const float **taps) {
   const window *w = &d->window;
   int64_t count = 0;
   ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
     ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++) {
       if (!is_inside(&w->z, at.z, kz) || !is_inside(&w->y, at.y, ky)) continue;
       int64_t y = tap(&w->y, at.y, ky);
-      lines[count] = d->ring_rows ? x + (at.image * w->y.input + y) % d->ring_rows * w->y.pitch
-                                  : x + at.image * w->batch_pitch +
-                                        tap(&w->z, at.z, kz) * w->z.pitch + y * w->y.pitch;
+      int64_t line = d->ring_rows ? (at.image * w->y.input + y) % d->ring_rows * w->y.pitch
+                                  : at.image * w->batch_pitch + tap(&w->z, at.z, kz) * w->z.pitch +
+                                        y * w->y.pitch;
+      lines[count] = x + line * d->input_bytes;
       taps[count++] = weights + (kz * w->y.kernel + ky) * w->x.kernel * LANES;
     }
   }
   return count;
 }
 
-INLINE void depthwise_task(const depthwise *d, const float *x, const float *weights, int64_t task,
+INLINE void depthwise_task(const depthwise *d, const void *x, const float *weights, int64_t task,
                            epilogue finish, const void *operands) {
   const window *w = &d->window;
   int64_t channel_blocks = ceil_div(d->channels, d->block_channels);
   int64_t row = task / channel_blocks * d->block_rows;
   int64_t end = min(row + d->block_rows, w->batch * w->z.output * w->y.output);
   int64_t channel = task % channel_blocks * d->block_channels;
-  const float *lines[MOST_LINES], *taps[MOST_LINES];
+  const char *lines[MOST_LINES];
+  const float *taps[MOST_LINES];
   ROLLED for (; row < end; row++) {
     int64_t pixel = row * w->x.output;
     int64_t count = depthwise_find_lines(d, x, weights, locate(w, pixel), lines, taps);

@@ -29,7 +29,7 @@ def merge_siblings(graph: Graph) -> Graph:
     families: dict[Hashable, list[_Sibling]] = defaultdict(list)
     for node in graph.nodes:
         if sibling := _sibling(graph, node):
-            kind = (node.op, sibling.activation, *(array.shape[1:] for array in sibling.arrays))
+            kind = (node.op, sibling.activation, *((x.dtype, x.shape[1:]) for x in node.inputs[1:]))
             families[node.inputs[0], kind].append(sibling)
     # Widths that are whole cache lines go first, so that every slice but the last is aligned.
     family_of = {
@@ -46,7 +46,11 @@ def merge_siblings(graph: Graph) -> Graph:
             layer = b.producers[node.inputs[0]] if family[0].activation else node
             b.origin = layer.origin
             joined = (np.concatenate(x) for x in zip(*(s.arrays for s in family), strict=True))
-            whole = b.add(layer.op, layer.inputs[0], *map(constant, joined))
+            whole = b.add(
+                layer.op,
+                layer.inputs[0],
+                *map(constant, joined, (x.dtype for x in layer.inputs[1:])),
+            )
             whole = b.add(node.op, whole) if family[0].activation else whole
             axis = 1 if isinstance(layer.op, ops.Conv) else whole.rank - 1
             start: Size = 0

@@ -7,6 +7,7 @@ from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
 from castiron._graph.attention import Attention
 from castiron._graph.graph import Graph, Node, Value
+from castiron._graph.quantised import Dequantize, Quantize
 
 INTEGER_DIVISIONS = frozenset({"floor_divide", "trunc_divide", "remainder", "fmod"})
 
@@ -61,7 +62,7 @@ def _use(user: Node, value: Value, fused: dict[Value, _Use]) -> _Use | None:
     """How `user` reads `value`; None if it reads elements more than once, or needs memory."""
     op, result = user.op, user.outputs[0]
     own = fused.get(result, _Use(result))
-    if isinstance(op, ops.Pointwise | ops.Cast):
+    if isinstance(op, ops.Pointwise | ops.Cast | Quantize | Dequantize):
         return own if value.shape == result.shape else None
     if isinstance(op, ops.BatchNorm):
         return own if value not in user.inputs[1:] else None
@@ -86,7 +87,8 @@ def _is_light(node: Node) -> bool:
         return op.function not in INTEGER_DIVISIONS or node.output.dtype in FLOATS
     if isinstance(op, ops.Resize):
         return op.mode.startswith("nearest")
-    return isinstance(op, ops.Cast | ops.BatchNorm | ops.GroupNorm | ops.Arange | ops.ViewOp)
+    converts = isinstance(op, ops.Cast | Quantize | Dequantize)
+    return converts or isinstance(op, ops.BatchNorm | ops.GroupNorm | ops.Arange | ops.ViewOp)
 
 
 def _is_heavy(node: Node) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from castiron._graph import ops
 from castiron._graph.attention import Attention
 from castiron._graph.graph import Graph, Node, Value
+from castiron._graph.quantised import Narrow, NarrowConv
 from castiron._graph.sizes import Size, product, upper
 from castiron._schedule.memory import Order, View, inverse, row_major, temporary, with_innermost
 
@@ -69,14 +70,24 @@ def choose_homes(
 
 
 def own_home(graph: Graph, value: Value, order: Order) -> View:
-    """Rows that are a multiple of 1 KB apart fight over a few cache sets, so those are padded."""
-    moving = _moving(value, order)
-    may_flatten = any(user and isinstance(user.op, ops.Reshape) for user in graph.users[value])
-    if len(moving) < 2 or may_flatten or value.shape[moving[-1]] * value.dtype.itemsize % 1024 != 0:
+    if not (axes := [axis for axis in order if _padding(graph, value, order, axis)]):
         return temporary(value.dtype, value.shape, order)
-    axis, length = moving[-1], value.shape[moving[-1]]
-    padded = ops.with_axis(value.shape, axis, length + 64 // value.dtype.itemsize)
+    axis, length = axes[0], value.shape[axes[0]]
+    padded = ops.with_axis(value.shape, axis, length + _padding(graph, value, order, axis))
     return temporary(value.dtype, padded, order).slice(axis, 0, length)
+
+
+def _padding(graph: Graph, value: Value, order: Order, axis: int) -> Size:
+    """A narrow convolution reads its pixels by whole words. And rows that are a multiple of 1 KB
+    apart fight over a few cache sets."""
+    users = [user.op for user in graph.users[value] if user]
+    length, size, moving = value.shape[axis], value.dtype.itemsize, _moving(value, order)
+    is_convolved = axis == order[-1] == 1 and any(isinstance(op, NarrowConv) for op in users)
+    if is_convolved and isinstance(length, int) and length * size % 4:
+        return -length % (4 // size)
+    may_flatten = any(isinstance(op, ops.Reshape) for op in users)
+    collides = len(moving) > 1 and axis == moving[-1] and length * size % 1024 == 0
+    return 64 // size if collides and not may_flatten else 0
 
 
 def _laid_out(value: Value, orders: dict[Value, Order]) -> View:
@@ -93,7 +104,7 @@ def _innermost(value: Value, order: Order) -> list[int]:
 
 def _axis_wanted_innermost(user: Node, value: Value) -> int | None:
     if isinstance(user.op, ops.Conv) and value is user.inputs[0]:
-        return 1 if upper(value.shape[1]) > FEW_CHANNELS else None
+        return 1 if isinstance(user.op, Narrow) or upper(value.shape[1]) > FEW_CHANNELS else None
     if isinstance(user.op, ops.Linear) and value is user.inputs[0]:
         return value.rank - 1
     return None

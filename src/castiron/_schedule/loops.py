@@ -87,7 +87,7 @@ class Reload(Load):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
-    """A Graph function, `cast`, `bitcast` or `mul_add`."""
+    """A Graph function, `cast`, `bitcast`, `mul_add`, or `narrow`: a cast that loses nothing."""
 
     function: str
     arguments: tuple[Expr, ...]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from castiron._dtypes import DType
+from castiron._dtypes import HALVES, DType
 from castiron._graph.ops import PREDICATES
 from castiron._graph.sizes import Size, Symbol, slope, symbols, upper
 from castiron._schedule.loops import Apply, Expr, Fold, Load, Store, Sums, walk
@@ -17,6 +17,11 @@ VECTOR_FUNCTIONS: Mapping[str, int] = {
     **dict.fromkeys("expm1 log log1p log2 log10 exp2 sin cos".split(), 20),
     "pow": 50,
 }
+
+# narrow.h loads and stores these. In a vector they are floats, so comparing them needs nothing new.
+NARROW_DTYPES = frozenset({DType.uint8, DType.int8, DType.int16, *HALVES})
+_IN_VECTORS = NARROW_DTYPES | {DType.float32}
+_CHOOSING = ("maximum", "minimum", "where")
 
 _ACROSS_LANES = 8
 _TRANSPOSED_LOAD = 3
@@ -44,6 +49,7 @@ def transposed_loads(stores: Sequence[Store], index: Symbol, partner: Symbol) ->
         x
         for x in exprs
         if isinstance(x, Load) and x.free.isdisjoint(folded) and has_vector_form(x, index)
+        if x.dtype == DType.float32
         if slope(x.index, partner) == 1 and slope(x.index, index) not in (0, 1)
     ]
 
@@ -102,11 +108,18 @@ def has_vector_form(expr: Expr, index: Symbol) -> bool:
     """Whether this one operation can take and give vectors along `index`."""
     match expr:
         case Load():
-            return expr.dtype == DType.float32 and slope(expr.index, index) is not None
+            return expr.dtype in _IN_VECTORS and slope(expr.index, index) is not None
         case Fold():
-            return expr.dtype == DType.float32 and index not in symbols(expr.count)
+            dtypes = _IN_VECTORS if expr.function in _CHOOSING else {DType.float32}
+            return expr.dtype in dtypes and index not in symbols(expr.count)
         case Apply(function="cast", arguments=(x,)):
-            return {x.dtype, expr.dtype} == {DType.float32, DType.bool}
+            if expr.dtype == DType.float32:
+                return x.dtype in NARROW_DTYPES or x.dtype == DType.bool
+            return x.dtype == DType.float32 and expr.dtype in (DType.bool, *HALVES)
+        case Apply(function="narrow"):
+            return expr.dtype in NARROW_DTYPES
+        case Apply(function=function) if function in _CHOOSING:
+            return expr.dtype in _IN_VECTORS
         case Apply(function=function) if function in VECTOR_FUNCTIONS:
             wanted = DType.bool if function.startswith("bitwise") else DType.float32
             return expr.arguments[-1].dtype == wanted

@@ -1,18 +1,28 @@
 """The CPUs that castiron writes code for."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from castiron._errors import CompileError
+
+
+@dataclass(frozen=True)
+class Extension:
+    """Instructions for narrow numbers, which only some CPUs of a target have."""
+
+    name: str
+    feature: str  # as /proc/cpuinfo spells it
+    flag: str  # for GCC and clang
+    multiplies: Literal["unsigned bytes", "signed bytes", "bfloat16"]
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     architecture: str
-    cpu: str  # as zig spells it
     features: tuple[str, ...]  # as /proc/cpuinfo spells them
     lanes: int  # floats in a vector
     registers: int  # vector registers
@@ -20,25 +30,58 @@ class Target:
     # the machine that compiles has no say in the result.
     l2_bytes: int
     multiplies_by_lane: bool = False  # rather than by a broadcast from memory
+    flags: tuple[str, ...] = ()  # for GCC and clang
+    extensions: tuple[Extension, ...] = ()
+
+    def multiplies(self, numbers: str) -> bool:
+        return any(extension.multiplies == numbers for extension in self.extensions)
+
+    def extended(self, extensions: Iterable[Extension]) -> "Target":
+        """The same CPUs with these extensions, and no others."""
+        base = _BASES.get(self.name.partition("+")[0])
+        wanted = tuple(extensions)
+        if base is None or wanted == self.extensions:
+            return self
+        return replace(
+            base,
+            name="+".join([base.name, *(extension.name for extension in wanted)]),
+            features=(*base.features, *(extension.feature for extension in wanted)),
+            flags=(*base.flags, *(extension.flag for extension in wanted)),
+            extensions=wanted,
+        )
 
     def carried_by(self, host: "Target") -> "Target":
         """This target's plans, in instructions that `host` has."""
-        return replace(self, architecture=host.architecture, cpu=host.cpu, features=host.features)
+        return replace(
+            self, architecture=host.architecture, features=host.features, flags=host.flags
+        )
 
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
+_V3 = ("-march=x86-64-v3",)
+_V4 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+
 # Best first.
 _TARGETS = (
-    Target("x86_64-v4", "x86_64", "x86_64_v4", _AVX512, 16, 32, 1 << 20),
-    Target("x86_64-v3", "x86_64", "x86_64_v3", _AVX2, 8, 16, 1 << 19),
-    Target("aarch64", "aarch64", "generic", (), 4, 32, 1 << 19, multiplies_by_lane=True),
-    Target("generic", platform.machine(), "baseline", (), 4, 16, 1 << 18),
+    Target("x86_64-v4", "x86_64", _AVX512, 16, 32, 1 << 20, flags=_V4),
+    Target("x86_64-v3", "x86_64", _AVX2, 8, 16, 1 << 19, flags=_V3),
+    Target("aarch64", "aarch64", (), 4, 32, 1 << 19, multiplies_by_lane=True),
+    Target("generic", platform.machine(), (), 4, 16, 1 << 18),
 )
+_BASES = {target.name: target for target in _TARGETS}
+_EXTENSIONS = {
+    "x86_64-v4": (
+        Extension("vnni", "avx512_vnni", "-mavx512vnni", "unsigned bytes"),
+        Extension("bf16", "avx512_bf16", "-mavx512bf16", "bfloat16"),
+    ),
+    "x86_64-v3": (Extension("vnni", "avx_vnni", "-mavxvnni", "unsigned bytes"),),
+    "aarch64": (Extension("dotprod", "asimddp", "-march=armv8.2-a+dotprod", "signed bytes"),),
+}
 
 # No runtime loads its code, so it is for `export` alone.
-WASM32 = Target("wasm32", "wasm32", "generic", ("simd128",), 4, 16, 1 << 18)
+WASM32 = Target("wasm32", "wasm32", ("simd128",), 4, 16, 1 << 18)
 
 
 def runs_here(target: Target) -> bool:
@@ -52,19 +95,40 @@ def native() -> Target:
             f"castiron needs Linux on x86-64 or aarch64; this is {platform.system()} on "
             f"{platform.machine()}."
         )
-    return next(filter(runs_here, _TARGETS))
+    base = next(filter(runs_here, _TARGETS))
+    return base.extended(x for x in _EXTENSIONS.get(base.name, ()) if runs_here(base.extended([x])))
 
 
 def resolve(names: str | Sequence[str]) -> list[Target]:
     """The distinct targets that `names` stand for, best first."""
-    known = {"native": native()} | {target.name: target for target in _TARGETS}
-    names = [names] if isinstance(names, str) else list(names)
-    for name in names or [""]:
-        if name == WASM32.name:
-            raise CompileError(
-                "A .iron file cannot hold WebAssembly. Export the model as C instead: "
-                "castiron export MODEL.pt2 --to c --target wasm32 -o FOLDER"
-            )
-        if name not in known:
-            raise CompileError(f"There is no target {name!r}. Choose from: {', '.join(known)}.")
-    return [target for target in _TARGETS if target in map(known.get, names)]
+    native()
+    names = list(names) if isinstance(names, list | tuple) else [names]
+    return best_first(map(_named, names or [""]))
+
+
+def best_first(chosen: Iterable[Target]) -> list[Target]:
+    def rank(target: Target) -> tuple[int, int, str]:
+        base = target.name.partition("+")[0]
+        return [*_BASES, base].index(base), -len(target.extensions), target.name
+
+    return sorted(set(chosen), key=rank)
+
+
+def _named(name: object) -> Target:
+    if name == "native":
+        return native()
+    if name == WASM32.name:
+        raise CompileError(
+            "A .iron file cannot hold WebAssembly. Export the model as C instead: "
+            "castiron export MODEL.pt2 --to c --target wasm32 -o FOLDER"
+        )
+    base, *added = str(name).split("+")
+    if base not in _BASES:
+        raise CompileError(
+            f"There is no target {name!r}. Choose from: native, {', '.join(_BASES)}."
+        )
+    known = {extension.name: extension for extension in _EXTENSIONS.get(base, ())}
+    if unknown := [word for word in added if word not in known]:
+        choices = f"It takes +{', +'.join(known)}." if known else "It takes none."
+        raise CompileError(f"{base} has no feature {unknown[0]!r}. {choices}")
+    return _BASES[base].extended(x for x in known.values() if x.name in added)

@@ -74,10 +74,10 @@ def _spelled_out(
 
 @defines(Attention)
 def _reference(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    scores = q @ k.mT * op.scale + (0 if mask is None else mask)
+    scores = q @ k.mT.to(q.dtype) * op.scale + (0 if mask is None else mask)
     if op.causal:
         scores = scores.masked_fill(
             torch.ones(scores.shape[-2:]).triu(1 + op.past).bool(), -math.inf
         )
     blind = scores.isneginf().all(-1, keepdim=True) & op.blind_gives_zero
-    return scores.softmax(-1).masked_fill(blind, 0) @ v
+    return scores.softmax(-1).masked_fill(blind, 0) @ v.to(q.dtype)

@@ -1,11 +1,15 @@
 """Sets up attention.h."""
 
+from collections.abc import Sequence
+
+from castiron._dtypes import DType
 from castiron._graph.attention import MOST_BATCH_AXES, Attention
 from castiron._graph.graph import Node
-from castiron._graph.sizes import ceil_div, product, unflatten, upper
+from castiron._graph.sizes import Size, ceil_div, product, unflatten, upper
+from castiron._schedule import loops
 from castiron._schedule.kernels.common import destination, epilogue, zeros
 from castiron._schedule.kernels.tiles import choose_tile
-from castiron._schedule.memory import View, row_major
+from castiron._schedule.memory import Memory, View, row_major, temporary
 from castiron._schedule.plan import Kernel, Parameters
 from castiron._schedule.scheduler import Finish, Scheduler
 
@@ -15,23 +19,12 @@ _AXES = ("outer", "middle", "inner", "row", "column")
 def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
     *batch, queries, outputs = node.output.shape
     keys, channels = node.inputs[1].shape[-2:]
-    views = [s.view(operand) for operand in node.inputs]
+    views = [_in_float32(s, s.view(operand)) for operand in node.inputs]
     tile = choose_tile(outputs, queries, s.target)
     spare = ceil_div(queries % tile.width, tile.lanes)
-    _, middle, inner = [*[1] * MOST_BATCH_AXES, *batch][-MOST_BATCH_AXES:]
     parameters: Parameters = {
-        "middle": middle,
-        "inner": inner,
+        **operand_parameters(op, views, batch),
         "queries": queries,
-        "keys": keys,
-        "channels": channels,
-        "outputs": outputs,
-        **dict(zip(("q", "k", "v", "mask"), map(_pitches, views), strict=False)),
-        "scale": float(op.scale),
-        "masked": len(views) > 3,
-        "causal": op.causal,
-        "past": op.past,
-        "blind_gives_zero": op.blind_gives_zero,
         "rows": tile.rows,
         "vectors": tile.vectors,
         "short_keys": tile.parameters(keys, queries)["short_rows"],
@@ -42,12 +35,41 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
     finished = epilogue(
         finish, to, (heads, queries, outputs), lambda h, i, c: (*unflatten(h, batch), i, c)
     )
-    operands = (*(view.memory for view in views), *([] if len(views) > 3 else [zeros(s, 1)]))
     scratch = 4 * tile.width * (max(upper(channels), upper(outputs)) + upper(keys))
     tasks = heads * ceil_div(queries, tile.width)
-    kernel = Kernel("attention", parameters, operands, finished, tasks, scratch)
+    kernel = Kernel("attention", parameters, with_mask(s, views), finished, tasks, scratch)
     s.add_step(kernel, f"attention {tile.rows}x{tile.width}")
     return to
+
+
+def operand_parameters(op: Attention, views: Sequence[View], batch: Sequence[Size]) -> Parameters:
+    _, middle, inner = [*[1] * MOST_BATCH_AXES, *batch][-MOST_BATCH_AXES:]
+    return {
+        "middle": middle,
+        "inner": inner,
+        "keys": views[1].shape[-2],
+        "channels": views[1].shape[-1],
+        "outputs": views[2].shape[-1],
+        **dict(zip(("q", "k", "v", "mask"), map(_pitches, views), strict=False)),
+        "scale": float(op.scale),
+        "masked": len(views) > 3,
+        "causal": op.causal,
+        "past": op.past,
+        "blind_gives_zero": op.blind_gives_zero,
+    }
+
+
+def with_mask(s: Scheduler, views: Sequence[View]) -> tuple[Memory, ...]:
+    return (*(view.memory for view in views), *([] if len(views) > 3 else [zeros(s, 1)]))
+
+
+def _in_float32(s: Scheduler, view: View) -> View:
+    """Many queries read each key, so widening it once costs little."""
+    if view.dtype == DType.float32:
+        return view
+    wide = temporary(DType.float32, view.shape)
+    s.fill([wide], lambda index: [loops.cast(loops.load(view, index), wide.dtype)], "widen")
+    return wide
 
 
 def _pitches(view: View) -> Parameters:

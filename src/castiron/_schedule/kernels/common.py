@@ -1,7 +1,7 @@
 """What the kernels' set-ups share: the window's geometry, the epilogue and packed weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,6 +47,10 @@ class Geometry:
     def taps(self) -> int:
         return self.z.kernel * self.y.kernel * self.x.kernel
 
+    def in_words(self, per_word: int) -> "Geometry":
+        x, y, z = (replace(axis, pitch=axis.pitch // per_word) for axis in (self.x, self.y, self.z))
+        return Geometry(x, y, z, self.batch, self.batch_pitch // per_word)
+
     @property
     def parameters(self) -> Parameters:
         axes = {name: vars(getattr(self, name)) for name in "zyx"}
@@ -90,16 +94,17 @@ def epilogue(
     return Epilogue(group, pixel, channel, loops.store(to, index, value))
 
 
-def zeros(s: Scheduler, count: Size) -> Memory:
-    length = 1 << max(upper(count), 1024).bit_length()
-    return Memory(s.weights(("zeros", length), lambda: np.zeros(length, np.float32)))
+def zeros(s: Scheduler, count: Size, dtype: DType = DType.float32, zero_point: int = 0) -> Memory:
+    length = 1 << max(upper(count), 1024 if dtype == DType.float32 else 32).bit_length()
+    key = ("zeros", length, dtype, zero_point)
+    return Memory(s.weights(key, lambda: np.full(length, zero_point, dtype.numpy), dtype))
 
 
 def panels(weights: np.ndarray, width: int) -> np.ndarray:
     """Pack [group, output, *rest] as [group, output / width, *rest, width], padded with zeros."""
     groups, outputs, *rest = weights.shape
     whole, spare = divmod(outputs, width)
-    packed = np.zeros((groups, whole + bool(spare), *rest, width), np.float32)
+    packed = np.zeros((groups, whole + bool(spare), *rest, width), weights.dtype)
     by_output = np.moveaxis(packed, -1, 2)
     by_output[:, :whole] = weights[:, : whole * width].reshape(groups, whole, width, *rest)
     if spare:

@@ -6,6 +6,7 @@ import numpy as np
 
 from castiron._graph import ops
 from castiron._graph.graph import Node
+from castiron._graph.quantised import MOST_DEPTHWISE_LINES
 from castiron._graph.sizes import Shape, Size, unflatten, upper
 from castiron._schedule.kernels import depthwise, direct, matrix, winograd
 from castiron._schedule.kernels.common import destination, epilogue, geometry_of
@@ -24,7 +25,7 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
     batch, channels, *space = node.output.shape
     inputs, outputs = weight.shape[1], channels // groups
     is_depthwise = groups > 1 and inputs == outputs == 1 and weight.data is not None
-    is_depthwise &= math.prod(w.kernel[:-1]) <= depthwise.MOST_LINES
+    is_depthwise &= math.prod(w.kernel[:-1]) <= MOST_DEPTHWISE_LINES
     view = s.view(x)
     if not view.is_contiguous_along(1) and (is_depthwise or upper(x.shape[1]) > FEW_CHANNELS):
         view = s.copy_of(x, order)

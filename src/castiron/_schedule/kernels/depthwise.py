@@ -9,29 +9,38 @@ from castiron._schedule.nests import TASK_CYCLES
 from castiron._schedule.plan import ByRows, Epilogue, Kernel, Parameters, RowWindow
 from castiron._schedule.scheduler import Scheduler
 
-MOST_LINES, _MOST_COLUMNS = 64, 16  # as in depthwise.h
+_MOST_COLUMNS = 16  # as in depthwise.h
 
 _WINDOW_BYTES = 24 << 10  # the input rows that one output row reads should stay in the first cache
 
 
 def add_step(
-    s: Scheduler, x: Memory, geometry: Geometry, weight: Value, epilogue: Epilogue
+    s: Scheduler,
+    x: Memory,
+    geometry: Geometry,
+    weight: Value,
+    epilogue: Epilogue,
+    zero_point: int = 0,
 ) -> None:
     assert weight.data is not None
     data, lanes = weight.data, s.target.lanes
     channels, width = len(data), upper(geometry.x.output)
-    packed = s.weights((weight, "depthwise"), lambda: panels(data[None], lanes))
+    packed = s.weights((weight, "depthwise"), lambda: panels(data[None].astype("float32"), lanes))
     columns = even_blocks(width, s.target.registers // 2)
     columns = min(columns, _MOST_COLUMNS) if isinstance(geometry.x.output, int) else min(width, 8)
 
     rows = geometry.batch * geometry.z.output * geometry.y.output
-    line_bytes = 4 * upper(geometry.x.input) * geometry.y.kernel * geometry.z.kernel
+    line_bytes = (
+        x.buffer.dtype.itemsize * upper(geometry.x.input) * geometry.y.kernel * geometry.z.kernel
+    )
     block_channels = even_blocks(channels, max(_WINDOW_BYTES / line_bytes, 64), 16)
     row_cycles = width * block_channels / lanes * (geometry.taps / 2 + 4)
     block_rows = even_blocks(upper(rows), TASK_CYCLES / row_cycles)
     parameters: Parameters = {
         "window": geometry.parameters,
         "channels": channels,
+        "input_bytes": x.buffer.dtype.itemsize,
+        "zero_point": zero_point,
         "columns": columns,
         "padding_at_ends": _padding_at_ends(geometry.x, columns),
         "block_rows": block_rows,

@@ -9,6 +9,7 @@ from castiron._dtypes import DType
 from castiron._graph.graph import Value
 from castiron._graph.sizes import Size, ceil_div, lower, minimum, product, round_up, upper
 from castiron._schedule.kernels.common import Axis, Geometry, panels, zeros
+from castiron._schedule.kernels.numbers import FLOATS, Numbers
 from castiron._schedule.kernels.tiles import (
     NO_PREFETCHING,
     Tile,
@@ -33,10 +34,16 @@ class Product:
     outputs: Size
     groups: Size = 1
     group_pitch: Size = 0
+    numbers: Numbers = FLOATS
+    zero_point: int = 0
+
+    @property
+    def words(self) -> Size:
+        return self.channels // self.numbers.per_word
 
     @property
     def depth(self) -> Size:
-        return self.geometry.taps * self.channels
+        return self.geometry.taps * self.words
 
 
 @dataclass(frozen=True)
@@ -94,19 +101,19 @@ def run_time_panels(s: Scheduler, matrix: View, groups: int = 1, depth: int = 1)
 
 def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: str) -> None:
     pixels, strided = p.geometry.pixels, p.channel_pitch != 1
-    tile = choose_tile(pixels, p.outputs, s.target, strided=strided)
+    tile = choose_tile(pixels, p.outputs, s.target, None, strided, p.numbers)
     weights = pack(tile)
     if weights.width != tile.width:
-        tile = choose_tile(pixels, p.outputs, s.target, weights.width, strided)
+        tile = choose_tile(pixels, p.outputs, s.target, weights.width, strided, p.numbers)
     panel_count = upper(ceil_div(p.outputs, tile.width))
     depth, cache = upper(p.depth), s.target.l2_bytes
-    panel_bytes = 4 * depth * tile.width
+    panel_bytes = p.numbers.weight_bytes * depth * tile.width
     tile_cycles = tile.cycles(tile.rows, tile.width) * (depth + 16)
 
     # A block of pixels and a block of panels meet in the second cache. The larger operand is
     # walked once, by the outer loop; the other is read again for each of its blocks.
     pixel_bytes = (
-        4 * upper(p.channels) * min(p.geometry.taps, p.geometry.x.stride * p.geometry.y.stride)
+        4 * upper(p.words) * min(p.geometry.taps, p.geometry.x.stride * p.geometry.y.stride)
     )
     panels_outermost = panel_bytes * panel_count > pixel_bytes * upper(pixels)
     if panels_outermost:
@@ -122,10 +129,11 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
         block_pixels = even_blocks(upper(pixels), tiles * tile.rows, tile.rows)
     is_cold = weights.is_constant and block_panels < panel_count
     parameters = {
-        "window": p.geometry.parameters,
+        "numbers": p.numbers.code,
+        "window": p.geometry.in_words(p.numbers.per_word).parameters,
         "groups": p.groups,
-        "group_pitch": p.group_pitch,
-        "channels": p.channels,
+        "group_pitch": p.group_pitch // p.numbers.per_word,
+        "channels": p.words,
         "channel_pitch": p.channel_pitch,
         "outputs": p.outputs,
         "weight_group_pitch": weights.group_pitch,
@@ -138,7 +146,7 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
         **(prefetching(tile, minimum(pixels, block_pixels)) if is_cold else NO_PREFETCHING),
     }
     blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
-    operands = (p.x, weights.memory, zeros(s, p.channels))
+    operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
     kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks, 0, _by_rows(p, tile))
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}")
 

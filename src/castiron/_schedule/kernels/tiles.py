@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from castiron._graph.sizes import Size, ceil_div, lower, maximum, substitute, symbols, upper
+from castiron._schedule.kernels.numbers import FLOATS, Numbers
 from castiron._schedule.plan import Parameters
 from castiron._toolchain.targets import Target
 
 _MOST_ROWS, _MOST_VECTORS = 12, 5
 _FEWEST_DYNAMIC_ROWS = 4
 _MOST_STRIDED_ROWS_BY_LANE = 5  # each takes a register for every element, and two for its address
-_FMA_PORTS = _LOAD_PORTS = 2
-_FMA_LATENCY = 4
+_LOAD_PORTS = 2
 # What loads cost even when ports are free. Vectors stream from the second cache; rows mostly stay
 # in the first.
 _CYCLES_PER_ROW, _CYCLES_PER_VECTOR = 0.08, 0.25
@@ -22,10 +22,12 @@ class Tile:
     vectors: int
     lanes: int
     by_lane: bool = False  # whether each row keeps its next four elements in a register
+    numbers: Numbers = FLOATS
 
     @property
     def registers(self) -> int:
-        return self.rows * self.vectors + self.vectors + (self.rows if self.by_lane else 1)
+        operands = self.vectors * self.numbers.vector_registers + (self.rows if self.by_lane else 1)
+        return self.rows * self.vectors + operands + self.numbers.spare_registers
 
     @property
     def width(self) -> int:
@@ -70,17 +72,25 @@ class Tile:
     def _step_cycles(self, rows: int, vectors: int) -> float:
         row_loads = rows / 4 if self.by_lane else rows
         loading = (row_loads + vectors) / _LOAD_PORTS
-        busiest = max(rows * vectors / _FMA_PORTS, loading, _FMA_LATENCY)
+        n = self.numbers
+        unpacking = vectors * n.vector_cycles + rows * n.row_cycles
+        busiest = max(rows * vectors * n.product_cycles + unpacking, loading, n.latency)
         return busiest + _CYCLES_PER_ROW * rows + _CYCLES_PER_VECTOR * vectors
 
 
 def choose_tile(
-    rows: Size, columns: Size, target: Target, width: int | None = None, strided: bool = False
+    rows: Size,
+    columns: Size,
+    target: Target,
+    width: int | None = None,
+    strided: bool = False,
+    numbers: Numbers = FLOATS,
 ) -> Tile:
     """`strided` says that the elements of a row do not lie side by side."""
-    most_rows = _MOST_STRIDED_ROWS_BY_LANE if strided and target.multiplies_by_lane else _MOST_ROWS
+    by_lane = target.multiplies_by_lane and numbers is FLOATS
+    most_rows = _MOST_STRIDED_ROWS_BY_LANE if strided and by_lane else _MOST_ROWS
     tiles = [
-        Tile(m, n, target.lanes, target.multiplies_by_lane)
+        Tile(m, n, target.lanes, by_lane, numbers)
         for n in range(1, min(_MOST_VECTORS, -(-upper(columns) // target.lanes)) + 1)
         for m in range(min(most_rows, upper(rows)), 0, -1)
         if width in (None, n * target.lanes)
@@ -110,9 +120,11 @@ def _samples(size: Size) -> list[int]:
 
 def prefetching(tile: Tile, rows: Size) -> Parameters:
     """Fetch weights as fast as they are used up, when each serves this many rows."""
-    per_four_products = ceil_div(16 * tile.width, maximum(rows // tile.rows, 1))
-    count = min(-(-upper(per_four_products) // 64), 4)
-    return {"prefetch_count": count, "prefetch_pitch": ceil_div(per_four_products, count)}
+    words_in_a_turn = 4 if tile.numbers is FLOATS else 2
+    used = words_in_a_turn * tile.numbers.weight_bytes * tile.width
+    per_turn = ceil_div(used, maximum(rows // tile.rows, 1))
+    count = min(-(-upper(per_turn) // 64), 4)
+    return {"prefetch_count": count, "prefetch_pitch": ceil_div(per_turn, count)}
 
 
 NO_PREFETCHING: Parameters = {"prefetch_count": 0, "prefetch_pitch": 0}

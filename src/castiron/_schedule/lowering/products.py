@@ -5,10 +5,11 @@ from dataclasses import replace
 from castiron._graph import ops
 from castiron._graph.attention import Attention
 from castiron._graph.graph import Node
+from castiron._graph.quantised import GroupedLinear, NarrowConv, NarrowLinear
 from castiron._graph.sizes import Shape, Size
 from castiron._schedule import loops
 from castiron._schedule.fusion import has_kernel
-from castiron._schedule.kernels import attention, convolution, matrix
+from castiron._schedule.kernels import attention, convolution, grouped, lone_query, matrix, narrow
 from castiron._schedule.loops import Expr, Reader
 from castiron._schedule.lowering.registry import lowers
 from castiron._schedule.lowering.windows import cells_inside, fold_cells
@@ -16,19 +17,25 @@ from castiron._schedule.memory import View
 from castiron._schedule.scheduler import Finish, Launch, Scheduler
 
 
-def _define(s: Scheduler, node: Node, channel_axis: int, launch: Launch, plain: Reader) -> None:
-    bias = s.read(node.inputs[2]) if len(node.inputs) > 2 else None
+def _biased(s: Scheduler, node: Node, channel: Size, sums: Expr) -> Expr:
+    return sums + s.read(node.inputs[2])((channel,)) if len(node.inputs) > 2 else sums
 
-    def biased(index: Shape, sums: Expr) -> Expr:
-        return sums + bias((index[channel_axis],)) if bias else sums
 
+def _with_bias(s: Scheduler, node: Node, channel_axis: int, launch: Launch) -> Launch:
     def launch_with_bias(finish: Finish) -> View:
-        return launch(replace(finish, value=lambda i, sums: finish.value(i, biased(i, sums))))
+        def value(index: Shape, sums: Expr) -> Expr:
+            return finish.value(index, _biased(s, node, index[channel_axis], sums))
 
+        return launch(replace(finish, value=value))
+
+    return launch_with_bias
+
+
+def _define(s: Scheduler, node: Node, channel_axis: int, launch: Launch, plain: Reader) -> None:
     if has_kernel(node):
-        s.define_by_kernel(node.output, launch_with_bias)
+        s.define_by_kernel(node.output, _with_bias(s, node, channel_axis, launch))
     else:
-        s.define(node.output, lambda index: biased(index, plain(index)))
+        s.define(node.output, lambda index: _biased(s, node, index[channel_axis], plain(index)))
 
 
 @lowers(ops.Conv)
@@ -81,4 +88,16 @@ def matmul(s: Scheduler, _: ops.Matmul, node: Node) -> None:
 
 @lowers(Attention)
 def attend(s: Scheduler, op: Attention, node: Node) -> None:
-    s.define_by_kernel(node.output, lambda finish: attention.launch(s, op, node, finish))
+    kernel = lone_query if lone_query.suits(s, op, node) else attention
+    s.define_by_kernel(node.output, lambda finish: kernel.launch(s, op, node, finish))
+
+
+@lowers(NarrowConv, NarrowLinear)
+def narrow_layer(s: Scheduler, op: NarrowConv | NarrowLinear, node: Node) -> None:
+    s.define_by_kernel(node.output, lambda finish: narrow.launch(s, op, node, finish))
+
+
+@lowers(GroupedLinear)
+def grouped_linear(s: Scheduler, op: GroupedLinear, node: Node) -> None:
+    launch = _with_bias(s, node, -1, lambda finish: grouped.launch(s, op, node, finish))
+    s.define_by_kernel(node.output, launch)

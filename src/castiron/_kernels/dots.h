@@ -1,0 +1,122 @@
+// Dot products inside each 32-bit lane: of four bytes, or of two 16-bit numbers. Each instruction
+// sits beside its plain twin, which gives the same bits.
+#ifndef CASTIRON_DOTS_H
+#define CASTIRON_DOTS_H
+
+#include "vector.h"
+
+typedef char chars __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
+
+typedef float any_word __attribute__((may_alias));
+
+INLINE bits splat_word(const void *from) {
+#if LANES == 8 && defined(__AVX2__)
+  // The compiler would choose the integer broadcast, which on AMD takes an arithmetic unit.
+  bits words;
+  __asm__("vbroadcastss %1, %0" : "=x"(words) : "m"(*(const any_word *)from));
+  return words;
+#else
+  return (bits)splat(*(const any_word *)from);
+#endif
+}
+
+INLINE bits load_words(const void *from) {
+  bits words;
+  __builtin_memcpy(&words, from, sizeof words);
+  return words;
+}
+
+// Integer sums may be added in any order, and the compiler would choose one that spills.
+INLINE bits in_order(bits sums) {
+#if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512F__))
+  __asm__ volatile("" : "+v"(sums));
+#elif LANES == 4 && defined(__aarch64__)
+  __asm__ volatile("" : "+w"(sums));
+#endif
+  return sums;
+}
+
+// Loads 2 * LANES signed bytes as 16-bit numbers.
+INLINE bits widen_bytes(const void *from) {
+  int8_t __attribute__((vector_size(2 * LANES))) raw;
+  __builtin_memcpy(&raw, from, sizeof raw);
+  return (bits) __builtin_convertvector(raw, shorts);
+}
+
+INLINE shorts low_bytes(bits x) { return (shorts)((unsigned_shorts)x << 8) >> 8; }
+INLINE shorts high_bytes(bits x) { return (shorts)x >> 8; }
+INLINE shorts low_unsigned_bytes(bits x) { return (shorts)(x & 0x00ff00ff); }
+INLINE shorts high_unsigned_bytes(bits x) { return (shorts)((unsigned_shorts)x >> 8); }
+
+// Unsigned bytes times signed ones, summed in pairs. Each sum must fit 16 bits: x86 saturates.
+INLINE shorts byte_pairs(bits u, bits s) {
+#if LANES == 8 && defined(__AVX2__)
+  return __builtin_ia32_pmaddubsw256((chars)u, (chars)s);
+#elif LANES == 16 && defined(__AVX512BW__) && defined(__clang__)
+  return __builtin_ia32_pmaddubsw512((chars)u, (chars)s);
+#else
+  return low_unsigned_bytes(u) * low_bytes(s) + high_unsigned_bytes(u) * high_bytes(s);
+#endif
+}
+
+INLINE bits short_pairs(shorts a, shorts b) {
+#if LANES == 4 && defined(__SSE2__)
+  return (bits)__builtin_ia32_pmaddwd128(a, b);
+#elif LANES == 8 && defined(__AVX2__)
+  return (bits)__builtin_ia32_pmaddwd256(a, b);
+#elif LANES == 16 && defined(__AVX512BW__) && defined(__clang__)
+  return (bits)__builtin_ia32_pmaddwd512(a, b);
+#else
+  mask low = ((mask)((bits)a << 16) >> 16) * ((mask)((bits)b << 16) >> 16);
+  return (bits)low + (bits)(((mask)a >> 16) * ((mask)b >> 16));
+#endif
+}
+
+INLINE bits add_pairs(shorts x) {
+#if LANES == 8 && defined(__AVX2__)
+  // The compiler would keep the ones in a register, and spill a sum for it.
+  static const shorts ones = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+  __asm__("vpmaddwd %1, %0, %0" : "+x"(x) : "m"(ones));
+  return (bits)x;
+#else
+  return short_pairs(x, (shorts){0} + 1);
+#endif
+}
+
+// Unsigned bytes times signed ones, exact for all values.
+INLINE bits dot_bytes(bits sums, bits u, bits s) {
+#if LANES == 16 && defined(__AVX512VNNI__)
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
+  return sums;
+#elif LANES == 8 && defined(__AVXVNNI__)
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(u), "x"(s));
+  return sums;
+#else
+  return sums + short_pairs(low_unsigned_bytes(u), low_bytes(s)) +
+         short_pairs(high_unsigned_bytes(u), high_bytes(s));
+#endif
+}
+
+INLINE bits dot_signed_bytes(bits sums, bits a, bits b) {
+#if LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+  return sums;
+#else
+  return sums + short_pairs(low_bytes(a), low_bytes(b)) + short_pairs(high_bytes(a), high_bytes(b));
+#endif
+}
+
+// The products are exact in float32. The high one is added first, as the instruction does.
+INLINE vec dot_bfloats(vec sums, bits a, bits b) {
+#if LANES == 16 && defined(__AVX512BF16__)
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#else
+  sums += (vec)(a & 0xffff0000) * (vec)(b & 0xffff0000);
+  return sums + (vec)(a << 16) * (vec)(b << 16);
+#endif
+}
+
+#endif

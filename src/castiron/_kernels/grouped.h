@@ -1,0 +1,190 @@
+// Linear layers whose weights have 4 or 8 bits, and a bfloat16 scale for each GROUP of inputs.
+//
+// A panel is `vectors * LANES` outputs. For each group it holds their scales, and then rows with
+// an entry for each output. With 4 bits, entry j has inputs 4j.. in the low nibbles of its four
+// bytes and 16 + 4j.. in the high ones, plus 8. With 8 bits, it has inputs 2j and 2j + 1.
+//
+// Each task rounds its rows of the input to 8 or 16 bits, unless the task before it left them in
+// scratch. So sums within a group are of integers, and rounding needs no step of its own.
+#ifndef CASTIRON_GROUPED_H
+#define CASTIRON_GROUPED_H
+
+#include "dots.h"
+#include "narrow.h"
+#include "tile.h"
+#include "vector_math.h"
+#include "window.h"
+
+enum { GROUP = 32, PREFETCH_BYTES = 3072 };
+
+typedef struct {
+  int64_t pixels, pitch, channels, outputs;
+  int bits;
+  bool unsigned_dots, signed_dots;  // whether one instruction sums four products of bytes
+  int rows, vectors;
+  int64_t block_pixels, block_panels;  // one task's
+  bool unpacks;                        // whether a panel is widened once, in scratch
+} grouped;
+
+// One group of one row. The integers follow it.
+typedef struct {
+  float scale;
+  int32_t offset;  // undoes the 8 that each nibble has too much
+} group_head;
+
+INLINE int64_t input_words(const grouped *g) { return 2 * g->bits; }
+INLINE int64_t input_bytes(const grouped *g) { return 8 + 4 * input_words(g); }
+INLINE int64_t group_bytes(const grouped *g) { return g->vectors * LANES * (2 + 4 * g->bits); }
+
+INLINE vec larger_size(vec a, vec b) { return vec_where((mask)a > (mask)b, a, b); }
+
+// A NaN or an infinity ends up in the scale, and so in every sum.
+INLINE void round_group(const grouped *g, char *to, const float *x, int64_t count) {
+  vec values[GROUP / LANES], top = {0}, total = {0};
+  UNROLL for (int i = 0; i < GROUP / LANES; i++) {
+    values[i] = count > i * LANES ? load_lanes(x + i * LANES, count - i * LANES) : splat(0);
+    top = larger_size(top, vec_abs(values[i]));
+  }
+  float limit = g->bits == 4 ? 127 : 32767, size = across_lanes(top, larger_size);
+  float factor = size > 0x1p-100f ? limit / size : 0;
+  UNROLL for (int i = 0; i < GROUP / LANES; i++) {
+    vec scaled = values[i] * factor;
+    vec whole = (scaled + INTEGER_ROUNDER) - INTEGER_ROUNDER;
+    total += whole;
+    if (g->bits == 4) {
+      store_int8((int8_t *)to + sizeof(group_head) + i * LANES, 1, whole, LANES);
+    } else {
+      store_int16((int16_t *)(void *)(to + sizeof(group_head)) + i * LANES, 1, whole, LANES);
+    }
+  }
+  uint32_t sum = bits_of(across_lanes(total, vec_add) + INTEGER_ROUNDER) - bits_of(INTEGER_ROUNDER);
+  group_head head = {size * (1 / limit), g->bits == 4 ? (int32_t)(0u - 8 * sum) : 0};
+  __builtin_memcpy(to, &head, sizeof head);
+}
+
+// Scratch holds [tile][group][row]. A last tile that is not full repeats its last row.
+INLINE void round_rows(const grouped *g, char *to, const float *x, int64_t count) {
+  int64_t groups = ceil_div(g->channels, GROUP), pitch = g->rows * input_bytes(g);
+  ROLLED for (int64_t row = 0; row < ceil_div(count, g->rows) * g->rows; row++) {
+    const float *from = x + min(row, count - 1) * g->pitch;
+    char *place = to + row / g->rows * groups * pitch + row % g->rows * input_bytes(g);
+    ROLLED for (int64_t i = 0; i < g->channels / GROUP; i++, place += pitch, from += GROUP) {
+      round_group(g, place, from, GROUP);
+    }
+    if (g->channels % GROUP) round_group(g, place, from, g->channels % GROUP);
+  }
+}
+
+// Row `word` of a group as it is multiplied; one past the last is the scales.
+INLINE bits unpack(const grouped *g, const char *group, int word, int vector) {
+  int64_t width = g->vectors * LANES;
+  if (word == input_words(g)) {
+    return (bits)load_bfloat16((const uint16_t *)(const void *)group + vector * LANES, 1, LANES);
+  }
+  if (g->bits == 4) {
+    bits both = load_words(group + 2 * width + 4 * (word % 4 * width + vector * LANES));
+    return (word < 4 ? both : both >> 4) & 0x0f0f0f0f;
+  }
+  return widen_bytes(group + 2 * width + 2 * (word * width + vector * LANES));
+}
+
+INLINE bits weights_at(const grouped *g, const char *panel, int64_t group, int word, int vector) {
+  if (!g->unpacks) return unpack(g, panel + group * group_bytes(g), word, vector);
+  int64_t row = group * (input_words(g) + 1) + word;
+  return load_words(panel + (row * g->vectors + vector) * 4 * LANES);
+}
+
+INLINE void unpack_panel(const grouped *g, float *to, const char *panel) {
+  ROLLED for (int64_t i = 0; i < ceil_div(g->channels, GROUP); i++, panel += group_bytes(g)) {
+    UNROLL for (int word = 0; word <= input_words(g); word++) {
+      UNROLL for (int n = 0; n < g->vectors; n++, to += LANES) {
+        store(to, (vec)unpack(g, panel, word, n));
+      }
+    }
+  }
+}
+
+// Eight pairs of a nibble and a byte fit 16 bits, so those are widened only once for each group.
+INLINE bits grouped_product(const grouped *g, bits sums, bits x, bits weights) {
+  if (g->bits == 8) return sums + short_pairs((shorts)x, (shorts)weights);
+  if (g->unsigned_dots) return dot_bytes(sums, weights, x);
+  if (g->signed_dots) return dot_signed_bytes(sums, weights, x);
+  return (bits)((shorts)sums + byte_pairs(weights, x));
+}
+
+INLINE void grouped_group(const grouped *g, tile *t, const char *x, const char *panel,
+                          int64_t group) {
+  bits sums[MOST_ROWS][MOST_VECTORS], columns[MOST_VECTORS];
+  UNROLL for (int i = 0; i < input_words(g); i++) {
+    int word = g->bits == 4 ? i / 2 + i % 2 * 4 : i;
+    UNROLL for (int n = 0; n < g->vectors; n++) {
+      columns[n] = weights_at(g, panel, group, word, n);
+    }
+    UNROLL for (int m = 0; m < g->rows; m++) {
+      bits element = splat_word(x + m * input_bytes(g) + sizeof(group_head) + 4 * word);
+      UNROLL for (int n = 0; n < g->vectors; n++) {
+        sums[m][n] = in_order(grouped_product(g, i ? sums[m][n] : (bits){0}, element, columns[n]));
+      }
+    }
+  }
+  UNROLL for (int m = 0; m < g->rows; m++) {
+    const char *head = x + m * input_bytes(g);
+    UNROLL for (int n = 0; n < g->vectors; n++) {
+      bits whole = sums[m][n];
+      if (g->bits == 4 && !g->unsigned_dots && !g->signed_dots) whole = add_pairs((shorts)whole);
+      if (g->bits == 4) whole += splat_word(head + sizeof(float));
+      vec scales = (vec)weights_at(g, panel, group, (int)input_words(g), n) * (vec)splat_word(head);
+      t->sums[m][n] += __builtin_convertvector((mask)whole, vec) * scales;
+    }
+  }
+}
+
+INLINE void grouped_tile(const grouped *g, tile *t, const char *x, const char *panel,
+                         uintptr_t *ahead) {
+  tile_clear(t, g->rows, g->vectors);
+  ROLLED for (int64_t i = 0; i < ceil_div(g->channels, GROUP); i++) {
+    // Weights that serve one tile stream from memory; the others have all their tiles' time.
+    int64_t bytes = g->unpacks ? 16 * g->bits : group_bytes(g);
+    UNROLL for (int64_t line = 0; line < bytes; line += 64) {
+      __builtin_prefetch((const void *)(*ahead + (uintptr_t)line), 0, 2);
+    }
+    *ahead += (uintptr_t)bytes;
+    grouped_group(g, t, x + i * g->rows * input_bytes(g), panel, i);
+  }
+}
+
+INLINE void grouped_task(const grouped *g, const float *x, const void *weights, float *scratch,
+                         int64_t previous, int64_t task, epilogue finish, const void *operands) {
+  int64_t width = g->vectors * LANES, groups = ceil_div(g->channels, GROUP);
+  int64_t panels = ceil_div(g->outputs, width), blocks = ceil_div(panels, g->block_panels);
+  int64_t first = task / blocks * g->block_pixels, count = min(g->pixels - first, g->block_pixels);
+  char *rounded = (char *)(scratch + (g->unpacks ? groups * (input_words(g) + 1) * width : 0));
+  if (previous < 0 || previous / blocks != task / blocks) {
+    round_rows(g, rounded, x + first * g->pitch, count);
+  }
+
+  int64_t panel = task % blocks * g->block_panels, end = min(panel + g->block_panels, panels);
+  ROLLED for (; panel < end; panel++) {
+    const char *packed = (const char *)weights + panel * groups * group_bytes(g);
+    uintptr_t ahead =
+        (uintptr_t)packed + (uintptr_t)(g->unpacks ? groups * group_bytes(g) : PREFETCH_BYTES);
+    if (g->unpacks) unpack_panel(g, scratch, packed);
+    ROLLED for (int64_t row = 0; row < count; row += g->rows) {
+      tile t;
+      grouped_tile(g, &t, rounded + row * groups * input_bytes(g),
+                   g->unpacks ? (const char *)scratch : packed, &ahead);
+      ROLLED for (int m = 0; m < min(count - row, g->rows); m++) {
+        UNROLL for (int n = 0; n < g->vectors; n++) {
+          int64_t channel = panel * width + n * LANES;
+          if (g->outputs % width == 0 || channel + LANES <= g->outputs) {
+            finish(operands, t.sums[m][n], 0, first + row + m, channel, LANES);
+          } else if (g->outputs % LANES && channel < g->outputs) {
+            finish(operands, t.sums[m][n], 0, first + row + m, channel, g->outputs % LANES);
+          }
+        }
+      }
+    }
+  }
+}
+
+#endif

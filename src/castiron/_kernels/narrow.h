@@ -1,0 +1,106 @@
+// Vectors of the types that are narrower than a float. A register holds them as floats, which is
+// exact. Loads and stores touch no memory past their lanes.
+#ifndef CASTIRON_NARROW_H
+#define CASTIRON_NARROW_H
+
+#include "scalar_math.h"
+#include "vector.h"
+
+typedef uint8_t uint8_lanes __attribute__((vector_size(LANES)));
+typedef int8_t int8_lanes __attribute__((vector_size(LANES)));
+typedef int16_t int16_lanes __attribute__((vector_size(2 * LANES)));
+typedef uint16_t uint16_lanes __attribute__((vector_size(2 * LANES)));
+
+// Adding this rounds a small float to an integer, and leaves that in the lowest bits.
+#define INTEGER_ROUNDER 0x1.8p23f
+
+#define NARROW_ACCESS(type)                                                                \
+  INLINE type##_lanes read_##type(const type##_t *from, int64_t pitch, int64_t lanes) {    \
+    type##_lanes raw = {0};                                                                \
+    if (pitch == 1 && (lanes >= LANES || __builtin_constant_p(lanes))) {                   \
+      __builtin_memcpy(&raw, from, sizeof *from * (uint64_t)min(lanes, LANES));            \
+      return raw;                                                                          \
+    }                                                                                      \
+    UNROLL for (int lane = 0; lane < LANES; lane++) {                                      \
+      if (lane < lanes) raw[lane] = from[lane * pitch];                                    \
+    }                                                                                      \
+    return raw;                                                                            \
+  }                                                                                        \
+  INLINE void write_##type(type##_t *to, int64_t pitch, type##_lanes raw, int64_t lanes) { \
+    if (pitch == 1 && (lanes >= LANES || __builtin_constant_p(lanes))) {                   \
+      __builtin_memcpy(to, &raw, sizeof *to * (uint64_t)min(lanes, LANES));                \
+      return;                                                                              \
+    }                                                                                      \
+    UNROLL for (int lane = 0; lane < LANES; lane++) {                                      \
+      if (lane < lanes) to[lane * pitch] = raw[lane];                                      \
+    }                                                                                      \
+  }
+NARROW_ACCESS(uint8)
+NARROW_ACCESS(int8)
+NARROW_ACCESS(int16)
+NARROW_ACCESS(uint16)
+
+// A store takes whole numbers that its type can hold.
+#define INTEGER_ACCESS(type)                                                                       \
+  INLINE vec load_##type(const type##_t *from, int64_t pitch, int64_t lanes) {                     \
+    return __builtin_convertvector(__builtin_convertvector(read_##type(from, pitch, lanes), mask), \
+                                   vec);                                                           \
+  }                                                                                                \
+  INLINE void store_##type(type##_t *to, int64_t pitch, vec value, int64_t lanes) {                \
+    mask whole = (mask)(value + INTEGER_ROUNDER);                                                  \
+    write_##type(to, pitch, __builtin_convertvector(whole, type##_lanes), lanes);                  \
+  }
+INTEGER_ACCESS(uint8)
+INTEGER_ACCESS(int8)
+INTEGER_ACCESS(int16)
+
+INLINE vec widen_float16(uint16_lanes raw) {
+  vec value;
+#if (LANES == 8 && defined(__F16C__)) || (LANES == 16 && defined(__AVX512F__))
+  __asm__("vcvtph2ps %1, %0" : "=v"(value) : "v"(raw));
+#elif LANES == 4 && defined(__aarch64__)
+  __asm__("fcvtl %0.4s, %1.4h" : "=w"(value) : "w"(raw));
+#else
+  // Subtracting makes a small half a normal float, which no flushing of denormals can touch.
+  bits word = __builtin_convertvector(raw, bits), size = (word & 0x7fff) << 13;
+  bits rebiased = size + (112u << 23) + ((bits)(size >= 0x0f800000) & (112u << 23));
+  vec small = (vec)(size + (113u << 23)) - 0x1p-14f;
+  value = (vec)((bits)vec_where(size < 0x00800000, small, (vec)rebiased) | (word & 0x8000) << 16);
+#endif
+  return value;
+}
+
+INLINE uint16_lanes narrow_float16(vec value) {
+  uint16_lanes raw = {0};
+#if (LANES == 8 && defined(__F16C__)) || (LANES == 16 && defined(__AVX512F__))
+  __asm__("vcvtps2ph $0, %1, %0" : "=v"(raw) : "v"(value));
+#elif LANES == 4 && defined(__aarch64__)
+  __asm__("fcvtn %0.4h, %1.4s" : "=w"(raw) : "w"(value));
+#else
+  ROLLED for (int lane = 0; lane < LANES; lane++) { raw[lane] = to_float16(value[lane]); }
+#endif
+  return raw;
+}
+
+INLINE vec widen_bfloat16(uint16_lanes raw) {
+  return (vec)(__builtin_convertvector(raw, bits) << 16);
+}
+
+INLINE uint16_lanes narrow_bfloat16(vec value) {
+  bits word = (bits)value, rounded = word + 0x7fff + (word >> 16 & 1);
+  vec kept = vec_where(value == value, (vec)rounded, splat(__builtin_nanf("")));
+  return __builtin_convertvector((bits)kept >> 16, uint16_lanes);
+}
+
+#define HALF_ACCESS(type)                                                           \
+  INLINE vec load_##type(const uint16_t *from, int64_t pitch, int64_t lanes) {      \
+    return widen_##type(read_uint16(from, pitch, lanes));                           \
+  }                                                                                 \
+  INLINE void store_##type(uint16_t *to, int64_t pitch, vec value, int64_t lanes) { \
+    write_uint16(to, pitch, narrow_##type(value), lanes);                           \
+  }                                                                                 \
+  INLINE vec vec_to_##type(vec value) { return widen_##type(narrow_##type(value)); }
+HALF_ACCESS(float16)
+HALF_ACCESS(bfloat16)
+
+#endif

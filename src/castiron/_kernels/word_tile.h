@@ -1,0 +1,110 @@
+// The register tile for numbers other than float32. What is broadcast is still one 32-bit word,
+// and pitches still count words, so the kernels above it need not know what a word holds.
+#ifndef CASTIRON_WORD_TILE_H
+#define CASTIRON_WORD_TILE_H
+
+#include "dots.h"
+#include "narrow.h"
+#include "tile.h"
+
+// What a word of the input holds, and what it is multiplied with.
+typedef enum {
+  FLOATS,
+  HALF_WEIGHTS,    // a float, and a float16
+  BFLOATS,         // two bfloat16s on each side
+  BYTES,           // four unsigned bytes, and four signed ones
+  BYTES_IN_PAIRS,  // the same, where no two neighbouring products can overflow 16 bits
+  BYTES_IN_FOURS,  // the same, where that holds together with the next word's too
+  SIGNED_BYTES,    // the same as BYTES, with 128 taken from each input
+  NIBBLES,         // two int16s, and a byte with two signed nibbles, the low one first
+} numbers;
+
+INLINE bits word_weights(numbers kind, const float *row, int vector) {
+  if (kind == HALF_WEIGHTS) {
+    return (bits)load_float16((const uint16_t *)(const void *)row + vector * LANES, 1, LANES);
+  }
+  if (kind == NIBBLES) {
+    uint8_lanes raw = read_uint8((const uint8_t *)row + vector * LANES, 1, LANES);
+    bits both = __builtin_convertvector(raw, bits);
+    return (bits)((shorts)(both << 12 | both << 24) >> 12);
+  }
+  return load_words(row + vector * LANES);
+}
+
+INLINE vec word_product(numbers kind, vec sums, bits x, bits weights) {
+  switch (kind) {
+    case BFLOATS:
+      return dot_bfloats(sums, x, weights);
+    case BYTES:
+      return (vec)dot_bytes((bits)sums, x, weights);
+    case BYTES_IN_PAIRS:
+    case BYTES_IN_FOURS:
+      return (vec)((bits)sums + add_pairs(byte_pairs(x, weights)));
+    case SIGNED_BYTES:
+      return (vec)dot_signed_bytes((bits)sums, x ^ 0x80808080, weights);
+    case NIBBLES:
+      return (vec)((bits)sums + short_pairs((shorts)x, (shorts)weights));
+    default:
+      return sums + (vec)x * (vec)weights;
+  }
+}
+
+INLINE void word_step(numbers kind, tile *t, int rows, int vectors, const tile_rows *a, int64_t k,
+                      const float *b) {
+  bits columns[MOST_VECTORS];
+  UNROLL for (int n = 0; n < vectors; n++) { columns[n] = word_weights(kind, b, n); }
+  UNROLL for (int m = 0; m < rows; m++) {
+    bits x = splat_word(a->start[m] + k * a->pitch[m]);
+    UNROLL for (int n = 0; n < vectors; n++) {
+      t->sums[m][n] = word_product(kind, t->sums[m][n], x, columns[n]);
+    }
+  }
+}
+
+// Two words for three multiplications, where one at a time would take four.
+INLINE void double_word_step(tile *t, int rows, int vectors, const tile_rows *a, int64_t k,
+                             const float *b, int64_t b_pitch) {
+  bits first[MOST_VECTORS], second[MOST_VECTORS];
+  UNROLL for (int n = 0; n < vectors; n++) {
+    first[n] = load_words(b + n * LANES), second[n] = load_words(b + b_pitch + n * LANES);
+  }
+  UNROLL for (int m = 0; m < rows; m++) {
+    bits x = splat_word(a->start[m] + k * a->pitch[m]);
+    bits y = splat_word(a->start[m] + (k + 1) * a->pitch[m]);
+    UNROLL for (int n = 0; n < vectors; n++) {
+      bits fours = add_pairs(byte_pairs(x, first[n]) + byte_pairs(y, second[n]));
+      t->sums[m][n] = (vec)((bits)t->sums[m][n] + fours);
+    }
+  }
+}
+
+// As tile_accumulate. BYTES_IN_FOURS needs an even depth.
+INLINE void word_accumulate(numbers kind, tile *t, int rows, int vectors, const tile_rows *a,
+                            const float *b, int64_t b_pitch, int64_t depth, prefetcher *ahead) {
+  if (kind == FLOATS) {
+    tile_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
+    return;
+  }
+  int64_t k = 0;
+  ROLLED for (; k + 2 <= depth; k += 2) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      if (i < ahead->count) {
+        __builtin_prefetch((const void *)ahead->next, 0, 2);
+        ahead->next += (uintptr_t)ahead->pitch;
+      }
+    }
+    if (kind == BYTES_IN_FOURS) {
+      double_word_step(t, rows, vectors, a, k, b + k * b_pitch, b_pitch);
+    } else {
+      word_step(kind, t, rows, vectors, a, k, b + k * b_pitch);
+      word_step(kind, t, rows, vectors, a, k + 1, b + (k + 1) * b_pitch);
+    }
+  }
+  if (depth % 2) word_step(kind, t, rows, vectors, a, k, b + k * b_pitch);
+}
+
+INLINE vec word_sums(numbers kind, vec sums) {
+  return kind >= BYTES ? __builtin_convertvector((mask)sums, vec) : sums;
+}
+
+#endif

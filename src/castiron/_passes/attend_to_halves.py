@@ -1,0 +1,18 @@
+"""Lets attention read a float16 cache as it is, where the model widens it first."""
+
+from castiron._dtypes import DType
+from castiron._graph import ops
+from castiron._graph.attention import Attention
+from castiron._graph.graph import Graph, Node, Value
+from castiron._passes.rewrite import Rewriter, rewrite
+
+
+def attend_to_halves(graph: Graph) -> Graph:
+    def absorb(b: Rewriter, node: Node) -> Value | None:
+        if not isinstance(node.op, Attention):
+            return None
+        casts = (b.source(x, ops.Cast) for x in node.inputs[1:3])
+        halves = [x.inputs[0] for x in casts if x and x.inputs[0].dtype == DType.float16]
+        return b.add(node.op, node.inputs[0], *halves, *node.inputs[3:]) if halves[1:] else None
+
+    return rewrite(graph, absorb)

@@ -1,0 +1,74 @@
+"""Makes a layer whose input and weight are both dequantised multiply the integers themselves.
+
+Its sums become exact, which changes rounding. A layer that no kernel suits stays in float32.
+"""
+
+import numpy as np
+
+from castiron._dtypes import DType
+from castiron._graph import ops
+from castiron._graph.graph import Graph, Node, Value, constant
+from castiron._graph.quantised import Dequantize, has_narrow_kernel, narrowed
+from castiron._passes.rewrite import Rewriter, rewrite
+
+_LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
+
+
+def multiply_integers(graph: Graph) -> Graph:
+    if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
+        return graph
+    return rewrite(rewrite(graph, _swap), _fold)
+
+
+def _swap(b: Rewriter, node: Node) -> Value | None:
+    if type(node.op) not in (ops.Conv, ops.Linear):
+        return None
+    x, weight = (b.source(operand, Dequantize) for operand in node.inputs[:2])
+    if not x or not weight or not has_narrow_kernel(node, x.inputs[0].dtype):
+        return None
+    q, scale, zero = x.inputs
+    whole, weight_scale, weight_zero = (value.data for value in weight.inputs)
+    if whole is None or weight_scale is None or weight_zero is None or weight_zero.any():
+        return None
+    by_output = np.broadcast_to(weight_scale, whole.shape).reshape(len(whole), -1)
+    bias = _known(b, node.inputs[2]) if node.inputs[2:] else np.zeros(len(whole), np.float32)
+    if bias is None or (by_output != by_output[:, :1]).any() or not _sums_fit(q.dtype, whole):
+        return None
+    whole, factors = whole.astype(np.int8, copy=False), by_output[:, 0]
+
+    if scale.data is not None and zero.data is not None and scale.data.size == zero.data.size == 1:
+        operands = map(constant, (whole, bias, factors * np.float32(scale.data.item())))
+        return b.add(narrowed(node.op, int(zero.data.item())), q, *operands)
+    if isinstance(node.op, ops.Conv) or {*scale.shape[-1:], *zero.shape[-1:]} - {1}:
+        return None
+    # Each row has a scale and a zero point of its own, known only during the call.
+    operands = map(constant, (whole, np.zeros_like(bias), factors.copy()))
+    sums = b.add(narrowed(node.op), q, *operands)
+    totals = constant((whole.sum(axis=1, dtype=np.float64) * factors).astype(np.float32))
+    centred = b.apply("sub", sums, b.apply("mul", zero, totals))
+    return b.apply("add", b.apply("mul", centred, scale), constant(bias))
+
+
+def _sums_fit(dtype: DType, weight: np.ndarray) -> bool:
+    lowest = -128 if dtype == DType.uint8 else -8
+    if dtype not in _LARGEST_INPUT or not lowest <= weight.min() <= weight.max() < -lowest:
+        return False
+    sizes = np.abs(weight.reshape(len(weight), -1), dtype=np.int16).sum(axis=1, dtype=np.int64)
+    return bool(sizes.max() * _LARGEST_INPUT[dtype] < 2**31)
+
+
+def _known(b: Rewriter, value: Value) -> np.ndarray | None:
+    source = b.source(value, Dequantize)
+    return _dequantised(source) if source else value.data
+
+
+def _dequantised(node: Node) -> np.ndarray | None:
+    q, scale, zero = (value.data for value in node.inputs)
+    if q is None or scale is None or zero is None:
+        return None
+    return np.asarray((q.astype(np.float32) - zero) * scale)
+
+
+def _fold(_: Rewriter, node: Node) -> Value | None:
+    data = _dequantised(node) if isinstance(node.op, Dequantize) else None
+    return None if data is None else constant(data)

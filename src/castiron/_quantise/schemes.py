@@ -1,0 +1,168 @@
+"""How each scheme rewrites one layer."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from castiron._capture.tensors import to_constant, to_tensor, torch_dtype
+from castiron._dtypes import DType
+from castiron._graph import ops
+from castiron._graph.builder import Builder
+from castiron._graph.graph import Node, Value, constant
+from castiron._graph.quantised import (
+    Dequantize,
+    GroupedLinear,
+    GroupedRows,
+    Quantize,
+    affine_parameters,
+    has_narrow_kernel,
+    is_depthwise,
+    narrowed,
+)
+from castiron._graph.sizes import upper
+from castiron._quantise import rounding
+
+BYTES = Quantize(DType.uint8, 0, 255)
+SHORTS = Quantize(DType.int16, -32768, 32767)
+
+_FEWEST_OUTPUTS = 2  # a layer with one is a weighted sum, such as decodes a box, and gains nothing
+_SMALLEST_TABLE = 4096
+
+
+def is_layer(node: Node) -> bool:
+    """Whether it is a convolution, a linear layer or an embedding, with weights that are known."""
+    if type(node.op) in (ops.Conv, ops.Linear):
+        known = node.inputs[1:]
+    elif isinstance(node.op, ops.Gather) and node.op.axes == (0,) and node.inputs[0].rank == 2:
+        known = node.inputs[:1] if node.inputs[1].shape[1] == 1 else ()
+    else:
+        return False
+    is_float = node.output.dtype == DType.float32 and 0 not in node.output.shape
+    return is_float and bool(known) and all(x.data is not None and x.data.size for x in known)
+
+
+def weight_of(layer: Node) -> Value:
+    return layer.inputs[not isinstance(layer.op, ops.Gather)]
+
+
+def simulate(b: Builder, op: Quantize, x: Value, scale: float, zero: int) -> Value:
+    parameters = [constant(np.array(number, np.float32)) for number in (scale, zero)]
+    return b.add(Dequantize(), b.add(op, x, *parameters), *parameters)
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """A layer's input."""
+
+    scale: float
+    zero: int
+    means: Tensor  # of each channel
+
+
+class Schemes:
+    """Remembers the weights that it has rounded, since layers and methods share them."""
+
+    def __init__(self, needs_headroom: bool, has_winograd: bool) -> None:
+        self._needs_headroom, self._has_winograd = needs_headroom, has_winograd
+        self._rounded: dict[Hashable, tuple[np.ndarray, tuple[Value, ...]]] = {}
+
+    def suits(self, scheme: str, layer: Node) -> bool:
+        op, weight = layer.op, weight_of(layer)
+        if not torch.isfinite(torch.stack(_tensor(weight).aminmax())).all():
+            return False
+        if isinstance(op, ops.Gather):
+            is_large = upper(weight.shape[0] * weight.shape[1]) >= _SMALLEST_TABLE
+            return is_large and (scheme in ("w8", "w4") or self._fits(scheme, weight))
+        if upper(weight.shape[0]) < _FEWEST_OUTPUTS:
+            return False
+        if scheme in ("int8-dynamic", "w8", "w4"):
+            return isinstance(op, ops.Linear)
+        if scheme in ("int8", "16a4w"):
+            return has_narrow_kernel(layer, (BYTES if scheme == "int8" else SHORTS).dtype)
+        if scheme == "bfloat16" and self._has_winograd and _suits_winograd(op):
+            return False
+        dtype = DType.bfloat16 if scheme == "bfloat16" else DType.float32
+        return has_narrow_kernel(layer, dtype) and self._fits(scheme, weight)
+
+    def static(self, b: Builder, layer: Node, op: Quantize, seen: Calibrated) -> Value:
+        x, weight = layer.inputs[:2]
+        whole, scales = self._by_channel(layer, 127 if op is BYTES else 7)
+        # Rounding shifts each output by the mean input times the weights' errors.
+        errors = _tensor(weight) - _tensor(whole) * _tensor(scales)
+        by_input = errors.reshape(*errors.shape[:2], -1).sum(-1)
+        by_input = by_input.reshape(getattr(layer.op, "groups", 1), -1, by_input.shape[1])
+        shift = (by_input @ seen.means.reshape(len(by_input), -1, 1)).flatten()
+        bias = to_constant(_tensor(_bias(layer)) + shift)
+        x = simulate(b, op, x, seen.scale, seen.zero)
+        return b.add(layer.op, x, _dequantised(b, whole, scales), bias)
+
+    def dynamic(self, b: Builder, layer: Node) -> Value:
+        x = layer.inputs[0]
+        parameters = affine_parameters(b, x, (x.rank - 1,), BYTES.low, BYTES.high, 1e-30)
+        x = b.add(Dequantize(), b.add(BYTES, x, *parameters), *parameters)
+        return b.add(layer.op, x, _dequantised(b, *self._by_channel(layer, 127)), _bias(layer))
+
+    def grouped(self, b: Builder, layer: Node, bits: int) -> Value:
+        whole, scales = self._once(weight_of(layer), rounding.by_group, bits)
+        if isinstance(op := layer.op, ops.Gather):
+            return b.add(GroupedRows(op.axes, op.wraps), whole, layer.inputs[1], scales)
+        return b.add(GroupedLinear(bits), layer.inputs[0], whole, _bias(layer), scales)
+
+    def halved(self, b: Builder, layer: Node, dtype: DType) -> Value:
+        (weight,) = self._once(weight_of(layer), _cast, dtype)
+        if isinstance(layer.op, ops.Gather):
+            return b.cast(b.add(layer.op, weight, layer.inputs[1]), DType.float32)
+        x = b.cast(layer.inputs[0], dtype) if dtype == DType.bfloat16 else layer.inputs[0]
+        ones = constant(np.broadcast_to(np.float32(1), (upper(weight.shape[0]),)))
+        return b.add(narrowed(layer.op), x, weight, _bias(layer), ones)
+
+    def _fits(self, scheme: str, weight: Value) -> bool:
+        largest = {"bfloat16": 3e38, "float16": 65504}.get(scheme, -1)
+        return all(abs(float(end)) <= largest for end in _tensor(weight).aminmax())
+
+    def _by_channel(self, layer: Node, limit: int) -> tuple[Value, Value]:
+        weight = layer.inputs[1]
+        if limit == 127 and self._needs_headroom and not is_depthwise(layer.op, weight):
+            whole, scales = self._once(weight, rounding.by_channel_with_headroom)
+        else:
+            whole, scales = self._once(weight, rounding.by_channel, limit)
+        return whole, to_constant(_tensor(scales).reshape(-1, *[1] * (weight.rank - 1)))
+
+    def _once(
+        self, weight: Value, method: Callable[..., tuple[Tensor, ...]], *options: Any
+    ) -> tuple[Value, ...]:
+        data = weight.data
+        assert data is not None
+        key = (data.ctypes.data, data.shape, data.strides, method, options)
+        if key not in self._rounded:  # keeping the array keeps its address from being reused
+            rounded = method(_tensor(weight), *options)
+            self._rounded[key] = data, tuple(map(to_constant, rounded))
+        return self._rounded[key][1]
+
+
+def _suits_winograd(op: Any) -> bool:
+    """Winograd in float32 does less work than the bfloat16 instructions, and is more precise."""
+    window = getattr(op, "window", None)
+    return bool(window) and min(window.kernel[-2:]) == 3 and set(window.stride) == {1}
+
+
+def _cast(weight: Tensor, dtype: DType) -> tuple[Tensor]:
+    return (weight.to(torch_dtype(dtype), memory_format=torch.contiguous_format),)
+
+
+def _tensor(value: Value) -> Tensor:
+    assert value.data is not None
+    return to_tensor(value.data, value.dtype)
+
+
+def _bias(layer: Node) -> Value:
+    zeros = np.broadcast_to(np.float32(0), (upper(layer.inputs[1].shape[0]),))
+    return layer.inputs[2] if layer.inputs[2:] else constant(zeros)
+
+
+def _dequantised(b: Builder, whole: Value, scales: Value) -> Value:
+    return b.add(Dequantize(), whole, scales, constant(np.array(0, np.float32)))

@@ -1,0 +1,98 @@
+"""Sets up grouped.h."""
+
+import numpy as np
+
+from castiron._dtypes import DType
+from castiron._graph.graph import Node, Value
+from castiron._graph.quantised import GROUP, GroupedLinear
+from castiron._graph.sizes import Shape, Size, ceil_div, product, unflatten, upper
+from castiron._schedule import loops
+from castiron._schedule.kernels.common import destination, epilogue, panels
+from castiron._schedule.kernels.tiles import even_blocks
+from castiron._schedule.loops import Expr, Reader, apply
+from castiron._schedule.memory import Memory, View, row_major
+from castiron._schedule.plan import Kernel
+from castiron._schedule.scheduler import Finish, Scheduler
+
+_BLOCK_PIXELS = 64  # so many rounded rows stay in the second cache, and pay for unpacking a panel
+_TASK_BYTES = 24 << 10  # of weights
+
+
+def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
+    x, weight, _, scales = node.inputs
+    *batch, channels = x.shape
+    pixels, outputs, order = product(batch), upper(weight.shape[0]), row_major(x.rank)
+    matrix = s.view(x).reshape((pixels, channels))
+    if not matrix or not matrix.is_contiguous_along(1):
+        matrix = s.copy_of(x, order).reshape((pixels, channels))
+    assert matrix
+
+    packed, width = _packed(s, weight, scales, op.bits), _width(s)
+    rows = even_blocks(upper(pixels), s.target.registers // 4) if isinstance(pixels, int) else 4
+    rows = min(rows, 4 if s.target.registers == 16 else 5)
+    block_pixels = even_blocks(upper(pixels), _BLOCK_PIXELS, rows)
+    panel_count, groups = -(-outputs // width), -(-upper(channels) // GROUP)
+    block_panels = even_blocks(panel_count, _TASK_BYTES * panel_count / packed.buffer.bytes)
+    unpacks = block_pixels > 2 * rows
+    parameters = {
+        "pixels": pixels,
+        "pitch": matrix.strides[0],
+        "channels": channels,
+        "outputs": outputs,
+        "bits": op.bits,
+        "unsigned_dots": s.target.multiplies("unsigned bytes"),
+        "signed_dots": s.target.multiplies("signed bytes"),
+        "rows": rows,
+        "vectors": width // s.target.lanes,
+        "block_pixels": block_pixels,
+        "block_panels": block_panels,
+        "unpacks": unpacks,
+    }
+    scratch = groups * (block_pixels * (8 + 8 * op.bits) + unpacks * 4 * width * (2 * op.bits + 1))
+    tasks = ceil_div(pixels, block_pixels) * -(-panel_count // block_panels)
+    to = destination(finish, order)
+    finished = epilogue(finish, to, (1, pixels, outputs), lambda _, m, n: (*unflatten(m, batch), n))
+    kernel = Kernel("grouped", parameters, (matrix.memory, packed), finished, tasks, scratch)
+    s.add_step(kernel, f"{op.bits}-bit groups {rows}x{width}")
+    return to
+
+
+def reader(s: Scheduler, weight: Value, scales: Value) -> Reader:
+    """Reads an 8-bit weight from the packing that a linear layer uses, so that they share it."""
+    packed, width = _packed(s, weight, scales, 8), _width(s)
+    group_bytes, groups = width * (2 + GROUP), scales.shape[1]
+
+    def byte(index: Size, dtype: DType) -> Expr:
+        return loops.cast(loops.Load(DType.int8, packed, index), dtype)
+
+    def element(index: Shape) -> Expr:
+        row, column = index
+        first = (row // width * groups + column // GROUP) * group_bytes + row % width * 2
+        low, high = (byte(first + i, DType.int16) for i in range(2))
+        scale = loops.bitcast(high * 256 + apply("bitwise_and", low, 255), DType.bfloat16)
+        whole = byte(first + (1 + column % GROUP // 2) * 2 * width + column % 2, DType.float32)
+        return whole * loops.cast(scale, DType.float32)
+
+    return element
+
+
+def _width(s: Scheduler) -> int:
+    """It does not depend on the layer, so that prefill and decode share one packing."""
+    return s.target.lanes * s.target.registers // 8
+
+
+def _packed(s: Scheduler, weight: Value, scales: Value, bits: int) -> Memory:
+    def pack() -> np.ndarray:
+        assert weight.data is not None and scales.data is not None
+        outputs, groups = scales.data.shape
+        whole = np.pad(weight.data, ((0, 0), (0, -weight.data.shape[1] % GROUP)))
+        whole = whole.reshape(outputs, groups, GROUP)
+        if bits == 4:
+            nibbles = (whole + 8).view(np.uint8)
+            entries = (nibbles[..., : GROUP // 2] | nibbles[..., GROUP // 2 :] << 4).view(np.uint32)
+        else:
+            entries = whole.view(np.uint16)
+        parts = (panels(part[None], _width(s))[0] for part in (scales.data, entries))
+        return np.concatenate([x.reshape(len(x), groups, -1).view(np.int8) for x in parts], axis=2)
+
+    return Memory(s.weights((weight, scales, bits), pack, DType.int8))
