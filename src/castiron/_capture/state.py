@@ -183,7 +183,7 @@ def _is_copy(program: ExportedProgram, name: str, tensor: Value, known: _Written
         if ours and theirs and (ours <= theirs or theirs <= ours):
             raise CompileError(
                 f"Two methods come from copies of one model, and have state named {known.name!r} "
-                f"and {name!r}. To share it, give it one name, by wrapping the model alike for both."
+                f"and {name!r}. To share it, give it one name: wrap the model alike for both."
             )
     return False
 

@@ -1,7 +1,7 @@
 """Resizing, and sampling on a grid.
 
-Cubic, antialiased and uint8 resizing go one axis at a time, as a weighted sum of gathered cells. Where
-sizes are static, the cells and weights fold into constants.
+Cubic, antialiased and uint8 resizing go one axis at a time, as a weighted sum of gathered cells.
+Where sizes are static, the cells and weights fold into constants.
 """
 
 import functools
