@@ -10,8 +10,14 @@ from torch.export import Dim
 from castiron._answers import error
 from castiron._capture import Captured, capture
 from castiron._capture.exporting import summary
+from castiron._capture.signature import Signature
 from castiron._capture.sources import open_source
+from castiron._capture.tensors import to_array
 from castiron._errors import CompileError
+from castiron._graph.builder import Builder
+from castiron._graph.conditions import at_most
+from castiron._graph.dynamic import Check
+from castiron._graph.graph import Graph, Node, State, Write
 from castiron._graph.sizes import symbols
 from castiron._passes.fix_sizes import fix_sizes
 from castiron.llm import _pretrained
@@ -37,19 +43,51 @@ def capture_methods(
         raise _pretrained.unsupported(source, model.config, reason)
 
     stepper = Stepper(model, context, getattr(torch, cache))
-    sizes = ({0: Dim.DYNAMIC(min=1, max=chunk)}, Dim.DYNAMIC(min=0, max=context - 1))
-    (traced,) = capture([open_source(stepper, (tokens, 2), None, sizes)], None)
+    traced = _capture(stepper, tokens, chunk, context)
     (count,) = symbols(traced.graph.inputs[0].shape[0])
 
-    def method(example: tuple[Any, ...], **changes: Any) -> Captured:
-        return replace(traced, source=replace(traced.source, example=(example, {})), **changes)
+    def method(graph: Graph, *example: Any) -> Captured:
+        source = replace(traced.source, example=(example, {}), eager=lambda: stepper)
+        return Captured(source, traced.signature, graph)
 
     methods = {
         # Verification also tries the longest chunk at this position.
-        "prefill": method((tokens, min(2, context - chunk))),
-        "decode": method((tokens[:1], 3), graph=fix_sizes(traced.graph, {count: 1})),
+        "prefill": method(traced.graph, tokens, min(2, context - chunk)),
+        "decode": method(fix_sizes(traced.graph, {count: 1}), tokens[:1], 3),
     }
     return methods, contents.attachments()
+
+
+def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, context: int) -> Captured:
+    """Exports the Step, and makes state of the cache that it takes and returns."""
+    count, position = Dim.DYNAMIC(min=1, max=chunk), Dim.DYNAMIC(min=0, max=context - 1)
+    sizes = ({0: count}, position, [None] * len(stepper.cache))
+    (step,) = capture([open_source(stepper.step, (tokens, 1, stepper.cache), None, sizes)], None)
+    graph, old = step.graph, step.signature
+    cache = graph.inputs[2:]
+    graph = replace(
+        graph,
+        inputs=graph.inputs[:2],
+        nodes=tuple(_checking_room(graph, context)),
+        outputs=graph.outputs[:1],
+        state=tuple(map(State, cache, map(to_array, stepper.cache))),
+        writes=tuple(map(Write, cache, graph.outputs[1:])),
+    )
+    names = old.input_names[:2]
+    signature = Signature(
+        old.parameters[:2], names, (0, 1), names, {"tensor": 0}, ("logits",), (0,)
+    )
+    return Captured(step.source, signature, graph)
+
+
+def _checking_room(graph: Graph, context: int) -> list[Node]:
+    """Said to PyTorch, which takes every count to be 2 or more, it would bar the last position."""
+    b, (bind, *rest) = Builder(), graph.nodes
+    b.append(bind)
+    (position,), (count,) = bind.op.binds, graph.inputs[0].shape
+    message = f"position and the count of tokens must add up to at most the context of {context}"
+    b.add(Check(at_most(position + count, context), message))
+    return [*b.nodes, *rest]
 
 
 @torch.no_grad()

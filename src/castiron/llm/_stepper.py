@@ -7,57 +7,66 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 
+class Step(nn.Module):
+    """Reads `tokens`, which follow the first `position` in `cache`, and scores the next one.
+
+    It returns the new cache and writes nothing, which spares capture a second trace of the model.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.eval()
+
+    def forward(self, tokens: Tensor, position: int, cache: list[Tensor]) -> tuple[Tensor, ...]:
+        layers = [_Layer(cache[at : at + 2], position) for at in range(0, len(cache), 2)]
+        result = self.model(
+            tokens[None], cache=Cache(list(layers)), use_cache=True, logits_to_keep=1
+        )
+        return result.logits[0, -1], *(tensor for layer in layers for tensor in layer.whole)
+
+
 class Stepper(nn.Module):
-    """Reads `tokens`, which follow the first `position` in the cache, and scores the next one."""
+    """A Step that keeps its cache: each layer's keys and values, as [1, heads, rows, channels]."""
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, context: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self.context = model, context
-        seen = DynamicCache()
+        self.step = Step(model)
+        seen: Any = DynamicCache()
         model(torch.zeros(1, 1, dtype=torch.int64), cache=seen, use_cache=True)
-        self.cache = nn.ModuleList(_Store(layer, context, dtype) for layer in seen.layers)
+        shapes = (each.shape for layer in seen.layers for each in (layer.keys, layer.values))
+        # Without a spare row, the view of a full cache would be contiguous where no other is, and
+        # the export would not hold for it.
+        self.cache = [
+            torch.zeros(1, heads, context + 1, d, dtype=dtype) for _, heads, _, d in shapes
+        ]
         self.eval()
 
     def forward(self, tokens: Tensor, position: int) -> Tensor:
-        torch._check(position >= 0)
-        torch._check(position + tokens.shape[0] <= self.context)
-        cache = Cache([_Layer(store, position) for store in self.cache])
-        result = self.model(tokens[None], cache=cache, use_cache=True, logits_to_keep=1)
-        logits: Tensor = result.logits[0, -1]
+        logits: Tensor
+        logits, *self.cache = self.step(tokens, position, self.cache)
         return logits
-
-
-class _Store(nn.Module):
-    """One layer's keys and values, each [1, heads, context + 1, channels].
-
-    Without the spare row, a full cache's view would be contiguous where the others are not, and
-    the export would not hold for it.
-    """
-
-    def __init__(self, like: Any, context: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        for name in ("keys", "values"):
-            _, heads, _, channels = getattr(like, name).shape
-            self.register_buffer(name, torch.zeros(1, heads, context + 1, channels, dtype=dtype))
 
 
 class _Layer(DynamicLayer):
     """To the model, a cache that holds exactly `length` tokens and grows."""
 
-    def __init__(self, store: Any, length: int) -> None:
+    def __init__(self, whole: list[Tensor], length: int) -> None:
         super().__init__()
-        self._store, self._length = store, length
+        self.whole, self._length = whole, length
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start, count = self._length, keys.shape[2]
-        self._length = start + count
-
-        def extend(kept: Tensor, new: Tensor) -> Tensor:
-            kept.narrow(2, start, count).copy_(new)
-            return kept.narrow(2, 0, start + count).to(new.dtype)
-
-        return extend(self._store.keys, keys), extend(self._store.values, values)
+        start, end = self._length, self._length + keys.shape[2]
+        self._length, self.whole = (
+            end,
+            [
+                old.slice_scatter(new.to(old.dtype), 2, start, end)
+                for old, new in zip(self.whole, (keys, values), strict=True)
+            ],
+        )
+        all_keys, all_values = (each.narrow(2, 0, end).to(keys.dtype) for each in self.whole)
+        return all_keys, all_values
 
     def get_seq_length(self) -> int:
         return self._length

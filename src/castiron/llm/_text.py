@@ -1,6 +1,5 @@
 """Turns tokens into text as they come."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,7 @@ def pieces_of(
 
     def added() -> str:
         old, new = tokenizer.decode(before), tokenizer.decode(before + pending)
-        return str(new[len(os.path.commonprefix([old, new])) :])
+        return str(new[len(old) :])
 
     for token in tokens:
         pending.append(token)
