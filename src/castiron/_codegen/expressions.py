@@ -159,7 +159,7 @@ class Writer:
             case loops.Number():
                 return self.size(expr.size, scope)
             case loops.Sums():
-                return "sums"
+                return "sums[i]"
             case loops.Load():
                 return self._load(expr, scope)
             case loops.Require():

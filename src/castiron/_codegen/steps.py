@@ -1,6 +1,6 @@
 """Writes a step as one C function. Steps that differ only in where their tensors are share it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from castiron._codegen.expressions import Scope, Writer
@@ -8,8 +8,11 @@ from castiron._codegen.nests import write_nest
 from castiron._codegen.spelling import block, literal, memory_type
 from castiron._dtypes import DType
 from castiron._graph.sizes import Size, Symbol
+from castiron._schedule.loops import Apply, Expr, Sums, walk
 from castiron._schedule.memory import Memory
 from castiron._schedule.plan import Epilogue, Kernel, Nest, Parameters
+
+_TAKEN_TOGETHER = ("sigmoid", "silu", "erf", "gelu", "gelu_tanh")  # as in vector_math.h
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,8 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
     members = ", ".join([*writer.memories.values(), *writer.sizes.values()])
     fields = block(f"struct {name}_operands", (f"{field};" for field in _declarations(writer)))
     head = (
-        f"INLINE void {name}_finish(const void *operands, vec sums, int64_t group, int64_t pixel, "
-        "int64_t channel, int64_t lanes)"
+        f"INLINE void {name}_finish(const void *operands, const vec sums[], int count, "
+        "int64_t group, int64_t first_pixel, int64_t channel, int64_t lanes)"
     )
     preamble = [
         *fields[:-1],
@@ -96,10 +99,33 @@ def _write_bare_call(kernel: Kernel, writer: Writer) -> list[str]:
 
 
 def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
-    scope = Scope(indices={epilogue.group: "group", epilogue.pixel: "pixel"})
-    body = scope.inner(epilogue.channel, "channel", "lanes")
-    writer.store(epilogue.store, body)
-    return scope.lines + body.lines
+    """An activation gets all the pixels at once, between a loop before it and one after."""
+    known: dict[Expr | str, str] = {}
+
+    def for_each_pixel(fill: Callable[[Scope], None]) -> list[str]:
+        scope = Scope(indices={epilogue.group: "group", epilogue.pixel: "(first_pixel + i)"})
+        body = scope.inner(epilogue.channel, "channel", "lanes")
+        body.known.update(known)
+        fill(body)
+        return block("UNROLL for (int i = 0; i < count; i++)", scope.lines + body.lines)
+
+    lines = []
+    if call := next(filter(_is_activation, walk([epilogue.store.value])), None):
+        assert isinstance(call, Apply)
+        argument = call.arguments[0]
+        lines = [
+            "vec active[MOST_FINISHED];",
+            *for_each_pixel(lambda x: x.lines.append(f"active[i] = {writer.vector(argument, x)};")),
+            f"in_turns(each_{call.function}, active, count);",
+        ]
+        known[call] = "active[i]"
+    return lines + for_each_pixel(lambda body: writer.store(epilogue.store, body))
+
+
+def _is_activation(expr: Expr) -> bool:
+    if not isinstance(expr, Apply) or expr.function not in _TAKEN_TOGETHER:
+        return False
+    return expr.dtype == DType.float32 and any(isinstance(x, Sums) for x in walk([expr]))
 
 
 def _initialiser(parameters: Parameters, writer: Writer) -> str:

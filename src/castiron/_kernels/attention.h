@@ -190,7 +190,7 @@ INLINE void attention_task(const attention *a, const float *q, const float *k, c
       int64_t lanes = a->outputs % LANES ? min(a->outputs - channel, LANES) : LANES;
       load_transposed(square, b.channels + channel * width + query, width, lanes, LANES);
       ROLLED for (int64_t i = 0; i < min(count - query, LANES); i++) {
-        finish(operands, square[i], head, first + query + i, channel, lanes);
+        finish(operands, &square[i], 1, head, first + query + i, channel, lanes);
       }
     }
   }

@@ -106,12 +106,12 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   }
 
   int64_t width = c->vectors * LANES, filled = is_short ? c->outputs % width : width;
-  UNROLL for (int m = 0; m < rows; m++) {
-    UNROLL for (int n = 0; n < vectors; n++) {
-      if (n * LANES >= filled) continue;
-      finish(b->operands, word_sums(c->numbers, t.sums[m][n]), b->group, pixel + m,
-             panel * width + n * LANES, min(filled - n * LANES, LANES));
-    }
+  UNROLL for (int n = 0; n < vectors; n++) {
+    if (n * LANES >= filled) continue;
+    vec sums[MOST_ROWS];
+    UNROLL for (int m = 0; m < rows; m++) { sums[m] = word_sums(c->numbers, t.sums[m][n]); }
+    finish(b->operands, sums, rows, b->group, pixel, panel * width + n * LANES,
+           min(filled - n * LANES, LANES));
   }
 }
 

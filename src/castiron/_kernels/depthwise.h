@@ -83,9 +83,13 @@ INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t
       depthwise_line_by_taps(d, sums, line, taps, column, checked, lanes);
     }
   }
+  if (!checked || w->x.output % d->columns == 0) {
+    finish(r->operands, sums, d->columns, 0, r->first_pixel + column, channel, lanes);
+    return;
+  }
   UNROLL for (int out = 0; out < d->columns; out++) {
-    if (checked && column + out >= w->x.output) continue;
-    finish(r->operands, sums[out], 0, r->first_pixel + column + out, channel, lanes);
+    if (column + out >= w->x.output) continue;
+    finish(r->operands, &sums[out], 1, 0, r->first_pixel + column + out, channel, lanes);
   }
 }
 

@@ -177,9 +177,9 @@ INLINE void grouped_task(const grouped *g, const float *x, const void *weights, 
         UNROLL for (int n = 0; n < g->vectors; n++) {
           int64_t channel = panel * width + n * LANES;
           if (g->outputs % width == 0 || channel + LANES <= g->outputs) {
-            finish(operands, t.sums[m][n], 0, first + row + m, channel, LANES);
+            finish(operands, &t.sums[m][n], 1, 0, first + row + m, channel, LANES);
           } else if (g->outputs % LANES && channel < g->outputs) {
-            finish(operands, t.sums[m][n], 0, first + row + m, channel, g->outputs % LANES);
+            finish(operands, &t.sums[m][n], 1, 0, first + row + m, channel, g->outputs % LANES);
           }
         }
       }

@@ -121,21 +121,80 @@ INLINE vec vec_exp(vec x) {
   return exp_near_zero(r) * power_of_two(half) * power_of_two(rest);
 }
 
+// An activation is one long chain of operations, and a core looks ahead over only two or three
+// such chains. So these take several vectors through each operation together, in place.
+enum { TOGETHER = 4 };
+#define EACH UNROLL for (int i = 0; i < count; i++)
+
 // With e^-x = 2^n e^r, and e^r = (even + r) / (even - r) to 5e-7, the sigmoid's division serves
 // the exponential too. Below -88.4, 2^n is infinite and the result is zero.
-INLINE vec vec_sigmoid(vec x) {
-  x = clamp(x, -89, 87);
-  vec rounded = ROUNDER - x * LOG2_E;
+INLINE void each_sigmoid(vec x[], int count) {
+  vec rounded[TOGETHER], even[TOGETHER];
+  EACH x[i] = clamp(x[i], -89, 87);
+  EACH rounded[i] = ROUNDER - x[i] * LOG2_E;
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
-  vec r = (ROUNDER - rounded) * 0.693147181f - x;
+  EACH x[i] = (ROUNDER - rounded[i]) * 0.693147181f - x[i];
 #else  // the product would be rounded, so ln 2 comes in two parts
-  vec r = ((ROUNDER - rounded) * 0.693359375f - x) - (ROUNDER - rounded) * 2.12194440e-4f;
+  EACH x[i] = (ROUNDER - rounded[i]) * 0.693359375f - x[i];
+  EACH x[i] -= (ROUNDER - rounded[i]) * 2.12194440e-4f;
 #endif
-  vec even = 0.166250452f * (r * r) + 2.0000124f, below = even - r;
-  return below / ((even + r) * power_of_two(rounded) + below);
+  EACH even[i] = x[i] * x[i];
+  EACH even[i] = 0.166250452f * even[i] + 2.0000124f;
+  EACH rounded[i] = (even[i] + x[i]) * power_of_two(rounded[i]) + (even[i] - x[i]);
+  EACH x[i] = (even[i] - x[i]) / rounded[i];
 }
 
-INLINE vec vec_silu(vec x) { return x * vec_sigmoid(x); }
+INLINE void each_silu(vec x[], int count) {
+  vec gate[TOGETHER];
+  EACH gate[i] = x[i];
+  each_sigmoid(gate, count);
+  EACH x[i] *= gate[i];
+}
+
+// 1 + tanh(u) is 2 sigmoid(2u).
+INLINE void each_gelu_tanh(vec x[], int count) {
+  vec gate[TOGETHER];
+  EACH gate[i] = x[i] * (0.0713548163f * (x[i] * x[i]) + 1.59576912f);
+  each_sigmoid(gate, count);
+  EACH x[i] *= gate[i];
+}
+
+// Relative error 4e-7.
+INLINE void each_erf(vec x[], int count) {
+  vec s[TOGETHER], p[TOGETHER], q[TOGETHER];
+  EACH s[i] = x[i] * x[i];
+  EACH p[i] = 2.066467e-6f * s[i] + 2.85063317e-4f, q[i] = 3.82700164e-5f * s[i] + 0.00115738716f;
+  EACH p[i] = p[i] * s[i] + 0.00373839028f, q[i] = q[i] * s[i] + 0.0149143655f;
+  EACH p[i] = p[i] * s[i] + 0.0526682176f, q[i] = q[i] * s[i] + 0.113819376f;
+  EACH p[i] = p[i] * s[i] + 0.189667836f, q[i] = q[i] * s[i] + 0.501421511f;
+  EACH p[i] = p[i] * s[i] + 1.12837911f, q[i] = q[i] * s[i] + 1;
+  EACH p[i] = x[i] * p[i] / q[i];
+  EACH x[i] = vec_where(s[i] > 3.7f * 3.7f, vec_copysign(splat(1), x[i]), p[i]);
+}
+
+INLINE void each_gelu(vec x[], int count) {
+  vec gate[TOGETHER];
+  EACH gate[i] = x[i] * 0.707106781f;
+  each_erf(gate, count);
+  EACH x[i] = 0.5f * x[i] * (1.0f + gate[i]);
+}
+
+#undef EACH
+
+// For any constant count.
+INLINE void in_turns(void each(vec[], int), vec x[], int count) {
+  int turns = (count + TOGETHER - 1) / TOGETHER;
+  UNROLL for (int turn = 0; turn < turns; turn++) {
+    int first = count * turn / turns;
+    each(x + first, count * (turn + 1) / turns - first);
+  }
+}
+
+INLINE vec vec_sigmoid(vec x) { return each_sigmoid(&x, 1), x; }
+INLINE vec vec_silu(vec x) { return each_silu(&x, 1), x; }
+INLINE vec vec_gelu_tanh(vec x) { return each_gelu_tanh(&x, 1), x; }
+INLINE vec vec_erf(vec x) { return each_erf(&x, 1), x; }
+INLINE vec vec_gelu(vec x) { return each_gelu(&x, 1), x; }
 
 // Relative error 4e-7.
 INLINE vec vec_tanh(vec x) {
@@ -143,23 +202,6 @@ INLINE vec vec_tanh(vec x) {
   vec p = (((1.33546507e-8f * s + 2.06090735e-5f) * s + 0.0034955875f) * s + 0.133810252f) * s + 1;
   vec q = (((7.77655373e-7f * s + 3.28563387e-4f) * s + 0.0258769803f) * s + 0.467143416f) * s + 1;
   return vec_where(s > 7.8f * 7.8f, vec_copysign(splat(1), x), x * p / q);
-}
-
-// Relative error 4e-7.
-INLINE vec vec_erf(vec x) {
-  vec s = x * x;
-  vec p = ((2.066467e-6f * s + 2.85063317e-4f) * s + 0.00373839028f) * s + 0.0526682176f;
-  p = (p * s + 0.189667836f) * s + 1.12837911f;
-  vec q = ((3.82700164e-5f * s + 0.00115738716f) * s + 0.0149143655f) * s + 0.113819376f;
-  q = (q * s + 0.501421511f) * s + 1;
-  return vec_where(s > 3.7f * 3.7f, vec_copysign(splat(1), x), x * p / q);
-}
-
-INLINE vec vec_gelu(vec x) { return 0.5f * x * (1.0f + vec_erf(x * 0.707106781f)); }
-
-// 1 + tanh(u) is 2 sigmoid(2u).
-INLINE vec vec_gelu_tanh(vec x) {
-  return x * vec_sigmoid(x * (0.0713548163f * (x * x) + 1.59576912f));
 }
 
 // Combines all lanes, always in the same order.

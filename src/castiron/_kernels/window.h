@@ -20,10 +20,13 @@ typedef struct {
   int64_t image, z, y, x;
 } position;
 
-// Finishes and stores the first `lanes` sums, which belong to consecutive channels. It is
-// generated for each layer: bias, activation and residual happen here, before the only store.
-typedef void epilogue(const void *operands, vec sums, int64_t group, int64_t pixel, int64_t channel,
-                      int64_t lanes);
+enum { MOST_FINISHED = 16 };
+
+// Finishes and stores the sums of `count` consecutive pixels, each for `lanes` consecutive
+// channels. It is generated for each layer: bias, activation and residual happen here, before the
+// only store. `count` must be a constant at the call.
+typedef void epilogue(const void *operands, const vec sums[], int count, int64_t group,
+                      int64_t first_pixel, int64_t channel, int64_t lanes);
 
 INLINE int64_t pixel_count(const window *w) {
   return w->batch * w->z.output * w->y.output * w->x.output;

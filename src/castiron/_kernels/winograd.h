@@ -193,9 +193,13 @@ INLINE void gather_vector(const winograd *c, const float *products, position at,
   int64_t pixel = ((at.image * w->z.output + at.z) * w->y.output + at.y) * w->x.output + at.x;
   ROLLED for (int64_t i = 0; i < side(c, &w->y) && is_output(c, &w->y, at.y, i); i++) {
     winograd_gather(across, side(c, &w->x), y, half[i]);
-    UNROLL for (int j = 0; j < side(c, &w->x); j++) {
-      if (!is_output(c, &w->x, at.x, j)) continue;
-      finish(operands, y[j], group, pixel + j * w->x.dilation, channel, lanes);
+    if (w->x.dilation == 1 && w->x.output % side(c, &w->x) == 0) {
+      finish(operands, y, side(c, &w->x), group, pixel, channel, lanes);
+    } else {
+      UNROLL for (int j = 0; j < side(c, &w->x); j++) {
+        if (!is_output(c, &w->x, at.x, j)) continue;
+        finish(operands, &y[j], 1, group, pixel + j * w->x.dilation, channel, lanes);
+      }
     }
     pixel += w->y.dilation * w->x.output;
   }
