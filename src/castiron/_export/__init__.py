@@ -35,7 +35,7 @@ def export(
         raise CompileError(f"There is no format {to!r}. Choose from: {', '.join(FORMATS)}.")
     given = inspect.signature(_compile.compile).bind(source, args, kwargs, **options)
     given.apply_defaults()
-    _compile.require_compiler()
+    _compile.require_compiler("Exporting")
     from castiron._export.c import export_c
     from castiron._pipeline import Request
 

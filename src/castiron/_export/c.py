@@ -16,7 +16,6 @@ from castiron._export.folder import check_replaceable, write_folder
 from castiron._pipeline import Request, run_for
 from castiron._program import describe
 from castiron._toolchain import targets
-from castiron._toolchain.clang import compile_command
 
 # As text they are up to four times as long, and clang reads no file past 2 GiB.
 MOST_WEIGHT_BYTES = 500 << 20
@@ -83,7 +82,7 @@ def _command(target: targets.Target) -> str:
     if target is targets.WASM32:
         compiler = ["clang", "--target=wasm32-wasi", "-msimd128"]
     else:
-        compiler = ["cc", *(flag for flag in compile_command(target) if flag.startswith("-m"))]
+        compiler = ["cc", *target.flags]
     return " ".join([*compiler, "-O2", "app.c", "FOLDER/src/*.c", "-lm"])
 
 
@@ -91,7 +90,12 @@ def _target(names: str | Sequence[str]) -> targets.Target:
     names = [names] if isinstance(names, str) else list(names)
     if len(names) > 1:
         raise CompileError("C is exported for one target. Export each into a folder of its own.")
-    return targets.WASM32 if names == [targets.WASM32.name] else targets.resolve(names)[0]
+    if names == [targets.WASM32.name]:
+        return targets.WASM32
+    try:
+        return targets.resolve(names)[0]
+    except CompileError as error:
+        raise CompileError(f"{error} C can be exported for wasm32 too.") from None
 
 
 def _name(given: str | None, path: str | os.PathLike[str]) -> str:

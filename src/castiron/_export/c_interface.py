@@ -9,7 +9,7 @@ from string import Template
 from castiron._codegen import Code
 from castiron._codegen.spelling import block, memory_type
 from castiron._container.bundle import Layer, Method, Port, Routine
-from castiron._export.c_text import Names, escaped, quoted
+from castiron._export.c_text import Names, escaped, quoted, word
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Interface:
         )
 
     def _add(self, method: Method, routine: Routine) -> None:
-        function = self._names.new(self._name, method.name or "method")
+        function = self._names.new(self._name, word(method.name) or "method")
         tensors = list(self._tensors(method, function))
         parameters = [f"{self._name}_memory *memory", *(p for t in tensors for p in t.parameters)]
         prototype = f"const char *{function}(\n    " + ",\n    ".join(parameters) + ")"
