@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from runtime.native import output_of, runner
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from torch import nn
@@ -68,8 +69,8 @@ def test_inspect_shows_layers_weights_and_attachments(run):
     layers = target["methods"][0]["layers"]
     assert [layer["module"] for layer in layers] == STEPS
     assert all(layer["source"].startswith("test_seeing_profile.py:") for layer in layers[1:])
-    assert layers[1]["weights_bytes"] >= 4 * (32 * 32 + 32)  # packing may pad them
-    assert sum(layer["weights_bytes"] for layer in layers) == target["weights_bytes"]
+    assert layers[1]["weights_bytes"] == pytest.approx(4 * (32 * 32 + 32), rel=0.5)  # as packed
+    assert sum(layer["weights_bytes"] for layer in layers) <= target["weights_bytes"]
     assert [each["name"] for each in report["attachments"]] == [f"steps/{target['name']}"]
     text = run("inspect far.iron")
     assert f"attachment steps/{target['name']}" in text
@@ -92,6 +93,14 @@ def test_a_devices_times_give_time_speed_and_share(run):
     assert report["modules"][0]["gflops"] == pytest.approx(2 * flops / 400e3)
     rows = [line.split() for line in run("profile far.iron --times times.json").splitlines()]
     assert ["2", "0.400", "40.0%", "0.1", "body"] in rows
+
+
+def test_the_runners_times_are_reported(run, files):
+    output_of(runner(), "--model_path=model.iron", "--num_executions=3", "--profile=device.json")
+    runs = json.loads((files / "device.json").read_text())["runs"]
+    layers = json.loads(run("profile far.iron --times device.json --json"))["layers"]
+    assert [layer["ms"] for layer in layers] == list(np.median(runs, axis=0) / 1e6)
+    assert all(layer["gflops"] > 0 for layer in layers[1:])
 
 
 def test_profiling_here_needs_no_torch(files):

@@ -131,7 +131,7 @@ def test_a_weight_changed_in_the_file_is_found(program, model):
 
 def miscompile_silu(monkeypatch):
     def build_image(sources, *rest, build=_backend.build_image):
-        wrong = {name: re.sub(r"silu(?=\w*\()", "sigmoid", c) for name, c in sources.items()}
+        wrong = {name: c.replace("silu", "sigmoid") for name, c in sources.items()}
         assert wrong != sources
         return build(wrong, *rest)
 
@@ -174,6 +174,23 @@ def test_a_file_without_its_step_map_is_still_compared(program, model):
     message = mismatch(castiron.verify, bare, nudged(model, "head.bias"), (X,))
     assert "scores: error" in message
     assert "no layer can be named" in message
+
+
+def test_layers_that_were_merged_are_told_apart():
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key, self.value = (nn.Linear(16, 16) for _ in range(3))
+
+        def forward(self, x):
+            return self.query(x) @ self.key(x).T @ self.value(x)
+
+    model, x = Attends().eval(), torch.randn(5, 16)
+    program = castiron.compile(model, (x,), verify=False)
+    assert "key" not in [layer.module for layer in open_method(program).routine.layers]
+    for name in ("query", "key", "value"):
+        message = mismatch(castiron.verify, program, nudged(model, f"{name}.weight"), (x,))
+        assert blamed(message).startswith(f"{name} (")
 
 
 class Recurrent(nn.Module):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from castiron._container.bundle import Build, Bundle, Method, Routine
-from castiron._container.reader import read_bundle
 from castiron._program import Program, describe
 from castiron._step_map import StepMap, read_step_map
 
@@ -29,6 +28,7 @@ class OpenedMethod:
 
 def open_method(program: Program) -> OpenedMethod:
     """What a call of `program` runs."""
-    description, bundle = describe(program), read_bundle(program._loaded.file)
+    description = describe(program)
+    bundle = description.bundle
     build = next(build for build in bundle.builds if build.target == description.target)
     return OpenedMethod(bundle, build, description.method)

@@ -6,6 +6,7 @@ from castiron._graph.graph import Graph, Value
 from castiron._graph.sizes import Operation, Polynomial, Size, Symbol, symbols
 from castiron._schedule.memory import Buffer, Space
 from castiron._schedule.plan import Plan
+from castiron._schedule.updates import SetAside
 from castiron._step_map import ArenaBuffer, Formula, Result, StepFacts, StepMap
 
 
@@ -16,6 +17,8 @@ def map_steps(
     graph = plan.graph
     finished_at = {value: n for n, step in enumerate(plan.steps, 1) for value in step.values}
     sources, from_inputs = _sources(graph, finished_at), _from_inputs(graph)
+    own = (value for value, node in graph.producers.items() if not isinstance(node.op, SetAside))
+    numbers = {value: number for number, value in enumerate(own)}
 
     def result(value: Value) -> Iterator[Result]:
         # What sizes alone decide is a constant in a model that is traced at one size.
@@ -27,7 +30,7 @@ def map_steps(
             return
         offset = offsets.get(buffer, 0) + view.memory.offset * value.dtype.itemsize
         known = all(symbols(x) <= slots.keys() for x in (offset, *view.shape, *view.strides))
-        if known and buffer.space != Space.weights:
+        if known and value in numbers and buffer.space != Space.weights:
             yield Result(
                 node.origin.module,
                 node.op.name,
@@ -37,6 +40,7 @@ def map_steps(
                 _formula(offset, slots),
                 [_formula(size, slots) for size in view.shape],
                 [_formula(size, slots) for size in view.strides],
+                numbers[value],
             )
 
     facts = [StepFacts()] * step_count
@@ -47,9 +51,14 @@ def map_steps(
             reads.add(number - 1)  # a later part of the same operator, or of a branch or loop
         whole = (value for value in dict.fromkeys(step.values) if finished_at[value] == number)
         buffers = {memory.buffer for memory in step.work.memories()}
-        weights = sum(buffer.bytes for buffer in buffers if buffer.space == Space.weights)
+        weights = sum(buffer.bytes for buffer in buffers if _holds_weights(buffer))
         facts[number] = StepFacts(sorted(reads), weights, [x for v in whole for x in result(v)])
     return StepMap(facts, _arena(plan))
+
+
+def _holds_weights(buffer: Buffer) -> bool:
+    """Kernels share a row of zeros, which stands for padding."""
+    return buffer.space == Space.weights and buffer.data is not None and bool(buffer.data.any())
 
 
 def _sources(graph: Graph, finished_at: Mapping[Value, int]) -> dict[Value, set[int]]:

@@ -17,7 +17,10 @@ from castiron._capture.tensors import to_array, to_tensor
 from castiron._container.bundle import Layer
 from castiron._debug import Dump
 from castiron._dtypes import DType
+from castiron._graph import ops
 from castiron._graph.graph import Graph, Origin, Value
+from castiron._graph.sizes import upper
+from castiron._graph.symbols import is_static
 from castiron._opened import open_method
 from castiron._optimise import optimise
 from castiron._program import Program
@@ -33,6 +36,7 @@ class _Compared:
     result: Result
     overall: float  # the error over the whole tensor
     by_slices: float
+    sibling: Origin | None  # the one that is wrong, if the step merges several layers
 
 
 def first_difference(
@@ -51,7 +55,7 @@ def first_difference(
             _Compared(step, routine.layers[step], result, *errors)
             for step in stepper.call(arrays)
             for result in step_map.steps[step].results
-            if (errors := twins.errors(result, stepper.read(result)))
+            if (errors := twins.compare(result, stepper.read(result)))
         ]
         if culprit := _culprit(compared):
             return _describe(culprit, compared[: compared.index(culprit)], routine.layers)
@@ -59,38 +63,63 @@ def first_difference(
 
 
 class _Twins:
-    def __init__(self, graph: Graph, tensors: dict[Value, torch.Tensor]) -> None:
-        self._found: dict[object, list[tuple[str, torch.Tensor]]] = defaultdict(list)
-        for value, node in graph.producers.items():
-            kind = (node.origin.module, value.dtype.name, tuple(tensors[value].shape))
-            self._found[kind].append((node.op.name, tensors[value]))
+    """The values of one call of the model."""
 
-    def errors(self, result: Result, array: np.ndarray) -> tuple[float, float] | None:
-        """Against the nearest twin, overall and by slices. None if there is no twin."""
-        alike = self._found[result.module, result.dtype, array.shape]
-        twins = [twin for twin in alike if twin[0] == result.operator] or alike
+    def __init__(self, graph: Graph, optimised: Graph, inputs: Sequence[torch.Tensor]) -> None:
+        self._graph, self._optimised = graph, optimised
+        # Steps store values that the passes made. A pass may be at fault, so captured values win.
+        captured = interpret(graph, inputs)
+        self.tensors = interpret(optimised, inputs, captured.get) | captured
+        self._alike: dict[object, list[Value]] = defaultdict(list)
+        for value, node in optimised.producers.items():
+            shape = tuple(self.tensors[value].shape)
+            self._alike[node.origin.module, value.dtype.name, shape].append(value)
+
+    def compare(
+        self, result: Result, array: np.ndarray
+    ) -> tuple[float, float, Origin | None] | None:
+        """The fields of `_Compared` against the nearest twin, if there is any."""
+        alike, producers = (
+            self._alike[result.module, result.dtype, array.shape],
+            self._optimised.producers,
+        )
+        twins = [x for x in alike if producers[x].op.name == result.operator] or alike
         if not twins:
             return None
         got = comparable(to_tensor(array.copy(), DType[result.dtype]))
-        errors = []
+        errors = {}
         for twin in twins:
-            want = comparable(twin[1])
-            errors.append((error(got.ravel(), want.ravel()), error(got, want)))
-            if errors[-1][1] <= TOLERANCE:
+            want = comparable(self.tensors[twin])
+            errors[twin] = error(got.ravel(), want.ravel()), error(got, want)
+            if errors[twin][1] <= TOLERANCE:
                 # The next result is most likely the next twin, so that one is tried first.
-                after = next(n for n, other in enumerate(alike, 1) if other is twin)
+                after = alike.index(twin) + 1
                 alike[:] = alike[after:] + alike[:after]
-                break
-        return min(errors)
+                return *errors[twin], None
+        nearest = min(errors, key=errors.__getitem__)
+        return *errors[nearest], next(self._wrong_siblings(nearest, got), None)
+
+    def _wrong_siblings(self, twin: Value, got: np.ndarray) -> Iterator[Origin]:
+        """Layers that were merged, as Q, K and V are, each have a slice of the result."""
+        merged = self._optimised.producers[twin]
+        for user in self._optimised.users[twin]:
+            if user and isinstance(op := user.op, ops.Slice) and is_static(op):
+                want = comparable(self.tensors[user.output])
+                places = np.arange(want.shape[op.axis]) * op.step + upper(op.start)
+                if error(got.take(places, op.axis).ravel(), want.ravel()) > TOLERANCE:
+                    yield from (
+                        node.origin
+                        for node in self._graph.nodes
+                        if node.op == merged.op and node.output.type == user.output.type
+                        if error(comparable(self.tensors[node.output]), want) <= TOLERANCE
+                    )
 
 
 def _twins_of_calls(graph: Graph, inputs: Sequence[torch.Tensor], calls: int) -> Iterator[_Twins]:
-    """Steps store values that the passes made. A pass may be at fault, so captured values win."""
     optimised = optimise(graph, Dump())
     for _ in range(calls):
-        captured = interpret(graph, inputs)
-        yield _Twins(optimised, interpret(optimised, inputs, captured.get))
-        written = {write.target: to_array(captured[write.value]) for write in graph.writes}
+        yield (twins := _Twins(graph, optimised, inputs))
+        written = {write.target: to_array(twins.tensors[write.value]) for write in graph.writes}
         state = tuple(replace(s, initial=written.get(s.value, s.initial)) for s in graph.state)
         graph, optimised = replace(graph, state=state), replace(optimised, state=state)
 
@@ -111,8 +140,10 @@ def _culprit(compared: Sequence[_Compared]) -> _Compared | None:
 def _describe(culprit: _Compared, before: Sequence[_Compared], layers: Sequence[Layer]) -> str:
     layer, result = culprit.layer, culprit.result
     work = f"step {culprit.step}, {layer.kernel}: {' + '.join(layer.operators)}"
-    lines = [f"The first layer that differs is {_place(layer)}, {work}."]
-    ending = "" if result.module == layer.module else f", after {_place(result)},"
+    lines = [f"The first layer that differs is {culprit.sibling or _place(layer)}, {work}."]
+    ending = (
+        "" if result.module == layer.module or culprit.sibling else f", after {_place(result)},"
+    )
     if np.isfinite(culprit.by_slices):
         lines.append(f"Its result{ending} has an error of {culprit.by_slices:.1e}.")
     else:
