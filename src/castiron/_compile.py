@@ -22,6 +22,10 @@ def compile(
     dynamic_shapes: Any = None,
     outputs: Sequence[str] | None = None,
     target: str | Sequence[str] = "native",
+    precision: str = "float32",
+    quantize: str | None = None,
+    calibration: Any = None,
+    keep_float: Sequence[str] = (),
     strict_math: bool = False,
     verify: bool = True,
     context: int | None = None,
@@ -36,26 +40,18 @@ def compile(
     named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
     `strict_math` keeps denormals, and uses no Winograd, which can spread a NaN to its neighbours.
 
+    `quantize` is `int8`, `int8-dynamic`, `w8`, `w4` or `16a4w`, and `precision` is `float32`,
+    `bfloat16` or `float16`. `calibration`, for `int8` and `16a4w`, is an iterable of input tuples
+    or the path of a `.npz`. The modules whose paths are in `keep_float` stay in float32.
+
     `source` may also be a language model, as `hf:OWNER/NAME` or a folder, for `castiron.llm`.
     Its cache holds `context` tokens, in the type that `cache` names: `float16` or `float32`.
     """
+    options = dict(locals())
     require_compiler()
     from castiron._pipeline import Request, run
 
-    return run(
-        Request(
-            source,
-            args,
-            kwargs,
-            dynamic_shapes,
-            outputs,
-            target,
-            strict_math,
-            verify,
-            context,
-            cache,
-        )
-    )
+    return run(Request(**options))
 
 
 def require_language_models() -> None:

@@ -19,12 +19,17 @@ from castiron._compile import require_language_models
 from castiron._container.bundle import Bundle
 from castiron._debug import Dump
 from castiron._errors import CompileError, VerifyError
+from castiron._graph.quantised import narrow_products
 from castiron._optimise import optimise
-from castiron._program import Program, from_bundle
+from castiron._prepare import Prepared, prepare
+from castiron._program import Program, describe, from_bundle
+from castiron._quantise.recipe import CALIBRATED, Recipe
+from castiron._quantise.report import describe_cost
 from castiron._schedule.scheduler import Options
 from castiron._toolchain import targets
 from castiron._verify import Verifier, self_test
 from castiron._verify.probes import narrowed_ranges
+from castiron._verify.quantised import noise_attachment
 from castiron._verify.reference import ReferenceFails
 from castiron.llm._contents import is_language_model
 
@@ -45,6 +50,10 @@ class Request:
     verify: bool
     context: int | None = None
     cache: str | None = None
+    precision: str = "float32"
+    quantize: str | None = None
+    calibration: Any = None
+    keep_float: Sequence[str] = ()
 
 
 def run(request: Request) -> Program:
@@ -52,13 +61,18 @@ def run(request: Request) -> Program:
 
 
 def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> Program:
+    recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
     with _progress() as report, quiet_torch():
         report("exporting")
         if is_language_model(request.source):
-            methods, attachments = _capture_language_model(request)
+            captured, attachments = _capture_language_model(request, recipe)
         else:
-            methods, attachments = _capture(request, dump, report), {}
-        notes = [note for method in methods.values() for note in narrowed_ranges(method)]
+            captured, attachments = _capture(request, dump, report), {}
+        notes = [note for method in captured.values() for note in narrowed_ranges(method)]
+        methods = prepare(captured, recipe, chosen, request.strict_math, dump, report)
+        accounts = {name: method.account for name, method in methods.items() if method.account}
+        attachments |= noise_attachment({name: x.outputs for name, x in accounts.items()})
+        chosen = targets.best_first(_without_idle_extensions(x, methods) for x in chosen)
         verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
         make = functools.partial(
             _checked_program, methods, attachments, verifiers, chosen, dump, report
@@ -72,13 +86,27 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
             program = make(True, notes)
             notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
 
+    if recipe.precision == "bfloat16":
+        lacking = (target.name for target in chosen if not target.multiplies("bfloat16"))
+        notes += (f"{x} has no bfloat16 instructions, so float32 is faster there." for x in lacking)
+    if accounts:
+        exact = (method.exact for method in methods.values())
+        notes.append(describe_cost(recipe.name, accounts, exact, describe(program).file_bytes))
     for note in dict.fromkeys(notes):
         _log.warning("%s", note)
     return program
 
 
+def _without_idle_extensions(
+    target: targets.Target, methods: Mapping[str, Prepared]
+) -> targets.Target:
+    """A file should not ask for instructions that its code never uses."""
+    used = {x for method in methods.values() for x in narrow_products(method.graph)}
+    return target.extended(x for x in target.extensions if x.multiplies.split()[-1] in used)
+
+
 def _checked_program(
-    methods: Mapping[str, Captured],
+    methods: Mapping[str, Prepared],
     attachments: Mapping[str, bytes],
     verifiers: Mapping[str, Verifier],
     chosen: Sequence[targets.Target],
@@ -88,8 +116,7 @@ def _checked_program(
     notes: list[str],
 ) -> Program:
     """Adds to `notes` what the user should know about the check."""
-    bundle = _bundler(methods, strict_math, dump, report)
-    bundles = [bundle(target, dump) for target in chosen]
+    bundles = [_bundle(methods, Options(target, strict_math), dump, report) for target in chosen]
     trials: dict[str, bytes | None] = {}
     for target, alone in zip(chosen, bundles, strict=True) if verifiers else ():
         if not targets.runs_here(target):
@@ -98,7 +125,7 @@ def _checked_program(
                 "CPU and checked."
             )
             target = target.carried_by(targets.native())
-            alone = bundle(target, Dump())
+            alone = _bundle(methods, Options(target, strict_math), Dump(), report)
         report("checking against PyTorch")
         checked = from_bundle(alone)
         rebuild = functools.partial(rebuilt, target, strict_math)
@@ -114,25 +141,19 @@ def _checked_program(
     return from_bundle(replace(bundles[0], builds=builds, attachments=attached))
 
 
-def _bundler(
-    methods: Mapping[str, Captured], strict_math: bool, dump: Dump, report: Callable[[str], object]
-) -> Callable[[targets.Target, Dump], Bundle]:
-    """Runs the passes now, once for all targets."""
-    graphs = [optimise(captured.graph, dump) for captured in methods.values()]
-    described = tuple(captured.method(name) for name, captured in methods.items())
+def _bundle(
+    methods: Mapping[str, Prepared], options: Options, dump: Dump, report: Callable[[str], object]
+) -> Bundle:
+    described = tuple(method.captured.method(name) for name, method in methods.items())
     producer = f"castiron {importlib.metadata.version('castiron')}, torch {torch.__version__}"
-
-    def bundle(target: targets.Target, dump: Dump) -> Bundle:
-        attachments: dict[str, bytes] = {}
-        built, state = build(graphs, Options(target, strict_math), dump, report, attachments)
-        return Bundle(described, (built,), state, producer, attachments)
-
-    return bundle
+    attachments: dict[str, bytes] = {}
+    built, state = build([x.graph for x in methods.values()], options, dump, report, attachments)
+    return Bundle(described, (built,), state, producer, attachments)
 
 
 def rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Program:
-    bundle = _bundler({"forward": captured}, strict_math, Dump(), lambda _: None)
-    return from_bundle(bundle(target, Dump()))
+    methods = {"forward": Prepared(captured, captured.graph, optimise(captured.graph, Dump()))}
+    return from_bundle(_bundle(methods, Options(target, strict_math), Dump(), lambda _: None))
 
 
 def _capture(request: Request, dump: Dump, report: Callable[[str], object]) -> dict[str, Captured]:
@@ -145,14 +166,19 @@ def _capture(request: Request, dump: Dump, report: Callable[[str], object]) -> d
     return dict(zip(sources, capture(sources.values(), request.outputs), strict=True))
 
 
-def _capture_language_model(request: Request) -> tuple[dict[str, Captured], dict[str, bytes]]:
+def _capture_language_model(
+    request: Request, recipe: Recipe
+) -> tuple[dict[str, Captured], dict[str, bytes]]:
     unwanted = (request.args, request.kwargs, request.dynamic_shapes, request.outputs)
     if any(option is not None for option in unwanted):
         raise CompileError("A language model takes no args, kwargs, dynamic_shapes or outputs.")
+    if recipe.quantize in CALIBRATED:
+        raise CompileError("A language model takes w4, w8 or int8-dynamic, with no calibration.")
     require_language_models()
     from castiron.llm._methods import capture_methods  # it imports transformers
 
-    return capture_methods(request.source, request.context, request.cache or "float32")
+    cache = request.cache or ("float16" if recipe.narrows else "float32")
+    return capture_methods(request.source, request.context, cache)
 
 
 def _open_methods(request: Request) -> dict[str, Source]:

@@ -34,6 +34,7 @@ class Result(NamedTuple):
     offset: Formula  # in bytes
     shape: Sequence[Formula]
     strides: Sequence[Formula]  # in elements
+    number: int  # among the values that the graph's nodes give
 
 
 class StepFacts(NamedTuple):

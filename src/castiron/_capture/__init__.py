@@ -3,15 +3,17 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from castiron._capture.dimensions import repair_loaded_sizes
 from castiron._capture.functional import make_convertible
 from castiron._capture.program import import_program
 from castiron._capture.selections import register_selections
 from castiron._capture.signature import Signature, read_signature
-from castiron._capture.sources import Source
+from castiron._capture.sources import Arguments, Source
 from castiron._capture.state import States, refuse_shared_memory, with_writes_trackable
 from castiron._container.bundle import Dim, Method, Port
 from castiron._errors import CompileError
@@ -24,6 +26,11 @@ class Captured:
     source: Source
     signature: Signature
     graph: Graph
+
+    def tensors(self, arguments: Arguments) -> list[torch.Tensor]:
+        """The graph's inputs, for a call of the model with `arguments`."""
+        leaves = pytree.tree_leaves(arguments)
+        return [torch.as_tensor(leaves[place]) for place in self.signature.taken]
 
     def method(self, name: str) -> Method:
         signature, graph = self.signature, self.graph

@@ -5,6 +5,7 @@ pass then swaps each such layer for a narrow one, which multiplies the integers 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -157,3 +158,13 @@ def has_narrow_kernel(layer: Node, dtype: DType) -> bool:
     # Only integers may be multiplied by a zero weight: what lies beside a float may be a NaN.
     fills_words = weight.shape[1] * dtype.itemsize % 4 == 0
     return fills_words or (dtype not in FLOATS and getattr(op, "groups", 1) == 1)
+
+
+def narrow_products(graph: Graph) -> Iterator[str]:
+    """What its layers multiply, where a CPU may have instructions for that."""
+    names = {DType.uint8: "bytes", DType.bfloat16: "bfloat16"}
+    for node in graph.nodes:
+        if isinstance(node.op, Narrow) and node.inputs[0].dtype in names:
+            yield names[node.inputs[0].dtype]
+        elif node.op == GroupedLinear(4):
+            yield "bytes"

@@ -1,7 +1,7 @@
 """Quantisation: from a float32 Graph to one on narrower numbers, and what that cost each layer."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -23,9 +23,11 @@ SUFFERS_BELOW = 15
 class Account:
     """What became of one graph's layers."""
 
-    layers: int = 0
+    layers: int
+    sample: Sequence[Tensor]  # on which noise is measured
     noise: list[tuple[float, Origin]] = field(default_factory=list)  # of those that are narrow
     spared: list[tuple[float, Origin]] = field(default_factory=list)
+    outputs: Mapping[str, float] = field(default_factory=dict)
 
 
 def quantise(
@@ -69,7 +71,7 @@ def quantise(
         return schemes.halved(b, layer, DType[name])
 
     noise = noise_of_layers(graph, lambda b, node: swap(b, node, node), first)
-    account = Account(len(layers))
+    account = Account(len(layers), first)
     for layer, decibels in noise.items():
         if chosen[layer] == "int8" and decibels < SUFFERS_BELOW:
             del chosen[layer]

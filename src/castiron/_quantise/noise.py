@@ -1,4 +1,4 @@
-"""What rounding costs each layer."""
+"""What rounding costs each layer, and the results."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -34,3 +34,12 @@ def noise_of_layers(
 
     interpret(replace(graph, nodes=tuple(b.nodes)), inputs, compare, keep=())
     return found
+
+
+def noise_of_outputs(exact: Graph, narrow: Graph, inputs: Sequence[Tensor]) -> list[float]:
+    def outputs(graph: Graph) -> list[np.ndarray]:
+        tensors = interpret(graph, inputs, keep=())
+        return [tensors[value].double().numpy() for value in graph.outputs]
+
+    pairs = zip(outputs(narrow), outputs(exact), strict=True)
+    return [decibels(got, want) if got.shape == want.shape else 0.0 for got, want in pairs]

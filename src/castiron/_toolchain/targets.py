@@ -38,15 +38,16 @@ class Target:
 
     def extended(self, extensions: Iterable[Extension]) -> "Target":
         """The same CPUs with these extensions, and no others."""
-        base = _BASES.get(self.name.partition("+")[0])
-        wanted = tuple(extensions)
-        if base is None or wanted == self.extensions:
-            return self
+        wanted, old = tuple(extensions), self.extensions
+        features = [x for x in self.features if x not in {extension.feature for extension in old}]
+        flags = [x for x in self.flags if x not in {extension.flag for extension in old}]
+        is_carried = not {extension.flag for extension in old} <= set(self.flags)
+        added = () if is_carried else wanted
         return replace(
-            base,
-            name="+".join([base.name, *(extension.name for extension in wanted)]),
-            features=(*base.features, *(extension.feature for extension in wanted)),
-            flags=(*base.flags, *(extension.flag for extension in wanted)),
+            self,
+            name="+".join([self.name.partition("+")[0], *(x.name for x in wanted)]),
+            features=(*features, *(extension.feature for extension in added)),
+            flags=(*flags, *(extension.flag for extension in added)),
             extensions=wanted,
         )
 

@@ -1,12 +1,15 @@
 """Checks a compiled program against eager PyTorch."""
 
+import functools
 from dataclasses import replace
 
-from castiron._capture import Captured
+from castiron._answers import TOLERANCE
+from castiron._prepare import Prepared
 from castiron._program import Program
 from castiron._verify import self_test
 from castiron._verify.decisions import Rebuild
 from castiron._verify.probes import Point, arguments_at, describe_point, probe_points
+from castiron._verify.quantised import ONE_STEP, StepByStep
 from castiron._verify.reference import Reference, ReferenceFails
 
 _SMALL_SIZES = (
@@ -18,9 +21,19 @@ _SMALL_SIZES = (
 class Verifier:
     """Tries one method on its example twice, and once at each size that `probe_points` gives."""
 
-    def __init__(self, captured: Captured) -> None:
-        self._example = Reference(captured, captured.source.example, calls=2)
-        self._probes = [(point, _reference_at(captured, point)) for point in probe_points(captured)]
+    def __init__(self, prepared: Prepared) -> None:
+        captured, kind = prepared.captured, functools.partial(Reference)
+        self._tolerance = TOLERANCE
+        if prepared.account:
+            kind = functools.partial(StepByStep, exact=prepared.exact, graph=prepared.graph)
+            self._tolerance = ONE_STEP
+
+        def reference_at(point: Point) -> Reference:
+            reference = kind(captured, arguments_at(captured, point), f"at {describe_point(point)}")
+            return replace(reference, advice=_SMALL_SIZES) if min(point.values()) < 2 else reference
+
+        self._example = kind(captured, captured.source.example, calls=2)
+        self._probes = [(point, reference_at(point)) for point in probe_points(captured)]
 
     def check(self, program: Program, rebuild: Rebuild) -> list[str]:
         """Raise VerifyError, or return what could not be checked. The program's state is reset."""
@@ -37,9 +50,4 @@ class Verifier:
 
     def trial(self, program: Program, rebuild: Rebuild) -> bytes | None:
         """This method's part of the self-test, once `check` has passed."""
-        return self_test.record_trial(self._example, program, rebuild)
-
-
-def _reference_at(captured: Captured, point: Point) -> Reference:
-    reference = Reference(captured, arguments_at(captured, point), f"at {describe_point(point)}")
-    return replace(reference, advice=_SMALL_SIZES) if min(point.values()) < 2 else reference
+        return self_test.record_trial(self._example, program, rebuild, self._tolerance)

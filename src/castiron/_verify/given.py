@@ -16,6 +16,7 @@ from castiron._opened import open_method
 from castiron._pipeline import rebuilt
 from castiron._program import Program, describe
 from castiron._toolchain import targets
+from castiron._verify.quantised import WithinNoise, noise_floors
 from castiron._verify.reference import Reference
 
 _ADVICE = (
@@ -42,7 +43,9 @@ def check(
         [captured] = capture([open_source(model, args, kwargs)], outputs)
         captured = _with_ports_of(method, captured)
         is_given = args is not None or kwargs is not None
-        reference = Reference(
+        floors = noise_floors(program)
+        kind = Reference if floors is None else functools.partial(WithinNoise, floors=floors)
+        reference = kind(
             captured,
             captured.source.example,
             where="on these inputs" if is_given else "on the example inputs",

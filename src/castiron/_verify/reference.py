@@ -36,7 +36,7 @@ class ReferenceFails(VerifyError):
 
 
 @dataclass(frozen=True)
-class _Finding:
+class Finding:
     name: str
     error: float  # of integers and booleans, the share that differs
     complaint: str  # empty if it passes
@@ -71,7 +71,7 @@ class Reference:
         try:
             for call, want in enumerate(self.answers):
                 got = self.run(program)
-                findings = list(self._findings(got, call))
+                findings = list(self.findings(got, call))
                 errors |= {x.name: max(x.error, errors.get(x.name, 0.0)) for x in findings}
                 if any(x.complaint for x in findings) and not differs_only_by_close_decisions(
                     self.captured, rebuild, inputs, got, want
@@ -91,31 +91,42 @@ class Reference:
         return list(map(comparable, [*results, *(inputs[i] for i in self._written)]))
 
     def tensors(self, arguments: Arguments) -> list[torch.Tensor]:
-        leaves = pytree.tree_leaves(arguments)
-        return [torch.as_tensor(leaves[place]) for place in self.captured.signature.taken]
+        return self.captured.tensors(arguments)
 
-    def _mismatch(self, program: Program, findings: Sequence[_Finding], call: int) -> str:
+    @property
+    def names(self) -> list[str]:
+        signature = self.captured.signature
+        changed = (f"{signature.input_names[i]} (changed input)" for i in self._written)
+        return [*signature.output_names, *changed]
+
+    def results(self, graph: Graph) -> list[Value]:
+        """What makes up an Answer, in the captured graph or in one made from it."""
+        written = {write.target: write.value for write in graph.writes}
+        return [*graph.outputs, *(written[graph.inputs[i]] for i in self._written)]
+
+    def culprit(self, program: Program, call: int) -> str:
+        inputs = self.tensors(self.arguments)
+        try:
+            return first_difference(program, self.captured.graph, inputs, call + 1)
+        except Exception as failure:  # the mismatch itself must still be told
+            return f"The search for the first layer that differs failed: {failure!r}"
+
+    def _mismatch(self, program: Program, findings: Sequence[Finding], call: int) -> str:
         graph = self.captured.graph
         when = " in a second call" if call else ""
-        try:
-            layer = first_difference(program, graph, self.tensors(self.arguments), call + 1)
-        except Exception as failure:  # the mismatch itself must still be told
-            layer = f"The search for the first layer that differs failed: {failure!r}"
         lines = [
             f"The program's answers differ from PyTorch's {self.where}{when}:",
             *(
                 f"  {x.name}: {x.complaint or f'error {x.error:.1e}, which passes'}"
                 for x in findings
             ),
-            layer,
+            self.culprit(program, call),
             _FORGETS if call and not graph.state else self.advice,
         ]
         return "\n".join(lines)
 
-    def _findings(self, answer: Answer, call: int) -> Iterator[_Finding]:
-        graph, signature = self.captured.graph, self.captured.signature
-        changed = (f"{signature.input_names[i]} (changed input)" for i in self._written)
-        names = [*signature.output_names, *changed]
+    def findings(self, answer: Answer, call: int) -> Iterator[Finding]:
+        graph, names = self.captured.graph, self.names
         values: list[Value] = [*graph.outputs, *(graph.inputs[i] for i in self._written)]
         for place, (name, value, got) in enumerate(zip(names, values, answer, strict=True)):
             want, complaint = self.answers[call][place], ""
@@ -131,7 +142,7 @@ class Reference:
                 found = float(np.mean(got != want))
                 if not differs_only_at_ties(graph, self.tensors(self.arguments), value, got, want):
                     complaint = f"{np.sum(got != want)} of {want.size} values differ"
-            yield _Finding(name, found, complaint)
+            yield Finding(name, found, complaint)
 
     def _own_error(self, call: int, place: int) -> float:
         """How far PyTorch is from itself in float64; zero where that cannot be found."""

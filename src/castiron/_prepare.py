@@ -1,0 +1,76 @@
+"""Takes captured methods through the passes and quantisation, once for all targets."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from castiron._capture import Captured
+from castiron._debug import Dump
+from castiron._errors import CompileError
+from castiron._graph.graph import Graph
+from castiron._graph.quantised import is_quantised
+from castiron._optimise import finish, simplify
+from castiron._quantise import Account, quantise
+from castiron._quantise.calibration import samples
+from castiron._quantise.noise import noise_of_outputs
+from castiron._quantise.recipe import Recipe
+from castiron._quantise.schemes import Schemes
+from castiron._toolchain.targets import Target
+
+
+@dataclass(frozen=True)
+class Prepared:
+    captured: Captured
+    exact: Graph  # before any quantisation of ours
+    graph: Graph  # to compile
+    account: Account | None = None  # if it is quantised, by us or by the user
+
+
+def prepare(
+    methods: Mapping[str, Captured],
+    recipe: Recipe,
+    targets: Sequence[Target],
+    strict_math: bool,
+    dump: Dump,
+    report: Callable[[str], object],
+) -> dict[str, Prepared]:
+    graphs = [captured.graph for captured in methods.values()]
+    recipe.check_paths(node.origin.module for graph in graphs for node in graph.nodes)
+    if recipe.quantize and any(map(is_quantised, graphs)):
+        raise CompileError("The model is quantised already, and keeps its scales. Drop quantize.")
+    # Without a dot instruction, the fastest way to multiply bytes adds in 16 bits.
+    have_dots = (x.multiplies("unsigned bytes") or x.multiplies("signed bytes") for x in targets)
+    schemes = Schemes(needs_headroom=not all(have_dots), has_winograd=not strict_math)
+
+    def one(name: str, captured: Captured) -> Prepared:
+        exact = simplify(captured.graph, dump)
+        if not recipe.narrows and not is_quantised(exact):
+            return Prepared(captured, exact, finish(exact, dump))
+        report("quantising")
+        inputs: Iterable[Sequence[Tensor]] = [captured.tensors(captured.source.example)]
+        if recipe.calibration is not None:
+            inputs = samples(_data_for(name, methods, recipe), captured, captured.method(name))
+        graph, account = quantise(exact, recipe, schemes, inputs)
+        dump.stage("quantised", graph)
+        graph = finish(graph, dump)
+        noise = noise_of_outputs(exact, graph, account.sample)
+        outputs = dict(zip(captured.signature.output_names, noise, strict=True))
+        return Prepared(captured, exact, graph, replace(account, outputs=outputs))
+
+    prepared = {name: one(name, captured) for name, captured in methods.items()}
+    if recipe.narrows and not any(x.account and x.account.noise for x in prepared.values()):
+        raise CompileError(
+            f"{recipe.name} suits no layer of this model, or keep_float names them all. "
+            "int8-dynamic, w8 and w4 are for linear layers; int8 takes convolutions too."
+        )
+    return prepared
+
+
+def _data_for(name: str, methods: Mapping[str, Captured], recipe: Recipe) -> Any:
+    data = recipe.calibration
+    is_by_method = isinstance(data, Mapping) and data.keys() == methods.keys()
+    if len(methods) > 1 and not is_by_method:
+        raise CompileError(f"Calibration data must be a dict with the keys {list(methods)}.")
+    return data[name] if is_by_method else data

@@ -1,0 +1,56 @@
+"""Tells the user what quantisation gained and what it cost."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+from castiron._graph.graph import Graph, Origin
+from castiron._quantise import SUFFERS_BELOW, Account
+
+_LAYERS_SHOWN = 5
+
+
+def describe_cost(
+    scheme: str, accounts: Mapping[str, Account], exact: Iterable[Graph], file_bytes: int
+) -> str:
+    """An empty `scheme` stands for the user's own quantisation."""
+    reference = "float32" if scheme else "PyTorch's simulation of it"
+    lines = [
+        f"{scheme or 'Quantised model'}: the file takes {_size(file_bytes)}; the weights would "
+        f"take {_size(_float_bytes(exact))} in float32.",
+        f"Signal-to-noise against {reference} (6 dB is one bit):",
+    ]
+    for name, account in accounts.items():
+        method = f"{name}: " if len(accounts) > 1 else ""
+        lines += (f"  {method}output {x}: {_text(y)}" for x, y in account.outputs.items())
+    lines += _layers(max(accounts.values(), key=lambda account: len(account.noise)))
+    return "\n".join(lines)
+
+
+def _layers(account: Account) -> Iterator[str]:
+    def worst(layers: Iterable[tuple[float, Origin]]) -> Iterator[str]:
+        for decibels, origin in sorted(layers, key=lambda layer: layer[0])[:_LAYERS_SHOWN]:
+            yield f"  {str(origin) or 'forward'}: {_text(decibels)}"
+
+    if account.noise:
+        yield (
+            f"{len(account.noise)} of {account.layers} layers are narrow. These lose most by their "
+            "own rounding, and keep_float can spare them:"
+        )
+        yield from worst(account.noise)
+    if account.spared:
+        yield f"{len(account.spared)} stay float, since they fell below {SUFFERS_BELOW} dB:"
+        yield from worst(account.spared)
+
+
+def _float_bytes(graphs: Iterable[Graph]) -> int:
+    arrays = (value.data for graph in graphs for value in graph.users)
+    stored = (x for x in arrays if x is not None and 0 not in x.strides)
+    return 4 * sum({(x.ctypes.data, x.size): x.size for x in stored}.values())
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} KB"
+
+
+def _text(decibels: float) -> str:
+    return "exact" if decibels == math.inf else f"{decibels:.1f} dB"
