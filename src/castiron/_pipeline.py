@@ -23,8 +23,8 @@ from castiron._graph.quantised import narrow_products
 from castiron._optimise import optimise
 from castiron._prepare import Prepared, prepare
 from castiron._program import Program, describe, from_bundle
-from castiron._quantise.recipe import CALIBRATED, Recipe
 from castiron._quantise.report import describe_cost
+from castiron._recipe import CALIBRATED, Recipe
 from castiron._schedule.scheduler import Options
 from castiron._toolchain import targets
 from castiron._verify import Verifier, self_test

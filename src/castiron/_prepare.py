@@ -15,8 +15,8 @@ from castiron._optimise import finish, simplify
 from castiron._quantise import Account, quantise
 from castiron._quantise.calibration import samples
 from castiron._quantise.noise import noise_of_outputs
-from castiron._quantise.recipe import Recipe
 from castiron._quantise.schemes import Schemes
+from castiron._recipe import Recipe
 from castiron._toolchain.targets import Target
 
 

@@ -11,7 +11,7 @@ from castiron._graph import ops
 from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Origin, Value
 from castiron._quantise.noise import noise_of_layers
-from castiron._quantise.recipe import CALIBRATED, Recipe
+from castiron._recipe import CALIBRATED, Recipe
 from castiron._quantise.schemes import BYTES, SHORTS, Schemes, is_layer, weight_of
 from castiron._quantise.static import Static
 
