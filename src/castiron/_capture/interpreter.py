@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from castiron._capture.tensors import to_constant, to_tensor, torch_dtype
-from castiron._graph import ops
+from castiron._graph import dynamic, ops
 from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Op, Value
 from castiron._graph.symbols import bind_symbols, is_static, sizes_found, specialise
@@ -136,6 +136,14 @@ defines(ops.AdaptiveMaxPool)(lambda op, x: _adaptive_max_pool(op, x)[0])
 defines(ops.AdaptiveArgmaxPool)(lambda op, x: _adaptive_max_pool(op, x)[1])
 defines(ops.Linear)(lambda op, *xs: F.linear(*xs))
 defines(ops.Matmul)(lambda op, left, right: left @ right)
+defines(dynamic.Bind)(lambda op, number: number)
+
+
+@defines(dynamic.Check)
+def _check(op: dynamic.Check) -> Tensor:
+    if op.holds == 0:
+        raise RuntimeError(op.message)
+    return torch.empty(0, dtype=torch.bool)
 
 
 @defines(ops.Pad)
