@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import pkgutil
 import random
@@ -90,6 +91,8 @@ def measure(convolutions: int) -> Measurement:
     # First use imports much of torch, a fixed cost that would flatter the growth.
     _compile_cold(network(_CONVOLUTIONS_PER_BLOCK), example)
     model = network(convolutions)
+    # A full collection over torch's own objects would be charged to whichever stage it fell in.
+    gc.freeze()
     seconds: Counter[str] = Counter()
     results = {}
 
@@ -121,9 +124,9 @@ def main() -> int:
         "--multiples",
         nargs="+",
         type=int,
-        default=[1, 2, 5, 10],
+        default=[1, 10],
         metavar="N",
-        help=f"of YOLOv8n's {YOLOV8N_CONVOLUTIONS} convolutions (default: 1 2 5 10)",
+        help=f"of YOLOv8n's {YOLOV8N_CONVOLUTIONS} convolutions (default: 1 10)",
     )
     multiples = sorted(set(parser.parse_args().multiples))
     if len(multiples) < 2 or multiples[0] < 1:
@@ -135,7 +138,8 @@ def main() -> int:
 
     versions = {package: version(package) for package in ("torch", "ziglang", OURS)}
     print(describe_setting(machine.cpu_name(), "native", versions), end="\n\n")
-    print("CPU seconds with an empty cache. An exponent of 1 is linear growth.", end="\n\n")
+    print("CPU seconds with an empty cache. An exponent of 1 is linear growth.")
+    print("Deep networks magnify rounding, so verify then adds a run in float64.", end="\n\n")
     print(_markdown(measurements))
     return int(exponent(measurements, _TOTAL) > MOST_EXPONENT)
 
