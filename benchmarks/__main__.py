@@ -7,12 +7,21 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import cache, convert, machine
-from benchmarks.engines import ENGINES, OURS, openvino, version
-from benchmarks.options import common_parser, progress
+from benchmarks import cache, machine
+from benchmarks.answers import RoughAnswers
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.entries import Setting, engines_at, enter, versions
+from benchmarks.options import DEFAULT_MODELS, add_engine_options, common_parser, progress
+from benchmarks.quantisers import RECIPES
 from benchmarks.race import Entrant, Outcome, race
 from benchmarks.report import Report, Row
-from benchmarks.worker import WorkerError, in_fresh_process
+from benchmarks.worker import WorkerError
+
+_QUANTISED_MODELS = {
+    "int8": ["yolov8n", "yolo11n-pose", "resnet50", "mobilenetv2"],
+    "int8-dynamic": ["distilbert"],
+}
+_NO_BFLOAT16 = "this CPU has no bfloat16 instructions, so OpenVINO's default is not bfloat16."
 
 
 def main() -> int:
@@ -21,15 +30,27 @@ def main() -> int:
     rows: list[Row] = []
     for model in options.models:
         rows += _benchmark(model, options)
-    versions = {package: version(package) for package in ("torch", *options.engines)}
-    report = Report(machine.cpu_name(), options.target, versions, rows)
+    installed = versions(options.engines, options.precision)
+    caveat = (
+        _NO_BFLOAT16 if options.precision == "bfloat16" and not machine.has_bfloat16() else None
+    )
+    report = Report(machine.cpu_name(), options.target, installed, rows, options.precision, caveat)
     print(report.to_json() if options.json else report.to_markdown())
     return any(o.failure for row in rows for o in row.outcomes if o.engine == OURS)
 
 
 def _parse_options() -> argparse.Namespace:
     available = len(os.sched_getaffinity(0))
-    parser = common_parser("benchmarks", __doc__)
+    parser = common_parser("benchmarks", __doc__, default_models=None)
+    precisions = parser.add_mutually_exclusive_group()
+    precisions.add_argument("--quantize", choices=RECIPES, help="quantise in every engine")
+    precisions.add_argument(
+        "--precision",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="bfloat16 is compared with OpenVINO's default precision",
+    )
+    add_engine_options(parser, ENGINES)
     parser.add_argument(
         "--threads",
         nargs="+",
@@ -37,14 +58,6 @@ def _parse_options() -> argparse.Namespace:
         default=[1, 2][:available],
         metavar="N",
         help="thread counts (default: 1 2)",
-    )
-    parser.add_argument(
-        "--engines",
-        nargs="+",
-        choices=ENGINES,
-        default=list(ENGINES),
-        metavar="NAME",
-        help=f"any of {', '.join(ENGINES)} (default: all)",
     )
     parser.add_argument(
         "--seconds",
@@ -55,6 +68,12 @@ def _parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if not all(1 <= threads <= available for threads in options.threads):
         parser.error(f"--threads must be from 1 to {available}, the CPUs that this process has")
+    options.precision = options.quantize or options.precision
+    options.models = options.models or _QUANTISED_MODELS.get(options.precision, DEFAULT_MODELS)
+    compared = engines_at(options.precision)
+    options.engines = options.engines or compared
+    if not set(options.engines) <= set(compared):
+        parser.error(f"at {options.precision}, --engines must be among {', '.join(compared)}")
     return options
 
 
@@ -64,11 +83,14 @@ def _benchmark(model: str, options: argparse.Namespace) -> Iterator[Row]:
         answers = cache.answers(model)
     except WorkerError as error:
         sys.exit(f"{model} cannot be run in PyTorch: {error}")
+    setting = Setting(options.target, options.precision, options.reuse)
+    if options.precision != "float32":
+        answers = RoughAnswers(**vars(answers))
     with tempfile.TemporaryDirectory() as folder:
         entries = [
             entry
             for engine in options.engines
-            for entry in _enter(model, engine, options.target, Path(folder))
+            for entry in enter(model, engine, setting, Path(folder))
         ]
         entrants = [entry for entry in entries if isinstance(entry, Entrant)]
         absent = [entry for entry in entries if isinstance(entry, Outcome)]
@@ -79,32 +101,6 @@ def _benchmark(model: str, options: argparse.Namespace) -> Iterator[Row]:
             outcomes = race(entrants, answers, cpus, options.seconds) + absent
             outcomes.sort(key=lambda outcome: options.engines.index(outcome.engine))
             yield Row(model, threads, outcomes, peak_before, machine.fma_peak(cpus))
-
-
-def _enter(model: str, engine: str, target: str, folder: Path) -> Iterator[Entrant | Outcome]:
-    """Yield an entrant for each of the engine's routes, or the reason why there is none."""
-    load = ENGINES[engine].load
-    if engine == OURS:
-        progress(f"{model}: compiling")
-        try:
-            in_fresh_process(convert.write_castiron, model, target, folder / "model.iron")
-            yield Entrant(engine, "iron", load, folder / "model.iron")
-        except WorkerError as error:
-            yield Outcome(engine, "iron", failure="fails to compile", detail=str(error))
-        return
-
-    held_to_avx2 = engine == "openvino" and target.startswith("x86_64-v3")
-    for file_format in ENGINES[engine].formats:
-        route = file_format.name
-        if missing := [name for name in (engine, *file_format.packages) if not version(name)]:
-            yield Outcome(engine, route, failure="not installed", detail=missing[0])
-            continue
-        progress(f"{model}: {route} file for {engine}")
-        try:
-            path = cache.peer_file(model, file_format)
-            yield Entrant(engine, route, load, path, openvino.AVX2_ONLY if held_to_avx2 else {})
-        except WorkerError as error:
-            yield Outcome(engine, route, failure="fails to convert", detail=str(error))
 
 
 if __name__ == "__main__":

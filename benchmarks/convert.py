@@ -4,15 +4,18 @@ import importlib
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import castiron
 from benchmarks.answers import Answers
 from benchmarks.engines import Format
-from benchmarks.models import MODELS
+from benchmarks.quantisers import Recipe
 from benchmarks.results import select
+from benchmarks.samples import MODELS, Inputs
 from castiron._answers import error
 
 # Engines are converted with seed 0, so one that bakes in its example cannot pass.
@@ -58,13 +61,32 @@ def write_peer(name: str, file_format: Format, folder: Path) -> float:
         return time.perf_counter() - start
 
 
-def write_castiron(name: str, target: str, path: Path, shape: tuple[int, ...] = ()) -> float:
+def write_quantised(name: str, recipe: Recipe, calibration: list[Inputs], folder: Path) -> None:
+    """Follow a recipe that starts from the module."""
+    reference = MODELS[name]
+    model = _Flat(reference.build(), reference.outputs).eval()
+    with torch.no_grad():
+        model(*reference.inputs())
+        recipe.quantise(model, calibration, folder, **recipe.settings)
+
+
+def write_logits(name: str, calls: list[Inputs], path: Path) -> None:
+    model = _Flat(MODELS[name].build(), None)
+    with torch.no_grad():
+        np.save(path, torch.cat([model(*map(torch.from_numpy, inputs))[0] for inputs in calls]))
+
+
+def write_castiron(
+    name: str, target: str, path: Path, shape: tuple[int, ...] = (), **options: Any
+) -> float:
     """Return the seconds that the compile took, from the module on. `shape` resizes the input."""
     _import(*_EXPORT_IMPORTS)
     reference = MODELS[name]
     model, args = reference.build(), replace(reference, shape=shape or reference.shape).inputs()
+    if calibration := options.get("calibration"):
+        options["calibration"] = [tuple(map(torch.from_numpy, inputs)) for inputs in calibration]
     start = time.perf_counter()
-    castiron.compile(model, args, outputs=reference.outputs, target=target).save(path)
+    castiron.compile(model, args, outputs=reference.outputs, target=target, **options).save(path)
     return time.perf_counter() - start
 
 

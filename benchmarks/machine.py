@@ -29,6 +29,11 @@ def cpu_name() -> str:
     return f"{fields['model name']} ({model}, {vectors})"
 
 
+def has_bfloat16() -> bool:
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return any(flag in flags for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 def pick_cpus(count: int) -> list[int]:
     """Return `count` of this process's CPUs, on as many physical cores as possible."""
     taken: Counter[str] = Counter()

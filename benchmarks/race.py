@@ -41,6 +41,7 @@ class Outcome:
     error: float | None = None
     failure: str | None = None
     detail: str = ""
+    decibels: float | None = None
 
     @property
     def median(self) -> float:
@@ -105,8 +106,9 @@ def _qualify(worker: Worker, entrant: Entrant, answers: Answers, threads: int) -
         outcome.fail("fails to run", str(error))
         return outcome
     correct, outcome.error = answers.check(got)
+    outcome.decibels = answers.decibels(got)
     if not correct:
-        outcome.fail("wrong result", f"error {outcome.error:.1e}")
+        outcome.fail("wrong result", f"error {outcome.error:.1e}, {outcome.decibels:.1f} dB")
     return outcome
 
 

@@ -6,6 +6,7 @@ import statistics
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from benchmarks.answers import BROKEN_DECIBELS
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.markdown import describe_setting, table
 from benchmarks.race import Outcome, fastest, fastest_peer, speed_up
@@ -26,27 +27,36 @@ class Report:
     target: str
     versions: dict[str, str | None]
     rows: list[Row]
+    precision: str = "float32"
+    not_measured: str | None = None
+    """Why a speed-up would mislead on this machine, in which case none is given."""
 
     def to_markdown(self) -> str:
         parts = [
             describe_setting(self.cpu, self.target, self.versions),
-            "Median milliseconds per call, float32, batch 1, ± half the interquartile range. "
-            "The fastest correct peer is in bold, and the speed-up is its median over castiron's. "
-            "The FMA peak is in GFLOPS, before and after the row was timed.",
+            f"Median milliseconds per call, {self.precision}, batch 1, ± half the interquartile "
+            "range. The fastest correct peer is in bold, and the speed-up is its median over "
+            "castiron's. The FMA peak is in GFLOPS, before and after the row was timed.",
         ]
+        if self.precision != "float32":
+            parts.append(
+                "After each time come the worst output's signal-to-noise ratio against float32, "
+                "its largest error, and a peer's fastest route. An answer counts as correct unless "
+                f"it has the wrong shape, is not finite, or is under {BROKEN_DECIBELS} dB in any "
+                "output (from rank 3 up, in any channel)."
+            )
+        if self.not_measured:
+            parts.append(f"**The speed-up is not measured:** {self.not_measured}")
         for threads, rows in self._by_threads().items():
-            parts += [f"### {threads} thread{'s' * (threads > 1)}", _table(rows)]
+            parts += [f"### {threads} thread{'s' * (threads > 1)}", self._table(rows)]
         if failures := self._failures():
             parts += ["### Failures", "\n".join(failures)]
         return "\n\n".join(parts)
 
     def to_json(self) -> str:
-        document = {
-            **vars(self),
-            "rows": [_row_record(row) for row in self.rows],
-            "geometric_means": {n: _geometric_mean(rows) for n, rows in self._by_threads().items()},
-        }
-        return json.dumps(document, indent=2)
+        means = {n: self._geometric_mean(rows) for n, rows in self._by_threads().items()}
+        rows = [self._row_record(row) for row in self.rows]
+        return json.dumps({**vars(self), "rows": rows, "geometric_means": means}, indent=2)
 
     def _by_threads(self) -> dict[int, list[Row]]:
         groups: dict[int, list[Row]] = {}
@@ -63,49 +73,52 @@ class Report:
         ]
         return list(dict.fromkeys(lines))
 
-
-def _table(rows: list[Row]) -> str:
-    engines = list(dict.fromkeys(outcome.engine for row in rows for outcome in row.outcomes))
-    header = ["model", *(ENGINES[engine].title for engine in engines), "speed-up", "FMA peak"]
-    body = [
-        [
-            row.model,
-            *(_cell(row, engine) for engine in engines),
-            _ratio(speed_up(row.outcomes)),
-            f"{row.fma_peak_before:.0f}, {row.fma_peak_after:.0f}",
+    def _table(self, rows: list[Row]) -> str:
+        engines = list(dict.fromkeys(outcome.engine for row in rows for outcome in row.outcomes))
+        header = ["model", *(ENGINES[engine].title for engine in engines), "speed-up", "FMA peak"]
+        body = [
+            [
+                row.model,
+                *(self._cell(row, engine) for engine in engines),
+                _ratio(self._speed_up(row)),
+                f"{row.fma_peak_before:.0f}, {row.fma_peak_after:.0f}",
+            ]
+            for row in rows
         ]
-        for row in rows
-    ]
-    if OURS in engines:
-        compared = sum(speed_up(row.outcomes) is not None for row in rows)
-        label = "geometric mean" + (f" ({compared} of {len(rows)})" if compared < len(rows) else "")
-        body.append([label, *[""] * len(engines), _ratio(_geometric_mean(rows)), ""])
-    return table(header, body)
+        if OURS in engines and not self.not_measured:
+            compared = sum(self._speed_up(row) is not None for row in rows)
+            label = "geometric mean" + f" ({compared} of {len(rows)})" * (compared < len(rows))
+            body.append([label, *[""] * len(engines), _ratio(self._geometric_mean(rows)), ""])
+        return table(header, body)
 
+    def _cell(self, row: Row, engine: str) -> str:
+        routes = [outcome for outcome in row.outcomes if outcome.engine == engine]
+        best = fastest(routes)
+        if best is None:
+            return str(routes[0].failure)
+        milliseconds = f"{best.median * 1e3:.{1 if best.median >= 0.01 else 2}f}"
+        if best is fastest_peer(row.outcomes):
+            milliseconds = f"**{milliseconds}**"
+        cell = f"{milliseconds} ±{best.spread:.0%}"
+        if self.precision != "float32":
+            cell += f", {best.decibels:.1f} dB, {best.error:.1e}"
+            cell += f", {best.route}" if len(routes) > 1 else ""
+        return cell
 
-def _cell(row: Row, engine: str) -> str:
-    routes = [outcome for outcome in row.outcomes if outcome.engine == engine]
-    best = fastest(routes)
-    if best is None:
-        return str(routes[0].failure)
-    milliseconds = f"{best.median * 1e3:.{1 if best.median >= 0.01 else 2}f}"
-    if best is fastest_peer(row.outcomes):
-        milliseconds = f"**{milliseconds}**"
-    return f"{milliseconds} ±{best.spread:.0%}"
+    def _speed_up(self, row: Row) -> float | None:
+        return None if self.not_measured else speed_up(row.outcomes)
+
+    def _geometric_mean(self, rows: list[Row]) -> float | None:
+        ratios = [ratio for row in rows if (ratio := self._speed_up(row))]
+        return statistics.geometric_mean(ratios) if ratios else None
+
+    def _row_record(self, row: Row) -> dict[str, Any]:
+        outcomes = [_outcome_record(outcome) for outcome in row.outcomes]
+        return {**vars(row), "outcomes": outcomes, "speed_up": self._speed_up(row)}
 
 
 def _ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
-
-
-def _geometric_mean(rows: list[Row]) -> float | None:
-    ratios = [ratio for row in rows if (ratio := speed_up(row.outcomes))]
-    return statistics.geometric_mean(ratios) if ratios else None
-
-
-def _row_record(row: Row) -> dict[str, Any]:
-    outcomes = [_outcome_record(outcome) for outcome in row.outcomes]
-    return {**vars(row), "outcomes": outcomes, "speed_up": speed_up(row.outcomes)}
 
 
 def _outcome_record(outcome: Outcome) -> dict[str, Any]:
@@ -113,6 +126,5 @@ def _outcome_record(outcome: Outcome) -> dict[str, Any]:
     record["calls"] = len(record.pop("times"))
     record["median_ms"] = outcome.median * 1e3 if outcome.times else None
     record["spread"] = outcome.spread if outcome.times else None
-    if outcome.error == math.inf:  # JSON has no infinity.
-        record["error"] = None
-    return record
+    # JSON has no infinity.
+    return {key: None if value in (math.inf, -math.inf) else value for key, value in record.items()}

@@ -14,8 +14,13 @@ Result = TypeVar("Result")
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_MESSAGE = 200
-# ONNX Runtime and OpenVINO report their use unless told not to; OpenVINO's only switch is `CI`.
-_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# The peers report their use unless told not to; OpenVINO's only switch is `CI`.
+_NO_TELEMETRY = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "CI": "true",
+    "NNCF_CI": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 
 
 class WorkerError(Exception):

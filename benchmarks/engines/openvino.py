@@ -1,4 +1,4 @@
-"""OpenVINO's CPU plugin in latency mode, held to float32."""
+"""OpenVINO's CPU plugin in latency mode."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,16 +17,18 @@ def convert(model: Any, args: tuple[Any, ...], folder: Path) -> None:
     openvino.save_model(converted, folder / "model.xml", compress_to_fp16=False)
 
 
-def load(path: Path, threads: int) -> Callable[..., Any]:
+def load(path: Path, threads: int, precision: str | None = "f32") -> Callable[..., Any]:
+    """Without a `precision` OpenVINO chooses, and takes bfloat16 where the CPU has it."""
     import openvino
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,
         "CPU_DENORMALS_OPTIMIZATION": True,
     }
+    if precision:
+        settings["INFERENCE_PRECISION_HINT"] = precision
     compiled = openvino.Core().compile_model(path, "CPU", settings)
     if (applied := compiled.get_property("INFERENCE_NUM_THREADS")) != threads:
         raise RuntimeError(f"asked for {threads} threads, got {applied}")

@@ -1,0 +1,130 @@
+"""Measure how well trained models, quantised by castiron and by its peers, agree with float32."""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import cache, machine, predictions, samples
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.entries import Setting, engines_at, enter, versions
+from benchmarks.markdown import describe_setting, table
+from benchmarks.options import add_engine_options, common_parser, progress
+from benchmarks.race import Entrant
+from benchmarks.samples import Inputs
+from benchmarks.worker import WorkerError
+from castiron._answers import decibels
+
+_TRIALS = {
+    "resnet50": ("int8", samples.photographs),
+    samples.SENTIMENT: ("int8-dynamic", samples.sentences),
+}
+
+
+@dataclass(frozen=True)
+class Score:
+    engine: str
+    route: str
+    same_class: int | None = None
+    """The number of items whose largest logit is float32's."""
+    decibels: float | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    scheme: str
+    items: int
+    scores: list[Score]
+
+    def to_markdown(self) -> str:
+        body = [
+            [f"{ENGINES[score.engine].title} from {score.route}", *self._cells(score)]
+            for score in self.scores
+        ]
+        header = [f"{self.model}, {self.scheme}", "same top class", "logits' signal to noise"]
+        return table(header, body)
+
+    def _cells(self, score: Score) -> list[str]:
+        if score.failure:
+            return [score.failure, ""]
+        return [f"{score.same_class} of {self.items}", f"{score.decibels:.1f} dB"]
+
+
+def main() -> int:
+    options = _parse_options()
+    try:
+        items = {model: _TRIALS[model][1](options.items) for model in options.models}
+        trials = [_try(model, inputs, options) for model, inputs in items.items()]
+    except (FileNotFoundError, WorkerError) as error:
+        sys.exit(str(error))
+    installed = versions(options.engines or engines_at("int8"), *(t.scheme for t in trials))
+    if options.json:
+        setting = {"cpu": machine.cpu_name(), "target": options.target, "versions": installed}
+        print(json.dumps(setting | {"trials": [asdict(trial) for trial in trials]}, indent=2))
+    else:
+        heading = describe_setting(machine.cpu_name(), options.target, installed)
+        print(heading, *(trial.to_markdown() for trial in trials), sep="\n\n")
+    return any(s.failure for trial in trials for s in trial.scores if s.engine == OURS)
+
+
+def score(engine: str, route: str, got: np.ndarray, want: np.ndarray) -> Score:
+    """Compare logits, which have a row for each item."""
+    if got.shape != want.shape or not np.isfinite(got).all():
+        return Score(engine, route, failure="wrong result")
+    same_class = int((got.argmax(axis=1) == want.argmax(axis=1)).sum())
+    return Score(engine, route, same_class, decibels(got, want))
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = common_parser("benchmarks.agreement", __doc__, list(_TRIALS), list(_TRIALS))
+    add_engine_options(parser, engines_at("int8"))
+    parser.add_argument(
+        "--items", type=int, default=200, metavar="N", help="inputs to test on (default: 200)"
+    )
+    options = parser.parse_args()
+    if options.items < 1:
+        parser.error("--items must be at least 1")
+    return options
+
+
+def _try(model: str, inputs: list[Inputs], options: argparse.Namespace) -> Trial:
+    scheme = _TRIALS[model][0]
+    progress(f"{model}: PyTorch's logits")
+    want = cache.float_logits(model, inputs)
+    setting = Setting(options.target, scheme, options.reuse)
+    scores = [
+        found
+        for engine in engines_at(scheme)
+        if not options.engines or engine in options.engines
+        for found in _score_routes(model, engine, setting, inputs, want)
+    ]
+    return Trial(model, scheme, len(inputs), scores)
+
+
+def _score_routes(
+    model: str, engine: str, setting: Setting, inputs: list[Inputs], want: np.ndarray
+) -> Iterator[Score]:
+    with tempfile.TemporaryDirectory() as folder:
+        for entry in enter(model, engine, setting, Path(folder)):
+            if not isinstance(entry, Entrant):
+                yield Score(engine, entry.route, failure=f"{entry.failure} (`{entry.detail}`)")
+                continue
+            try:
+                if engine == OURS:
+                    got = predictions.logits(entry, inputs)
+                else:
+                    got = cache.peer_logits(model, entry, inputs)
+                yield score(engine, entry.route, got, want)
+            except WorkerError as error:
+                yield Score(engine, entry.route, failure=f"fails to run (`{error}`)")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

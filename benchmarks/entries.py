@@ -1,0 +1,90 @@
+"""Get each engine's files for a model, at one precision."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import cache, convert, samples
+from benchmarks.engines import ENGINES, OURS, openvino, version
+from benchmarks.options import progress
+from benchmarks.quantisers import RECIPES
+from benchmarks.race import Entrant, Outcome
+from benchmarks.worker import WorkerError, in_fresh_process
+
+
+@dataclass(frozen=True)
+class Setting:
+    target: str
+    precision: str
+    """`float32`, `bfloat16`, or a scheme of quantisation."""
+    reuse: bool
+    """Whether castiron's files are cached as the peers' are."""
+
+
+def engines_at(precision: str) -> list[str]:
+    if precision == "bfloat16":
+        return ["openvino", OURS]
+    if precision in RECIPES:
+        return [*dict.fromkeys(recipe.engine for recipe in RECIPES[precision]), OURS]
+    return list(ENGINES)
+
+
+def versions(engines: list[str], *precisions: str) -> dict[str, str | None]:
+    recipes = [recipe for precision in precisions for recipe in RECIPES.get(precision, ())]
+    tools = [name for recipe in recipes if recipe.engine in engines for name in recipe.packages]
+    return {package: version(package) for package in ("torch", *engines, *tools)}
+
+
+def enter(model: str, engine: str, setting: Setting, folder: Path) -> Iterator[Entrant | Outcome]:
+    """Yield an entrant for each of the engine's routes, or the reason why there is none."""
+    load = ENGINES[engine].load
+    if engine == OURS:
+        progress(f"{model}: compiling")
+        try:
+            yield Entrant(engine, "iron", load, _compile(model, setting, folder))
+        except WorkerError as error:
+            yield Outcome(engine, "iron", failure="fails to compile", detail=str(error))
+        return
+
+    if setting.precision == "bfloat16":
+        load = partial(load, precision=None)
+    held_to_avx2 = engine == "openvino" and setting.target.startswith("x86_64-v3")
+    for route, packages, fetch in _routes(model, engine, setting.precision):
+        if missing := [name for name in (engine, *packages) if not version(name)]:
+            yield Outcome(engine, route, failure="not installed", detail=missing[0])
+            continue
+        progress(f"{model}: {route} file for {engine}")
+        try:
+            yield Entrant(engine, route, load, fetch(), openvino.AVX2_ONLY if held_to_avx2 else {})
+        except WorkerError as error:
+            yield Outcome(engine, route, failure="fails to convert", detail=str(error))
+
+
+def _routes(
+    model: str, engine: str, precision: str
+) -> Iterator[tuple[str, tuple[str, ...], Callable[[], Path]]]:
+    """Yield each route's name, the distributions that it needs, and what gets its file."""
+    if precision not in RECIPES:
+        for form in ENGINES[engine].formats:
+            yield form.name, form.packages, partial(cache.peer_file, model, form)
+        return
+    calibration = samples.calibration(model, precision)
+    for recipe in RECIPES[precision]:
+        if recipe.engine == engine:
+            fetch = partial(cache.quantised_file, model, recipe, calibration)
+            yield recipe.route, recipe.format.packages + recipe.packages, fetch
+
+
+def _compile(model: str, setting: Setting, folder: Path) -> Path:
+    options: dict[str, Any] = {}
+    if setting.precision != "float32":
+        options["quantize" if setting.precision in RECIPES else "precision"] = setting.precision
+    if setting.precision == "int8":
+        options["calibration"] = samples.calibration(model, setting.precision)
+    if setting.reuse:
+        return cache.castiron_file(model, setting.target, **options)
+    path = folder / "model.iron"
+    in_fresh_process(partial(convert.write_castiron, model, setting.target, path, **options))
+    return path

@@ -1,0 +1,21 @@
+"""A classifier's logits for many inputs, a row for each, from a process of their own."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import Loader
+from benchmarks.race import Entrant
+from benchmarks.results import flatten
+from benchmarks.worker import Worker
+
+
+def logits(entrant: Entrant, calls: list[tuple[np.ndarray, ...]]) -> np.ndarray:
+    with Worker(environment=entrant.environment) as worker:
+        return worker.call(_predict, entrant.load, entrant.path, calls)
+
+
+def _predict(load: Loader, path: Path, calls: list[tuple[np.ndarray, ...]]) -> np.ndarray:
+    run = load(path, 1)
+    # Each is copied, since an engine may write the next answer in the same place.
+    return np.concatenate([np.array(flatten(run(*inputs))[0]) for inputs in calls])
