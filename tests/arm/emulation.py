@@ -17,6 +17,7 @@ from castiron._runtime.building import build_runner
 from castiron._toolchain import targets
 
 (AARCH64,) = targets.resolve("aarch64")
+CPU = "cortex-a53"  # it has no optional instructions
 
 _runner = functools.cache(lambda: build_runner("aarch64"))
 
@@ -40,7 +41,7 @@ class _Emulated:
             for place, array in enumerate(inputs):
                 np.save(folder / f"{place}.npy", array)
             command = [
-                *("qemu-aarch64", "-cpu", "cortex-a53", "castiron-run"),
+                *("qemu-aarch64", "-cpu", CPU, "castiron-run"),
                 *("--method_name", method.name, "--cpu_threads", str(self.program._threads or 2)),
                 *("--inputs", ",".join(f"{place}.npy" for place in range(len(inputs)))),
                 *("--output_file", "out.npy", "--print_output", "none"),

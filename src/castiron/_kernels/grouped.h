@@ -15,7 +15,7 @@
 #include "vector_math.h"
 #include "window.h"
 
-enum { GROUP = 32, PREFETCH_BYTES = 3072 };
+enum { GROUP = 32, MOST_STREAMS = 4 };
 
 typedef struct {
   int64_t pixels, pitch, channels, outputs;
@@ -24,6 +24,7 @@ typedef struct {
   int rows, vectors;
   int64_t block_pixels, block_panels;  // one task's
   bool unpacks;                        // whether a panel is widened once, in scratch
+  int streams, prefetch;               // if not, how many panels are read at once
 } grouped;
 
 // One group of one row. The integers follow it.
@@ -139,50 +140,110 @@ INLINE void grouped_group(const grouped *g, tile *t, const char *x, const char *
   }
 }
 
-INLINE void grouped_tile(const grouped *g, tile *t, const char *x, const char *panel,
-                         uintptr_t *ahead) {
-  tile_clear(t, g->rows, g->vectors);
-  ROLLED for (int64_t i = 0; i < ceil_div(g->channels, GROUP); i++) {
-    // Weights that serve one tile stream from memory; the others have all their tiles' time.
-    int64_t bytes = g->unpacks ? 16 * g->bits : group_bytes(g);
-    UNROLL for (int64_t line = 0; line < bytes; line += 64) {
-      __builtin_prefetch((const void *)(*ahead + (uintptr_t)line), 0, 2);
+typedef struct {
+  const char *weights;
+  char *rounded;
+  float *unpacked;
+  const void *operands;
+  int64_t first, count;  // of its rows
+} grouped_block;
+
+INLINE int64_t panel_count(const grouped *g) { return ceil_div(g->outputs, g->vectors * LANES); }
+
+INLINE const char *panel_at(const grouped *g, const grouped_block *b, int64_t panel) {
+  return b->weights + panel * ceil_div(g->channels, GROUP) * group_bytes(g);
+}
+
+INLINE void finish_rows(const grouped *g, const grouped_block *b, const vec sums[], int64_t row,
+                        int64_t channel, int64_t lanes, epilogue finish) {
+  if (row + g->rows <= b->count) {
+    finish(b->operands, sums, g->rows, 0, b->first + row, channel, lanes);
+    return;
+  }
+  ROLLED for (int64_t m = 0; g->rows > 1 && m < b->count - row; m++) {
+    finish(b->operands, &sums[m], 1, 0, b->first + row + m, channel, lanes);
+  }
+}
+
+INLINE void grouped_finish(const grouped *g, const grouped_block *b, const tile *t, int64_t row,
+                           int64_t panel, epilogue finish) {
+  UNROLL for (int n = 0; n < g->vectors; n++) {
+    int64_t channel = (panel * g->vectors + n) * LANES;
+    vec sums[MOST_ROWS];
+    UNROLL for (int m = 0; m < g->rows; m++) { sums[m] = t->sums[m][n]; }
+    if (g->outputs % (g->vectors * LANES) == 0 || channel + LANES <= g->outputs) {
+      finish_rows(g, b, sums, row, channel, LANES, finish);
+    } else if (g->outputs % LANES && channel < g->outputs) {
+      finish_rows(g, b, sums, row, channel, g->outputs % LANES, finish);
     }
-    *ahead += (uintptr_t)bytes;
-    grouped_group(g, t, x + i * g->rows * input_bytes(g), panel, i);
+  }
+}
+
+// Weights that serve many rows are widened once, while the next panel is fetched.
+INLINE void grouped_panel(const grouped *g, const grouped_block *b, int64_t panel,
+                          epilogue finish) {
+  int64_t groups = ceil_div(g->channels, GROUP);
+  uintptr_t ahead = (uintptr_t)panel_at(g, b, panel + 1);
+  unpack_panel(g, b->unpacked, panel_at(g, b, panel));
+  ROLLED for (int64_t row = 0; row < b->count; row += g->rows) {
+    const char *x = b->rounded + row * groups * input_bytes(g);
+    tile t;
+    tile_clear(&t, g->rows, g->vectors);
+    ROLLED for (int64_t i = 0; i < groups; i++, x += g->rows * input_bytes(g)) {
+      UNROLL for (int line = 0; line < g->bits / 4; line++, ahead += 64) {
+        __builtin_prefetch((const void *)ahead, 0, 2);
+      }
+      grouped_group(g, &t, x, (const char *)b->unpacked, i);
+      __asm__("" : "+m"(t));  // the registers are for the integers
+    }
+    grouped_finish(g, b, &t, row, panel, finish);
+  }
+}
+
+// Weights that serve few rows wait for memory, which delivers most when it has several streams.
+INLINE void grouped_streams(const grouped *g, const grouped_block *b, int64_t panel, int64_t apart,
+                            epilogue finish) {
+  int64_t groups = ceil_div(g->channels, GROUP), last = panel_count(g) - 1;
+  ROLLED for (int64_t row = 0; row < b->count; row += g->rows) {
+    const char *x = b->rounded + row * groups * input_bytes(g);
+    tile t[MOST_STREAMS];
+    UNROLL for (int s = 0; s < g->streams; s++) { tile_clear(&t[s], g->rows, g->vectors); }
+    ROLLED for (int64_t i = 0; i < groups; i++, x += g->rows * input_bytes(g)) {
+      UNROLL for (int s = 0; s < g->streams; s++) {
+        const char *packed = panel_at(g, b, min(panel + s * apart, last));
+        UNROLL for (int64_t line = 0; g->prefetch && line < group_bytes(g); line += 64) {
+          uintptr_t ahead = (uintptr_t)(i * group_bytes(g) + line + g->prefetch);
+          __builtin_prefetch((const void *)((uintptr_t)packed + ahead), 0, 3);
+        }
+        grouped_group(g, &t[s], x, packed, i);
+      }
+    }
+    UNROLL for (int s = 0; s < g->streams; s++) {
+      if (panel + s * apart <= last) grouped_finish(g, b, &t[s], row, panel + s * apart, finish);
+    }
   }
 }
 
 INLINE void grouped_task(const grouped *g, const float *x, const void *weights, float *scratch,
                          int64_t previous, int64_t task, epilogue finish, const void *operands) {
-  int64_t width = g->vectors * LANES, groups = ceil_div(g->channels, GROUP);
-  int64_t panels = ceil_div(g->outputs, width), blocks = ceil_div(panels, g->block_panels);
-  int64_t first = task / blocks * g->block_pixels, count = min(g->pixels - first, g->block_pixels);
-  char *rounded = (char *)(scratch + (g->unpacks ? groups * (input_words(g) + 1) * width : 0));
+  int64_t apart = ceil_div(panel_count(g), g->streams), blocks = ceil_div(apart, g->block_panels);
+  int64_t unpacked = ceil_div(g->channels, GROUP) * (input_words(g) + 1) * g->vectors * LANES;
+  int64_t first = task / blocks * g->block_pixels;
+  grouped_block b = {.weights = weights,
+                     .rounded = (char *)(scratch + (g->unpacks ? unpacked : 0)),
+                     .unpacked = scratch,
+                     .operands = operands,
+                     .first = first,
+                     .count = min(g->pixels - first, g->block_pixels)};
   if (previous < 0 || previous / blocks != task / blocks) {
-    round_rows(g, rounded, x + first * g->pitch, count);
+    round_rows(g, b.rounded, x + first * g->pitch, b.count);
   }
-
-  int64_t panel = task % blocks * g->block_panels, end = min(panel + g->block_panels, panels);
+  int64_t panel = task % blocks * g->block_panels, end = min(panel + g->block_panels, apart);
   ROLLED for (; panel < end; panel++) {
-    const char *packed = (const char *)weights + panel * groups * group_bytes(g);
-    uintptr_t ahead =
-        (uintptr_t)packed + (uintptr_t)(g->unpacks ? groups * group_bytes(g) : PREFETCH_BYTES);
-    if (g->unpacks) unpack_panel(g, scratch, packed);
-    ROLLED for (int64_t row = 0; row < count; row += g->rows) {
-      tile t;
-      grouped_tile(g, &t, rounded + row * groups * input_bytes(g),
-                   g->unpacks ? (const char *)scratch : packed, &ahead);
-      ROLLED for (int m = 0; m < min(count - row, g->rows); m++) {
-        UNROLL for (int n = 0; n < g->vectors; n++) {
-          int64_t channel = panel * width + n * LANES;
-          if (g->outputs % width == 0 || channel + LANES <= g->outputs) {
-            finish(operands, &t.sums[m][n], 1, 0, first + row + m, channel, LANES);
-          } else if (g->outputs % LANES && channel < g->outputs) {
-            finish(operands, &t.sums[m][n], 1, 0, first + row + m, channel, g->outputs % LANES);
-          }
-        }
-      }
+    if (g->unpacks) {
+      grouped_panel(g, &b, panel, finish);
+    } else {
+      grouped_streams(g, &b, panel, apart, finish);
     }
   }
 }

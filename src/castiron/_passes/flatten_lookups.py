@@ -3,10 +3,6 @@
 The two can then be quantised alike, and stored once.
 """
 
-from collections.abc import Hashable
-
-import numpy as np
-
 from castiron._graph import ops
 from castiron._graph.graph import Graph, Node, Value, constant
 from castiron._graph.sizes import product
@@ -14,8 +10,7 @@ from castiron._passes.rewrite import Rewriter, rewrite
 
 
 def flatten_lookups(graph: Graph) -> Graph:
-    weights = (node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Linear))
-    known = {_identity(x.data): x for x in weights if x.data is not None}
+    weights = [node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Linear)]
 
     def flatten(b: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, ops.Gather) or node.op.axes != (0,):
@@ -25,12 +20,18 @@ def flatten_lookups(graph: Graph) -> Graph:
         if table.data is None or not is_matrix or places.shape[-1] != 1:
             return None
         data = table.data.reshape(len(table.data), -1)
-        matrix = known.setdefault(_identity(data), constant(data, table.dtype))
+        matrix = constant(data, table.dtype)
+        matrix = next((weight for weight in weights if _equal(weight, matrix)), matrix)
+        weights.append(matrix)
         rows = b.add(node.op, matrix, b.reshape(places, (product(places.shape), 1)))
         return b.reshape(rows, node.output.shape)
 
     return rewrite(graph, flatten)
 
 
-def _identity(data: np.ndarray) -> Hashable:
-    return data.ctypes.data, data.dtype, data.shape, data.strides
+def _equal(first: Value, second: Value) -> bool:
+    """By contents, since a copy of the model or a trip through a file may part them."""
+    if first.type != second.type or first.data is None or second.data is None:
+        return False
+    rows = zip(first.data, second.data, strict=True)
+    return all(a.tobytes() == b.tobytes() for a, b in rows)

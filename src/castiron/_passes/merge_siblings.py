@@ -13,6 +13,7 @@ from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.attention import Attention
 from castiron._graph.graph import Graph, Node, Op, Value, constant
+from castiron._graph.quantised import GroupedLinear
 from castiron._graph.sizes import Size
 from castiron._passes.rewrite import Rewriter, rewrite
 
@@ -73,6 +74,8 @@ def _sibling(graph: Graph, node: Node) -> _Sibling | None:
     if len(arrays) < len(node.inputs) - 1 or len(graph.users[node.inputs[1]]) > 1:
         return None
     result, activation = node.output, None
+    if isinstance(node.op, GroupedLinear):  # it rounds its input, and in decoding its step is short
+        return _Sibling(node, activation, result, arrays)
     match graph.users[result]:
         case [Node(op=ops.Pointwise(), inputs=[_]) as user]:
             result, activation = user.output, user.op

@@ -60,7 +60,7 @@ class Scheduler:
         self.homes = choose_homes(graph, self.orders, outputs)
         self.views: dict[Value, View] = {}
         self.node: Node | None = None  # the one being lowered
-        self._graph = graph
+        self.graph = graph
         self._roots = find_roots(graph)
         self._readers: dict[Value, Reader] = {}
         self._members: dict[Value, list[Node]] = {}
@@ -119,7 +119,7 @@ class Scheduler:
 
     def home(self, value: Value) -> View:
         if value not in self.homes:
-            self.homes[value] = own_home(self._graph, value, self.orders[value])
+            self.homes[value] = own_home(self.graph, value, self.orders[value])
         return self.homes[value]
 
     def define(self, value: Value, reader: Reader) -> None:

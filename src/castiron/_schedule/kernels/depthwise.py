@@ -26,7 +26,8 @@ def add_step(
     data, lanes = weight.data, s.target.lanes
     channels, width = len(data), upper(geometry.x.output)
     packed = s.weights((weight, "depthwise"), lambda: panels(data[None].astype("float32"), lanes))
-    columns = even_blocks(width, s.target.registers // 2)
+    # Arm's arithmetic reads no memory, so its inputs and taps need more of the registers.
+    columns = even_blocks(width, s.target.registers // (4 if s.target.multiplies_by_lane else 2))
     columns = min(columns, _MOST_COLUMNS) if isinstance(geometry.x.output, int) else min(width, 8)
 
     rows = geometry.batch * geometry.z.output * geometry.y.output

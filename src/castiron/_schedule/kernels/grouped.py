@@ -15,6 +15,7 @@ from castiron._schedule.plan import Kernel
 from castiron._schedule.scheduler import Finish, Scheduler
 
 _BLOCK_PIXELS = 64  # so many rounded rows stay in the second cache, and pay for unpacking a panel
+_ROWS, _STREAMS, _PREFETCH = 6, 2, 512
 _TASK_BYTES = 24 << 10  # of weights
 
 
@@ -28,12 +29,14 @@ def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
     assert matrix
 
     packed, width = _packed(s, weight, scales, op.bits), _width(s)
-    rows = even_blocks(upper(pixels), s.target.registers // 4) if isinstance(pixels, int) else 4
-    rows = min(rows, 4 if s.target.registers == 16 else 5)
+    rows = even_blocks(upper(pixels), _ROWS) if isinstance(pixels, int) else _ROWS
+    rows = min(rows, _ROWS)
     block_pixels = even_blocks(upper(pixels), _BLOCK_PIXELS, rows)
-    panel_count, groups = -(-outputs // width), -(-upper(channels) // GROUP)
-    block_panels = even_blocks(panel_count, _TASK_BYTES * panel_count / packed.buffer.bytes)
     unpacks = block_pixels > 2 * rows
+    panel_count, groups = -(-outputs // width), -(-upper(channels) // GROUP)
+    streams = 1 if unpacks else min(max(_STREAMS // rows, 1), panel_count)
+    apart = -(-panel_count // streams)
+    block_panels = even_blocks(apart, _TASK_BYTES * apart / packed.buffer.bytes)
     parameters = {
         "pixels": pixels,
         "pitch": matrix.strides[0],
@@ -47,9 +50,11 @@ def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
         "block_pixels": block_pixels,
         "block_panels": block_panels,
         "unpacks": unpacks,
+        "streams": streams,
+        "prefetch": _PREFETCH,
     }
     scratch = groups * (block_pixels * (8 + 8 * op.bits) + unpacks * 4 * width * (2 * op.bits + 1))
-    tasks = ceil_div(pixels, block_pixels) * -(-panel_count // block_panels)
+    tasks = ceil_div(pixels, block_pixels) * -(-apart // block_panels)
     to = destination(finish, order)
     finished = epilogue(finish, to, (1, pixels, outputs), lambda _, m, n: (*unflatten(m, batch), n))
     kernel = Kernel("grouped", parameters, (matrix.memory, packed), finished, tasks, scratch)

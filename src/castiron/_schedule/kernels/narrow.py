@@ -67,17 +67,17 @@ def launch(s: Scheduler, op: NarrowConv | NarrowLinear, node: Node, finish: Fini
         depthwise.add_step(s, view.memory, geometry, weight, finished(1, groups, 0), op.zero_point)
         return to
 
-    kind = _numbers(x.dtype, weight.data, s.target)
+    kind = numbers_for(x.dtype, weight.data, s.target)
     whole = upper(round_up(channels, kind.per_word))
     p = direct.Product(view.memory, geometry, whole, 1, outputs, groups, whole, kind, op.zero_point)
     zero_point = op.zero_point - 128 * (kind is numbers.SIGNED_BYTE_DOTS)
-    pack = _packer(s, weight, groups, kind)
+    pack = packer(s, weight, groups, kind)
     name = f"{kind.name} {'matrix' if geometry.taps == 1 else 'direct'}"
     direct.add_step(s, p, pack, finished(groups, outputs, zero_point), name)
     return to
 
 
-def _numbers(dtype: DType, weight: np.ndarray, target: Target) -> Numbers:
+def numbers_for(dtype: DType, weight: np.ndarray, target: Target) -> Numbers:
     """The fastest kind that is exact for these weights."""
     if dtype == DType.float32:
         return numbers.HALF_WEIGHTS
@@ -127,7 +127,7 @@ def _copied(s: Scheduler, x: Value, order: Order) -> View:
     return copy
 
 
-def _packer(s: Scheduler, weight: Value, groups: int, kind: Numbers) -> direct.Packer:
+def packer(s: Scheduler, weight: Value, groups: int, kind: Numbers) -> direct.Packer:
     def entries() -> np.ndarray:
         """[group, output, *taps, word], each with the weights for one word of input."""
         assert weight.data is not None
@@ -139,10 +139,13 @@ def _packer(s: Scheduler, weight: Value, groups: int, kind: Numbers) -> direct.P
         return whole.view(f"i{kind.weight_bytes}")
 
     def pack(tile: Tile) -> direct.Panels:
-        dtype = DType[f"int{8 * kind.weight_bytes}"]
-        buffer = s.weights((weight, groups, "words"), lambda: panels(entries(), tile.width), dtype)
+        def packed() -> np.ndarray:
+            return panels(entries(), tile.width).view(weight.dtype.numpy)
+
+        buffer = s.weights((weight, groups, "words"), packed, weight.dtype)
         assert buffer.data is not None
-        width, words = buffer.data.shape[-1], buffer.bytes // 4 // groups
+        width = buffer.data.shape[-1] * weight.dtype.itemsize // kind.weight_bytes
+        words = buffer.bytes // 4 // groups
         pitches = words, words // buffer.data.shape[1], width * kind.weight_bytes // 4
         return direct.Panels(Memory(buffer), *pitches, True, width)
 

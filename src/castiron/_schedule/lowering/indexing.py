@@ -6,6 +6,7 @@ from castiron._graph import ops
 from castiron._graph.graph import Node, Value
 from castiron._graph.sizes import Shape, upper
 from castiron._schedule import loops
+from castiron._schedule.kernels import tied
 from castiron._schedule.loops import Expr, apply
 from castiron._schedule.lowering.elements import broadcast_reader
 from castiron._schedule.lowering.registry import lowers
@@ -51,7 +52,8 @@ class Places:
 @lowers(ops.Gather)
 def gather(s: Scheduler, op: ops.Gather, node: Node) -> None:
     source, *indices = node.inputs
-    read, places = s.read(source), Places(s, op, source, indices, node.output)
+    read = tied.reader(s, source) or s.read(source)
+    places = Places(s, op, source, indices, node.output)
     is_empty = any(upper(size) <= 0 for size in source.shape)
 
     def element(index: Shape) -> Expr:

@@ -1,6 +1,7 @@
 """Reductions. A long one goes by chunks, which keeps sums precise and threads busy."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from castiron._dtypes import DType
@@ -10,7 +11,7 @@ from castiron._graph.sizes import Shape, Size, ceil_div, minimum, product, slope
 from castiron._schedule import loops
 from castiron._schedule.loops import Expr, Reader, apply
 from castiron._schedule.lowering.registry import lowers
-from castiron._schedule.memory import Order, View, temporary
+from castiron._schedule.memory import Order, temporary
 from castiron._schedule.scheduler import Scheduler
 
 _COMBINED_BY = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -79,9 +80,7 @@ def _at(index: Shape, shape: Shape, run: Sequence[int], flat: Size) -> Shape:
     return tuple(places.get(axis, i) for axis, i in enumerate(index))
 
 
-def cut(
-    read: Reader, shape: Shape, order: Order, axes: Sequence[int], whole: bool = False
-) -> Chunks:
+def cut(read: Reader, shape: Shape, order: Order, axes: Sequence[int]) -> Chunks:
     def walks_evenly(run: Sequence[int]) -> bool:
         flat = loops.loop_index(product(shape[axis] for axis in run))
         element = read(_at((0,) * len(shape), shape, run, flat))
@@ -103,7 +102,7 @@ def cut(
             else limit
         )
     length = max(limit // max(upper(product(inner)), 1), 1)
-    return Chunks(shape, tuple(runs), span if whole or upper(span) <= 2 * length else length)
+    return Chunks(shape, tuple(runs), span if upper(span) <= 2 * length else length)
 
 
 def reduction(
@@ -116,11 +115,9 @@ def reduction(
     dtype = read((0,) * len(shape)).dtype
     partial = temporary(dtype, chunks.shape, order)
     s.fill([partial], lambda index: [chunks.fold(function, read, index)], "partial_reduction")
-    return reduction(s, function, _reader(partial), chunks.shape, order, [chunks.axis])
-
-
-def _reader(view: View) -> Callable[[Shape], Expr]:
-    return lambda index: loops.load(view, index)
+    return reduction(
+        s, function, functools.partial(loops.load, partial), chunks.shape, order, [chunks.axis]
+    )
 
 
 @lowers(ops.Reduce)
