@@ -21,7 +21,8 @@ std::vector<Line> allocate(uint64_t bytes) { return std::vector<Line>(bytes / si
 // Stands for the application's pool. A real one keeps its threads between calls.
 void parallel_for(void *, void (*work)(void *, uint32_t), void *argument, uint32_t workers) {
   std::vector<std::thread> helpers;
-  for (uint32_t worker = 1; worker < workers; worker++) helpers.emplace_back(work, argument, worker);
+  for (uint32_t worker = 1; worker < workers; worker++)
+    helpers.emplace_back(work, argument, worker);
   work(argument, 0);
   for (std::thread &helper : helpers) helper.join();
 }
@@ -66,7 +67,8 @@ int main(int argc, char **argv) {
   call.step_nanoseconds = nanoseconds.data();
   check(castiron_run(program, &call, &message));
 
-  for (uint32_t step = 1; const castiron_layer *layer = castiron_get_layer(program, 0, step); step++) {
+  for (uint32_t step = 1; const castiron_layer *layer = castiron_get_layer(program, 0, step);
+       step++) {
     std::printf("%9.1f us  %s (%s)\n", nanoseconds[step] * 1e-3, layer->module, layer->operators);
   }
 }
