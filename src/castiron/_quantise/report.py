@@ -21,7 +21,7 @@ def describe_cost(
     ]
     for name, account in accounts.items():
         method = f"{name}: " if len(accounts) > 1 else ""
-        lines += (f"  {method}output {x}: {_text(y)}" for x, y in account.outputs.items())
+        lines += (f"  {method}{x!r}: {_text(y)}" for x, y in account.outputs.items())
     lines += _layers(max(accounts.values(), key=lambda account: len(account.noise)))
     return "\n".join(lines)
 
