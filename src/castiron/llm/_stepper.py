@@ -19,6 +19,7 @@ class Step(nn.Module):
         self.eval()
 
     def forward(self, tokens: Tensor, position: int, cache: list[Tensor]) -> tuple[Tensor, ...]:
+        torch._check(position >= 0)  # type: ignore[no-untyped-call]
         layers = [_Layer(cache[at : at + 2], position) for at in range(0, len(cache), 2)]
         result = self.model(
             tokens[None], cache=Cache(list(layers)), use_cache=True, logits_to_keep=1
