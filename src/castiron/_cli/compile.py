@@ -6,6 +6,7 @@ from typing import Any
 import castiron
 from castiron._cli.arrays import read_array
 from castiron._cli.options import check_output
+from castiron._recipe import PRECISIONS, SCHEMES
 from castiron.llm._contents import CACHE_TYPES, is_language_model
 
 
@@ -36,6 +37,19 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outputs", action="append", metavar="NAME", help="keep only this result; may be repeated"
     )
+    parser.add_argument("--quantize", choices=SCHEMES, help="use integer weights and kernels")
+    parser.add_argument(
+        "--calibration", metavar="DATA.npz", help="typical inputs, for int8 and 16a4w"
+    )
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
+    parser.add_argument(
+        "--keep-float",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="modules that stay in float32",
+    )
     parser.add_argument(
         "--context",
         type=int,
@@ -58,7 +72,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     if not is_language_model(options.source):
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
-    check_output(options.output, [options.source, *(options.example or ())])
+    inputs = [options.source, *(options.example or ()), options.calibration]
+    check_output(options.output, filter(None, inputs))
     castiron.compile(**compile_options(options)).save(options.output)
 
 
@@ -68,6 +83,10 @@ def compile_options(options: argparse.Namespace) -> dict[str, Any]:
         "args": options.example and tuple(map(read_array, options.example)),
         "outputs": options.outputs,
         "target": options.target or "native",
+        "precision": options.precision,
+        "quantize": options.quantize,
+        "calibration": options.calibration,
+        "keep_float": options.keep_float,
         "strict_math": options.strict_math,
         "verify": options.verify,
         "context": options.context,

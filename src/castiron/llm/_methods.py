@@ -68,7 +68,7 @@ def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, context: int) -
     graph = replace(
         graph,
         inputs=graph.inputs[:2],
-        nodes=tuple(_checking_room(graph, context)),
+        nodes=tuple(map(_by_own_path, _checking_room(graph, context))),
         outputs=graph.outputs[:1],
         state=tuple(map(State, cache, map(to_array, stepper.cache))),
         writes=tuple(map(Write, cache, graph.outputs[1:])),
@@ -78,6 +78,12 @@ def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, context: int) -
         old.parameters[:2], names, (0, 1), names, {"tensor": 0}, ("logits",), (0,)
     )
     return Captured(step.source, signature, graph)
+
+
+def _by_own_path(node: Node) -> Node:
+    """Messages and `keep_float` name modules as the user's model does, without the Step."""
+    path = node.origin.module.partition(".")[2]
+    return replace(node, origin=replace(node.origin, module=path))
 
 
 def _checking_room(graph: Graph, context: int) -> list[Node]:
