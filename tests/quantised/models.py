@@ -6,7 +6,7 @@ from torch import nn
 
 
 class Detector(nn.Module):
-    """A residual, a split, pooling, upsampling and a concat; then boxes and scores in one tensor."""
+    """A residual, a split, pooling, upsampling and a concat; then boxes beside scores."""
 
     def __init__(self):
         super().__init__()

@@ -74,8 +74,19 @@ def test_size_and_noise_with_a_tied_embedding(options, least_decibels, most_byte
     tokens = torch.randint(600, (2, 67))
     assert decibels(program(tokens).numpy(), eager(model, tokens).numpy()) > least_decibels
     assert weight_bytes(program) < most_bytes * sum(x.numel() for x in model.parameters())
-    with pytest.raises(castiron.RunError, match="embedding.*out of range"):
+    with pytest.raises(castiron.RunError, match=r"embedding.*out of range"):
         program(tokens + 600)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "16a4w"])
+def test_dynamic_sizes_in_one_and_three_dimensions(scheme):
+    volume = nn.Sequential(nn.Conv3d(2, 6, 3, 1, 1), nn.MaxPool3d(2), nn.Upsample(scale_factor=2))
+    line = nn.Sequential(nn.Conv1d(6, 8, 5), nn.MaxPool1d(3), nn.ConvTranspose1d(8, 4, 4, 2))
+    model = nn.Sequential(volume, nn.Conv3d(6, 6, 3, padding=1), nn.Flatten(2), line).eval()
+    data = [(torch.randn(batch, 2, 4, 6, 8),) for batch in (2, 1, 3)]
+    options = {"dynamic_shapes": [{0: Dim("batch", min=1, max=3)}], "calibration": data}
+    program = castiron.compile(model, data[0], quantize=scheme, **options)
+    assert decibels(program(*data[2]).numpy(), eager(model, *data[2]).numpy()) > 20
 
 
 def test_a_layer_that_suffers_stays_float(caplog):
@@ -95,7 +106,7 @@ def test_a_faulty_kernel_is_found_in_its_step(monkeypatch):
         return scaled(s, node, axis, zero_point + (node.origin.module == "branch"), finish)
 
     monkeypatch.setattr(narrow, "_scaled", wrong)
-    with pytest.raises(castiron.VerifyError, match="differs from the quantised graph.*models.py"):
+    with pytest.raises(castiron.VerifyError, match=r"differs from the quantised graph.*models.py"):
         castiron.compile(Detector(), *images(1), quantize="int8", calibration=images(4))
 
 

@@ -226,8 +226,14 @@ def _conv_transpose(op: Any, x: Tensor, weight: Tensor, bias: Tensor | None = No
 def _max_pool(op: ops.MaxPool, x: Tensor) -> Any:
     w = op.window
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    x = _pad_space(x, w.before, w.after, "constant", lowest)
-    return getattr(F, f"max_pool{len(w.kernel)}d")(x, w.kernel, w.stride, 0, w.dilation)
+    padded = _pad_space(_exactly_float(x), w.before, w.after, "constant", lowest)
+    pool = getattr(F, f"max_pool{len(w.kernel)}d")
+    return pool(padded, w.kernel, w.stride, 0, w.dilation).to(x.dtype)
+
+
+def _exactly_float(x: Tensor) -> Tensor:
+    """PyTorch pools and resizes only some integers, and quantisation makes others."""
+    return x if x.is_floating_point() or x.itemsize > 2 else x.float()
 
 
 @defines(ops.ArgmaxPool)
@@ -263,6 +269,6 @@ def _avg_pool(op: Any, x: Tensor) -> Any:
 def _resize(op: ops.Resize, x: Tensor) -> Any:
     size = {"scale_factor": op.scales} if op.scales else {"size": op.space}
     if op.mode != "linear":
-        return F.interpolate(x, mode=op.mode, **size)
+        return F.interpolate(_exactly_float(x), mode=op.mode, **size).to(x.dtype)
     mode = ("linear", "bilinear", "trilinear")[len(op.space) - 1]
     return F.interpolate(x, mode=mode, align_corners=op.align_corners, **size)
