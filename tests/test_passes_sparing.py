@@ -106,6 +106,17 @@ def test_only_the_token_that_is_read_goes_through_the_last_block(causal, most):
     assert work(after) < most * work(before)
 
 
+def test_unread_rows_are_skipped_through_a_mean_of_each_row():
+    linear = frozen(nn.Linear(8, 8))
+
+    def model(x):
+        y = linear(x)
+        return (y * y.square().mean(-1, keepdim=True).rsqrt())[:, -1], x.exp().mean(1)[:, :2]
+
+    before, after = before_and_after(skip_unread_rows, model, torch.randn(2, 20, 8))
+    assert work(after) < work(before) / 5
+
+
 def test_rows_that_a_norm_or_another_reader_needs_are_kept():
     linear = frozen(nn.Linear(8, 8))
 

@@ -181,3 +181,13 @@ def test_a_dynamic_integer_argument():
     agrees(program, function, torch.randn(2, 2), 6)
     with pytest.raises(castiron.InputError, match="count <= 6"):
         program(torch.randn(2, 2), 7)
+
+
+def test_a_saved_integer_argument_may_be_zero_or_one(tmp_path):
+    def function(x, shift):
+        return torch.einsum("i,j", x, x) + shift  # which has to be decomposed
+
+    dims = (None, Dim.DYNAMIC(min=0, max=6))
+    program = castiron.compile(saved(function, tmp_path / "m.pt2", torch.ones(2), 3, dims=dims))
+    for shift in (0, 1):
+        agrees(program, function, torch.randn(2), shift)

@@ -76,9 +76,12 @@ def repair_loaded_sizes(program: ExportedProgram) -> None:
         if len(expr.free_symbols) == 1 and expr in program.range_constraints:
             (root,) = expr.free_symbols
             hints.setdefault(root, (hint - expr.subs(root, 0)) // sympy.diff(expr, root))
+    arguments = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    numbers = {x.node.expr for x in arguments if isinstance(x, torch.SymInt)}  # these are no sizes
     for root, hint in hints.items():
         if (
             hint >= 2
+            and root not in numbers
             and root.is_integer
             and root in ranges
             and ranges[root].lower < 2 < ranges[root].upper

@@ -79,6 +79,8 @@ def _input_axes(node: Node, axis: int) -> list[int | None]:
         return [axis, *[None] * (len(node.inputs) - 1)] if axis < result.rank - mixed else []
     if isinstance(op, Attention) and not op.causal and axis == result.rank - 2:
         return [axis, None, None, *map(aligned, node.inputs[3:])]
+    if isinstance(op, ops.Reduce):
+        return [] if axis in op.axes else [axis]
     if isinstance(op, ops.Permute):
         return [op.order[axis]]
     if isinstance(op, ops.Reshape):
