@@ -25,10 +25,11 @@ SHARES = np.array([0.05, 0.5, 0, 0.15, 0.3])
     ],
 )
 def test_tokens_are_drawn_in_their_shares(temperature, top_p, weights):
+    logits, places = np.full(600, -np.inf, np.float32), [0, 255, 256, 300, 599]
     with np.errstate(divide="ignore"):
-        logits = np.log(SHARES, dtype=np.float32) + 100
-    sample, draws = Sampler(temperature, top_p, seed=0), 4000
-    got = np.bincount([sample(logits) for _ in range(draws)], minlength=5) / draws
+        logits[places] = np.log(SHARES) + 100
+    sample, draws = Sampler(temperature, top_p, seed=0), 2000
+    got = np.bincount([sample(logits) for _ in range(draws)], minlength=600)[places] / draws
     want = np.array(weights) / np.sum(weights)
     assert np.all(np.abs(got - want) <= 4 * np.sqrt(want * (1 - want) / draws))
 

@@ -8,17 +8,24 @@ from typing import Any
 
 import torch
 import transformers
+from packaging.version import Version
 
 from castiron._capture.exporting import summary
 from castiron._errors import CompileError
 from castiron.llm._contents import HUB_PREFIX, Contents
 
 _DEFAULT_CONTEXT = 2048
-SHORTEST_CONTEXT = 8
+_SHORTEST_CONTEXT = 8
+_OLDEST_TRANSFORMERS = "5.27"
 
 
 def load(source: str, context: int | None) -> tuple[Any, Contents]:
     """The model, in float32. All that can be refused without its weights is refused first."""
+    if Version(transformers.__version__) < Version(_OLDEST_TRANSFORMERS):
+        raise CompileError(
+            f"transformers {transformers.__version__} is too old. Run: "
+            f"pip install 'transformers>={_OLDEST_TRANSFORMERS}'"
+        )
     name = source.removeprefix(HUB_PREFIX)
     if name == source and not os.path.isfile(os.path.join(source, "config.json")):
         raise CompileError(
@@ -63,10 +70,10 @@ def _checked_context(context: int | None, config: Any) -> int:
     longest = getattr(config, "max_position_embeddings", None)
     if context is None:
         return min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
-    if type(context) is not int or not SHORTEST_CONTEXT <= context <= (longest or context):
+    if type(context) is not int or not _SHORTEST_CONTEXT <= context <= (longest or context):
         most = f", and at most the model's {longest}" if longest else ""
         raise CompileError(
-            f"context must be at least {SHORTEST_CONTEXT} tokens{most}; got {context!r}."
+            f"context must be at least {_SHORTEST_CONTEXT} tokens{most}; got {context!r}."
         )
     return context
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from castiron._errors import InputError, RunError
 
+_BLOCK = 256
+
 
 class Sampler:
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
@@ -30,20 +32,19 @@ class Sampler:
             return best
         with np.errstate(over="ignore"):
             weights = np.exp((logits - logits[best]) / np.float32(self._temperature))
-        if self._top_p == 1:
-            return self._draw(weights)
-        nucleus = _nucleus(weights, self._top_p)
-        return int(nucleus[self._draw(weights[nucleus])])
+        allowed = self._top_p * weights.sum()
+        # Nothing is sorted: a token outside the likeliest share rules out all that are no likelier.
+        while (token := self._draw(weights)) != best and self._top_p < 1:
+            weights *= weights > weights[token]
+            if weights.sum() < allowed:
+                break
+        return token
 
     def _draw(self, weights: np.ndarray) -> int:
+        """A running total is slow, so it draws a block first."""
+        block = self._draw_directly(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+        return block * _BLOCK + self._draw_directly(weights[block * _BLOCK :][:_BLOCK])
+
+    def _draw_directly(self, weights: np.ndarray) -> int:
         totals = weights.cumsum(dtype=np.float64)
         return int(totals.searchsorted(totals[-1] * self._random.random(), side="right"))
-
-
-def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
-    """The fewest tokens that have `share` of the weight."""
-    total = float(weights.sum())
-    # All the tokens below this have less than the remainder together, and so need no sorting.
-    likely = np.flatnonzero(weights >= (1 - share) * total / len(weights))
-    likely = likely[np.argsort(-weights[likely])]
-    return likely[: weights[likely].cumsum(dtype=np.float64).searchsorted(share * total) + 1]
