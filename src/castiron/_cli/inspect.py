@@ -1,23 +1,28 @@
-"""Show what a .iron file holds and needs, without running any of it."""
+"""Show what a .iron or .pte file holds and needs, without running any of it."""
 
 import argparse
 import json
 from dataclasses import asdict
 from typing import Any
 
+from castiron._cli import pte
 from castiron._cli.options import CheckedFile, read_file
 from castiron._cli.terminal import quantity, say, say_table
 from castiron._container import records
 from castiron._container.bundle import Build, Bundle, Method, Port
+from castiron._export.pte.contents import is_pte
 from castiron._opened import OpenedMethod
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="MODEL.iron")
+    parser.add_argument("file", metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def execute(options: argparse.Namespace) -> None:
+    if is_pte(options.file):
+        pte.inspect(options)
+        return
     file = read_file(options.file)
     bundle = file.bundle
     if options.json:

@@ -1,4 +1,4 @@
-"""Compare a .iron file's answers with PyTorch's, and name the first layer that differs."""
+"""Compare a .iron or .pte file's answers with PyTorch's, and say where they differ."""
 
 import argparse
 from collections.abc import Sequence
@@ -6,26 +6,48 @@ from typing import Any
 
 import castiron
 from castiron._arguments import unflatten
+from castiron._cli import pte
 from castiron._cli.arrays import INPUTS_HELP, read_inputs
 from castiron._cli.options import add_program_arguments, open_program
 from castiron._cli.terminal import say, say_table
 from castiron._compile import require_compiler
+from castiron._errors import InputError
+from castiron._export.pte.contents import is_pte
 from castiron._program import Program, describe, run_ports
 from castiron._tensors import to_torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_program_arguments(parser, f"{INPUTS_HELP} (default: the model's examples)", model=True)
+    add_program_arguments(
+        parser,
+        f"the model's .pt2, whose loading can run its pickles, and then {INPUTS_HELP} (default: "
+        "the model's examples). With no model, a .pte is only loaded and run",
+    )
+    parser.add_argument(
+        "--outputs", action="append", metavar="NAME", help="the results that a .pte has kept"
+    )
+    parser.usage = "%(prog)s [options] FILE [MODEL.pt2] [INPUT ...]"
 
 
 def execute(options: argparse.Namespace) -> None:
+    has_model = options.inputs and not options.inputs[0].lower().endswith((".npy", ".npz"))
+    options.model = options.inputs.pop(0) if has_model else None
+    errors = pte.verify(options) if is_pte(options.file) else _verify_program(options)
+    if errors is not None:
+        say("The answers are the same as PyTorch's.")
+        say_table([(name, f"error {error:.1e}") for name, error in errors.items()], indent=2)
+
+
+def _verify_program(options: argparse.Namespace) -> dict[str, float]:
     program = open_program(options)
+    if options.model is None:
+        raise InputError("give the model too, as in: castiron verify model.iron model.pt2")
+    if options.outputs:
+        raise InputError("--outputs is for a .pte: a .iron file knows which results it has kept")
     with open(options.model, "rb"):  # a mistyped name should not wait for torch to be imported
         require_compiler("Verifying")
     arguments = _arguments(program, options.inputs) if options.inputs else ()
-    errors = castiron.verify(program, options.model, *arguments)
-    say("The answers are the same as PyTorch's.")
-    say_table([(name, f"error {error:.1e}") for name, error in errors.items()], indent=2)
+    return castiron.verify(program, options.model, *arguments)
 
 
 def _arguments(program: Program, paths: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:

@@ -1,0 +1,83 @@
+"""What `inspect` and `verify` do with an ExecuTorch program."""
+
+import argparse
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from castiron._cli.arrays import read_array
+from castiron._cli.terminal import quantity, say, say_table
+from castiron._compile import require_compiler
+from castiron._errors import InputError
+from castiron._export.pte import INSTALL, has_executorch, require_executorch, runtime
+from castiron._export.pte.contents import Method, read_contents
+
+
+def inspect(options: argparse.Namespace) -> None:
+    contents = read_contents(options.file)
+    operators, backends = runtime.lacking(contents.methods) if has_executorch() else (None, None)
+    if options.json:
+        lacks = {"lacking_operators": operators, "lacking_backends": backends}
+        print(json.dumps({"format": "pte", **asdict(contents), **lacks}, indent=2))
+        return
+    say(f"{options.file}: {quantity(contents.file_bytes, 'B')}, an ExecuTorch program")
+    missing = [*(operators or ()), *(backends or ())]
+    if operators is None:
+        say(f"ExecuTorch is not installed, so what its runtime lacks is not known. {INSTALL}")
+    elif missing:
+        say(f"the installed runtime lacks {', '.join(missing)}")
+    else:
+        say("the installed runtime has every operator and backend that it needs")
+    if runtime.OUR_BACKEND in missing:
+        say(f"castiron.executorch.load_backend() adds {runtime.OUR_BACKEND}")
+    for method in contents.methods:
+        _say_method(method, missing)
+
+
+def verify(options: argparse.Namespace) -> dict[str, float] | None:
+    """Each output's error, if there is a model to compare with."""
+    methods = _chosen(read_contents(options.file).methods, options)
+    if options.threads is not None:
+        raise InputError("--threads is for a .iron file")
+    if options.model is not None:
+        open(options.model, "rb").close()  # a mistyped name should not wait for torch's import
+    arrays = list(map(read_array, options.inputs))  # a .pte keeps no names, so no .npz
+    require_executorch("Verifying a .pte")
+    require_compiler("Verifying")
+    from castiron._export.pte import given
+
+    if options.model is not None:
+        return given.compare(options.file, methods[0], options.model, arrays, options.outputs)
+    given.run_alone(options.file, methods, arrays)
+    say(f"ExecuTorch's runtime loads and runs {', '.join(method.name for method in methods)}.")
+    say("To compare its answers with PyTorch's, give the model's .pt2 too.")
+    return None
+
+
+def _chosen(methods: Sequence[Method], options: argparse.Namespace) -> Sequence[Method]:
+    """A model or inputs are for one method. With neither, all are tried."""
+    if not methods:
+        raise InputError(f"{options.file} has no methods")
+    if options.method is None and options.model is None and not options.inputs:
+        return methods
+    by_name = {method.name: method for method in methods}
+    name = options.method or ("forward" if "forward" in by_name else methods[0].name)
+    if name not in by_name:
+        raise InputError(f"{options.file} has no method {name!r}; it has {', '.join(by_name)}")
+    return [by_name[name]]
+
+
+def _say_method(method: Method, missing: Collection[str]) -> None:
+    say()
+    say(f"method {method.name}: {quantity(method.planned_bytes, 'B')} of planned memory")
+    rows: list[tuple[Any, ...]] = [
+        (role, port, "", "")
+        for role, ports in (("input", method.inputs), ("output", method.outputs))
+        for port in ports
+    ]
+    for role, calls in (("delegate", method.delegates), ("operator", method.operators)):
+        for name, count in calls.items():
+            times = f"{count} call{'s' * (count != 1)}"
+            rows.append((role, name, times, "lacking" if name in missing else ""))
+    say_table(rows, indent=2)

@@ -1,0 +1,73 @@
+"""Quantises an exported Graph with a backend's own quantiser, whose patterns that backend matches."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from castiron._answers import decibels
+from castiron._errors import CompileError
+from castiron._export.pte.backends import Backend
+from castiron._export.pte.calls import node_of
+from castiron._graph import ops
+from castiron._graph.graph import Graph, Node
+from castiron._quantise.schemes import is_layer, weight_of
+from castiron._recipe import Recipe
+from castiron._verify.comparable import comparable
+from castiron._verify.quantised import WithinNoise
+from castiron._verify.reference import Reference
+
+# Two right implementations round differently here and there, and drift apart. The noise of each
+# stays alike, so one bit more than PyTorch's own run of the quantised graph has is a fault.
+_SLACK_DECIBELS = 6
+_ALWAYS_ENOUGH = 60
+
+
+def quantised(
+    program: ExportedProgram,
+    graph: Graph,
+    backend: Backend,
+    recipe: Recipe,
+    samples: Iterable[Sequence[Tensor]],
+) -> nn.Module:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    narrow = {x for x in _up_to_last_layers(graph) if not recipe.keeps_float(x.origin.module)}
+    if recipe.quantize == "int8-dynamic":
+        narrow = {node for node in narrow if isinstance(node.op, ops.Linear)}
+    if not any(map(is_layer, narrow)):
+        raise CompileError(
+            f"{recipe.name} suits no layer of this model, or keep_float names them all. "
+            "int8-dynamic is for linear layers; int8 takes convolutions too."
+        )
+    quantiser = backend.quantiser(lambda made: node_of(graph, made) in narrow)
+    observed = prepare_pt2e(program.module(check_guards=False), quantiser)
+    with torch.no_grad():
+        for inputs in samples:
+            observed(*inputs)
+    converted: nn.Module = convert_pt2e(observed)
+    return converted
+
+
+def within_noise(reference: Reference, module: nn.Module) -> tuple[Reference, dict[str, float]]:
+    """A reference that allows what quantisation costs `module`, and each output's decibels."""
+    with torch.no_grad():
+        results = map(comparable, module(*reference.tensors(reference.arguments)))
+    outputs = zip(reference.names, results, reference.answers[0], strict=True)
+    noise = {name: decibels(got, want) for name, got, want in outputs if want.dtype.kind == "f"}
+    floors = {x: round(min(max(y - _SLACK_DECIBELS, 0), _ALWAYS_ENOUGH)) for x, y in noise.items()}
+    loose = WithinNoise(reference.captured, reference.arguments, reference.where, floors=floors)
+    return loose, noise
+
+
+def _up_to_last_layers(graph: Graph) -> set[Node]:
+    """What follows stays float: a detector joins pixels and probabilities in one tensor there."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        readers = (user for value in node.outputs for user in graph.users.get(value, ()))
+        # A layer with one output only weighs its inputs, as in a detector's decoding.
+        is_wide = is_layer(node) and weight_of(node).shape[0] != 1
+        if is_wide or any(user in found for user in readers):
+            found.add(node)
+    return found

@@ -1,0 +1,108 @@
+"""Compiles one region of an ExecuTorch program into the data that castiron_backend.cpp runs."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+
+import castiron
+from castiron._capture.state import stored
+from castiron._capture.symbolic import limits
+from castiron._container.writer import write_bundle
+from castiron._program import describe
+
+aten = torch.ops.aten
+
+# These choose a layout too, which inside a region is castiron's to choose.
+_WITHOUT_LAYOUT = {
+    "_to_dim_order_copy": aten._to_copy.default,
+    "_clone_dim_order": aten.clone.default,
+}
+_NOT_NEEDED = ("dim_order", "non_blocking")
+
+
+def plain_operator(node: fx.Node) -> Any:
+    """The operator that an edge operator wraps. Any other target is its own."""
+    if not hasattr(node.target, "to_out_variant"):
+        return node.target
+    op = vars(node.target)["_op"]
+    return _WITHOUT_LAYOUT.get(op._opname, op)
+
+
+class CastironBackend(BackendDetails):  # type: ignore[misc]
+    """ExecuTorch finds it by its name, which is the one that the C++ side registers."""
+
+    @staticmethod
+    def preprocess(edge_program: ExportedProgram, compile_specs: Sequence[Any]) -> Any:
+        specs, graph = edge_program.graph_signature.input_specs, edge_program.graph
+        placeholders = list(zip(specs, graph.find_nodes(op="placeholder"), strict=True))
+        inputs = [node for spec, node in placeholders if spec.kind == InputKind.USER_INPUT]
+        constants = {
+            node: stored(edge_program, spec.target).detach()
+            for spec, node in placeholders
+            if spec.kind != InputKind.USER_INPUT
+        }
+        fakes = [(node.meta["val"], _order(node)) for node in inputs]
+        shapes = tuple([_dim(fake.shape[axis]) for axis in order] for fake, order in fakes)
+        program = castiron.compile(
+            _as_module(graph, inputs, constants),
+            tuple(_example(*fake, seed) for seed, fake in enumerate(fakes)),
+            dynamic_shapes=(shapes,) if any(map(any, shapes)) else None,
+            **{spec.key: json.loads(spec.value) for spec in compile_specs},
+        )
+        bundle = describe(program).bundle
+        ports = (*inputs, *graph.output_node().args[0])
+        orders = {"dim_orders": bytes(axis for node in ports for axis in _order(node))}
+        bundle = replace(bundle, attachments={**bundle.attachments, **orders})
+        return PreprocessResult(bytes(write_bundle(bundle)))
+
+
+def _as_module(
+    graph: fx.Graph, inputs: Sequence[fx.Node], constants: Mapping[fx.Node, Tensor]
+) -> nn.Module:
+    """The region in plain operators, on tensors whose axes are in their order in memory."""
+
+    class Region(nn.Module):
+        def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+            values: dict[fx.Node, Any] = {x: getattr(self, f"stored_{x.name}") for x in constants}
+            for node, x in zip(inputs, tensors, strict=True):
+                values[node] = x.permute(np.argsort(_order(node)).tolist())
+            for node in graph.nodes:
+                if node.op == "call_function":
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                    kwargs = {name: x for name, x in kwargs.items() if name not in _NOT_NEEDED}
+                    values[node] = plain_operator(node)(*args, **kwargs)
+            return tuple(values[x].permute(_order(x)) for x in graph.output_node().args[0])
+
+    region = Region()
+    for node, tensor in constants.items():
+        region.register_parameter(f"stored_{node.name}", nn.Parameter(tensor, requires_grad=False))
+    return region.eval()
+
+
+def _order(node: fx.Node) -> tuple[int, ...]:
+    fake = node.meta["val"]
+    return tuple(range(fake.ndim) if fake.is_contiguous() else fake.dim_order())
+
+
+def _dim(size: Any) -> Any:
+    if isinstance(size, int) or size.node.expr.is_number:
+        return None
+    lowest, highest = limits(size.node.shape_env.bound_sympy(size.node.expr))
+    return Dim.DYNAMIC(min=lowest, max=highest)
+
+
+def _example(fake: Tensor, order: Sequence[int], seed: int) -> Tensor:
+    """Zero is a safe index, where a random integer may not be."""
+    sizes: list[Any] = [fake.shape[axis] for axis in order]
+    shape = [x if isinstance(x, int) else x.node.hint for x in sizes]
+    if not fake.is_floating_point():
+        return torch.zeros(shape, dtype=fake.dtype)
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed)).to(fake.dtype)
