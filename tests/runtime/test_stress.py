@@ -84,7 +84,9 @@ def test_ctrl_c_during_a_compile_keeps_the_old_file_and_leaves_nothing(tmp_path)
     (tmp_path / "model.iron").write_bytes(b"old")
     (tmp_path / "tmp").mkdir()
     before, started = set(tmp_path.iterdir()), tmp_path / "started"
-    slow = 'case "$*" in *--version) ;; *) touch started; exec sleep 600;; esac'
+    # A compiler that starts just after the signal is waited for, so this one must be able to end.
+    wait = "touch started; until [ -e tmp/interrupted ]; do sleep 0.05; done"
+    slow = f'case "$*" in *--version) ;; *) {wait};; esac'
     environment = {"CC": shlex.join(["sh", "-c", slow, "cc"]), "TMPDIR": str(tmp_path / "tmp")}
     with subprocess.Popen(
         [sys.executable, "-m", "castiron", "compile", "model.pt2", "-o", "model.iron"],
@@ -98,6 +100,7 @@ def test_ctrl_c_during_a_compile_keeps_the_old_file_and_leaves_nothing(tmp_path)
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        (tmp_path / "tmp" / "interrupted").touch()
         try:
             assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
         finally:
