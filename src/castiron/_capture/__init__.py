@@ -47,13 +47,17 @@ class Captured:
         return Method(name, tuple(inputs), tuple(outputs), signature.parameters, signature.result)
 
 
-def capture(sources: Collection[Source], outputs: Sequence[str] | None) -> list[Captured]:
+def capture(
+    sources: Collection[Source], outputs: Sequence[str] | None, whole_resizes: bool = False
+) -> list[Captured]:
     """Every graph has all of the state, whether or not it uses it."""
     signatures = [read_signature(source.program, outputs) for source in sources]
     programs = [_convertible(source.program) for source in sources]
     states = States(programs)
     return [
-        Captured(source, signature, import_program(source, program, signature, states))
+        Captured(
+            source, signature, import_program(source, program, signature, states, whole_resizes)
+        )
         for source, program, signature in zip(sources, programs, signatures, strict=True)
     ]
 

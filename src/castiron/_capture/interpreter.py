@@ -265,6 +265,13 @@ def _avg_pool(op: Any, x: Tensor) -> Any:
     return means / mean(counted, op.counted)
 
 
+@defines(ops.FilteredResize)
+def _filtered_resize(op: ops.FilteredResize, x: Tensor) -> Any:
+    size: Any = {"scale_factor": op.scales} if op.scales else {"size": op.space}
+    options = {"align_corners": op.align_corners, "antialias": op.antialias}
+    return F.interpolate(x, mode=f"bi{op.mode}", **options, **size)
+
+
 @defines(ops.Resize)
 def _resize(op: ops.Resize, x: Tensor) -> Any:
     size = {"scale_factor": op.scales} if op.scales else {"size": op.space}

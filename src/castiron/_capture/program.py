@@ -33,7 +33,11 @@ _NUMBER_TYPES = {
 
 
 def import_program(
-    source: Source, program: ExportedProgram, signature: Signature, states: States
+    source: Source,
+    program: ExportedProgram,
+    signature: Signature,
+    states: States,
+    whole_resizes: bool,
 ) -> Graph:
     """`program` is the source's, made convertible."""
     specs = program.graph_signature
@@ -44,6 +48,7 @@ def import_program(
     needed = needed_for(program.graph, [*outputs, *(node for _, node in writes)])
 
     importer = Importer(_input_sizes(source, program, signature), Refusals())
+    importer.context.whole_resizes = whole_resizes
     inputs, names, stores = {}, iter(signature.input_names), {}
     written = {spec.target for spec, _ in writes if spec.kind in STATE_WRITES}
     for spec, node in zip(

@@ -408,6 +408,16 @@ class Resize(Resample):
     scales: tuple[float, ...] | None
 
 
+@dataclass(frozen=True)
+class FilteredResize(Resample):
+    """Cubic or antialiased resizing. It has no lowering: capture gives it only to exporters."""
+
+    mode: Literal["linear", "cubic"]
+    align_corners: bool
+    scales: tuple[float, ...] | None
+    antialias: bool
+
+
 # Products.
 
 

@@ -21,6 +21,7 @@ class Context(FoldingBuilder):
     """A builder that also knows what PyTorch expects of the operator being converted."""
 
     expected: Sequence[TensorType | None] = ()
+    whole_resizes = False  # whether it may add a FilteredResize
 
     @property
     def result(self) -> TensorType:

@@ -38,6 +38,9 @@ def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: A
     scales, space = tuple(factors) if all(factors) else None, c.result.shape[2:]
     if mode != "cubic" and not antialias and not in_bytes:
         return c.add(ops.Resize(space, mode, align_corners, scales), x)  # type: ignore[arg-type]
+    if c.whole_resizes and not in_bytes and not (antialias and align_corners):
+        filtered = ops.FilteredResize(space, mode, align_corners, scales, antialias)  # type: ignore[arg-type]
+        return c.add(filtered, x)
     for axis, resized in reversed(list(enumerate(space, 2))):
         size, factor = x.shape[axis], scales[axis - 2] if scales else None
         if (antialias or in_bytes) and size == resized:
