@@ -32,13 +32,22 @@ def error(got: np.ndarray, want: np.ndarray) -> float:
     if want.size == 0:
         return 0.0
 
-    sliced = want.ndim >= 3 and want.size // want.shape[1] >= _SMALLEST_SLICE
-    axes = (0, *range(2, want.ndim)) if sliced else None
-    distance = np.abs(np.subtract(got, want, dtype=np.float64)).max(axis=axes)
-    scale = np.abs(want).max(axis=axes).astype(np.float64)
-    if not scale.any():
+    axes = _within_a_slice(want)
+    distance = np.abs(np.subtract(got, want, dtype=np.float64)).max(axis=axes, keepdims=True)
+    if not (scale := scales(want)).any():
         return math.inf if distance.any() else 0.0
-    return float(np.max(distance / np.maximum(scale, _SMALLEST_SLICE_SCALE * scale.max())))
+    return float(np.max(distance / scale))
+
+
+def scales(want: np.ndarray) -> np.ndarray:
+    """What `error` divides each element's distance by."""
+    scale = np.abs(want).max(axis=_within_a_slice(want), keepdims=True).astype(np.float64)
+    return np.asarray(np.maximum(scale, _SMALLEST_SLICE_SCALE * scale.max()))
+
+
+def _within_a_slice(want: np.ndarray) -> tuple[int, ...] | None:
+    sliced = want.ndim >= 3 and want.size // want.shape[1] >= _SMALLEST_SLICE
+    return (0, *range(2, want.ndim)) if sliced else None
 
 
 def decibels(got: np.ndarray, want: np.ndarray) -> float:

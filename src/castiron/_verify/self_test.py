@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from castiron._answers import TOLERANCE
+from castiron._answers import TOLERANCE, scales
 from castiron._errors import VerifyError
 from castiron._graph.dynamic import Repeat, nested_graphs
 from castiron._graph.graph import Graph
@@ -162,9 +162,7 @@ def _digests(result: np.ndarray, count: int) -> np.ndarray:
     digests = np.zeros(count, _DIGEST)
     flat, is_float = result.reshape(-1), result.dtype.kind == "f"
     if is_float and result.size:
-        scale = np.broadcast_to(
-            _scales(np.where(np.isfinite(result), result, 0)), result.shape
-        ).flat
+        scale = np.broadcast_to(scales(np.where(np.isfinite(result), result, 0)), result.shape).flat
     for index in range(count if result.size else 0):
         run = slice(index * flat.size // count, (index + 1) * flat.size // count)
         values, noise = flat[run], _mix(np.arange(run.start, run.stop, dtype=np.uint32))
@@ -178,14 +176,6 @@ def _digests(result: np.ndarray, count: int) -> np.ndarray:
         low, high = values.astype("<i8").view("<u4").reshape(-1, 2).T
         digests["marks"][index] = _mix(low + _mix(high + noise)).sum(dtype=np.uint32)
     return digests
-
-
-def _scales(want: np.ndarray) -> np.ndarray:
-    """What `error` divides each element's distance by."""
-    sliced = want.ndim >= 3 and want.size // want.shape[1] >= 16
-    axes = (0, *range(2, want.ndim)) if sliced else None
-    scale = np.abs(want).max(axis=axes, keepdims=True).astype(np.float64)
-    return np.asarray(np.maximum(scale, 1e-6 * scale.max()))
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
