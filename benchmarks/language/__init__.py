@@ -1,0 +1,1 @@
+"""Language models: castiron against llama.cpp, and the memory that compiling takes."""

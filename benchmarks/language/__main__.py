@@ -1,0 +1,185 @@
+"""Compare castiron with llama.cpp on one language model: speed, file size and perplexity."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from benchmarks import machine
+from benchmarks.engines import OURS, version
+from benchmarks.language import llama_cpp, reading
+from benchmarks.markdown import describe_setting, table
+from benchmarks.options import progress
+from benchmarks.worker import Worker
+
+_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+_PEER = "llama.cpp"
+_SCHEMES = {"w4": "Q4_0", "w8": "Q8_0"}
+_CONTEXT = 1024
+_PASSAGES, _PASSAGE_TOKENS = 5, 512  # three quarters of them are scored
+
+
+@dataclass
+class Entry:
+    """One engine's file. Speeds are in tokens a second, by the count of threads."""
+
+    engine: str
+    scheme: str
+    file_bytes: int
+    perplexity: float | None = None
+    prefill: dict[int, float] = field(default_factory=dict)
+    decode: dict[int, float] = field(default_factory=dict)
+
+
+def main() -> None:
+    options = _parse()
+    folder = _folder(options.model)
+    tokens = _tokens(folder, options.text)
+    with tempfile.TemporaryDirectory() as scratch:
+        pairs = [
+            _compare(options, scheme, folder, tokens, Path(scratch)) for scheme in options.schemes
+        ]
+    versions = {OURS: version(OURS), "llama-cpp-python": llama_cpp.PACKAGE.partition("==")[2]}
+    if options.json:
+        setting = {"cpu": machine.cpu_name(), "model": options.model, "versions": versions}
+        print(json.dumps(setting | {"rows": [asdict(e) for pair in pairs for e in pair]}, indent=2))
+    else:
+        print(describe_setting(machine.cpu_name(), "native", versions), end="\n\n")
+        print(_markdown(pairs))
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.language", description=__doc__)
+    add = parser.add_argument
+    add("--model", default=_MODEL, help=f"hf:OWNER/NAME or a folder (default: {_MODEL})")
+    add("--schemes", nargs="+", choices=_SCHEMES, default=list(_SCHEMES))
+    for scheme in _SCHEMES:
+        add(f"--{scheme}", type=Path, metavar="LLM.iron", help="use this file, and compile none")
+    add("--threads", nargs="*", type=int, default=[1, 2], help="none skips the timing")
+    add("--rounds", type=int, default=3, help="timed turns for each engine (default: 3)")
+    add("--text", type=Path, help="for perplexity (default: the start of Python's help topics)")
+    add("--no-perplexity", action="store_false", dest="perplexity")
+    add("--json", action="store_true", help="print JSON instead of Markdown")
+    return parser.parse_args()
+
+
+def _folder(model: str) -> Path:
+    if not model.startswith("hf:"):
+        return Path(model)
+    wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+    return Path(snapshot_download(model[3:], allow_patterns=wanted, ignore_patterns="*/*"))
+
+
+def _tokens(folder: Path, file: Path | None) -> np.ndarray:
+    """One row for each passage."""
+    from pydoc_data.topics import topics
+
+    text = file.read_text() if file else " ".join(" ".join(topics.values()).split())
+    count = _PASSAGES * _PASSAGE_TOKENS
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text[: 20 * count]).ids
+    if len(tokens) < count:
+        sys.exit(f"{file} has {len(tokens)} tokens, and {count} are needed")
+    return np.array(tokens[:count], np.int64).reshape(_PASSAGES, -1)
+
+
+def _compare(
+    options: argparse.Namespace, scheme: str, folder: Path, tokens: np.ndarray, scratch: Path
+) -> tuple[Entry, Entry]:
+    iron = getattr(options, scheme) or _compile(folder, scheme, scratch / f"{scheme}.iron")
+    progress(f"{_SCHEMES[scheme]}: building {_PEER} and its file, unless they are cached")
+    shim, gguf = llama_cpp.library(), llama_cpp.model_file(folder, _SCHEMES[scheme])
+    ours = Entry(OURS, scheme, iron.stat().st_size)
+    theirs = Entry(_PEER, _SCHEMES[scheme], gguf.stat().st_size)
+
+    def loaders(threads: int) -> list[tuple[Entry, tuple[Any, ...]]]:
+        peer = (reading.load_llama_cpp, shim, gguf, threads, _CONTEXT)
+        with_flash_or_not = [(theirs, (*peer, flash)) for flash in (False, True)]
+        return [(ours, (reading.load_castiron, iron, threads)), *with_flash_or_not]
+
+    if options.perplexity:
+        progress(f"{scheme}: perplexity")
+        (_, our_loader), (_, their_loader), _ = loaders(1)
+        ours.perplexity = _perplexity(our_loader, tokens)
+        theirs.perplexity = llama_cpp.remembered(
+            lambda: _perplexity(their_loader, tokens),
+            reading.perplexity,
+            shim,
+            gguf,
+            tokens.tolist(),
+        )
+    for threads in options.threads:
+        progress(f"{scheme}: timing on {threads} of this machine's cores")
+        for entry, prefill, decode in _race(loaders(threads), threads, tokens, options.rounds):
+            # Each of llama.cpp's two figures comes from the setting that is best for it.
+            entry.prefill[threads] = max(prefill, entry.prefill.get(threads, 0))
+            entry.decode[threads] = max(decode, entry.decode.get(threads, 0))
+    return ours, theirs
+
+
+def _compile(folder: Path, scheme: str, file: Path) -> Path:
+    progress(f"{scheme}: compiling")
+    flags = ["--quantize", scheme, "--context", str(_CONTEXT), "-o", file]
+    command = [sys.executable, "-m", "castiron", "compile", folder, *flags]
+    subprocess.run(command, stdout=sys.stderr, check=True)
+    return file
+
+
+def _perplexity(loader: tuple[Callable[..., reading.Read], ...], tokens: np.ndarray) -> float:
+    with Worker() as worker:
+        worker.call(reading.start, *loader)
+        return worker.call(reading.perplexity, tokens)
+
+
+def _race(
+    loaders: list[tuple[Entry, tuple[Any, ...]]], threads: int, tokens: np.ndarray, rounds: int
+) -> Iterator[tuple[Entry, float, float]]:
+    """Each loader's median speeds. The first round only warms up."""
+    with ExitStack() as stack:
+        lanes = []
+        for entry, loader in loaders:
+            worker = stack.enter_context(Worker(machine.pick_cpus(threads)))
+            worker.call(reading.start, *loader)
+            lanes.append((entry, worker, []))
+        for _ in range(1 + rounds):
+            for _, worker, times in lanes:
+                times.append(worker.call(reading.take_turn, tokens.ravel()))
+            lanes.reverse()  # So that no engine always follows the same one.
+    for entry, _, times in lanes:
+        prefill, decode = map(statistics.median, zip(*times[1:], strict=True))
+        yield entry, reading.PROMPT / prefill, reading.GENERATED / decode
+
+
+def _markdown(pairs: list[tuple[Entry, Entry]]) -> str:
+    def figures(entry: Entry) -> dict[str, tuple[float, int]]:
+        """Each with its count of decimals."""
+        found = {"file, MB": (entry.file_bytes / 1e6, 1)}
+        if entry.perplexity:
+            found["perplexity"] = (entry.perplexity, 3)
+        for phase, speeds in (("prefill", entry.prefill), ("decode", entry.decode)):
+            found |= {f"{phase} on {n}, tokens/s": (speed, 0) for n, speed in speeds.items()}
+        return found
+
+    rows = []
+    for pair in pairs:
+        ours, theirs = (figures(entry).values() for entry in pair)
+        for entry, own in zip(pair, (ours, theirs), strict=True):
+            rows.append([f"{entry.engine} {entry.scheme}", *(f"{x:.{n}f}" for x, n in own)])
+        rows.append(
+            ["ratio", *(f"{a / b:.3f}" for (a, _), (b, _) in zip(ours, theirs, strict=True))]
+        )
+    return table(["", *figures(pairs[0][0])], rows)
+
+
+if __name__ == "__main__":
+    main()

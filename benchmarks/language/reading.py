@@ -1,0 +1,73 @@
+"""The worker's side: it holds one engine's model, and both engines are measured by this code."""
+
+import ctypes
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import castiron
+
+# Takes tokens and the position of the first, and gives the logits after the last.
+Read = Callable[[np.ndarray, int], np.ndarray]
+
+PROMPT, GENERATED = 512, 128
+
+_read: Read
+
+
+def load_castiron(file: Path, threads: int) -> Read:
+    program = castiron.load(file, threads)
+    prefill, decode = program.method("prefill"), program.method("decode")
+    return lambda tokens, position: (decode if len(tokens) == 1 else prefill)(tokens, position)
+
+
+def load_llama_cpp(
+    shim_file: Path, file: Path, threads: int, context: int, flash_attention: bool
+) -> Read:
+    shim = ctypes.CDLL(str(shim_file))
+    shim.shim_open.restype = shim.shim_read.restype = ctypes.c_void_p
+    handle = ctypes.c_void_p(shim.shim_open(bytes(file), threads, context, flash_attention))
+    if not handle:
+        raise RuntimeError(f"llama.cpp cannot load {file}")
+    logits_type = ctypes.c_float * shim.shim_vocabulary(handle)
+
+    def read(tokens: np.ndarray, position: int) -> np.ndarray:
+        narrow = tokens.astype(np.int32)
+        address = shim.shim_read(handle, narrow.ctypes, len(narrow), position)
+        if not address:
+            raise RuntimeError(f"llama.cpp failed at position {position}")
+        return np.frombuffer(logits_type.from_address(address), np.float32)
+
+    return read
+
+
+def start(load: Callable[..., Read], *arguments: Any) -> None:
+    global _read
+    _read = load(*arguments)
+
+
+def take_turn(tokens: np.ndarray) -> tuple[float, float]:
+    """The seconds for the prompt, and for generating greedily after it."""
+    begin = time.perf_counter()
+    logits = _read(tokens[:PROMPT], 0)
+    middle = time.perf_counter()
+    for position in range(PROMPT, PROMPT + GENERATED):
+        logits = _read(logits.argmax(keepdims=True), position)
+    return middle - begin, time.perf_counter() - middle
+
+
+def perplexity(passages: Sequence[np.ndarray]) -> float:
+    """Each passage's first quarter is the prompt, and the rest is scored token by token."""
+    losses = []
+    for tokens in passages:
+        start = 0
+        for end in range(len(tokens) // 4, len(tokens)):
+            logits = _read(tokens[start:end], start).astype(np.float64)
+            logits -= logits.max()
+            losses.append(math.log(np.exp(logits).sum()) - logits[tokens[end]])
+            start = end
+    return math.exp(np.mean(losses))
