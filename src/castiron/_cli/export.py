@@ -1,25 +1,41 @@
-"""Write a model as C source, and check its answers against PyTorch's."""
+"""Write a model as C source, ONNX or an ExecuTorch program, and check it against PyTorch."""
 
 import argparse
 
 import castiron
 from castiron._cli.compile import add_model_arguments, compile_options
+from castiron._cli.options import check_output
 from castiron._export import FORMATS
 from castiron._export.folder import check_replaceable
+from castiron._export.pte import BACKENDS
 from castiron.llm._contents import is_language_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", choices=FORMATS, required=True)
-    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="a new folder")
-    parser.add_argument("--name", help="starts the names in the C (default: the folder's name)")
+    parser.add_argument(
+        "-o", "--output", metavar="OUT", required=True, help="a file or, for c, a new folder"
+    )
+    parser.add_argument("--name", help="for c: starts its names (default: the folder's name)")
+    parser.add_argument("--backend", choices=BACKENDS, help="for pte (default: xnnpack)")
+    parser.add_argument("--etrecord", metavar="FILE", help="for pte: write its ETRecord too")
     add_model_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
     if not is_language_model(options.source):
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
-    check_replaceable(options.output)
+    if options.to == "c":
+        check_replaceable(options.output)
+    else:
+        inputs = [options.source, options.calibration, *(options.example or ())]
+        for output in filter(None, [options.output, options.etrecord]):
+            check_output(output, filter(None, inputs))
     castiron.export(
-        **compile_options(options), to=options.to, path=options.output, name=options.name
+        **compile_options(options),
+        to=options.to,
+        path=options.output,
+        name=options.name,
+        backend=options.backend,
+        etrecord=options.etrecord,
     )

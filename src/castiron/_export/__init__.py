@@ -11,7 +11,7 @@ from castiron._errors import CompileError
 if TYPE_CHECKING:
     from castiron._compile import Source
 
-FORMATS = ("c",)
+FORMATS = ("c", "onnx", "pte")
 
 
 def export(
@@ -22,21 +22,53 @@ def export(
     to: str,
     path: str | os.PathLike[str],
     name: str | None = None,
+    backend: str | None = None,
+    etrecord: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> None:
     """Writes a model in another form, having checked that it gives PyTorch's answers.
 
-    `source`, `args`, `kwargs` and the `options` are those of `compile`.
+    `source`, `args`, `kwargs` and the `options` are those of `compile`. `path` is written whole or
+    not at all.
 
-    With `to="c"`, `path` is a folder for C source, written whole or not at all. `name` starts the
-    name of every file and function; by default it is the folder's. `target` may be `wasm32` too.
+    With `to="c"`, `path` is a folder for C source. `name` starts the name of every file and
+    function; by default it is the folder's. `target` may be `wasm32` too.
+
+    With `to="onnx"`, `path` is an ONNX model. Weights past 2 GiB go to a file beside it.
+
+    With `to="pte"`, `path` is an ExecuTorch program for `backend`: `xnnpack` (the default),
+    `portable`, `qnn` or `nxp`. `etrecord` is where to write its ETRecord.
     """
     if to not in FORMATS:
         raise CompileError(f"There is no format {to!r}. Choose from: {', '.join(FORMATS)}.")
+    for option, value, owner in (
+        ("name", name, "c"),
+        ("backend", backend, "pte"),
+        ("etrecord", etrecord, "pte"),
+    ):
+        if value is not None and to != owner:
+            raise CompileError(f"Only an export to {owner} takes {option}.")
     given = inspect.signature(_compile.compile).bind(source, args, kwargs, **options)
     given.apply_defaults()
     _compile.require_compiler("Exporting")
-    from castiron._export.c import export_c
     from castiron._pipeline import Request
 
-    export_c(Request(**given.arguments), path, name)
+    request = Request(**given.arguments)
+    if to == "c":
+        from castiron._export.c import export_c
+
+        export_c(request, path, name)
+    elif to == "onnx":
+        from castiron._export.onnx import require_onnx
+
+        require_onnx("Exporting to ONNX")
+        from castiron._export.onnx.exporting import export_onnx
+
+        export_onnx(request, path)
+    else:
+        from castiron._export.pte import require_executorch
+
+        require_executorch("Exporting a .pte")
+        from castiron._export.pte.exporting import export_pte
+
+        export_pte(request, path, backend, etrecord)

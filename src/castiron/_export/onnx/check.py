@@ -1,0 +1,150 @@
+"""Runs an exported model in ONNX Runtime, and compares its answers with PyTorch's."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from castiron._answers import decibels
+from castiron._capture import Captured
+from castiron._capture.interpreter import interpret
+from castiron._capture.tensors import to_constant, to_tensor
+from castiron._errors import VerifyError
+from castiron._export.onnx import onnx_runtime
+from castiron._export.onnx.model import to_model
+from castiron._graph import ops
+from castiron._graph.graph import Node, Value
+from castiron._graph.quantised import GROUP, GroupedLinear, Quantize, is_quantised
+from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._prepare import Prepared
+from castiron._verify.comparable import comparable
+from castiron._verify.probes import arguments_at, describe_point, probe_points
+from castiron._verify.quantised import StepByStep
+from castiron._verify.reference import Answer, Reference, ReferenceFails
+
+_NOTABLE_DECIBELS = 6
+_SKIP = "To write the file all the same, for another runtime, pass verify=False or --no-verify."
+
+Session = Callable[[Sequence[torch.Tensor]], Answer]
+
+
+def check_answers(prepared: Prepared, file: Path) -> list[str]:
+    """Raises VerifyError, or returns what the user should know."""
+    captured, session, notes = prepared.captured, _open(file), []
+    stepped = _Stepped(prepared) if prepared.account or is_quantised(prepared.graph) else None
+    for reference, may_fail in _references(captured):
+        try:
+            wanted = reference.answers[0]
+        except ReferenceFails as failure:
+            if not may_fail:
+                raise
+            inputs = reference.tensors(reference.arguments)
+            if all(x.numel() for x in inputs):  # many models take no empty input
+                notes.append(f"{str(failure).splitlines()[0]} So that size was not checked.")
+            continue
+        inputs = reference.tensors(reference.arguments)
+        if not all(x.numel() for x in inputs) and may_fail:  # nor do many of ONNX Runtime's kernels
+            continue
+        got = session(inputs)
+        if not stepped:
+            _compare(reference, got)
+            continue
+        for name, fused, plain, want in zip(
+            reference.names, got, stepped.check(reference), wanted, strict=True
+        ):
+            if fused.shape == plain.shape == want.shape and want.dtype.kind == "f":
+                lost = min(decibels(plain, want), 40) - decibels(fused, want)
+                if lost > _NOTABLE_DECIBELS:
+                    notes.append(
+                        f"On this CPU, ONNX Runtime's integer kernels cost {name!r} another "
+                        f"{lost:.0f} dB {reference.where}."
+                    )
+    return notes
+
+
+def _references(captured: Captured) -> Iterator[tuple[Reference, bool]]:
+    """Each with whether it is at a size that the user never ran."""
+    yield Reference(captured, captured.source.example), False
+    for point in probe_points(captured):
+        yield (
+            Reference(captured, arguments_at(captured, point), f"at {describe_point(point)}"),
+            True,
+        )
+
+
+def _compare(reference: Reference, got: Answer) -> None:
+    if wrong := [x for x in reference.findings(got, 0) if x.complaint]:
+        head = f"The answers in ONNX Runtime differ from PyTorch's {reference.where}:"
+        raise VerifyError("\n".join([head, *(f"  {x.name}: {x.complaint}" for x in wrong), _SKIP]))
+
+
+def _open(file: Path, optimised: bool = True) -> Session:
+    def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception as failure:  # its exceptions share no other base
+            raise VerifyError(f"ONNX Runtime cannot run the model: {failure}\n{_SKIP}") from None
+
+    onnxruntime = onnx_runtime()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # the exception says the same
+    options.intra_op_num_threads = torch.get_num_threads()
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = attempt(onnxruntime.InferenceSession, file, options, ["CPUExecutionProvider"])
+    names = [port.name for port in session.get_inputs()]
+
+    def run(inputs: Sequence[torch.Tensor]) -> Answer:
+        return list(session.run(None, dict(zip(names, map(comparable, inputs), strict=True))))
+
+    return lambda inputs: attempt(run, inputs)
+
+
+@dataclass
+class _Stepped:
+    """Checks a quantised graph as a compile does: from the runtime's own integers at each step."""
+
+    prepared: Prepared
+
+    def __post_init__(self) -> None:
+        graph = self.prepared.graph
+        integers = [node.output for node in graph.nodes if isinstance(node.op, Quantize)]
+        self._exposing = replace(graph, outputs=(*graph.outputs, *integers))
+        names = (["value"] * len(ports) for ports in (graph.inputs, self._exposing.outputs))
+        with tempfile.TemporaryDirectory() as folder:
+            to_model(self._exposing, *names).save(file := Path(folder, "model.onnx"))
+            self._session = _open(file, optimised=False)
+
+    def check(self, reference: Reference) -> Answer:
+        exact, inputs = self.prepared.exact, reference.tensors(reference.arguments)
+        if not is_quantised(exact):
+            tensors = interpret(exact, inputs, keep=())
+            _compare(reference, [comparable(tensors[value]) for value in exact.outputs])
+        graph, got = rewrite(self._exposing, _with_exact_input), self._session(inputs)
+        theirs = dict(zip(graph.outputs, got, strict=True))
+        steps = StepByStep(
+            reference.captured, reference.arguments, reference.where, exact=exact, graph=graph
+        )
+
+        def follow(value: Value, want: torch.Tensor) -> torch.Tensor:
+            if value not in theirs:
+                return want
+            steps._compare(theirs[value], want, value, str(graph.producers[value].origin))
+            return to_tensor(theirs[value], value.dtype)
+
+        interpret(graph, inputs, follow, keep=())
+        return got[: len(exact.outputs)]
+
+
+def _with_exact_input(b: Rewriter, node: Node) -> Value | None:
+    """The file rounds only the weights of a grouped layer."""
+    if not isinstance(node.op, GroupedLinear):
+        return None
+    x, whole, bias, scales = node.inputs
+    assert whole.data is not None and scales.data is not None
+    each = to_tensor(scales.data, scales.dtype).float().repeat_interleave(GROUP, 1)
+    weight = to_tensor(whole.data, whole.dtype) * each[:, : whole.data.shape[1]]
+    return b.add(ops.Linear(), x, to_constant(weight), bias)

@@ -1,0 +1,183 @@
+"""What an ONNX export writes, checks and refuses."""
+
+import importlib.util
+import re
+from collections import Counter
+
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import Function, assert_same, eager
+from quantised.models import Detector, Tagger, images
+from torch import nn
+from torch.export import Dim
+
+import castiron
+from castiron._answers import decibels
+from castiron._cli import main
+from castiron._export.onnx import model as onnx_model
+from castiron._export.onnx import pointwise
+from export.test_onnx_operators import run
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def exported(path, model, *args, **options):
+    castiron.export(model, args, to="onnx", path=path, **options)
+    return onnx.load(path, load_external_data=False).graph
+
+
+def dims(port):
+    return [dim.dim_param or dim.dim_value for dim in port.type.tensor_type.shape.dim]
+
+
+def test_a_model_is_clean_and_its_dimensions_keep_their_names(path):
+    model, sizes = Detector(), ({0: Dim("batch", max=4), 3: 4 * Dim("tiles", min=2, max=9)},)
+    graph = exported(path, model, torch.randn(2, 3, 16, 24), dynamic_shapes=sizes)
+    assert [(x.name, dims(x)) for x in graph.input] == [("x", ["batch", 3, 16, "tiles * 4"])]
+    assert [(x.name, dims(x)) for x in graph.output] == [("output", ["batch", 5, 8, "tiles * 2"])]
+    kinds = Counter(node.op_type for node in graph.node)
+    assert (kinds["Conv"], kinds["Clip"], kinds["Split"], kinds["Resize"]) == (7, 1, 2, 1)
+    assert not kinds.keys() & {"BatchNormalization", "Constant", "Shape", "Slice"}
+    assert graph.node[0].name == "stem.0/Conv"
+    x = torch.randn(3, 3, 16, 36)
+    assert_same(run(path, x), (eager(model, x),))
+
+
+def test_outputs_that_no_node_of_their_own_makes(path):
+    class Passing(nn.Module):
+        def forward(self, x):
+            y = x + 1
+            return {"x": x, "y": y, "again": y, "known": torch.ones(300, 300)}
+
+    x = torch.randn(3)
+    graph = exported(path, Passing().eval(), x)
+    assert [port.name for port in graph.output] == ["x_2", "y", "again", "known"]
+    assert path.stat().st_size < 2000
+    assert_same(run(path, x), (x, x + 1, x + 1, torch.ones(300, 300)))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "weights", "least"),
+    [
+        ("int8", "INT8", 20),
+        ("16a4w", "INT4", 10),
+        ("int8-dynamic", "INT8", 30),
+        ("w8", "INT8", 30),
+        ("w4", "INT4", 15),
+    ],
+)
+def test_quantised_graphs_become_qdq(path, scheme, weights, least):
+    model, x, data = Tagger(), torch.randint(600, (2, 7)), None
+    if scheme in ("int8", "16a4w"):
+        model, x, data = Detector(), images(1)[0][0], images(4)
+    graph = exported(path, model, x, quantize=scheme, calibration=data)
+    makers = {name: node for node in graph.node for name in node.output}
+    stored = {x.name: onnx.TensorProto.DataType.Name(x.data_type) for x in graph.initializer}
+    first = next(node for node in graph.node if node.op_type in ("Conv", "MatMul"))
+    activation, weight = (makers[name] for name in first.input[:2])
+    assert (weight.op_type, stored[weight.input[0]]) == ("DequantizeLinear", weights)
+    if not scheme.startswith("w"):
+        assert makers[activation.input[0]].op_type == "QuantizeLinear"
+    assert decibels(run(path, x)[0].numpy(), eager(model, x).numpy()) > least
+
+
+def test_the_users_own_quantisation_keeps_its_ranges(path):
+    def rounded(x):
+        ops, ranges = (
+            torch.ops.quantized_decomposed,
+            [(-100, 90, torch.int8), (0, 65535, torch.int)],
+        )
+        return tuple(
+            ops.dequantize_per_tensor(ops.quantize_per_tensor(x, 1 / 64, 7, *r), 1 / 64, 7, *r)
+            for r in ranges
+        )
+
+    x = torch.randn(200) * 2
+    kinds = Counter(node.op_type for node in exported(path, Function(rounded), x).node)
+    assert kinds == {"Clip": 1, "QuantizeLinear": 2, "DequantizeLinear": 2}
+    assert_same(run(path, x), rounded(x))
+
+
+def test_large_weights_go_to_a_file_that_no_other_model_reads(path, monkeypatch):
+    monkeypatch.setattr(onnx_model, "MOST_INLINE_BYTES", 10_000)
+    first, second, x = nn.Linear(64, 64).eval(), nn.Linear(64, 64).eval(), torch.randn(2, 64)
+    exported(path, first, x)
+    earlier = path.rename(path.with_name("earlier.onnx"))
+    exported(path, second, x)
+    assert path.stat().st_size < 1000
+    assert sorted(file.suffix for file in path.parent.iterdir()) == [".data"] * 2 + [".onnx"] * 2
+    assert_same(run(earlier, x) + run(path, x), (eager(first, x), eager(second, x)))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8-dynamic"])
+def test_wrong_answers_leave_the_old_file(path, monkeypatch, quantize):
+    monkeypatch.setitem(pointwise._NAMES, "tanh", "Sigmoid")
+    monkeypatch.setattr(onnx_model, "MOST_INLINE_BYTES", 0)
+    path.write_text("old")
+    model = nn.Sequential(nn.Tanh(), nn.Linear(64, 64)).eval()
+    with pytest.raises(castiron.VerifyError, match="differ"):
+        exported(path, model, torch.randn(2, 64), quantize=quantize)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+
+
+def test_all_that_onnx_cannot_express_is_listed(path):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            self.total += x
+            return self.total.lgamma().cumprod(0)
+
+    with pytest.raises(castiron.CompileError) as refusal:
+        exported(path, nn.Sequential(Counting()).eval(), torch.rand(3))
+    for what in ("a write to the state '0.total'", "lgamma", "scan: ONNX has running sums"):
+        assert re.search(rf"{what}.*\n    in 0 \(test_onnx.py:\d+\)", str(refusal.value))
+    assert not path.exists()
+
+
+def test_what_the_runtime_lacks_can_still_be_written(path):
+    model, x = nn.Conv1d(1, 1, 1).double().eval(), torch.randn(1, 1, 3, dtype=torch.float64)
+    with pytest.raises(castiron.VerifyError, match=r"(?s)cannot run.*Conv.*--no-verify"):
+        exported(path, model, x)
+    assert [node.op_type for node in exported(path, model, x, verify=False).node] == ["Conv"]
+
+
+def test_conditions_that_the_file_cannot_check_are_told(path, caplog):
+    model = Function(lambda x: F.pad(x, (3, 3), "reflect")[:, :9] * x.reshape(2, -1, 2).sum())
+    sizes = (({1: 2 * Dim("pairs", max=9)},),)
+    exported(path, model, torch.randn(2, 8), dynamic_shapes=sizes)
+    assert "ONNX cannot refuse a call" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "float16"}, "Only castiron's own code takes precision"),
+        ({"name": "mine"}, "Only an export to c takes name"),
+        ({"quantize": "w8"}, "w8 suits no layer"),
+    ],
+)
+def test_options_that_do_not_apply(path, options, message):
+    with pytest.raises(castiron.CompileError, match=message):
+        exported(path, nn.ReLU().eval(), torch.randn(3), **options)
+
+
+def test_the_command(path, capsys, monkeypatch):
+    model, x, source = nn.Linear(4, 3).eval(), torch.randn(2, 4), path.with_suffix(".pt2")
+    torch.export.save(torch.export.export(model, (x,)), source)
+    command = ["export", str(source), "--to", "onnx", "-o"]
+    assert not main([*command, str(path)])
+    assert_same(run(path, x), (eager(model, x),))
+    assert main([*command, str(source)])
+    assert "would overwrite the input" in capsys.readouterr().err
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda x: None if x == "onnx" else find(x))
+    assert main([*command, str(path)])
+    assert "pip install 'castiron[onnx]'" in capsys.readouterr().err
