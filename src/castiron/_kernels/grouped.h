@@ -15,7 +15,7 @@
 #include "vector_math.h"
 #include "window.h"
 
-enum { GROUP = 32, MOST_STREAMS = 4 };
+enum { GROUP = 32, MOST_STREAMS = 2, PREFETCH_BYTES = 1024 };
 
 typedef struct {
   int64_t pixels, pitch, channels, outputs;
@@ -24,7 +24,7 @@ typedef struct {
   int rows, vectors;
   int64_t block_pixels, block_panels;  // one task's
   bool unpacks;                        // whether a panel is widened once, in scratch
-  int streams, prefetch;               // if not, how many panels are read at once
+  int streams;                         // if not, how many panels are read at once
 } grouped;
 
 // One group of one row. The integers follow it.
@@ -211,8 +211,8 @@ INLINE void grouped_streams(const grouped *g, const grouped_block *b, int64_t pa
     ROLLED for (int64_t i = 0; i < groups; i++, x += g->rows * input_bytes(g)) {
       UNROLL for (int s = 0; s < g->streams; s++) {
         const char *packed = panel_at(g, b, min(panel + s * apart, last));
-        UNROLL for (int64_t line = 0; g->prefetch && line < group_bytes(g); line += 64) {
-          uintptr_t ahead = (uintptr_t)(i * group_bytes(g) + line + g->prefetch);
+        UNROLL for (int64_t line = 0; line < group_bytes(g); line += 64) {
+          uintptr_t ahead = (uintptr_t)(i * group_bytes(g) + line + PREFETCH_BYTES);
           __builtin_prefetch((const void *)((uintptr_t)packed + ahead), 0, 3);
         }
         grouped_group(g, &t[s], x, packed, i);

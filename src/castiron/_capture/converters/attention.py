@@ -73,7 +73,7 @@ def _spelled_out(
 
 
 @defines(Attention)
-def _reference(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+def _reference(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
     scores = q @ k.mT.to(q.dtype) * op.scale + (0 if mask is None else mask)
     if op.causal:
         scores = scores.masked_fill(

@@ -39,9 +39,9 @@ def _parameters(c: Context, *parameters: Any) -> list[Value]:
     return [c.reshape(x, ()) if set(x.shape) <= {1} else x for x in values]
 
 
-def _along(c: Context, x: Value, axis: int, *parameters: Value | None) -> list[Value | None]:
+def _along(c: Context, x: Value, axis: int, parameter: Value | None) -> Value | None:
     shape = (x.shape[axis], *[1] * (x.rank - axis_of(x, axis) - 1))
-    return [parameter and c.reshape(parameter, shape) for parameter in parameters]
+    return parameter and c.reshape(parameter, shape)
 
 
 @converts(_operators("quantize_per_tensor quantize_per_tensor.tensor quantize_per_token"))
@@ -53,7 +53,8 @@ def quantize(c: Context, x: Value, scale: Any, zero: Any, low: int, high: int, _
 
 @converts(_operators("quantize_per_channel"))
 def quantize_channels(c: Context, x: Value, scale: Value, zero: Value, *rest: Any) -> Value:
-    return quantize(c, x, *_along(c, x, rest[0], scale, zero), *rest[1:])
+    axis, low, high, dtype = rest
+    return quantize(c, x, _along(c, x, axis, scale), _along(c, x, axis, zero), low, high, dtype)
 
 
 @moves(_operators("dequantize_per_tensor dequantize_per_tensor.tensor dequantize_per_token"))
@@ -63,7 +64,7 @@ def dequantize(c: Context, q: Value, scale: Any, zero: Any, *_: Any, **__: Any) 
 
 @moves(_operators("dequantize_per_channel"))
 def dequantize_channels(c: Context, q: Value, scale: Any, zero: Any, *rest: Any, **_: Any) -> Value:
-    return dequantize(c, q, *_along(c, q, rest[0], scale, zero))
+    return dequantize(c, q, _along(c, q, rest[0], scale), _along(c, q, rest[0], zero))
 
 
 @converts(_operators("choose_qparams.tensor"))

@@ -15,8 +15,9 @@ from castiron._schedule.plan import Kernel
 from castiron._schedule.scheduler import Finish, Scheduler
 
 _BLOCK_PIXELS = 64  # so many rounded rows stay in the second cache, and pay for unpacking a panel
-_ROWS, _STREAMS, _PREFETCH = 6, 2, 512
-_TASK_BYTES = 24 << 10  # of weights
+_MOST_ROWS = 6
+_MOST_STREAMS = 2  # as in grouped.h
+_TASK_BYTES = 48 << 10  # of weights
 
 
 def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
@@ -29,12 +30,11 @@ def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
     assert matrix
 
     packed, width = _packed(s, weight, scales, op.bits), _width(s)
-    rows = even_blocks(upper(pixels), _ROWS) if isinstance(pixels, int) else _ROWS
-    rows = min(rows, _ROWS)
+    rows = min(even_blocks(upper(pixels), _MOST_ROWS), _MOST_ROWS)
     block_pixels = even_blocks(upper(pixels), _BLOCK_PIXELS, rows)
     unpacks = block_pixels > 2 * rows
     panel_count, groups = -(-outputs // width), -(-upper(channels) // GROUP)
-    streams = 1 if unpacks else min(max(_STREAMS // rows, 1), panel_count)
+    streams = min(_MOST_STREAMS, panel_count) if upper(pixels) == 1 else 1
     apart = -(-panel_count // streams)
     block_panels = even_blocks(apart, _TASK_BYTES * apart / packed.buffer.bytes)
     parameters = {
@@ -51,7 +51,6 @@ def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
         "block_panels": block_panels,
         "unpacks": unpacks,
         "streams": streams,
-        "prefetch": _PREFETCH,
     }
     scratch = groups * (block_pixels * (8 + 8 * op.bits) + unpacks * 4 * width * (2 * op.bits + 1))
     tasks = ceil_div(pixels, block_pixels) * -(-apart // block_panels)
