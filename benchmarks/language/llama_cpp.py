@@ -35,7 +35,18 @@ def library() -> Path:
     def link(scratch: Path) -> None:
         includes = [f"-I{source / folder}" for folder in ("include", "ggml/include")]
         links = [f"-L{built}", f"-Wl,-rpath,{built}", "-lllama"]
-        _run("cc", "-O2", "-shared", "-fPIC", *includes, _SHIM, *links, "-o", scratch / "shim.so")
+        _run(
+            "cc",
+            "-w",
+            "-O2",
+            "-shared",
+            "-fPIC",
+            *includes,
+            _SHIM,
+            *links,
+            "-o",
+            scratch / "shim.so",
+        )
 
     return _cached(f"shim-{_digest(built, _SHIM.read_text())}", link) / "shim.so"
 

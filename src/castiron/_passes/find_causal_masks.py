@@ -170,7 +170,7 @@ def _triangle(data: np.ndarray, index: Shape) -> Margins:
         return None
     for lower_side, sign in ((data, lambda margins: margins), (~data, _negated)):
         diagonal = int(lower_side[(0,) * (data.ndim - 1)].sum()) - 1
-        if np.all(lower_side == np.tri(*data.shape[-2:], diagonal, bool)):
+        if np.all(lower_side == np.tri(data.shape[-2], data.shape[-1], diagonal, bool)):
             return sign([diagonal + index[-2] - index[-1]])
     return None
 

@@ -2,10 +2,11 @@
 
 import functools
 import importlib.util
-import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 from castiron import _program
 from castiron._container.reader import read_attachments
@@ -95,7 +96,7 @@ class LanguageModel:
         """
         sample = Sampler(temperature, top_p, seed)
         if not (
-            max_tokens is None or (isinstance(max_tokens, numbers.Integral) and max_tokens > 0)
+            max_tokens is None or (isinstance(max_tokens, int | np.integer) and max_tokens > 0)
         ):
             raise InputError(f"max_tokens must be None or an integer from 1 up, got {max_tokens!r}")
         stops = _checked_stops(stop)

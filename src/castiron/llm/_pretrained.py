@@ -41,7 +41,8 @@ def load(source: str, context: int | None) -> tuple[Any, Contents]:
     context = _checked_context(context, config.get_text_config())
     tokenizer = _tokenizer(source, name)
     with _reading(f"Cannot read the weights of {source}"):
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        loader: Any = transformers.AutoModelForCausalLM
+        model, found = loader.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(found["missing_keys"]):

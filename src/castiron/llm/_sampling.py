@@ -1,22 +1,22 @@
 """Chooses the next token from its logits."""
 
 import math
-import numbers
 
 import numpy as np
 
 from castiron._errors import InputError, RunError
 
 _BLOCK = 256
+_REAL = int | float | np.integer | np.floating
 
 
 class Sampler:
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+        if not (isinstance(temperature, _REAL) and 0 <= temperature < math.inf):
             raise InputError(f"temperature must be a finite number from 0 up, got {temperature!r}")
-        if not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+        if not (isinstance(top_p, _REAL) and 0 < top_p <= 1):
             raise InputError(f"top_p must be above 0 and at most 1, got {top_p!r}")
-        if not (seed is None or (isinstance(seed, numbers.Integral) and seed >= 0)):
+        if not (seed is None or (isinstance(seed, int | np.integer) and seed >= 0)):
             raise InputError(f"seed must be None or an integer from 0 up, got {seed!r}")
         self._temperature, self._top_p = float(temperature), float(top_p)
         self._random = np.random.default_rng(seed)

@@ -19,7 +19,7 @@ class Step(nn.Module):
         self.eval()
 
     def forward(self, tokens: Tensor, position: int, cache: list[Tensor]) -> tuple[Tensor, ...]:
-        torch._check(position >= 0)  # type: ignore[no-untyped-call]
+        torch._check(position >= 0)
         layers = [_Layer(cache[at : at + 2], position) for at in range(0, len(cache), 2)]
         result = self.model(
             tokens[None], cache=Cache(list(layers)), use_cache=True, logits_to_keep=1
@@ -45,29 +45,31 @@ class Stepper(nn.Module):
         self.eval()
 
     def forward(self, tokens: Tensor, position: int) -> Tensor:
-        logits: Tensor
-        logits, *self.cache = self.step(tokens, position, self.cache)
+        results: tuple[Tensor, ...] = self.step(tokens, position, self.cache)
+        logits, *self.cache = results
         return logits
 
 
-class _Layer(DynamicLayer):
+class _Layer(DynamicLayer):  # type: ignore[no-untyped-call]
     """To the model, a cache that holds exactly `length` tokens and grows."""
 
     def __init__(self, whole: list[Tensor], length: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.whole, self._length = whole, length
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start, end = self._length, self._length + keys.shape[2]
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        start, end = self._length, self._length + key_states.shape[2]
         self._length, self.whole = (
             end,
             [
                 old.slice_scatter(new.to(old.dtype), 2, start, end)
-                for old, new in zip(self.whole, (keys, values), strict=True)
+                for old, new in zip(self.whole, (key_states, value_states), strict=True)
             ],
         )
-        all_keys, all_values = (each.narrow(2, 0, end).to(keys.dtype) for each in self.whole)
-        return all_keys, all_values
+        keys, values = (each.narrow(2, 0, end).to(key_states.dtype) for each in self.whole)
+        return keys, values
 
     def get_seq_length(self) -> int:
         return self._length
