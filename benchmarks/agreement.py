@@ -86,7 +86,7 @@ def _parse_options() -> argparse.Namespace:
     parser = common_parser("benchmarks.agreement", __doc__, list(_TRIALS), list(_TRIALS))
     add_engine_options(parser, engines_at("int8"))
     parser.add_argument(
-        "--items", type=int, default=200, metavar="N", help="inputs to test on (default: 200)"
+        "--items", type=int, default=200, metavar="N", help="most inputs to test on (default: 200)"
     )
     options = parser.parse_args()
     if options.items < 1:
