@@ -15,8 +15,10 @@ from castiron._runtime import library
 BACKEND_SOURCE = Path(__file__).with_name("castiron_backend.cpp")
 """For a C++ application to compile, and to link with ExecuTorch and with castiron's C library."""
 
+# ExecuTorch was built with GCC's C++ library. The one type from there that the backend reads is a
+# variant, which the last flag gives the same layout in the toolchain's library.
 _FLAGS = """-std=c++17 -O2 -g0 -DNDEBUG -mcpu=baseline -fPIC -fno-exceptions -fno-rtti
-    -fno-sanitize=all -w""".split()
+    -fno-sanitize=all -w -D_LIBCPP_ABI_VARIANT_INDEX_TYPE_OPTIMIZATION""".split()
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 import castiron
 from castiron._capture.state import stored
@@ -68,18 +69,20 @@ def _as_module(
     graph: fx.Graph, inputs: Sequence[fx.Node], constants: Mapping[fx.Node, Tensor]
 ) -> nn.Module:
     """The region in plain operators, on tensors whose axes are in their order in memory."""
+    outputs = graph.output_node().args[0]
+    orders = {node: _order(node) for node in (*inputs, *outputs)}
 
     class Region(nn.Module):
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
             values: dict[fx.Node, Any] = {x: getattr(self, f"stored_{x.name}") for x in constants}
             for node, x in zip(inputs, tensors, strict=True):
-                values[node] = x.permute(np.argsort(_order(node)).tolist())
+                values[node] = x.permute(np.argsort(orders[node]).tolist())
             for node in graph.nodes:
                 if node.op == "call_function":
                     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                     kwargs = {name: x for name, x in kwargs.items() if name not in _NOT_NEEDED}
                     values[node] = plain_operator(node)(*args, **kwargs)
-            return tuple(values[x].permute(_order(x)) for x in graph.output_node().args[0])
+            return tuple(values[x].permute(orders[x]) for x in outputs)
 
     region = Region()
     for node, tensor in constants.items():
@@ -88,21 +91,28 @@ def _as_module(
 
 
 def _order(node: fx.Node) -> tuple[int, ...]:
-    fake = node.meta["val"]
-    return tuple(range(fake.ndim) if fake.is_contiguous() else fake.dim_order())
+    """Outermost first. Comparing dynamic strides themselves would add guards to the program."""
+    strides = list(map(_example_size, node.meta["val"].stride()))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+def _example_size(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.hint)
 
 
 def _dim(size: Any) -> Any:
     if isinstance(size, int) or size.node.expr.is_number:
         return None
-    lowest, highest = limits(size.node.shape_env.bound_sympy(size.node.expr))
-    return Dim.DYNAMIC(min=lowest, max=highest)
+    # The tracer's own assumption, that a size is at least 2, is not the user's bound.
+    traced = size.node.shape_env.var_to_range
+    ranges = {x: ValueRanges(1, r.upper) if r.lower == 2 else r for x, r in traced.items()}
+    lowest, highest = limits(bound_sympy(size.node.expr, ranges))
+    return Dim.DYNAMIC(min=max(lowest, 1), max=highest)
 
 
 def _example(fake: Tensor, order: Sequence[int], seed: int) -> Tensor:
     """Zero is a safe index, where a random integer may not be."""
-    sizes: list[Any] = [fake.shape[axis] for axis in order]
-    shape = [x if isinstance(x, int) else x.node.hint for x in sizes]
+    shape = [_example_size(fake.shape[axis]) for axis in order]
     if not fake.is_floating_point():
         return torch.zeros(shape, dtype=fake.dtype)
     return torch.rand(shape, generator=torch.Generator().manual_seed(seed)).to(fake.dtype)

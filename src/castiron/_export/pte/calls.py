@@ -74,7 +74,8 @@ class Calls(nn.Module):
 def exported(module: nn.Module, graph: Graph, inputs: Sequence[Tensor]) -> ExportedProgram:
     """`module` computes `graph`. Each node of the result keeps the user's source line."""
     example = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
-    program, _ = export(module, (example, {}), dynamic_shapes(graph))
+    with fx.traceback.preserve_node_meta():
+        program, _ = export(module, (example, {}), dynamic_shapes(graph))
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
     for made in program.graph.nodes:

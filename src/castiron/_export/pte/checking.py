@@ -44,9 +44,8 @@ def fitted(method: Method, tensors: Sequence[Tensor]) -> list[Any]:
     ports = [port for port in method.inputs if port.kind == "tensor"]
     if len(ports) != len(tensors) or not all(map(_fits, ports, tensors)):
         got = (f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}" for x in tensors)
-        raise InputError(
-            f"{method.name} takes the tensors ({', '.join(map(str, ports))}); got ({', '.join(got)})"
-        )
+        wanted = ", ".join(map(str, ports))
+        raise InputError(f"{method.name} takes the tensors ({wanted}); got ({', '.join(got)})")
     laid_out = (
         torch.empty_permuted(x.shape, port.dim_order, dtype=x.dtype).copy_(x.detach())
         for port, x in zip(ports, tensors, strict=True)

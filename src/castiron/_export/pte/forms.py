@@ -37,6 +37,8 @@ def call(op: Any, node: Node, *xs: Tensor) -> Any:
             return xs[0].topk(op.count, op.axis, op.descending).indices
         case ops.Softmax(3, False) if xs[0].ndim == 4:
             return _softmax(xs[0])
+        case ops.GroupNorm():
+            return _group_norm(op, *xs)
         case Attention():
             return _attention(op, node, *xs)
         case ops.Conv(w) if _pads_evenly(w):
@@ -84,6 +86,13 @@ def _slice(op: Any, x: Tensor) -> Any:
 def _softmax(x: Tensor) -> Tensor:
     """After a convolution, XNNPACK's last axis is the channels. A reshape restores the order."""
     return x.flatten(0, 1).softmax(-1).reshape(x.shape)
+
+
+def _group_norm(op: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Its own kernel adds one float after another, which loses a large group's last digits."""
+    groups = x.reshape(x.shape[0], op.groups, -1)
+    y = F.layer_norm(groups, groups.shape[2:], eps=op.epsilon).reshape(*x.shape[:2], -1)
+    return (y * weight.reshape(-1, 1) + bias.reshape(-1, 1)).reshape(x.shape)
 
 
 def _attention(op: Any, node: Node, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:

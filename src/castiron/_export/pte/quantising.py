@@ -1,4 +1,4 @@
-"""Quantises an exported Graph with a backend's own quantiser, whose patterns that backend matches."""
+"""Quantises an exported Graph with a backend's own quantiser, whose patterns it matches."""
 
 from collections.abc import Iterable, Sequence
 
@@ -36,17 +36,20 @@ def quantised(
     narrow = {x for x in _up_to_last_layers(graph) if not recipe.keeps_float(x.origin.module)}
     if recipe.quantize == "int8-dynamic":
         narrow = {node for node in narrow if isinstance(node.op, ops.Linear)}
-    if not any(map(is_layer, narrow)):
-        raise CompileError(
-            f"{recipe.name} suits no layer of this model, or keep_float names them all. "
-            "int8-dynamic is for linear layers; int8 takes convolutions too."
-        )
-    quantiser = backend.quantiser(lambda made: node_of(graph, made) in narrow)
+    unsuited = CompileError(
+        f"{recipe.name} suits no layer of this model, or keep_float names them all. "
+        "int8-dynamic is for linear layers; int8 takes convolutions too."
+    )
+    if not narrow:
+        raise unsuited
+    quantiser = backend.quantiser(lambda x: x.op != "call_function" or node_of(graph, x) in narrow)
     observed = prepare_pt2e(program.module(check_guards=False), quantiser)
     with torch.no_grad():
         for inputs in samples:
             observed(*inputs)
-    converted: nn.Module = convert_pt2e(observed)
+    converted: fx.GraphModule = convert_pt2e(observed)
+    if not any("dequantize" in str(node.target) for node in converted.graph.nodes):
+        raise unsuited
     return converted
 
 

@@ -1,0 +1,60 @@
+"""Time ExecuTorch with castiron as its backend against ExecuTorch with XNNPACK."""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+
+from benchmarks import cache, convert, machine
+from benchmarks.engines import OURS, PTE, executorch, executorch_castiron
+from benchmarks.markdown import table
+from benchmarks.options import common_parser, progress
+from benchmarks.race import Entrant, Outcome, race, speed_up
+from benchmarks.worker import WorkerError, in_fresh_process
+
+
+def main() -> int:
+    parser = common_parser("benchmarks.delegate", __doc__, default_models=["yolov8n"])
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], metavar="N")
+    parser.add_argument("--seconds", type=float, default=5, help="for each row (default: 5)")
+    parser.add_argument("--reuse", action="store_true", help="keep to the last run's castiron code")
+    options = parser.parse_args()
+
+    rows = []
+    for model in options.models:
+        try:
+            entrants, answers = _entrants(model, options), cache.answers(model)
+        except WorkerError as error:
+            sys.exit(f"{model} cannot be converted: {error}")
+        for threads in options.threads:
+            progress(f"{model}: timing with threads={threads}")
+            outcomes = race(entrants, answers, machine.pick_cpus(threads), options.seconds)
+            results = {outcome.route: _result(outcome) for outcome in outcomes}
+            rows.append(
+                {"model": model, "threads": threads, **results, "speed-up": speed_up(outcomes)}
+            )
+    cells = [[f"{x:.2f}" if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
+    print(json.dumps(rows, indent=2) if options.json else table(list(rows[0]), cells))
+    return any(isinstance(row["castiron ms"], str) for row in rows)
+
+
+def _entrants(model: str, options: argparse.Namespace) -> list[Entrant]:
+    folder = cache.root() / model / f"delegate-{options.target}"
+    if not (options.reuse and (folder / PTE.file).exists()):
+        progress(f"{model}: lowering to castiron")
+        folder.mkdir(parents=True, exist_ok=True)
+        lower = partial(executorch_castiron.convert, target=options.target)
+        in_fresh_process(convert.write_peer, model, replace(PTE, convert=lower), folder)
+    return [
+        Entrant("executorch", "XNNPACK ms", executorch.load, cache.peer_file(model, PTE)),
+        Entrant(OURS, "castiron ms", executorch_castiron.load, folder / PTE.file),
+    ]
+
+
+def _result(outcome: Outcome) -> float | str:
+    return f"{outcome.failure}: {outcome.detail}" if outcome.failure else outcome.median * 1e3
+
+
+if __name__ == "__main__":
+    sys.exit(main())
