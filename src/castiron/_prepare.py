@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from castiron._capture import Captured
@@ -40,6 +41,11 @@ def prepare(
     recipe.check_paths(node.origin.module for graph in graphs for node in graph.nodes)
     if recipe.quantize and any(map(is_quantised, graphs)):
         raise CompileError("The model is quantised already, and keeps its scales. Drop quantize.")
+    if recipe.calibration is not None and len(graphs) > 1 and graphs[0].state:
+        raise CompileError(
+            f"{recipe.quantize} cannot calibrate methods that share state, since it does not know "
+            "in what order they are called. Use int8-dynamic, w8 or w4."
+        )
     # Without a dot instruction, the fastest way to multiply bytes adds in 16 bits.
     have_dots = (x.multiplies("unsigned bytes") or x.multiplies("signed bytes") for x in targets)
     schemes = Schemes(needs_headroom=not all(have_dots), has_winograd=not strict_math)
@@ -49,7 +55,7 @@ def prepare(
         if not recipe.narrows and not is_quantised(exact):
             return Prepared(captured, exact, finish(exact, dump))
         report("quantising")
-        inputs: Iterable[Sequence[Tensor]] = [captured.tensors(captured.source.example)]
+        inputs: Iterable[Sequence[Tensor]] = [_with_signal(captured)]
         if recipe.calibration is not None:
             inputs = samples(_data_for(name, methods, recipe), captured, captured.method(name))
         graph, account = quantise(exact, recipe, schemes, inputs)
@@ -66,6 +72,15 @@ def prepare(
             "int8-dynamic, w8 and w4 are for linear layers; int8 takes convolutions too."
         )
     return prepared
+
+
+def _with_signal(captured: Captured) -> list[Tensor]:
+    """The example inputs. Zeros would round with no noise, so seeded numbers stand in for them."""
+    seeded = torch.Generator().manual_seed(0)
+    return [
+        torch.rand(x.shape, generator=seeded).to(x) if x.is_floating_point() and not x.any() else x
+        for x in captured.tensors(captured.source.example)
+    ]
 
 
 def _data_for(name: str, methods: Mapping[str, Captured], recipe: Recipe) -> Any:

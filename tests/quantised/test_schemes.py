@@ -89,6 +89,27 @@ def test_dynamic_sizes_in_one_and_three_dimensions(scheme):
     assert decibels(program(*data[2]).numpy(), eager(model, *data[2]).numpy()) > 20
 
 
+def test_state_is_calibrated_over_calls_in_a_row():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.new, self.old = nn.Linear(32, 32), nn.Linear(32, 32)
+            self.register_buffer("h", torch.zeros(1, 32))
+
+        def forward(self, x):
+            return self.h.copy_(torch.tanh(self.new(x) + self.old(self.h))).clone()
+
+    model, data = Recurrent().eval(), [(torch.randn(1, 32),) for _ in range(32)]
+    program = castiron.compile(model, data[0], quantize="int8", calibration=data)
+    for (x,) in data[:4]:
+        assert decibels(program(x).numpy(), eager(model, x).numpy()) > 28
+
+
+def test_an_example_of_zeros_does_not_hide_the_noise(caplog):
+    castiron.compile(nn.Linear(64, 64, False).eval(), (torch.zeros(2, 64),), quantize="w4")
+    assert re.search(r"'output': 2\d\.\d dB", caplog.text)
+
+
 def test_a_layer_that_suffers_stays_float(caplog):
     """It ignores one huge input, beside which 8 bits leave nothing of the others."""
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8)).eval()
@@ -160,6 +181,7 @@ IMAGE = torch.zeros(1, 3, 8, 8)
         ({"calibration": [(IMAGE.byte(),)]}, "needs float32, and got uint8"),
         ({"calibration": [("cat.jpg",)]}, "needs numbers, and got str"),
         ({"calibration": [(IMAGE,), (IMAGE / 0,)]}, "sample 2: 'input' holds a NaN"),
+        ({}, "is zero or empty in every calibration sample"),
         ({"quantize": "int4"}, "no scheme 'int4'. Choose from: int8,"),
         ({"quantize": "w4"}, "only for int8 and 16a4w"),
         ({"quantize": "w4", "calibration": None}, "w4 suits no layer"),

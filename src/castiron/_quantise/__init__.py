@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from castiron._dtypes import DType
+from castiron._errors import CompileError
 from castiron._graph import ops
 from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Origin, Value
@@ -73,6 +74,11 @@ def quantise(
     noise = noise_of_layers(graph, lambda b, node: swap(b, node, node), first)
     account = Account(len(layers), first)
     for layer, decibels in noise.items():
+        if chosen[layer] in CALIBRATED and static.saw_only_zeros(layer):
+            raise CompileError(
+                f"The input of {layer.origin} is zero or empty in every calibration sample, so it "
+                "has no range. Give samples that reach it, or name it in keep_float."
+            )
         if chosen[layer] == "int8" and decibels < SUFFERS_BELOW:
             del chosen[layer]
             chosen |= first_that_suits(layer, recipe.precision)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from castiron._capture.interpreter import interpret
+from castiron._capture.tensors import to_array
 from castiron._errors import CompileError
 from castiron._graph import ops
 from castiron._graph.builder import Builder
@@ -34,7 +35,7 @@ class Static:
         self._histograms = {x: Histogram() for x in [*held, *(n.inputs[0] for n in layers)]}
         self._sums: dict[Node, Tensor] = {}
         self._readers = {x: [n for n in graph.users[x] if n in layers] for x in self._histograms}
-        self._count = 0
+        self._count, self._latest = 0, graph
         for inputs in samples:
             self._count += 1
             self._observe(inputs)
@@ -49,6 +50,9 @@ class Static:
                 seen = [self._histograms[value] for value in family]
                 found = scale_and_zero(seen, self._op.low, self._op.high)
                 self._parameters |= dict.fromkeys(family, found)
+
+    def saw_only_zeros(self, layer: Node) -> bool:
+        return not self._histograms[layer.inputs[0]].values.any()
 
     def seen(self, layer: Node) -> Calibrated:
         return Calibrated(*self._parameters[layer.inputs[0]], self._sums[layer] / self._count)
@@ -85,10 +89,19 @@ class Static:
 
         not_computed = self._histograms.keys() - self._graph.producers
         try:
-            given = interpret(self._graph, inputs, record, not_computed)
+            given = interpret(self._latest, inputs, record, not_computed)
         except (RuntimeError, IndexError) as problem:
+            if self._latest is not self._graph:  # as when a cache is full
+                self._latest = self._graph
+                return self._observe(inputs)
             raise CompileError(
                 f"The model fails on calibration sample {self._count}: {problem}"
             ) from None
         for value in not_computed:
             record(value, given[value])
+        if self._graph.state:  # the samples are calls in a row
+            new = {
+                write.target: to_array(given[write.value]).copy() for write in self._graph.writes
+            }
+            state = (replace(x, initial=new.get(x.value, x.initial)) for x in self._latest.state)
+            self._latest = replace(self._graph, state=tuple(state))
