@@ -51,7 +51,8 @@ RECIPES: dict[str, list[Recipe]] = {
     ],
     "int8-dynamic": [
         _executorch(dynamic=True),
-        _onnxruntime("dynamic-u8s8", onnxruntime.dynamic, seven_bits=False),
+        _onnxruntime("dynamic-u8s8", onnxruntime.dynamic, per_channel=False),
+        _onnxruntime("dynamic-u8u8", onnxruntime.dynamic, weights="QUInt8"),
         _onnxruntime("dynamic-u8s7", onnxruntime.dynamic, seven_bits=True),
     ],
 }

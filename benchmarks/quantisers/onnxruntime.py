@@ -43,11 +43,20 @@ def static(
         )
 
 
-def dynamic(source: Path, calibration: object, folder: Path, *, seven_bits: bool) -> None:
-    from onnxruntime.quantization import quantize_dynamic
+def dynamic(
+    source: Path,
+    calibration: object,
+    folder: Path,
+    *,
+    weights: str = "QInt8",
+    seven_bits: bool = False,
+    per_channel: bool = True,
+) -> None:
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
+    options = {"per_channel": per_channel, "reduce_range": seven_bits}
     with _pre_processed(source) as path:
-        quantize_dynamic(path, folder / source.name, per_channel=True, reduce_range=seven_bits)
+        quantize_dynamic(path, folder / source.name, weight_type=QuantType[weights], **options)
 
 
 @contextmanager
