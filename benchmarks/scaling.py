@@ -37,7 +37,7 @@ _CONVOLUTIONS_PER_BLOCK = 4
 _STAGES = {
     "torch.export": "castiron._pipeline.open_source",
     "capture": "castiron._pipeline.capture",
-    "passes": "castiron._pipeline.optimise",
+    "passes": "castiron._pipeline.prepare",
     "schedule": "castiron._backend.schedule",
     "generate C": "castiron._backend.generate",
     "clang and link": "castiron._backend.build_image",

@@ -12,12 +12,17 @@ from torch import nn
 import castiron
 from castiron import _pipeline
 from castiron._answers import TOLERANCE, error
+from castiron._prepare import Prepared
 
 
 def compile_with_fault(monkeypatch, right, wrong, x, **options):
     """Compile `right`, with a compiler that turns it into `wrong`."""
     graph = captured(wrong, x).graph
-    monkeypatch.setattr(_pipeline, "optimise", lambda *_: graph)
+
+    def prepare(methods, *_):
+        return {name: Prepared(x, x.graph, graph) for name, x in methods.items()}
+
+    monkeypatch.setattr(_pipeline, "prepare", prepare)
     return castiron.compile(Function(right), (x,), **options)
 
 
