@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,18 @@ def test_run_writes_outputs_by_name():
     np.testing.assert_equal(dict(np.load("out.npz")), {"y": sample.AFFINE_OF_X})
 
 
+def test_a_disk_that_fills_after_the_header_leaves_the_old_file(capsys):
+    Path("y.npy").write_bytes(b"old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
+    try:
+        status = status_of("run sample.iron x.npy -o y.npy")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, capsys.readouterr().err) == (1, "castiron: y.npy: File too large\n")
+    assert Path("y.npy").read_bytes() == b"old"
+
+
 def test_run_takes_inputs_by_name_and_writes_one_array():
     np.savez("in.npz", bias=np.ones(2, np.float32), index=np.array([0, 3]))
     np.savez("unnamed.npz", sample.X)
@@ -52,6 +65,13 @@ def test_run_takes_inputs_by_name_and_writes_one_array():
     np.testing.assert_equal(np.load("y.npy"), sample.AFFINE_OF_X)
     assert status_of("run sample.iron --method gather in.npz --threads 3 -o y.npy") == 0
     assert np.load("y.npy").tolist() == [2, 5]
+
+
+def test_run_reads_bfloat16_as_ml_dtypes_saves_it():
+    from_bundle(sample.copying([sample.port("x", "bfloat16", 2)])).save("copy.iron")
+    np.save("x.npy", np.array([0xC000, 0x3F80], np.uint16).view("V2"))
+    assert status_of("run copy.iron x.npy -o y.npy") == 0
+    assert np.load("y.npy").tolist() == [0xC000, 0x3F80]
 
 
 def test_run_saves_the_inputs_that_the_model_writes():
@@ -75,6 +95,7 @@ def test_run_saves_the_inputs_that_the_model_writes():
         ("run sample.iron gone.npy -o out.npz", "gone.npy: No such file"),
         ("run sample.iron sample.iron -o out.npz", "sample.iron: not a .npy or .npz file"),
         ("run sample.iron cut.npy -o out.npz", "cut.npy: cannot read its arrays"),
+        ("run sample.iron twice.npy -o out.npz", "twice.npy: it holds more than one array"),
         ("run sample.iron objects.npy -o out.npz", "objects.npy: cannot read its arrays"),
         ("run sample.iron bad.npz -o out.npz", "needs the arrays ['x'], got ['index', 'bias']"),
         ("run sample.iron bad.npz x.npy -o out.npz", "must be the only file"),
@@ -105,6 +126,7 @@ def test_run_saves_the_inputs_that_the_model_writes():
 def test_a_mistake_is_one_line_and_writes_nothing(command, message, capsys, compile_):
     Path("empty").touch()
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-1])
+    Path("twice.npy").write_bytes(Path("x.npy").read_bytes() * 2)
     Path("cut.iron").write_bytes(Path("sample.iron").read_bytes()[:-1])
     np.save("objects.npy", np.array([{}]), allow_pickle=True)
     np.savez("bad.npz", index=np.array([9]), bias=np.ones(1, np.float32))

@@ -2,11 +2,13 @@
 
 import zipfile
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 
 import numpy as np
 
 from castiron._atomic_file import atomic_file
 from castiron._container.bundle import Method
+from castiron._dtypes import DType
 from castiron._errors import InputError
 
 INPUTS_HELP = "a .npy file for each input, in order, or one .npz that holds them by name"
@@ -31,6 +33,9 @@ def read_inputs(paths: Sequence[str], method: Method) -> list[np.ndarray]:
             )
         else:
             arrays += [contents[name] for name in names]
+    for place, (port, array) in enumerate(zip(method.inputs, arrays, strict=False)):
+        if port.dtype is DType.bfloat16 and array.dtype == "V2":  # as ml_dtypes' type is saved
+            arrays[place] = array.view(port.dtype.numpy)
     return arrays
 
 
@@ -41,8 +46,9 @@ def read_array(path: str) -> np.ndarray:
 
 
 def write_npy(path: str, array: np.ndarray) -> None:
+    """Given a real file, NumPy goes around it to C's stdio, and can miss a full disk."""
     with atomic_file(path) as file:
-        np.save(file, array)
+        np.save(SimpleNamespace(write=file.write), array)
 
 
 def write_npz(path: str, arrays: Mapping[str, np.ndarray]) -> None:
@@ -59,6 +65,10 @@ def _read(path: str) -> np.ndarray | dict[str, np.ndarray]:
             raise InputError(f"{path}: not a .npy or .npz file; write one with numpy.save")
         try:
             contents = np.load(file, allow_pickle=False)
-            return contents if isinstance(contents, np.ndarray) else dict(contents)
+            if not isinstance(contents, np.ndarray):
+                return {name: np.asarray(member) for name, member in contents.items()}
         except Exception as error:  # NumPy lets its parsers' and zipfile's own errors through
             raise InputError(f"{path}: cannot read its arrays: {error}") from None
+        if file.read(1):
+            raise InputError(f"{path}: it holds more than one array; save each to its own file")
+        return contents
