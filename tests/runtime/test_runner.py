@@ -129,6 +129,7 @@ def test_a_profile_has_each_step_of_each_execution_and_names_stay_text():
         ("--inputs objects.npy", "objects.npy: it does not hold plain numbers"),
         ("--inputs double.npy", "double.npy: input 'x' needs dtype float32, got float64"),
         ("--inputs bias.npy", "bias.npy: input 'x' needs shape [8, 16], got [1]"),
+        ("--method_name positives --inputs ids.CSV", "ids.CSV: give a .npy file"),
         ("--inputs all.npz", "give a .npy for each input"),
         ("--method_name gather --inputs index.npy,x.bin", "index and bias must be equally long"),
         ("--method_name gather --inputs index.npy,bias.npy", "gather.0 (model.py:10): an index is"),
@@ -145,10 +146,18 @@ def test_a_mistake_is_one_line_and_writes_nothing(flags, message):
     np.save("objects.npy", np.array([{}]), allow_pickle=True)
     np.save("double.npy", np.zeros((300, 300)))
     np.save("index.npy", np.array([9]))
+    Path("ids.CSV").write_text("0,5,0,7\n")
     np.save("bias.npy", np.ones(1, np.float32))
     before = {each: each.read_bytes() for each in Path().iterdir()}
     assert message in complaint_of("--output_file", "y", *flags.split())
     assert {each: each.read_bytes() for each in Path().iterdir()} == before
+
+
+def test_the_draft_of_another_run_is_no_obstacle_and_is_left_alone():
+    Path("y-0.bin.0.tmp").write_bytes(b"half")
+    run("--inputs x.bin --output_file y")
+    assert Path("y-0.bin").read_bytes() == sample.AFFINE_OF_X.tobytes()
+    assert Path("y-0.bin.0.tmp").read_bytes() == b"half"
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else():

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "elements.h"
 #include "npy.h"
@@ -100,7 +101,22 @@ static bool take_raw(runner_job *job, uint32_t index, const input_file *file) {
   return true;
 }
 
+// A dynamic size would let almost any file pass for raw values.
+static bool has_another_format(const char *path) {
+  static const char *const endings[] = {".pt",  ".pth", ".pkl",  ".safetensors", ".gz",
+                                        ".zip", ".csv", ".tsv",  ".txt",         ".json",
+                                        ".png", ".jpg", ".jpeg", ".bmp",         ".wav"};
+  const char *ending = strrchr(path, '.');
+  for (size_t i = 0; ending && i < sizeof endings / sizeof *endings; i++) {
+    if (strcasecmp(ending, endings[i]) == 0) return true;
+  }
+  return false;
+}
+
 static bool read_input(runner_job *job, uint32_t index, const char *path) {
+  if (has_another_format(path)) {
+    return text_complain("%s: give a .npy file; if this one holds raw values, name it .bin", path);
+  }
   if (text_ends_with(path, ".npz")) {
     return text_complain("%s: give a .npy for each input; unzip takes them out of a .npz", path);
   }

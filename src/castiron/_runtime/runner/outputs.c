@@ -40,8 +40,11 @@ static bool draft_open(draft *file, const char *path) {
   if (exists && S_ISDIR(old.st_mode)) return text_complain("%s: it is a directory", path);
   // A symbolic link stays one.
   if (!realpath(path, file->target)) snprintf(file->target, sizeof file->target, "%s", path);
-  snprintf(file->temporary, sizeof file->temporary, "%s.%d.tmp", file->target, (int)getpid());
-  if (!(file->stream = fopen(file->temporary, "wbx"))) return cannot_write(path);
+  for (unsigned number = 0; !file->stream; number++) {  // a killed run may have left its draft
+    snprintf(file->temporary, sizeof file->temporary, "%s.%u.tmp", file->target, number);
+    if (!(file->stream = fopen(file->temporary, "wbx")) && errno != EEXIST)
+      return cannot_write(path);
+  }
   if (exists) fchmod(fileno(file->stream), old.st_mode & 0777);
   return true;
 }
