@@ -41,5 +41,5 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     try:
         main(*sys.argv[1:])
-    except (castiron.Error, OSError) as error:
+    except (castiron.Error, OSError, ValueError, EOFError) as error:
         sys.exit(str(error))

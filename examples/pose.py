@@ -12,7 +12,8 @@ os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import ImageOps
+from PIL.Image import open as open_image  # Ultralytics replaces it with one that wants a plugin
 from torch import Tensor, nn
 from torch.export import Dim
 from torchvision.ops import box_convert, nms
@@ -22,7 +23,7 @@ import castiron
 
 # The astronaut Eileen Collins, by NASA (public domain), which scikit-image ships.
 ASTRONAUT = Path(str(importlib.resources.files("skimage") / "data" / "astronaut.png"))
-LARGEST_SIDE = 4096
+SMALLEST_SIDE, LARGEST_SIDE = 32, 4096
 MOST_PEOPLE = 100
 KEYPOINTS = 17  # each is x, y and how visible it is
 
@@ -60,9 +61,11 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=640, help="the network's input size")
     options = parser.parse_args()
     try:
-        photo = np.array(ImageOps.exif_transpose(Image.open(options.photo)).convert("RGB"))
+        photo = np.array(ImageOps.exif_transpose(open_image(options.photo)).convert("RGB"))
     except OSError as error:
         sys.exit(f"Cannot read {options.photo}: {error}")
+    if not all(SMALLEST_SIDE <= side <= LARGEST_SIDE for side in photo.shape[:2]):
+        sys.exit(f"Each side of {options.photo} needs {SMALLEST_SIDE} to {LARGEST_SIDE} pixels.")
     if options.weights and not options.weights.is_file():
         sys.exit(f"There is no file {options.weights}.")
 
@@ -70,7 +73,8 @@ def main() -> None:
     network = YOLO(options.weights).model if options.weights else untrained(photo, options.side)
     model = People(network, options.side).eval()
     sizes = {
-        axis: Dim(name, min=32, max=LARGEST_SIDE) for axis, name in enumerate(["height", "width"])
+        axis: Dim(name, min=SMALLEST_SIDE, max=LARGEST_SIDE)
+        for axis, name in enumerate(["height", "width"])
     }
     example = (photo, np.float32(0.25)[...], np.float32(0.7)[...])
     castiron.compile(model, example, dynamic_shapes=(sizes, None, None)).save("pose.iron")
