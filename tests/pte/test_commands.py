@@ -25,8 +25,8 @@ class Model(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_county):
-    folder, model = tmp_path_county.mktemp("pte"), Model().eval()
+def made(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("pte"), Model().eval()
     args = torch.randn(1, 2, 4, 5).contiguous(memory_format=torch.channels_last), 3
     lower(model, args, folder / "model.pte")
     torch.export.save(torch.export.export(model, args), folder / "model.pt2")

@@ -53,6 +53,7 @@ def test_windows_with_and_without_a_form_of_their_own():
         nn.AvgPool2d(3, 2, 1),
         nn.AvgPool2d(3, 2, 1, count_include_pad=False),
         nn.AvgPool2d(2, divisor_override=3),
+        nn.Upsample(scale_factor=(1.1, 2.3), mode="bilinear"),
         nn.Hardtanh(-0.5, 0.25),
         nn.GroupNorm(2, 4),
     ]

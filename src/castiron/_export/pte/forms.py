@@ -33,7 +33,7 @@ def call(op: Any, node: Node, *xs: Tensor) -> Any:
             return F.embedding(xs[1].flatten(), xs[0])
         case ops.Indexing():  # the reference looks at its indices' values otherwise
             op = replace(op, wraps=True)
-        case ops.Argsort():  # there is no kernel for sort
+        case ops.Argsort(axis, count) if count != node.inputs[0].shape[axis]:  # ties in any order
             return xs[0].topk(op.count, op.axis, op.descending).indices
         case ops.Softmax(3, False) if xs[0].ndim == 4:
             return _softmax(xs[0])
@@ -129,6 +129,8 @@ def _bilinear(op: Any, x: Tensor, before: Any, after: Any) -> Any:
     if all(a * n == b * d for a, b, (n, d) in zip(before, after, ratios, strict=True)):
         return evaluate(op, [x])[0]
     for axis, size, scale in zip((2, 3), op.space, op.scales, strict=True):
+        if before[axis - 2] == after[axis - 2]:  # PyTorch then copies, whatever the factor
+            continue
         places = ((torch.arange(size) + 0.5) * (1 / scale) - 0.5).clamp_min(0)
         near = places.long()
         far = (near + 1).clamp_max(x.shape[axis] - 1)
