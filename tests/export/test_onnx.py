@@ -83,6 +83,9 @@ def test_quantised_graphs_become_qdq(path, scheme, weights, least):
     assert (weight.op_type, stored[weight.input[0]]) == ("DequantizeLinear", weights)
     if not scheme.startswith("w"):
         assert makers[activation.input[0]].op_type == "QuantizeLinear"
+    roundings = (node for node in graph.node if node.op_type == "QuantizeLinear")
+    sources = (makers[node.input[0]] for node in roundings if node.input[0] in makers)
+    assert all(node.op_type != "DequantizeLinear" for node in sources)
     assert decibels(run(path, x)[0].numpy(), eager(model, x).numpy()) > least
 
 

@@ -17,9 +17,9 @@ from stages import captured
 from torch.export import Dim
 
 import castiron
-from castiron._export.onnx import onnx_runtime
 from castiron._export.onnx.exporting import cleaned
 from castiron._export.onnx.model import to_model
+from castiron._onnx_packages import onnx_runtime
 
 
 def run(model, *args):

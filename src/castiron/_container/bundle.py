@@ -130,3 +130,5 @@ class Bundle:
     producer: str  # as "castiron 0.1.0, torch 2.14.1"
     # What travels with the code, by name: a tokenizer, say. No call needs any of it.
     attachments: Mapping[str, bytes] = field(default_factory=dict)
+    # What delegates have compiled: each one's name, and a payload that only it understands.
+    regions: tuple[tuple[str, bytes | memoryview], ...] = ()

@@ -34,7 +34,13 @@ def read_bundle(file: memoryview) -> Bundle:
     stored = reader.contents(b"STAT")
     state_bytes = records.STATE.unpack_first(stored).state_bytes
     state = Blob(state_bytes, blob_of(stored[records.STATE.size :]).pieces)
-    return Bundle(methods, builds, state, producer, read_attachments(file))
+    return Bundle(methods, builds, state, producer, read_attachments(file), _regions(file))
+
+
+def _regions(file: memoryview) -> tuple[tuple[str, memoryview], ...]:
+    stored = (_view(x.contents) for x in split_sections(file) if x.tag == b"DLGT")
+    cut = records.DELEGATE_NAME_BYTES
+    return tuple((bytes(x[:cut]).partition(b"\0")[0].decode(), x[cut:]) for x in stored)
 
 
 def read_attachments(file: memoryview) -> dict[str, bytes]:

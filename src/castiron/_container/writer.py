@@ -29,6 +29,9 @@ def write_bundle(bundle: Bundle) -> memoryview:
         sections.append(Section(b"CODE", blob_of(build.image)))
 
     sections.append(Section(b"STAT", _state(bundle.state)))
+    for delegate, payload in bundle.regions:
+        named = delegate.encode().ljust(records.DELEGATE_NAME_BYTES, b"\0") + payload
+        sections.append(Section(b"DLGT", blob_of(named)))
     sections += tables.sections()
     sections.append(Section(b"JSON", blob_of(_python_description(bundle)), required=False))
     for name, contents in sorted(bundle.attachments.items()):

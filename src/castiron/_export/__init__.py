@@ -59,7 +59,7 @@ def export(
 
         export_c(request, path, name)
     elif to == "onnx":
-        from castiron._export.onnx import require_onnx
+        from castiron._onnx_packages import require_onnx
 
         require_onnx("Exporting to ONNX")
         from castiron._export.onnx.exporting import export_onnx

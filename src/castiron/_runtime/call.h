@@ -5,6 +5,13 @@
 
 #include <stdint.h>
 
+// An input or an output of a delegate's region: dense and row-major. `dtype` is as in a port.
+typedef struct castiron_call_operand {
+  void *data;
+  const int64_t *shape;
+  uint32_t rank, dtype;
+} castiron_call_operand;
+
 // Each worker has a context of its own. Weights, state, arena and scratch are 64-byte aligned;
 // ports are aligned only to their element type.
 typedef struct castiron_context {
@@ -22,6 +29,11 @@ typedef struct castiron_context {
   // The task of this run of this step that last used `scratch`, or -1. A task may reuse what
   // that one left there, provided that computing it afresh would give the same bits.
   int64_t previous_task;
+  // Has a delegate run the file's n-th region, on its inputs and then its outputs. Only a step with
+  // one task may call it, and must return what it returns.
+  int64_t (*run_region)(void *runtime, int64_t region, const castiron_call_operand *operands,
+                        int64_t input_count, int64_t output_count);
+  void *runtime;
 } castiron_context;
 
 // Passed as `task`, asks how many tasks the step has. That may be 0, and may depend on `sizes`,

@@ -22,20 +22,52 @@ extern "C" {
 
 typedef enum castiron_status {
   CASTIRON_OK = 0,
-  CASTIRON_UNREADABLE = 1,  // the file is missing, or the system cannot read it
-  CASTIRON_FOREIGN = 2,     // it is not a `.iron` file
-  CASTIRON_DAMAGED = 3,     // it is truncated, or fails a check
-  CASTIRON_NEWER = 4,       // it, or an option, needs a newer runtime
-  CASTIRON_WRONG_CPU = 5,   // it holds no code that this CPU can run
-  CASTIRON_NO_MEMORY = 6,   // the system refused memory, or refused to make it executable
-  CASTIRON_BAD_INPUT = 7,   // the arguments are not what the function or the method takes
-  CASTIRON_FAULT = 8,       // a layer failed during a call
+  CASTIRON_UNREADABLE = 1,   // the file is missing, or the system cannot read it
+  CASTIRON_FOREIGN = 2,      // it is not a `.iron` file
+  CASTIRON_DAMAGED = 3,      // it is truncated, or fails a check
+  CASTIRON_NEWER = 4,        // it, or an option, needs a newer runtime
+  CASTIRON_WRONG_CPU = 5,    // it holds no code that this CPU can run
+  CASTIRON_NO_MEMORY = 6,    // the system refused memory, or refused to make it executable
+  CASTIRON_BAD_INPUT = 7,    // the arguments are not what the function or the method takes
+  CASTIRON_FAULT = 8,        // a layer failed during a call
+  CASTIRON_NO_DELEGATE = 9,  // it needs a delegate that was not given, or that cannot load its part
 } castiron_status;
 
 // Every function that can fail takes one of these, or NULL, and fills it when it fails.
 typedef struct castiron_message {
   char text[1024];  // UTF-8, terminated
 } castiron_message;
+
+// ---- Delegates: the application's code for the regions that were compiled for another backend
+
+typedef struct castiron_region {
+  const char *delegate;  // its name
+  const void *payload;   // what it compiled; aligned to 64, and lasts until the region is closed
+  uint64_t bytes;
+  uint64_t threads;  // the program's, which rest while a region runs
+} castiron_region;
+
+typedef struct castiron_operand {
+  void *data;  // dense, row-major and aligned to its element type
+  const int64_t *shape;
+  uint32_t rank;
+  uint32_t dtype;  // a castiron_dtype
+} castiron_operand;
+
+// `open` and `run` return CASTIRON_OK, or else another status with the reason in `message`.
+typedef struct castiron_delegate {
+  uint64_t size;
+  const char *name;  // NULL takes the regions of any delegate
+  void *user;
+  // Called for each region of each program and clone. It may set `handle`, which starts as NULL.
+  castiron_status (*open)(void *user, const castiron_region *region, void **handle,
+                          castiron_message *message);
+  // Reads the inputs, and fills the outputs that follow them. It runs on the thread that called
+  // `castiron_run`, and not if every output is empty.
+  castiron_status (*run)(void *handle, const castiron_operand *operands, uint32_t input_count,
+                         uint32_t output_count, castiron_message *message);
+  void (*close)(void *handle);  // may be NULL
+} castiron_delegate;
 
 // ---- Loading
 
@@ -58,6 +90,8 @@ typedef struct castiron_options {
   // 1 has `castiron_load_file` map the file, so that processes share its pages. The file may then
   // be replaced by renaming, but writing into it can crash the process.
   uint64_t map_file;
+  // A list that ends with NULL; the structs are copied. Without one, a clone keeps its original's.
+  const castiron_delegate *const *delegates;
 } castiron_options;
 
 #define CASTIRON_MAX_THREADS 1024

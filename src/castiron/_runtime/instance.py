@@ -12,6 +12,7 @@ import numpy as np
 from castiron._container.bundle import Method
 from castiron._container.reader import read_methods
 from castiron._errors import LoadError
+from castiron._runtime.delegates import DELEGATES, failure
 from castiron._runtime.library import Call, Facts, Message, Options, Tensor, library
 
 
@@ -39,9 +40,10 @@ class _Handle:
         self.borrowed = borrowed
         message = Message()
         options = Options(ctypes.sizeof(Options), threads or 0, map_file=mmap)
+        options.delegates = ctypes.addressof(DELEGATES)
         status = make(*source, options, self.pointer, message)
         if status:
-            raise message.error(status)
+            raise failure(message, status)
         finalizer = weakref.finalize(self, library().castiron_free, self.pointer)
         finalizer.atexit = False  # a daemon thread may still be in a call
 
@@ -139,7 +141,7 @@ class _Call:
             tensor.data = _data_address(array)
             tensor.bytes = array.nbytes
         if status := self._run(*self._arguments):
-            raise self._message.error(status)
+            raise failure(self._message, status)
         if self._is_dynamic:
             return list(map(_trimmed, outputs, self._output_shapes))
         return outputs

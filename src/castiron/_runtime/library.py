@@ -34,6 +34,7 @@ class Options(ctypes.Structure):
         ("parallel_for", c_void_p),
         ("pool", c_void_p),
         ("map_file", c_uint64),
+        ("delegates", c_void_p),
     )
 
 

@@ -105,6 +105,8 @@ static castiron_status equip(castiron_program *program, const castiron_options *
       .sizes = program->sizes,
       .next_step = &program->next_step,
       .previous_task = -1,
+      .run_region = regions_run,
+      .runtime = program,
   };
   place_arena(program, program->workspace.start);
   return CASTIRON_OK;
@@ -112,7 +114,8 @@ static castiron_status equip(castiron_program *program, const castiron_options *
 
 // Takes over one reference to `model`, also when it fails.
 static castiron_status create(shared_model *model, const castiron_options *options,
-                              castiron_program **result, castiron_message *message) {
+                              const open_regions *original, castiron_program **result,
+                              castiron_message *message) {
   castiron_program *program = calloc(1, sizeof *program);
   if (!program) {
     model_release(model);
@@ -120,6 +123,9 @@ static castiron_status create(shared_model *model, const castiron_options *optio
   }
   program->model = model;
   castiron_status status = equip(program, options, message);
+  if (status == CASTIRON_OK) {
+    status = regions_open(&program->regions, &model->file, options, original, message);
+  }
   if (status == CASTIRON_OK) {
     *result = program;
   } else {
@@ -137,7 +143,7 @@ static castiron_status load(castiron_status status, iron_file file, const castir
   }
   shared_model *model;
   TRY(model_create(file, &model, message));
-  return create(model, options, program, message);
+  return create(model, options, NULL, program, message);
 }
 
 static castiron_status null_argument(castiron_message *message, const char *function) {
@@ -175,7 +181,7 @@ castiron_status castiron_clone(const castiron_program *program, const castiron_o
   castiron_options options;
   TRY(read_options(&options, given, message));
   model_retain(program->model);
-  return create(program->model, &options, clone, message);
+  return create(program->model, &options, &program->regions, clone, message);
 }
 
 castiron_status castiron_set_arena(castiron_program *program, void *arena, uint64_t bytes,
@@ -196,6 +202,7 @@ castiron_status castiron_set_arena(castiron_program *program, void *arena, uint6
 
 void castiron_free(castiron_program *program) {
   if (!program) return;
+  regions_close(&program->regions);
   pool_free(program->pool);
   system_release(program->workspace);
   system_release(program->state);

@@ -4,6 +4,7 @@
 
 #include "model.h"
 #include "pool.h"
+#include "regions.h"
 
 struct castiron_program {
   shared_model *model;
@@ -15,6 +16,7 @@ struct castiron_program {
   int64_t *sizes;
   int64_t *bound_sizes;  // the ports' dimensions as the binding step left them
   int64_t next_step;
+  open_regions regions;
   castiron_context context;  // for counting tasks; workers have copies
 };
 

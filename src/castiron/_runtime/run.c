@@ -197,6 +197,10 @@ static castiron_status run_step(const active_call *active, int64_t step) {
   int64_t tasks = program->model->entry(&program->context, number, CASTIRON_COUNT_TASKS);
   if (tasks < 0) return step_failed(active, step, "the compiled code cannot count its tasks");
   int64_t fault = pool_run(program->pool, number, tasks);
+  if (program->regions.failed) {
+    program->regions.failed = false;
+    return step_failed(active, step, regions_reason(&program->regions));
+  }
   int64_t condition = fault > 0 ? fault - CASTIRON_INPUT_FAULT : 0;
   if (condition >= 1 && condition <= active->routine->fault_count) {
     step_failed(active, step, fault_text(active, condition));

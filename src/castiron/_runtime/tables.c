@@ -23,7 +23,7 @@ static bool has_tag(const section_record *section, const char *tag) {
 
 static bool is_known(const section_record *section) {
   static const char tags[][5] = {"STRS", "LIST", "METH", "PORT", "DIMS", "BILD",
-                                 "ROUT", "LAYR", "STAT", "CODE", "WGTS"};
+                                 "ROUT", "LAYR", "STAT", "CODE", "WGTS", "DLGT"};
   for (size_t i = 0; i < sizeof tags / sizeof *tags; i++) {
     if (has_tag(section, tags[i])) return true;
   }
@@ -42,6 +42,24 @@ static const void *find(const iron_file *file, const char *tag, size_t record_by
   if (!found || found->bytes % record_bytes != 0) return NULL;
   *count = found->bytes / record_bytes;
   return file->data + found->offset;
+}
+
+const char *tables_region(const iron_file *file, uint32_t section) {
+  const section_record *found = &file->sections[section];
+  return has_tag(found, "DLGT") ? file->data + found->offset : NULL;
+}
+
+static bool regions_are_valid(const iron_file *file) {
+  for (uint32_t i = 0; i < file->section_count; i++) {
+    const char *name = tables_region(file, i);
+    if (!name) continue;
+    if (file->sections[i].bytes < DELEGATE_NAME_BYTES || name[DELEGATE_NAME_BYTES - 1])
+      return false;
+    for (; *name; name++) {
+      if (*name <= ' ' || *name > '~') return false;
+    }
+  }
+  return true;
 }
 
 const char *tables_attachment(const iron_file *file, const char *name, uint64_t *bytes) {
@@ -151,6 +169,7 @@ castiron_status tables_find(file_tables *t, const iron_file *file, castiron_mess
   if (!texts_are_valid(t)) return file_damaged(message, "its strings are not valid");
   if (!methods_are_valid(t)) return file_damaged(message, "its methods are not valid");
   if (!builds_are_valid(t, file)) return file_damaged(message, "its builds are not valid");
+  if (!regions_are_valid(file)) return file_damaged(message, "its regions are not valid");
   if (t->stored_state_bytes > t->state->state_bytes || t->state->state_bytes > MOST_BYTES) {
     return file_damaged(message, "its state is not valid");
   }

@@ -24,6 +24,9 @@ castiron_status tables_find(file_tables *tables, const iron_file *file, castiron
 // NULL if there is none by that name.
 const char *tables_attachment(const iron_file *file, const char *name, uint64_t *bytes);
 
+// The delegate's name, which its payload follows, if that section is a region; or else NULL.
+const char *tables_region(const iron_file *file, uint32_t section);
+
 // Zero for a type that this runtime does not know.
 uint32_t dtype_bytes(uint32_t dtype);
 

@@ -13,11 +13,11 @@ from castiron._capture import Captured
 from castiron._capture.interpreter import interpret
 from castiron._capture.tensors import to_constant, to_tensor
 from castiron._errors import VerifyError
-from castiron._export.onnx import onnx_runtime
 from castiron._export.onnx.model import to_model
 from castiron._graph import ops
 from castiron._graph.graph import Node, Value
 from castiron._graph.quantised import GROUP, GroupedLinear, Quantize, is_quantised
+from castiron._onnx_packages import onnx_runtime
 from castiron._passes.rewrite import Rewriter, rewrite
 from castiron._prepare import Prepared
 from castiron._verify.comparable import comparable

@@ -32,7 +32,7 @@ from castiron._export.onnx.writer import (
     element_type,
 )
 from castiron._graph.graph import Graph, Node, Origin, Value
-from castiron._graph.sizes import Atom, Size, Symbol, render
+from castiron._graph.sizes import Size, Symbol, render
 
 # Importing these registers their translations.
 _TRANSLATIONS = (dynamic, moves, pointwise, products, quantised, reductions, resize, windows)
@@ -60,7 +60,7 @@ class Model:
             for x in self.weights
             if x.data is not None
         )
-        return sum(sizes) + self.skeleton.ByteSize() > MOST_INLINE_BYTES
+        return sum(sizes) + int(self.skeleton.ByteSize()) > MOST_INLINE_BYTES
 
     def serialised(self) -> bytes:
         """For one that is not large."""
@@ -174,7 +174,7 @@ class _Spelling:
     def _size(self, size: Size) -> str:
         """Runtimes take two dimensions of one name to be equal."""
 
-        def spell(atom: Any | Atom) -> str:
+        def spell(atom: Any) -> str:
             if not isinstance(atom, Symbol):
                 return f"{atom.function}({self._size(atom.left)}, {self._size(atom.right)})"
             if atom not in self.names:
@@ -184,7 +184,8 @@ class _Spelling:
         return render(size, spell)
 
     def _node(self, node: Node) -> onnx.NodeProto:
-        assert isinstance(op := node.op, Operator)
+        op = node.op
+        assert isinstance(op, Operator)
         name = self.new(f"{node.origin.module}/{op.kind}")
         inputs = [self._input(x, f"{name}.{i}") for i, x in enumerate(node.inputs[: op.arity])]
         for value in node.outputs:
@@ -200,7 +201,11 @@ class _Spelling:
 
     def _input(self, value: Value, name: str) -> str:
         if value not in self.names:
-            key = (type(value), value.type, xxhash.xxh3_128_digest(_stored(value).data))
+            key = (
+                value.type,
+                isinstance(value, Nibbles),
+                xxhash.xxh3_128_digest(_stored(value).data),
+            )
             first = self.weights.setdefault(key, value)
             self.names[value] = self.new(name) if first is value else self.names[first]
         return self.names[value]

@@ -16,8 +16,9 @@ SMALL_INTEGERS = frozenset({DType.bool, DType.int8, DType.uint8, DType.int16})
 _NAMES = {
     **{
         name: name.capitalize()
-        for name in """add sub mul div pow abs neg sqrt reciprocal exp log erf tanh sigmoid relu sin
-            cos tan asin acos atan sinh cosh asinh acosh atanh floor ceil round gelu where""".split()
+        for name in """add sub mul div pow abs neg sqrt reciprocal exp log erf tanh sigmoid relu
+            sin cos tan asin acos atan sinh cosh asinh acosh atanh floor ceil round gelu
+            where""".split()
     },
     **{f"bitwise_{name}": f"Bitwise{name.capitalize()}" for name in ("and", "or", "xor")},
     "hardswish": "HardSwish",

@@ -23,7 +23,7 @@ def _parameters(
     scale, zero = w.expand(scale, shape), w.expand(w.cast(zero, dtype), shape)
     if len(varying) <= 1:
         flat = [shape[axis] for axis in varying]
-        return w.reshape(scale, flat), w.reshape(zero, flat), {"axis": x for x in varying}
+        return w.reshape(scale, flat), w.reshape(zero, flat), {"axis": varying[0]} if flat else {}
     if shape != (*x.shape[:-1], 1) or not isinstance(x.shape[-1], int):
         raise Unsupported("its scales vary along several axes")
     return scale, zero, {"axis": x.rank - 1, "block_size": x.shape[-1]}
@@ -31,6 +31,8 @@ def _parameters(
 
 @translates(Quantize)
 def _quantize(w: Writer, op: Quantize, x: Value, scale: Value, zero: Value) -> Value:
+    if same := _rounded_already(w, op, x, scale, zero):
+        return same
     if op.dtype.itemsize > 2:  # PT2E holds 16 unsigned bits in int32
         shift = _SHORTS.low - op.low
         if op.high + shift > _SHORTS.high:
@@ -43,6 +45,18 @@ def _quantize(w: Writer, op: Quantize, x: Value, scale: Value, zero: Value) -> V
             x = w.apply(f"clamp_{function}", x, w.apply("mul", w.apply("sub", end, zero), scale))
     scale, zero, options = _parameters(w, x, op.dtype, scale, zero)
     return w.onnx("QuantizeLinear", x, scale, zero, like=w.result, **options)
+
+
+def _rounded_already(w: Writer, op: Quantize, x: Value, *parameters: Value) -> Value | None:
+    widening = w.source(x, Dequantize)
+    rounding = widening and w.producers.get(widening.inputs[0])
+    if not widening or not rounding or rounding.op != op:
+        return None
+    pairs = zip(widening.inputs[1:], parameters, strict=True)
+    is_same = all(
+        a.data is not None and np.array_equal(a.data, np.asarray(b.data)) for a, b in pairs
+    )
+    return rounding.output if is_same else None
 
 
 @translates(Dequantize)
@@ -83,8 +97,8 @@ def _grouped_linear(
     w: Writer, _: GroupedLinear, x: Value, weight: Value, bias: Value, scales: Value
 ) -> Value:
     """Whether to round `x` too is left to the runtime."""
-    columns = _widened(w, *_smallest(w.transpose(weight, 0, 1)), w.transpose(scales, 0, 1), 0)
-    y = w.add(ops.Matmul(), x, columns)
+    (columns,) = _smallest(w.transpose(weight, 0, 1))
+    y = w.add(ops.Matmul(), x, _widened(w, columns, w.transpose(scales, 0, 1), 0))
     return w.apply("add", y, bias) if bias.data is None or bias.data.any() else y
 
 

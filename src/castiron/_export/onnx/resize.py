@@ -74,7 +74,9 @@ def _scales(factor: float, lengths: Lengths | None) -> Iterator[np.float32]:
         if float(scale) == factor or (
             lengths is not None
             and all(
-                np.array_equal(np.floor(lengths[:, 0].astype(kind) * scale), lengths[:, 1])
+                np.array_equal(
+                    np.floor(np.multiply(lengths[:, 0], scale, dtype=kind)), lengths[:, 1]
+                )
                 for kind in (np.float32, np.float64)
             )
         ):

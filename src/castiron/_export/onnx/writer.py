@@ -1,6 +1,7 @@
 """A builder whose nodes come out as ONNX operators, and the table of translations that it uses."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -193,13 +194,11 @@ class Writer(Builder):
             function = "trunc_divide" if lower(size.left) >= 0 else "floor_divide"
             divisor = self.size(sizes.maximum(size.right, 1))
             return self.apply(function, self.size(size.left), divisor)
-        terms = (
-            self.combine(
-                "mul", map(self.size, (*atoms, factor) if factor != 1 or not atoms else atoms)
-            )
-            for atoms, factor in sizes.terms(size)
-        )
-        return self.combine("add", terms)
+        return self.combine("add", itertools.starmap(self._term, sizes.terms(size)))
+
+    def _term(self, atoms: Sequence[Size], factor: int) -> Value:
+        parts = atoms if atoms and factor == 1 else (*atoms, factor)
+        return self.combine("mul", map(self.size, parts))
 
     def combine(self, function: str, operands: Iterable[Value]) -> Value:
         return functools.reduce(functools.partial(self.apply, function), operands)

@@ -1,0 +1,112 @@
+"""One C delegate that stands for all of Python's."""
+
+import ctypes
+import itertools
+import math
+import threading
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from castiron._dtypes import DType
+from castiron._errors import Error, RunError
+from castiron._runtime.library import Message
+from castiron.delegates._interface import Runner, describe_failure, loaded
+
+_FAULT = 8
+
+
+class Operand(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("shape", POINTER(c_int64)),
+        ("rank", c_uint32),
+        ("dtype", c_uint32),
+    )
+
+    def array(self) -> np.ndarray:
+        shape, dtype = self.shape[: self.rank], DType(self.dtype).numpy
+        size = math.prod(shape) * dtype.itemsize
+        memory = (ctypes.c_char * size).from_address(self.data) if size else bytearray()
+        return np.frombuffer(memory, dtype).reshape(shape)
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (
+        ("delegate", c_char_p),
+        ("payload", c_void_p),
+        ("bytes", c_uint64),
+        ("threads", c_uint64),
+    )
+
+
+_Open = CFUNCTYPE(c_int, c_void_p, POINTER(_Region), POINTER(c_void_p), POINTER(Message))
+_Run = CFUNCTYPE(c_int, c_void_p, POINTER(Operand), c_uint32, c_uint32, POINTER(Message))
+_Close = CFUNCTYPE(None, c_void_p)
+
+
+class _Delegate(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint64),
+        ("name", c_char_p),
+        ("user", c_void_p),
+        ("open", _Open),
+        ("run", _Run),
+        ("close", _Close),
+    )
+
+
+_runners: dict[int, Runner] = {}  # by handle
+_handles = itertools.count(1)
+_thread = threading.local()
+
+
+def run_on(runner: Runner, operands: Any, input_count: int, output_count: int) -> None:
+    arrays = [operand.array() for operand in operands[: input_count + output_count]]
+    outputs, results = arrays[input_count:], runner(arrays[:input_count])
+    wanted, got = ([f"{x.dtype}{list(x.shape)}" for x in side] for side in (outputs, results))
+    if got != wanted:
+        raise RunError(f"the delegate gave {', '.join(got)}, and should give {', '.join(wanted)}")
+    for output, result in zip(outputs, results, strict=True):
+        output[...] = result
+
+
+def failure(message: Message, status: int) -> BaseException:
+    """What to raise for a status. An interrupt that a delegate met goes on from here."""
+    interrupt: BaseException | None = vars(_thread).pop("interrupt", None)
+    return interrupt or message.error(status)
+
+
+def _with_status(function: Callable[..., None]) -> Callable[..., int]:
+    """No exception can pass through C. The last argument is the message to fill."""
+
+    def guarded(*arguments: Any) -> int:
+        try:
+            function(*arguments[:-1])
+        except BaseException as problem:
+            if not isinstance(problem, Exception):
+                _thread.interrupt = problem
+            text = str(problem) if isinstance(problem, Error) else describe_failure(problem)
+            arguments[-1].contents.raw = text.encode(errors="replace")[: Message.raw.size - 1]
+            return _FAULT
+        return 0
+
+    return guarded
+
+
+def _open(_: None, pointer: Any, handle: Any) -> None:
+    region = pointer.contents
+    payload = bytes((ctypes.c_char * region.bytes).from_address(region.payload))
+    handle[0] = number = next(_handles)
+    _runners[number] = loaded(region.delegate.decode(), payload, region.threads)
+
+
+_FOR_ANY_NAME = _Delegate(
+    size=ctypes.sizeof(_Delegate),
+    open=_Open(_with_status(_open)),
+    run=_Run(_with_status(lambda handle, *rest: run_on(_runners[handle], *rest))),
+    close=_Close(_runners.pop),
+)
+DELEGATES = (c_void_p * 2)(ctypes.addressof(_FOR_ANY_NAME), None)

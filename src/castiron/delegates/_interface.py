@@ -1,0 +1,110 @@
+"""What a delegate is, and how one is found by its name."""
+
+import importlib.util
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from castiron._errors import CompileError, LoadError
+from castiron.delegates._region import Region
+
+Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
+
+KINDS: dict[str, type["Delegate"]] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delegate:
+    """The base of backends. A subclass that sets `name` is known by it from then on.
+
+    castiron keeps the operators that `keep_operators` names, the modules whose paths are in
+    `keep_modules`, and regions of fewer than `min_block_size` operators. With `require_full`,
+    keeping any is an error. `dry_run` only says what would go where, and why.
+    """
+
+    keep_operators: Sequence[str] = ()
+    keep_modules: Sequence[str] = ()
+    min_block_size: int = 5
+    require_full: bool = False
+    dry_run: bool = False
+
+    name: ClassVar[str]
+    packages: ClassVar[tuple[str, ...]] = ()  # that `load` imports
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            if not re.fullmatch("[a-z0-9_.-]{1,63}", cls.name):
+                raise CompileError(
+                    f"A delegate's name is up to 63 of a-z, 0-9, _, . and -; got {cls.name!r}."
+                )
+            KINDS[cls.name] = cls
+
+    def __post_init__(self) -> None:
+        for names in (self.keep_operators, self.keep_modules):
+            if not isinstance(names, list | tuple) or not all(isinstance(x, str) for x in names):
+                raise CompileError(f"keep_operators and keep_modules list names; got {names!r}.")
+        if not isinstance(self.min_block_size, int):
+            raise CompileError(f"min_block_size is a number; got {self.min_block_size!r}.")
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it computes float32 layers in float32."""
+        return True
+
+    def check_machine(self) -> None:
+        """Raises CompileError if it cannot compile here."""
+        if lacking := _lacking(self.packages):
+            raise CompileError(f"The delegate {self.name!r} needs {lacking}")
+
+    def refusal(self, layer: Region) -> str | None:
+        """Why it does not take this region of one operator, or None if it does."""
+        raise NotImplementedError
+
+    def compile(self, region: Region) -> bytes:
+        """All that `load` will need. If this raises or crashes, castiron keeps the region."""
+        raise NotImplementedError
+
+    @staticmethod
+    def load(payload: bytes, threads: int) -> Runner:
+        """A function from the region's inputs, which it must not change or keep, to its outputs."""
+        raise NotImplementedError
+
+
+def loaded(name: str, payload: bytes, threads: int) -> Runner:
+    if name not in KINDS:
+        raise LoadError("no delegate has that name. Import the module that defines it first.")
+    if lacking := _lacking(KINDS[name].packages):
+        raise LoadError(f"it needs {lacking}")
+    return KINDS[name].load(payload, threads)
+
+
+def resolve(given: Any) -> tuple[Delegate, ...]:
+    """Each is a Delegate, a name, or a name with its options, as `xnnpack={"dry_run": true}`."""
+    if not isinstance(given, list | tuple) or not all(isinstance(x, Delegate | str) for x in given):
+        raise CompileError(f"delegates is a list of Delegates or of their names; got {given!r}.")
+    return tuple(_named(x) if isinstance(x, str) else x for x in given)
+
+
+def describe_failure(problem: BaseException) -> str:
+    return f"{type(problem).__name__}: {problem}".strip().rstrip(":")
+
+
+def _named(text: str) -> Delegate:
+    name, _, options = text.partition("=")
+    if name not in KINDS:
+        raise CompileError(f"There is no delegate {name!r}. Choose from: {', '.join(KINDS)}.")
+    try:
+        return KINDS[name](**json.loads(options or "{}"))
+    except (TypeError, ValueError) as problem:
+        raise CompileError(
+            f"The options of {name!r} must be its own, in JSON: {problem}."
+        ) from None
+
+
+def _lacking(packages: Sequence[str]) -> str | None:
+    missing = [name for name in packages if importlib.util.find_spec(name) is None]
+    return f"{' and '.join(missing)}. Run: pip install {' '.join(missing)}" if missing else None
