@@ -71,7 +71,7 @@ class CastironPartitioner(Partitioner):  # type: ignore[misc]
         for node in exported_program.graph.nodes:
             if node.op == "call_function" and _compiles(node, known, taken):
                 taken.add(node)
-        tags = {}
+        tags: dict[str, DelegationSpec] = {}
         for region in _regions(exported_program.graph_module, taken):
             tag = f"castiron{len(tags)}"
             tags[tag] = self._delegation

@@ -11,6 +11,7 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 import castiron
@@ -59,7 +60,7 @@ class CastironBackend(BackendDetails):  # type: ignore[misc]
             **{spec.key: json.loads(spec.value) for spec in compile_specs},
         )
         bundle = describe(program).bundle
-        ports = (*inputs, *graph.output_node().args[0])
+        ports = (*inputs, *_outputs(graph))
         orders = {"dim_orders": bytes(axis for node in ports for axis in _order(node))}
         bundle = replace(bundle, attachments={**bundle.attachments, **orders})
         return PreprocessResult(bytes(write_bundle(bundle)))
@@ -69,7 +70,7 @@ def _as_module(
     graph: fx.Graph, inputs: Sequence[fx.Node], constants: Mapping[fx.Node, Tensor]
 ) -> nn.Module:
     """The region in plain operators, on tensors whose axes are in their order in memory."""
-    outputs = graph.output_node().args[0]
+    outputs = _outputs(graph)
     orders = {node: _order(node) for node in (*inputs, *outputs)}
 
     class Region(nn.Module):
@@ -88,6 +89,10 @@ def _as_module(
     for node, tensor in constants.items():
         region.register_parameter(f"stored_{node.name}", nn.Parameter(tensor, requires_grad=False))
     return region.eval()
+
+
+def _outputs(graph: fx.Graph) -> list[fx.Node]:
+    return list(pytree.tree_leaves(graph.output_node().args))
 
 
 def _order(node: fx.Node) -> tuple[int, ...]:

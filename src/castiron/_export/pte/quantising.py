@@ -12,10 +12,11 @@ from castiron._export.pte.backends import Backend
 from castiron._export.pte.calls import node_of
 from castiron._graph import ops
 from castiron._graph.graph import Graph, Node
+from castiron._quantise.noise import Loss
 from castiron._quantise.schemes import is_layer, weight_of
 from castiron._recipe import Recipe
 from castiron._verify.comparable import comparable
-from castiron._verify.quantised import WithinNoise
+from castiron._verify.quantised import Limit, WithinNoise, limits_for
 from castiron._verify.reference import Reference
 
 # Two right implementations round differently here and there, and drift apart. The noise of each
@@ -57,10 +58,14 @@ def within_noise(reference: Reference, module: nn.Module) -> tuple[Reference, di
     """A reference that allows what quantisation costs `module`, and each output's decibels."""
     with torch.no_grad():
         results = map(comparable, module(*reference.tensors(reference.arguments)))
-    outputs = zip(reference.names, results, reference.answers[0], strict=True)
-    noise = {name: decibels(got, want) for name, got, want in outputs if want.dtype.kind == "f"}
-    floors = {x: round(min(max(y - _SLACK_DECIBELS, 0), _ALWAYS_ENOUGH)) for x, y in noise.items()}
-    loose = WithinNoise(reference.captured, reference.arguments, reference.where, floors=floors)
+    noise, limits = {}, {}
+    for name, got, want in zip(reference.names, results, reference.answers[0], strict=True):
+        if want.dtype.kind == "f":
+            noise[name] = found = decibels(got, want)
+            limits[name] = Limit(round(min(max(found - _SLACK_DECIBELS, 0), _ALWAYS_ENOUGH)), 0)
+        else:
+            limits |= limits_for({name: Loss("", share=(got != want).sum() / max(want.size, 1))})
+    loose = WithinNoise(reference.captured, reference.arguments, reference.where, limits=limits)
     return loose, noise
 
 
