@@ -10,12 +10,13 @@ from torch import Tensor
 from castiron._capture import Captured
 from castiron._debug import Dump
 from castiron._errors import CompileError
+from castiron._graph.dynamic import all_nodes
 from castiron._graph.graph import Graph
 from castiron._graph.quantised import is_quantised
 from castiron._optimise import finish, simplify
 from castiron._quantise import Account, quantise
 from castiron._quantise.calibration import samples
-from castiron._quantise.noise import noise_of_outputs
+from castiron._quantise.noise import losses
 from castiron._quantise.schemes import Schemes
 from castiron._recipe import Recipe
 from castiron._toolchain.targets import Target
@@ -38,7 +39,7 @@ def prepare(
     report: Callable[[str], object],
 ) -> dict[str, Prepared]:
     graphs = [captured.graph for captured in methods.values()]
-    recipe.check_paths(node.origin.module for graph in graphs for node in graph.nodes)
+    recipe.check_paths(node.origin.module for graph in graphs for node in all_nodes(graph))
     if recipe.quantize and any(map(is_quantised, graphs)):
         raise CompileError("The model is quantised already, and keeps its scales. Drop quantize.")
     if recipe.calibration is not None and len(graphs) > 1 and graphs[0].state:
@@ -61,15 +62,16 @@ def prepare(
         graph, account = quantise(exact, recipe, schemes, inputs)
         dump.stage("quantised", graph)
         graph = finish(graph, dump)
-        noise = noise_of_outputs(exact, graph, account.sample)
+        noise = losses(exact, graph, account.sample)
         outputs = dict(zip(captured.signature.output_names, noise, strict=True))
         return Prepared(captured, exact, graph, replace(account, outputs=outputs))
 
     prepared = {name: one(name, captured) for name, captured in methods.items()}
-    if recipe.narrows and not any(x.account and x.account.noise for x in prepared.values()):
+    if recipe.quantize and not any(x.account and x.account.noise for x in prepared.values()):
         raise CompileError(
             f"{recipe.name} suits no layer of this model, or keep_float names them all. "
-            "int8-dynamic, w8 and w4 are for linear layers; int8 takes convolutions too."
+            "int8-dynamic, w8 and w4 are for linear layers, and int8 takes convolutions too. "
+            "The layers must be in float32, and outside any branch or loop."
         )
     return prepared
 

@@ -1,7 +1,7 @@
 """What the user asked for, below float32."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,8 @@ class Recipe:
         if self.quantize not in CALIBRATED and self.calibration is not None:
             raise CompileError(f"Calibration data is only for {' and '.join(CALIBRATED)}.")
         paths = self.keep_float
-        if isinstance(paths, str) or not all(isinstance(path, str) for path in paths):
+        is_list = isinstance(paths, Collection) and not isinstance(paths, str)
+        if not is_list or not all(isinstance(path, str) and path for path in paths):
             raise CompileError("keep_float is a list of module paths, as ['head', 'layer1.0'].")
         if paths and not self.narrows:
             raise CompileError("keep_float needs quantize or precision: all is float32 already.")

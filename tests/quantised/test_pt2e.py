@@ -9,6 +9,7 @@ from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 import castiron
+from castiron._capture.converters import quantised
 from quantised.models import images
 
 
@@ -66,3 +67,15 @@ def test_it_runs_on_integer_kernels(name, options, integer_layers, tmp_path):
     assert (got - want).abs().max() <= want.abs().max() / 50
     with pytest.raises(castiron.CompileError, match="quantised already"):
         castiron.compile(source, quantize="w8")
+
+
+def test_a_fault_in_reading_its_scales_is_found(monkeypatch):
+    module, x = nn.Linear(32, 8).eval(), torch.randn(4, 32)
+    module = torch.export.export(module, (x,)).module()
+    module = quantize_pt2e.prepare_pt2e(module, quantizer("xnnpack"))
+    module(x)
+    source = torch.export.export(quantize_pt2e.convert_pt2e(module), (x,))
+    read = quantised._parameters
+    monkeypatch.setattr(quantised, "_parameters", lambda c, scale, zero: read(c, scale * 2, zero))
+    with pytest.raises(castiron.VerifyError, match="dB above the noise"):
+        castiron.compile(source)

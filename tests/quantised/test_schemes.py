@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from checking import eager, layers
+from checking import Function, eager, layers
 from torch import nn
 from torch.export import Dim
 
@@ -120,6 +120,46 @@ def test_a_layer_that_suffers_stays_float(caplog):
     assert "1 stay float" in caplog.text
 
 
+def test_what_rounding_would_ruin_reads_floats():
+    """At the concat's scale nothing is left of y, and a logarithm magnifies errors."""
+    a, b, c, d, e = (nn.Conv2d(n, 8, 1).requires_grad_(False) for n in (16, 8, 8, 8, 8))
+
+    def function(x, y, z):
+        return a(torch.cat([x, y], 1)), c(b(y).relu()), e(d(z) + z.log())
+
+    def sample():
+        x, y, z = torch.randn(3, 1, 8, 6, 6)
+        return 100 * x, y, z**4 + 1e-4
+
+    data = [sample() for _ in range(8)]
+    program = castiron.compile(Function(function), data[0], quantize="int8", calibration=data)
+    for got, want in zip(program(*data[1]), function(*data[1]), strict=True):
+        assert decibels(got.numpy(), want.numpy()) > 15
+
+
+def test_half_precision_still_finds_what_the_program_would_forget():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * self.calls
+
+    with pytest.raises(castiron.VerifyError, match="in a second call"):
+        castiron.compile(Counting(8, 8).eval(), (torch.randn(2, 8),), precision="float16")
+
+
+def test_verify_checks_the_integers_and_shapes_of_a_quantised_file():
+    class Choosing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).argmax(1), super().forward(x)
+
+    x = torch.randn(50, 32)
+    program = castiron.compile(Choosing(32, 50).eval(), (x,), quantize="w8")
+    with pytest.raises(castiron.VerifyError, match=r"(?s)% differ.*shape \(50, 50\), where"):
+        castiron.verify(program, Choosing(32, 10).eval(), (x,))
+
+
 def test_a_faulty_kernel_is_found_in_its_step(monkeypatch):
     scaled = narrow._scaled
 
@@ -175,12 +215,15 @@ IMAGE = torch.zeros(1, 3, 8, 8)
         ({"calibration": []}, "calibration data is empty"),
         ({"calibration": IMAGE}, "is one Tensor. Give an iterable of input tuples"),
         ({"calibration": "missing.npz"}, "Cannot read the calibration data.*missing.npz"),
-        ({"calibration": [(IMAGE,), (IMAGE[0],)]}, r"sample 2: 'input' needs shape \[1, 3, 8, 8\]"),
-        ({"calibration": [(IMAGE, IMAGE)]}, "sample 1: it has 2 values"),
+        (
+            {"calibration": [(IMAGE,), (IMAGE[0],)]},
+            r"sample 2 for forward: 'input' needs shape \[1, 3, 8, 8\]",
+        ),
+        ({"calibration": [(IMAGE, IMAGE)]}, "sample 1 for forward: it has 2 values"),
         ({"calibration": [{"x": IMAGE}]}, r"it has \['x'\], and the model takes \['input'\]"),
         ({"calibration": [(IMAGE.byte(),)]}, "needs float32, and got uint8"),
         ({"calibration": [("cat.jpg",)]}, "needs numbers, and got str"),
-        ({"calibration": [(IMAGE,), (IMAGE / 0,)]}, "sample 2: 'input' holds a NaN"),
+        ({"calibration": [(IMAGE,), (IMAGE / 0,)]}, "sample 2 for forward: 'input' holds a NaN"),
         ({}, "is zero or empty in every calibration sample"),
         ({"quantize": "int4"}, "no scheme 'int4'. Choose from: int8,"),
         ({"quantize": "w4"}, "only for int8 and 16a4w"),
@@ -189,6 +232,7 @@ IMAGE = torch.zeros(1, 3, 8, 8)
         ({"keep_float": ["1"]}, "keep_float names '1'.*nearest are: '0'"),
         ({"keep_float": "0"}, "a list of module paths"),
         ({"target": "x86_64-v3+bf16"}, r"no feature 'bf16'. It takes \+vnni"),
+        ({"keep_float": iter(["0"])}, "a list of module paths"),
         ({"target": None}, "no target None"),
     ],
 )

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from castiron._capture.tensors import to_constant, to_tensor, torch_dtype
+from castiron._capture.tensors import to_array, to_constant, to_tensor, torch_dtype
 from castiron._graph import dynamic, ops
 from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Op, Value
@@ -55,6 +56,13 @@ def interpret(
             if graph.users[value][-1] is node and value not in (keep or ()):
                 tensors.pop(value, None)
     return tensors
+
+
+def after_call(graph: Graph, tensors: Mapping[Value, Tensor]) -> Graph:
+    """The graph, starting from the state that the call with these values left."""
+    new = {write.target: to_array(tensors[write.value]).copy() for write in graph.writes}
+    state = (replace(x, initial=new.get(x.value, x.initial)) for x in graph.state)
+    return replace(graph, state=tuple(state))
 
 
 def fold(node: Node) -> tuple[Value, ...] | None:

@@ -4,6 +4,7 @@ import argparse
 import sys
 import unicodedata
 from collections.abc import Iterator
+from typing import Any
 
 from castiron import llm
 from castiron._cli.terminal import printable
@@ -31,9 +32,12 @@ def execute(options: argparse.Namespace) -> None:
     model = llm.load(options.file, options.threads)
     if options.system is None and (options.raw or not model.has_chat_template):
         if options.prompt is None:
-            raise InputError("without a chat template there is no chat: give a text with --prompt")
+            raise InputError(
+                "with --raw, or no chat template, there is no chat: give a text with --prompt"
+            )
         _say_answer(model, options.prompt, options)
         return
+    model.generate("Hi", **_sampling(options))  # a wrong flag should not wait for the first turn
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
     for turn in _turns() if options.prompt is None else [options.prompt]:
         messages.append({"role": "user", "content": turn})
@@ -41,7 +45,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def _turns() -> Iterator[str]:
-    while True:
+    while sys.stdin:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline()):
@@ -50,11 +54,15 @@ def _turns() -> Iterator[str]:
             yield turn
 
 
+def _sampling(options: argparse.Namespace) -> dict[str, Any]:
+    names = ("max_tokens", "temperature", "top_p", "seed", "stop")
+    return {name: getattr(options, name) for name in names}
+
+
 def _say_answer(
     model: llm.LanguageModel, prompt: str | llm.Messages, options: argparse.Namespace
 ) -> str:
-    names = ("max_tokens", "temperature", "top_p", "seed", "stop")
-    stream = model.generate(prompt, **{name: getattr(options, name) for name in names})
+    stream = model.generate(prompt, **_sampling(options))
     answer = ""
     for piece in stream:
         answer += piece

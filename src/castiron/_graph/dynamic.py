@@ -1,10 +1,10 @@
 """Operators whose sizes, or whose work, depend on data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from castiron._dtypes import DType
-from castiron._graph.graph import Graph, Op, TensorType
+from castiron._graph.graph import Graph, Node, Op, TensorType
 from castiron._graph.sizes import Shape, Size
 
 
@@ -102,6 +102,14 @@ def bound_symbols(graph: Graph) -> list[Size]:
 
 def nested_graphs(op: Op) -> dict[str, Graph]:
     return {name: part for name, part in vars(op).items() if isinstance(part, Graph)}
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Those inside branches and loops too."""
+    for node in graph.nodes:
+        yield node
+        for nested in nested_graphs(node.op).values():
+            yield from all_nodes(nested)
 
 
 def map_nested(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:

@@ -19,6 +19,7 @@ from castiron._graph.sizes import upper
 GROUP = 32  # neighbouring weights that share a scale
 MOST_IN_16_BITS = 128  # times 255
 MOST_DEPTHWISE_LINES = 64  # as in depthwise.h
+_LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
 
 
 @dataclass(frozen=True)
@@ -168,3 +169,12 @@ def narrow_products(graph: Graph) -> Iterator[str]:
             yield names[node.inputs[0].dtype]
         elif node.op == GroupedLinear(4):
             yield "bytes"
+
+
+def sums_fit(dtype: DType, weight: np.ndarray) -> bool:
+    """Whether a kernel takes these integers, and no input can overflow its 32-bit sums."""
+    lowest = -128 if dtype == DType.uint8 else -8
+    if dtype not in _LARGEST_INPUT or not lowest <= weight.min() <= weight.max() < -lowest:
+        return False
+    sizes = np.abs(weight.reshape(len(weight), -1), dtype=np.int16).sum(axis=1, dtype=np.int64)
+    return bool(sizes.max() * _LARGEST_INPUT[dtype] < 2**31)

@@ -5,13 +5,10 @@ Its sums become exact, which changes rounding. A layer that no kernel suits stay
 
 import numpy as np
 
-from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.graph import Graph, Node, Value, constant
-from castiron._graph.quantised import Dequantize, has_narrow_kernel, narrowed
+from castiron._graph.quantised import Dequantize, has_narrow_kernel, narrowed, sums_fit
 from castiron._passes.rewrite import Rewriter, rewrite
-
-_LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
 
 
 def multiply_integers(graph: Graph) -> Graph:
@@ -32,7 +29,7 @@ def _swap(b: Rewriter, node: Node) -> Value | None:
         return None
     by_output = np.broadcast_to(weight_scale, whole.shape).reshape(len(whole), -1)
     bias = _known(b, node.inputs[2]) if node.inputs[2:] else np.zeros(len(whole), np.float32)
-    if bias is None or (by_output != by_output[:, :1]).any() or not _sums_fit(q.dtype, whole):
+    if bias is None or (by_output != by_output[:, :1]).any() or not sums_fit(q.dtype, whole):
         return None
     whole, factors = whole.astype(np.int8, copy=False), by_output[:, 0]
 
@@ -47,14 +44,6 @@ def _swap(b: Rewriter, node: Node) -> Value | None:
     totals = constant((whole.sum(axis=1, dtype=np.float64) * factors).astype(np.float32))
     centred = b.apply("sub", sums, b.apply("mul", zero, totals))
     return b.apply("add", b.apply("mul", centred, scale), constant(bias))
-
-
-def _sums_fit(dtype: DType, weight: np.ndarray) -> bool:
-    lowest = -128 if dtype == DType.uint8 else -8
-    if dtype not in _LARGEST_INPUT or not lowest <= weight.min() <= weight.max() < -lowest:
-        return False
-    sizes = np.abs(weight.reshape(len(weight), -1), dtype=np.int16).sum(axis=1, dtype=np.int64)
-    return bool(sizes.max() * _LARGEST_INPUT[dtype] < 2**31)
 
 
 def _known(b: Rewriter, value: Value) -> np.ndarray | None:

@@ -10,14 +10,12 @@ from castiron._dtypes import DType
 from castiron._errors import CompileError
 from castiron._graph import ops
 from castiron._graph.builder import Builder
+from castiron._graph.dynamic import all_nodes
 from castiron._graph.graph import Graph, Node, Origin, Value
-from castiron._quantise.noise import noise_of_layers
-from castiron._recipe import CALIBRATED, Recipe
+from castiron._quantise.noise import SUFFERS_BELOW, Loss, noise_of_layers
 from castiron._quantise.schemes import BYTES, SHORTS, Schemes, is_layer, weight_of
 from castiron._quantise.static import Static
-
-# Below this, in decibels, int8 leaves a layer in float32. Eight bits give some 35 to most.
-SUFFERS_BELOW = 15
+from castiron._recipe import CALIBRATED, Recipe
 
 
 @dataclass
@@ -28,7 +26,7 @@ class Account:
     sample: Sequence[Tensor]  # on which noise is measured
     noise: list[tuple[float, Origin]] = field(default_factory=list)  # of those that are narrow
     spared: list[tuple[float, Origin]] = field(default_factory=list)
-    outputs: Mapping[str, float] = field(default_factory=dict)
+    outputs: Mapping[str, Loss] = field(default_factory=dict)
 
 
 def quantise(
@@ -38,8 +36,10 @@ def quantise(
     layers = list(filter(is_layer, graph.nodes))
     tables = {weight_of(layer) for layer in layers if isinstance(layer.op, ops.Gather)}
 
+    spared: set[Node] = set()
+
     def keeps_float(node: Node) -> bool:
-        return recipe.keeps_float(node.origin.module)
+        return node in spared or recipe.keeps_float(node.origin.module)
 
     def first_that_suits(layer: Node, *names: str | None) -> dict[Node, str]:
         suited = (name for name in names if name and name != "float32" and not keeps_float(layer))
@@ -72,7 +72,7 @@ def quantise(
         return schemes.halved(b, layer, DType[name])
 
     noise = noise_of_layers(graph, lambda b, node: swap(b, node, node), first)
-    account = Account(len(layers), first)
+    account = Account(sum(map(is_layer, all_nodes(graph))), first)
     for layer, decibels in noise.items():
         if chosen[layer] in CALIBRATED and static.saw_only_zeros(layer):
             raise CompileError(
@@ -82,6 +82,7 @@ def quantise(
         if chosen[layer] == "int8" and decibels < SUFFERS_BELOW:
             del chosen[layer]
             chosen |= first_that_suits(layer, recipe.precision)
+            spared.add(layer)
             account.spared.append((decibels, layer.origin))
         else:
             account.noise.append((decibels, layer.origin))

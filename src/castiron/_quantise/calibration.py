@@ -32,7 +32,9 @@ def samples(data: Any, captured: Captured, method: Method) -> Iterator[list[Tens
         try:
             yield _checked(_leaves(sample, captured, method), captured, method)
         except InputError as problem:
-            raise CompileError(f"Calibration sample {count}: {problem}.") from None
+            raise CompileError(
+                f"Calibration sample {count} for {method.name}: {problem}."
+            ) from None
     if not count:
         raise CompileError(f"The calibration data is empty. {_HOW}")
 
@@ -53,7 +55,10 @@ def _from_file(path: str, method: Method) -> Iterator[Sequence[np.ndarray]]:
                 f"{port.shape_text} along its first axis."
             )
         batch = max(port.shape[0].lower, 1)
-        return [array[first : first + batch] for first in range(0, len(array), batch)]
+        starts = range(
+            0, max(len(array) - batch + 1, 1) if len(array) else 0, batch
+        )  # whole batches
+        return [array[first : first + batch] for first in starts]
 
     columns = list(map(split, arrays, method.inputs))
     if len(set(map(len, columns))) > 1:
@@ -71,12 +76,15 @@ def _leaves(sample: Any, captured: Captured, method: Method) -> list[Any]:
     if len(leaves) == len(pytree.tree_leaves(captured.source.example)):
         return [leaves[place] for place in captured.signature.taken]
     if len(leaves) != len(names):
-        raise InputError(f"it has {len(leaves)} values, and the model takes {names}")
+        raise InputError(
+            f"it has {len(leaves)} values, and the model takes {names}. Leave out any labels"
+        )
     return leaves
 
 
 def _checked(leaves: Sequence[Any], captured: Captured, method: Method) -> list[Tensor]:
-    tensors, graph = list(map(_tensor, leaves, method.inputs)), captured.graph
+    examples, graph = captured.tensors(captured.source.example), captured.graph
+    tensors = list(map(_tensor, leaves, method.inputs, examples))
     sizes = bind_symbols([value.shape for value in graph.inputs], [x.shape for x in tensors])
     for value, tensor, port in zip(graph.inputs, tensors, method.inputs, strict=True):
         if tuple(substitute(size, sizes) for size in value.shape) != tuple(tensor.shape):
@@ -87,12 +95,14 @@ def _checked(leaves: Sequence[Any], captured: Captured, method: Method) -> list[
     return tensors
 
 
-def _tensor(leaf: Any, port: Port) -> Tensor:
+def _tensor(leaf: Any, port: Port, example: Tensor) -> Tensor:
     if not isinstance(leaf, Tensor):
         array = np.asarray(leaf)
         if array.dtype.kind not in "biuf":
             raise InputError(f"'{port.name}' needs numbers, and got {type(leaf).__name__}")
-        leaf = torch.from_numpy(array.astype(array.dtype.name, order="C"))
+        leaf = torch.from_numpy(
+            array.astype(array.dtype.name if array.itemsize <= 8 else float, order="C")
+        )
     if leaf.is_floating_point() != (port.dtype in FLOATS):
         found = str(leaf.dtype).removeprefix("torch.")
         raise InputError(f"'{port.name}' needs {port.dtype}, and got {found}")
@@ -100,10 +110,14 @@ def _tensor(leaf: Any, port: Port) -> Tensor:
     if leaf.ndim != len(port.shape) or not all(d.lower <= size <= d.upper for d, size in sizes):
         raise _wrong_shape(port, leaf)
     tensor: Tensor = leaf.detach().to("cpu", torch_dtype(port.dtype))
-    if not tensor.isfinite().all():
+    is_mask = example.is_floating_point() and example.isneginf().any()
+    if not (tensor.isfinite() | (tensor.isneginf() if is_mask else False)).all():
         raise InputError(f"'{port.name}' holds a NaN or an infinity")
     return tensor
 
 
 def _wrong_shape(port: Port, tensor: Tensor) -> InputError:
-    return InputError(f"'{port.name}' needs shape {port.shape_text}, and got {list(tensor.shape)}")
+    problem = f"'{port.name}' needs shape {port.shape_text}, and got {list(tensor.shape)}"
+    if port.shape and tensor.shape[1:] == port.upper_shape[1:] and tensor.ndim == len(port.shape):
+        problem += f". A DataLoader needs batch_size={port.shape[0].upper} and drop_last=True"
+    return InputError(problem)

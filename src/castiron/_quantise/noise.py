@@ -1,7 +1,8 @@
 """What rounding costs each layer, and the results."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +11,8 @@ from castiron._answers import decibels
 from castiron._capture.interpreter import interpret
 from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Value
+
+SUFFERS_BELOW = 15  # decibels; eight bits give most layers some 35
 
 
 def noise_of_layers(
@@ -36,10 +39,32 @@ def noise_of_layers(
     return found
 
 
-def noise_of_outputs(exact: Graph, narrow: Graph, inputs: Sequence[Tensor]) -> list[float]:
-    def outputs(graph: Graph) -> list[np.ndarray]:
-        tensors = interpret(graph, inputs, keep=())
-        return [tensors[value].double().numpy() for value in graph.outputs]
+@dataclass(frozen=True)
+class Loss:
+    """Of one output. Floats have decibels, and other types a share of elements that differ."""
 
-    pairs = zip(outputs(narrow), outputs(exact), strict=True)
-    return [decibels(got, want) if got.shape == want.shape else 0.0 for got, want in pairs]
+    text: str
+    decibels: float = 0
+    share: float = 1
+
+
+def in_words(found: float) -> str:
+    return "exact" if found == math.inf else f"{found:.1f} dB"
+
+
+def losses(exact: Graph, narrow: Graph, inputs: Sequence[Tensor]) -> list[Loss]:
+    def outputs(graph: Graph) -> list[Tensor]:
+        tensors = interpret(graph, inputs, keep=())
+        return [tensors[value] for value in graph.outputs]
+
+    def loss(got: Tensor, want: Tensor) -> Loss:
+        if got.shape != want.shape:
+            return Loss(f"shape {list(got.shape)}, where float32 gives {list(want.shape)}")
+        if not want.is_floating_point():
+            count = int((got != want).sum())
+            return Loss(f"{count} of {want.numel()} differ", share=count / max(want.numel(), 1))
+        found = decibels(got.double().numpy(), want.double().numpy())
+        warning = ", so much of it is noise" * (found < SUFFERS_BELOW)
+        return Loss(in_words(found) + warning, found)
+
+    return list(map(loss, outputs(narrow), outputs(exact)))

@@ -1,10 +1,11 @@
 """Tells the user what quantisation gained and what it cost."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 
+from castiron._graph.dynamic import all_nodes
 from castiron._graph.graph import Graph, Origin
-from castiron._quantise import SUFFERS_BELOW, Account
+from castiron._quantise import Account
+from castiron._quantise.noise import SUFFERS_BELOW, in_words
 
 _LAYERS_SHOWN = 5
 
@@ -13,7 +14,7 @@ def describe_cost(
     scheme: str, accounts: Mapping[str, Account], exact: Iterable[Graph], file_bytes: int
 ) -> str:
     """An empty `scheme` stands for the user's own quantisation."""
-    reference = "float32" if scheme else "PyTorch's simulation of it"
+    reference = "float32" if scheme else "its own scales, simulated in float32"
     lines = [
         f"{scheme or 'Quantised model'}: the file takes {_size(file_bytes)}; the weights would "
         f"take {_size(_float_bytes(exact))} in float32.",
@@ -21,15 +22,18 @@ def describe_cost(
     ]
     for name, account in accounts.items():
         method = f"{name}: " if len(accounts) > 1 else ""
-        lines += (f"  {method}{x!r}: {_text(y)}" for x, y in account.outputs.items())
-    lines += _layers(max(accounts.values(), key=lambda account: len(account.noise)))
+        lines += (f"  {method}{x!r}: {y.text}" for x, y in account.outputs.items())
+    fullest = max(accounts.values(), key=lambda account: len(account.noise))
+    lines += _layers(fullest)
+    if scheme and not fullest.noise:
+        lines.append("No layer gains by it, so all stay as they are.")
     return "\n".join(lines)
 
 
 def _layers(account: Account) -> Iterator[str]:
     def worst(layers: Iterable[tuple[float, Origin]]) -> Iterator[str]:
         for decibels, origin in sorted(layers, key=lambda layer: layer[0])[:_LAYERS_SHOWN]:
-            yield f"  {str(origin) or 'forward'}: {_text(decibels)}"
+            yield f"  {str(origin) or 'forward'}: {in_words(decibels)}"
 
     if account.noise:
         yield (
@@ -43,14 +47,10 @@ def _layers(account: Account) -> Iterator[str]:
 
 
 def _float_bytes(graphs: Iterable[Graph]) -> int:
-    arrays = (value.data for graph in graphs for value in graph.users)
+    arrays = (value.data for graph in graphs for node in all_nodes(graph) for value in node.inputs)
     stored = (x for x in arrays if x is not None and 0 not in x.strides)
     return 4 * sum({(x.ctypes.data, x.size): x.size for x in stored}.values())
 
 
 def _size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} KB"
-
-
-def _text(decibels: float) -> str:
-    return "exact" if decibels == math.inf else f"{decibels:.1f} dB"

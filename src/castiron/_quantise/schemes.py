@@ -12,8 +12,9 @@ from castiron._capture.tensors import to_constant, to_tensor, torch_dtype
 from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.builder import Builder
-from castiron._graph.graph import Node, Value, constant
+from castiron._graph.graph import Node, Op, Value, constant
 from castiron._graph.quantised import (
+    GROUP,
     Dequantize,
     GroupedLinear,
     GroupedRows,
@@ -22,6 +23,7 @@ from castiron._graph.quantised import (
     has_narrow_kernel,
     is_depthwise,
     narrowed,
+    sums_fit,
 )
 from castiron._graph.sizes import upper
 from castiron._quantise import rounding
@@ -76,13 +78,17 @@ class Schemes:
             return False
         if isinstance(op, ops.Gather):
             is_large = upper(weight.shape[0] * weight.shape[1]) >= _SMALLEST_TABLE
-            return is_large and (scheme in ("w8", "w4") or self._fits(scheme, weight))
+            if scheme in ("w8", "w4"):  # a shorter row is padded to a whole group
+                return is_large and upper(weight.shape[1]) >= GROUP // 2
+            return is_large and self._fits(scheme, weight)
         if upper(weight.shape[0]) < _FEWEST_OUTPUTS:
             return False
         if scheme in ("int8-dynamic", "w8", "w4"):
             return isinstance(op, ops.Linear)
         if scheme in ("int8", "16a4w"):
-            return has_narrow_kernel(layer, (BYTES if scheme == "int8" else SHORTS).dtype)
+            dtype, limit = (DType.uint8, 127) if scheme == "int8" else (DType.int16, 7)
+            whole = _tensor(self._by_channel(layer, limit)[0]).numpy()
+            return has_narrow_kernel(layer, dtype) and sums_fit(dtype, whole)
         if scheme == "bfloat16" and self._has_winograd and _suits_winograd(op):
             return False
         dtype = DType.bfloat16 if scheme == "bfloat16" else DType.float32
@@ -144,10 +150,11 @@ class Schemes:
         return self._rounded[key][1]
 
 
-def _suits_winograd(op: Any) -> bool:
+def _suits_winograd(op: Op) -> bool:
     """Winograd in float32 does less work than the bfloat16 instructions, and is more precise."""
-    window = getattr(op, "window", None)
-    return bool(window) and min(window.kernel[-2:]) == 3 and set(window.stride) == {1}
+    if not isinstance(op, ops.Conv):
+        return False
+    return op.window.kernel[-2:] == (3, 3) and set(op.window.stride) == {1}
 
 
 def _cast(weight: Tensor, dtype: DType) -> tuple[Tensor]:

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from castiron._capture.interpreter import interpret
-from castiron._capture.tensors import to_array
+from castiron._capture.interpreter import after_call, interpret
 from castiron._errors import CompileError
 from castiron._graph import ops
 from castiron._graph.builder import Builder
@@ -34,7 +33,9 @@ class Static:
         held = [value for family in families(graph, layers, keeps_float) for value in family]
         self._histograms = {x: Histogram() for x in [*held, *(n.inputs[0] for n in layers)]}
         self._sums: dict[Node, Tensor] = {}
-        self._readers = {x: [n for n in graph.users[x] if n in layers] for x in self._histograms}
+        self._readers = {
+            x: [n for n in graph.users[x] if n and n in layers] for x in self._histograms
+        }
         self._count, self._latest = 0, graph
         for inputs in samples:
             self._count += 1
@@ -100,8 +101,4 @@ class Static:
         for value in not_computed:
             record(value, given[value])
         if self._graph.state:  # the samples are calls in a row
-            new = {
-                write.target: to_array(given[write.value]).copy() for write in self._graph.writes
-            }
-            state = (replace(x, initial=new.get(x.value, x.initial)) for x in self._latest.state)
-            self._latest = replace(self._graph, state=tuple(state))
+            self._latest = after_call(self._latest, given)

@@ -4,8 +4,11 @@ from collections.abc import Callable, Collection
 
 from castiron._dtypes import DType
 from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
+from castiron._graph.graph import Graph, Node, Op, Value
 from castiron._graph.quantised import commutes_with_rounding
+
+_GENTLE_FUNCTIONS = """add sub mul neg abs maximum minimum clamp_min clamp_max relu silu sigmoid
+    tanh gelu gelu_tanh hardswish hardsigmoid""".split()
 
 
 def families(
@@ -55,11 +58,24 @@ def integer_readers(
 ) -> set[Node]:
     """The nodes that read a held value's integers: those whose results a layer rounds anyway.
 
-    The others, such as a detector's box decoding, get the floats.
+    The others, such as a detector's box decoding or a division, get the floats.
     """
     readers = set(layers)
     for node in reversed(graph.nodes):
         users = [user for value in node.outputs for user in graph.users[value]]
-        if not keeps_float(node) and any(user in readers for user in users):
+        if (
+            not keeps_float(node)
+            and _bears_rounding(node.op)
+            and any(user in readers for user in users)
+        ):
             readers.add(node)
     return readers
+
+
+def _bears_rounding(op: Op) -> bool:
+    if isinstance(op, ops.Pointwise):
+        return op.function in _GENTLE_FUNCTIONS
+    if isinstance(op, ops.Reduce):
+        return op.kind in ("sum", "mean", "amax", "amin")
+    averages = ops.AvgPool | ops.AdaptiveAvgPool | ops.Resize | ops.BatchNorm | ops.GroupNorm
+    return commutes_with_rounding(op) or isinstance(op, averages | ops.Pad)

@@ -103,8 +103,8 @@ def native() -> Target:
 def resolve(names: str | Sequence[str]) -> list[Target]:
     """The distinct targets that `names` stand for, best first."""
     native()
-    names = list(names) if isinstance(names, list | tuple) else [names]
-    return best_first(map(_named, names or [""]))
+    listed: Sequence[object] = names if isinstance(names, list | tuple) else [names]
+    return best_first(map(_named, listed or [""]))
 
 
 def best_first(chosen: Iterable[Target]) -> list[Target]:

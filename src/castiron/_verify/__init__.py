@@ -1,15 +1,17 @@
 """Checks a compiled program against eager PyTorch."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from castiron._answers import TOLERANCE
+from castiron._graph.quantised import is_quantised
 from castiron._prepare import Prepared
 from castiron._program import Program
 from castiron._verify import self_test
 from castiron._verify.decisions import Rebuild
 from castiron._verify.probes import Point, arguments_at, describe_point, probe_points
-from castiron._verify.quantised import ONE_STEP, StepByStep
+from castiron._verify.quantised import ONE_STEP, StepByStep, WithinNoise, limits_for
 from castiron._verify.reference import Reference, ReferenceFails
 
 _SMALL_SIZES = (
@@ -22,22 +24,28 @@ class Verifier:
     """Tries one method on its example twice, and once at each size that `probe_points` gives."""
 
     def __init__(self, prepared: Prepared) -> None:
-        captured, kind = prepared.captured, functools.partial(Reference)
-        self._tolerance = TOLERANCE
+        captured, self._is_quantised = prepared.captured, bool(prepared.account)
+        kind: Callable[..., Reference] = Reference
         if prepared.account:
             kind = functools.partial(StepByStep, exact=prepared.exact, graph=prepared.graph)
-            self._tolerance = ONE_STEP
 
         def reference_at(point: Point) -> Reference:
             reference = kind(captured, arguments_at(captured, point), f"at {describe_point(point)}")
             return replace(reference, advice=_SMALL_SIZES) if min(point.values()) < 2 else reference
 
         self._example = kind(captured, captured.source.example, calls=2)
+        self._examples = [self._example]
+        if prepared.account and is_quantised(prepared.exact):  # no float graph vouches for it
+            limits = limits_for(prepared.account.outputs)
+            self._examples.append(
+                WithinNoise(captured, captured.source.example, calls=2, limits=limits)
+            )
         self._probes = [(point, reference_at(point)) for point in probe_points(captured)]
 
     def check(self, program: Program, rebuild: Rebuild) -> list[str]:
         """Raise VerifyError, or return what could not be checked. The program's state is reset."""
-        self._example.check(program, rebuild)
+        for example in self._examples:
+            example.check(program, rebuild)
         notes = []
         for point, reference in self._probes:
             try:
@@ -50,4 +58,4 @@ class Verifier:
 
     def trial(self, program: Program, rebuild: Rebuild) -> bytes | None:
         """This method's part of the self-test, once `check` has passed."""
-        return self_test.record_trial(self._example, program, rebuild, self._tolerance)
+        return self_test.record_trial(self._example, program, rebuild, self._is_quantised)

@@ -16,7 +16,7 @@ from castiron._opened import open_method
 from castiron._pipeline import rebuilt
 from castiron._program import Program, describe
 from castiron._toolchain import targets
-from castiron._verify.quantised import WithinNoise, noise_floors
+from castiron._verify.quantised import WithinNoise, noise_limits
 from castiron._verify.reference import Reference
 
 _ADVICE = (
@@ -43,8 +43,8 @@ def check(
         [captured] = capture([open_source(model, args, kwargs)], outputs)
         captured = _with_ports_of(method, captured)
         is_given = args is not None or kwargs is not None
-        floors = noise_floors(program)
-        kind = Reference if floors is None else functools.partial(WithinNoise, floors=floors)
+        limits = noise_limits(program)
+        kind = Reference if limits is None else functools.partial(WithinNoise, limits=limits)
         reference = kind(
             captured,
             captured.source.example,

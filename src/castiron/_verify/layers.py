@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from castiron._answers import CONDITIONING_FACTOR, TOLERANCE, error
-from castiron._capture.interpreter import interpret
+from castiron._capture.interpreter import after_call, interpret
 from castiron._capture.tensors import to_array, to_tensor
 from castiron._container.bundle import Layer
 from castiron._debug import Dump
@@ -119,9 +119,8 @@ def _twins_of_calls(graph: Graph, inputs: Sequence[torch.Tensor], calls: int) ->
     optimised = optimise(graph, Dump())
     for _ in range(calls):
         yield (twins := _Twins(graph, optimised, inputs))
-        written = {write.target: to_array(twins.tensors[write.value]) for write in graph.writes}
-        state = tuple(replace(s, initial=written.get(s.value, s.initial)) for s in graph.state)
-        graph, optimised = replace(graph, state=state), replace(optimised, state=state)
+        graph = after_call(graph, twins.tensors)
+        optimised = replace(optimised, state=graph.state)
 
 
 def _culprit(compared: Sequence[_Compared]) -> _Compared | None:

@@ -7,19 +7,21 @@ compared with PyTorch's result from the program's own earlier results.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from castiron._answers import TOLERANCE, decibels, error
-from castiron._capture.interpreter import interpret
+from castiron._capture.interpreter import after_call, interpret
 from castiron._capture.tensors import to_array, to_tensor
 from castiron._errors import VerifyError
 from castiron._graph.graph import Graph, Value
 from castiron._graph.quantised import is_quantised
 from castiron._opened import open_method
 from castiron._program import Program
+from castiron._quantise.noise import Loss
 from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild
 from castiron._verify.reference import Answer, Finding, Reference
@@ -28,7 +30,10 @@ from castiron._verify.stepping import Stepper
 ONE_STEP = 1 / 255
 
 # A step may hold a few roundings, so an element may be a few steps off. Not many may be.
-_FURTHEST, _ON_AVERAGE, _IN_ALL = 8 * ONE_STEP, 2 * TOLERANCE, 16 * ONE_STEP
+_FURTHEST, _ON_AVERAGE, _IN_ALL = 8 * ONE_STEP, 2 * TOLERANCE, 3 * ONE_STEP
+# The user's own scales may be equal on both sides of an average, and then many values are ties.
+_WITH_TIES = ONE_STEP / 3
+_PLACES_THAT_TIE = 0.01
 
 # Other inputs may lose this many decibels more than those at compile time, or stay above this.
 _SLACK, _ALWAYS_ENOUGH = 12, 30
@@ -42,10 +47,10 @@ class StepByStep(Reference):
     def check(self, program: Program, rebuild: Rebuild) -> dict[str, float]:
         self._check_exact_graph(rebuild)
         try:
-            got = self.run(program)
+            answers = [self.run(program) for _ in self.answers[: 1 + bool(self.graph.state)]]
         finally:
             program.reset()
-        ours = _ProgramValues(program, self.graph, self.tensors(self.arguments))
+        graph, ours = self.graph, _ProgramValues(program, self.graph)
 
         def follow(value: Value, want: torch.Tensor) -> torch.Tensor:
             if (array := ours.take(value)) is None:
@@ -54,29 +59,37 @@ class StepByStep(Reference):
             self._compare(comparable(found), want, value, str(self.graph.producers[value].origin))
             return found
 
-        tensors = interpret(self.graph, self.tensors(self.arguments), follow, keep=())
-        for name, value, array in zip(self.names, self.results(self.graph), got, strict=True):
-            self._compare(array, tensors[value], value, f"the result {name}")
+        for answer in answers:
+            ours.start(inputs := self.tensors(self.arguments))
+            tensors = interpret(graph, inputs, follow, keep=())
+            for name, value, array in zip(self.names, self.results(graph), answer, strict=True):
+                self._compare(array, tensors[value], value, f"the result {name}")
+            graph = after_call(graph, tensors)
         return {}
 
     def _check_exact_graph(self, rebuild: Rebuild) -> None:
         """The graph that was quantised must give the model's answers."""
         if is_quantised(self.exact):  # it drifts from the model too
             return
-        tensors = interpret(self.exact, self.tensors(self.arguments), keep=())
-        answer = [comparable(tensors[value]) for value in self.results(self.exact)]
-        if any(finding.complaint for finding in self.findings(answer, 0)):
-            super().check(rebuild(self.captured), rebuild)  # it can tell ties from faults
+        graph = self.exact
+        for call in range(len(self.answers)):
+            tensors = interpret(graph, self.tensors(self.arguments), keep=())
+            answer = [comparable(tensors[value]) for value in self.results(graph)]
+            if any(finding.complaint for finding in self.findings(answer, call)):
+                super().check(rebuild(self.captured), rebuild)  # it can tell ties from faults
+                return
+            graph = after_call(graph, tensors)
 
     def _compare(self, got: np.ndarray, tensor: torch.Tensor, value: Value, place: str) -> None:
-        if problem := _difference(got, comparable(tensor)):
+        average = _WITH_TIES if is_quantised(self.exact) else _ON_AVERAGE
+        if problem := _difference(got, comparable(tensor), average):
             raise VerifyError(
                 f"The program differs from the quantised graph {self.where}, first in "
                 f"{place or 'forward'}, a {value.type}: {problem}. This is a fault in castiron."
             )
 
 
-def _difference(got: np.ndarray, want: np.ndarray) -> str | None:
+def _difference(got: np.ndarray, want: np.ndarray, average: float) -> str | None:
     if got.shape != want.shape:
         return f"its shape is {got.shape}, and should be {want.shape}"
     if np.array_equal(got, want):
@@ -89,10 +102,11 @@ def _difference(got: np.ndarray, want: np.ndarray) -> str | None:
     elif want.dtype in (np.uint8, np.int8, np.int16):
         span = 256**want.itemsize - 1
     else:  # a place or a truth, which a tie may change
-        got, want, span = (got != want) * ONE_STEP, np.zeros(()), 1
+        count = np.sum(got != want)
+        return f"{count} values differ" if count > _PLACES_THAT_TIE * want.size else None
     distance = np.abs(np.subtract(got, want, dtype=np.float32)) / np.float32(span)
     furthest, total = distance.max(initial=0), distance.sum(dtype=np.float64)
-    if furthest <= _FURTHEST and total <= _IN_ALL + _ON_AVERAGE * distance.size:
+    if furthest <= _FURTHEST and total <= _IN_ALL + average * distance.size:
         return None
     return f"the error is up to {furthest:.1e} of its range, and {distance.mean():.1e} on average"
 
@@ -100,15 +114,20 @@ def _difference(got: np.ndarray, want: np.ndarray) -> str | None:
 class _ProgramValues:
     """Runs the program only as far as is needed, so that few values are held at once."""
 
-    def __init__(self, program: Program, graph: Graph, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, program: Program, graph: Graph) -> None:
         opened = open_method(program)
         step_map = opened.step_map()
         assert step_map
         self._results = [step.results for step in step_map.steps]
         self._values, self._stepper = list(graph.producers), Stepper(opened)
         self._due = {self._values[x.number] for results in self._results for x in results}
-        self._steps = self._stepper.call(list(map(to_array, inputs)))
+        self._steps: Iterator[int] = iter(())
         self._read: dict[Value, np.ndarray] = {}
+
+    def start(self, inputs: Sequence[torch.Tensor]) -> None:
+        for _ in self._steps:  # the last call's, which may write its state
+            pass
+        self._steps, self._read = self._stepper.call(list(map(to_array, inputs))), {}
 
     def take(self, value: Value) -> np.ndarray | None:
         for step in self._steps if value in self._due and value not in self._read else ():
@@ -119,39 +138,55 @@ class _ProgramValues:
         return self._read.pop(value, None)
 
 
-def noise_attachment(by_method: Mapping[str, Mapping[str, float]]) -> dict[str, bytes]:
-    """The fewest decibels that `castiron.verify` is to accept for each output."""
-    floors = {
-        method: {x: round(np.clip(y - _SLACK, 0, _ALWAYS_ENOUGH)) for x, y in outputs.items()}
-        for method, outputs in by_method.items()
+class Limit(NamedTuple):
+    """What an output may lose on other inputs than those at compile time."""
+
+    least_decibels: int
+    most_percent_differing: int
+
+
+def limits_for(outputs: Mapping[str, Loss]) -> dict[str, Limit]:
+    return {
+        name: Limit(
+            round(np.clip(loss.decibels - _SLACK, 0, _ALWAYS_ENOUGH)), round(300 * loss.share + 25)
+        )
+        for name, loss in outputs.items()
     }
-    return {"quantised": json.dumps(floors).encode()} if floors else {}
 
 
-def noise_floors(program: Program) -> Mapping[str, float] | None:
+def noise_attachment(by_method: Mapping[str, Mapping[str, Loss]]) -> dict[str, bytes]:
+    limits = {method: limits_for(outputs) for method, outputs in by_method.items()}
+    return {"quantised": json.dumps(limits).encode()} if limits else {}
+
+
+def noise_limits(program: Program) -> Mapping[str, Limit] | None:
     opened = open_method(program)
-    floors: dict[str, dict[str, float]] = json.loads(
-        opened.bundle.attachments.get("quantised", b"{}")
-    )
-    return floors.get(opened.method.name)
+    stored = json.loads(opened.bundle.attachments.get("quantised", b"{}")).get(opened.method.name)
+    return stored and {name: Limit(*numbers) for name, numbers in stored.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WithinNoise(Reference):
-    """For a file whose quantised graph is not at hand: it must stay near the float model."""
+    """Compares a quantised program with a model that rounds differently, or not at all."""
 
-    floors: Mapping[str, float] = field(default_factory=dict)
+    limits: Mapping[str, Limit]
 
     def findings(self, answer: Answer, call: int) -> Iterator[Finding]:
-        for name, got, want in zip(self.names, answer, self.answers[call], strict=True):
-            if got.shape != want.shape or want.dtype.kind != "f":  # rounding may decide these
-                yield Finding(
-                    name, float(np.mean(got != want)) if got.shape == want.shape else 1, ""
-                )
-                continue
-            found, floor = decibels(got, want), self.floors.get(name, 0)
-            complaint = f"{found:.0f} dB above the noise, where quantisation should leave {floor}"
-            yield Finding(name, error(got, want), complaint if found < floor else "")
+        results = zip(self.names, self.results(self.captured.graph), strict=True)
+        for (name, value), got, want in zip(results, answer, self.answers[call], strict=True):
+            limit = self.limits.get(name, Limit(0, 100))
+            if got.shape != want.shape:  # rounding may decide how many boxes there are
+                found, is_wrong = 1.0, all(isinstance(size, int) for size in value.shape)
+                complaint = f"shape {got.shape}, where PyTorch has {want.shape}"
+            elif want.dtype.kind != "f":
+                found = np.sum(got != want) / max(want.size, 1)
+                is_wrong = 100 * found > limit.most_percent_differing
+                complaint = f"{found:.0%} differ, where quantisation should change fewer"
+            else:
+                found, ratio = error(got, want), decibels(got, want)
+                is_wrong = ratio < limit.least_decibels
+                complaint = f"{ratio:.0f} dB above the noise, and {limit.least_decibels} are needed"
+            yield Finding(name, float(found), complaint if is_wrong else "")
 
     def culprit(self, program: Program, call: int) -> str:
         return "The file is quantised. Inputs unlike its calibration data lose more."

@@ -32,7 +32,10 @@ _MOST_EXAMPLE_BYTES = 256 << 10  # for a model that takes no inputs drawn at ran
 _DIGESTS_IN_A_CALL, _DIGESTS_IN_A_RESULT = 512, range(8, 129)
 
 _MARGIN = 4  # a device may round differently, so it may be this many times as far off as we are
-_MOST_WIDENING = 256  # of the tolerance, for an ill-conditioned result
+_TOLERANCES = (TOLERANCE, 256 * TOLERANCE)  # the second is for an ill-conditioned result
+# A quantised result is recorded as the program gave it, since PyTorch's drifts from it. Another
+# build may drift as far, but a result of zeros must still fail.
+_QUANTISED_TOLERANCES = (1 / 256, 1 / 8)
 _ELEMENTS_FOR_A_TIE = 50_000
 
 
@@ -43,7 +46,7 @@ def attachments(trials: Sequence[bytes | None]) -> dict[str, bytes]:
 
 
 def record_trial(
-    example: Reference, program: Program, rebuild: Rebuild, tolerance: float = TOLERANCE
+    example: Reference, program: Program, rebuild: Rebuild, quantised: bool = False
 ) -> bytes | None:
     """Inputs and answers for one method, which has passed `example`; None if none would serve."""
     inputs = example.tensors(example.arguments)
@@ -53,12 +56,12 @@ def record_trial(
     if any(len(flat) > _LARGEST_WHOLE_INPUT for flat in whole):
         drawn = _with_drawn_inputs(replace(example, calls=calls, where=_WHERE), stored)
         if _passes(drawn, program, rebuild) and (
-            trial := _trial(drawn, stored, program, calls, tolerance)
+            trial := _trial(drawn, stored, program, calls, quantised)
         ):
             return trial
         if sum(tensor.nbytes for tensor in whole) > _MOST_EXAMPLE_BYTES:
             return None
-    return _trial(example, whole, program, calls, tolerance)
+    return _trial(example, whole, program, calls, quantised)
 
 
 def _passes(drawn: Reference, program: Program, rebuild: Rebuild) -> bool:
@@ -106,7 +109,7 @@ def _trial(
     stored: Sequence[torch.Tensor],
     program: Program,
     calls: int,
-    tolerance: float,
+    quantised: bool,
 ) -> bytes | None:
     record = b""
     for tensor, values in zip(reference.tensors(reference.arguments), stored, strict=True):
@@ -120,7 +123,7 @@ def _trial(
     ports += [port for port, value in enumerate(graph.inputs) if value in targets]
     try:
         checks = [
-            list(_checks(ports, reference.run(program), want, tolerance))
+            list(_checks(ports, reference.run(program), want, quantised))
             for want in reference.answers[:calls]
         ]
     finally:
@@ -130,7 +133,7 @@ def _trial(
     return record if any(checks) else None
 
 
-def _checks(ports: Sequence[int], ours: Answer, theirs: Answer, base: float) -> Iterator[bytes]:
+def _checks(ports: Sequence[int], ours: Answer, theirs: Answer, quantised: bool) -> Iterator[bytes]:
     """Leaves out a result that ties have changed too much for a check to mean anything."""
     each = _DIGESTS_IN_A_CALL // max(len(ports), 1)
     each = min(max(each, _DIGESTS_IN_A_RESULT[0]), _DIGESTS_IN_A_RESULT[-1])
@@ -140,10 +143,11 @@ def _checks(ports: Sequence[int], ours: Answer, theirs: Answer, base: float) -> 
         count = max(min(each, want.size), 1)
         here, digests = _digests(got, count), _digests(want, count)
         distance = np.abs(here["sum"] - digests["sum"])
-        tolerance, scale = base, here["scale"].astype(np.float64)
-        while tolerance < base * _MOST_WIDENING and (_MARGIN * distance > tolerance * scale).any():
+        tolerance, widest = _QUANTISED_TOLERANCES if quantised else _TOLERANCES
+        scale = here["scale"].astype(np.float64)
+        while tolerance < widest and (_MARGIN * distance > tolerance * scale).any():
             tolerance *= 2
-        is_close = _MARGIN * distance <= tolerance * scale
+        is_close = (_MARGIN * distance <= tolerance * scale) | quantised
         misses = int(np.sum(~is_close | (here["marks"] != digests["marks"])))
         spare = 2 * misses
         if want.dtype.kind != "f":

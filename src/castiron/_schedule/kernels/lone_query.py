@@ -10,7 +10,7 @@ from castiron._schedule import loops
 from castiron._schedule.kernels.attention import operand_parameters, with_mask
 from castiron._schedule.loops import Expr, apply
 from castiron._schedule.memory import View, temporary
-from castiron._schedule.plan import Kernel
+from castiron._schedule.plan import Kernel, Parameters
 from castiron._schedule.scheduler import Finish, Scheduler
 
 _CHUNK, _MOST_SHARING = 128, 4  # as in lone_query.h
@@ -38,7 +38,7 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
     rows, vectors = -(-sharing // blocks), upper(outputs) // lanes
     most_vectors = min((s.target.registers - 1) // rows - 1, 5)
     chunks = ceil_div(keys, _CHUNK)
-    parameters = {
+    parameters: Parameters = {
         "all": {
             **operand_parameters(op, views, heads),
             "rows": rows,
