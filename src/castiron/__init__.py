@@ -1,6 +1,6 @@
 """Compile a PyTorch model ahead of time into one file of native code and weights."""
 
-from castiron import llm
+from castiron import delegates, llm
 from castiron._compile import compile
 from castiron._errors import CompileError, Error, InputError, LoadError, RunError, VerifyError
 from castiron._export import export
@@ -16,6 +16,7 @@ __all__ = [
     "RunError",
     "VerifyError",
     "compile",
+    "delegates",
     "export",
     "llm",
     "load",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from castiron._errors import CompileError
 from castiron._program import Program
+from castiron.delegates import Delegate
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +27,7 @@ def compile(
     quantize: str | None = None,
     calibration: Any = None,
     keep_float: Sequence[str] = (),
+    delegates: Sequence[Delegate | str] = (),
     strict_math: bool = False,
     verify: bool = True,
     context: int | None = None,
@@ -43,6 +45,8 @@ def compile(
     `quantize` is `int8`, `int8-dynamic`, `w8`, `w4` or `16a4w`, and `precision` is `float32`,
     `bfloat16` or `float16`. `calibration`, for `int8` and `16a4w`, is an iterable of input tuples
     or the path of a `.npz`. The modules whose paths are in `keep_float` stay in float32.
+
+    `delegates`, from `castiron.delegates`, each take the regions that they accept, in turn.
 
     `source` may also be a language model, as `hf:OWNER/NAME` or a folder, for `castiron.llm`.
     Its cache holds `context` tokens, in the type that `cache` names: `float16` or `float32`.

@@ -19,6 +19,7 @@ from castiron._compile import require_language_models
 from castiron._container.bundle import Bundle
 from castiron._debug import Dump
 from castiron._errors import CompileError, VerifyError
+from castiron._graph.delegated import regions_of
 from castiron._graph.quantised import narrow_products
 from castiron._optimise import optimise
 from castiron._prepare import Prepared, prepare
@@ -31,6 +32,8 @@ from castiron._verify import Verifier, self_test
 from castiron._verify.probes import narrowed_ranges
 from castiron._verify.quantised import noise_attachment
 from castiron._verify.reference import ReferenceFails
+from castiron.delegates import Delegate, PyTorch
+from castiron.delegates._interface import resolve
 from castiron.llm._contents import is_language_model
 
 _log = logging.getLogger("castiron")
@@ -54,6 +57,7 @@ class Request:
     quantize: str | None = None
     calibration: Any = None
     keep_float: Sequence[str] = ()
+    delegates: Sequence[Delegate | str] = ()
 
 
 def run(request: Request) -> Program:
@@ -62,6 +66,10 @@ def run(request: Request) -> Program:
 
 def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> Program:
     recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
+    delegates = resolve(request.delegates)
+    for delegate in delegates:
+        if not delegate.dry_run:
+            delegate.check_machine()
     with _progress() as report, quiet_torch():
         report("exporting")
         if is_language_model(request.source):
@@ -69,7 +77,8 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
         else:
             captured, attachments = _capture(request, dump, report), {}
         notes = [note for method in captured.values() for note in narrowed_ranges(method)]
-        methods = prepare(captured, recipe, chosen, request.strict_math, dump, report)
+        methods = prepare(captured, recipe, chosen, request.strict_math, dump, report, delegates)
+        notes += (note for method in methods.values() for note in method.notes)
         accounts = {name: method.account for name, method in methods.items() if method.account}
         attachments |= noise_attachment({name: x.outputs for name, x in accounts.items()})
         chosen = targets.best_first(_without_idle_extensions(x, methods) for x in chosen)
@@ -91,7 +100,8 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
         notes += (f"{x} has no bfloat16 instructions, so float32 is faster there." for x in lacking)
     if accounts:
         exact = (method.exact for method in methods.values())
-        notes.append(describe_cost(recipe.name, accounts, exact, describe(program).file_bytes))
+        scheme = recipe.name or "float16" * any(not x.is_exact for x in delegates)
+        notes.append(describe_cost(scheme, accounts, exact, describe(program).file_bytes))
     for note in dict.fromkeys(notes):
         _log.warning("%s", note)
     return program
@@ -147,8 +157,9 @@ def _bundle(
     described = tuple(method.captured.method(name) for name, method in methods.items())
     producer = f"castiron {importlib.metadata.version('castiron')}, torch {torch.__version__}"
     attachments: dict[str, bytes] = {}
-    built, state = build([x.graph for x in methods.values()], options, dump, report, attachments)
-    return Bundle(described, (built,), state, producer, attachments)
+    graphs = [method.graph for method in methods.values()]
+    built, state = build(graphs, options, dump, report, attachments)
+    return Bundle(described, (built,), state, producer, attachments, regions_of(graphs))
 
 
 def rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Program:
@@ -163,7 +174,9 @@ def _capture(request: Request, dump: Dump, report: Callable[[str], object]) -> d
     for source in sources.values():
         dump.stage("exported", source.program.graph)
     report("reading the graph")
-    return dict(zip(sources, capture(sources.values(), request.outputs), strict=True))
+    calls_torch = any(isinstance(x, PyTorch) for x in resolve(request.delegates))
+    captured = capture(sources.values(), request.outputs, calls_torch=calls_torch)
+    return dict(zip(sources, captured, strict=True))
 
 
 def _capture_language_model(

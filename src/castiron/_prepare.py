@@ -20,6 +20,8 @@ from castiron._quantise.noise import losses
 from castiron._quantise.schemes import Schemes
 from castiron._recipe import Recipe
 from castiron._toolchain.targets import Target
+from castiron.delegates import Delegate, PyTorch
+from castiron.delegates._placing import check_modules, place
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Prepared:
     exact: Graph  # before any quantisation of ours
     graph: Graph  # to compile
     account: Account | None = None  # if it is quantised, by us or by the user
+    notes: Sequence[str] = ()
 
 
 def prepare(
@@ -37,9 +40,11 @@ def prepare(
     strict_math: bool,
     dump: Dump,
     report: Callable[[str], object],
+    delegates: Sequence[Delegate] = (),
 ) -> dict[str, Prepared]:
     graphs = [captured.graph for captured in methods.values()]
     recipe.check_paths(node.origin.module for graph in graphs for node in all_nodes(graph))
+    check_modules(delegates, graphs)
     if recipe.quantize and any(map(is_quantised, graphs)):
         raise CompileError("The model is quantised already, and keeps its scales. Drop quantize.")
     if recipe.calibration is not None and len(graphs) > 1 and graphs[0].state:
@@ -52,19 +57,28 @@ def prepare(
     schemes = Schemes(needs_headroom=not all(have_dots), has_winograd=not strict_math)
 
     def one(name: str, captured: Captured) -> Prepared:
-        exact = simplify(captured.graph, dump)
-        if not recipe.narrows and not is_quantised(exact):
-            return Prepared(captured, exact, finish(exact, dump))
+        exact, notes = simplify(captured.graph, dump), []
+
+        def finished(graph: Graph) -> Graph:
+            for delegate in (x for x in delegates if not isinstance(x, PyTorch)):
+                report(f"compiling for {delegate.name}")
+                graph, note = place(graph, captured, delegate)
+                notes.append(f"{name}: {note}" if len(methods) > 1 else note)
+            return finish(graph, dump)
+
+        rounds = recipe.narrows or not all(x.is_exact or x.dry_run for x in delegates)
+        if not rounds and not is_quantised(exact):
+            return Prepared(captured, exact, finished(exact), notes=notes)
         report("quantising")
         inputs: Iterable[Sequence[Tensor]] = [_with_signal(captured)]
         if recipe.calibration is not None:
             inputs = samples(_data_for(name, methods, recipe), captured, captured.method(name))
         graph, account = quantise(exact, recipe, schemes, inputs)
         dump.stage("quantised", graph)
-        graph = finish(graph, dump)
+        graph = finished(graph)
         noise = losses(exact, graph, account.sample)
         outputs = dict(zip(captured.signature.output_names, noise, strict=True))
-        return Prepared(captured, exact, graph, replace(account, outputs=outputs))
+        return Prepared(captured, exact, graph, replace(account, outputs=outputs), notes)
 
     prepared = {name: one(name, captured) for name, captured in methods.items()}
     if recipe.quantize and not any(x.account and x.account.noise for x in prepared.values()):

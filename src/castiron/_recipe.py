@@ -51,12 +51,12 @@ class Recipe:
         return " with ".join(x for x in (self.quantize, self.precision) if x and x != "float32")
 
     def keeps_float(self, module: str) -> bool:
-        return any(_is_inside(module, path) for path in self.keep_float)
+        return any(is_inside(module, path) for path in self.keep_float)
 
     def check_paths(self, modules: Iterable[str]) -> None:
         modules = sorted(set(modules))
         for path in self.keep_float:
-            if not any(_is_inside(module, path) for module in modules):
+            if not any(is_inside(module, path) for module in modules):
                 near = difflib.get_close_matches(path, modules, cutoff=0)
                 raise CompileError(
                     f"keep_float names {path!r}, but no layer of the model is in that module. "
@@ -64,5 +64,5 @@ class Recipe:
                 )
 
 
-def _is_inside(module: str, path: str) -> bool:
+def is_inside(module: str, path: str) -> bool:
     return module == path or module.startswith(f"{path}.")

@@ -48,7 +48,10 @@ class Captured:
 
 
 def capture(
-    sources: Collection[Source], outputs: Sequence[str] | None, whole_resizes: bool = False
+    sources: Collection[Source],
+    outputs: Sequence[str] | None,
+    whole_resizes: bool = False,
+    calls_torch: bool = False,
 ) -> list[Captured]:
     """Every graph has all of the state, whether or not it uses it."""
     signatures = [read_signature(source.program, outputs) for source in sources]
@@ -56,7 +59,9 @@ def capture(
     states = States(programs)
     return [
         Captured(
-            source, signature, import_program(source, program, signature, states, whole_resizes)
+            source,
+            signature,
+            import_program(source, program, signature, states, whole_resizes, calls_torch),
         )
         for source, program, signature in zip(sources, programs, signatures, strict=True)
     ]

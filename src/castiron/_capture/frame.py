@@ -23,6 +23,7 @@ class Frame(Context):
     def __init__(self, parent: "Frame | None" = None) -> None:
         super().__init__()
         self.whole_resizes = bool(parent and parent.whole_resizes)
+        self.calls_torch = bool(parent and parent.calls_torch)
         self.guards: list[Guard] = []
         self.guarded: set[Symbol] = set()  # those that are known before the first step
         self.made: dict[Hashable, Any] = {}  # what need not be computed twice

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from castiron._capture.control_flow import CONTROL_FLOW
 from castiron._capture.converters import CONVERTERS
 from castiron._capture.converters.registry import widened
+from castiron._capture.delegated import call_of_torch
 from castiron._capture.functional import out_of_place
 from castiron._capture.numbers import NUMBER_OPERATORS
 from castiron._capture.origins import origin_of
@@ -109,6 +110,8 @@ class Importer:
             return CONTROL_FLOW[target](self.sizes, self.inline, *args, **kwargs)
         if not isinstance(target, OpOverload | HigherOrderOperator):
             return calculate(self.context, target.__name__, *args)
+        if self.context.calls_torch and isinstance(target, OpOverload) and target not in CONVERTERS:
+            return call_of_torch(self.sizes, node, target, args, kwargs)
         if isinstance(target, HigherOrderOperator) or target not in CONVERTERS:
             raise Unsupported
         try:

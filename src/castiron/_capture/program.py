@@ -38,6 +38,7 @@ def import_program(
     signature: Signature,
     states: States,
     whole_resizes: bool,
+    calls_torch: bool,
 ) -> Graph:
     """`program` is the source's, made convertible."""
     specs = program.graph_signature
@@ -48,7 +49,7 @@ def import_program(
     needed = needed_for(program.graph, [*outputs, *(node for _, node in writes)])
 
     importer = Importer(_input_sizes(source, program, signature), Refusals())
-    importer.context.whole_resizes = whole_resizes
+    importer.context.whole_resizes, importer.context.calls_torch = whole_resizes, calls_torch
     inputs, names, stores = {}, iter(signature.input_names), {}
     written = {spec.target for spec, _ in writes if spec.kind in STATE_WRITES}
     for spec, node in zip(

@@ -12,6 +12,13 @@ from castiron.llm._contents import CACHE_TYPES, is_language_model
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    parser.add_argument(
+        "--delegate",
+        action="append",
+        default=[],
+        metavar="NAME[=JSON]",
+        help='let a backend run what it accepts, as onnxruntime or xnnpack={"dry_run":true}',
+    )
     parser.add_argument("-o", "--output", metavar="OUT.iron", required=True)
 
 
@@ -74,7 +81,7 @@ def execute(options: argparse.Namespace) -> None:
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
     inputs = [options.source, *(options.example or ()), options.calibration]
     check_output(options.output, filter(None, inputs))
-    castiron.compile(**compile_options(options)).save(options.output)
+    castiron.compile(**compile_options(options), delegates=options.delegate).save(options.output)
 
 
 def compile_options(options: argparse.Namespace) -> dict[str, Any]:

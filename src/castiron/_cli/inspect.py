@@ -12,6 +12,7 @@ from castiron._container import records
 from castiron._container.bundle import Build, Bundle, Method, Port
 from castiron._export.pte.contents import is_pte
 from castiron._opened import OpenedMethod
+from castiron.delegates._interface import KINDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,12 @@ def execute(options: argparse.Namespace) -> None:
         return
     say(f"{options.file}: {quantity(len(file.contents), 'B')}, made by {bundle.producer}")
     say(file.why_not or f"runs here as {file.runs_as}")
+    for delegate in _delegates(bundle):
+        packages = " and ".join(delegate["packages"])
+        say(
+            f"needs the delegate {delegate['name']}{f', and so {packages}' * bool(packages)} "
+            f"(regions: {delegate['regions']}, {quantity(delegate['bytes'], 'B')})"
+        )
     if bundle.state.size:
         say(f"state: {quantity(bundle.state.size, 'B')}")
     for name, contents in bundle.attachments.items():
@@ -38,6 +45,21 @@ def execute(options: argparse.Namespace) -> None:
         _say_method(method)
     for build in bundle.builds:
         _say_build(bundle, build)
+
+
+def _delegates(bundle: Bundle) -> list[dict[str, Any]]:
+    sizes: dict[str, list[int]] = {}
+    for name, payload in bundle.regions:
+        sizes.setdefault(name, []).append(len(payload))
+    return [
+        {
+            "name": name,
+            "packages": KINDS[name].packages if name in KINDS else (),
+            "regions": len(each),
+            "bytes": sum(each),
+        }
+        for name, each in sizes.items()
+    ]
 
 
 def _say_method(method: Method) -> None:
@@ -92,6 +114,7 @@ def _report(file: CheckedFile) -> dict[str, Any]:
         "runs_here_as": file.runs_as,
         "cannot_run_because": file.why_not or None,
         "state_bytes": bundle.state.size,
+        "delegates": _delegates(bundle),
         "attachments": [{"name": k, "bytes": len(v)} for k, v in bundle.attachments.items()],
         "methods": [
             {

@@ -15,6 +15,7 @@ from castiron._codegen.spelling import block, memory_type
 from castiron._codegen.step_map import map_steps
 from castiron._codegen.steps import Function, write_function
 from castiron._container.bundle import Blob, Layer, Routine
+from castiron._graph.delegated import regions_of
 from castiron._schedule.arena import ALIGNMENT
 from castiron._schedule.control import Assign, Control, Label
 from castiron._schedule.memory import Buffer, Memory, Space
@@ -47,12 +48,12 @@ def generate(plans: Sequence[Plan], lanes: int) -> Code:
     weights, offsets = _lay_out((b for b in buffers if b.space == Space.weights), share=True)
     functions: dict[str, tuple[str, Function]] = {}
     cases: list[_Case] = []
-    methods = []
+    methods, regions = [], regions_of(plan.graph for plan in plans)
     for plan in plans:
         # Every method has the same state, in the same order.
         state, state_offsets = _lay_out(plan.state, share=False)
         places = {**plan.offsets, **offsets, **state_offsets}
-        methods.append(_write_method(plan, lanes, places, functions, cases))
+        methods.append(_write_method(plan, lanes, places, regions, functions, cases))
 
     written = [function for _, function in functions.values()]
     sources = {"entry.c": _entry_file(written, cases, lanes)}
@@ -70,6 +71,7 @@ def _write_method(
     plan: Plan,
     lanes: int,
     offsets: Mapping[Buffer, int],
+    regions: Sequence[tuple[str, bytes]],
     functions: dict[str, tuple[str, Function]],
     cases: list[_Case],
 ) -> tuple[Routine, StepMap]:
@@ -98,7 +100,7 @@ def _write_method(
 
     def run(work: Nest | Kernel | Band | Control) -> list[str]:
         if isinstance(work, Control):
-            return write_control(work, slots, address, writer.fault, labels)
+            return write_control(work, slots, address, writer.fault, labels, regions)
         if isinstance(work, Band):
             return write_band(work, call, address)
         return [f"return {call(work, 'task', address)};"]

@@ -1,13 +1,13 @@
-"""Writes the steps that bind sizes, check them and jump. They go straight into the entry."""
+"""Writes the steps that bind, check, jump or call a delegate. They go straight into the entry."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from castiron._codegen.binding import Slots
 from castiron._codegen.spelling import literal
 from castiron._dtypes import DType
 from castiron._graph.sizes import bounds
-from castiron._schedule.control import Assign, Control, Demand, Jump
-from castiron._schedule.memory import Memory
+from castiron._schedule.control import Assign, Control, Demand, HandOver, Jump
+from castiron._schedule.memory import Memory, View
 
 
 def write_control(
@@ -16,11 +16,16 @@ def write_control(
     address: Callable[[Memory], str],
     fault: Callable[[str], int],
     numbers: Mapping[Control, int],
+    regions: Sequence[tuple[str, bytes]],
 ) -> list[str]:
     """`numbers` are those of the steps that are labels."""
 
     def refusal(failure: str, message: str) -> str:
         return f"if ({failure}) return CASTIRON_INPUT_FAULT + {fault(message)};"
+
+    def operand(view: View) -> str:
+        shape = f"(const int64_t[]){{{', '.join(map(slots.spell, view.shape)) or 0}}}"
+        return f"{{{address(view.memory)}, {shape}, {len(view.shape)}, {view.dtype.value}}}"
 
     lines = []
     match control:
@@ -33,6 +38,14 @@ def write_control(
                 lines.append(refusal(f"{slot} < {lowest} || {slot} > {highest}", message))
         case Demand():
             lines.append(refusal(f"!({slots.spell(control.holds)})", control.message))
+        case HandOver(region, inputs, outputs):
+            arguments = f"{regions.index(region)}, operands, {len(inputs)}, {len(outputs)}"
+            return [
+                "const castiron_call_operand operands[] = {",
+                *(f"    {operand(view)}," for view in inputs + outputs),
+                "};",
+                f"return context->run_region(context->runtime, {arguments});",
+            ]
         case Jump():
             head = f"if (!*({address(control.unless)})) " if control.unless else ""
             lines.append(f"{head}*context->next_step = {numbers[control.target]};")

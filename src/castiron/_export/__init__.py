@@ -48,6 +48,8 @@ def export(
     ):
         if value is not None and to != owner:
             raise CompileError(f"Only an export to {owner} takes {option}.")
+    if options.get("delegates"):
+        raise CompileError("Only a .iron file holds delegates' regions. Use castiron.compile.")
     given = inspect.signature(_compile.compile).bind(source, args, kwargs, **options)
     given.apply_defaults()
     _compile.require_compiler("Exporting")

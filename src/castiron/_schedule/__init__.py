@@ -7,7 +7,7 @@ from castiron._graph.sizes import product, upper
 from castiron._schedule import arena
 from castiron._schedule.bands import join_into_bands
 from castiron._schedule.control import Jump, Label
-from castiron._schedule.lowering import dynamic, in_place  # noqa: F401 (they register themselves)
+from castiron._schedule.lowering import delegated, dynamic, in_place  # noqa: F401 (they register)
 from castiron._schedule.lowering.graphs import lower_graph
 from castiron._schedule.memory import Buffer, Space, View, dense, temporary
 from castiron._schedule.plan import Plan, Step

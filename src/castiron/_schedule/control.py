@@ -1,10 +1,10 @@
-"""Steps that compute no tensor: they bind sizes, check them, and choose the step that runs next."""
+"""Steps with no loops of their own: they bind sizes, check them, jump, or call a delegate."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from castiron._graph.sizes import Size
-from castiron._schedule.memory import Memory
+from castiron._schedule.memory import Memory, View
 
 
 class Control:
@@ -52,3 +52,15 @@ class Jump(Control):
 
     def memories(self) -> Iterator[Memory]:
         return iter([self.unless] if self.unless else [])
+
+
+@dataclass(frozen=True)
+class HandOver(Control):
+    """Has a delegate run a region, on dense operands."""
+
+    region: tuple[str, bytes]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    def memories(self) -> Iterator[Memory]:
+        return (view.memory for view in self.inputs + self.outputs)

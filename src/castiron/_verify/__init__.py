@@ -3,16 +3,18 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from castiron._answers import TOLERANCE
 from castiron._graph.quantised import is_quantised
-from castiron._prepare import Prepared
 from castiron._program import Program
 from castiron._verify import self_test
 from castiron._verify.decisions import Rebuild
 from castiron._verify.probes import Point, arguments_at, describe_point, probe_points
-from castiron._verify.quantised import ONE_STEP, StepByStep, WithinNoise, limits_for
+from castiron._verify.quantised import StepByStep, WithinNoise, limits_for
 from castiron._verify.reference import Reference, ReferenceFails
+
+if TYPE_CHECKING:
+    from castiron._prepare import Prepared
 
 _SMALL_SIZES = (
     "PyTorch traces as if no dynamic size were 0 or 1, so it misses what a model does only then. "
@@ -23,7 +25,7 @@ _SMALL_SIZES = (
 class Verifier:
     """Tries one method on its example twice, and once at each size that `probe_points` gives."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: "Prepared") -> None:
         captured, self._is_quantised = prepared.captured, bool(prepared.account)
         kind: Callable[..., Reference] = Reference
         if prepared.account:

@@ -18,6 +18,7 @@ from castiron._program import Program, describe
 from castiron._toolchain import targets
 from castiron._verify.quantised import WithinNoise, noise_limits
 from castiron._verify.reference import Reference
+from castiron.delegates import PyTorch
 
 _ADVICE = (
     "If the file was compiled from other weights or other code, compile it again. If not, and the "
@@ -40,7 +41,8 @@ def check(
 
     with quiet_torch():
         outputs = [port.name for port in method.outputs] or None
-        [captured] = capture([open_source(model, args, kwargs)], outputs)
+        calls_torch = any(name == PyTorch.name for name, _ in describe(program).bundle.regions)
+        [captured] = capture([open_source(model, args, kwargs)], outputs, calls_torch=calls_torch)
         captured = _with_ports_of(method, captured)
         is_given = args is not None or kwargs is not None
         limits = noise_limits(program)

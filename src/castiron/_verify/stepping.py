@@ -8,6 +8,7 @@ import mmap
 import os
 from collections.abc import Iterator, Sequence
 from ctypes import c_int64, c_void_p
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,13 @@ from castiron._container.bundle import Blob
 from castiron._container.sections import allocate
 from castiron._dtypes import DType
 from castiron._opened import OpenedMethod
+from castiron._runtime.delegates import Operand, run_on
 from castiron._step_map import Result, evaluate
+from castiron.delegates._interface import loaded
 
 _COUNT_TASKS = -1
+
+_RunRegion = ctypes.CFUNCTYPE(c_int64, c_void_p, c_int64, ctypes.POINTER(Operand), c_int64, c_int64)
 
 
 class _Context(ctypes.Structure):
@@ -25,6 +30,8 @@ class _Context(ctypes.Structure):
         ("size", ctypes.c_uint64),
         *((name, c_void_p) for name in "ports weights state arena scratch sizes next_step".split()),
         ("previous_task", c_int64),
+        ("run_region", _RunRegion),
+        ("runtime", c_void_p),
     )
 
 
@@ -35,6 +42,7 @@ class Stepper:
     def __init__(self, opened: OpenedMethod) -> None:
         build, routine = opened.build, opened.routine
         self._method, self._routine = opened.method, routine
+        self._regions = [loaded(name, bytes(data), 1) for name, data in opened.bundle.regions]
         self._code = _executable(build.image)
         self._entry = _Entry(self._code.ctypes.data)
         [(_, weights)] = build.weights.pieces
@@ -62,6 +70,7 @@ class Stepper:
             ports=ctypes.addressof(ports),
             sizes=ctypes.addressof(sizes),
             next_step=ctypes.addressof(next_step),
+            run_region=_RunRegion(self._run_region),
             **{name: memory.ctypes.data for name, memory in self._spaces.items()},
         )
         while (step := next_step.value) < len(routine.layers):
@@ -71,6 +80,13 @@ class Stepper:
                 if self._entry(context, number, task):
                     return
             yield step
+
+    def _run_region(self, _: None, number: int, *operands: Any) -> int:
+        try:
+            run_on(self._regions[number], *operands)
+        except Exception:
+            return 1
+        return 0
 
     def read(self, result: Result) -> np.ndarray:
         """A view, which the next step may overwrite."""

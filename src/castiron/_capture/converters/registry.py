@@ -22,6 +22,7 @@ class Context(FoldingBuilder):
 
     expected: Sequence[TensorType | None] = ()
     whole_resizes = False  # whether it may add a FilteredResize
+    calls_torch = False  # whether it may leave an operator to PyTorch itself
 
     @property
     def result(self) -> TensorType:

@@ -39,13 +39,13 @@ def _select(s: Scheduler, op: dynamic.Selection, node: Node, kernel: str, room: 
     """The kernel writes a count and then places, into `room` numbers for each candidate."""
     length = node.inputs[0].shape[0]
     result = temporary(DType.int64, (room * length + 1,))
-    operands = (*(_dense(s, value) for value in node.inputs), result.memory)
+    operands = (*(dense_memory(s, value) for value in node.inputs), result.memory)
     s.add_step(Kernel(kernel, {"length": length}, operands, None, 1), kernel.replace("_", " "))
     s.add_step(Assign(op.count, result.memory), "bind a size", "count")
     s.views[node.output] = result.slice(0, 1, op.count)
 
 
-def _dense(s: Scheduler, value: Value) -> Memory:
+def dense_memory(s: Scheduler, value: Value) -> Memory:
     view = s.view(value, row_major(value.rank))
     packed = dense(view.memory.buffer, value.shape)
     if view.coincides(View(view.memory, value.shape, packed.strides)):
