@@ -70,12 +70,12 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
     for delegate in delegates:
         if not delegate.dry_run:
             delegate.check_machine()
-    with _progress() as report, quiet_torch():
+    with progress() as report, quiet_torch():
         report("exporting")
         if is_language_model(request.source):
             captured, attachments = _capture_language_model(request, recipe)
         else:
-            captured, attachments = _capture(request, dump, report), {}
+            captured, attachments = capture_request(request, dump, report), {}
         notes = [note for method in captured.values() for note in narrowed_ranges(method)]
         methods = prepare(captured, recipe, chosen, request.strict_math, dump, report, delegates)
         notes += (note for method in methods.values() for note in method.notes)
@@ -167,7 +167,9 @@ def rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Pr
     return from_bundle(_bundle(methods, Options(target, strict_math), Dump(), lambda _: None))
 
 
-def _capture(request: Request, dump: Dump, report: Callable[[str], object]) -> dict[str, Captured]:
+def capture_request(
+    request: Request, dump: Dump, report: Callable[[str], object]
+) -> dict[str, Captured]:
     if request.context is not None or request.cache is not None:
         raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
     sources = _open_methods(request)
@@ -216,7 +218,7 @@ def _open_methods(request: Request) -> dict[str, Source]:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], object]]:
+def progress() -> Iterator[Callable[[str], object]]:
     """One line on stderr that says what is happening, if stderr is a terminal."""
     with tqdm(disable=None, leave=False, bar_format="castiron: {desc} [{elapsed}]") as line:
         yield line.set_description_str

@@ -72,7 +72,7 @@ def prepare(
         report("quantising")
         inputs: Iterable[Sequence[Tensor]] = [_with_signal(captured)]
         if recipe.calibration is not None:
-            inputs = samples(_data_for(name, methods, recipe), captured, captured.method(name))
+            inputs = samples(data_for(name, methods, recipe), captured, captured.method(name))
         graph, account = quantise(exact, recipe, schemes, inputs)
         dump.stage("quantised", graph)
         graph = finished(graph)
@@ -99,7 +99,7 @@ def _with_signal(captured: Captured) -> list[Tensor]:
     ]
 
 
-def _data_for(name: str, methods: Mapping[str, Captured], recipe: Recipe) -> Any:
+def data_for(name: str, methods: Mapping[str, Captured], recipe: Recipe) -> Any:
     data = recipe.calibration
     is_by_method = isinstance(data, Mapping) and data.keys() == methods.keys()
     if len(methods) > 1 and not is_by_method:

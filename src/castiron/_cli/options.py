@@ -28,11 +28,9 @@ class CheckedFile:
 
 
 def add_program_arguments(
-    parser: argparse.ArgumentParser, inputs_help: str, model: bool = False
+    parser: argparse.ArgumentParser, inputs_help: str, file: str = "MODEL.iron"
 ) -> None:
-    parser.add_argument("file", metavar="MODEL.iron")
-    if model:
-        parser.add_argument("model", metavar="MODEL.pt2", help="loading it can run its pickles")
+    parser.add_argument("file", metavar=file)
     parser.add_argument("inputs", metavar="INPUT", nargs="*", default=[], help=inputs_help)
     parser.add_argument("--method", metavar="NAME", help="default: the first")
     parser.add_argument(

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser,
         f"the model's .pt2, whose loading can run its pickles, and then {INPUTS_HELP} (default: "
         "the model's examples). With no model, a .pte is only loaded and run",
+        file="FILE",
     )
     parser.add_argument(
         "--outputs", action="append", metavar="NAME", help="the results that a .pte has kept"

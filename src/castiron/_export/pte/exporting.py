@@ -25,8 +25,8 @@ from castiron._export.pte.checking import check
 from castiron._export.pte.quantising import quantised, within_noise
 from castiron._export.pte.rewrites import for_executorch
 from castiron._graph.quantised import is_quantised
-from castiron._pipeline import Request, _capture, _progress
-from castiron._prepare import _data_for
+from castiron._pipeline import Request, capture_request, progress
+from castiron._prepare import data_for
 from castiron._quantise.calibration import samples
 from castiron._recipe import Recipe
 from castiron._toolchain.commands import scratch_folder
@@ -52,9 +52,9 @@ def export_pte(
     recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
     _check_paths(path, etrecord)
     dump, notes = Dump(os.environ.get("CASTIRON_DUMP")), []
-    with _progress() as report, quiet_torch(), scratch_folder() as folder:
+    with progress() as report, quiet_torch(), scratch_folder() as folder:
         report("exporting")
-        methods = _capture(request, dump, report)
+        methods = capture_request(request, dump, report)
         _refuse_unsuited(methods, recipe)
         report("lowering")
         with _failures_as_messages():
@@ -123,7 +123,7 @@ def _program(
         return program, None
     inputs: Iterable[Sequence[Tensor]] = [example]
     if recipe.calibration is not None:
-        inputs = samples(_data_for(name, methods, recipe), captured, captured.method(name))
+        inputs = samples(data_for(name, methods, recipe), captured, captured.method(name))
     module = quantised(program, graph, backend, recipe, inputs)
     return exported(module, graph, example), module
 
