@@ -29,7 +29,7 @@ class Operand(ctypes.Structure):
     def array(self) -> np.ndarray:
         shape, dtype = self.shape[: self.rank], DType(self.dtype).numpy
         size = math.prod(shape) * dtype.itemsize
-        memory = (ctypes.c_char * size).from_address(self.data) if size else bytearray()
+        memory: Any = (ctypes.c_char * size).from_address(self.data) if size else bytearray()
         return np.frombuffer(memory, dtype).reshape(shape)
 
 

@@ -54,6 +54,15 @@ def with_integer_results(graph: Graph) -> Graph:
     return rewrite(graph, widen)
 
 
+def with_powers(graph: Graph) -> Graph:
+    """Its compiler fails on ONNX's Reciprocal of a Sqrt."""
+
+    def as_power(b: Rewriter, node: Node) -> Value | None:
+        return b.apply("pow", node.inputs[0], -0.5) if node.op.name == "rsqrt" else None
+
+    return rewrite(graph, as_power)
+
+
 def _parts(b: Rewriter, x: Value) -> tuple[Value, Any, Any] | None:
     """The integers that `x` is widened from, and their scale and zero point, if those are known."""
     source = b.source(x, Dequantize)

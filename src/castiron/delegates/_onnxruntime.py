@@ -43,7 +43,7 @@ class OnnxRuntime(FromOnnx):
 
     def _providers(self) -> list[Any]:
         try:
-            pairs = [(x, {}) if isinstance(x, str) else x for x in self.providers]
+            pairs: list[Any] = [(x, {}) if isinstance(x, str) else x for x in self.providers]
             if pairs and not isinstance(self.providers, str):
                 return [(str(name), {k: str(v) for k, v in own.items()}) for name, own in pairs]
         except (TypeError, ValueError, AttributeError):

@@ -36,14 +36,16 @@ class Qnn(FromOnnx):
             return "the HTP takes no dynamic sizes"
         if any(len(shape) > 5 or dtype == "float64" for dtype, shape in ports):
             return "the HTP takes no float64, and at most 5 axes"
+        if layer.operators[-1] == "gather":
+            return "the HTP's compiler fails on a lookup"
         if layer.outputs[0][0] == "int16" and layer.operators[-1] != "quantize":
             return "the HTP takes int16 only as quantised levels"
         return super().refusal(layer)
 
     def compile(self, region: Region) -> bytes:
-        from castiron.delegates._htp import with_integer_results, with_unsigned_shorts
+        from castiron.delegates._htp import with_integer_results, with_powers, with_unsigned_shorts
 
-        model = Region(with_integer_results(region._graph)).onnx(self.precision)
+        model = Region(with_powers(with_integer_results(region._graph))).onnx(self.precision)
         with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
             context = Path(folder, "context.onnx")
             settings = {"enable": "1", "embed_mode": "1", "file_path": str(context)}

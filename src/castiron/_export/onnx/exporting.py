@@ -30,7 +30,7 @@ from castiron._pipeline import Request
 from castiron._prepare import Prepared
 from castiron._quantise import quantise
 from castiron._quantise.calibration import samples
-from castiron._quantise.noise import noise_of_outputs
+from castiron._quantise.noise import losses
 from castiron._quantise.report import describe_cost
 from castiron._quantise.schemes import Schemes
 from castiron._recipe import Recipe
@@ -113,7 +113,7 @@ def _prepared(captured: Captured, recipe: Recipe, request: Request) -> Prepared:
         raise CompileError(
             f"{recipe.name} suits no layer of this model, or keep_float has them all."
         )
-    noise = noise_of_outputs(exact, graph, account.sample)
+    noise = losses(exact, graph, account.sample)
     outputs = dict(zip(captured.signature.output_names, noise, strict=True))
     return Prepared(captured, exact, share_repeats(graph), replace(account, outputs=outputs))
 
