@@ -2,7 +2,7 @@
 
 python compile.py model.iron
 cc run.c $(pkg-config --cflags --libs castiron) -lcastiron_runner -lm -o run
-./run model.iron --self-test
+./run --model_path model.iron --self-test
 """
 
 import sys

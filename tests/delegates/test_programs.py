@@ -180,5 +180,6 @@ def test_the_example_in_python_and_in_c(tmp_path, monkeypatch):
     runner = [x for x in native.RUNTIME.glob("runner/*.c") if x.name != "main.c"]
     sanitizers = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     native.gcc(*sanitizers, EXAMPLE / "run.c", *native.SOURCES, *runner, "-lm", "-o", built)
-    native.output_of(built, path, "--self-test")
-    assert "the file needs the delegate 'activations'" in native.complaint_of(path, "--self-test")
+    flags = ("--model_path", path, "--self-test")
+    assert " passed: " in native.output_of(built, *flags)
+    assert "the file needs the delegate 'activations'" in native.complaint_of(*flags)
