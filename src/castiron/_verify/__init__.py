@@ -16,6 +16,7 @@ from castiron._verify.reference import Reference, ReferenceFails
 if TYPE_CHECKING:
     from castiron._prepare import Prepared
 
+_ENOUGH_DESPITE_DRIFT = 15  # decibels
 _SMALL_SIZES = (
     "PyTorch traces as if no dynamic size were 0 or 1, so it misses what a model does only then. "
     "Give the Dim min=2, or make the model treat those sizes like any other."
@@ -38,7 +39,7 @@ class Verifier:
         self._example = kind(captured, captured.source.example, calls=2)
         self._examples = [self._example]
         if prepared.account and is_quantised(prepared.exact):  # no float graph vouches for it
-            limits = limits_for(prepared.account.outputs)
+            limits = limits_for(prepared.account.outputs, _ENOUGH_DESPITE_DRIFT)
             self._examples.append(
                 WithinNoise(captured, captured.source.example, calls=2, limits=limits)
             )

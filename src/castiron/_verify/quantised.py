@@ -145,11 +145,9 @@ class Limit(NamedTuple):
     most_percent_differing: int
 
 
-def limits_for(outputs: Mapping[str, Loss]) -> dict[str, Limit]:
+def limits_for(outputs: Mapping[str, Loss], enough: int = _ALWAYS_ENOUGH) -> dict[str, Limit]:
     return {
-        name: Limit(
-            round(np.clip(loss.decibels - _SLACK, 0, _ALWAYS_ENOUGH)), round(300 * loss.share + 25)
-        )
+        name: Limit(round(np.clip(loss.decibels - _SLACK, 0, enough)), round(300 * loss.share + 25))
         for name, loss in outputs.items()
     }
 
