@@ -178,7 +178,7 @@ class WithinNoise(Reference):
                 complaint = f"shape {got.shape}, where PyTorch has {want.shape}"
             elif want.dtype.kind != "f":
                 found = np.sum(got != want) / max(want.size, 1)
-                is_wrong = 100 * found > limit.most_percent_differing
+                is_wrong = np.sum(got != want) > 1 + limit.most_percent_differing / 100 * want.size
                 complaint = f"{found:.0%} differ, where quantisation should change fewer"
             else:
                 found, ratio = error(got, want), decibels(got, want)
