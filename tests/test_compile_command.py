@@ -57,6 +57,7 @@ def on_a_terminal(*command):
     return process.returncode, shown.decode()
 
 
+@pytest.mark.slow
 def test_compile_shows_progress_on_a_terminal_and_the_file_runs(model):
     status, shown = on_a_terminal(COMMAND, "compile", "model.pt2", "-o", "model.iron")
     assert status == 0, shown

@@ -36,6 +36,7 @@ def labels_of(printed):
     return re.findall(r"^ +[\d.]+% +(.+)$", printed, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_trained_model_knows_a_cat(arguments, capsys):
     classify()
     printed = capsys.readouterr().out

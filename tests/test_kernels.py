@@ -29,9 +29,13 @@ def test_depthwise_convolution(targets):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda x: f"{x.points} points, stride {x.stride}")
-def test_winograd(scheme, targets, monkeypatch):
+@pytest.mark.parametrize("widths", ["one", pytest.param("others", marks=pytest.mark.slow)])
+def test_winograd(scheme, widths, targets, monkeypatch):
+    """The schemes share their code, and between them the quick runs have every width."""
     force_scheme(monkeypatch, scheme)
-    check_cases(families.winograd(scheme.stride) + families.other_taps(scheme), targets)
+    own = targets[SCHEMES.index(scheme) % len(targets)]
+    chosen = [target for target in targets if (target is own) == (widths == "one")]
+    check_cases(families.winograd(scheme.stride) + families.other_taps(scheme), chosen)
 
 
 def test_matrix_products(targets):

@@ -62,7 +62,13 @@ def through_file(program, model, args, folder):
     return program
 
 
-@pytest.mark.parametrize("name", SMALL)
+# The pose example, and the other models, have the same kinds of layer as these.
+SLOW = ("yolo11n-pose", "efficientdet-d0", "resnet50")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in SMALL]
+)
 def test_from_a_module_and_from_a_pt2(name, tmp_path, monkeypatch):
     def export_and_save(*args, export=torch.export.export, **options):
         torch.export.save(program := export(*args, **options), tmp_path / "model.pt2")

@@ -156,7 +156,7 @@ def test_a_faulty_pass_is_found(model, monkeypatch):
     def lose_a_bias(graph):
         return rewrite(graph, rule)
 
-    monkeypatch.setattr(_optimise, "PASSES", (*_optimise.PASSES, lose_a_bias))
+    monkeypatch.setattr(_optimise, "AFTER_QUANTISING", (*_optimise.AFTER_QUANTISING, lose_a_bias))
     message = mismatch(castiron.compile, model, (X,), strict_math=True)
     assert blamed(message) == f"blocks.1.conv ({IN_A_BLOCK})"
 

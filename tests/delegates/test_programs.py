@@ -75,6 +75,7 @@ def test_integers_pass_between_a_quantised_region_and_castiron():
     assert decibels(program(x).numpy(), eager(model, x).numpy()) > 20
 
 
+@pytest.mark.slow
 def test_xnnpack():
     model, inputs = BiFPN(), levels()
 

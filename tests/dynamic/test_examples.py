@@ -32,6 +32,7 @@ def test_pose_finds_some_and_none(run):
     assert "Score above 1.0: 0 found" in printed
 
 
+@pytest.mark.slow
 def test_sliding_windows_with_a_smaller_last_batch(run):
     printed = run("segment_volume.py", "--window", "16")
     assert float(re.search(r"Error against PyTorch: (\S+)", printed)[1]) <= TOLERANCE

@@ -119,6 +119,7 @@ def test_a_script_keeps_its_nesting_and_its_assignments():
         assert_same((got.before, got.both), tuple(want))
 
 
+@pytest.mark.slow
 def test_a_pt2_needs_none_of_its_models_packages_imported(tmp_path):
     from transformers.modeling_outputs import BaseModelOutput
 

@@ -63,6 +63,7 @@ def mixed(tmp_path_factory):
     return model, path
 
 
+@pytest.mark.slow
 def test_a_cpp_application_under_sanitizers(mixed, tmp_path):
     """It has dynamic sizes, and an operator that stays with ExecuTorch."""
     (model, path), (flags, libraries) = mixed, against_installed()

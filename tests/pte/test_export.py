@@ -48,6 +48,7 @@ def test_what_executorch_lowers_wrongly_comes_out_right(tmp_path):
     assert "aten::convolution.out" not in first_method(path).operators
 
 
+@pytest.mark.slow
 def test_a_volume_runs_in_xnnpack(tmp_path):
     """As SegResNet. ExecuTorch has no 3-D convolution: see test_commands.py."""
     layers = nn.Conv3d(2, 4, 2), nn.Upsample(scale_factor=24, mode="trilinear"), nn.GroupNorm(2, 4)
@@ -84,6 +85,7 @@ def test_portable_with_state_a_dynamic_size_and_an_etrecord(tmp_path):
         assert any(b"test_export.py" in archive.read(name) for name in archive.namelist())
 
 
+@pytest.mark.slow
 def test_int8_runs_on_integers_but_for_what_is_kept(tmp_path, caplog):
     layers = nn.Conv2d(64, 64, 3), nn.ReLU6(), nn.Conv2d(64, 16, 3)
     model, path = nn.Sequential(*layers).eval(), tmp_path / "model.pte"

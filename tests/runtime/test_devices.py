@@ -74,7 +74,9 @@ def test_the_static_runner_on_arm_at_any_page_size(tmp_path):
     assert "no dynamic section" in output_of("readelf", "-d", built)
     assert built.stat().st_mode & 0o100
     for page in ("4096", "16384", "65536"):
-        command = ["qemu-aarch64", "-cpu", "cortex-a53", "-p", page, built, "--cpu_threads=3"]
+        # Without -R, qemu at times finds no room for large pages when an address hint is taken.
+        emulator = ["qemu-aarch64", "-cpu", "cortex-a53", "-R", "4G", "-p", page]
+        command = [*emulator, built, "--cpu_threads=3"]
         printed = output_of(*command, "--model_path", KEPT, "--self-test", "--mmap")
         assert "its aarch64 code gives PyTorch's answers" in printed
 
