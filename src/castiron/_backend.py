@@ -8,7 +8,6 @@ from castiron._container.bundle import Blob, Build
 from castiron._debug import Dump
 from castiron._graph.flops import flops
 from castiron._graph.graph import Graph
-from castiron._passes.share_constants import share_constants
 from castiron._schedule import schedule
 from castiron._schedule.memory import Buffer
 from castiron._schedule.plan import Plan
@@ -57,7 +56,6 @@ def build(
 
 def _schedule_all(graphs: Sequence[Graph], options: Options) -> list[Plan]:
     """The method with the most arithmetic goes first, and so chooses how weights are packed."""
-    graphs = share_constants(graphs) if len(graphs) > 1 else graphs
     packings: dict[Hashable, Buffer] = {}
     order = sorted(range(len(graphs)), key=lambda i: -sum(map(flops, graphs[i].nodes)))
     plans = {i: schedule(graphs[i], options, packings) for i in order}

@@ -14,6 +14,7 @@ from castiron._graph.dynamic import all_nodes
 from castiron._graph.graph import Graph
 from castiron._graph.quantised import is_quantised
 from castiron._optimise import finish, simplify
+from castiron._passes.share_constants import share_constants
 from castiron._quantise import Account, quantise
 from castiron._quantise.calibration import samples
 from castiron._quantise.noise import losses
@@ -87,6 +88,10 @@ def prepare(
             "int8-dynamic, w8 and w4 are for linear layers, and int8 takes convolutions too. "
             "The layers must be in float32, and outside any branch or loop."
         )
+    if len(prepared) > 1:  # the passes made each method its own copy of some weights
+        shared = share_constants([method.graph for method in prepared.values()])
+        for name, graph in zip(prepared, shared, strict=True):
+            prepared[name] = replace(prepared[name], graph=graph)
     return prepared
 
 

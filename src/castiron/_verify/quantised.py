@@ -16,6 +16,7 @@ import torch
 from castiron._answers import TOLERANCE, decibels, error
 from castiron._capture.interpreter import after_call, interpret
 from castiron._capture.tensors import to_array, to_tensor
+from castiron._dtypes import HALVES
 from castiron._errors import VerifyError
 from castiron._graph.graph import Graph, Value
 from castiron._graph.quantised import is_quantised
@@ -72,10 +73,13 @@ class StepByStep(Reference):
         if is_quantised(self.exact):  # it drifts from the model too
             return
         graph = self.exact
+        rounds = any(value.dtype in HALVES for value in graph.producers)
         for call in range(len(self.answers)):
             tensors = interpret(graph, self.tensors(self.arguments), keep=())
             answer = [comparable(tensors[value]) for value in self.results(graph)]
-            if any(finding.complaint for finding in self.findings(answer, call)):
+            # A model that rounds to half precision, as into a cache, drifts by a step at a time.
+            is_near = rounds and max(map(error, answer, self.answers[call]), default=0) <= ONE_STEP
+            if not is_near and any(finding.complaint for finding in self.findings(answer, call)):
                 super().check(rebuild(self.captured), rebuild)  # it can tell ties from faults
                 return
             graph = after_call(graph, tensors)
