@@ -62,8 +62,8 @@ def through_file(program, model, args, folder):
     return program
 
 
-# The pose example, and the other models, have the same kinds of layer as these.
-SLOW = ("yolo11n-pose", "efficientdet-d0", "resnet50")
+# The pose example, the other models and the kernel tests have the same kinds of layer as these.
+SLOW = ("yolo11n-pose", "segresnet", "efficientdet-d0", "resnet50")
 
 
 @pytest.mark.parametrize(

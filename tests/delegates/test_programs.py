@@ -31,6 +31,7 @@ def delegated(program):
     return [layer.operators for layer in layers(program) if layer.kernel.startswith("delegate")]
 
 
+@pytest.mark.slow
 def test_onnx_runtime_beside_castiron_at_dynamic_sizes(tmp_path):
     model, delegate = BiFPN(), 'onnxruntime={"keep_modules": ["fuse.1.2"]}'
     program = castiron.compile(model, levels(), dynamic_shapes=level_sizes(), delegates=[delegate])

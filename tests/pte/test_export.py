@@ -34,6 +34,7 @@ class Pitfalls(nn.Module):
         return first, second, first.softmax(-1), resized
 
 
+@pytest.mark.slow
 def test_what_executorch_lowers_wrongly_comes_out_right(tmp_path):
     model, path = Pitfalls(), tmp_path / "model.pte"
     example, unseen = ((torch.randn(1, 3, 6, 6), torch.randn(1, 3, 3, 3)) for _ in range(2))
