@@ -3,6 +3,7 @@
 Each is its family's smallest variant, or one of them, at its natural input size.
 """
 
+import random
 from dataclasses import dataclass
 
 
@@ -52,3 +53,12 @@ ENTRIES = (
     *(Entry("monai", name) for name in _MONAI.split()),
     *(Entry("transformers", name, trained=True) for name in _TRANSFORMERS.split()),
 )
+
+_REFERENCE_MODELS = {
+    "ultralytics/yolov8n",
+    "ultralytics/yolo11n-pose",
+    "torchvision/mobilenet_v2",
+    "transformers/distilbert-base-uncased",
+}
+DRAWN = tuple(random.Random(0).sample([e for e in ENTRIES if e.title not in _REFERENCE_MODELS], 30))
+"""The architectures that race every peer. The first seed tried chose them, and it stays."""
