@@ -1,7 +1,6 @@
 """Time castiron and other CPU engines on the reference models, and check their answers."""
 
 import argparse
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,10 +9,17 @@ from pathlib import Path
 from benchmarks import cache, machine
 from benchmarks.answers import RoughAnswers
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import Setting, engines_at, enter, versions
-from benchmarks.options import DEFAULT_MODELS, add_engine_options, common_parser, progress
+from benchmarks.entries import Setting, engines_at, enter, race_row, versions
+from benchmarks.options import (
+    DEFAULT_MODELS,
+    add_engine_options,
+    add_race_options,
+    add_save_option,
+    common_parser,
+    progress,
+    publish,
+)
 from benchmarks.quantisers import RECIPES
-from benchmarks.race import Entrant, Outcome, race
 from benchmarks.report import Report, Row
 from benchmarks.worker import WorkerError
 
@@ -35,12 +41,11 @@ def main() -> int:
         _NO_BFLOAT16 if options.precision == "bfloat16" and not machine.has_bfloat16() else None
     )
     report = Report(machine.cpu_name(), options.target, installed, rows, options.precision, caveat)
-    print(report.to_json() if options.json else report.to_markdown())
+    publish(options, report.to_markdown(), report.to_json())
     return any(o.failure for row in rows for o in row.outcomes if o.engine == OURS)
 
 
 def _parse_options() -> argparse.Namespace:
-    available = len(os.sched_getaffinity(0))
     parser = common_parser("benchmarks", __doc__, default_models=None)
     precisions = parser.add_mutually_exclusive_group()
     precisions.add_argument("--quantize", choices=RECIPES, help="quantise in every engine")
@@ -51,23 +56,9 @@ def _parse_options() -> argparse.Namespace:
         help="bfloat16 is compared with OpenVINO's default precision",
     )
     add_engine_options(parser, ENGINES)
-    parser.add_argument(
-        "--threads",
-        nargs="+",
-        type=int,
-        default=[1, 2][:available],
-        metavar="N",
-        help="thread counts (default: 1 2)",
-    )
-    parser.add_argument(
-        "--seconds",
-        type=float,
-        default=5,
-        help="time that the engines share for each model and thread count (default: 5)",
-    )
+    add_race_options(parser, seconds=5)
+    add_save_option(parser)
     options = parser.parse_args()
-    if not all(1 <= threads <= available for threads in options.threads):
-        parser.error(f"--threads must be from 1 to {available}, the CPUs that this process has")
     options.precision = options.quantize or options.precision
     options.models = options.models or _QUANTISED_MODELS.get(options.precision, DEFAULT_MODELS)
     compared = engines_at(options.precision)
@@ -92,15 +83,8 @@ def _benchmark(model: str, options: argparse.Namespace) -> Iterator[Row]:
             for engine in options.engines
             for entry in enter(model, engine, setting, Path(folder))
         ]
-        entrants = [entry for entry in entries if isinstance(entry, Entrant)]
-        absent = [entry for entry in entries if isinstance(entry, Outcome)]
         for threads in options.threads:
-            progress(f"{model}: timing with threads={threads}")
-            cpus = machine.pick_cpus(threads)
-            peak_before = machine.fma_peak(cpus)
-            outcomes = race(entrants, answers, cpus, options.seconds) + absent
-            outcomes.sort(key=lambda outcome: options.engines.index(outcome.engine))
-            yield Row(model, threads, outcomes, peak_before, machine.fma_peak(cpus))
+            yield race_row(model, entries, answers, threads, options.seconds)
 
 
 if __name__ == "__main__":

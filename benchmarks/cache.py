@@ -33,7 +33,14 @@ def root() -> Path:
 
 def answers(model: str) -> Answers:
     folder = _folder(model, "answers", (), [convert.write_answers, Answers.save])
-    _fill(folder, lambda scratch: in_fresh_process(convert.write_answers, model, scratch))
+    fill(folder, lambda scratch: in_fresh_process(convert.write_answers, model, scratch))
+    return Answers.load(folder)
+
+
+def batch_answers(model: str, batch: int) -> Answers:
+    write = partial(convert.write_batch_answers, model, batch, answers(model).own_errors)
+    folder = _folder(model, "answers", (), [convert.write_batch_answers, Answers.save], batch)
+    fill(folder, lambda scratch: in_fresh_process(write, scratch))
     return Answers.load(folder)
 
 
@@ -61,22 +68,26 @@ def quantised_file(model: str, recipe: Recipe, calibration: list[Inputs]) -> Pat
 
 def castiron_file(model: str, target: str, **options: Any) -> Path:
     """Return the compiled model, which is kept until any file of castiron's changes."""
+    settings = options | {"calibration": _digest(options.get("calibration", []))}
+    facts = source_digest(), machine.cpu_name(), target, settings
+    folder = _folder(model, "iron", ["ziglang"], [convert.write_castiron], *facts)
+    write = partial(convert.write_castiron, model, target, **options)
+    fill(folder, lambda scratch: in_fresh_process(write, scratch / _IRON))
+    return folder / _IRON
+
+
+def source_digest() -> str:
     source = hashlib.sha256()
     for path in sorted(Path(castiron.__file__).parent.rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
             source.update(path.name.encode() + path.read_bytes())
-    settings = options | {"calibration": _digest(options.get("calibration", []))}
-    facts = source.hexdigest(), machine.cpu_name(), target, settings
-    folder = _folder(model, "iron", ["ziglang"], [convert.write_castiron], *facts)
-    write = partial(convert.write_castiron, model, target, **options)
-    _fill(folder, lambda scratch: in_fresh_process(write, scratch / _IRON))
-    return folder / _IRON
+    return source.hexdigest()
 
 
 def float_logits(model: str, calls: list[Inputs]) -> np.ndarray:
     folder = _folder(model, "logits", (), [convert.write_logits], _digest(calls))
     write = partial(convert.write_logits, model, calls)
-    _fill(folder, lambda scratch: in_fresh_process(write, scratch / _LOGITS))
+    fill(folder, lambda scratch: in_fresh_process(write, scratch / _LOGITS))
     return np.load(folder / _LOGITS)
 
 
@@ -84,7 +95,7 @@ def peer_logits(model: str, entrant: Entrant, calls: list[Inputs]) -> np.ndarray
     # Whether sums saturate depends on the CPU.
     facts = entrant.path.parent.name, machine.cpu_name(), entrant.environment, _digest(calls)
     folder = _folder(model, "logits", [entrant.engine], [entrant.load, predictions], *facts)
-    _fill(folder, lambda scratch: np.save(scratch / _LOGITS, predictions.logits(entrant, calls)))
+    fill(folder, lambda scratch: np.save(scratch / _LOGITS, predictions.logits(entrant, calls)))
     return np.load(folder / _LOGITS)
 
 
@@ -97,7 +108,7 @@ def _convert(folder: Path, convert_into: Callable[[Path], object]) -> None:
         except WorkerError as error:
             (scratch / _FAILURE).write_text(str(error))
 
-    _fill(folder, write)
+    fill(folder, write)
     if (folder / _FAILURE).exists():
         raise WorkerError((folder / _FAILURE).read_text())
 
@@ -117,7 +128,7 @@ def _folder(
     return root() / model / f"{kind}-{key}"
 
 
-def _fill(folder: Path, write: Callable[[Path], None]) -> None:
+def fill(folder: Path, write: Callable[[Path], None]) -> None:
     """Make `folder` unless it exists, in one step, so that an interrupted run leaves no half."""
     if folder.exists():
         return
@@ -128,3 +139,6 @@ def _fill(folder: Path, write: Callable[[Path], None]) -> None:
         write(scratch)
         if not folder.exists():
             scratch.rename(folder)
+
+
+_fill = fill

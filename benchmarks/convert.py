@@ -2,7 +2,6 @@
 
 import importlib
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +47,15 @@ def write_answers(name: str, folder: Path) -> None:
     Answers([arg.numpy() for arg in args], outputs, own_errors).save(folder)
 
 
+def write_batch_answers(name: str, batch: int, own_errors: list[float], folder: Path) -> None:
+    """`own_errors` are those at batch 1, since float64 takes minutes on a batch."""
+    reference = MODELS[name]
+    x = reference.draw((batch, *reference.shape), _UNSEEN_SEED)
+    with torch.no_grad():
+        outputs = _Flat(reference.build(), reference.outputs)(x)
+    Answers([x.numpy()], [output.numpy() for output in outputs], own_errors).save(folder)
+
+
 def write_peer(name: str, file_format: Format, folder: Path) -> float:
     """Return the seconds that the conversion took, from the module on."""
     _import(*_EXPORT_IMPORTS, *file_format.imports)
@@ -77,16 +85,25 @@ def write_logits(name: str, calls: list[Inputs], path: Path) -> None:
 
 
 def write_castiron(
-    name: str, target: str, path: Path, shape: tuple[int, ...] = (), **options: Any
+    name: str, target: str, path: Path, shape: tuple[int, ...] = (), batch: int = 1, **options: Any
 ) -> float:
     """Return the seconds that the compile took, from the module on. `shape` resizes the input."""
     _import(*_EXPORT_IMPORTS)
     reference = MODELS[name]
-    model, args = reference.build(), replace(reference, shape=shape or reference.shape).inputs()
+    model, args = reference.build(), (reference.draw((batch, *(shape or reference.shape)), 0),)
     if calibration := options.get("calibration"):
         options["calibration"] = [tuple(map(torch.from_numpy, inputs)) for inputs in calibration]
     start = time.perf_counter()
     castiron.compile(model, args, outputs=reference.outputs, target=target, **options).save(path)
+    return time.perf_counter() - start
+
+
+def time_after_export(name: str, target: str, path: Path) -> float:
+    """Return the seconds that a compile takes from the exported program on."""
+    reference = MODELS[name]
+    exported = torch.export.export(reference.build(), reference.inputs())
+    start = time.perf_counter()
+    castiron.compile(exported, outputs=reference.outputs, target=target).save(path)
     return time.perf_counter() - start
 
 

@@ -15,7 +15,7 @@ from benchmarks import convert, footprint, machine
 from benchmarks.engines import OURS, PTE, version
 from benchmarks.markdown import describe_setting, table
 from benchmarks.models import MODELS
-from benchmarks.options import common_parser, progress
+from benchmarks.options import add_save_option, common_parser, progress, publish
 from benchmarks.worker import Worker, WorkerError, in_fresh_process
 from castiron._answers import TOLERANCE, error
 
@@ -27,6 +27,8 @@ _SCAN_SHAPE = (4, 224, 224, 128)
 class Costs:
     model: str
     compile_seconds: float | None = None
+    warm_seconds: float | None = None
+    """From the exported program on, in a new process that finds the first one's cache."""
     executorch_seconds: float | None = None
     load_seconds: float | None = None
     file_bytes: int | None = None
@@ -48,36 +50,40 @@ class Scan:
 
 
 def main() -> int:
-    parser = common_parser("benchmarks.costs", __doc__)
+    parser = common_parser("benchmarks.costs", __doc__, default_models=list(MODELS))
+    add_save_option(parser)
+    parser.add_argument("--lowering", action="store_true", help="also time ExecuTorch's lowering")
     parser.add_argument("--no-scan", action="store_true", help="skip SegResNet at a scan's size")
     options = parser.parse_args()
-    rows = [_measure_costs(model, options.target) for model in options.models]
+    rows = [_measure_costs(model, options.target, options.lowering) for model in options.models]
     wants_scan = _SCAN_MODEL in options.models and not options.no_scan
     scan = _measure_scan(options.target) if wants_scan else None
 
     versions = {package: version(package) for package in ("torch", "executorch", OURS)}
-    if options.json:
-        setting = {"cpu": machine.cpu_name(), "target": options.target, "versions": versions}
-        measured = {"rows": [asdict(row) for row in rows], "scan": scan and asdict(scan)}
-        print(json.dumps(setting | measured, indent=2))
-    else:
-        print(describe_setting(machine.cpu_name(), options.target, versions))
-        print("", _costs_markdown(rows), *(["", _scan_markdown(scan)] if scan else []), sep="\n")
+    setting = {"cpu": machine.cpu_name(), "target": options.target, "versions": versions}
+    measured = {"rows": [asdict(row) for row in rows], "scan": scan and asdict(scan)}
+    parts = [describe_setting(machine.cpu_name(), options.target, versions), _costs_markdown(rows)]
+    parts += [_scan_markdown(scan)] if scan else []
+    publish(options, "\n\n".join(parts), json.dumps(setting | measured, indent=2))
     return any(OURS in row.failures for row in rows) or bool(scan and scan.failures)
 
 
-def _measure_costs(model: str, target: str) -> Costs:
+def _measure_costs(model: str, target: str, lowering: bool) -> Costs:
     costs = Costs(model)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        progress(f"{model}: lowering with ExecuTorch")
-        with _noting_failure(costs.failures, "executorch"):
-            costs.executorch_seconds = in_fresh_process(convert.write_peer, model, PTE, folder)
-        progress(f"{model}: compiling with an empty cache")
+        if lowering:
+            progress(f"{model}: lowering with ExecuTorch")
+            with _noting_failure(costs.failures, "executorch"):
+                costs.executorch_seconds = in_fresh_process(convert.write_peer, model, PTE, folder)
+        progress(f"{model}: compiling with an empty cache, and then again")
         with _noting_failure(costs.failures, OURS):
             path = folder / "model.iron"
-            with Worker(environment={"CASTIRON_CACHE": str(folder / "cache")}) as worker:
+            own_cache = {"CASTIRON_CACHE": str(folder / "cache")}
+            with Worker(environment=own_cache) as worker:
                 costs.compile_seconds = worker.call(convert.write_castiron, model, target, path)
+            with Worker(environment=own_cache) as worker:
+                costs.warm_seconds = worker.call(convert.time_after_export, model, target, path)
             costs.file_bytes = path.stat().st_size
             costs.load_seconds = in_fresh_process(footprint.load_seconds, path)
             costs.arena_bytes, costs.live_bytes = _arena_and_live_bytes(path)
@@ -123,7 +129,8 @@ def _noting_failure(failures: dict[str, str], engine: str) -> Iterator[None]:
 
 
 def _costs_markdown(rows: list[Costs]) -> str:
-    header = ["model", "compile, s", "ExecuTorch lowering, s", "compile / lowering", "load, ms"]
+    header = ["model", "cold compile, s", "ExecuTorch lowering, s", "cold / lowering"]
+    header += ["warm after export, s", "load, ms"]
     header += ["file, MB", "arena, MB", "live set, MB", "arena / live set"]
     body = [
         [
@@ -131,6 +138,7 @@ def _costs_markdown(rows: list[Costs]) -> str:
             _number(row.compile_seconds),
             _number(row.executorch_seconds),
             _ratio(row.compile_seconds, row.executorch_seconds),
+            _number(row.warm_seconds),
             _number(row.load_seconds, unit=1e-3),
             *(_number(size, 1e6) for size in (row.file_bytes, row.arena_bytes, row.live_bytes)),
             _ratio(row.arena_bytes, row.live_bytes),

@@ -1,4 +1,4 @@
-"""Get each engine's files for a model, at one precision."""
+"""Get each engine's files for a model, at one precision, and race them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import cache, convert, samples
+from benchmarks import cache, convert, machine, samples
+from benchmarks.answers import Answers
 from benchmarks.engines import ENGINES, OURS, openvino, version
 from benchmarks.options import progress
 from benchmarks.quantisers import RECIPES
-from benchmarks.race import Entrant, Outcome
+from benchmarks.race import Entrant, Outcome, race
+from benchmarks.report import Row
 from benchmarks.worker import WorkerError, in_fresh_process
 
 
@@ -50,16 +52,30 @@ def enter(model: str, engine: str, setting: Setting, folder: Path) -> Iterator[E
 
     if setting.precision == "bfloat16":
         load = partial(load, precision=None)
-    held_to_avx2 = engine == "openvino" and setting.target.startswith("x86_64-v3")
     for route, packages, fetch in _routes(model, engine, setting.precision):
         if missing := [name for name in (engine, *packages) if not version(name)]:
             yield Outcome(engine, route, failure="not installed", detail=missing[0])
             continue
         progress(f"{model}: {route} file for {engine}")
         try:
-            yield Entrant(engine, route, load, fetch(), openvino.AVX2_ONLY if held_to_avx2 else {})
+            yield Entrant(engine, route, load, fetch(), environment(engine, setting.target))
         except WorkerError as error:
             yield Outcome(engine, route, failure="fails to convert", detail=str(error))
+
+
+def environment(engine: str, target: str) -> dict[str, str]:
+    return openvino.AVX2_ONLY if engine == "openvino" and target.startswith("x86_64-v3") else {}
+
+
+def race_row(
+    model: str, entries: list[Entrant | Outcome], answers: Answers, threads: int, seconds: float
+) -> Row:
+    progress(f"{model}: timing with threads={threads}")
+    cpus = machine.pick_cpus(threads)
+    peak_before = machine.fma_peak(cpus)
+    raced = iter(race([x for x in entries if isinstance(x, Entrant)], answers, cpus, seconds))
+    outcomes = [next(raced) if isinstance(x, Entrant) else x for x in entries]
+    return Row(model, threads, outcomes, peak_before, machine.fma_peak(cpus))
 
 
 def _routes(
@@ -83,8 +99,12 @@ def _compile(model: str, setting: Setting, folder: Path) -> Path:
         options["quantize" if setting.precision in RECIPES else "precision"] = setting.precision
     if setting.precision == "int8":
         options["calibration"] = samples.calibration(model, setting.precision)
-    if setting.reuse:
-        return cache.castiron_file(model, setting.target, **options)
-    path = folder / "model.iron"
-    in_fresh_process(partial(convert.write_castiron, model, setting.target, path, **options))
+    return compile_model(model, setting.target, setting.reuse, folder / "model.iron", **options)
+
+
+def compile_model(model: str, target: str, reuse: bool, path: Path, **options: Any) -> Path:
+    """Return castiron's file, which is at `path` unless it is kept for reuse."""
+    if reuse:
+        return cache.castiron_file(model, target, **options)
+    in_fresh_process(partial(convert.write_castiron, model, target, path, **options))
     return path

@@ -1,6 +1,5 @@
 """Load time and peak memory. Each function needs a fresh process, with only its own imports."""
 
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import castiron
+from benchmarks.first_result import peak_resident_bytes
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def run_castiron(path: Path, input_path: Path) -> Run:
     program, x = castiron.load(path), np.load(input_path)
     start = time.perf_counter()
     output = program(x)
-    return Run(_peak_resident_bytes(), time.perf_counter() - start, output)
+    return Run(peak_resident_bytes(), time.perf_counter() - start, output)
 
 
 def run_eager(name: str, input_path: Path) -> Run:
@@ -40,10 +40,4 @@ def run_eager(name: str, input_path: Path) -> Run:
     start = time.perf_counter()
     with torch.inference_mode():
         output = model(x).numpy()
-    return Run(_peak_resident_bytes(), time.perf_counter() - start, output)
-
-
-def _peak_resident_bytes() -> int:
-    # Not getrusage, whose peak starts from that of the parent process.
-    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+    return Run(peak_resident_bytes(), time.perf_counter() - start, output)

@@ -1,5 +1,6 @@
 """The CPU that a benchmark runs on: its name, its cores and its peak speed right now."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,6 +45,17 @@ def pick_cpus(count: int) -> list[int]:
         ranked.append((taken[core], cpu))
         taken[core] += 1
     return [cpu for _, cpu in sorted(ranked)[:count]]
+
+
+@contextlib.contextmanager
+def pinned(cpus: list[int]) -> Iterator[None]:
+    """Keep this thread, and any process that it starts meanwhile, on `cpus`."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def fma_peak(cpus: list[int]) -> float:

@@ -29,6 +29,8 @@ class Entrant:
     load: Loader
     path: Path
     environment: Mapping[str, str] = field(default_factory=dict)
+    answers: Answers | None = None
+    """If it has other inputs than the rest."""
 
 
 @dataclass
@@ -65,7 +67,7 @@ def race(
         lanes = []
         for entrant in entrants:
             worker = stack.enter_context(Worker(cpus, entrant.environment))
-            lanes.append((worker, _qualify(worker, entrant, answers, len(cpus))))
+            lanes.append((worker, _qualify(worker, entrant, entrant.answers or answers, len(cpus))))
         outcomes = [outcome for _, outcome in lanes]
 
         rounds, deadline = 0, time.monotonic() + seconds

@@ -45,12 +45,7 @@ class Worker:
             stdout=self._log,
             stderr=self._log,
             pass_fds=[far_end.fileno()],
-            env={
-                **os.environ,
-                **_NO_TELEMETRY,
-                "PYTHONPATH": os.pathsep.join(sys.path),
-                **(environment or {}),
-            },
+            env=child_environment(environment or {}),
         )
         far_end.close()
 
@@ -84,15 +79,23 @@ class Worker:
 
     def _describe_death(self) -> str:
         status = self._process.wait()
-        cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return _one_line(f"crashed with {cause}" + (f" after: {last_words}" if last_words else ""))
+        return describe_exit(status, self._log.read())
 
 
 def in_fresh_process(function: Callable[..., Result], *args: Any) -> Result:
     with Worker() as worker:
         return worker.call(function, *args)
+
+
+def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    return {**os.environ, **_NO_TELEMETRY, "PYTHONPATH": os.pathsep.join(sys.path), **extra}
+
+
+def describe_exit(status: int, output: bytes) -> str:
+    cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+    last_words = output.decode(errors="replace").strip().rpartition("\n")[2]
+    return _one_line(f"crashed with {cause}" + (f" after: {last_words}" if last_words else ""))
 
 
 def _one_line(text: str) -> str:

@@ -29,10 +29,15 @@ class Judge:
         """Return whether `got` is the same answer, and its largest error."""
         same, _ = self._answers.check(got)
         # Float64 is slow, and can only widen the limit.
-        if not same and not self._ran_in_float64:
+        if not same:
+            self.allow_for_rounding()
+        return self._answers.check(got)
+
+    def allow_for_rounding(self) -> None:
+        """Widen the limit for outputs on which PyTorch's own float32 is far from float64."""
+        if not self._ran_in_float64:
             self._answers = replace(self._answers, own_errors=self._own_errors())
             self._ran_in_float64 = True
-        return self._answers.check(got)
 
     def contrast(self) -> float:
         """Return the error of answering this input with the example's answer."""

@@ -49,10 +49,16 @@ def recheck(peer: Peer, judge: Judge, folder: Path) -> Peer:
 
 
 def _export(subject: Subject, path: Path, dynamo: bool) -> None:
-    model, example = _Flat(subject).eval(), tuple(subject.draw(EXAMPLE_SEED))
     with torch.no_grad():
-        # As in Ultralytics' own exporter, a first call turns cached tensors into constants.
-        model(*example)
         torch.onnx.export(
-            model, example, path, dynamo=dynamo, opset_version=_OPSET, external_data=False
+            *flat_call(subject), path, dynamo=dynamo, opset_version=_OPSET, external_data=False
         )
+
+
+@torch.no_grad()
+def flat_call(subject: Subject) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """Return the model and its example as every peer's converter takes them."""
+    model, example = _Flat(subject).eval(), tuple(subject.draw(EXAMPLE_SEED))
+    # As in Ultralytics' own exporter, a first call turns cached tensors into constants.
+    model(*example)
+    return model, example

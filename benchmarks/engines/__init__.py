@@ -5,7 +5,6 @@ An engine's library is imported only inside its functions, so a process holds ju
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +34,8 @@ class Engine:
     load: Loader
     formats: tuple[Format, ...] = ()
     """A peer is timed on each, and credited with the fastest."""
+    caches: bool = False
+    """Whether `load` takes a `cache` folder, in which it leaves work for the next process."""
 
 
 PTE = Format("pte", "model.pte", executorch.convert, ("executorch",), executorch.IMPORTS)
@@ -44,8 +45,8 @@ PNNX = Format("pnnx", "model.ncnn.param", ncnn.convert, ("pnnx",))
 
 ENGINES: dict[str, Engine] = {
     "executorch": Engine("ExecuTorch + XNNPACK", executorch.load, (PTE,)),
-    "onnxruntime": Engine("ONNX Runtime", onnxruntime.load, (ONNX,)),
-    "openvino": Engine("OpenVINO", openvino.load, (OPENVINO_IR, ONNX)),
+    "onnxruntime": Engine("ONNX Runtime", onnxruntime.load, (ONNX,), caches=True),
+    "openvino": Engine("OpenVINO", openvino.load, (OPENVINO_IR, ONNX), caches=True),
     "ncnn": Engine("ncnn", ncnn.load, (PNNX,)),
     OURS: Engine("castiron", castiron.load),
 }
@@ -53,6 +54,8 @@ ENGINES: dict[str, Engine] = {
 
 def version(package: str) -> str | None:
     """Return the installed version of a distribution, if any."""
+    from importlib import metadata  # Slow to import, and a process that is timed has no need of it.
+
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

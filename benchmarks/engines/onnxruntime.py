@@ -11,7 +11,7 @@ def convert(model: Any, args: tuple[Any, ...], folder: Path) -> None:
     torch.onnx.export(model, args, folder / "model.onnx", optimize=True, external_data=False)
 
 
-def load(path: Path, threads: int) -> Callable[..., Any]:
+def load(path: Path, threads: int, cache: Path | None = None) -> Callable[..., Any]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -21,6 +21,11 @@ def load(path: Path, threads: int) -> Callable[..., Any]:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "1")
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    if cache and (cache / path.name).exists():
+        path = cache / path.name
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    elif cache:
+        options.optimized_model_filepath = str(cache / path.name)
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [argument.name for argument in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))

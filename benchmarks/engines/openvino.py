@@ -17,7 +17,9 @@ def convert(model: Any, args: tuple[Any, ...], folder: Path) -> None:
     openvino.save_model(converted, folder / "model.xml", compress_to_fp16=False)
 
 
-def load(path: Path, threads: int, precision: str | None = "f32") -> Callable[..., Any]:
+def load(
+    path: Path, threads: int, precision: str | None = "f32", cache: Path | None = None
+) -> Callable[..., Any]:
     """Without a `precision` OpenVINO chooses, and takes bfloat16 where the CPU has it."""
     import openvino
 
@@ -29,6 +31,8 @@ def load(path: Path, threads: int, precision: str | None = "f32") -> Callable[..
     }
     if precision:
         settings["INFERENCE_PRECISION_HINT"] = precision
+    if cache:
+        settings["CACHE_DIR"] = str(cache)
     compiled = openvino.Core().compile_model(path, "CPU", settings)
     if (applied := compiled.get_property("INFERENCE_NUM_THREADS")) != threads:
         raise RuntimeError(f"asked for {threads} threads, got {applied}")

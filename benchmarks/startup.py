@@ -1,0 +1,187 @@
+"""Measure a process that loads a model and calls it once: its time and its peak memory."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import cache, machine
+from benchmarks.answers import Answers
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.entries import Setting, enter, versions
+from benchmarks.markdown import describe_setting, table
+from benchmarks.models import MODELS
+from benchmarks.options import (
+    add_engine_options,
+    add_save_option,
+    common_parser,
+    cpu_count,
+    progress,
+    publish,
+    thread_count,
+)
+from benchmarks.race import Entrant
+from benchmarks.worker import child_environment, describe_exit
+
+_TIMEOUT_SECONDS = 300
+_FIGURES = {"seconds": ("Milliseconds to the first result", 1e-3), "peak": ("Peak memory, MB", 1e6)}
+_METHOD = (
+    "Each process is Python with NumPy and one engine, from its start to its first result, with "
+    "the files in the page cache. Memory is resident memory. A peer is credited with its best "
+    "route for each figure, with or without its cache of compiled models. ExecuTorch's Python "
+    "runtime links against PyTorch, so its figures include PyTorch's. The best correct peer is in "
+    "bold, and the ratio is its figure over castiron's."
+)
+
+
+@dataclass
+class Starts:
+    """Of one engine by one route. One that failed or was wrong has no figures."""
+
+    engine: str
+    route: str
+    seconds: list[float] = field(default_factory=list)
+    peak: list[int] = field(default_factory=list)
+    """In bytes."""
+    failure: str | None = None
+    detail: str = ""
+
+    def fail(self, failure: str, detail: str) -> None:
+        self.failure, self.detail, self.seconds, self.peak = failure, detail, [], []
+
+
+def main() -> int:
+    options = _parse_options()
+    rows = {model: _measure(model, options) for model in options.models}
+    cpu, installed = machine.cpu_name(), versions(options.engines)
+    setting = {"cpu": cpu, "target": options.target, "versions": installed}
+    record = {model: [asdict(starts) for starts in row] for model, row in rows.items()}
+    heading = f"{describe_setting(cpu, options.target, installed)} Threads: {options.threads}."
+    publish(
+        options,
+        f"{heading}\n\n{to_markdown(rows)}",
+        json.dumps(setting | {"threads": options.threads, "models": record}, indent=2),
+    )
+    return any(starts.failure for row in rows.values() for starts in row if starts.engine == OURS)
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = common_parser("benchmarks.startup", __doc__, default_models=list(MODELS))
+    add_engine_options(parser, ENGINES)
+    add_save_option(parser)
+    threads = min(2, cpu_count())
+    parser.add_argument("--threads", type=thread_count, default=threads, help="default: 2")
+    parser.add_argument("--starts", type=int, default=3, help="to take the median of (default: 3)")
+    options = parser.parse_args()
+    if options.starts < 1:
+        parser.error("--starts must be at least 1")
+    options.engines = options.engines or list(ENGINES)
+    return options
+
+
+def _measure(model: str, options: argparse.Namespace) -> list[Starts]:
+    setting = Setting(options.target, "float32", options.reuse)
+    with tempfile.TemporaryDirectory() as folder:
+        entries = [
+            x for engine in options.engines for x in enter(model, engine, setting, Path(folder))
+        ]
+        progress(f"{model}: starting")
+        entrants = [x for x in entries if isinstance(x, Entrant)]
+        cpus = machine.pick_cpus(options.threads)
+        row = measure(entrants, cache.answers(model), cpus, options.starts)
+    absent = [x for x in entries if not isinstance(x, Entrant)]
+    row += (Starts(x.engine, x.route, failure=x.failure, detail=x.detail) for x in absent)
+    return sorted(row, key=lambda starts: options.engines.index(starts.engine))
+
+
+def measure(entrants: list[Entrant], answers: Answers, cpus: list[int], count: int) -> list[Starts]:
+    """The entrants take turns. A first round fills every cache, and does not count."""
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        for number, array in enumerate(answers.inputs):
+            np.save(scratch / f"input-{number}.npy", array)
+        lanes = []
+        for entrant in entrants:
+            arguments = [entrant.engine, entrant.path, len(cpus), scratch]
+            lanes.append((Starts(entrant.engine, entrant.route), entrant, arguments))
+            if ENGINES[entrant.engine].caches:
+                cached = Starts(entrant.engine, f"{entrant.route}, cached")
+                lanes.append((cached, entrant, [*arguments, tempfile.mkdtemp(dir=scratch)]))
+        for _ in range(1 + count):
+            for starts, entrant, arguments in lanes:
+                if not starts.failure:
+                    _start(starts, entrant, arguments, cpus, answers, scratch)
+    for starts, *_ in lanes:
+        del starts.seconds[:1], starts.peak[:1]
+    return [starts for starts, *_ in lanes]
+
+
+def _start(
+    starts: Starts,
+    entrant: Entrant,
+    arguments: list[object],
+    cpus: list[int],
+    answers: Answers,
+    scratch: Path,
+) -> None:
+    command = [sys.executable, "-m", "benchmarks.first_result", *map(str, arguments)]
+    # Every engine gets bytecode, however it was installed.
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{cache.root()}/bytecode"}
+    environment = child_environment({**bytecode, **entrant.environment})
+    with machine.pinned(cpus):
+        begin = time.monotonic()
+        try:
+            done = subprocess.run(
+                command, capture_output=True, env=environment, timeout=_TIMEOUT_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            return starts.fail("fails to run", f"no answer in {_TIMEOUT_SECONDS} s")
+    if done.returncode:
+        return starts.fail("fails to run", describe_exit(done.returncode, done.stderr))
+    with np.load(scratch / "result.npz") as saved:
+        (end, peak), *outputs = saved.values()
+    correct, error = answers.check(outputs)
+    if not correct:
+        return starts.fail("wrong result", f"error {error:.1e}")
+    starts.seconds.append(float(end) - begin)
+    starts.peak.append(int(peak))
+
+
+def to_markdown(rows: dict[str, list[Starts]]) -> str:
+    engines = list(dict.fromkeys(starts.engine for row in rows.values() for starts in row))
+    header = ["model", *(ENGINES[engine].title for engine in engines), "ratio"]
+    parts = [_METHOD]
+    for figure, (title, unit) in _FIGURES.items():
+        body = [[model, *_cells(row, engines, figure, unit)] for model, row in rows.items()]
+        parts += [f"### {title}", table(header, body)]
+    failures = [
+        f"- {model}, {ENGINES[x.engine].title} from {x.route}: {x.failure} (`{x.detail}`)"
+        for model, row in rows.items()
+        for x in row
+        if x.failure
+    ]
+    return "\n\n".join([*parts, *(["### Failures", "\n".join(failures)] if failures else [])])
+
+
+def _cells(row: list[Starts], engines: list[str], figure: str, unit: float) -> list[str]:
+    best: dict[str, float] = {}
+    for starts in row:
+        if not starts.failure:
+            median = statistics.median(getattr(starts, figure)) / unit
+            best[starts.engine] = min(median, best.get(starts.engine, median))
+    leader = min(best.keys() - {OURS}, key=best.__getitem__, default=None)
+    cells = {starts.engine: str(starts.failure) for starts in row}
+    cells |= {x: f"**{best[x]:.0f}**" if x == leader else f"{best[x]:.0f}" for x in best}
+    ratio = f"{best[leader] / best[OURS]:.2f}x" if leader and OURS in best else "-"
+    return [*(cells[engine] for engine in engines), ratio]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""The files that a race needs: PyTorch's answers, each peer's conversion and castiron's compile."""
+
+import hashlib
+import multiprocessing
+import resource
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import castiron
+from benchmarks import cache, machine
+from benchmarks.engines import Format, version
+from benchmarks.options import cpu_count, progress
+from sweep import peer, subjects
+from sweep.catalogue import Entry
+from sweep.isolation import in_child
+from sweep.judge import EXAMPLE_SEED, Judge
+from sweep.records import IRON, folder_of
+from sweep.subjects import Subject
+from sweep.warm_up import warm_up
+
+CONVERSION_CPU_SECONDS = 150
+OUT_OF_TIME = f"stopped after {CONVERSION_CPU_SECONDS} CPU seconds"
+_HUNG_SECONDS = 3600
+_FAILURE = "failure.txt"
+
+
+@dataclass(frozen=True)
+class Job:
+    """Fills a folder once. A failure is kept too, and deleting the folder tries again."""
+
+    entry: Entry
+    name: str
+    write: Callable[[Subject, Path], None]
+    imports: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        return folder_of(self.entry) / self.name
+
+    @property
+    def failure(self) -> str | None:
+        note = self.folder / _FAILURE
+        return note.read_text() if note.exists() else None
+
+    def run(self) -> None:
+        start = time.monotonic()
+        cache.fill(self.folder, self._fill)
+        outcome = self.failure or f"{time.monotonic() - start:.0f} s"
+        progress(f"{self.entry.title}, {self.name}: {outcome}")
+
+    def _fill(self, folder: Path) -> None:
+        def write() -> None:
+            self.write(subjects.build(self.entry), folder)
+
+        log = folder_of(self.entry) / f"{self.name.partition('-')[0]}.log"
+        log.write_text("")
+        if trouble := in_child(write, log, _HUNG_SECONDS):
+            shutil.rmtree(folder)
+            folder.mkdir()
+            (folder / _FAILURE).write_text(OUT_OF_TIME if "SIGXCPU" in trouble else trouble)
+
+
+def answers(entry: Entry) -> Job:
+    return Job(entry, "answers", _write_answers)
+
+
+def conversion(entry: Entry, file_format: Format) -> Job:
+    name = "-".join([file_format.name, *(str(version(x)) for x in file_format.packages)])
+    return Job(entry, name, partial(_convert, file_format), file_format.imports)
+
+
+def compilations(entries: Sequence[Entry], target: str, reuse: bool) -> dict[Entry, Job]:
+    """The files are large, so this deletes those of any other source or target."""
+    facts = f"{cache.source_digest()} {machine.cpu_name()} {target}"
+    name = f"iron-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
+    for entry in entries:
+        for folder in folder_of(entry).glob("iron-*"):
+            if not reuse or folder.name != name:
+                shutil.rmtree(folder)
+    return {entry: Job(entry, name, partial(_compile, target)) for entry in entries}
+
+
+def make(jobs: Sequence[Job]) -> None:
+    """Run those that have no folder yet, one on each CPU."""
+    if not (jobs := [job for job in jobs if not job.folder.exists()]):
+        return
+    warm_up({job.entry.library for job in jobs} | {name for job in jobs for name in job.imports})
+    with ProcessPoolExecutor(cpu_count(), multiprocessing.get_context("fork")) as pool:
+        list(pool.map(Job.run, jobs))
+
+
+def _write_answers(subject: Subject, folder: Path) -> None:
+    judge = Judge(subject)
+    judge.allow_for_rounding()
+    judge.save(folder)
+
+
+def _convert(file_format: Format, subject: Subject, folder: Path) -> None:
+    model, example = peer.flat_call(subject)
+    limit = round(time.process_time()) + CONVERSION_CPU_SECONDS
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (limit, limit + 10))  # SIGXCPU, then SIGKILL
+    with torch.no_grad():
+        file_format.convert(model, example, folder)
+
+
+def _compile(target: str, subject: Subject, folder: Path) -> None:
+    arguments = subject.arguments(subject.draw(EXAMPLE_SEED))
+    castiron.compile(subject.model, *arguments, target=target).save(folder / IRON)
