@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 from castiron._codegen import generate
 from castiron._container.bundle import Blob, Build
@@ -12,6 +13,7 @@ from castiron._schedule import schedule
 from castiron._schedule.memory import Buffer
 from castiron._schedule.plan import Plan
 from castiron._schedule.scheduler import Options
+from castiron._shelf import Shelf, release
 from castiron._step_map import as_attachment
 from castiron._toolchain.clang import build_image, compile_command
 
@@ -54,9 +56,21 @@ def build(
     return built, code.state
 
 
+class _Packings(dict[Hashable, Buffer]):
+    """Shelves each weight as soon as it is packed."""
+
+    def __init__(self) -> None:
+        self._shelf = Shelf()
+
+    def __setitem__(self, key: Hashable, buffer: Buffer) -> None:
+        assert buffer.data is not None
+        super().__setitem__(key, replace(buffer, data=self._shelf.put(buffer.data)))
+
+
 def _schedule_all(graphs: Sequence[Graph], options: Options) -> list[Plan]:
     """The method with the most arithmetic goes first, and so chooses how weights are packed."""
-    packings: dict[Hashable, Buffer] = {}
+    release()  # all that the stages before have read
+    packings = _Packings()
     order = sorted(range(len(graphs)), key=lambda i: -sum(map(flops, graphs[i].nodes)))
     plans = {i: schedule(graphs[i], options, packings) for i in order}
     return [plans[i] for i in range(len(graphs))]

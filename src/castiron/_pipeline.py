@@ -1,7 +1,6 @@
 """The way through the compiler, stage by stage."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.metadata
 import logging
@@ -80,10 +79,10 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
         notes = [note for method in captured.values() for note in narrowed_ranges(method)]
         methods = prepare(captured, recipe, chosen, request.strict_math, dump, report, delegates)
         notes += (note for method in methods.values() for note in method.notes)
-        _return_freed_memory()
         accounts = {name: method.account for name, method in methods.items() if method.account}
         attachments |= noise_attachment({name: x.outputs for name, x in accounts.items()})
         chosen = targets.best_first(_without_idle_extensions(x, methods) for x in chosen)
+        report("running PyTorch")
         verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
         make = functools.partial(
             _checked_program, methods, attachments, verifiers, chosen, dump, report
@@ -133,7 +132,6 @@ def _checked_program(
     for place, target in enumerate(chosen) if verifiers else ():
         if targets.runs_here(target):
             checked = from_bundle(bundles[place])
-            bundles[place] = _with_weights_of(checked, bundles[place])
         else:
             notes.append(
                 f"This CPU cannot run {target.name} code, so the same plan was built for this "
@@ -141,32 +139,18 @@ def _checked_program(
             )
             target = target.carried_by(targets.native())
             checked = from_bundle(_bundle(methods, Options(target, strict_math), Dump(), report))
-        _return_freed_memory()
         report("checking against PyTorch")
         rebuild = functools.partial(rebuilt, target, strict_math)
         for name, verifier in verifiers.items():
             notes += verifier.check(checked.method(name), rebuild)
             if name not in trials:
                 trials[name] = verifier.trial(checked.method(name), rebuild)
-        del checked  # its arena, and perhaps a copy of the weights
-        _return_freed_memory()
+        del checked  # its arena, and its copy of the weights
 
     attached = {name: data for each in bundles for name, data in each.attachments.items()}
     attached |= {**attachments, **self_test.attachments(list(trials.values()))}
     builds = tuple(each.builds[0] for each in bundles)
     return from_bundle(replace(bundles[0], builds=builds, attachments=attached))
-
-
-def _with_weights_of(program: Program, bundle: Bundle) -> Bundle:
-    """The program's file holds the same bytes, so the packed arrays can go."""
-    (stored,) = describe(program).bundle.builds
-    return replace(bundle, builds=(replace(bundle.builds[0], weights=stored.weights),))
-
-
-def _return_freed_memory() -> None:
-    """glibc would keep it, and a large model's many copies of weights leave gigabytes."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _bundle(

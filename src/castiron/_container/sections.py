@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
+from castiron import _shelf
 from castiron._container import records
 from castiron._container.bundle import Blob
 
@@ -91,6 +92,7 @@ def _fill(target: memoryview, blob: Blob) -> None:
         if not 0 <= offset <= blob.size - array.nbytes:
             raise ValueError(f"{array.nbytes} bytes at {offset} lie outside a blob of {blob.size}")
         target[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8).data
+        _shelf.release()
 
 
 def _round_up(value: int, unit: int) -> int:

@@ -1,5 +1,6 @@
 """Checks a compiled program against eager PyTorch."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -44,6 +45,10 @@ class Verifier:
                 WithinNoise(captured, captured.source.example, calls=2, limits=limits)
             )
         self._probes = [(point, reference_at(point)) for point in probe_points(captured)]
+        # Before there is a program, so that its weights and the model's are not in memory together.
+        for reference in (*self._examples, *(reference for _, reference in self._probes)):
+            with contextlib.suppress(ReferenceFails):  # `check` says so
+                reference.prepare()
 
     def check(self, program: Program, rebuild: Rebuild) -> list[str]:
         """Raise VerifyError, or return what could not be checked. The program's state is reset."""

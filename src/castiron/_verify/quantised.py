@@ -5,6 +5,7 @@ and soon the difference is as large as the quantisation's own noise. So each ste
 compared with PyTorch's result from the program's own earlier results.
 """
 
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,8 +46,12 @@ class StepByStep(Reference):
     exact: Graph
     graph: Graph
 
+    def prepare(self) -> None:
+        _ = self.answers, self._exact_graph_agrees
+
     def check(self, program: Program, rebuild: Rebuild) -> dict[str, float]:
-        self._check_exact_graph(rebuild)
+        if not self._exact_graph_agrees:
+            super().check(rebuild(self.captured), rebuild)  # it can tell ties from faults
         try:
             answers = [self.run(program) for _ in self.answers[: 1 + bool(self.graph.state)]]
         finally:
@@ -68,10 +73,11 @@ class StepByStep(Reference):
             graph = after_call(graph, tensors)
         return {}
 
-    def _check_exact_graph(self, rebuild: Rebuild) -> None:
+    @functools.cached_property
+    def _exact_graph_agrees(self) -> bool:
         """The graph that was quantised must give the model's answers."""
         if is_quantised(self.exact):  # it drifts from the model too
-            return
+            return True
         graph = self.exact
         rounds = any(value.dtype in HALVES for value in graph.producers)
         for call in range(len(self.answers)):
@@ -80,9 +86,9 @@ class StepByStep(Reference):
             # A model that rounds to half precision, as into a cache, drifts by a step at a time.
             is_near = rounds and max(map(error, answer, self.answers[call]), default=0) <= ONE_STEP
             if not is_near and any(finding.complaint for finding in self.findings(answer, call)):
-                super().check(rebuild(self.captured), rebuild)  # it can tell ties from faults
-                return
+                return False
             graph = after_call(graph, tensors)
+        return True
 
     def _compare(self, got: np.ndarray, tensor: torch.Tensor, value: Value, place: str) -> None:
         average = _WITH_TIES if is_quantised(self.exact) else _ON_AVERAGE

@@ -64,6 +64,10 @@ class Reference:
         except Exception:
             return []
 
+    def prepare(self) -> None:
+        """Does now the part of `check` that reads the model's weights."""
+        _ = self.answers
+
     def check(self, program: Program, rebuild: Rebuild) -> dict[str, float]:
         """Return each result's error, or raise VerifyError. The program's state is reset."""
         inputs = self.tensors(self.arguments)

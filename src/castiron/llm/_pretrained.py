@@ -11,7 +11,9 @@ import transformers
 from packaging.version import Version
 
 from castiron._capture.exporting import summary
+from castiron._capture.tensors import dtype_of, to_array, to_tensor
 from castiron._errors import CompileError
+from castiron._shelf import Shelf
 from castiron.llm._contents import HUB_PREFIX, Contents
 
 _DEFAULT_CONTEXT = 2048
@@ -47,6 +49,7 @@ def load(source: str, context: int | None) -> tuple[Any, Contents]:
         )
     if missing := sorted(found["missing_keys"]):
         raise unsupported(source, config, f"its weights lack {missing[0]}")
+    _shelve(model)
     ends = model.generation_config.eos_token_id
     stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     template = tokenizer.chat_template
@@ -57,6 +60,13 @@ def load(source: str, context: int | None) -> tuple[Any, Contents]:
         template.get("default") if isinstance(template, dict) else template,
         {role: text for role, text in tokenizer.special_tokens_map.items() if type(text) is str},
     )
+
+
+def _shelve(model: torch.nn.Module) -> None:
+    """In float32, the model and its program would together be more than twice its size."""
+    shelf = Shelf()
+    for parameter in model.parameters():
+        parameter.data = to_tensor(shelf.put(to_array(parameter)), dtype_of(parameter.dtype))
 
 
 def unsupported(source: str, config: Any, reason: str) -> CompileError:

@@ -1,6 +1,7 @@
 """The operators of torchao's PT2E flow, and the references of the narrow operators."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,7 +74,9 @@ def choose(c: Context, x: Value, low: int, high: int, least: float, _: Any) -> l
     return [c.reshape(parameter, (1,)) for parameter in found]
 
 
-defines(Dequantize)(lambda op, q, scale, zero: (q.float() - zero) * scale)
+defines(Dequantize)(
+    lambda op, q, scale, zero: q.to(torch.float32, copy=True).sub_(zero).mul_(scale)
+)
 
 
 @defines(Quantize)
@@ -89,11 +92,19 @@ def _narrow_conv(op: NarrowConv, x: Tensor, weight: Tensor, bias: Tensor, scale:
     return sums * scale.reshape(by_channel) + bias.reshape(by_channel)
 
 
-defines(NarrowLinear)(
-    lambda op, x, weight, bias, scale: (
-        F.linear(x.float() - op.zero_point, weight.float()) * scale + bias
-    )
-)
+@defines(NarrowLinear)
+def _narrow_linear(op: Any, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -> Tensor:
+    return _linear_in_parts(x.float() - op.zero_point, Tensor.float, weight) * scale + bias
+
+
+def _linear_in_parts(x: Tensor, widen: Callable[..., Tensor], *narrow: Tensor) -> Tensor:
+    """A large weight is never widened whole. `narrow` holds it, and whatever goes with its rows."""
+    outputs, inputs = narrow[0].shape
+    y, rows = x.new_empty(*x.shape[:-1], outputs), max(_WIDENED_AT_ONCE // inputs, 1)
+    for first in range(0, outputs, rows):
+        part = slice(first, first + rows)
+        y[..., part] = F.linear(x, widen(*(each[part] for each in narrow)))
+    return y
 
 
 def _widened(weight: Tensor, scales: Tensor) -> Tensor:
@@ -107,9 +118,7 @@ def _grouped(op: GroupedLinear, x: Tensor, weight: Tensor, bias: Tensor, scales:
     limit = torch.tensor(float(op.input_limit))
     whole = (groups * torch.where(size > 2**-100, limit / size, 0)).round()
     x = (whole * (size * (1 / limit))).flatten(-2)[..., : x.shape[-1]]
-    rows = max(_WIDENED_AT_ONCE // weight.shape[1], 1)
-    parts = zip(weight.split(rows), scales.split(rows), strict=True)
-    return torch.cat([F.linear(x, _widened(*part)) for part in parts], -1) + bias
+    return _linear_in_parts(x, _widened, weight, scales) + bias
 
 
 @defines(GroupedRows)
