@@ -97,7 +97,7 @@ def _quantize(shim_file: Path, whole: Path, file: Path, bits: int) -> None:
 
 def _cached(name: str, write: Callable[[Path], None]) -> Path:
     folder = cache.root() / PACKAGE.replace("==", "-") / name
-    cache._fill(folder, write)
+    cache.fill(folder, write)
     return folder
 
 

@@ -17,7 +17,6 @@ from castiron._optimise import finish, simplify
 from castiron._passes.share_constants import share_constants
 from castiron._quantise import Account, quantise
 from castiron._quantise.calibration import samples
-from castiron._quantise.noise import losses
 from castiron._quantise.schemes import Schemes
 from castiron._recipe import Recipe
 from castiron._toolchain.targets import Target
@@ -77,9 +76,8 @@ def prepare(
         graph, account = quantise(exact, recipe, schemes, inputs)
         dump.stage("quantised", graph)
         graph = finished(graph)
-        noise = losses(exact, graph, account.sample)
-        outputs = dict(zip(captured.signature.output_names, noise, strict=True))
-        return Prepared(captured, exact, graph, replace(account, outputs=outputs), notes)
+        account = account.with_outputs(graph, captured.signature.output_names)
+        return Prepared(captured, exact, graph, account, notes)
 
     prepared = {name: one(name, captured) for name, captured in methods.items()}
     if recipe.quantize and not any(x.account and x.account.noise for x in prepared.values()):

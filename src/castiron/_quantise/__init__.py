@@ -2,31 +2,36 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from castiron._dtypes import DType
-from castiron._errors import CompileError
 from castiron._graph import ops
 from castiron._graph.builder import Builder
 from castiron._graph.dynamic import all_nodes
 from castiron._graph.graph import Graph, Node, Origin, Value
-from castiron._quantise.noise import SUFFERS_BELOW, Loss, noise_of_layers
+from castiron._passes.rewrite import rewrite
+from castiron._quantise.noise import SUFFERS_BELOW, Loss, noise_of_layers, noise_of_outputs
 from castiron._quantise.schemes import BYTES, SHORTS, Schemes, is_layer, weight_of
 from castiron._quantise.static import Static
 from castiron._recipe import CALIBRATED, Recipe
 
 
-@dataclass
+@dataclass(frozen=True)
 class Account:
     """What became of one graph's layers."""
 
     layers: int
     sample: Sequence[Tensor]  # on which noise is measured
-    noise: list[tuple[float, Origin]] = field(default_factory=list)  # of those that are narrow
-    spared: list[tuple[float, Origin]] = field(default_factory=list)
+    answers: Sequence[Tensor]  # the float graph's, on the sample
+    noise: Sequence[tuple[float, Origin]]  # of those that are narrow
+    spared: Sequence[tuple[float, Origin]]
     outputs: Mapping[str, Loss] = field(default_factory=dict)
+
+    def with_outputs(self, narrow: Graph, names: Sequence[str]) -> "Account":
+        found = noise_of_outputs(narrow, self.sample, self.answers)
+        return replace(self, outputs=dict(zip(names, found, strict=True)))
 
 
 def quantise(
@@ -36,7 +41,7 @@ def quantise(
     layers = list(filter(is_layer, graph.nodes))
     tables = {weight_of(layer) for layer in layers if isinstance(layer.op, ops.Gather)}
 
-    spared: set[Node] = set()
+    spared: dict[Node, float] = {}
 
     def keeps_float(node: Node) -> bool:
         return node in spared or recipe.keeps_float(node.origin.module)
@@ -49,19 +54,18 @@ def quantise(
     for layer in layers:
         chosen |= first_that_suits(layer, recipe.quantize, recipe.precision)
 
-    def calibrated() -> dict[Node, str]:
-        return {layer: name for layer, name in chosen.items() if name in CALIBRATED}
-
     samples = iter(samples)
-    first = next(samples)
-    op, samples = BYTES if recipe.quantize == "int8" else SHORTS, itertools.chain([first], samples)
-    static = Static(graph, calibrated(), keeps_float, op, samples if calibrated() else ())
+    first, op, static = next(samples), BYTES if recipe.quantize == "int8" else SHORTS, None
+    if calibrated := {layer: name for layer, name in chosen.items() if name in CALIBRATED}:
+        static = Static(graph, calibrated, keeps_float, op, itertools.chain([first], samples))
 
-    def swap(b: Builder, layer: Node, original: Node) -> Value | None:
+    def swap(b: Builder, layer: Node) -> Value | None:
+        original = graph.producers[layer.outputs[0]]
         match name := chosen.get(original):
             case None:
                 return None
             case "int8" | "16a4w":
+                assert static
                 return schemes.static(b, layer, op, static.seen(original))
             case "int8-dynamic":
                 return schemes.dynamic(b, layer)
@@ -71,20 +75,19 @@ def quantise(
                 return schemes.grouped(b, layer, 4 if name == "w4" and not is_table else 8)
         return schemes.halved(b, layer, DType[name])
 
-    noise = noise_of_layers(graph, lambda b, node: swap(b, node, node), first)
-    account = Account(sum(map(is_layer, all_nodes(graph))), first)
-    for layer, decibels in noise.items():
-        if chosen[layer] in CALIBRATED and static.saw_only_zeros(layer):
-            raise CompileError(
-                f"The input of {layer.origin} is zero or empty in every calibration sample, so it "
-                "has no range. Give samples that reach it, or name it in keep_float."
-            )
+    noise, answers = noise_of_layers(graph, swap, first)
+    for layer, decibels in list(noise.items()):
         if chosen[layer] == "int8" and decibels < SUFFERS_BELOW:
-            del chosen[layer]
+            del chosen[layer], calibrated[layer]
             chosen |= first_that_suits(layer, recipe.precision)
-            spared.add(layer)
-            account.spared.append((decibels, layer.origin))
-        else:
-            account.noise.append((decibels, layer.origin))
-    static.choose(calibrated())
-    return static.rewrite(swap), account
+            spared[layer] = noise.pop(layer)
+    if static and spared:
+        static.choose(calibrated)
+    account = Account(
+        sum(map(is_layer, all_nodes(graph))), first, answers, *map(_told, (noise, spared))
+    )
+    return static.rewrite(swap) if static else rewrite(graph, swap), account
+
+
+def _told(decibels: Mapping[Node, float]) -> list[tuple[float, Origin]]:
+    return [(found, layer.origin) for layer, found in decibels.items()]

@@ -17,8 +17,11 @@ SUFFERS_BELOW = 15  # decibels; eight bits give most layers some 35
 
 def noise_of_layers(
     graph: Graph, swap: Callable[[Builder, Node], Value | None], inputs: Sequence[Tensor]
-) -> dict[Node, float]:
-    """In decibels, for each layer that `swap` replaces, while its input is still exact."""
+) -> tuple[dict[Node, float], list[Tensor]]:
+    """In decibels, for each layer that `swap` replaces, while its input is still exact.
+
+    The same run gives the graph's own outputs, which come second.
+    """
     b, twins = Builder(), dict[Value, Node]()
     for node in graph.nodes:
         b.append(node)
@@ -35,8 +38,8 @@ def noise_of_layers(
             return tensor.new_empty(0)
         return tensor
 
-    interpret(replace(graph, nodes=tuple(b.nodes)), inputs, compare, keep=())
-    return found
+    tensors = interpret(replace(graph, nodes=tuple(b.nodes)), inputs, compare, keep=())
+    return found, [tensors[value] for value in graph.outputs]
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,13 @@ def in_words(found: float) -> str:
 
 
 def losses(exact: Graph, narrow: Graph, inputs: Sequence[Tensor]) -> list[Loss]:
-    def outputs(graph: Graph) -> list[Tensor]:
-        tensors = interpret(graph, inputs, keep=())
-        return [tensors[value] for value in graph.outputs]
+    tensors = interpret(exact, inputs, keep=())
+    return noise_of_outputs(narrow, inputs, [tensors[value] for value in exact.outputs])
 
+
+def noise_of_outputs(
+    narrow: Graph, inputs: Sequence[Tensor], exact: Sequence[Tensor]
+) -> list[Loss]:
     def loss(got: Tensor, want: Tensor) -> Loss:
         if got.shape != want.shape:
             return Loss(f"shape {list(got.shape)}, where float32 gives {list(want.shape)}")
@@ -67,4 +73,5 @@ def losses(exact: Graph, narrow: Graph, inputs: Sequence[Tensor]) -> list[Loss]:
         warning = ", so much of it is noise" * (found < SUFFERS_BELOW)
         return Loss(in_words(found) + warning, found)
 
-    return list(map(loss, outputs(narrow), outputs(exact)))
+    tensors = interpret(narrow, inputs, keep=())
+    return [loss(tensors[value], want) for value, want in zip(narrow.outputs, exact, strict=True)]

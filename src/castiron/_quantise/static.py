@@ -9,17 +9,16 @@ from torch import Tensor
 from castiron._capture.interpreter import after_call, interpret
 from castiron._errors import CompileError
 from castiron._graph import ops
-from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Value
 from castiron._graph.quantised import Quantize
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._passes.rewrite import Rewriter, Rule, rewrite
 from castiron._quantise.ranges import Histogram, scale_and_zero
 from castiron._quantise.schemes import Calibrated, simulate
 from castiron._quantise.storage import families, integer_readers
 
 
 class Static:
-    """Calibrates for all `layers`. It can then quantise any of them."""
+    """Calibrates for all `layers`. To quantise only some of them, `choose` those."""
 
     def __init__(
         self,
@@ -40,6 +39,12 @@ class Static:
         for inputs in samples:
             self._count += 1
             self._observe(inputs)
+        for layer in layers:
+            if not self._histograms[layer.inputs[0]].values.any():
+                raise CompileError(
+                    f"The input of {layer.origin} is zero or empty in every calibration sample, so "
+                    "it has no range. Give samples that reach it, or name it in keep_float."
+                )
         self.choose(layers)
 
     def choose(self, layers: Collection[Node]) -> None:
@@ -52,14 +57,10 @@ class Static:
                 found = scale_and_zero(seen, self._op.low, self._op.high)
                 self._parameters |= dict.fromkeys(family, found)
 
-    def saw_only_zeros(self, layer: Node) -> bool:
-        return not self._histograms[layer.inputs[0]].values.any()
-
     def seen(self, layer: Node) -> Calibrated:
         return Calibrated(*self._parameters[layer.inputs[0]], self._sums[layer] / self._count)
 
-    def rewrite(self, swap: Callable[[Builder, Node, Node], Value | None]) -> Graph:
-        """`swap` gets each node with its new inputs, and as it was."""
+    def rewrite(self, swap: Rule) -> Graph:
         held = {value for family in self._held for value in family}
         readers = integer_readers(self._graph, self._layers, self._keeps_float)
         rounded: dict[Value, Value] = {}
@@ -72,8 +73,8 @@ class Static:
                     if old in held and old not in rounded:
                         rounded[old] = simulate(b, self._op, new, *self._parameters[old])
                 node = replace(node, inputs=tuple(rounded.get(*pair) for pair in pairs))
-                return swap(b, node, original) or b.add(node.op, *node.inputs)
-            return swap(b, node, original)
+                return swap(b, node) or b.add(node.op, *node.inputs)
+            return swap(b, node)
 
         return rewrite(self._graph, rule)
 
