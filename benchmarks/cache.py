@@ -139,6 +139,3 @@ def fill(folder: Path, write: Callable[[Path], None]) -> None:
         write(scratch)
         if not folder.exists():
             scratch.rename(folder)
-
-
-_fill = fill

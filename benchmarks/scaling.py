@@ -38,6 +38,7 @@ _STAGES = {
     "torch.export": "castiron._pipeline.open_source",
     "capture": "castiron._pipeline.capture",
     "passes": "castiron._pipeline.prepare",
+    "eager PyTorch": "castiron._verify.Verifier.__init__",
     "schedule": "castiron._backend.schedule",
     "generate C": "castiron._backend.generate",
     "clang and link": "castiron._backend.build_image",

@@ -1,11 +1,24 @@
 """Compile a PyTorch model ahead of time into one file of native code and weights."""
 
-from castiron import delegates, llm
+import importlib
+from typing import TYPE_CHECKING
+
 from castiron._compile import compile
 from castiron._errors import CompileError, Error, InputError, LoadError, RunError, VerifyError
 from castiron._export import export
 from castiron._program import Program, load
 from castiron._verification import verify
+
+if TYPE_CHECKING:
+    from castiron import delegates, llm
+else:
+
+    def __getattr__(name):
+        """A process that only runs a model should not wait for these to be imported."""
+        if name in ("delegates", "llm"):
+            return importlib.import_module(f"castiron.{name}")
+        raise AttributeError(f"module 'castiron' has no attribute {name!r}")
+
 
 __all__ = [
     "CompileError",

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from castiron._errors import CompileError
 from castiron._program import Program
-from castiron.delegates import Delegate
 
 if TYPE_CHECKING:
     import torch
+
+    from castiron.delegates import Delegate
 
     Source = torch.nn.Module | torch.export.ExportedProgram | str | os.PathLike[str]
 
@@ -27,7 +28,7 @@ def compile(
     quantize: str | None = None,
     calibration: Any = None,
     keep_float: Sequence[str] = (),
-    delegates: Sequence[Delegate | str] = (),
+    delegates: "Sequence[Delegate | str]" = (),
     strict_math: bool = False,
     verify: bool = True,
     context: int | None = None,
