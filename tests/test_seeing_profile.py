@@ -17,6 +17,7 @@ from torch import nn
 import castiron
 from castiron._cli import main
 from castiron._opened import open_method
+from castiron._profile.times import file_hash
 from castiron._program import from_bundle
 
 MARKUP = "</script><!--<img src=x onerror=alert(1)>&amp;$data\"'"
@@ -47,6 +48,7 @@ def files(tmp_path_factory):
         from_bundle(replace(opened.bundle, builds=builds)).save(folder / f"{name}.iron")
     runs = [[each * scale for each in MICROSECONDS] for scale in (900, 1000, 7000)]
     times = {"method": "forward", "target": build.target, "threads": 4, "runs": runs}
+    times["file"] = file_hash(memoryview((folder / "far.iron").read_bytes()))
     (folder / "times.json").write_text(json.dumps(times))
     return folder
 
@@ -98,9 +100,11 @@ def test_a_devices_times_give_time_speed_and_share(run):
 def test_the_runners_times_are_reported(run, files):
     output_of(runner(), "--model_path=model.iron", "--num_executions=3", "--profile=device.json")
     runs = json.loads((files / "device.json").read_text())["runs"]
-    layers = json.loads(run("profile far.iron --times device.json --json"))["layers"]
+    layers = json.loads(run("profile model.iron --times device.json --json"))["layers"]
     assert [layer["ms"] for layer in layers] == list(np.median(runs, axis=0) / 1e6)
     assert all(layer["gflops"] > 0 for layer in layers[1:])
+    # It has the same method, target and steps.
+    assert "another .iron file" in run("profile far.iron --times device.json", status=1)
 
 
 def test_profiling_here_needs_no_torch(files):

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import resource
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from castiron._dtypes import DType
+from castiron._profile.times import file_hash
 from castiron._program import from_bundle
 
 from . import sample
@@ -100,8 +102,19 @@ def test_a_profile_has_each_step_of_each_execution_and_names_stay_text():
     assert r"\x1b[2J\x9bé ran 4 time" in done.stderr
     profile = json.loads(Path("times.json").read_text())
     runs = np.array(profile.pop("runs"))
+    assert profile.pop("file") == file_hash(memoryview(Path("model.iron").read_bytes()))
     assert profile == {"method": name, "target": name, "threads": 3}
     assert runs.shape == (4, 3) and (runs > 0).all()
+
+
+@pytest.mark.parametrize("redirection", ["/dev/stdout >> log", "/dev/fd/3 3>> log"])
+def test_a_profile_sent_to_a_log_is_added_to_it(redirection):
+    Path("log").write_text("earlier\n")
+    script = f'"$0" --print_output none --profile {redirection}'
+    subprocess.run(["sh", "-c", script, runner()], check=True)
+    earlier, _, profile = Path("log").read_text().partition("\n")
+    assert earlier == "earlier"
+    assert len(json.loads(profile)["runs"]) == 1
 
 
 @pytest.mark.parametrize(

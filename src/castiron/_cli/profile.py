@@ -19,7 +19,7 @@ from castiron._errors import InputError
 from castiron._opened import OpenedMethod, open_method
 from castiron._profile.page import page
 from castiron._profile.report import Report, summarise
-from castiron._profile.times import Times, measure, read_times
+from castiron._profile.times import Times, file_hash, measure, read_times
 from castiron._profile.trace import trace
 
 _SECONDS = 2.0
@@ -73,7 +73,8 @@ def _measured(options: argparse.Namespace) -> tuple[OpenedMethod, Times]:
 def _recorded(options: argparse.Namespace) -> tuple[OpenedMethod, Times]:
     if options.inputs or {options.method, options.threads, options.seconds} != {None}:
         raise InputError("--times runs nothing, so it takes no inputs, method, threads or seconds")
-    return read_times(options.times, read_file(options.file).bundle)
+    file = read_file(options.file)
+    return read_times(options.times, file.bundle, file_hash(file.contents))
 
 
 def _say_report(report: Report) -> None:

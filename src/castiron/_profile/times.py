@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from castiron._container.bundle import Bundle
+from castiron._container.records import HEADER
 from castiron._errors import InputError
 from castiron._opened import OpenedMethod
 from castiron._program import Program, describe, time_steps
@@ -40,12 +41,18 @@ def measure(program: Program, inputs: Sequence[np.ndarray], seconds: float) -> T
     return Times(description.threads, np.rint(np.array(runs) * 1e9).astype(np.int64), largest)
 
 
-def read_times(path: str, bundle: Bundle) -> tuple[OpenedMethod, Times]:
+def file_hash(contents: memoryview) -> str:
+    """It covers every byte of a .iron file."""
+    return f"{HEADER.unpack_first(contents).header_hash:016x}"
+
+
+def read_times(path: str, bundle: Bundle, expected_hash: str) -> tuple[OpenedMethod, Times]:
     """What `castiron-run --profile` wrote, and the part of `bundle` that it is about."""
     try:
         with open(path, "rb") as file:
             record = json.load(file)
         name, target, threads, runs = (record[x] for x in ("method", "target", "threads", "runs"))
+        found_hash = record["file"]
         counts = [threads, *(count for run in runs for count in run)]
         if not runs or not all(type(x) is int and x in _NANOSECONDS for x in counts):
             raise ValueError
@@ -66,5 +73,7 @@ def read_times(path: str, bundle: Bundle) -> tuple[OpenedMethod, Times]:
     for run in runs:
         if len(run) != steps:
             raise other_file(f"they are for {len(run)} steps, and this one has {steps}")
+    if found_hash != expected_hash:
+        raise other_file("give the very file that castiron-run ran, or run this one")
     is_static = all(port.is_static for port in method.inputs)
     return opened, Times(threads, np.array(runs, np.int64), is_static)

@@ -3,6 +3,7 @@
 #include "outputs.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,7 +21,7 @@ typedef struct {
   FILE *stream;
   const char *path;
   char target[PATH_MAX];
-  char temporary[PATH_MAX + 32];  // empty for a device or a pipe, which is written to directly
+  char temporary[PATH_MAX + 32];  // empty for a device, pipe or stream, which is not replaced
 } draft;
 
 static bool cannot_write(const char *path) {
@@ -32,8 +33,27 @@ static bool is_special(const char *path) {
   return stat(path, &facts) == 0 && !S_ISREG(facts.st_mode) && !S_ISDIR(facts.st_mode);
 }
 
+static bool is_same_file(const struct stat *a, const struct stat *b) {
+  return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+// The descriptor that a link such as /dev/stdout stands for, among a shell's 1 to 9; or -1.
+static int redirection(const char *path) {
+  struct stat named, open;
+  if (lstat(path, &named) != 0 || !S_ISLNK(named.st_mode) || stat(path, &named) != 0) return -1;
+  for (int descriptor = 1; descriptor <= 9; descriptor++) {
+    if (fstat(descriptor, &open) == 0 && is_same_file(&named, &open) &&
+        (fcntl(descriptor, F_GETFL) & O_ACCMODE) != O_RDONLY) {
+      return descriptor;
+    }
+  }
+  return -1;
+}
+
 static bool draft_open(draft *file, const char *path) {
   *file = (draft){.path = path};
+  int descriptor = redirection(path);
+  if (descriptor >= 0) return (file->stream = fdopen(dup(descriptor), "wb")) || cannot_write(path);
   if (is_special(path)) return (file->stream = fopen(path, "wb")) || cannot_write(path);
   struct stat old;
   bool exists = stat(path, &old) == 0;
@@ -75,8 +95,7 @@ static bool path_of_port(const runner_job *job, uint32_t port, const char *base,
 
 static bool spares(const char *output, const char *input) {
   struct stat a, b;
-  return stat(output, &a) != 0 || stat(input, &b) != 0 || a.st_dev != b.st_dev ||
-         a.st_ino != b.st_ino ||
+  return stat(output, &a) != 0 || stat(input, &b) != 0 || !is_same_file(&a, &b) ||
          text_complain("%s: the output would overwrite the input %s", output, input);
 }
 
@@ -89,7 +108,7 @@ static bool may_write(const char *path, const runner_flags *flags) {
   draft file;
   if (!spares(path, flags->model_path) || !draft_open(&file, path)) return false;
   fclose(file.stream);
-  unlink(file.temporary);
+  if (file.temporary[0]) unlink(file.temporary);
   return true;
 }
 
@@ -116,11 +135,13 @@ static bool save_port(const runner_job *job, uint32_t index, const char *path) {
   return draft_finish(&file);
 }
 
-static bool save_profile(const runner_job *job, const runner_flags *flags, const uint64_t *times) {
+static bool save_profile(const runner_job *job, const runner_flags *flags,
+                         const runner_profile *profile) {
+  const uint64_t *times = profile->times;
   const castiron_info *info = castiron_get_info(job->program);
   draft file;
   if (!draft_open(&file, flags->profile)) return false;
-  fputs("{\"method\": ", file.stream);
+  fprintf(file.stream, "{\"file\": \"%016" PRIx64 "\", \"method\": ", profile->file_hash);
   text_quote(file.stream, job->method->name);
   fputs(", \"target\": ", file.stream);
   text_quote(file.stream, info->target);
@@ -136,12 +157,12 @@ static bool save_profile(const runner_job *job, const runner_flags *flags, const
   return draft_finish(&file);
 }
 
-bool outputs_save(const runner_job *job, const runner_flags *flags, const uint64_t *times) {
+bool outputs_save(const runner_job *job, const runner_flags *flags, const runner_profile *profile) {
   char path[PATH_MAX];
   for (uint32_t i = 0; i < job->call.tensor_count; i++) {
     if (path_of_port(job, i, flags->output_file, path) && !save_port(job, i, path)) return false;
   }
-  return !times || save_profile(job, flags, times);
+  return !profile->times || save_profile(job, flags, profile);
 }
 
 static void print_values(const castiron_port *port, const void *data, uint64_t count,

@@ -5,10 +5,14 @@
 #include "flags.h"
 #include "job.h"
 
+typedef struct {
+  uint64_t file_hash;  // from the model's header, so that no other model takes these times
+  uint64_t *times;     // each execution's steps, or NULL if there is to be no profile
+} runner_profile;
+
 // Fails before the work is done, if its results could not or should not be written.
 bool outputs_check(const runner_job *job, const runner_flags *flags);
-// `times` holds each execution's steps, if there is to be a profile.
-bool outputs_save(const runner_job *job, const runner_flags *flags, const uint64_t *times);
+bool outputs_save(const runner_job *job, const runner_flags *flags, const runner_profile *profile);
 void outputs_print(const runner_job *job, print_mode mode);
 
 #endif

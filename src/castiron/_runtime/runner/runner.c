@@ -1,4 +1,4 @@
-// castiron-run. It uses nothing of the runtime but castiron.h.
+// castiron-run. It uses nothing of the runtime but castiron.h and the file's header.
 #define _XOPEN_SOURCE 700
 
 #include <errno.h>
@@ -8,6 +8,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "../format.h"
 #include "flags.h"
 #include "inputs.h"
 #include "outputs.h"
@@ -57,16 +58,27 @@ static bool execute(runner_job *job, int64_t executions, uint64_t *times) {
   return true;
 }
 
+static bool start_profile(const runner_job *job, const runner_flags *flags,
+                          runner_profile *profile) {
+  header_record header;
+  FILE *file = fopen(flags->model_path, "rb");
+  bool is_read = file && fread(&header, sizeof header, 1, file) == 1;
+  if (file) fclose(file);
+  if (!is_read) return text_complain("%s: cannot read the file again", flags->model_path);
+  profile->file_hash = header.header_hash;
+  profile->times =
+      calloc((size_t)flags->num_executions, job->method->step_count * sizeof(uint64_t));
+  return profile->times || text_complain("out of memory for the profile; lower --num_executions");
+}
+
 static bool run(runner_job *job, const runner_flags *flags) {
   if (!outputs_check(job, flags) || !inputs_read(job, flags->inputs) || !job_bind(job))
     return false;
-  uint64_t *times = NULL;
-  if (*flags->profile) {
-    times = calloc((size_t)flags->num_executions, job->method->step_count * sizeof *times);
-    if (!times) return text_complain("out of memory for the profile; lower --num_executions");
-  }
-  bool done = execute(job, flags->num_executions, times) && outputs_save(job, flags, times);
-  free(times);
+  runner_profile profile = {0};
+  if (*flags->profile && !start_profile(job, flags, &profile)) return false;
+  bool done =
+      execute(job, flags->num_executions, profile.times) && outputs_save(job, flags, &profile);
+  free(profile.times);
   if (done) outputs_print(job, flags->print_output);
   return done;
 }
