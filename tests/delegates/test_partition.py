@@ -99,6 +99,8 @@ def test_require_full_lists_what_would_stay():
         (['onnxruntime={"keep_modules": ["head"]}'], "no layer of the model is in that module"),
         (['onnxruntime={"providers": ["Abacus"]}'], "has no Abacus, only .*CPUExecutionProvider"),
         (['onnxruntime={"providers": "CPUExecutionProvider"}'], "providers lists names"),
+        (['onnxruntime={"dry_run": "false"}'], "true or false"),
+        (['qnn={"options": 3}'], "options maps names"),
         (['tensorrt={"precision": "int8"}'], "float32 or float16"),
     ],
 )

@@ -102,7 +102,7 @@ def test_a_profile_spans_the_examples():
     assert ranges == [[[2, 1], [2, 4], [2, 9]], [[], [], []]]
 
 
-def test_a_crash_and_a_wrong_answer_fall_back(caplog):
+def test_a_crash_a_hang_and_a_wrong_answer_fall_back(caplog):
     class Wrong(Delegate):
         name = "wrong"
 
@@ -114,11 +114,12 @@ def test_a_crash_and_a_wrong_answer_fall_back(caplog):
 
         load = staticmethod(lambda payload, threads: lambda inputs: [np.exp(inputs[0]) * 1.001])
 
-    model, x = Function(lambda x: x.sigmoid().exp().tanh()), torch.randn(5)
+    model, x = Function(lambda x: x.sigmoid().exp().sin().neg().tanh()), torch.randn(5)
     delegates = [Crashing(min_block_size=1), Wrong(min_block_size=1)]
     program = castiron.compile(model, (x,), delegates=delegates)
     assert delegated(program) == [("tanh",)]
     assert "sigmoid: its region fell back: crashing crashed (Killed)" in caplog.text
+    assert "sin: its region fell back: crashing hung (no result in 60 minutes)" in caplog.text
     assert "exp: its region fell back: its answer differs from PyTorch's" in caplog.text
     assert_same(program(x), model(x))
 

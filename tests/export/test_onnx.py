@@ -1,6 +1,7 @@
 """What an ONNX export writes, checks and refuses."""
 
 import importlib.util
+import os
 import re
 from collections import Counter
 
@@ -18,6 +19,7 @@ from castiron._answers import decibels
 from castiron._cli import main
 from castiron._export.onnx import model as onnx_model
 from castiron._export.onnx import pointwise
+from castiron._notes import tell
 from export.test_onnx_operators import run
 
 
@@ -78,8 +80,8 @@ def test_quantised_graphs_become_qdq(path, scheme, weights, least):
     graph = exported(path, model, x, quantize=scheme, calibration=data)
     makers = {name: node for node in graph.node for name in node.output}
     stored = {x.name: onnx.TensorProto.DataType.Name(x.data_type) for x in graph.initializer}
-    first = next(node for node in graph.node if node.op_type in ("Conv", "MatMul"))
-    activation, weight = (makers[name] for name in first.input[:2])
+    _, second, *_ = (node for node in graph.node if node.op_type in ("Conv", "MatMul"))
+    activation, weight = (makers[name] for name in second.input[:2])
     assert (weight.op_type, stored[weight.input[0]]) == ("DequantizeLinear", weights)
     if not scheme.startswith("w"):
         assert makers[activation.input[0]].op_type == "QuantizeLinear"
@@ -87,6 +89,16 @@ def test_quantised_graphs_become_qdq(path, scheme, weights, least):
     sources = (makers[node.input[0]] for node in roundings if node.input[0] in makers)
     assert all(node.op_type != "DequantizeLinear" for node in sources)
     assert decibels(run(path, x)[0].numpy(), eager(model, x).numpy()) > least
+
+
+def test_an_image_layer_does_not_saturate_onnx_runtimes_sums(path):
+    """Its weights are large only in the last channel of one tap, and the first of the next."""
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 2), nn.Conv2d(8, 8, 1)).eval(), torch.rand(1, 3, 9, 9)
+    model[0].weight.data[:, 2, 0, 0] = model[0].weight.data[:, 0, 0, 1] = 3
+    options = {"quantize": "int8", "calibration": [(x,)], "target": "x86_64-v3"}
+    graph = exported(path, model, x, **options)
+    assert [w.data_type for w in graph.initializer if len(w.dims) == 4] == [2, 3]  # UINT8, INT8
+    assert decibels(run(path, x)[0].numpy(), eager(model, x).numpy()) > 35
 
 
 def test_the_users_own_quantisation_keeps_its_ranges(path):
@@ -115,6 +127,33 @@ def test_large_weights_go_to_a_file_that_no_other_model_reads(path, monkeypatch)
     assert path.stat().st_size < 1000
     assert sorted(file.suffix for file in path.parent.iterdir()) == [".data"] * 2 + [".onnx"] * 2
     assert_same(run(earlier, x) + run(path, x), (eager(first, x), eager(second, x)))
+
+
+@pytest.mark.parametrize("name", ["model.ort", "\udcff..onnx", "x" * 250])
+def test_any_name_takes_large_weights_even_a_link(name, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(onnx_model, "MOST_INLINE_BYTES", 0)
+    (folder := tmp_path / "links").mkdir()
+    (folder / name).symlink_to(tmp_path / "real.onnx")
+    model, x = nn.Linear(64, 64).eval(), torch.randn(2, 64)
+    castiron.export(model, (x,), to="onnx", path=folder / name)
+    (weights,) = folder.glob("*.data")
+    assert f"The weights are in {weights}" in caplog.text
+    assert_same(run((tmp_path / "real.onnx").rename(folder / "a.onnx"), x), (eager(model, x),))
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(castiron.CompileError, match="must be a regular file"):
+        castiron.export(model, (x,), to="onnx", path=pipe)
+
+
+def test_a_factor_that_pytorch_ignores_at_some_sizes_is_refused(path):
+    model, x = nn.Upsample(scale_factor=1.1, mode="linear").eval(), torch.randn(1, 2, 12)
+    with pytest.raises(castiron.CompileError, match="raise the Dim's min"):
+        exported(path, model, x, dynamic_shapes=({2: Dim.DYNAMIC(max=20)},))
+    exported(path, model, x, dynamic_shapes=({2: Dim.DYNAMIC(min=10, max=20)},))
+
+
+def test_a_note_keeps_a_name_from_the_terminal(caplog):
+    tell(["in a\x1b[2J\n  and b"])
+    assert caplog.messages == ["in a\\x1b[2J\n  and b"]
 
 
 @pytest.mark.parametrize("quantize", [None, "int8-dynamic"])

@@ -162,6 +162,11 @@ def test_nearest_gathers_where_a_resize_would_read_other_cells(check_all):
     assert check_all(functions, torch.randn(1, 2, 14)) == ["Gather"]
 
 
+def test_an_image_of_bytes_is_resized(check_all):
+    functions = {"bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")}
+    check_all(functions, torch.randint(256, (1, 2, 5, 6), dtype=torch.uint8))
+
+
 def test_norms_stay_whole(check_all):
     weight, bias = torch.randn(2, 6)
     functions = {

@@ -42,6 +42,12 @@ def test_a_whole_model_with_channels_last_is_one_delegate(tmp_path):
     assert_same(run(path, [unseen], with_castiron=True)[0], eager(model, unseen))
 
 
+def test_a_region_that_divides_by_an_integer(tmp_path):
+    args, path = (torch.tensor([7, -9]), torch.tensor([2, 4])), tmp_path / "model.pte"
+    assert not lower(torch.remainder, args, path, CastironPartitioner()).operators
+    assert_same(run(path, args, with_castiron=True)[0], (torch.remainder(*args),))
+
+
 class Mixed(nn.Module):
     """castiron has no complex numbers, so ExecuTorch runs the transform, between two regions."""
 

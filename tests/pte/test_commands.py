@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from checking import Function
 from executorch.exir._serialize._program import deserialize_pte_binary
 from torch import nn
 
@@ -63,6 +64,21 @@ def test_inspect_needs_no_executorch(command, monkeypatch):
     text = command("inspect", "model.pte")
     assert "ExecuTorch is not installed" in text and "aten::convolution.out" in text
     assert "castiron[compile,executorch]" in command("verify", "model.pte", status=1)
+
+
+def test_inspect_outlives_a_runtime_that_cannot_start(command, monkeypatch):
+    monkeypatch.setattr(runtime, "run_main", lambda *_, **__: (-signal.SIGILL, ""))
+    text = command("inspect", "model.pte")
+    assert "is not known: ExecuTorch's runtime crashed" in text and "aten::convolution.out" in text
+
+
+def test_a_file_with_results_that_the_model_lacks_is_not_the_same(command, tmp_path, in_process):
+    args = (torch.randn(3),)
+    lower(lambda x: (x.sin(), x.cos()), args, tmp_path / "two.pte")
+    torch.export.save(torch.export.export(Function(torch.sin), args), tmp_path / "one.pt2")
+    assert "results number 2" in command(
+        "verify", tmp_path / "two.pte", tmp_path / "one.pt2", status=1
+    )
 
 
 def test_verify(command, tmp_path, in_process):

@@ -101,6 +101,13 @@ def test_int8_runs_on_integers_but_for_what_is_kept(tmp_path, caplog):
     assert "above its noise" in caplog.text
 
 
+def test_a_size_at_which_the_file_is_wrong_is_told(tmp_path, caplog):
+    model = Function(lambda x: x + 1 if x.shape[0] != 5 else x - 1)
+    options = {"backend": "portable", "dynamic_shapes": (({0: Dim.DYNAMIC(max=8)},),)}
+    castiron.export(model, (torch.randn(3),), to="pte", path=tmp_path / "model.pte", **options)
+    assert "ExecuTorch cannot refuse a call" in caplog.text and "!= 5" in caplog.text
+
+
 def test_a_wrong_program_is_not_written(tmp_path, monkeypatch):
     path = tmp_path / "model.pte"
     path.write_text("mine")

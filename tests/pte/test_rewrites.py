@@ -33,13 +33,15 @@ def test_volumes_and_lines_become_images():
         nn.ConvTranspose3d(4, 6, (3, 2, 3), (2, 1, 3), (1, 0, 2), (1, 0, 1), 2, dilation=(2, 1, 1)),
         nn.ConvTranspose3d(4, 2, 2, 2),
         nn.MaxPool3d(3, 2, 1, ceil_mode=True),
+        nn.AvgPool3d((3, 2, 3), 2, (1, 0, 1), ceil_mode=True),
+        nn.AvgPool3d(3, (2, 1, 3), 1, count_include_pad=False),
         nn.Upsample(scale_factor=(1.7, 2, 0.6), mode="trilinear"),
         nn.Upsample((3, 9, 4), mode="trilinear", align_corners=True),
         nn.Upsample(scale_factor=(2, 1.5, 3)),
         nn.Sequential(nn.Flatten(2), nn.Upsample(scale_factor=1.3, mode="linear")),
     ]
     graph = cleaned_and_checked(Each(layers), torch.randn(2, 4, 6, 5, 7))
-    kinds = ops.Conv | ops.ConvTranspose | ops.MaxPool | ops.Resize
+    kinds = ops.Conv | ops.ConvTranspose | ops.Pool | ops.Resize
     assert {node.output.rank for node in graph.nodes if isinstance(node.op, kinds)} == {4}
 
 
@@ -71,7 +73,7 @@ def test_attention_and_indexing(causal):
         written = x.clone()
         written[:, 1::2] = x[:, :3] ** 2
         attended = F.scaled_dot_product_attention(x, x, x, None if causal else mask, 0, causal)
-        picked = F.embedding(places, table), x[:, places - 2], x.flip(1)[:, 1::2]
+        picked = F.embedding(places, table), x[:, places - 2], x.flip(1)[:, 1::2], x[:, :0:2]
         return attended, written, *picked, *x.topk(2, largest=causal), x.clamp(1, -1)
 
     cleaned_and_checked(model, torch.randn(2, 6, 4), torch.tensor([[4, 0], [1, 1]]))

@@ -9,14 +9,19 @@ from typing import Any
 from castiron._cli.arrays import read_array
 from castiron._cli.terminal import quantity, say, say_table
 from castiron._compile import require_compiler
-from castiron._errors import InputError
+from castiron._errors import InputError, VerifyError
 from castiron._export.pte import INSTALL, has_executorch, require_executorch, runtime
 from castiron._export.pte.contents import Method, read_contents
 
 
 def inspect(options: argparse.Namespace) -> None:
     contents = read_contents(options.file)
-    operators, backends = runtime.lacking(contents.methods) if has_executorch() else (None, None)
+    operators, backends, unknown = None, None, f"ExecuTorch is not installed. {INSTALL}"
+    try:
+        if has_executorch():
+            operators, backends = runtime.lacking(contents.methods)
+    except VerifyError as failure:
+        unknown = str(failure).partition("\n")[0]
     if options.json:
         lacks = {"lacking_operators": operators, "lacking_backends": backends}
         print(json.dumps({"format": "pte", **asdict(contents), **lacks}, indent=2))
@@ -24,7 +29,7 @@ def inspect(options: argparse.Namespace) -> None:
     say(f"{options.file}: {quantity(contents.file_bytes, 'B')}, an ExecuTorch program")
     missing = [*(operators or ()), *(backends or ())]
     if operators is None:
-        say(f"ExecuTorch is not installed, so what its runtime lacks is not known. {INSTALL}")
+        say(f"what the runtime lacks is not known: {unknown}")
     elif missing:
         say(f"the installed runtime lacks {', '.join(missing)}")
     else:

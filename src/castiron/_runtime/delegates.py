@@ -6,14 +6,16 @@ import math
 import threading
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from castiron._dtypes import DType
 from castiron._errors import Error, RunError
 from castiron._runtime.library import Message
-from castiron.delegates._interface import Runner, describe_failure, loaded
+
+if TYPE_CHECKING:  # it is slow to import, and most files have no regions
+    from castiron.delegates._interface import Runner
 
 _FAULT = 8
 
@@ -58,12 +60,12 @@ class _Delegate(ctypes.Structure):
     )
 
 
-_runners: dict[int, Runner] = {}  # by handle
+_runners: dict[int, "Runner"] = {}  # by handle
 _handles = itertools.count(1)
 _thread = threading.local()
 
 
-def run_on(runner: Runner, operands: Any, input_count: int, output_count: int) -> None:
+def run_on(runner: "Runner", operands: Any, input_count: int, output_count: int) -> None:
     arrays = [operand.array() for operand in operands[: input_count + output_count]]
     outputs, results = arrays[input_count:], runner(arrays[:input_count])
     wanted, got = ([f"{x.dtype}{list(x.shape)}" for x in side] for side in (outputs, results))
@@ -86,6 +88,8 @@ def _with_status(function: Callable[..., None]) -> Callable[..., int]:
         try:
             function(*arguments[:-1])
         except BaseException as problem:
+            from castiron.delegates._interface import describe_failure
+
             if not isinstance(problem, Exception):
                 _thread.interrupt = problem
             text = str(problem) if isinstance(problem, Error) else describe_failure(problem)
@@ -97,6 +101,8 @@ def _with_status(function: Callable[..., None]) -> Callable[..., int]:
 
 
 def _open(_: None, pointer: Any, handle: Any) -> None:
+    from castiron.delegates._interface import loaded
+
     region = pointer.contents
     payload = bytes((ctypes.c_char * region.bytes).from_address(region.payload))
     handle[0] = number = next(_handles)

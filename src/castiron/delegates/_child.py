@@ -1,10 +1,6 @@
 """Compiles and first runs regions in a child process, where a vendor's crash is only a message."""
 
-import os
 import pickle
-import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from castiron._child_process import ending, run_main, start_stage
 from castiron._errors import Error
-from castiron.delegates._interface import Delegate, describe_failure
+from castiron.delegates._interface import Delegate, describe_failure, loaded
 from castiron.delegates._region import Region
 
 _LONGEST_FAILURE = 600
@@ -27,9 +24,8 @@ class Trial:
 
 
 def try_all(delegate: Delegate, regions: Sequence[Region]) -> list[Trial]:
-    """A class that no child could import is tried in this process."""
-    kind = type(delegate)
-    if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:
+    """One that no child could make is tried in this process."""
+    if not _travels(delegate):
         return [_try(delegate, region) for region in regions]
     trials: list[Trial] = []
     while len(trials) < len(regions):
@@ -37,10 +33,17 @@ def try_all(delegate: Delegate, regions: Sequence[Region]) -> list[Trial]:
     return trials
 
 
+def _travels(delegate: Delegate) -> bool:
+    try:
+        return b"__main__" not in pickle.dumps(delegate)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+
+
 def _try(delegate: Delegate, region: Region) -> Trial:
     try:
-        payload = bytes(delegate.compile(region))
-        run = delegate.load(payload, 1)
+        payload = bytes(memoryview(delegate.compile(region)))
+        run = loaded(delegate.name, payload, 1)
         return Trial(payload, [list(map(np.array, run(inputs))) for inputs in region.examples])
     except Exception as problem:
         text = str(problem) if isinstance(problem, Error) else describe_failure(problem)
@@ -49,27 +52,21 @@ def _try(delegate: Delegate, region: Region) -> Trial:
 
 def _try_until_a_crash(delegate: Delegate, regions: Sequence[Region]) -> list[Trial]:
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
-        with Path(folder, "job").open("wb") as file:
+        with (job := Path(folder, "job")).open("wb") as file:
             pickle.dump((delegate, regions), file, pickle.HIGHEST_PROTOCOL)
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", f"import {__name__} as child; child.main()", folder],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
+        status, log = run_main(__name__, job)
         trials = [pickle.loads(x.read_bytes()) for x in sorted(Path(folder).glob("*.trial"))]
     if len(trials) == len(regions):
         return trials
-    status = done.returncode
-    cause = (signal.strsignal(-status) if status < 0 else None) or f"exit status {status}"
-    last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:_LONGEST_FAILURE]
-    return [*trials, Trial(failure=f"{delegate.name} crashed ({cause}). {last}".strip())]
+    (verb, cause), last = ending(status), log.strip().rpartition("\n")[2][:_LONGEST_FAILURE]
+    return [*trials, Trial(failure=f"{delegate.name} {verb} ({cause}). {last}".strip())]
 
 
-def main() -> None:
-    job = Path(sys.argv[1], "job")
+def main(path: str) -> None:
+    job = Path(path)
     with job.open("rb") as file:
         delegate, regions = pickle.load(file)
     for number, region in enumerate(regions):
+        start_stage()
         job.write_bytes(pickle.dumps(_try(delegate, region), pickle.HIGHEST_PROTOCOL))
         job.rename(job.with_name(f"{number:09}.trial"))

@@ -44,11 +44,16 @@ class Delegate:
             KINDS[cls.name] = cls
 
     def __post_init__(self) -> None:
+        if not hasattr(self, "name"):
+            raise CompileError(f"{type(self).__name__} needs a name: subclass it, and set `name`.")
         for names in (self.keep_operators, self.keep_modules):
             if not isinstance(names, list | tuple) or not all(isinstance(x, str) for x in names):
                 raise CompileError(f"keep_operators and keep_modules list names; got {names!r}.")
         if not isinstance(self.min_block_size, int):
             raise CompileError(f"min_block_size is a number; got {self.min_block_size!r}.")
+        for flag in (self.require_full, self.dry_run):
+            if not isinstance(flag, bool):
+                raise CompileError(f"require_full and dry_run are true or false; got {flag!r}.")
 
     @property
     def is_exact(self) -> bool:

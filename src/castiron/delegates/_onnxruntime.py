@@ -27,12 +27,15 @@ class OnnxRuntime(FromOnnx):
             raise CompileError(lacking)
 
     def compile(self, region: Region) -> bytes:
-        return json.dumps(self._providers()).encode() + b"\n" + region.onnx(self.precision)
+        from castiron._export.onnx.saturation import with_safe_pairs
+
+        model = Region(with_safe_pairs(region._graph)).onnx(self.precision)
+        return with_header(self._providers(), model)
 
     @staticmethod
     def load(payload: bytes, threads: int) -> Runner:
-        header, _, model = payload.partition(b"\n")
-        providers = list(map(tuple, json.loads(header)))
+        header, model = header_and_model(payload)
+        providers = list(map(tuple, header))
         if lacking := _lacking(providers):
             raise LoadError(lacking)
         # Without this, a provider that fails to start would be swapped for the CPU's.
@@ -55,6 +58,15 @@ def _lacking(providers: Sequence[Any]) -> str | None:
     have = onnx_runtime().get_available_providers()
     missing = [name for name, _ in providers if name not in have]
     return f"This ONNX Runtime has no {missing[0]}, only {', '.join(have)}." if missing else None
+
+
+def with_header(header: Any, model: bytes) -> bytes:
+    return json.dumps(header).encode() + b"\n" + model
+
+
+def header_and_model(payload: bytes) -> tuple[Any, bytes]:
+    header, _, model = payload.partition(b"\n")
+    return json.loads(header), model
 
 
 def session_options(threads: int) -> Any:

@@ -5,32 +5,25 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 from torch import Tensor
 
-from castiron._answers import TOLERANCE, decibels, error
 from castiron._capture import Captured
 from castiron._capture.interpreter import interpret
-from castiron._capture.tensors import to_array, to_tensor
+from castiron._capture.tensors import to_array
 from castiron._errors import CompileError
-from castiron._graph import ops
 from castiron._graph.delegated import Delegated
 from castiron._graph.flops import flops
 from castiron._graph.graph import Graph, Node, Op, Value
-from castiron._graph.quantised import Dequantize, Quantize, is_quantised
 from castiron._graph.sizes import symbols
-from castiron._passes.rewrite import Rewriter, drop_dead_code, rewrite
+from castiron._passes.rewrite import drop_dead_code
 from castiron._recipe import is_inside
-from castiron._verify.comparable import comparable
 from castiron._verify.probes import arguments_at, probe_points
-from castiron.delegates._child import Trial, try_all
+from castiron.delegates._check import difference
+from castiron.delegates._child import try_all
 from castiron.delegates._interface import Delegate
 from castiron.delegates._partition import Cut, in_stages, operators, symbols_of, with_regions
 from castiron.delegates._region import Region
 
-# A region that rounds must be this far above its difference from castiron's result, or within the
-# slack of what the graph's own rounding costs. Two right implementations drift that far apart.
-_ENOUGH_DECIBELS, _SLACK = 30, 6
 _PLACES_SHOWN = 3
 
 Reasons = dict[Node, str]  # why castiron keeps a node
@@ -68,7 +61,7 @@ def place(graph: Graph, captured: Captured, delegate: Delegate) -> tuple[Graph, 
     failed: Reasons = {}
     regions = _with_examples(graph, captured, cuts)
     for cut, region, trial in zip(cuts, regions, try_all(delegate, regions), strict=True):
-        if why := trial.failure or _difference(delegate, region, trial):
+        if why := trial.failure or difference(region, trial.results, delegate.is_exact):
             failed |= dict.fromkeys(cut.members, f"its region fell back: {why}")
             continue
         types = tuple(value.type for value in cut.graph.outputs)
@@ -117,45 +110,6 @@ def _with_examples(graph: Graph, captured: Captured, cuts: Sequence[Cut]) -> lis
         )
         for x in cuts
     ]
-
-
-def _difference(delegate: Delegate, region: Region, trial: Trial) -> str | None:
-    graph = region._graph
-    rounds = is_quantised(graph) or any(isinstance(x.op, Dequantize) for x in graph.nodes)
-    for inputs, results in zip(region.examples, trial.results, strict=True):
-        wanted = _results(graph, inputs)
-        if [(x.dtype, x.shape) for x in results] != [(x.dtype, x.shape) for x in wanted]:
-            return "its results have other types or shapes than PyTorch's"
-        smooth = _results(rewrite(graph, _unrounded), inputs) if rounds else wanted
-        for value, *arrays in zip(graph.outputs, results, wanted, smooth, strict=True):
-            got, want, plain = (comparable(to_tensor(x, value.dtype)).ravel() for x in arrays)
-            if (found := error(got, want)) <= TOLERANCE:
-                continue
-            is_level = isinstance(graph.producers[value].op, Quantize)
-            if (delegate.is_exact and not rounds) or not (is_level or want.dtype.kind == "f"):
-                return f"its answer differs from PyTorch's, with an error of {found:.1e}"
-            centre = want.mean() if is_level else 0  # a zero point is no signal
-            got, want, plain = (x.astype(np.float32) - centre for x in (got, want, plain))
-            least = min(_ENOUGH_DECIBELS, decibels(plain, want) - _SLACK)
-            if not (found := decibels(got, want)) >= least:
-                return f"its answer is {found:.0f} dB above its error, and should be {least:.0f}"
-    return None
-
-
-def _results(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    tensors = list(map(to_tensor, inputs, (value.dtype for value in graph.inputs)))
-    values = interpret(graph, tensors, keep=())
-    return [to_array(values[value]) for value in graph.outputs]
-
-
-def _unrounded(b: Rewriter, node: Node) -> Value | None:
-    """Keeps the clamp of each rounding, which may stand for a ReLU."""
-    source = b.source(node.inputs[0], Quantize) if isinstance(node.op, Dequantize) else None
-    if not source or not isinstance(op := source.op, Quantize):
-        return None
-    x, scale, zero = source.inputs
-    low, high = (b.apply("mul", b.apply("sub", end, zero), scale) for end in (op.low, op.high))
-    return b.add(ops.Pointwise("minimum"), b.apply("maximum", x, low), high)
 
 
 def _report(

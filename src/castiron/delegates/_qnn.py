@@ -10,21 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from castiron._errors import CompileError
 from castiron._onnx_packages import onnx_runtime
-from castiron.delegates._from_onnx import FromOnnx
-from castiron.delegates._interface import Runner
-from castiron.delegates._onnxruntime import runner, session_options
+from castiron.delegates._from_onnx import onnx_refusal
+from castiron.delegates._interface import Delegate, Runner
+from castiron.delegates._onnxruntime import header_and_model, runner, session_options, with_header
 from castiron.delegates._region import Region
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qnn(FromOnnx):
+class Qnn(Delegate):
     """`options` are those of ONNX Runtime's QNN provider, such as `soc_model` and `htp_arch`."""
 
     name = "qnn"
     packages = ("onnxruntime", "onnxruntime_qnn")
 
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.options, Mapping):
+            raise CompileError(f"options maps names to values; got {self.options!r}.")
 
     @property
     def is_exact(self) -> bool:
@@ -40,21 +46,23 @@ class Qnn(FromOnnx):
             return "the HTP's compiler fails on a lookup"
         if layer.outputs[0][0] == "int16" and layer.operators[-1] != "quantize":
             return "the HTP takes int16 only as quantised levels"
-        return super().refusal(layer)
+        return onnx_refusal(self.name, layer)
 
     def compile(self, region: Region) -> bytes:
         from castiron.delegates._htp import with_integer_results, with_powers, with_unsigned_shorts
 
-        model = Region(with_powers(with_integer_results(region._graph))).onnx(self.precision)
+        model = Region(with_powers(with_integer_results(region._graph))).onnx()
+        chosen = {str(key): str(value) for key, value in self.options.items()}
         with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
             context = Path(folder, "context.onnx")
             settings = {"enable": "1", "embed_mode": "1", "file_path": str(context)}
-            _session(with_unsigned_shorts(model), 1, self.options, settings)
-            return context.read_bytes()
+            _session(with_unsigned_shorts(model), 1, chosen, settings)
+            return with_header(chosen, context.read_bytes())
 
     @staticmethod
     def load(payload: bytes, threads: int) -> Runner:
-        run = runner(_session(payload, threads, {}, {}))
+        chosen, model = header_and_model(payload)
+        run = runner(_session(model, threads, chosen, {}))
         return lambda inputs: list(map(_other_shorts, run(list(map(_other_shorts, inputs)))))
 
 
@@ -67,14 +75,14 @@ def _other_shorts(x: np.ndarray) -> np.ndarray:
 
 
 def _session(
-    model: bytes, threads: int, chosen: Mapping[str, Any], context: Mapping[str, str]
+    model: bytes, threads: int, chosen: Mapping[str, str], context: Mapping[str, str]
 ) -> Any:
     options, (devices, backend) = session_options(threads), _provider()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     for key, value in context.items():
         options.add_session_config_entry(f"ep.context_{key}", value)
     own = {"backend_path": backend, "offload_graph_io_quantization": "0", **chosen}
-    options.add_provider_for_devices(devices, {key: str(value) for key, value in own.items()})
+    options.add_provider_for_devices(devices, own)
     return onnx_runtime().InferenceSession(model, options, enable_fallback=False)
 
 

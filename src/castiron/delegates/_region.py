@@ -39,25 +39,42 @@ class Region:
         return list(map(_type, self._graph.outputs))
 
     def onnx(self, precision: str = "float32") -> bytes:
-        """An ONNX model. With `float16` its layers compute in that; its ports keep their types."""
+        """An ONNX model, whose ports are `input0`, `input1`, ... and `output0`, ...
+
+        With `float16` its layers compute in that; its ports keep their types.
+        """
         from castiron._export.onnx.halves import in_half_precision
         from castiron._export.onnx.model import to_model
 
+        check_precision(precision)
         graph = in_half_precision(self._graph) if precision == "float16" else self._graph
-        model = to_model(graph, ["input"] * len(graph.inputs), ["output"] * len(graph.outputs))
+        model = to_model(
+            graph, port_names("input", len(graph.inputs)), port_names("output", len(graph.outputs))
+        )
         if model.is_large:
             raise CompileError("a region's weights must fit in 2 GiB; split it with keep_modules")
         return model.serialised()
 
     def exported(self) -> "ExportedProgram":
-        """An exported program of core operators. It needs `examples`."""
+        """An exported program of core operators. A region that is only offered has none."""
         from castiron._capture.tensors import to_tensor
         from castiron._export.pte.calls import Calls, exported
         from castiron._export.pte.rewrites import for_executorch
 
+        if not self.examples:
+            raise CompileError("Region.exported needs examples, so call it only in `compile`.")
         graph = for_executorch(self._graph)
         example = map(to_tensor, self.examples[0], (value.dtype for value in graph.inputs))
         return exported(Calls(graph), graph, list(example))
+
+
+def port_names(role: str, count: int) -> list[str]:
+    return [f"{role}{place}" for place in range(count)]
+
+
+def check_precision(precision: str) -> None:
+    if precision not in ("float32", "float16"):
+        raise CompileError(f"A delegate's precision is float32 or float16; got {precision!r}.")
 
 
 def _type(value: Value) -> tuple[str, tuple[int | str, ...]]:

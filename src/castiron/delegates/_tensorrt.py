@@ -15,7 +15,7 @@ import numpy as np
 from castiron._errors import CompileError, Error, LoadError, RunError
 from castiron.delegates._from_onnx import FromOnnx
 from castiron.delegates._interface import Runner
-from castiron.delegates._region import Region
+from castiron.delegates._region import Region, port_names
 
 _DRIVER = "libcuda.so.1"
 
@@ -39,7 +39,8 @@ class TensorRT(FromOnnx):
 
     def refusal(self, layer: Region) -> str | None:
         types = {dtype for dtype, _ in layer.inputs + layer.outputs}
-        if lacking := types & {"float64", "int16"}:
+        # It has uint8 only at its ports, and quantises only with a zero point of 0.
+        if lacking := types & {"float64", "int16", "uint8"}:
             return f"it takes no {min(lacking)}"
         return super().refusal(layer)
 
@@ -52,11 +53,12 @@ class TensorRT(FromOnnx):
             raise CompileError(f"TensorRT cannot read the region: {parser.get_error(0)}")
         config, profile = builder.create_builder_config(), builder.create_optimization_profile()
         config.clear_flag(trt.BuilderFlag.TF32)  # it would round float32 to 10 bits
-        for place, shapes in enumerate(size_ranges(region)):
-            profile.set_shape(network.get_input(place).name, *shapes)
+        names = port_names("input", len(region.inputs))
+        for name, shapes in zip(names, size_ranges(region), strict=True):
+            profile.set_shape(name, *shapes)
         config.add_optimization_profile(profile)
         if (engine := builder.build_serialized_network(network, config)) is None:
-            raise CompileError("TensorRT cannot build an engine for the region")
+            raise CompileError(f"TensorRT cannot build an engine for the region: {_logger().last}")
         return bytes(engine)
 
     @staticmethod
@@ -73,8 +75,17 @@ def size_ranges(region: Region) -> Iterator[list[list[int]]]:
 
 @functools.cache
 def _logger() -> Any:
-    logger = importlib.import_module("tensorrt").Logger
-    return logger(logger.ERROR)
+    """It keeps the last error, since a call that fails only returns None or False."""
+    trt = importlib.import_module("tensorrt")
+
+    class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
+        last = "it gives no reason"
+
+        def log(self, severity: Any, message: str) -> None:
+            if severity in (trt.ILogger.INTERNAL_ERROR, trt.ILogger.ERROR):
+                self.last = message
+
+    return Logger()
 
 
 class _Gpu:
@@ -125,11 +136,16 @@ class _Engine:
             self._runtime = trt.Runtime(_logger())
             self._engine = engine = self._runtime.deserialize_cuda_engine(payload)
             if engine is None:
-                raise LoadError("its engine was built for another GPU or version of TensorRT")
+                raise LoadError(f"its engine may be for another GPU or version: {_logger().last}")
             self._context = engine.create_execution_context()
-        names = list(map(engine.get_tensor_name, range(engine.num_io_tensors)))
-        self._inputs = [x for x in names if engine.get_tensor_mode(x) == trt.TensorIOMode.INPUT]
-        self._outputs = [x for x in names if x not in self._inputs]
+            if self._context is None:
+                raise LoadError(f"TensorRT cannot start its engine: {_logger().last}")
+        # An engine need not list its ports in the model's order.
+        modes = [
+            engine.get_tensor_mode(engine.get_tensor_name(i)) for i in range(engine.num_io_tensors)
+        ]
+        self._inputs = port_names("input", modes.count(trt.TensorIOMode.INPUT))
+        self._outputs = port_names("output", modes.count(trt.TensorIOMode.OUTPUT))
         self._memory: dict[str, _Memory] = {}
 
     def __call__(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -143,7 +159,7 @@ class _Engine:
             places = list(map(self._place, self._outputs, outputs))
             # On the default stream, which the copies wait for.
             if not context.execute_async_v3(0):
-                raise RunError("TensorRT cannot run the engine")
+                raise RunError(f"TensorRT cannot run the engine: {_logger().last}")
             for y, place in zip(outputs, places, strict=True):
                 address, size = _host(y)
                 gpu.call("cuMemcpyDtoH_v2", address, place, size)

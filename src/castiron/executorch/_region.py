@@ -19,6 +19,7 @@ from castiron._capture.state import stored
 from castiron._capture.symbolic import limits
 from castiron._container.writer import write_bundle
 from castiron._program import describe
+from castiron._verify.reference import ReferenceFails
 
 aten = torch.ops.aten
 
@@ -53,12 +54,19 @@ class CastironBackend(BackendDetails):  # type: ignore[misc]
         }
         fakes = [(node.meta["val"], _order(node)) for node in inputs]
         shapes = tuple([_dim(fake.shape[axis]) for axis in order] for fake, order in fakes)
-        program = castiron.compile(
-            _as_module(graph, inputs, constants),
-            tuple(_example(*fake, seed) for seed, fake in enumerate(fakes)),
-            dynamic_shapes=(shapes,) if any(map(any, shapes)) else None,
-            **{spec.key: json.loads(spec.value) for spec in compile_specs},
-        )
+
+        def compiled(integer: int) -> castiron.Program:
+            return castiron.compile(
+                _as_module(graph, inputs, constants),
+                tuple(_example(*fake, seed, integer) for seed, fake in enumerate(fakes)),
+                dynamic_shapes=(shapes,) if any(map(any, shapes)) else None,
+                **{spec.key: json.loads(spec.value) for spec in compile_specs},
+            )
+
+        try:
+            program = compiled(0)  # a safe index, where a random integer may not be
+        except ReferenceFails:
+            program = compiled(1)  # a safe divisor
         bundle = describe(program).bundle
         ports = (*inputs, *_outputs(graph))
         orders = {"dim_orders": bytes(axis for node in ports for axis in _order(node))}
@@ -115,9 +123,8 @@ def _dim(size: Any) -> Any:
     return Dim.DYNAMIC(min=max(lowest, 1), max=highest)
 
 
-def _example(fake: Tensor, order: Sequence[int], seed: int) -> Tensor:
-    """Zero is a safe index, where a random integer may not be."""
+def _example(fake: Tensor, order: Sequence[int], seed: int, integer: int) -> Tensor:
     shape = [_example_size(fake.shape[axis]) for axis in order]
     if not fake.is_floating_point():
-        return torch.zeros(shape, dtype=fake.dtype)
+        return torch.full(shape, integer, dtype=fake.dtype)
     return torch.rand(shape, generator=torch.Generator().manual_seed(seed)).to(fake.dtype)

@@ -1,7 +1,7 @@
 """Runs an exported model in ONNX Runtime, and compares its answers with PyTorch's."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from castiron._answers import decibels
-from castiron._capture import Captured
 from castiron._capture.interpreter import interpret
 from castiron._capture.tensors import to_constant, to_tensor
 from castiron._errors import VerifyError
 from castiron._export.onnx.model import to_model
+from castiron._export.sizes import references
 from castiron._graph import ops
 from castiron._graph.graph import Node, Value
 from castiron._graph.quantised import GROUP, GroupedLinear, Quantize, is_quantised
@@ -21,9 +21,8 @@ from castiron._onnx_packages import onnx_runtime
 from castiron._passes.rewrite import Rewriter, rewrite
 from castiron._prepare import Prepared
 from castiron._verify.comparable import comparable
-from castiron._verify.probes import arguments_at, describe_point, probe_points
 from castiron._verify.quantised import StepByStep
-from castiron._verify.reference import Answer, Reference, ReferenceFails
+from castiron._verify.reference import Answer, Reference
 
 _NOTABLE_DECIBELS = 6
 _SKIP = "To write the file all the same, for another runtime, pass verify=False or --no-verify."
@@ -33,22 +32,10 @@ Session = Callable[[Sequence[torch.Tensor]], Answer]
 
 def check_answers(prepared: Prepared, file: Path) -> list[str]:
     """Raises VerifyError, or returns what the user should know."""
-    captured, session, notes = prepared.captured, _open(file), []
+    captured, session, notes = prepared.captured, _open(file), list[str]()
     stepped = _Stepped(prepared) if prepared.account or is_quantised(prepared.graph) else None
-    for reference, may_fail in _references(captured):
-        try:
-            wanted = reference.answers[0]
-        except ReferenceFails as failure:
-            if not may_fail:
-                raise
-            inputs = reference.tensors(reference.arguments)
-            if all(x.numel() for x in inputs):  # many models take no empty input
-                notes.append(f"{str(failure).splitlines()[0]} So that size was not checked.")
-            continue
-        inputs = reference.tensors(reference.arguments)
-        if not all(x.numel() for x in inputs) and may_fail:  # nor do many of ONNX Runtime's kernels
-            continue
-        got = session(inputs)
+    for reference in references(captured, notes):
+        wanted, got = reference.answers[0], session(reference.tensors(reference.arguments))
         if not stepped:
             _compare(reference, got)
             continue
@@ -63,16 +50,6 @@ def check_answers(prepared: Prepared, file: Path) -> list[str]:
                         f"{lost:.0f} dB {reference.where}."
                     )
     return notes
-
-
-def _references(captured: Captured) -> Iterator[tuple[Reference, bool]]:
-    """Each with whether it is at a size that the user never ran."""
-    yield Reference(captured, captured.source.example), False
-    for point in probe_points(captured):
-        yield (
-            Reference(captured, arguments_at(captured, point), f"at {describe_point(point)}"),
-            True,
-        )
 
 
 def _compare(reference: Reference, got: Answer) -> None:

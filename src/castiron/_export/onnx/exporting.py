@@ -1,12 +1,10 @@
 """`castiron.export(..., to="onnx")`."""
 
 import contextlib
-import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -18,9 +16,12 @@ from castiron._capture.sources import open_source, quiet_torch
 from castiron._errors import CompileError
 from castiron._export.onnx.check import check_answers
 from castiron._export.onnx.model import Model, to_model
-from castiron._graph.dynamic import Check, map_nested
+from castiron._export.onnx.saturation import with_safe_pairs
+from castiron._export.sizes import unchecked_conditions
+from castiron._graph.dynamic import map_nested
 from castiron._graph.graph import Graph
 from castiron._graph.quantised import is_quantised
+from castiron._notes import tell
 from castiron._passes.flatten_lookups import flatten_lookups
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
@@ -30,15 +31,11 @@ from castiron._pipeline import Request
 from castiron._prepare import Prepared
 from castiron._quantise import quantise
 from castiron._quantise.calibration import samples
-from castiron._quantise.noise import losses
 from castiron._quantise.report import describe_cost
 from castiron._quantise.schemes import Schemes
 from castiron._recipe import Recipe
 from castiron._toolchain import targets
-from castiron._verify.probes import narrowed_ranges
 from castiron.llm._contents import is_language_model
-
-_log = logging.getLogger("castiron")
 
 
 def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
@@ -48,18 +45,17 @@ def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
     with quiet_torch():
         source = open_source(request.source, request.args, request.kwargs, request.dynamic_shapes)
         (captured,) = capture([source], request.outputs, whole_resizes=True)
-        notes = _unchecked_conditions(captured)
+        notes = unchecked_conditions(captured, "ONNX")
         prepared = _prepared(captured, recipe, request)
         names = captured.signature.input_names, captured.signature.output_names
         model = to_model(prepared.graph, *names)
-        with _draft(model, path) as (draft, size):
+        with _draft(model, Path(path), notes) as (draft, size):
             _check_form(draft)
             if request.verify:
                 notes += check_answers(prepared, draft)
     if prepared.account:
         notes.append(describe_cost(recipe.name, {"": prepared.account}, [prepared.exact], size))
-    for note in dict.fromkeys(notes):
-        _log.warning("%s", note)
+    tell(notes)
 
 
 def cleaned(graph: Graph) -> Graph:
@@ -71,7 +67,7 @@ def cleaned(graph: Graph) -> Graph:
 
 
 def _refuse_other_options(request: Request) -> None:
-    if is_language_model(request.source) or isinstance(request.source, dict):
+    if is_language_model(request.source) or isinstance(request.source, Mapping):
         raise CompileError(
             "An ONNX file has one method and no state, so it cannot hold a language model or a "
             "dict of methods. Export one module."
@@ -86,14 +82,6 @@ def _refuse_other_options(request: Request) -> None:
         raise CompileError(f"Only castiron's own code takes {' and '.join(names)}; ONNX does not.")
 
 
-def _unchecked_conditions(captured: Captured) -> list[str]:
-    list(narrowed_ranges(captured))  # it refuses a dynamic size that the guards pin
-    checks = (node.op for node in captured.graph.nodes if isinstance(node.op, Check))
-    messages = [guard.message for guard in captured.graph.guards] + [op.message for op in checks]
-    lines = ["ONNX cannot refuse a call, so its answers may be wrong unless these hold:"]
-    return ["\n  ".join([*lines, *dict.fromkeys(messages)])] if messages else []
-
-
 def _prepared(captured: Captured, recipe: Recipe, request: Request) -> Prepared:
     exact, chosen = cleaned(captured.graph), targets.resolve(request.target)
     recipe.check_paths(node.origin.module for node in exact.nodes)
@@ -103,7 +91,8 @@ def _prepared(captured: Captured, recipe: Recipe, request: Request) -> Prepared:
         raise CompileError("The model is quantised already, and keeps its scales. Drop quantize.")
     # Like castiron, runtimes add products of bytes in 16 bits where the CPU has no dot instruction.
     have_dots = (x.multiplies("unsigned bytes") or x.multiplies("signed bytes") for x in chosen)
-    schemes = Schemes(needs_headroom=not all(have_dots), has_winograd=False)
+    needs_headroom = not all(have_dots)
+    schemes = Schemes(needs_headroom, has_winograd=False)
     inputs = iter([captured.tensors(captured.source.example)])
     if recipe.calibration is not None:
         inputs = samples(recipe.calibration, captured, captured.method("forward"))
@@ -113,23 +102,29 @@ def _prepared(captured: Captured, recipe: Recipe, request: Request) -> Prepared:
         raise CompileError(
             f"{recipe.name} suits no layer of this model, or keep_float has them all."
         )
-    noise = losses(exact, graph, account.sample)
-    outputs = dict(zip(captured.signature.output_names, noise, strict=True))
-    return Prepared(captured, exact, share_repeats(graph), replace(account, outputs=outputs))
+    account = account.with_outputs(graph, captured.signature.output_names)
+    graph = with_safe_pairs(graph) if needs_headroom else graph
+    return Prepared(captured, exact, share_repeats(graph), account)
 
 
 @contextlib.contextmanager
-def _draft(model: Model, path: str | os.PathLike[str]) -> Iterator[tuple[Path, int]]:
+def _draft(model: Model, path: Path, notes: list[str]) -> Iterator[tuple[Path, int]]:
     """The model in a temporary folder, and its size. It goes to `path` if the block succeeds."""
-    target = Path(os.path.realpath(path))
-    beside = target.parent if model.is_large else None  # so that its weights need no copy
+    # Runtimes look for the weights beside the name that they are given, even if that is a link.
+    beside = path.parent if model.is_large else None
+    if beside and ((path.exists() and not path.is_file()) or not str(beside).isprintable()):
+        raise CompileError(
+            "Weights past 2 GiB go beside the model, so it must be a regular file, in a folder "
+            "whose name is plain text."
+        )
     with tempfile.TemporaryDirectory(".tmp", ".castiron-", beside) as folder:
-        external = model.save(draft := Path(folder, target.name))
+        external = model.save(draft := Path(folder, "model.onnx"), path.name)
         yield draft, sum(file.stat().st_size for file in Path(folder).iterdir())
         with atomic_file(path) as file, draft.open("rb") as contents:
             shutil.copyfileobj(contents, file)
             if external:
-                external.replace(target.with_name(external.name))
+                external.replace(weights := path.with_name(external.name))
+                notes.append(f"The weights are in {weights}, which must stay beside the model.")
 
 
 def _check_form(file: Path) -> None:

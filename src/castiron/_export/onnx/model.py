@@ -1,6 +1,8 @@
 """From a Graph to an ONNX model."""
 
 import importlib.metadata
+import os
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,10 +71,10 @@ class Model:
             tensor.raw_data = _stored(weight).tobytes()
         return bytes(whole.SerializeToString())
 
-    def save(self, path: Path) -> Path | None:
+    def save(self, path: Path, name: str = "model") -> Path | None:
         """Returns the file beside `path` that holds the weights, if they needed one.
 
-        Its name follows from its contents, so it never replaces what another model reads.
+        Its name follows from `name` and its contents, so it replaces no other model's.
         """
         if not self.is_large:
             path.write_bytes(self.serialised())
@@ -87,8 +89,10 @@ class Model:
                 places.append((tensor, file.tell(), data.size))
                 file.write(data.data)
                 digest.update(data.data)
-        # ONNX refuses a location with two dots in a row.
-        stem = ".".join(filter(None, _text(path.name).split(".")))
+            file.flush()
+            os.fsync(file.fileno())
+        # ONNX refuses a location with two dots in a row, and the whole name must fit in 255 bytes.
+        stem = ".".join(re.findall(r"[\w-]+", name[:50])) or "model"
         external = path.rename(path.with_name(f"{stem}.{digest.hexdigest()}.data"))
         for tensor, offset, length in places:
             tensor.data_location = TensorProto.EXTERNAL

@@ -12,6 +12,7 @@ from castiron._graph.graph import Value
 
 # Runtimes have few kernels for these, so they compute in int32.
 SMALL_INTEGERS = frozenset({DType.bool, DType.int8, DType.uint8, DType.int16})
+_CLIPPED = FLOATS - {DType.float64}  # ONNX Runtime fails on a float64 Clip after a Relu
 
 _NAMES = {
     **{
@@ -73,13 +74,13 @@ def _as_leaky_relu(w: Writer, condition: Value, x: Value, below: Value) -> Value
 
 
 def _clamp_min(w: Writer, x: Value, low: Value) -> Value:
-    if x.dtype not in FLOATS or low.rank:
+    if x.dtype not in _CLIPPED or low.rank:
         return w.apply("maximum", x, low)
     return w.onnx("Clip", x, low, w.scalar(math.inf, x.dtype))
 
 
 def _clamp_max(w: Writer, x: Value, high: Value) -> Value:
-    if x.dtype not in FLOATS or high.rank:
+    if x.dtype not in _CLIPPED or high.rank:
         return w.apply("minimum", x, high)
     earlier = _operands_of(w, x, "clamp_min")
     return w.onnx("Clip", *(earlier or (x, w.scalar(-math.inf, x.dtype))), high)

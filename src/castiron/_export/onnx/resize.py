@@ -29,6 +29,10 @@ def _resize(w: Writer, op: Any, x: Value) -> Value:
         if factor and op.mode == "linear" and size == resized:  # PyTorch then copies
             factor = 1
         lengths = _lengths(size, resized) if factors or is_nearest else None
+        if factor not in (None, 1) and factors and op.mode == "linear" and _may_keep(lengths):
+            raise Unsupported(
+                f"PyTorch ignores {factor} where it keeps the size; raise the Dim's min"
+            )
         choices = _scales(factor, lengths) if factors else [None]
         fitting = [s for s in choices if not is_nearest or _same_cells(op, lengths, factor, s)]
         if not fitting and is_nearest:
@@ -65,6 +69,10 @@ def _lengths(size: Size, resized: Size) -> Lengths | None:
     both = np.broadcast_arrays(*(conditions.evaluate(n, grid) for n in (size, resized)))
     pairs = np.unique(np.stack(both, -1).reshape(-1, 2), axis=0)
     return pairs[(pairs > 0).all(1)]
+
+
+def _may_keep(lengths: Lengths | None) -> bool:
+    return lengths is not None and any(1 < size == resized for size, resized in lengths)
 
 
 def _scales(factor: float, lengths: Lengths | None) -> Iterator[np.float32]:

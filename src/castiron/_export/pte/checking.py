@@ -85,11 +85,12 @@ def _answer(reference: Reference, results: list[Any]) -> Answer:
     signature = reference.captured.signature
     changed = len(reference.names) - len(signature.output_names)
     written, outputs = results[:changed], results[changed:]
-    if len(outputs) > len(signature.kept):
-        outputs = [outputs[place] for place in signature.kept if place < len(outputs)]
+    in_all = reference.captured.source.program.call_spec.out_spec.num_leaves
+    if len(signature.kept) < len(outputs) == in_all:
+        outputs = [outputs[place] for place in signature.kept]
     if len(outputs) != len(signature.kept):
         raise VerifyError(
-            f"The program gives {len(outputs)} of the model's results, which are "
-            f"{', '.join(signature.output_names)}. Say which with --outputs."
+            f"The program's results number {len(outputs)}, and the model's are "
+            f"{', '.join(signature.output_names)}. If it keeps only some, say which with --outputs."
         )
     return [comparable(x) if torch.is_tensor(x) else np.array(x) for x in (*outputs, *written)]

@@ -7,11 +7,12 @@ import contextlib
 import importlib
 import os
 import pickle
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from castiron._child_process import start_stage
 
 STAGE = "castiron is "  # starts a line on stderr that says what the runtime is about to do
 
@@ -64,11 +65,12 @@ def _runtime() -> Any:
 
 
 def _announce(stage: str) -> None:
+    start_stage()
     os.write(2, f"\n{STAGE}{stage}\n".encode())
 
 
-def main() -> None:
-    file = Path(sys.argv[1])
+def main(path: str) -> None:
+    file = Path(path)
     _announce("starting")
     function, arguments = pickle.loads(file.read_bytes())
     file.write_bytes(pickle.dumps(function(*arguments)))

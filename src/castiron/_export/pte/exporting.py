@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,18 +19,18 @@ from castiron._debug import Dump
 from castiron._errors import CompileError, Error
 from castiron._export.pte import BACKENDS
 from castiron._export.pte.backends import BY_NAME, Backend
-from castiron._export.pte.calls import STATE, Calls, exported
+from castiron._export.pte.calls import STATE, Calls, dynamic_shapes, exported
 from castiron._export.pte.checking import check
 from castiron._export.pte.quantising import quantised, within_noise
 from castiron._export.pte.rewrites import for_executorch
+from castiron._export.sizes import references, unchecked_conditions
 from castiron._graph.quantised import is_quantised
+from castiron._notes import tell
 from castiron._pipeline import Request, capture_request, progress
 from castiron._prepare import data_for
 from castiron._quantise.calibration import samples
 from castiron._recipe import Recipe
 from castiron._toolchain.commands import scratch_folder
-from castiron._verify.probes import arguments_at, describe_point, probe_points
-from castiron._verify.reference import Reference, ReferenceFails
 from castiron.llm._contents import is_language_model
 
 PathLike = str | os.PathLike[str]
@@ -42,8 +41,6 @@ _ADVICE = (
 )
 _INSTEAD = "Compile the model into a .iron file instead"
 
-_log = logging.getLogger("castiron")
-
 
 def export_pte(
     request: Request, path: PathLike, backend_name: str | None, etrecord: PathLike | None
@@ -51,11 +48,12 @@ def export_pte(
     backend = _backend(request, backend_name or BACKENDS[0])
     recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
     _check_paths(path, etrecord)
-    dump, notes = Dump(os.environ.get("CASTIRON_DUMP")), []
+    dump = Dump(os.environ.get("CASTIRON_DUMP"))
     with progress() as report, quiet_torch(), scratch_folder() as folder:
         report("exporting")
         methods = capture_request(request, dump, report)
-        _refuse_unsuited(methods, recipe)
+        _refuse_unsuited(methods, recipe, backend)
+        notes = [x for each in methods.values() for x in unchecked_conditions(each, "ExecuTorch")]
         report("lowering")
         with _failures_as_messages():
             made = {name: _program(name, methods, backend, recipe, dump) for name in methods}
@@ -67,8 +65,7 @@ def export_pte(
             report("checking in ExecuTorch's runtime")
             notes += _check(files[0], methods, {name: narrow for name, (_, narrow) in made.items()})
         _publish(zip(files, filter(None, (path, etrecord)), strict=True))
-    for note in notes:
-        _log.warning("%s", note)
+    tell(notes)
 
 
 def _backend(request: Request, name: str) -> Backend:
@@ -93,7 +90,7 @@ def _check_paths(path: PathLike, etrecord: PathLike | None) -> None:
             raise CompileError("The ETRecord would overwrite the program. Give it another name.")
 
 
-def _refuse_unsuited(methods: Mapping[str, Captured], recipe: Recipe) -> None:
+def _refuse_unsuited(methods: Mapping[str, Captured], recipe: Recipe, backend: Backend) -> None:
     graphs = [captured.graph for captured in methods.values()]
     recipe.check_paths(node.origin.module for graph in graphs for node in graph.nodes)
     for graph in graphs:
@@ -103,6 +100,8 @@ def _refuse_unsuited(methods: Mapping[str, Captured], recipe: Recipe) -> None:
                 f"data, which castiron cannot write into a .pte. {_INSTEAD}, or leave out that "
                 "result with `outputs`."
             )
+        if backend.chip and dynamic_shapes(graph):
+            raise CompileError(f"The {backend.name} backend takes no dynamic sizes.")
         if is_quantised(graph):
             raise CompileError("The model is quantised already. Give the float one, and quantize.")
         if any(write.target in graph.inputs for write in graph.writes):
@@ -150,28 +149,17 @@ def _check(
     file: Path, methods: Mapping[str, Captured], narrow: Mapping[str, nn.Module | None]
 ) -> list[str]:
     """Returns what the user should know."""
-    references, notes = [], []
+    runs, notes = [], list[str]()
     for name, captured in methods.items():
-        for reference in _references(captured):
+        for reference in references(captured, notes):
             if (module := narrow[name]) is not None:
                 is_example = reference.arguments is captured.source.example
                 reference, noise = within_noise(reference, module)
                 costs = ", ".join(f"{output} {x:.0f} dB" for output, x in noise.items())
                 notes += [f"Quantised, {name} is above its noise by: {costs}."] * is_example
-            references.append((name, reference))
-    check(file, references, _ADVICE)
+            runs.append((name, reference))
+    check(file, runs, _ADVICE)
     return notes
-
-
-def _references(captured: Captured) -> Iterator[Reference]:
-    yield Reference(captured, captured.source.example, calls=1 + bool(captured.graph.state))
-    for point in filter(lambda point: all(point.values()), probe_points(captured)):
-        reference = Reference(
-            captured, arguments_at(captured, point), f"at {describe_point(point)}"
-        )
-        with contextlib.suppress(ReferenceFails):
-            if reference.answers:
-                yield reference
 
 
 def _publish(files: Iterable[tuple[Path, PathLike]]) -> None:

@@ -80,7 +80,9 @@ def _slice(op: Any, x: Tensor) -> Any:
     start, step = op.start, abs(op.step)
     if op.step < 0:
         x, start = x.flip(op.axis), x.shape[op.axis] - 1 - start
-    return torch.ops.aten.slice(x, op.axis, start, start + (op.length - 1) * step + 1, step)
+    is_empty = isinstance(op.length, int) and not op.length
+    stop = start if is_empty else start + (op.length - 1) * step + 1
+    return torch.ops.aten.slice(x, op.axis, start, stop, step)
 
 
 def _softmax(x: Tensor) -> Tensor:

@@ -49,6 +49,8 @@ def _in_planes(b: Rewriter, node: Node) -> Value | None:
     match node.op:
         case ops.Conv() | ops.MaxPool() if node.output.rank == 5:
             return _window_by_depth(b, node, node.op.window)
+        case ops.AvgPool() if node.output.rank == 5 and not node.op.divisor:
+            return _average_by_depth(b, node.op, node.inputs[0])
         case ops.ConvTranspose() if node.output.rank == 5:
             return _transposed_by_depth(b, node, node.op.window)
         case ops.Resize() if node.op.mode != "nearest-exact" and node.output.rank != 4:
@@ -83,6 +85,20 @@ def _transposed_by_depth(b: Rewriter, node: Node, w: ops.Window) -> Value:
         return b.reshape(y, (batch * depth, channels, *plane))
 
     return _join_taps(b, node, w, "add", term)
+
+
+def _average_by_depth(b: Rewriter, op: ops.AvgPool, x: Value) -> Value:
+    """The mean of each plane's window, and then of those in depth."""
+    batch, channels, depth, *plane = x.shape
+    parts = list(vars(op.window).values())
+    in_plane = ops.Window(*(part[1:] for part in parts))
+    y = b.reshape(x, (batch, channels * depth, *plane))
+    y = b.add(ops.AvgPool(in_plane, op.counted[1:], None), y)
+    height, width = y.shape[2:]
+    in_depth = ops.Window(*zip(next(zip(*parts, strict=True)), (1, 1, 1, 0, 0), strict=True))
+    y = b.reshape(y, (batch, channels, depth, height * width))
+    y = b.add(ops.AvgPool(in_depth, (op.counted[0], 0), None), y)
+    return b.reshape(y, (*y.shape[:3], height, width))
 
 
 def _layer_at_tap(b: Rewriter, node: Node, w: ops.Window, planes: Value, tap: int) -> Value:

@@ -3,14 +3,12 @@
 import os
 import pickle
 import re
-import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from castiron._child_process import ending, run_main
 from castiron._errors import VerifyError
 from castiron._export.pte import child
 from castiron._export.pte.child import STAGE, Installed, Session
@@ -79,17 +77,13 @@ def run(
 
 
 def _in_child(function: Callable[..., Any], *arguments: Any) -> Any:
-    # Qualcomm's backend downloads its SDK unless this is set.
-    environment = {"QNN_SDK_ROOT": "", **os.environ}
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
         file = Path(folder, "call")
         file.write_bytes(pickle.dumps((function, arguments)))
-        command = [sys.executable, "-P", "-c", f"import {child.__name__} as c; c.main()", str(file)]
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment
-        )
-        if done.returncode:
-            raise VerifyError(_explain(done.returncode, done.stderr.decode(errors="replace")))
+        # Qualcomm's backend downloads its SDK unless this is set.
+        status, log = run_main(child.__name__, file, QNN_SDK_ROOT="")
+        if status:
+            raise VerifyError(_explain(status, log))
         return pickle.loads(file.read_bytes())
 
 
@@ -99,7 +93,7 @@ def _explain(status: int, log: str) -> str:
     last = log.strip().rpartition("\n")[2]
     where = [f", {words.format(x[1])}" for sign, words in _CULPRITS if (x := re.search(sign, log))]
     if status < 0:
-        verb, why = "crashed", signal.strsignal(-status) or f"signal {-status}"
+        verb, why = ending(status)
     elif code := re.search(r"0x:?([0-9a-f]{1,2})\b", last):
         meaning = _MEANINGS.get(int(code[1], 16), "an unknown error")
         verb, why = "failed", f"{meaning} (error 0x{code[1]})"

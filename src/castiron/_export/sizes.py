@@ -1,0 +1,34 @@
+"""The dynamic sizes of a file for another runtime, which cannot refuse a call as castiron does."""
+
+from collections.abc import Iterator
+
+from castiron._capture import Captured
+from castiron._graph.dynamic import Check
+from castiron._verify.probes import arguments_at, describe_point, narrowed_ranges, probe_points
+from castiron._verify.reference import Reference, ReferenceFails
+
+
+def unchecked_conditions(captured: Captured, runtime: str) -> list[str]:
+    list(narrowed_ranges(captured))  # it refuses a dynamic size that the guards pin
+    checks = (node.op for node in captured.graph.nodes if isinstance(node.op, Check))
+    messages = [guard.message for guard in captured.graph.guards] + [op.message for op in checks]
+    lines = [f"{runtime} cannot refuse a call, so its answers may be wrong unless these hold:"]
+    return ["\n  ".join([*lines, *dict.fromkeys(messages)])] if messages else []
+
+
+def references(captured: Captured, notes: list[str]) -> Iterator[Reference]:
+    """For the example, and the extremes of each size. Adds to `notes` what cannot be checked."""
+    yield Reference(captured, captured.source.example, calls=1 + bool(captured.graph.state))
+    for point in probe_points(captured):
+        reference = Reference(
+            captured, arguments_at(captured, point), f"at {describe_point(point)}"
+        )
+        # Many models, and many of those runtimes' kernels, take no empty input.
+        if not all(x.numel() for x in reference.tensors(reference.arguments)):
+            continue
+        try:
+            _ = reference.answers
+        except ReferenceFails as failure:
+            notes.append(f"{str(failure).splitlines()[0]} So that size was not checked.")
+        else:
+            yield reference

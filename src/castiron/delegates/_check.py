@@ -1,0 +1,76 @@
+"""Compares a delegate's results for a region with those of the same graph in PyTorch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from castiron._answers import TOLERANCE, decibels, error, scales
+from castiron._capture.interpreter import interpret
+from castiron._capture.tensors import to_array, to_tensor
+from castiron._graph import ops
+from castiron._graph.graph import Graph, Node, Value
+from castiron._graph.quantised import Dequantize, Quantize, is_quantised
+from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._verify.comparable import comparable
+from castiron.delegates._region import Region
+
+# One value that rounds the other way changes all that follows, so two right implementations drift
+# apart by what the graph's own rounding costs. A region that rounds may have one bit more noise.
+# Below the least, a wrong answer would pass too; above enough, the difference does not matter.
+_SLACK_DECIBELS, _LEAST_DECIBELS, _ENOUGH_DECIBELS = 6, 6, 30
+
+
+def difference(region: Region, answers: Sequence[Sequence[np.ndarray]], is_exact: bool) -> str:
+    """What is wrong with the answers for the region's examples, if anything."""
+    graph = region._graph
+    rounds = is_quantised(graph) or any(isinstance(x.op, Dequantize) for x in graph.nodes)
+    for inputs, results in zip(region.examples, answers, strict=True):
+        wanted = _results(graph, inputs)
+        if [(x.dtype, x.shape) for x in results] != [(x.dtype, x.shape) for x in wanted]:
+            return "its results have other types or shapes than PyTorch's"
+        smooth = _results(rewrite(graph, _unrounded), inputs) if rounds else wanted
+        for value, *arrays in zip(graph.outputs, results, wanted, smooth, strict=True):
+            got, want, plain = (comparable(to_tensor(x, value.dtype)) for x in arrays)
+            is_level, is_real = (
+                isinstance(graph.producers[value].op, Quantize),
+                want.dtype.kind == "f",
+            )
+            if is_level or is_real:  # a zero point is no signal
+                centre, unit = (want.mean(), 1) if is_level else (0, _units(want))
+                got, want, plain = (
+                    np.ravel((x - np.float64(centre)) / unit) for x in (got, want, plain)
+                )
+            if (found := error(got, want)) <= TOLERANCE:
+                continue
+            if (is_exact and not rounds) or not np.isfinite(found):
+                return f"its answer differs from PyTorch's, with an error of {found:.1e}"
+            own = decibels(plain, want)
+            least = min(max(own - _SLACK_DECIBELS, _LEAST_DECIBELS), _ENOUGH_DECIBELS)
+            if not (found := decibels(got, want)) >= least:
+                return f"its answer is {found:.0f} dB above its error, and should be {least:.0f}"
+    return ""
+
+
+def _units(want: np.ndarray) -> np.ndarray | float:
+    """Large slices, such as boxes, must not hide the others. Nor may a few faint ones decide."""
+    if not want.size:
+        return 1.0
+    each = scales(np.where(np.isfinite(want), want, 0))
+    alive = each[each > each.max() * 1e-5]
+    return np.maximum(each, np.quantile(alive, 0.25, method="lower")) if alive.size else 1.0
+
+
+def _results(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    tensors = list(map(to_tensor, inputs, (value.dtype for value in graph.inputs)))
+    values = interpret(graph, tensors, keep=())
+    return [to_array(values[value]) for value in graph.outputs]
+
+
+def _unrounded(b: Rewriter, node: Node) -> Value | None:
+    """Keeps the clamp of each rounding, which may stand for a ReLU."""
+    source = b.source(node.inputs[0], Quantize) if isinstance(node.op, Dequantize) else None
+    if not source or not isinstance(op := source.op, Quantize):
+        return None
+    x, scale, zero = source.inputs
+    low, high = (b.apply("mul", b.apply("sub", end, zero), scale) for end in (op.low, op.high))
+    return b.add(ops.Pointwise("minimum"), b.apply("maximum", x, low), high)
