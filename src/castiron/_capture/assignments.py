@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
-from castiron._capture.functional import may_alias
+from castiron._capture.aliases import may_alias
 from castiron._capture.tensors import describe
 from castiron._errors import CompileError
 

@@ -13,7 +13,9 @@ from torch._decomp import get_decompositions
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 
+from castiron._capture.aliases import may_alias, views_every_input
 from castiron._capture.converters import CONVERTERS
+from castiron._capture.scatters import with_scatters
 from castiron._capture.strided import STRIDED, anchor_strided_views
 from castiron._errors import CompileError
 
@@ -27,9 +29,10 @@ _MORE = [
 
 
 def make_convertible(program: ExportedProgram) -> ExportedProgram:
-    nodes = list(program.graph.nodes)
-    if all(map(_is_convertible, nodes)) and _writes_are_private(nodes):
-        return program
+    if all(map(_is_convertible, program.graph.nodes)):
+        scattered = with_scatters(program)
+        if _writes_are_private(list(scattered.graph.nodes)):
+            return scattered
     try:
         decomposed: ExportedProgram = program.run_decompositions(decompositions())
     except Exception as error:
@@ -45,7 +48,7 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
 
 def decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions()
-    wanted = {op: table[op] for op in table if op not in CONVERTERS or _views_every_input(op)}
+    wanted = {op: table[op] for op in table if op not in CONVERTERS or views_every_input(op)}
     return wanted | get_decompositions(_MORE)
 
 
@@ -89,20 +92,6 @@ def _writes_are_private(nodes: list[fx.Node]) -> bool:
             [len(nodes)] if node.op != "call_function" else map(position.__getitem__, node.users)
         )
         bases[node], last_read[base] = base, max([last_read.get(base, 0), *reads])
-        if _views_every_input(node.target):
+        if views_every_input(node.target):
             last_read |= {bases[x]: len(nodes) for x in (node, *node.all_input_nodes)}
     return True
-
-
-def _views_every_input(target: Any) -> bool:
-    """Its schema does not say so, and PyTorch sees it only once it is decomposed."""
-    return isinstance(target, OpOverload) and target._opname == "meshgrid"
-
-
-def may_alias(target: Any) -> bool:
-    """Whether the result may share memory with the first argument."""
-    if not isinstance(target, OpOverload):
-        return target is operator.getitem
-    # These may hand back their input without their schema saying so.
-    unmarked = "dropout" in target._opname or target._opname in ("type_as", "_unsafe_view")
-    return unmarked or any(result.alias_info for result in target._schema.returns)

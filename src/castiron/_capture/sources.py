@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import functools
 import logging
 import os
 import warnings
@@ -57,7 +58,7 @@ def open_source(
         example = example or source.example_inputs or _made_up_arguments(source)
         refuse_merged_inputs(source)
         refuse_wrong_assignments(source)
-        return Source(source, fitted(example, source), source.module)
+        return Source(source, fitted(example, source), functools.cache(source.module))
     if not isinstance(source, nn.Module):
         raise CompileError(
             f"Cannot compile a {type(source).__name__}: give an nn.Module with example inputs, "

@@ -1,0 +1,20 @@
+"""Which results of an exported graph may share memory with their operands."""
+
+import operator
+from typing import Any
+
+from torch._ops import OpOverload
+
+
+def views_every_input(target: Any) -> bool:
+    """Its schema does not say so, and PyTorch sees it only once it is decomposed."""
+    return isinstance(target, OpOverload) and target._opname == "meshgrid"
+
+
+def may_alias(target: Any) -> bool:
+    """Whether the result may share memory with the first argument."""
+    if not isinstance(target, OpOverload):
+        return target is operator.getitem
+    # These may hand back their input without their schema saying so.
+    unmarked = "dropout" in target._opname or target._opname in ("type_as", "_unsafe_view")
+    return unmarked or any(result.alias_info for result in target._schema.returns)
