@@ -75,6 +75,19 @@ def test_a_guard_that_cannot_be_checked_is_refused(code):
         castiron.compile(exported)
 
 
+def test_a_guard_on_strides_does_not_bar_a_size_of_one():
+    dims = ({0: Dim("n", max=8)},)
+    exported = torch.export.export(module_of(lambda x: -x), (torch.ones(2),), dynamic_shapes=dims)
+    n = "L['x'].size()[0]"
+    stride = f"torch.sym_max(1, {n})"
+    exported._guards_code = [f"{stride} != {n} * {stride}", f"{stride} != 5", f"{n} > 0"]
+    program = castiron.compile(exported)
+    agrees(program, torch.neg, torch.ones(1))
+    for size in (0, 5):
+        with pytest.raises(InputError, match="was exported for sizes with"):
+            program(torch.ones(size))
+
+
 @pytest.mark.parametrize("dim", [Dim("n"), Dim.DYNAMIC, 2 * Dim("n")])
 def test_a_missing_upper_bound(dim):
     with pytest.raises(CompileError, match=r"(?s)Dimension 1 of input 'x' .*Dim\('n', max=64\)"):

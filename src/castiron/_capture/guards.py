@@ -4,6 +4,7 @@ A .pt2 file keeps them only as Python source. That is parsed here, and never run
 """
 
 import ast
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -13,10 +14,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.exported_program import _get_shape_env
 
+from castiron._capture.frame import Frame
 from castiron._capture.scalars import calculate
 from castiron._capture.symbolic import Sizes
 from castiron._capture.tensors import Unsupported
 from castiron._errors import CompileError
+from castiron._graph.conditions import always, at_most, either
+from castiron._graph.sizes import Size, symbols
 
 _ACCESS = re.compile(r"L((?:\[[^\]]*\])+)")
 
@@ -32,7 +36,7 @@ def enforce_saved_guards(
             holds = reader.value(tree)
         except (Unsupported, SyntaxError, RecursionError) as reason:
             raise _untranslated(code, reason) from None
-        sizes.frame.require(holds + 0, _message(reader.spell(tree)))
+        _enforce(sizes.frame, holds + 0, reader.spell(tree))
 
 
 def enforce_live_guards(program: ExportedProgram, sizes: Sizes) -> None:
@@ -46,11 +50,16 @@ def enforce_live_guards(program: ExportedProgram, sizes: Sizes) -> None:
                 holds = sizes.translate(expr)
             except Unsupported as reason:
                 raise _untranslated(sizes.spell(expr), reason) from None
-            sizes.frame.require(holds + 0, _message(sizes.spell(expr)))
+            _enforce(sizes.frame, holds + 0, sizes.spell(expr))
 
 
-def _message(text: str) -> str:
-    return f"the model was exported for sizes with {text}"
+def _enforce(frame: Frame, holds: Size, text: str) -> None:
+    """PyTorch guards the order of strides, which it writes with max(1, size), where it cannot prove
+    it. If that can change only at a size of 0 or 1, it says nothing of the model.
+    """
+    small = (at_most(size, 1) for size in symbols(holds) & frame.guarded)
+    if not ("max(1, " in text and always(functools.reduce(either, small, holds))):
+        frame.require(holds, f"the model was exported for sizes with {text}")
 
 
 def _untranslated(text: str, reason: Exception) -> CompileError:
