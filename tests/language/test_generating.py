@@ -106,6 +106,18 @@ def test_special_tokens_stop_it_by_name(llama, model):
     assert last_tokens(stop=[TURN]) == {end, turn}
 
 
+def test_a_broken_stream_does_not_claim_to_have_stopped(model, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    stream = model.generate(PROMPT)
+    next(stream)
+    monkeypatch.setattr(Program, "__call__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        list(stream)
+    assert list(stream) == [] and stream.reason is None
+
+
 def test_a_seed_repeats_a_text(model):
     def drawn(seed):
         return finished(model.generate(PROMPT, max_tokens=20, temperature=1, seed=seed)).tokens
@@ -118,6 +130,7 @@ def test_a_seed_repeats_a_text(model):
     [
         ({"prompt": ""}, "prompt is empty"),
         ({"prompt": "a\udcff"}, "not valid UTF-8 at character 1"),
+        ({"prompt": [{"role": "user", "content": "\udcff"}]}, "message 1 is not .* character 0"),
         ({"prompt": b"bytes"}, "must be text, or a list of dicts"),
         ({"prompt": [{"content": "a"}]}, "with a 'role'"),
         ({"prompt": [{"role": "tool", "content": "a"}]}, "it knows no tools"),
@@ -168,12 +181,27 @@ def test_the_command_chats_line_by_line(llama, reads, monkeypatch, capsys):
     assert reads[0] == (0, first) and reads[1][0] == first and len(reads) == 2
 
 
-def test_the_command_explains_what_it_cannot_do(llama, tmp_path, capsys):
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_only_a_terminal_chats_on_after_too_long_a_line(
+    llama, reads, monkeypatch, capsys, is_terminal
+):
+    lines = io.TextIOWrapper(io.BytesIO(b"a" * CONTEXT + b"\nOne\n"), "utf-8")
+    lines.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stdin", lines)
+    assert main(["generate", llama.file, "--max-tokens", "1"]) == (not is_terminal)
+    assert "the context holds 600" in capsys.readouterr().err
+    assert reads == [(0, len("user:One\nassistant:") + 3)] * is_terminal
+
+
+def test_the_command_explains_what_it_cannot_do(llama, tmp_path, capsys, monkeypatch):
     def said(status, *arguments):
         assert main(["generate", *arguments]) == status
         return capsys.readouterr().err
 
     assert "context of 600 tokens is full" in said(0, llama.file, "--raw", "--prompt", "a" * 600)
-    assert "give a text with --prompt" in said(1, llama.file, "--raw")
+    assert "with --raw there is no chat" in said(1, llama.file, "--raw")
+    monkeypatch.setattr(sys, "stdin", None)  # it is closed
+    assert said(0, llama.file) == ""
+    assert "temperature must be" in said(1, llama.file, "--temperature", "-1")
     castiron.compile(torch.nn.ReLU().eval(), (torch.ones(2),)).save(other := tmp_path / "a.iron")
     assert "a.iron: this is not a language model" in said(1, str(other), "--prompt", "a")

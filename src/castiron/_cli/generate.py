@@ -32,16 +32,22 @@ def execute(options: argparse.Namespace) -> None:
     model = llm.load(options.file, options.threads)
     if options.system is None and (options.raw or not model.has_chat_template):
         if options.prompt is None:
-            raise InputError(
-                "with --raw, or no chat template, there is no chat: give a text with --prompt"
-            )
+            cause = "with --raw" if options.raw else "without a chat template"
+            raise InputError(f"{cause} there is no chat: give a text with --prompt")
         _say_answer(model, options.prompt, options)
         return
     model.generate("Hi", **_sampling(options))  # a wrong flag should not wait for the first turn
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
     for turn in _turns() if options.prompt is None else [options.prompt]:
-        messages.append({"role": "user", "content": turn})
-        messages.append({"role": "assistant", "content": _say_answer(model, messages, options)})
+        asked = [*messages, {"role": "user", "content": turn}]
+        try:
+            answer = _say_answer(model, asked, options)
+        except InputError as problem:
+            if options.prompt is not None or not sys.stdin.isatty():
+                raise
+            print(f"castiron: {printable(str(problem))}", file=sys.stderr)  # and the chat goes on
+        else:
+            messages = [*asked, {"role": "assistant", "content": answer}]
 
 
 def _turns() -> Iterator[str]:

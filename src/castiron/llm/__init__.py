@@ -28,7 +28,8 @@ class Stream(Iterator[str]):
     """Pieces of text, each made when it is asked for.
 
     `tokens` are those made so far, the one that stopped it included. When it has ended, `reason`
-    says why: it came to a `stop`, to `max_tokens`, or to the end of the `context`.
+    says why: it came to a `stop`, to `max_tokens`, or to the end of the `context`. After an error,
+    it makes no more and has no reason.
     """
 
     tokens: list[int]
@@ -39,11 +40,7 @@ class Stream(Iterator[str]):
         self.tokens, self.reason = [], None
 
     def __next__(self) -> str:
-        try:
-            return next(self._pieces)
-        except StopIteration:
-            self.reason = self.reason or "stop"
-            raise
+        return next(self._pieces)
 
 
 class LanguageModel:
@@ -118,16 +115,17 @@ class LanguageModel:
                 yield token
             stream.reason = "max_tokens"
 
-        stream._pieces = until(pieces_of(self._tokenizer, given, tokens()), stops)
+        def pieces() -> Iterator[str]:
+            yield from until(pieces_of(self._tokenizer, given, tokens()), stops)
+            stream.reason = stream.reason or "stop"
+
+        stream._pieces = pieces()
         return stream
 
     def _encode(self, prompt: str | Messages) -> list[int]:
         is_plain = isinstance(prompt, str)
         text = prompt if isinstance(prompt, str) else self._template.render(_checked(prompt))
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid UTF-8 at character {error.start}") from None
+        _check_encoding(text, "the prompt")
         # A template writes the special tokens itself.
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=is_plain).ids
         if not tokens:
@@ -161,9 +159,20 @@ def _checked(messages: object) -> Messages:
     def is_message(each: object) -> bool:
         return isinstance(each, Mapping) and "role" in each and "content" in each
 
-    if isinstance(messages, Sequence) and messages and all(map(is_message, messages)):
-        return messages
-    raise InputError("the prompt must be text, or a list of dicts with a 'role' and a 'content'")
+    if not (isinstance(messages, Sequence) and messages and all(map(is_message, messages))):
+        raise InputError(
+            "the prompt must be text, or a list of dicts with a 'role' and a 'content'"
+        )
+    for number, message in enumerate(messages, 1):
+        _check_encoding(str(message["content"]), f"message {number}")
+    return messages
+
+
+def _check_encoding(text: str, what: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not valid UTF-8 at character {error.start}") from None
 
 
 def _checked_stops(stop: object) -> Sequence[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from castiron._errors import InputError, RunError
 
 _BLOCK = 256
+_HOTTEST = float(np.finfo(np.float32).max)
 _REAL = int | float | np.integer | np.floating
 
 
@@ -18,7 +19,7 @@ class Sampler:
             raise InputError(f"top_p must be above 0 and at most 1, got {top_p!r}")
         if not (seed is None or (isinstance(seed, int | np.integer) and seed >= 0)):
             raise InputError(f"seed must be None or an integer from 0 up, got {seed!r}")
-        self._temperature, self._top_p = float(temperature), float(top_p)
+        self._temperature, self._top_p = min(float(temperature), _HOTTEST), float(top_p)
         self._random = np.random.default_rng(seed)
 
     def __call__(self, logits: np.ndarray) -> int:
