@@ -117,7 +117,7 @@ class Build:
     architecture: str  # "x86_64", "aarch64" or "wasm32"
     features: tuple[str, ...]  # what the CPU must have, as /proc/cpuinfo spells it
     image: bytes
-    weights: Blob  # builds with the same packing hold the same Blob object
+    weights: Blob  # a file stores equal ones once
     routines: tuple[Routine, ...]  # one for each method, in the same order
     strict_math: bool = False  # unless set, the runtime flushes denormals to zero during a call
 

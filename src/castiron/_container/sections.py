@@ -1,7 +1,7 @@
 """The outer layer of a file: a header, a directory, and tagged sections with their checksums."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,11 +87,25 @@ def split_sections(file: memoryview) -> list[Section]:
     ]
 
 
+def digest(blob: Blob) -> bytes:
+    hashed = xxhash.xxh3_128(b"%d" % blob.size)
+    for offset, piece in _each_piece(blob):
+        hashed.update(b" %d %d " % (offset, len(piece)))
+        hashed.update(piece)
+    return hashed.digest()
+
+
 def _fill(target: memoryview, blob: Blob) -> None:
+    for offset, piece in _each_piece(blob):
+        target[offset : offset + len(piece)] = piece
+
+
+def _each_piece(blob: Blob) -> Iterator[tuple[int, memoryview]]:
+    """Of those on a shelf, only one is in memory at a time."""
     for offset, array in blob.pieces:
         if not 0 <= offset <= blob.size - array.nbytes:
             raise ValueError(f"{array.nbytes} bytes at {offset} lie outside a blob of {blob.size}")
-        target[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8).data
+        yield offset, array.reshape(-1).view(np.uint8).data
         _shelf.release()
 
 

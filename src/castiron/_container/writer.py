@@ -7,7 +7,7 @@ import numpy as np
 
 from castiron._container import records
 from castiron._container.bundle import Blob, Build, Bundle, Method, Routine
-from castiron._container.sections import Section, blob_of, join_sections
+from castiron._container.sections import Section, blob_of, digest, join_sections
 
 
 def write_bundle(bundle: Bundle) -> memoryview:
@@ -18,14 +18,15 @@ def write_bundle(bundle: Bundle) -> memoryview:
 
     # Code and weights come first, so that their indices are known before the tables are complete.
     sections: list[Section] = []
-    weights_sections: dict[int, int] = {}
+    weights_sections: dict[bytes, int] = {}
     for build in bundle.builds:
         if len(build.routines) != len(bundle.methods):
             raise ValueError(f"the build for {build.target} needs one routine for each method")
-        if id(build.weights) not in weights_sections:
-            weights_sections[id(build.weights)] = len(sections)
+        key = digest(build.weights) if len(bundle.builds) > 1 else b""
+        if key not in weights_sections:
+            weights_sections[key] = len(sections)
             sections.append(Section(b"WGTS", build.weights))
-        _add_build(tables, build, len(sections), weights_sections[id(build.weights)])
+        _add_build(tables, build, len(sections), weights_sections[key])
         sections.append(Section(b"CODE", blob_of(build.image)))
 
     sections.append(Section(b"STAT", _state(bundle.state)))
