@@ -46,7 +46,7 @@ def release() -> None:
 
 
 def _new_file(size: int) -> np.ndarray:
-    """Not in /tmp, which is often memory itself. Without its space reserved, a store could crash."""
+    """Not in /tmp, which is often memory itself. A store to unreserved space could crash."""
     with tempfile.TemporaryFile(dir=os.environ.get("TMPDIR") or "/var/tmp") as file:
         os.posix_fallocate(file.fileno(), 0, size)
         _files.add(pages := mmap.mmap(file.fileno(), size))

@@ -55,11 +55,6 @@ def in_words(found: float) -> str:
     return "exact" if found == math.inf else f"{found:.1f} dB"
 
 
-def losses(exact: Graph, narrow: Graph, inputs: Sequence[Tensor]) -> list[Loss]:
-    tensors = interpret(exact, inputs, keep=())
-    return noise_of_outputs(narrow, inputs, [tensors[value] for value in exact.outputs])
-
-
 def noise_of_outputs(
     narrow: Graph, inputs: Sequence[Tensor], exact: Sequence[Tensor]
 ) -> list[Loss]:

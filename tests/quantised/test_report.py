@@ -1,0 +1,41 @@
+"""What a quantised compile says about its cost."""
+
+import torch
+from torch import nn
+
+import castiron
+from castiron._dtypes import DType
+from castiron._graph.graph import Graph, TensorType, Value
+from castiron._quantise.noise import noise_of_outputs
+
+
+def test_only_floats_of_one_shape_get_decibels():
+    got = [torch.ones(31, 4), torch.tensor([1, 2, 3]), torch.tensor([1.5]), torch.tensor([1.01])]
+    want = [torch.ones(30, 4), torch.tensor([1, 3, 2]), torch.ones(1), torch.ones(1)]
+    ports = tuple(Value(TensorType(DType[x.numpy().dtype.name], tuple(x.shape))) for x in got)
+    assert [loss.text for loss in noise_of_outputs(Graph(ports, (), ports), got, want)] == [
+        "shape [31, 4], where float32 gives [30, 4]",
+        "2 of 3 differ",
+        "6.0 dB, so much of it is noise",
+        "40.0 dB",
+    ]
+
+
+def test_layers_in_branches_are_counted(caplog):
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.left, self.right = (nn.Linear(64, 64) for _ in range(3))
+
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, self.left, self.right, (self.first(x),))
+
+    model, x = Branching().eval(), torch.randn(2, 64)
+    castiron.compile(model, (x,), quantize="w8")
+    assert "1 of 3 layers are narrow" in caplog.text and "would take 49.9 KB" in caplog.text
+
+
+def test_a_precision_that_suits_no_layer_is_only_a_note(caplog):
+    model = nn.Conv2d(4, 4, 3).eval()
+    castiron.compile(model, (torch.randn(1, 4, 8, 8),), precision="bfloat16")
+    assert "No layer gains by it" in caplog.text
