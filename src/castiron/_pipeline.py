@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.metadata
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from castiron._debug import Dump
 from castiron._errors import CompileError, VerifyError
 from castiron._graph.delegated import regions_of
 from castiron._graph.quantised import narrow_products
+from castiron._notes import tell
 from castiron._optimise import optimise
 from castiron._prepare import Prepared, prepare
 from castiron._program import Program, describe, from_bundle
@@ -35,8 +35,6 @@ from castiron._verify.reference import ReferenceFails
 from castiron.delegates import Delegate, PyTorch
 from castiron.delegates._interface import resolve
 from castiron.llm._contents import is_language_model
-
-_log = logging.getLogger("castiron")
 
 
 @dataclass(frozen=True)
@@ -103,8 +101,7 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
         exact = (method.exact for method in methods.values())
         scheme = recipe.name or "float16" * any(not x.is_exact for x in delegates)
         notes.append(describe_cost(scheme, accounts, exact, describe(program).file_bytes))
-    for note in dict.fromkeys(notes):
-        _log.warning("%s", note)
+    tell(notes)
     return program
 
 

@@ -28,6 +28,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 (it was closed)
     options = _parse(argv)
     try:
         _COMMANDS[options.command].execute(options)

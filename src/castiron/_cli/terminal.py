@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Collection, Sequence
 
+from castiron._notes import escaped
+
 
 def printable(text: str) -> str:
     """Spells out control characters, as `\\x1b`, and any that standard output cannot encode."""
-    escaped = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
     encoding = sys.stdout.encoding or "utf-8"
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+    return escaped(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(line: str = "") -> None:
