@@ -13,7 +13,7 @@ from benchmarks.options import progress
 from benchmarks.quantisers import RECIPES
 from benchmarks.race import Entrant, Outcome, race
 from benchmarks.report import Row
-from benchmarks.worker import WorkerError, in_fresh_process
+from benchmarks.worker import WorkerError, Workers, in_fresh_process
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,18 @@ def environment(engine: str, target: str) -> dict[str, str]:
 
 
 def race_row(
-    model: str, entries: list[Entrant | Outcome], answers: Answers, threads: int, seconds: float
+    model: str,
+    entries: list[Entrant | Outcome],
+    answers: Answers,
+    threads: int,
+    seconds: float,
+    kept: Workers | None = None,
 ) -> Row:
     progress(f"{model}: timing with threads={threads}")
     cpus = machine.pick_cpus(threads)
     peak_before = machine.fma_peak(cpus)
-    raced = iter(race([x for x in entries if isinstance(x, Entrant)], answers, cpus, seconds))
+    entrants = [x for x in entries if isinstance(x, Entrant)]
+    raced = iter(race(entrants, answers, cpus, seconds, kept))
     outcomes = [next(raced) if isinstance(x, Entrant) else x for x in entries]
     return Row(model, threads, outcomes, peak_before, machine.fma_peak(cpus))
 

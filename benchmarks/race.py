@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,14 +12,14 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.answers import Answers
 from benchmarks.engines import OURS, Loader
-from benchmarks.worker import Worker, WorkerError
+from benchmarks.worker import Worker, WorkerError, Workers
 
 _TURN_SECONDS = 0.1
-_FEWEST_ROUNDS = 5
+# A race goes on to five rounds, unless three already take this long.
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _LONG_RACE_SECONDS = 3, 5, 15
 _CALL_TIMEOUT_SECONDS = 300
 # A peer whose best call is this many times the leader's median leaves its time to the others.
-_OUTCLASSED = 1.5
-_ROUNDS_BEFORE_OUTCLASSED = 3
+_OUTCLASSED_AT_ONCE, _OUTCLASSED_LATER = 2.5, 1.5
 
 
 @dataclass(frozen=True)
@@ -60,21 +60,24 @@ class Outcome:
 
 
 def race(
-    entrants: Iterable[Entrant], answers: Answers, cpus: list[int], seconds: float
+    entrants: Iterable[Entrant],
+    answers: Answers,
+    cpus: list[int],
+    seconds: float,
+    kept: Workers | None = None,
 ) -> list[Outcome]:
     """Check every entrant's answer, and time the right ones for about `seconds` in all."""
-    with ExitStack() as stack:
+    with nullcontext(kept) if kept else Workers() as workers:
         lanes = []
         for entrant in entrants:
-            worker = stack.enter_context(Worker(cpus, entrant.environment))
+            worker = workers.get((entrant.engine, entrant.route), cpus, entrant.environment)
             lanes.append((worker, _qualify(worker, entrant, entrant.answers or answers, len(cpus))))
         outcomes = [outcome for _, outcome in lanes]
 
-        rounds, deadline = 0, time.monotonic() + seconds
-        while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
+        rounds, start = 0, time.monotonic()
+        while _goes_on(rounds, time.monotonic() - start, seconds):
             lanes = [(worker, outcome) for worker, outcome in lanes if not outcome.failure]
-            if rounds >= _ROUNDS_BEFORE_OUTCLASSED:
-                lanes = [lane for lane in lanes if not _is_outclassed(lane[1], outcomes)]
+            lanes = [lane for lane in lanes if not _is_outclassed(lane[1], outcomes, rounds)]
             if not lanes:
                 break
             for worker, outcome in lanes:
@@ -121,8 +124,14 @@ def _take_turn(worker: Worker, outcome: Outcome) -> None:
         outcome.fail("fails to run", str(error))
 
 
-def _is_outclassed(outcome: Outcome, outcomes: list[Outcome]) -> bool:
+def _goes_on(rounds: int, elapsed: float, seconds: float) -> bool:
+    fewest = _USUAL_ROUNDS if elapsed < _LONG_RACE_SECONDS else _FEWEST_ROUNDS
+    return rounds < fewest or elapsed < seconds
+
+
+def _is_outclassed(outcome: Outcome, outcomes: list[Outcome], rounds: int) -> bool:
     leader = fastest_peer(outcomes)
     if leader is None or outcome.engine == OURS:
         return False
-    return min(outcome.times) > _OUTCLASSED * leader.median
+    factor = _OUTCLASSED_AT_ONCE if rounds < _FEWEST_ROUNDS else _OUTCLASSED_LATER
+    return min(outcome.times) > factor * leader.median

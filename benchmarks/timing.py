@@ -15,12 +15,13 @@ _WARM_UP_SECONDS = 0.2
 # A call longer than this does not notice cold caches or a pool that has to wake.
 _LONG_CALL_SECONDS = 0.15
 
-_call: Callable[[], Any]
+_call: Callable[[], Any] | None = None
 
 
 def start(load: Loader, path: Path, threads: int, inputs: list[np.ndarray]) -> list[np.ndarray]:
     """Load a model and warm it up, and return the answer that it gives once it is warm."""
     global _call
+    _call = None  # An earlier model goes first, with its threads.
     run = load(path, threads)
 
     def call() -> Any:

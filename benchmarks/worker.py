@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import ExitStack
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self, TypeVar
 
@@ -48,9 +49,11 @@ class Worker:
             env=child_environment(environment or {}),
         )
         far_end.close()
+        self.has_failed = False
 
     def call(self, function: Callable[..., Result], *args: Any, timeout: float = 1800) -> Result:
         """Return `function(*args)`. The function, its arguments and its result must pickle."""
+        failed_before, self.has_failed = self.has_failed, True
         self._process.send_signal(signal.SIGCONT)
         try:
             self._connection.send((function, args))
@@ -63,6 +66,7 @@ class Worker:
         self._process.send_signal(signal.SIGSTOP)
         if problem:
             raise WorkerError(problem)
+        self.has_failed = failed_before
         return result
 
     def close(self) -> None:
@@ -81,6 +85,23 @@ class Worker:
         status = self._process.wait()
         self._log.seek(0)
         return describe_exit(status, self._log.read())
+
+
+class Workers(ExitStack):
+    """One worker for each name, kept so that a series of races pays for an engine's imports once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept: dict[Hashable, Worker] = {}
+
+    def get(self, name: Hashable, cpus: list[int], environment: Mapping[str, str]) -> Worker:
+        """A worker in which anything went wrong is replaced."""
+        key = name, tuple(cpus), tuple(environment.items())
+        if key in self._kept and self._kept[key].has_failed:
+            self._kept.pop(key).close()
+        if key not in self._kept:
+            self._kept[key] = self.enter_context(Worker(cpus, environment))
+        return self._kept[key]
 
 
 def in_fresh_process(function: Callable[..., Result], *args: Any) -> Result:

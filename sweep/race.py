@@ -16,7 +16,8 @@ from benchmarks.options import (
     publish,
 )
 from benchmarks.race import Entrant, Outcome
-from benchmarks.report import Report
+from benchmarks.report import Report, Row
+from benchmarks.worker import Workers
 from sweep import files
 from sweep.catalogue import DRAWN, Entry
 from sweep.files import Job
@@ -42,13 +43,8 @@ def main() -> int:
         jobs += (files.conversion(entry, form) for form in own_formats for entry in entries)
     files.make(jobs)
 
-    rows = []
-    for entry in entries:
-        if failure := files.answers(entry).failure:
-            sys.exit(f"{entry.title} cannot be run in PyTorch: {failure}")
-        answers = Answers.load(files.answers(entry).folder)
-        field = list(enter(entry, options.engines, options.target, compilations[entry]))
-        rows += (race_row(entry.name, field, answers, n, options.seconds) for n in options.threads)
+    with Workers() as workers:
+        rows = [row for x in entries for row in _race(x, compilations[x], options, workers)]
     report = Report(machine.cpu_name(), options.target, versions(options.engines), rows)
     publish(options, report.to_markdown(), report.to_json())
     return any(o.failure for row in rows for o in row.outcomes if o.engine == OURS)
@@ -69,6 +65,17 @@ def _parse_options() -> argparse.Namespace:
     if missing := [name for name in needed if not version(name)]:
         parser.error(f"{missing[0]} is not installed. Run: scripts/install compile,bench,sweep")
     return options
+
+
+def _race(
+    entry: Entry, compilation: Job, options: argparse.Namespace, workers: Workers
+) -> Iterator[Row]:
+    if failure := files.answers(entry).failure:
+        sys.exit(f"{entry.title} cannot be run in PyTorch: {failure}")
+    answers = Answers.load(files.answers(entry).folder)
+    entries = list(enter(entry, options.engines, options.target, compilation))
+    for threads in options.threads:
+        yield race_row(entry.name, entries, answers, threads, options.seconds, workers)
 
 
 def enter(

@@ -24,7 +24,9 @@ scripts/install compile,sweep
 .venv/bin/python -m sweep --time        # time the saved files; needs an idle machine
 .venv/bin/python -m sweep --failed      # redo those that did not pass
 .venv/bin/python -m sweep --again yolo  # redo those whose name contains "yolo"
-```"""
+```
+
+`python -m sweep.race` races thirty of them against every peer: see [performance](performance.md)."""
 
 _METHOD = f"""\
 - **The list** is `sweep/catalogue.py`, fixed before the first run. Each model is the smallest

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 import castiron
 from benchmarks import scaling
-from sweep import peer, report, subjects, timing, trial
+from benchmarks.engines import PNNX, PTE
+from sweep import files, peer, race, report, subjects, timing, trial
 from sweep.catalogue import ENTRIES, Entry
 from sweep.isolation import in_child
 from sweep.records import PROFILE, Check, Outcome, Peer, Timing, folder_of
@@ -135,3 +137,29 @@ def test_scaling_times_every_stage_of_the_real_compile() -> None:
     total = seconds.pop("all")
     assert seconds.keys() == scaling._STAGES.keys()
     assert 0.7 * total < sum(seconds.values()) <= total
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_race_tells_why_a_peer_has_no_file(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def spin(*_: object) -> None:
+        while True:
+            pass
+
+    def refuse(*_: object) -> None:
+        raise ValueError("no such operator")
+
+    monkeypatch.setattr("sweep.records.root", lambda: tmp_path)
+    monkeypatch.setattr(subjects, "build", lambda _: subjects.Subject(Function(torch.neg), draw))
+    monkeypatch.setattr(files, "CONVERSION_CPU_SECONDS", 1)
+    [compilation] = files.compilations([ENTRY], "native", reuse=False).values()
+    files.conversion(ENTRY, replace(PTE, convert=spin)).run()
+    files.conversion(ENTRY, replace(PNNX, convert=refuse)).run()
+    engines = ["executorch", "ncnn", "openvino", "castiron"]
+    assert [x.failure for x in race.enter(ENTRY, engines, "native", compilation)] == [
+        "out of time",
+        "fails to convert",
+        "fails to convert",
+        "not measured",
+    ]

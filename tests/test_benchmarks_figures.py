@@ -1,0 +1,101 @@
+"""The start-up, batch and chart commands, with small NumPy functions as the engines."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from test_benchmarks import DOUBLED, X, right
+
+import castiron
+from benchmarks import batch, chart, startup
+from benchmarks.answers import Answers
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.race import Entrant, Outcome, race
+from benchmarks.report import Report, Row
+from benchmarks.startup import Starts
+from benchmarks.worker import WorkerError, Workers
+
+CPUS = [min(os.sched_getaffinity(0))]
+
+
+def test_a_start_counts_only_with_the_right_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.cache.root", lambda: tmp_path)
+    for name, module in (("right", torch.nn.ReLU()), ("wrong", torch.nn.Tanh())):
+        castiron.compile(module.eval(), (X,), verify=False).save(tmp_path / name)
+    entrants = [
+        Entrant(OURS, name, ENGINES[OURS].load, tmp_path / name)
+        for name in ("right", "wrong", "missing")
+    ]
+    good, wrong, missing = startup.measure(entrants, Answers([X], [X], [0.0]), CPUS, count=1)
+    assert len(good.seconds) == 1
+    # This process holds torch, and the measured one must not be charged for that.
+    assert 10e6 < good.peak[0] < 150e6
+    assert (wrong.failure, wrong.seconds) == ("wrong result", [])
+    assert "LoadError" in missing.detail
+
+
+def test_a_peer_is_credited_with_its_best_route_for_each_figure():
+    row = [
+        Starts("openvino", "ir", [0.8], [200_000_000]),
+        Starts("openvino", "ir, cached", [0.4], [300_000_000]),
+        Starts("ncnn", "pnnx", failure="wrong result"),
+        Starts(OURS, "iron", [0.1, 0.2, 0.9], [250_000_000] * 3),
+    ]
+    lines = [" ".join(line.split()) for line in startup.to_markdown({"net": row}).splitlines()]
+    assert "| net | **400** | wrong result | 200 | 2.00x |" in lines
+    assert "| net | **200** | wrong result | 250 | 0.80x |" in lines
+
+
+def test_a_batch_is_checked_against_its_own_answers_and_timed_by_item():
+    many = np.stack([X, -X])
+    single = Entrant(OURS, "single", right, Path())
+    wrong = replace(single, route="batch", answers=Answers([many], [2 * many[::-1]], [0.0]))
+    outcomes = race([single, wrong], DOUBLED, CPUS, seconds=0)
+    assert "batch: wrong result" in batch.Row.of("net", 1, *outcomes, batch=2).cells()[-1]
+
+    outcomes = Outcome(OURS, "single", [0.010]), Outcome(OURS, "batch", [0.072])
+    assert batch.Row.of("net", 1, *outcomes, batch=8).cells()[2:] == ["10.00", "9.00", "0.90"]
+
+
+def test_a_worker_is_kept_until_something_fails_in_it():
+    with Workers() as workers:
+        first = workers.get("engine", CPUS, {})
+        pid = first.call(os.getpid)
+        assert workers.get("engine", CPUS, {}).call(os.getpid) == pid
+        with pytest.raises(WorkerError):
+            first.call(int, "no number")
+        assert workers.get("engine", CPUS, {}).call(os.getpid) != pid
+
+
+def saved_report(path, cpu="a $CPU$ <b>"):
+    def row(model, ours):
+        return Row(model, 1, [Outcome("ncnn", "pnnx", [1.0]), ours], 50.0, 50.0)
+
+    rows = [
+        row("wins", Outcome(OURS, "iron", [0.5])),
+        row("loses", Outcome(OURS, "iron", [1.25])),
+        row("fails", Outcome(OURS, "iron", failure="wrong result")),
+    ]
+    path.write_text(Report(cpu, "native", {}, rows).to_json())
+    return path
+
+
+def test_the_chart_shows_losses_and_failures(tmp_path):
+    [axes] = chart.draw([chart.Panel.read(saved_report(tmp_path / "speed.json"))]).axes
+    win, loss, _ = axes.patches
+    assert (win.get_width(), loss.get_width()) == (2.0, 0.8)
+    assert win.get_facecolor() != loss.get_facecolor()
+    assert axes.texts[2].get_text() == "no result"
+    assert list(axes.lines[0].get_xdata()) == [1, 1]
+    assert "a $CPU$ <b>" in axes.get_xlabel()
+
+
+def test_the_chart_refuses_to_mix_machines(tmp_path, monkeypatch):
+    reports = [str(saved_report(tmp_path / name, cpu=name)) for name in ("one", "other")]
+    monkeypatch.setattr(sys, "argv", ["chart", *reports, "-o", str(tmp_path / "chart.svg")])
+    with pytest.raises(SystemExit, match="same CPU"):
+        chart.main()
