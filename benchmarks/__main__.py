@@ -21,7 +21,7 @@ from benchmarks.options import (
 )
 from benchmarks.quantisers import RECIPES
 from benchmarks.report import Report, Row
-from benchmarks.worker import WorkerError
+from benchmarks.worker import WorkerError, Workers
 
 _QUANTISED_MODELS = {
     "int8": ["yolov8n", "yolo11n-pose", "resnet50", "mobilenetv2"],
@@ -33,9 +33,8 @@ _NO_BFLOAT16 = "this CPU has no bfloat16 instructions, so OpenVINO's default is 
 def main() -> int:
     options = _parse_options()
     progress(f"Conversions, also failed ones, are kept in {cache.root()}")
-    rows: list[Row] = []
-    for model in options.models:
-        rows += _benchmark(model, options)
+    with Workers() as workers:
+        rows = [row for model in options.models for row in _benchmark(model, options, workers)]
     installed = versions(options.engines, options.precision)
     caveat = (
         _NO_BFLOAT16 if options.precision == "bfloat16" and not machine.has_bfloat16() else None
@@ -68,7 +67,7 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
-def _benchmark(model: str, options: argparse.Namespace) -> Iterator[Row]:
+def _benchmark(model: str, options: argparse.Namespace, workers: Workers) -> Iterator[Row]:
     progress(f"{model}: PyTorch's answers")
     try:
         answers = cache.answers(model)
@@ -84,7 +83,7 @@ def _benchmark(model: str, options: argparse.Namespace) -> Iterator[Row]:
             for entry in enter(model, engine, setting, Path(folder))
         ]
         for threads in options.threads:
-            yield race_row(model, entries, answers, threads, options.seconds)
+            yield race_row(model, entries, answers, threads, options.seconds, workers)
 
 
 if __name__ == "__main__":

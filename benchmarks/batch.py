@@ -5,24 +5,25 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
 from benchmarks import cache, machine
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import compile_model, versions
+from benchmarks.entries import compile_model, race_row, versions
 from benchmarks.markdown import describe_setting, table
-from benchmarks.models import MODELS
 from benchmarks.options import (
     add_race_options,
     add_reuse_option,
     add_save_option,
     common_parser,
+    cpu_count,
     progress,
     publish,
 )
-from benchmarks.race import Entrant, Outcome, race
+from benchmarks.race import Entrant, Outcome
 from benchmarks.worker import WorkerError
 
 
@@ -52,7 +53,7 @@ class Row:
 
 
 def main() -> int:
-    parser = common_parser("benchmarks.batch", __doc__, default_models=list(MODELS))
+    parser = common_parser("benchmarks.batch", __doc__)
     parser.add_argument("--batch", type=int, default=8, help="default: 8")
     add_race_options(parser, seconds=3)
     add_reuse_option(parser)
@@ -61,8 +62,7 @@ def main() -> int:
     if options.batch < 2:
         parser.error("--batch must be at least 2")
 
-    rows = [row for model in options.models for row in _measure(model, options)]
-    rows.sort(key=lambda row: row.threads)
+    rows = list(_measure(options))
     cpu, installed = machine.cpu_name(), versions([OURS])
     header = ["model", "threads", "batch 1", f"batch {options.batch}", "ratio"]
     parts = [
@@ -76,25 +76,27 @@ def main() -> int:
     return any(row.failure for row in rows)
 
 
-def _measure(model: str, options: argparse.Namespace) -> Iterator[Row]:
+def _enter(options: argparse.Namespace, folder: Path, model: str, batch: int) -> Entrant | Outcome:
+    route, path = f"batch {batch}", folder / f"{model}-{batch}.iron"
+    progress(f"{model}: compiling for {route}")
+    sizes = {"batch": batch} if batch > 1 else {}  # Batch 1 shares the other commands' file.
+    try:
+        answers = cache.batch_answers(model, batch) if sizes else None
+        path = compile_model(model, options.target, options.reuse, path, **sizes)
+    except WorkerError as error:
+        return Outcome(OURS, route, failure="fails to compile", detail=str(error))
+    return Entrant(OURS, route, ENGINES[OURS].load, path, answers=answers)
+
+
+def _measure(options: argparse.Namespace) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        progress(f"{model}: compiling")
-        build = partial(compile_model, model, options.target, options.reuse)
-        try:
-            single, batched = cache.answers(model), cache.batch_answers(model, options.batch)
-            paths = build(Path(folder, "1")), build(Path(folder, "many"), batch=options.batch)
-        except WorkerError as error:
-            yield from (Row(model, n, failure=f"fails (`{error}`)") for n in options.threads)
-            return
-        load = ENGINES[OURS].load
-        entrants = [
-            Entrant(OURS, "batch 1", load, paths[0]),
-            Entrant(OURS, f"batch {options.batch}", load, paths[1], answers=batched),
-        ]
+        enter = partial(_enter, options, Path(folder))
+        with ThreadPoolExecutor(cpu_count()) as pool:
+            pairs = list(pool.map(lambda x: [enter(x, 1), enter(x, options.batch)], options.models))
         for threads in options.threads:
-            progress(f"{model}: timing with threads={threads}")
-            outcomes = race(entrants, single, machine.pick_cpus(threads), options.seconds)
-            yield Row.of(model, threads, *outcomes, options.batch)
+            for model, pair in zip(options.models, pairs, strict=True):
+                row = race_row(model, pair, cache.answers(model), threads, options.seconds)
+                yield Row.of(model, threads, *row.outcomes, options.batch)
 
 
 if __name__ == "__main__":

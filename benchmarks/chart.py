@@ -19,7 +19,7 @@ _DEFAULT_OUTPUT = Path(__file__).parent.parent / "docs" / "speed.svg"
 _BACKGROUND, _INK, _LOSS = "#fbfbf9", "#24292f", "#c62828"
 _COLOURS = ("#8fb8de", "#1f5fa8", "#6a9f58", "#b07aa1")
 _STYLE = {"svg.hashsalt": OURS, "font.size": 9, "text.color": _INK, "text.parse_math": False}
-_WIDTH_INCHES, _BAR_INCHES, _THIN_BAR_INCHES = 8.4, 0.16, 0.11
+_WIDTH_INCHES, _PANEL_INCHES = 9, 3
 _MANY_MODELS = 12
 
 
@@ -44,11 +44,6 @@ class Panel:
             speed_ups,
             {int(threads): mean for threads, mean in report["geometric_means"].items()},
         )
-
-    @property
-    def inches(self) -> float:
-        bar = _THIN_BAR_INCHES if len(self.speed_ups) > _MANY_MODELS else _BAR_INCHES
-        return bar * (len(self.means) + 0.6) * len(self.speed_ups)
 
 
 def main() -> None:
@@ -81,14 +76,13 @@ def main() -> None:
 
 
 def draw(panels: list[Panel]) -> Figure:
-    heights = [panel.inches for panel in panels]
-    size = _WIDTH_INCHES, sum(heights) + 0.45 * len(panels) + 1
+    size = _WIDTH_INCHES, _PANEL_INCHES * len(panels) + 1
     figure = Figure(size, dpi=120, facecolor=_BACKGROUND, layout="constrained")
-    all_axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    figure.get_layout_engine().set(w_pad=0.12, h_pad=0.08)
+    all_axes = figure.subplots(len(panels), squeeze=False)[:, 0]
     ratios = [x or 1 for panel in panels for row in panel.speed_ups.values() for x in row.values()]
     for axes, panel in zip(all_axes, panels, strict=True):
         _draw_panel(axes, panel)
-        axes.set_xlim(0, max(1, *ratios) * 1.1)
 
     first = panels[0]
     title = "castiron's speed over the fastest peer that gives the right answer"
@@ -101,25 +95,31 @@ def draw(panels: list[Panel]) -> Figure:
 
 
 def _draw_panel(axes: Axes, panel: Panel) -> None:
-    models, thickness = list(panel.speed_ups), 1 / (len(panel.means) + 0.6)
+    models, width = list(panel.speed_ups), 1 / (len(panel.means) + 0.6)
+    if is_crowded := len(models) > _MANY_MODELS:
+        models.sort(key=lambda model: -min(x or 0 for x in panel.speed_ups[model].values()))
     for place, threads in enumerate(panel.means):
         ratios = [panel.speed_ups[model][threads] for model in models]
-        offset = (place - (len(panel.means) - 1) / 2) * thickness
-        bars = axes.barh(
-            [row + offset for row in range(len(models))],
+        offset = (place - (len(panel.means) - 1) / 2) * width
+        bars = axes.bar(
+            [column + offset for column in range(len(models))],
             [ratio or 0 for ratio in ratios],
-            thickness,
+            width,
             color=[_LOSS if ratio and ratio < 1 else _colour(place) for ratio in ratios],
         )
-        labels = [_times(ratio) for ratio in ratios]
-        axes.bar_label(bars, labels, padding=3, fontsize=7 if len(models) > _MANY_MODELS else 8)
-    axes.axvline(1, color=_INK, linewidth=1, linestyle="--")
-    axes.set_yticks(range(len(models)), models)
-    axes.set_ylim(len(models) - 0.5, -0.5)
-    axes.xaxis.set_major_formatter(_times_tick)
+        labels = ["no result" if ratio is None else f"{ratio:.2f}" for ratio in ratios]
+        style = {"fontsize": 6.5, "rotation": 90} if is_crowded else {"fontsize": 8}
+        backing = {"color": _BACKGROUND, "pad": 0}
+        axes.bar_label(bars, labels, padding=3, bbox=backing, **style)
+    axes.axhline(1, color=_INK, linewidth=1, linestyle="--")
+    slanted = {"rotation": 50, "ha": "right", "rotation_mode": "anchor", "fontsize": 8}
+    axes.set_xticks(range(len(models)), models, **(slanted if is_crowded else {}))
+    axes.set_xlim(-0.6, len(models) - 0.4)
+    axes.margins(y=0.17)
+    axes.yaxis.set_major_formatter(lambda ratio, _: f"{ratio:g}\N{MULTIPLICATION SIGN}")
     axes.set_facecolor(_BACKGROUND)
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(left=False, colors=_INK)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(colors=_INK)
     means = ", ".join(f"{_times(mean)} on {_threads(n)}" for n, mean in panel.means.items())
     axes.set_title(f"{len(models)} models. Geometric mean: {means}", loc="left", fontsize=10)
 
@@ -134,10 +134,6 @@ def _threads(count: int) -> str:
 
 def _times(ratio: float | None) -> str:
     return "no result" if ratio is None else f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
-
-
-def _times_tick(ratio: float, _: int) -> str:
-    return f"{ratio:g}\N{MULTIPLICATION SIGN}"
 
 
 if __name__ == "__main__":

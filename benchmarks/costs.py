@@ -50,7 +50,7 @@ class Scan:
 
 
 def main() -> int:
-    parser = common_parser("benchmarks.costs", __doc__, default_models=list(MODELS))
+    parser = common_parser("benchmarks.costs", __doc__)
     add_save_option(parser)
     parser.add_argument("--lowering", action="store_true", help="also time ExecuTorch's lowering")
     parser.add_argument("--no-scan", action="store_true", help="skip SegResNet at a scan's size")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.models import MODELS
 
-DEFAULT_MODELS = list(MODELS)[:6]
+DEFAULT_MODELS = list(MODELS)
 
 
 def common_parser(

@@ -99,7 +99,7 @@ class Report:
         milliseconds = f"{best.median * 1e3:.{1 if best.median >= 0.01 else 2}f}"
         if best is fastest_peer(row.outcomes):
             milliseconds = f"**{milliseconds}**"
-        cell = f"{milliseconds} ±{best.spread:.0%}"
+        cell = f"{milliseconds} ±{best.spread:.0%}" if len(best.times) > 2 else milliseconds
         if self.precision != "float32":
             cell += f", {best.decibels:.1f} dB, {best.error:.1e}"
             cell += f", {best.route}" if len(routes) > 1 else ""

@@ -17,7 +17,6 @@ from benchmarks.answers import Answers
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.entries import Setting, enter, versions
 from benchmarks.markdown import describe_setting, table
-from benchmarks.models import MODELS
 from benchmarks.options import (
     add_engine_options,
     add_save_option,
@@ -73,7 +72,7 @@ def main() -> int:
 
 
 def _parse_options() -> argparse.Namespace:
-    parser = common_parser("benchmarks.startup", __doc__, default_models=list(MODELS))
+    parser = common_parser("benchmarks.startup", __doc__)
     add_engine_options(parser, ENGINES)
     add_save_option(parser)
     threads = min(2, cpu_count())

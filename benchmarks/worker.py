@@ -88,7 +88,7 @@ class Worker:
 
 
 class Workers(ExitStack):
-    """One worker for each name, kept so that a series of races pays for an engine's imports once."""
+    """One worker for each name, so that a series of races pays for an engine's imports once."""
 
     def __init__(self) -> None:
         super().__init__()

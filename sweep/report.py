@@ -26,7 +26,7 @@ scripts/install compile,sweep
 .venv/bin/python -m sweep --again yolo  # redo those whose name contains "yolo"
 ```
 
-`python -m sweep.race` races thirty of them against every peer: see [performance](performance.md)."""
+`python -m sweep.race` [races thirty of them](performance.md) against every peer."""
 
 _METHOD = f"""\
 - **The list** is `sweep/catalogue.py`, fixed before the first run. Each model is the smallest

@@ -87,10 +87,10 @@ def saved_report(path, cpu="a $CPU$ <b>"):
 def test_the_chart_shows_losses_and_failures(tmp_path):
     [axes] = chart.draw([chart.Panel.read(saved_report(tmp_path / "speed.json"))]).axes
     win, loss, _ = axes.patches
-    assert (win.get_width(), loss.get_width()) == (2.0, 0.8)
+    assert (win.get_height(), loss.get_height()) == (2.0, 0.8)
     assert win.get_facecolor() != loss.get_facecolor()
     assert axes.texts[2].get_text() == "no result"
-    assert list(axes.lines[0].get_xdata()) == [1, 1]
+    assert list(axes.lines[0].get_ydata()) == [1, 1]
     assert "a $CPU$ <b>" in axes.get_xlabel()
 
 
