@@ -5,8 +5,11 @@
 // Under dilation, a patch's outputs lie that far apart, and neighbouring patches interleave.
 //
 // The input's channels are contiguous. The weights are [group][panel][point][depth tap][channel]
-// rows of `vectors * LANES` floats. Scratch holds the ring, [depth tap][point][patch][channel], and
-// then one panel's products, [patch][point][vectors * LANES].
+// rows of `vectors * LANES` floats. Where few patches would share many weights, transforming those
+// costs no more than fetching them. They are then [group][panel][depth tap][channel][tap] rows.
+//
+// Scratch holds the ring, [depth tap][point][patch][channel]; one panel's products,
+// [patch][point][vectors * LANES]; and the weights just transformed, for one row of points.
 #ifndef CASTIRON_WINOGRAD_H
 #define CASTIRON_WINOGRAD_H
 
@@ -27,6 +30,7 @@ typedef struct {
   // A task is a block of patches, at one depth, times a block of one bundle's panels.
   int64_t block_patches, block_panels;
   int64_t patch_pitch, point_pitch;  // in the ring
+  bool weighs;                       // whether the weights come as taps
   int64_t prefetch_count, prefetch_pitch;
 } winograd;
 
@@ -127,53 +131,109 @@ INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
 }
 
 typedef struct {
-  float *ring, *products;
+  float *ring, *products, *weighed;
   const float *panel;
   int64_t z, patches, first_channel;
   prefetcher ahead;
+  float scale;  // what the weights still lack, if they were just transformed
 } winograd_block;
 
+// The rows of weights that a panel has for each depth tap and channel.
+INLINE int64_t stored_rows(const winograd *c) {
+  const window *w = &c->window;
+  if (c->weighs) return w->y.kernel * w->x.kernel;
+  return (weights_of_point(c->points, points_along(c, &w->y) - 1) + 1) *
+         (weights_of_point(c->points, points_along(c, &w->x) - 1) + 1);
+}
+
 INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int vectors,
-                          int64_t point, int64_t patch) {
+                          const float *weights, int64_t point, int64_t patch) {
   const axis *depth = &c->window.z;
-  int64_t width = c->vectors * LANES;
+  int64_t width = c->vectors * LANES, place = point * c->point_pitch + patch * c->patch_pitch;
   tile t;
   tile_clear(&t, rows, vectors);
-  ROLLED for (int64_t kz = 0; kz < depth->kernel; kz++) {
+  ROLLED for (int64_t kz = 0; kz < depth->kernel; kz++, weights += c->channels * width) {
     if (!is_inside(depth, b->z, kz)) continue;
     const float *slice = ring_slice(c, b->ring, tap(depth, b->z, kz)) + b->first_channel;
-    tile_rows a =
-        even_rows(rows, slice + point * c->point_pitch + patch * c->patch_pitch, c->patch_pitch, 1);
-    const float *weights = b->panel + (point * depth->kernel + kz) * c->channels * width;
+    tile_rows a = even_rows(rows, slice + place, c->patch_pitch, 1);
     tile_accumulate(&t, rows, vectors, &a, weights, width, c->channels, &b->ahead);
   }
   UNROLL for (int m = 0; m < rows; m++) {
     float *to = b->products + ((patch + m) * points_in_patch(c) + point) * width;
-    UNROLL for (int n = 0; n < vectors; n++)
-      store(to + n * LANES, t.sums[m][n]);
+    UNROLL for (int n = 0; n < vectors; n++, to += LANES) {
+      store(to, c->weighs ? t.sums[m][n] * b->scale : t.sums[m][n]);
+    }
   }
 }
 
 // Takes patches from `patch` on in tiles of `rows`, if that is a size to use. Returns the next.
 INLINE int64_t winograd_tiles(const winograd *c, winograd_block *b, bool is_used, int rows,
-                              int vectors, int64_t point, int64_t patch) {
+                              int vectors, const float *weights, int64_t point, int64_t patch) {
   if (!is_used) return patch;
   ROLLED for (; patch + rows <= b->patches; patch += rows) {
-    winograd_tile(c, b, rows, vectors, point, patch);
+    winograd_tile(c, b, rows, vectors, weights, point, patch);
   }
   return patch;
 }
 
+INLINE void multiply_point(const winograd *c, winograd_block *b, int vectors, const float *weights,
+                           int64_t point) {
+  int64_t patch = winograd_tiles(c, b, true, c->rows, vectors, weights, point, 0);
+  // Patches are few, so a dynamic count needs a tile for each remainder.
+  bool any = c->single_rows;
+  patch = winograd_tiles(c, b, any && c->rows > 5, 5, vectors, weights, point, patch);
+  patch = winograd_tiles(c, b, any && c->rows > 4, 4, vectors, weights, point, patch);
+  patch = winograd_tiles(c, b, any && c->rows > 3, 3, vectors, weights, point, patch);
+  patch = winograd_tiles(c, b, c->short_rows > 0, c->short_rows, vectors, weights, point, patch);
+  winograd_tiles(c, b, any, 1, vectors, weights, point, patch);
+}
+
+// Between two points' weights. One more row keeps those just transformed out of each other's sets.
+INLINE int64_t weight_pitch(const winograd *c) {
+  return (c->window.z.kernel * c->channels + c->weighs) * c->vectors * LANES;
+}
+
+// Transforms a panel's taps for the i-th row of points. At 0 and at infinity, which are its
+// ends, a polynomial is one of its coefficients.
+INLINE void weigh_row(const winograd *c, const float *taps, float *to, int64_t i, bool is_end) {
+  int down = (int)c->window.y.kernel, across = (int)c->window.x.kernel;
+  int64_t width = c->vectors * LANES;
+  float at = point_of_pair(c->points, (i - 1) / 2) * (i % 2 ? 1 : -1);
+  if (is_end && i > 0) taps += (down - 1) * across * width;
+  ROLLED for (int64_t channel = 0; channel < c->window.z.kernel * c->channels; channel++) {
+    UNROLL for (int n = 0; n < c->vectors; n++, taps += LANES, to += LANES) {
+      vec column[MOST_POINTS], row[MOST_POINTS], v[MOST_POINTS];
+      UNROLL for (int kx = 0; kx < across; kx++) {
+        UNROLL for (int ky = 0; ky < (is_end ? 1 : down); ky++) {
+          column[ky] = load(taps + (ky * across + kx) * width);
+        }
+        row[kx] = polynomial(column, 0, 1, is_end ? 1 : down, at);
+      }
+      winograd_weigh(c->points, across, v, row);
+      UNROLL for (int j = 0; j < c->points; j++) { store(to + j * weight_pitch(c), v[j]); }
+    }
+    taps += (down * across - 1) * width;
+  }
+}
+
 INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors) {
-  ROLLED for (int64_t point = 0; point < points_in_patch(c); point++) {
-    int64_t patch = winograd_tiles(c, b, true, c->rows, vectors, point, 0);
-    // Patches are few, so a dynamic count needs a tile for each remainder.
-    bool any = c->single_rows;
-    patch = winograd_tiles(c, b, any && c->rows > 5, 5, vectors, point, patch);
-    patch = winograd_tiles(c, b, any && c->rows > 4, 4, vectors, point, patch);
-    patch = winograd_tiles(c, b, any && c->rows > 3, 3, vectors, point, patch);
-    patch = winograd_tiles(c, b, c->short_rows > 0, c->short_rows, vectors, point, patch);
-    winograd_tiles(c, b, any, 1, vectors, point, patch);
+  int across = points_along(c, &c->window.x);
+  int64_t stored_across = weights_of_point(c->points, across - 1) + 1;
+  ROLLED for (int64_t i = 0; i < points_along(c, &c->window.y); i++) {
+    const float *row = b->panel + weights_of_point(c->points, i) * stored_across * weight_pitch(c);
+    if (c->weighs) {
+      row = b->weighed;
+      if (i == 0 || i == c->points - 1) {
+        weigh_row(c, b->panel, b->weighed, i, true);
+      } else {
+        weigh_row(c, b->panel, b->weighed, i, false);
+      }
+    }
+    ROLLED for (int64_t j = 0; j < across; j++) {
+      b->scale = 1 / (lagrange_denominator(c->points, i) * lagrange_denominator(c->points, j));
+      const float *weights = row + weights_of_point(c->points, j) * weight_pitch(c);
+      multiply_point(c, b, vectors, weights, i * across + j);
+    }
   }
 }
 
@@ -231,6 +291,8 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
                       .z = task / panel_blocks % w->z.output,
                       .patches = min(c->block_patches, patches - first)};
 
+  b.weighed = b.products + c->block_patches * points_in_patch(c) * width;
+
   bool ring_is_warm = previous >= 0 && previous / per_block == task / per_block;
   int64_t ring_start = tap(&w->z, previous / panel_blocks % w->z.output, 0);
   ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
@@ -242,14 +304,15 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     }
   }
 
-  int64_t panel_pitch = points_in_patch(c) * w->z.kernel * c->channels * width;
+  int64_t panel_pitch = stored_rows(c) * w->z.kernel * c->channels * width;
   int64_t panel = task % panel_blocks * c->block_panels, end = min(panel + c->block_panels, panels);
   ROLLED for (; panel < end; panel++) {
     int64_t group = c->groups == 1 ? 0 : panel / group_panels, own = panel - group * group_panels;
     b.first_channel = group * c->channels;
     b.panel = weights + (first_group * group_panels + panel) * panel_pitch;
-    uintptr_t lead = 4 * (uintptr_t)max(w->z.kernel * c->channels * width, 2048);
-    b.ahead = (prefetcher){(uintptr_t)b.panel + lead, c->prefetch_count, c->prefetch_pitch};
+    int64_t lead = c->weighs ? panel_pitch : max(w->z.kernel * c->channels * width, 2048);
+    b.ahead = (prefetcher){(uintptr_t)b.panel + 4 * (uintptr_t)lead, c->prefetch_count,
+                           c->prefetch_pitch};
     if (c->short_vectors && own == group_panels - 1) {
       winograd_multiply(c, &b, c->short_vectors);
     } else {

@@ -1,6 +1,6 @@
 // Winograd's transforms along one axis. `spread` turns as many inputs as there are points into
 // factors, and `gather` turns the products into outputs: the fewer taps, the more outputs. The
-// weights' transforms are made at compile time, from the same points in the same order.
+// weights meet the same points in the same order, at compile time or in `winograd_weigh`.
 #ifndef CASTIRON_WINOGRAD_TRANSFORMS_H
 #define CASTIRON_WINOGRAD_TRANSFORMS_H
 
@@ -40,20 +40,57 @@ INLINE void spread_8(vec *v, const vec *d) {
   v[7] = d[7] - d[1] + 5.25f * (d[3] - d[5]);
 }
 
+// After 0, the points come in pairs of one size.
+INLINE float point_of_pair(int points, int64_t pair) {
+  return points == 6 ? (pair ? ROOT_2 / 2 : ROOT_2) : pair == 0 ? 1 : pair == 1 ? 2 : 0.5f;
+}
+
+INLINE float square_of_pair(int points, int64_t pair) {
+  return points == 6 ? (pair ? 0.5f : 2)
+                     : point_of_pair(points, pair) * point_of_pair(points, pair);
+}
+
 // Output i is the sum of each product times the i-th power of its point.
 INLINE void gather_pairs(int points, int outputs, vec *y, const vec *m) {
   UNROLL for (int i = 0; i < outputs; i++) {
     y[i] = i == 0 ? m[0] : i == outputs - 1 ? m[points - 1] : splat(-0.0f);
   }
   UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
-    float point = points == 6 ? (pair ? ROOT_2 / 2 : ROOT_2) : pair == 0 ? 1 : pair == 1 ? 2 : 0.5f;
-    float square = points == 6 ? (pair ? 0.5f : 2) : point * point, power = 1;
+    float point = point_of_pair(points, pair), square = square_of_pair(points, pair), power = 1;
     vec even = m[2 * pair + 1] + m[2 * pair + 2], odd = m[2 * pair + 1] - m[2 * pair + 2];
     UNROLL for (int i = 0; i < outputs; i += 2, power *= square) {
       y[i] += power * even;
       if (i + 1 < outputs) y[i + 1] += power * point * odd;
     }
   }
+}
+
+// Of g[first], g[first + step] and so on, as coefficients from the lowest power up.
+INLINE vec polynomial(const vec *g, int first, int step, int end, float at) {
+  int last = first + (end - 1 - first) / step * step;
+  vec value = g[last];
+  UNROLL for (int i = last - step; i >= first; i -= step) { value = value * at + g[i]; }
+  return value;
+}
+
+// The taps' polynomial at each point. It is not yet divided by the `lagrange_denominator`.
+INLINE void winograd_weigh(int points, int taps, vec *v, const vec *g) {
+  v[0] = g[0], v[points - 1] = g[taps - 1];
+  UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
+    float point = point_of_pair(points, pair), square = square_of_pair(points, pair);
+    vec even = polynomial(g, 0, 2, taps, square), odd = polynomial(g, 1, 2, taps, square);
+    v[2 * pair + 1] = even + point * odd, v[2 * pair + 2] = even - point * odd;
+  }
+}
+
+INLINE float lagrange_denominator(int points, int64_t place) {
+  if (place == points - 1) return 1;
+  int64_t own = (place + 1) / 2 - 1;
+  float square = place ? square_of_pair(points, own) : 0, product = place ? 2 * square : 1;
+  UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
+    if (pair != own) product *= square - square_of_pair(points, pair);
+  }
+  return product;
 }
 
 // Three taps at a stride of two. The outer taps form a two-tap kernel over the even inputs, at
@@ -74,6 +111,11 @@ INLINE void gather_strided(vec *y, const vec *m) {
   y[1] = 2.0f * m[3] + (odd + m[6]);
   y[2] = 4.0f * m[3] + (even + m[7]);
   y[3] = 8.0f * m[3] + (odd + m[4] + m[8]);
+}
+
+// The middle tap's four points have the same weights, which are stored once.
+INLINE int64_t weights_of_point(int points, int64_t point) {
+  return points == 9 ? min(point, 5) : point;
 }
 
 // An axis with one tap has one point, and needs no transform.

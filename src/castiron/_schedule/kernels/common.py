@@ -30,6 +30,14 @@ class Axis:
     def span(self) -> int:
         return self.dilation * (self.kernel - 1) + 1
 
+    @property
+    def share_inside(self) -> float:
+        """Of all taps of all outputs, about the part that is not in the padding."""
+        length, count, padding = upper(self.input), upper(self.output), upper(self.padding)
+        starts = (k * self.dilation - padding for k in range(self.kernel))
+        spans = (min(x + count * self.stride, length) - max(x, 0) for x in starts)
+        return sum(max(span, 0) for span in spans) / (self.kernel * count * self.stride)
+
 
 @dataclass(frozen=True)
 class Geometry:

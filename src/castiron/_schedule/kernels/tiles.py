@@ -1,5 +1,6 @@
 """Chooses the register tile of a matrix product, from a simple model of a core."""
 
+import math
 from dataclasses import dataclass
 
 from castiron._graph.sizes import Size, ceil_div, lower, maximum, substitute, symbols, upper
@@ -118,10 +119,13 @@ def _samples(size: Size) -> list[int]:
     return found
 
 
-def prefetching(tile: Tile, rows: Size) -> Parameters:
-    """Fetch weights as fast as they are used up, when each serves this many rows."""
+def prefetching(tile: Tile, rows: Size, share: float = 1) -> Parameters:
+    """Fetch weights as fast as they are used up, when each serves this many rows.
+
+    `share` is the part of them that is read from memory.
+    """
     words_in_a_turn = 4 if tile.numbers is FLOATS else 2
-    used = words_in_a_turn * tile.numbers.weight_bytes * tile.width
+    used = math.ceil(words_in_a_turn * tile.numbers.weight_bytes * tile.width * share)
     per_turn = ceil_div(used, maximum(rows // tile.rows, 1))
     count = min(-(-upper(per_turn) // 64), 4)
     return {"prefetch_count": count, "prefetch_pitch": ceil_div(per_turn, count)}

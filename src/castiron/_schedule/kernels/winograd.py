@@ -21,12 +21,14 @@ from castiron._schedule.nests import TASK_CYCLES
 from castiron._schedule.plan import Epilogue, Kernel
 from castiron._schedule.scheduler import Scheduler
 
-# Measured costs, in cycles: for one vector at one point of a patch, and for one byte of weights
-# that must come from memory.
-_SPREAD_CYCLES, _GATHER_CYCLES = 3.0, 2.5
+# Measured costs, in cycles: for one vector at one point of a patch or of the weights, and for one
+# byte of weights that must come from memory.
+_SPREAD_CYCLES, _GATHER_CYCLES, _WEIGH_CYCLES = 3.0, 2.5, 3.0
 _BYTE_CYCLES = 0.15
 
 _BUNDLE_CHANNELS = 64
+_FEWEST_WEIGHED = 1 << 16  # inputs times outputs
+_MOST_WEIGHED_PATCHES = 30  # they form one block
 
 
 def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
@@ -36,23 +38,42 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
         return None
     if s.options.strict_math or weight.data is None or not np.isfinite(weight.data).all():
         return None
-    lanes = s.target.lanes
+    lanes, wide = s.target.lanes, widened(p, s.target.lanes)
 
-    def multiplying(p: Product, rows: Size, matrices: int, repeats: int) -> float:
+    def multiplying(p: Product, rows: Size, products: float, stored: int) -> float:
         step = choose_tile(rows, p.outputs, s.target).cycles(typical(rows), upper(p.outputs))
         depth = upper(p.groups * p.channels) * g.z.kernel
-        return matrices * depth * (repeats * step + _BYTE_CYCLES * 4 * upper(p.outputs))
+        return depth * (products * step + stored * _BYTE_CYCLES * 4 * upper(p.outputs))
 
     def cycles(scheme: Scheme | None) -> float:
+        taps = g.y.kernel * g.x.kernel
         if scheme is None:
-            return multiplying(p, g.pixels, g.y.kernel * g.x.kernel, 1)
-        wide, patches, points = widened(p, lanes), scheme.patches(g), scheme.points_in_patch(g)
+            # A tile is part of a row, and so is seldom all in the padding at the sides.
+            inside = g.y.share_inside * (1 + 2 * g.x.share_inside) / 3
+            return multiplying(p, g.pixels, taps * inside, taps)
+        patches, points = scheme.patches(g), scheme.points_in_patch(g)
+        vectors = typical(wide.groups * ceil_div(wide.outputs, lanes) * g.z.output)
         spread = _SPREAD_CYCLES * typical(ceil_div(p.groups * p.channels, lanes) * g.z.input)
-        gather = _GATHER_CYCLES * typical(wide.groups * ceil_div(wide.outputs, lanes) * g.z.output)
-        transforming = points * typical(patches) * (spread + gather)
-        return multiplying(wide, patches, points, typical(g.z.output)) + transforming
+        transforming = typical(patches) * (spread + _GATHER_CYCLES * vectors)
+        stored = scheme.stored_points(g)
+        if _weighs(wide, scheme):
+            transforming += _WEIGH_CYCLES * vectors * upper(wide.channels) * g.z.kernel
+            stored = taps
+        products = points * typical(g.z.output)
+        return multiplying(wide, patches, products, stored) + points * transforming
 
     return min([None, *fitting], key=cycles)
+
+
+def _weighs(p: Product, scheme: Scheme) -> bool:
+    """Whether the weights are stored as they are, and transformed in each call.
+
+    That is a little slower on one core, but spares most of a large layer's memory.
+    """
+    g = p.geometry
+    is_large = upper(p.groups * p.channels * p.outputs) >= _FEWEST_WEIGHED
+    has_few_patches = upper(scheme.patches(g) * g.z.output) <= _MOST_WEIGHED_PATCHES
+    return is_large and has_few_patches and scheme.stride == 1 < min(g.y.kernel, g.x.kernel)
 
 
 def widened(p: Product, lanes: int) -> Product:
@@ -72,9 +93,13 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     """`p` has been `widened`."""
     g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
     patches, points = scheme.patches(g), scheme.points_in_patch(g)
-    tile = choose_tile(patches, outputs, s.target)
-    key = (weight, scheme, tile.width, groups, inputs)
-    packed = s.weights(key, lambda: _transformed(weight, p, scheme, tile.width))
+    weighs = _weighs(p, scheme)
+    # A narrow panel of taps stays in the second cache while it is read for each row of points.
+    narrow = 2 * s.target.lanes if weighs and outputs > s.target.lanes else None
+    tile = choose_tile(patches, outputs, s.target, narrow)
+    key = (weight, scheme, weighs, tile.width, groups, inputs)
+    packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width))
+    stored = g.y.kernel * g.x.kernel if weighs else scheme.stored_points(g)
     bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
 
     # The ring should stay in the second cache. Weights that do not fit beside it stream through
@@ -84,12 +109,13 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     streams = packed.bytes > cache / 2
     fitting = cache / 2 / (4 * g.z.kernel * points * patch_pitch)
     wanted = min(max(fitting, 3.5 * tile.rows), 5 * tile.rows) if streams else 2 * tile.rows
-    block_patches = even_blocks(upper(patches), wanted, tile.rows)
+    block_patches = even_blocks(upper(patches), upper(patches) if weighs else wanted, tile.rows)
     # An odd number of cache lines spreads the points over the whole cache.
     point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
     panel_count = bundled * -(-outputs // tile.width)
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
+    fetching = prefetching(tile, minimum(patches, block_patches), stored / points)
     parameters = {
         "window": g.parameters,
         "channels": inputs,
@@ -102,7 +128,8 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "block_panels": block_panels,
         "patch_pitch": patch_pitch,
         "point_pitch": point_pitch,
-        **(prefetching(tile, minimum(patches, block_patches)) if streams else NO_PREFETCHING),
+        "weighs": weighs,
+        **(fetching if streams else NO_PREFETCHING),
     }
     tasks = (
         ceil_div(patches, block_patches)
@@ -111,12 +138,13 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         * ceil_div(panel_count, block_panels)
     )
     scratch = 4 * points * (g.z.kernel * point_pitch + block_patches * tile.width)
+    scratch += 4 * scheme.points * (g.z.kernel * inputs + 1) * tile.width * weighs
     operands = (p.x, Memory(packed), zeros(s, bundled * inputs))
     kernel = Kernel("winograd", parameters, operands, epilogue, tasks, scratch)
-    s.add_step(kernel, f"winograd {scheme.name(g)} {tile.rows}x{tile.width}")
+    s.add_step(kernel, f"winograd {scheme.name(g)} {tile.rows}x{tile.width}{' from taps' * weighs}")
 
 
-def _transformed(weight: Value, p: Product, scheme: Scheme, width: int) -> np.ndarray:
+def _packed(weight: Value, p: Product, scheme: Scheme, width: int) -> np.ndarray:
     assert weight.data is not None
     g, groups, inputs = p.geometry, upper(p.groups), upper(p.channels)
     data = weight.data.reshape(groups, upper(p.outputs), -1, g.z.kernel, g.y.kernel * g.x.kernel)
@@ -124,7 +152,9 @@ def _transformed(weight: Value, p: Product, scheme: Scheme, width: int) -> np.nd
         apart = data.reshape(groups, joined, -1, *data.shape[2:])
         data = np.einsum("gjoizt,jk->gjokizt", apart, np.eye(joined, dtype=np.float32))
         data = data.reshape(groups, -1, inputs, *data.shape[-2:])
-    both_axes = np.kron(scheme.weight_transform(g.y.kernel), scheme.weight_transform(g.x.kernel))
+    if _weighs(p, scheme):
+        return panels(data.transpose(0, 1, 3, 2, 4), width)
+    both_axes = np.kron(*(scheme.weight_transform(axis.kernel) for axis in (g.y, g.x)))
     taps = panels(data.transpose(0, 1, 4, 3, 2), width)
     taps = taps.reshape(-1, *taps.shape[2:])
     packed = np.empty((len(taps), len(both_axes), taps[0, 0].size), np.float32)

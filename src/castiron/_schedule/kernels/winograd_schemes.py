@@ -13,8 +13,8 @@ from castiron._schedule.kernels.common import Axis, Geometry
 class Scheme:
     """Products at `places` and at infinity, along height and width alike.
 
-    With a stride of 2, the middle of three taps adds a product for each output. An axis with one
-    tap needs no transform.
+    With a stride of 2, the middle of three taps adds a product for each output, and these share
+    their weights. An axis with one tap needs no transform.
     """
 
     places: tuple[float, ...]
@@ -39,6 +39,10 @@ class Scheme:
     def points_in_patch(self, g: Geometry) -> int:
         return math.prod(self.points for axis in (g.y, g.x) if axis.kernel > 1)
 
+    def stored_points(self, g: Geometry) -> int:
+        """Those that have weights of their own."""
+        return math.prod(len(self.weight_transform(axis.kernel)) for axis in (g.y, g.x))
+
     def patches(self, g: Geometry) -> Size:
         along = (ceil_div(a.output, self.side(a) * a.dilation) * a.dilation for a in (g.y, g.x))
         return g.batch * product(along)
@@ -48,7 +52,7 @@ class Scheme:
         if taps == 1:
             return np.ones((1, 1))
         terms = range(0, taps, self.stride)
-        matrix = np.zeros((self.points, taps))
+        matrix = np.zeros((len(self.places) + self.stride, taps))
         for row, place in enumerate(self.places):
             denominator = math.prod(place - other for other in self.places if other != place)
             matrix[row, terms] = [place**power / denominator for power in range(len(terms))]
