@@ -7,12 +7,13 @@ from castiron._codegen.expressions import Scope, Writer
 from castiron._codegen.nests import write_nest
 from castiron._codegen.spelling import block, literal, memory_type
 from castiron._dtypes import DType
-from castiron._graph.sizes import Size, Symbol
-from castiron._schedule.loops import Apply, Expr, Sums, walk
+from castiron._graph.sizes import Size, Symbol, slope
+from castiron._schedule.loops import Apply, Expr, Load, Sums, walk
 from castiron._schedule.memory import Memory
 from castiron._schedule.plan import Epilogue, Kernel, Nest, Parameters
 
 _TAKEN_TOGETHER = ("sigmoid", "silu", "erf", "gelu", "gelu_tanh")  # as in vector_math.h
+_FAR_BYTES = 256 << 10  # a tensor of this size has probably left the second cache
 
 
 @dataclass(frozen=True)
@@ -109,17 +110,32 @@ def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
         fill(body)
         return block("UNROLL for (int i = 0; i < count; i++)", scope.lines + body.lines)
 
-    lines = []
+    def fetch(body: Scope) -> None:
+        for x in _far_tensors(epilogue):
+            place = f"{writer.pointer(x.memory)} + ({writer.size(x.index, body)})"
+            body.lines.append(f"__builtin_prefetch({place});")
+
+    lines = block("if (!sums)", [*for_each_pixel(fetch), "return;"])
     if call := next(filter(_is_activation, walk([epilogue.store.value])), None):
         assert isinstance(call, Apply)
         argument = call.arguments[0]
-        lines = [
+        lines += [
             "vec active[MOST_FINISHED];",
             *for_each_pixel(lambda x: x.lines.append(f"active[i] = {writer.vector(argument, x)};")),
             f"in_turns(each_{call.function}, active, count);",
         ]
         known[call] = "active[i]"
     return lines + for_each_pixel(lambda body: writer.store(epilogue.store, body))
+
+
+def _far_tensors(epilogue: Epilogue) -> list[Load]:
+    loads = (x for x in walk([epilogue.store]) if isinstance(x, Load))
+    return [
+        x
+        for x in loads
+        if x.memory.buffer.bytes >= _FAR_BYTES and epilogue.pixel in x.free
+        if slope(x.index, epilogue.channel) == 1
+    ]
 
 
 def _is_activation(expr: Expr) -> bool:

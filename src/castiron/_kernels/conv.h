@@ -69,13 +69,17 @@ INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const flo
       ROLLED for (int64_t kx = 0; kx < w->x.kernel; kx++) {
         int64_t column = kx * w->x.dilation;
         tile_rows a;
+        bool any_inside = false;
         UNROLL for (int m = 0; m < rows; m++) {
           bool inside = within(left[m] + column, w->x.input);
+          any_inside |= inside;
           a.start[m] = inside ? x + (corner[m] + line + column * w->x.pitch) : zeros;
           a.pitch[m] = inside || c->channel_pitch == 1 ? c->channel_pitch : 0;
         }
-        word_accumulate(c->numbers, t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels,
-                        ahead);
+        if (any_inside || c->numbers >= BYTES) {  // an integer's padding is its zero point
+          word_accumulate(c->numbers, t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels,
+                          ahead);
+        }
         panel += c->channels * c->weight_row_pitch;
       }
     }
@@ -96,6 +100,10 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   const float *weights = b->weights + panel * c->weight_panel_pitch;
   bool is_one_row = w->batch == 1 && w->z.output == 1 && w->y.output == 1;
   position at = is_one_row ? (position){.x = pixel} : locate(w, pixel);
+  int64_t width = c->vectors * LANES, filled = is_short ? c->outputs % width : width;
+  UNROLL for (int channel = 0; channel < vectors * LANES; channel += FLOATS_IN_LINE) {
+    finish(b->operands, 0, rows, b->group, pixel, panel * width + channel, LANES);
+  }
   tile t;
   tile_clear(&t, rows, vectors);
   if ((is_one_row || at.x + rows <= w->x.output) && is_interior(&w->z, at.z, at.z) &&
@@ -105,7 +113,6 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
     conv_border(c, &t, rows, vectors, b->x, b->zeros, pixel, weights, &b->ahead);
   }
 
-  int64_t width = c->vectors * LANES, filled = is_short ? c->outputs % width : width;
   UNROLL for (int n = 0; n < vectors; n++) {
     if (n * LANES >= filled) continue;
     vec sums[MOST_ROWS];

@@ -42,14 +42,16 @@ INLINE vec depthwise_input(const depthwise *d, const char *line, int64_t place, 
 INLINE void depthwise_line(const depthwise *d, vec sums[], const char *line, const float *taps,
                            int64_t column, bool checked, int64_t lanes) {
   const axis *x = &d->window.x;
-  int span = (int)((d->columns - 1) * x->stride + x->kernel);
+  int span = (int)((d->columns - 1) * x->stride + (x->kernel - 1) * x->dilation + 1);
   UNROLL for (int i = 0; i < span; i++) {
     int64_t place = tap(x, column, 0) + i;
     if (checked && !within(place, x->input)) continue;
     vec input = depthwise_input(d, line, place, lanes);
     UNROLL for (int out = 0; out < d->columns; out++) {
-      int64_t offset = i - out * x->stride;
-      if (offset >= 0 && offset < x->kernel) sums[out] += input * load(taps + offset * LANES);
+      int64_t offset = i - out * x->stride, kx = offset / x->dilation;
+      if (offset >= 0 && offset % x->dilation == 0 && kx < x->kernel) {
+        sums[out] += input * load(taps + kx * LANES);
+      }
     }
   }
 }
@@ -77,7 +79,7 @@ INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t
   ROLLED for (int64_t i = 0; i < r->line_count; i++) {
     const char *line = r->lines[i] + channel * d->input_bytes;
     const float *taps = r->taps[i] + filter;
-    if (w->x.dilation == 1 && w->x.stride <= 2 && w->x.kernel <= MOST_UNROLLED_TAPS) {
+    if (w->x.dilation * w->x.stride <= 4 && w->x.stride <= 2 && w->x.kernel <= MOST_UNROLLED_TAPS) {
       depthwise_line(d, sums, line, taps, column, checked, lanes);
     } else {
       depthwise_line_by_taps(d, sums, line, taps, column, checked, lanes);

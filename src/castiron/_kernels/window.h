@@ -20,11 +20,12 @@ typedef struct {
   int64_t image, z, y, x;
 } position;
 
-enum { MOST_FINISHED = 16 };
+enum { MOST_FINISHED = 16, FLOATS_IN_LINE = 16 };
 
 // Finishes and stores the sums of `count` consecutive pixels, each for `lanes` consecutive
 // channels. It is generated for each layer: bias, activation and residual happen here, before the
-// only store. `count` must be a constant at the call.
+// only store. `count` must be a constant at the call. Without `sums`, it only starts to fetch the
+// lines that it will touch.
 typedef void epilogue(const void *operands, const vec sums[], int count, int64_t group,
                       int64_t first_pixel, int64_t channel, int64_t lanes);
 
