@@ -172,11 +172,16 @@ INLINE void each_erf(vec x[], int count) {
   EACH x[i] = vec_where(s[i] > 3.7f * 3.7f, vec_copysign(splat(1), x[i]), p[i]);
 }
 
+// The same fit, for (1 + erf(x / sqrt(2))) / 2. Past its range it runs straight on into the clamp.
 INLINE void each_gelu(vec x[], int count) {
-  vec gate[TOGETHER];
-  EACH gate[i] = x[i] * 0.707106781f;
-  each_erf(gate, count);
-  EACH x[i] = 0.5f * x[i] * (1.0f + gate[i]);
+  vec s[TOGETHER], p[TOGETHER], q[TOGETHER];
+  EACH s[i] = vec_clamp_max(x[i] * x[i], splat(5.3f * 5.3f));
+  EACH p[i] = 0.019090831f * s[i] + 5.267053f, q[i] = s[i] + 60.4853234f;
+  EACH p[i] = p[i] * s[i] + 138.146851f, q[i] = q[i] * s[i] + 1558.85645f;
+  EACH p[i] = p[i] * s[i] + 3892.55687f, q[i] = q[i] * s[i] + 23792.9087f;
+  EACH p[i] = p[i] * s[i] + 28035.6113f, q[i] = q[i] * s[i] + 209635.243f;
+  EACH p[i] = p[i] * s[i] + 333581.052f, q[i] = q[i] * s[i] + 836163.739f;
+  EACH x[i] *= clamp(x[i] * (p[i] / q[i]) + 0.5f, 0, 1);
 }
 
 #undef EACH
