@@ -1,6 +1,7 @@
 """Pooling and resizing."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from castiron._dtypes import FLOATS, DType
@@ -54,6 +55,8 @@ def _share(position: Size, size: Size, shares: Size) -> Cells:
 @lowers(ops.MaxPool, ops.ArgmaxPool, ops.AdaptiveMaxPool, ops.AdaptiveArgmaxPool)
 def max_pool(s: Scheduler, op: ops.Pool | ops.Resample, node: Node) -> None:
     read, space = s.read(node.inputs[0]), node.inputs[0].shape[2:]
+    if isinstance(op, ops.MaxPool) and _overlaps_much(op.window):
+        return _max_pool_by_axes(s, op.window, node)
 
     def element(index: Shape) -> Expr:
         if isinstance(op, ops.Resample):
@@ -77,6 +80,33 @@ def max_pool(s: Scheduler, op: ops.Pool | ops.Resample, node: Node) -> None:
         return apply("where", apply("ne", peak, peak), last_nan, first_peak)
 
     s.define(node.output, element)
+
+
+def _overlaps_much(w: ops.Window) -> bool:
+    return math.prod(w.kernel) > 2 * sum(w.kernel) * math.prod(w.stride)
+
+
+def _max_pool_by_axes(s: Scheduler, window: ops.Window, node: Node) -> None:
+    """The peak of a box is the peak of its rows' peaks, which neighbouring boxes share."""
+    (x,), result = node.inputs, node.output
+
+    def pooled(read: Reader, axis: int) -> Reader:
+        def element(index: Shape) -> Expr:
+            cells = cells_inside(window, axis - 2, index[axis], x.shape[axis])
+            return fold_cells("maximum", [cells], lambda i: read(ops.with_axis(index, axis, *i)))
+
+        return element
+
+    read, order = s.read(x), s.order_of_step(result)
+    for axis in range(x.rank - 1, 2, -1):
+        peaks = temporary(x.dtype, x.shape[:axis] + result.shape[axis:], order)
+        s.fill([peaks], functools.partial(_listed, pooled(read, axis)), "pool_rows")
+        read = functools.partial(loops.load, peaks)
+    s.define(result, pooled(read, 2))
+
+
+def _listed(read: Reader, index: Shape) -> list[Expr]:
+    return [read(index)]
 
 
 @lowers(ops.AvgPool)
