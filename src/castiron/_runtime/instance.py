@@ -14,6 +14,7 @@ from castiron._container.reader import read_methods
 from castiron._errors import LoadError
 from castiron._runtime.delegates import DELEGATES, failure
 from castiron._runtime.library import Call, Facts, Message, Options, Tensor, library
+from castiron._runtime.results import Results
 
 
 def check_file(file: memoryview) -> tuple[int | None, str]:
@@ -123,7 +124,7 @@ class _Call:
             ctypes.pointer(self._message),
         )
         self._bind, self._run = library().castiron_bind, library().castiron_run
-        self._output_dtypes = [port.dtype.numpy for port in method.outputs]
+        self._results = [Results(port.dtype.numpy) for port in method.outputs]
         self._static_output_shapes = [port.upper_shape for port in method.outputs]
 
         self._is_dynamic = not all(port.is_static for port in ports)
@@ -136,7 +137,7 @@ class _Call:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         shapes = self._bind_sizes(inputs) if self._is_dynamic else self._static_output_shapes
-        outputs = list(map(np.empty, shapes, self._output_dtypes))
+        outputs = list(map(Results.empty, self._results, shapes))
         for tensor, array in zip(self._tensors, (*inputs, *outputs), strict=True):
             tensor.data = _data_address(array)
             tensor.bytes = array.nbytes

@@ -1,0 +1,76 @@
+"""Ways to spare memory and its traffic, each of which must leave the answers as they were."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import check, layers
+from random_layers import check_cases, convolution, dice
+from stages import TARGETS
+from steering import cramped, force_scheme
+from torch import nn
+
+from castiron._program import describe
+from castiron._schedule.kernels import winograd
+from castiron._schedule.kernels.winograd_schemes import SCHEMES
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_winograd_from_taps(place, monkeypatch):
+    force_scheme(monkeypatch, SCHEMES[place])
+    monkeypatch.setattr(winograd, "_FEWEST_WEIGHED", 1)
+    monkeypatch.setattr(winograd, "_MOST_WEIGHED_PATCHES", 1000)
+    dice("from taps", place)
+    cases = [
+        convolution("winograd", 7, 41, (9, 14), (3, 3), padding=1, batch=2),
+        convolution("winograd", 10, 18, (4, 5, 7), (3, 3, 3), padding=1, groups=2),
+        convolution("winograd", 6, 9, (8, 11), (2, 3 + 2 * place), dilation=(2, 1)),
+    ]
+    check_cases(cases, cramped(monkeypatch, TARGETS)[place : place + 1])
+
+
+def test_a_large_layer_on_a_small_image_keeps_the_size_of_its_weights():
+    model = nn.Conv2d(256, 256, 3, padding=1).eval()
+    program = check(model, torch.randn(1, 256, 14, 14))
+    assert any("from taps" in layer.kernel for layer in layers(program))
+    assert describe(program).file_bytes < 1.1 * model.weight.nbytes
+
+
+def test_dilated_taps_that_mostly_lie_in_the_padding(monkeypatch):
+    force_scheme(monkeypatch, None)
+    dice("wide dilation")
+    cases = [
+        convolution("direct", 9, 17, (9, 21), (3, 3), dilation=12, padding=12, batch=2),
+        convolution("depthwise", 9, 9, (7, 27), (5, 5), groups=9, dilation=2, padding=4),
+        convolution("depthwise", 9, 9, (7, 37), (3, 3), groups=9, dilation=2, stride=2, padding=3),
+    ]
+    check_cases(cases, TARGETS[:1])
+
+
+def test_a_wide_max_pool_goes_axis_by_axis():
+    def model(x, volume):
+        uneven = F.max_pool2d(x, (9, 13), (1, 2), (4, 3), (1, 2), ceil_mode=True)
+        return F.max_pool2d(x, 5, 1, 2), uneven, F.max_pool3d(volume, 3, 1, 1)
+
+    x = torch.randn(2, 9, 11, 30)
+    x[0, 3, 4, 5] = torch.nan
+    program = check(model, x, torch.randn(1, 3, 4, 5, 6))
+    assert sum(layer.operators == ("pool_rows",) for layer in layers(program)) == 4
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [lambda y: y, lambda y: y[3:].T, torch.from_numpy, memoryview],
+    ids=["itself", "a view", "a tensor", "a buffer"],
+)
+def test_a_large_result_is_recycled_only_when_nothing_holds_it(keep):
+    program = check(lambda x: x + 1, torch.zeros(300, 300))
+    zeros = np.zeros((300, 300), np.float32)
+    first = program(zeros)
+    address, kept = first.ctypes.data, keep(first)
+    del first
+    later = [program(zeros + 5) for _ in range(3)]
+    assert (np.asarray(kept) == 1).all()
+    assert all((y == 6).all() for y in later)
+    del kept
+    assert program(zeros).ctypes.data == address
