@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -67,7 +66,7 @@ def _parse() -> argparse.Namespace:
     for scheme in _SCHEMES:
         add(f"--{scheme}", type=Path, metavar="LLM.iron", help="use this file, and compile none")
     add("--threads", nargs="*", type=int, default=[1, 2], help="none skips the timing")
-    add("--rounds", type=int, default=3, help="timed turns for each engine (default: 3)")
+    add("--rounds", type=int, default=5, help="timed turns for each engine (default: 5)")
     add("--text", type=Path, help="for perplexity (default: the start of Python's help topics)")
     add("--no-perplexity", action="store_false", dest="perplexity")
     add("--json", action="store_true", help="print JSON instead of Markdown")
@@ -104,8 +103,8 @@ def _compare(
 
     def loaders(threads: int) -> list[tuple[Entry, tuple[Any, ...]]]:
         peer = (reading.load_llama_cpp, shim, gguf, threads, _CONTEXT)
-        with_flash_or_not = [(theirs, (*peer, flash)) for flash in (False, True)]
-        return [(ours, (reading.load_castiron, iron, threads)), *with_flash_or_not]
+        settings = [(theirs, (*peer, *setting)) for setting in llama_cpp.SETTINGS]
+        return [(ours, (reading.load_castiron, iron, threads)), *settings]
 
     if options.perplexity:
         progress(f"{scheme}: perplexity")
@@ -144,11 +143,16 @@ def _perplexity(loader: tuple[Callable[..., reading.Read], ...], tokens: np.ndar
 def _race(
     loaders: list[tuple[Entry, tuple[Any, ...]]], threads: int, tokens: np.ndarray, rounds: int
 ) -> Iterator[tuple[Entry, float, float]]:
-    """Each loader's median speeds. The first round only warms up."""
+    """Each loader's best speeds. The first round only warms up.
+
+    llama.cpp's threads wait for each other at every operator, so other work on the machine slows
+    it far more than castiron, and a median would count that.
+    """
     with ExitStack() as stack:
         lanes = []
         for entry, loader in loaders:
-            worker = stack.enter_context(Worker(machine.pick_cpus(threads)))
+            environment = llama_cpp.ENVIRONMENT if entry.engine == _PEER else None
+            worker = stack.enter_context(Worker(machine.pick_cpus(threads), environment))
             worker.call(reading.start, *loader)
             lanes.append((entry, worker, []))
         for _ in range(1 + rounds):
@@ -156,7 +160,7 @@ def _race(
                 times.append(worker.call(reading.take_turn, tokens.ravel()))
             lanes.reverse()  # So that no engine always follows the same one.
     for entry, _, times in lanes:
-        prefill, decode = map(statistics.median, zip(*times[1:], strict=True))
+        prefill, decode = map(min, zip(*times[1:], strict=True))
         yield entry, reading.PROMPT / prefill, reading.GENERATED / decode
 
 

@@ -14,6 +14,11 @@ from benchmarks.worker import in_fresh_process
 
 PACKAGE = "llama-cpp-python==0.3.38"
 BITS = {"Q4_0": 4, "Q8_0": 8}
+# Whether to use flash attention, and the tokens in a batch. Without it, a large batch spends its
+# time on scores that the mask then hides.
+SETTINGS = ((False, 128), (True, 512))
+# castiron asks for huge pages. llama.cpp does not, so its allocator is told to.
+ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 _SHIM = Path(__file__).with_name("llama_shim.c")
 _CMAKE_OPTIONS = """CMAKE_BUILD_TYPE=Release GGML_NATIVE=ON BUILD_SHARED_LIBS=ON

@@ -10,12 +10,16 @@ uint32_t shim_quantize(const char *from, const char *to, int bits) {
   return llama_model_quantize(from, to, &params);
 }
 
-struct llama_context *shim_open(const char *path, int threads, int context, int flash_attention) {
+struct llama_context *shim_open(const char *path, int threads, int context, int flash_attention,
+                                int batch) {
   llama_backend_init();
-  struct llama_model *model = llama_model_load_from_file(path, llama_model_default_params());
+  struct llama_model_params loading = llama_model_default_params();
+  loading.load_mode = LLAMA_LOAD_MODE_NONE;  // a mapped file cannot be in huge pages
+  struct llama_model *model = llama_model_load_from_file(path, loading);
   if (!model) return NULL;
   struct llama_context_params params = llama_context_default_params();
   params.n_ctx = context;
+  params.n_ubatch = batch;
   params.n_threads = params.n_threads_batch = threads;
   params.flash_attn_type =
       flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;

@@ -26,11 +26,11 @@ def load_castiron(file: Path, threads: int) -> Read:
 
 
 def load_llama_cpp(
-    shim_file: Path, file: Path, threads: int, context: int, flash_attention: bool
+    shim_file: Path, file: Path, threads: int, context: int, flash_attention: bool, batch: int
 ) -> Read:
     shim = ctypes.CDLL(str(shim_file))
     shim.shim_open.restype = shim.shim_read.restype = ctypes.c_void_p
-    handle = ctypes.c_void_p(shim.shim_open(bytes(file), threads, context, flash_attention))
+    handle = ctypes.c_void_p(shim.shim_open(bytes(file), threads, context, flash_attention, batch))
     if not handle:
         raise RuntimeError(f"llama.cpp cannot load {file}")
     logits_type = ctypes.c_float * shim.shim_vocabulary(handle)
