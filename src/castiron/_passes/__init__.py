@@ -19,6 +19,7 @@ from castiron._passes.rejoin_slices import rejoin_slices
 from castiron._passes.rewrite import drop_dead_code
 from castiron._passes.share_repeats import share_repeats
 from castiron._passes.skip_unread_rows import skip_unread_rows
+from castiron._passes.split_batches import split_batches
 from castiron._passes.split_channel_multipliers import split_channel_multipliers
 from castiron._passes.split_transposed_convs import split_transposed_convs
 from castiron._passes.unstack_sums import unstack_sums
@@ -47,5 +48,6 @@ AFTER_QUANTISING: tuple[Pass, ...] = (
     multiply_integers,
     attend_to_halves,
     merge_siblings,
+    split_batches,
 )
 PASSES = BEFORE_QUANTISING + AFTER_QUANTISING
