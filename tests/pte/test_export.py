@@ -8,11 +8,16 @@ import torch
 import torch.nn.functional as F
 from checking import Function, assert_same, eager
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from stages import captured
 from torch import nn
 from torch.export import Dim
 
 import castiron
 from castiron._answers import decibels, error
+from castiron._export.pte.backends import Xnnpack
+from castiron._export.pte.calls import Calls, exported
+from castiron._export.pte.quantising import quantised
+from castiron._recipe import Recipe
 from pte.lowering import first_method, lower, run
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -99,6 +104,33 @@ def test_int8_runs_on_integers_but_for_what_is_kept(tmp_path, caplog):
     assert least < path.stat().st_size < least + 8000
     assert first_method(path).operators == {}
     assert "above its noise" in caplog.text
+
+
+def test_a_quantised_classifier(tmp_path):
+    layers = nn.Conv2d(3, 8, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
+    model, path = nn.Sequential(*layers).eval(), tmp_path / "model.pte"
+    *data, unseen = ((x,) for x in torch.rand(5, 2, 3, 4, 4))
+    castiron.export(model, data[0], to="pte", path=path, quantize="int8", calibration=data)
+    assert decibels(run(path, unseen)[0][0].numpy(), eager(model, *unseen).numpy()) > 25
+
+
+def test_int8_leaves_a_masked_attention_its_scores():
+    first, last = nn.Linear(8, 8), nn.Linear(8, 8)
+    args = torch.randn(1, 5, 8), torch.ones(5, 5).triu() > 0
+    model = Function(
+        lambda x, mask: last(F.scaled_dot_product_attention(*[3 * first(x)] * 3, mask))
+    )
+    graph = captured(model, *args).graph
+    program, recipe = exported(Calls(graph), graph, args), Recipe("int8", "float32", [args], ())
+    module = quantised(program, graph, Xnnpack("native", "int8"), recipe, [args])
+    assert decibels(eager(module, *args)[0].numpy(), eager(model, *args).numpy()) > 25
+
+
+def test_quantising_keeps_a_dynamic_size(tmp_path):
+    model, path, x = nn.Linear(8, 4).eval(), tmp_path / "model.pte", torch.randn(4, 8)
+    options = {"quantize": "int8-dynamic", "dynamic_shapes": ({0: Dim("rows", max=4)},)}
+    castiron.export(model, (x[:2],), to="pte", path=path, **options)
+    assert 25 < decibels(run(path, [x])[0][0].numpy(), eager(model, x).numpy()) < 70
 
 
 def test_a_size_at_which_the_file_is_wrong_is_told(tmp_path, caplog):

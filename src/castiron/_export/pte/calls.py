@@ -74,8 +74,12 @@ class Calls(nn.Module):
 def exported(module: nn.Module, graph: Graph, inputs: Sequence[Tensor]) -> ExportedProgram:
     """`module` computes `graph`. Each node of the result keeps the user's source line."""
     example = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
+    shapes = dynamic_shapes(graph)
+    if shapes and isinstance(module, Calls):  # which takes them as one argument, `*inputs`
+        shapes = (shapes,)
     with fx.traceback.preserve_node_meta():
-        program, _ = export(module, (example, {}), dynamic_shapes(graph))
+        program, _ = export(module, (example, {}), shapes)
+    _drop_idle_casts(program.graph)
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
     for made in program.graph.nodes:
@@ -85,6 +89,18 @@ def exported(module: nn.Module, graph: Graph, inputs: Sequence[Tensor]) -> Expor
     return program
 
 
+def _drop_idle_casts(graph: fx.Graph) -> None:
+    """A quantiser would give each side of one its own scale, which XNNPACK's reshape refuses."""
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+        elif node.target is torch.ops.aten.to.dtype:
+            (source,) = node.all_input_nodes
+            is_result = graph.output_node() in node.users  # the signature knows it by its name
+            if source.meta["val"].dtype == node.meta["val"].dtype and not is_result:
+                node.replace_all_uses_with(source)
+
+
 def node_of(graph: Graph, made: fx.Node) -> Node | None:
     """The node of the Graph for which an exported node was made."""
     place = made.meta.get("custom", {}).get(_MARK)
@@ -92,7 +108,7 @@ def node_of(graph: Graph, made: fx.Node) -> Node | None:
 
 
 def dynamic_shapes(graph: Graph) -> Any:
-    """For a `forward` that takes `*inputs`."""
+    """For each input, or None if all are static."""
     dims: dict[Symbol, Any] = {}
 
     def dim(size: Any) -> Any:
@@ -108,7 +124,7 @@ def dynamic_shapes(graph: Graph) -> Any:
         return scaled + offset if offset else scaled
 
     shapes = tuple(list(map(dim, value.shape)) for value in graph.inputs)
-    return (shapes,) if dims else None
+    return shapes if dims else None
 
 
 def _with_sizes(item: Any, sizes: Mapping[Symbol, Any]) -> Any:

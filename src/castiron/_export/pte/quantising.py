@@ -11,6 +11,7 @@ from castiron._errors import CompileError
 from castiron._export.pte.backends import Backend
 from castiron._export.pte.calls import node_of
 from castiron._graph import ops
+from castiron._graph.attention import Attention
 from castiron._graph.graph import Graph, Node
 from castiron._quantise.noise import Loss
 from castiron._quantise.schemes import is_layer, weight_of
@@ -35,6 +36,8 @@ def quantised(
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     narrow = {x for x in _up_to_last_layers(graph) if not recipe.keeps_float(x.origin.module)}
+    # A mask's infinities would leave its scores no levels.
+    narrow = {node for node in narrow if not isinstance(node.op, Attention)}
     if recipe.quantize == "int8-dynamic":
         narrow = {node for node in narrow if isinstance(node.op, ops.Linear)}
     unsuited = CompileError(
