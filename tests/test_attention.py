@@ -126,3 +126,15 @@ def test_projections_merge_and_heads_are_never_copied():
         "attention",
         "matrix",
     ]
+
+
+def test_long_heads_are_copied_for_their_blocks_to_share(monkeypatch, tmp_path):
+    def model(q, k, v):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return attend(q, k, v), attend(q, k, v, is_causal=True)
+
+    monkeypatch.setenv("CASTIRON_DUMP", str(tmp_path))
+    shapes = [(1, 650, 2, 70), (1, 1301, 2, 70), (1, 1301, 2, 67)]
+    check(model, *map(torch.randn, shapes))
+    (plan,) = tmp_path.glob("*-plan-*")
+    assert plan.read_text().count("'copies_heads': True") == 2

@@ -1,8 +1,11 @@
 // Attention for one head and a block of queries, with each query in a lane of its own.
 //
-// Keys and values are then only ever broadcast, so they are read in place at any strides, and the
-// softmax needs no operation across lanes. Scratch holds rows of `vectors * LANES` floats: one for
-// each query channel or output channel, whichever are more, and then one for each key.
+// Keys and values are then only ever broadcast, so they can be read in place at any strides, and
+// the softmax needs no operation across lanes. Scratch holds rows of `vectors * LANES` floats: one
+// for each query channel or output channel, whichever are more, and then one for each key.
+//
+// Where many blocks read a long head, they share a copy that each reads as one stream. It comes
+// next in scratch: the keys as [key][channel], and the values as [tile][key][rows].
 #ifndef CASTIRON_ATTENTION_H
 #define CASTIRON_ATTENTION_H
 
@@ -21,7 +24,7 @@ typedef struct {
   pitches q, k, v, mask;
   float scale;
   int64_t past;  // keys that come before the first query
-  bool masked, causal, blind_gives_zero;
+  bool masked, causal, blind_gives_zero, copies_heads;
   int rows, vectors, short_vectors;
   int short_keys, short_outputs;  // smaller tiles for the rows that whole ones leave, or 0
 } attention;
@@ -83,19 +86,20 @@ INLINE void attention_tile(const attention *a, int rows, int vectors, float *to,
 
 // Sets `count` rows of scratch to [count, depth] at these pitches, times `depth` rows of scratch.
 INLINE void attention_multiply(const attention *a, int short_rows, int vectors, float *to,
-                               bool adds, const float *left, int64_t row_pitch, int64_t pitch,
-                               int64_t count, const float *right, int64_t depth) {
+                               bool adds, const float *left, int64_t tile_pitch, int64_t row_pitch,
+                               int64_t pitch, int64_t count, const float *right, int64_t depth) {
   int64_t row = 0, width = a->vectors * LANES;
-  ROLLED for (; row + a->rows <= count; row += a->rows) {
-    tile_rows some = even_rows(a->rows, left + row * row_pitch, row_pitch, pitch);
+  ROLLED for (; row + a->rows <= count; row += a->rows, left += tile_pitch) {
+    tile_rows some = even_rows(a->rows, left, row_pitch, pitch);
     attention_tile(a, a->rows, vectors, to + row * width, adds, some, right, depth);
   }
-  ROLLED for (; short_rows > 1 && row + short_rows <= count; row += short_rows) {
-    tile_rows few = even_rows(short_rows, left + row * row_pitch, row_pitch, pitch);
+  ROLLED for (; short_rows > 1 && row + short_rows <= count;
+              row += short_rows, left += short_rows * row_pitch) {
+    tile_rows few = even_rows(short_rows, left, row_pitch, pitch);
     attention_tile(a, short_rows, vectors, to + row * width, adds, few, right, depth);
   }
-  ROLLED for (; row < count; row++) {
-    tile_rows one = even_rows(1, left + row * row_pitch, row_pitch, pitch);
+  ROLLED for (; row < count; row++, left += row_pitch) {
+    tile_rows one = even_rows(1, left, row_pitch, pitch);
     attention_tile(a, 1, vectors, to + row * width, adds, one, right, depth);
   }
 }
@@ -147,12 +151,14 @@ INLINE void attention_softmax(const attention *a, const attention_block *b, int 
 INLINE void attention_queries(const attention *a, const attention_block *b, int vectors) {
   lay_along_lanes(a, b, vectors, b->channels, b->q, a->q, a->channels, a->scale);
   if (a->masked) lay_along_lanes(a, b, vectors, b->scores, b->mask, a->mask, b->keys, 1);
-  attention_multiply(a, a->short_keys, vectors, b->scores, a->masked, b->k, a->k.row, a->k.column,
-                     b->keys, b->channels, a->channels);
+  int64_t key_pitch = a->copies_heads ? a->channels : a->k.row;
+  attention_multiply(a, a->short_keys, vectors, b->scores, a->masked, b->k, a->rows * key_pitch,
+                     key_pitch, a->k.column, b->keys, b->channels, a->channels);
   vec scales[MOST_VECTORS];
   attention_softmax(a, b, vectors, scales);
-  attention_multiply(a, a->short_outputs, vectors, b->channels, false, b->v, a->v.column, a->v.row,
-                     a->outputs, b->scores, b->keys);
+  attention_multiply(a, a->short_outputs, vectors, b->channels, false, b->v,
+                     a->rows * (a->copies_heads ? a->keys : a->v.column), a->v.column,
+                     a->copies_heads ? a->rows : a->v.row, a->outputs, b->scores, b->keys);
   ROLLED for (int64_t channel = 0; channel < a->outputs; channel++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       float *place = b->channels + (channel * a->vectors + n) * LANES;
@@ -161,11 +167,23 @@ INLINE void attention_queries(const attention *a, const attention_block *b, int 
   }
 }
 
+// A key's channels and a value's must lie side by side.
+INLINE void copy_head(const attention *a, const float *k, const float *v, float *keys,
+                      float *values) {
+  int64_t count = a->causal ? min(a->past + a->queries, a->keys) : a->keys;
+  ROLLED for (int64_t key = 0; key < count; key++, k += a->k.row, v += a->v.row) {
+    __builtin_memcpy(keys + key * a->channels, k, 4 * (uint64_t)a->channels);
+    UNROLL for (int64_t first = 0; first < a->outputs; first += a->rows) {
+      __builtin_memcpy(values + first * a->keys + key * a->rows, v + first,
+                       4 * (uint64_t)min(a->rows, a->outputs - first));
+    }
+  }
+}
+
 // For the epilogue, a head is a group and a query is a pixel.
 INLINE void attention_task(const attention *a, const float *q, const float *k, const float *v,
                            const float *bias, float *scratch, int64_t previous, int64_t task,
                            epilogue finish, const void *operands) {
-  (void)previous;
   int64_t width = a->vectors * LANES, blocks = ceil_div(a->queries, width);
   int64_t head = task / blocks, first = task % blocks * width,
           count = min(a->queries - first, width);
@@ -178,6 +196,11 @@ INLINE void attention_task(const attention *a, const float *q, const float *k, c
                        .own_key = a->past + first,
                        .count = count,
                        .keys = a->causal ? min(a->past + first + count, a->keys) : a->keys};
+  if (a->copies_heads) {
+    float *keys = b.scores + a->keys * width, *values = keys + a->keys * a->channels;
+    if (previous < 0 || previous / blocks != head) copy_head(a, b.k, b.v, keys, values);
+    b.k = keys, b.v = values;
+  }
   if (a->short_vectors && count <= a->short_vectors * LANES) {
     attention_queries(a, &b, a->short_vectors);
   } else {

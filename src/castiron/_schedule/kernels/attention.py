@@ -8,11 +8,12 @@ from castiron._graph.graph import Node
 from castiron._graph.sizes import Size, ceil_div, product, unflatten, upper
 from castiron._schedule import loops
 from castiron._schedule.kernels.common import destination, epilogue, zeros
-from castiron._schedule.kernels.tiles import choose_tile
+from castiron._schedule.kernels.tiles import choose_tile, typical
 from castiron._schedule.memory import Memory, View, row_major, temporary
 from castiron._schedule.plan import Kernel, Parameters
 from castiron._schedule.scheduler import Finish, Scheduler
 
+_FEWEST_SHARING_BLOCKS = 8
 _AXES = ("outer", "middle", "inner", "row", "column")
 
 
@@ -21,10 +22,17 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
     keys, channels = node.inputs[1].shape[-2:]
     views = [_in_float32(s, s.view(operand)) for operand in node.inputs]
     tile = choose_tile(outputs, queries, s.target)
+    if tile.vectors == 1 and upper(queries) > tile.lanes:  # the softmax would wait on one chain
+        tile = choose_tile(outputs, queries, s.target, 2 * tile.lanes)
     spare = ceil_div(queries % tile.width, tile.lanes)
+    # Rows that lie far apart crowd a few of the cache's sets, so a long head does not stay there.
+    copies = 4 * typical(keys * (channels + outputs)) >= s.target.l2_bytes // 3
+    copies &= typical(queries) >= _FEWEST_SHARING_BLOCKS * tile.width
+    copies &= all(x.strides[-1] == 1 and isinstance(x.shape[-1], int) for x in views[1:3])
     parameters: Parameters = {
         **operand_parameters(op, views, batch),
         "queries": queries,
+        "copies_heads": copies,
         "rows": tile.rows,
         "vectors": tile.vectors,
         "short_keys": tile.parameters(keys, queries)["short_rows"],
@@ -36,6 +44,7 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
         finish, to, (heads, queries, outputs), lambda h, i, c: (*unflatten(h, batch), i, c)
     )
     scratch = 4 * tile.width * (max(upper(channels), upper(outputs)) + upper(keys))
+    scratch += 4 * upper(keys * (channels + outputs + tile.rows)) * copies
     tasks = heads * ceil_div(queries, tile.width)
     kernel = Kernel("attention", parameters, with_mask(s, views), finished, tasks, scratch)
     s.add_step(kernel, f"attention {tile.rows}x{tile.width}")
