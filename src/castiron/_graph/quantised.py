@@ -18,7 +18,7 @@ from castiron._graph.sizes import upper
 
 GROUP = 32  # neighbouring weights that share a scale
 MOST_IN_16_BITS = 128  # times 255
-MOST_DEPTHWISE_LINES = 64  # as in depthwise.h
+_MOST_DEPTHWISE_LINES = 64  # as in depthwise.h
 _LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
 
 
@@ -100,6 +100,11 @@ def is_depthwise(op: Op, weight: Value) -> bool:
     return isinstance(op, ops.Conv) and op.groups > 1 and weight.shape[:2] == (op.groups, 1)
 
 
+def has_few_lines(weight: Value) -> bool:
+    """Whether the depthwise kernel can take filters of this shape."""
+    return math.prod(map(upper, weight.shape[2:-1])) <= _MOST_DEPTHWISE_LINES
+
+
 def by_16_bit_sums(weight: np.ndarray, words: int) -> np.ndarray:
     """[out, in, *taps] as [out, *taps, run, word, half, pair], with zeros to fill the last run.
 
@@ -154,8 +159,7 @@ def has_narrow_kernel(layer: Node, dtype: DType) -> bool:
     if any(0 in value.shape for value in (*layer.inputs, layer.output)):
         return False
     if is_depthwise(op, weight):
-        lines = math.prod(map(upper, weight.shape[2:-1]))
-        return dtype not in FLOATS and lines <= MOST_DEPTHWISE_LINES
+        return dtype not in FLOATS and has_few_lines(weight)
     # Only integers may be multiplied by a zero weight: what lies beside a float may be a NaN.
     fills_words = weight.shape[1] * dtype.itemsize % 4 == 0
     return fills_words or (dtype not in FLOATS and getattr(op, "groups", 1) == 1)

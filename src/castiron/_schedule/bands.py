@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from castiron._container.bundle import Layer
 from castiron._graph.sizes import Size, Symbol, bounds, slope, substitute
 from castiron._schedule.loops import Load, Store, walk
 from castiron._schedule.memory import Buffer, Space
@@ -54,6 +55,7 @@ def join_into_bands(steps: Sequence[Step], target: Target) -> list[Step]:
 
 
 def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tuple[int, Step] | None:
+    """The bytes that a band of these stages spares, and its step, if they can form one."""
     inside = Counter(buffer for stage in run for buffer in stage.touched)
     passed = [b for stage in run for b in stage.written if inside[b] > 1]
     local = [b for b in dict.fromkeys(passed) if b.space == Space.arena and inside[b] == users[b]]
@@ -65,22 +67,14 @@ def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tupl
         return None
 
     windowed = [place for place, stage in enumerate(run) if stage.window]
-    if len(windowed) > 1:
-        return None
     split = windowed[0] if windowed else 0
-    window = run[split].window or RowWindow.of_single_rows(_free_rows(run, large))
     ringed = {buffer for stage in run[:split] for buffer in stage.written}
-    input_buffer = run[split].work.operands[0].buffer if windowed else None  # type: ignore[union-attr]
-    # Rows before the window are computed twice at times, so nothing but the window may need them.
-    if not ringed.issubset(local) or (input_buffer in passed and input_buffer not in ringed):
+    if len(windowed) > 1 or not ringed.issubset(local):
         return None
-    if windowed and (split > 0) != (input_buffer in ringed):
-        return None
-    epilogue_reads = {m.buffer for m in list(run[split].work.memories())[1:]}
-    if not ringed.isdisjoint(epilogue_reads.union(*(x.touched for x in run[split + 1 :]))):
+    if windowed and not _only_the_window_reads(ringed, passed, run[split:]):
         return None
 
-    works = []
+    window, works = run[split].window or RowWindow.of_single_rows(_free_rows(run, large)), []
     for place, stage in enumerate(run):
         rows = window.input_rows if place < split else window.output_rows
         work = _in_rows(stage, rows, window.span if split else 0, target)
@@ -88,6 +82,27 @@ def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tupl
             return None
         works.append(work)
 
+    band = Band(
+        tuple(works[:split]), tuple(works[split:]), window, *_scratch(local, ringed, window)
+    )
+    step = Step(band, _layer(run), tuple(value for stage in run for value in stage.step.values))
+    return sum(buffer.bytes * (2 if buffer in local else 1) for buffer in large), step
+
+
+def _only_the_window_reads(
+    ringed: set[Buffer], passed: Sequence[Buffer], from_window: Sequence[_Stage]
+) -> bool:
+    """Rows before the window are computed twice at times, so nothing else may need them."""
+    window, *later = from_window
+    source, *others = (memory.buffer for memory in window.work.memories())
+    if not (source in ringed if ringed else source not in passed):
+        return False
+    return ringed.isdisjoint(set(others).union(*(stage.touched for stage in later)))
+
+
+def _scratch(
+    local: Sequence[Buffer], ringed: set[Buffer], window: RowWindow
+) -> tuple[dict[Buffer, RowBuffer], int]:
     buffers, offset = {}, 0
     for buffer in local:
         rows, held = (
@@ -95,16 +110,17 @@ def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tupl
         )
         buffers[buffer] = RowBuffer(offset, buffer.length // rows, held, buffer in ringed)
         offset += -(-buffer.bytes // rows * held // 64) * 64
+    return buffers, offset
+
+
+def _layer(run: Sequence[_Stage]) -> Layer:
     layers = [stage.step.layer for stage in run]
-    layer = replace(
+    return replace(
         max(layers, key=lambda layer: layer.flops),
         kernel=f"band of {', '.join(layer.kernel for layer in layers)}",
         operators=tuple(name for layer in layers for name in layer.operators),
         flops=sum(layer.flops for layer in layers),
     )
-    band = Band(tuple(works[:split]), tuple(works[split:]), window, buffers, offset)
-    step = Step(band, layer, tuple(value for stage in run for value in stage.step.values))
-    return sum(buffer.bytes * (2 if buffer in local else 1) for buffer in large), step
 
 
 def _free_rows(run: Sequence[_Stage], large: set[Buffer]) -> int:

@@ -8,6 +8,8 @@ from typing import Literal
 
 from castiron._errors import CompileError
 
+Product = Literal["unsigned bytes", "signed bytes", "bfloat16"]
+
 
 @dataclass(frozen=True)
 class Extension:
@@ -16,7 +18,7 @@ class Extension:
     name: str
     feature: str  # as /proc/cpuinfo spells it
     flag: str  # for GCC and clang
-    multiplies: Literal["unsigned bytes", "signed bytes", "bfloat16"]
+    multiplies: Product
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Target:
     flags: tuple[str, ...] = ()  # for GCC and clang
     extensions: tuple[Extension, ...] = ()
 
-    def multiplies(self, numbers: str) -> bool:
+    def multiplies(self, numbers: Product) -> bool:
         return any(extension.multiplies == numbers for extension in self.extensions)
 
     def extended(self, extensions: Iterable[Extension]) -> "Target":

@@ -85,6 +85,12 @@ def geometry_of(x: View, w: ops.Window) -> Geometry:
     return Geometry(width, height, depth, x.shape[0], x.strides[0])
 
 
+def as_rows(view: View, order: Order) -> View | None:
+    """As [pixel, channel], with the last axis of `order` as the channels, if strides allow."""
+    *space, channels = (view.shape[axis] for axis in order)
+    return view.permute(order).reshape((product(space), channels))
+
+
 def destination(finish: Finish, order: Order) -> View:
     """The result's home, if vectors along the last axis of `order` can be stored there."""
     if finish.home.is_contiguous_along(order[-1]):

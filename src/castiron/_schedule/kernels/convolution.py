@@ -1,12 +1,10 @@
 """Chooses a convolution's algorithm."""
 
-import math
-
 import numpy as np
 
 from castiron._graph import ops
 from castiron._graph.graph import Node
-from castiron._graph.quantised import MOST_DEPTHWISE_LINES
+from castiron._graph.quantised import has_few_lines, is_depthwise
 from castiron._graph.sizes import Shape, Size, unflatten, upper
 from castiron._schedule.kernels import depthwise, direct, matrix, winograd
 from castiron._schedule.kernels.common import destination, epilogue, geometry_of
@@ -24,10 +22,9 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
 
     batch, channels, *space = node.output.shape
     inputs, outputs = weight.shape[1], channels // groups
-    is_depthwise = groups > 1 and inputs == outputs == 1 and weight.data is not None
-    is_depthwise &= math.prod(w.kernel[:-1]) <= MOST_DEPTHWISE_LINES
+    by_channel = is_depthwise(op, weight) and has_few_lines(weight) and weight.data is not None
     view = s.view(x)
-    if not view.is_contiguous_along(1) and (is_depthwise or upper(x.shape[1]) > FEW_CHANNELS):
+    if not view.is_contiguous_along(1) and (by_channel or upper(x.shape[1]) > FEW_CHANNELS):
         view = s.copy_of(x, order)
     geometry, to = geometry_of(view, w), destination(finish, order)
 
@@ -38,7 +35,7 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
 
         return epilogue(finish, to, (groups, geometry.pixels, outputs), place)
 
-    if is_depthwise:
+    if by_channel:
         depthwise.add_step(s, view.memory, geometry, weight, finished(1, channels))
         return to
 

@@ -7,7 +7,7 @@ from castiron._graph.graph import Node, Value
 from castiron._graph.quantised import GROUP, GroupedLinear
 from castiron._graph.sizes import Shape, Size, ceil_div, product, unflatten, upper
 from castiron._schedule import loops
-from castiron._schedule.kernels.common import destination, epilogue, panels
+from castiron._schedule.kernels.common import as_rows, destination, epilogue, panels
 from castiron._schedule.kernels.tiles import even_blocks
 from castiron._schedule.loops import Expr, Reader, apply
 from castiron._schedule.memory import Memory, View, row_major
@@ -24,9 +24,9 @@ def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
     x, weight, _, scales = node.inputs
     *batch, channels = x.shape
     pixels, outputs, order = product(batch), upper(weight.shape[0]), row_major(x.rank)
-    matrix = s.view(x).reshape((pixels, channels))
+    matrix = as_rows(s.view(x), order)
     if not matrix or not matrix.is_contiguous_along(1):
-        matrix = s.copy_of(x, order).reshape((pixels, channels))
+        matrix = as_rows(s.copy_of(x, order), order)
     assert matrix
 
     packed, width = _packed(s, weight, scales, op.bits), _width(s)

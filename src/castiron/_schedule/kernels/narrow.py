@@ -7,12 +7,13 @@ import numpy as np
 from castiron._dtypes import DType
 from castiron._graph.graph import Node, Value, constant
 from castiron._graph.quantised import NarrowConv, NarrowLinear, fits_16_bits, is_depthwise
-from castiron._graph.sizes import Shape, Size, product, round_up, unflatten, upper
+from castiron._graph.sizes import Shape, Size, round_up, unflatten, upper
 from castiron._schedule import loops
 from castiron._schedule.kernels import depthwise, direct, numbers
 from castiron._schedule.kernels.common import (
     Axis,
     Geometry,
+    as_rows,
     destination,
     epilogue,
     geometry_of,
@@ -45,13 +46,9 @@ def launch(s: Scheduler, op: NarrowConv | NarrowLinear, node: Node, finish: Fini
     if isinstance(op, NarrowConv) and not op.is_pointwise:
         geometry = geometry_of(view, op.window)
     else:
-        pixels = product(x.shape[a] for a in order[:-1])
-        rows = view.permute(order).reshape((pixels, x.shape[axis]))
-        if rows is None:
-            view = _copied(s, x, order)
-            rows = view.permute(order).reshape((pixels, x.shape[axis]))
+        rows = as_rows(view, order) or as_rows(view := _copied(s, x, order), order)
         assert rows
-        geometry = Geometry(Axis(pixels, rows.strides[0], pixels))
+        geometry = Geometry(Axis(rows.shape[0], rows.strides[0], rows.shape[0]))
     to = destination(finish, order)
 
     def finished(groups: int, outputs: int, zero_point: int) -> Epilogue:
