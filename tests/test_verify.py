@@ -13,6 +13,7 @@ import castiron
 from castiron import _pipeline
 from castiron._answers import TOLERANCE, error
 from castiron._prepare import Prepared
+from castiron._verify.float64 import run_in_float64
 
 
 def compile_with_fault(monkeypatch, right, wrong, x, **options):
@@ -66,6 +67,16 @@ def test_an_ill_conditioned_model_is_accepted():
     model = Function(lambda x: (x + 1e4) @ weight.T)
     program = castiron.compile(model, (x,))
     assert error(program(x).numpy(), model(x).numpy()) > TOLERANCE
+
+
+def test_large_layers_run_in_float64_without_being_kept_in_it():
+    model = nn.Sequential(
+        nn.Embedding(1024, 1024), nn.Linear(1024, 1024, False), nn.Linear(1024, 1024)
+    )
+    tokens = torch.randint(1024, (2, 3))
+    got, _ = run_in_float64(model, ((tokens,), {}))
+    assert {x.dtype for x in model.parameters()} == {torch.float32}
+    assert error(got.numpy(), model.double()(tokens).detach().numpy()) < 1e-12
 
 
 def test_an_argmax_may_differ_at_a_tie():

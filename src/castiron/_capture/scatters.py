@@ -12,7 +12,7 @@ from castiron._capture.aliases import may_alias, views_every_input
 
 aten = torch.ops.aten
 
-_SCATTERS = {
+_SCATTERS: dict[Any, Any] = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
 }

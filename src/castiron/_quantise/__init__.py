@@ -83,9 +83,8 @@ def quantise(
             spared[layer] = noise.pop(layer)
     if static and spared:
         static.choose(calibrated)
-    account = Account(
-        sum(map(is_layer, all_nodes(graph))), first, answers, *map(_told, (noise, spared))
-    )
+    count = sum(map(is_layer, all_nodes(graph)))
+    account = Account(count, first, answers, _told(noise), _told(spared))
     return static.rewrite(swap) if static else rewrite(graph, swap), account
 
 

@@ -1,5 +1,6 @@
 """Runs a model in float64, to learn how much of its answer is rounding."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -8,16 +9,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from castiron._capture.sources import Arguments
 
+_MANY_WEIGHTS = 1 << 20
+
 
 def run_in_float64(model: torch.nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:
     """Return the result, and the arguments as the model left them. `model` must be a copy."""
     # Convolutions and recurrent layers compare their parameters' types before they dispatch.
-    for module in model.modules():
+    for module in itertools.filterfalse(_is_widened_at_each_use, model.modules()):
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, torch.nn.Parameter(_widened(parameter), requires_grad=False))
     args, kwargs = arguments = pytree.tree_map(_widened, arguments)
     with torch.no_grad(), _Float64():  # type: ignore[no-untyped-call]
         return model(*args, **kwargs), arguments
+
+
+def _is_widened_at_each_use(module: Any) -> bool:
+    """So that a large model is never held whole in float64."""
+    is_plain = type(module) in (torch.nn.Linear, torch.nn.Embedding)
+    return is_plain and sum(x.numel() for x in module.parameters()) >= _MANY_WEIGHTS
 
 
 class _Float64(TorchDispatchMode):
