@@ -131,9 +131,7 @@ def _start(
     scratch: Path,
 ) -> None:
     command = [sys.executable, "-m", "benchmarks.first_result", *map(str, arguments)]
-    # Every engine gets bytecode, however it was installed.
-    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{cache.root()}/bytecode"}
-    environment = child_environment({**bytecode, **entrant.environment})
+    environment = child_environment(entrant.environment)
     with machine.pinned(cpus):
         begin = time.monotonic()
         try:

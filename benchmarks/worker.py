@@ -110,7 +110,9 @@ def in_fresh_process(function: Callable[..., Result], *args: Any) -> Result:
 
 
 def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
-    return {**os.environ, **_NO_TELEMETRY, "PYTHONPATH": os.pathsep.join(sys.path), **extra}
+    # Every engine keeps its bytecode, however it was installed.
+    python = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONDONTWRITEBYTECODE": ""}
+    return {**os.environ, **_NO_TELEMETRY, **python, **extra}
 
 
 def describe_exit(status: int, output: bytes) -> str:

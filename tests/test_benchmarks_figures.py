@@ -22,8 +22,7 @@ from benchmarks.worker import WorkerError, Workers
 CPUS = [min(os.sched_getaffinity(0))]
 
 
-def test_a_start_counts_only_with_the_right_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.cache.root", lambda: tmp_path)
+def test_a_start_counts_only_with_the_right_answer(tmp_path):
     for name, module in (("right", torch.nn.ReLU()), ("wrong", torch.nn.Tanh())):
         castiron.compile(module.eval(), (X,), verify=False).save(tmp_path / name)
     entrants = [
