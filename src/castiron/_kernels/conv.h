@@ -25,6 +25,7 @@ typedef struct {
   // A task is a block of pixels times a block of panels.
   int64_t block_pixels, block_panels;
   bool panels_outermost;
+  bool prefetches_input;  // of the tiles to come, rather than the next block's weights
   int64_t prefetch_count, prefetch_pitch;
 } conv;
 
@@ -164,9 +165,10 @@ INLINE void conv_task(const conv *c, const void *x, const void *weights, const v
                   .group = group,
                   .first_panel = panel_block * c->block_panels,
                   .last_panel = min((panel_block + 1) * c->block_panels, panels)};
-  b.ahead = (prefetcher){(uintptr_t)(b.weights + b.last_panel * c->weight_panel_pitch),
-                         c->prefetch_count, c->prefetch_pitch};
   int64_t pixel = pixel_block * c->block_pixels;
+  uintptr_t next = c->prefetches_input ? beyond(b.x, (pixel + 3 * c->rows) * c->window.x.pitch)
+                                       : beyond(b.weights, b.last_panel * c->weight_panel_pitch);
+  b.ahead = (prefetcher){next, c->prefetch_count, c->prefetch_pitch};
   conv_pixels(c, &b, pixel, min(pixel + c->block_pixels, pixels), finish);
 }
 

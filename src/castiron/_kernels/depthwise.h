@@ -19,6 +19,7 @@ typedef struct {
 
   // A task is a block of output rows times a block of channels.
   int64_t block_rows, block_channels;
+  bool prefetches;    // whether the input has probably left the second cache
   int64_t ring_rows;  // if not 0, the input is a ring of this many rows
 } depthwise;
 
@@ -95,10 +96,26 @@ INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t
   }
 }
 
+// Starts to fetch what the strip below this one will read anew.
+INLINE void prefetch_below(const depthwise *d, const depthwise_row *r, int64_t column,
+                           int64_t channel) {
+  const axis *x = &d->window.x, *y = &d->window.y;
+  uintptr_t last = (uintptr_t)r->lines[r->line_count - 1];
+  for (int64_t line = 1; line <= y->stride; line++) {
+    UNROLL for (int i = 0; i < d->columns * x->stride; i++) {
+      int64_t place = line * y->pitch + (column * x->stride + i) * x->pitch + channel;
+      __builtin_prefetch((const void *)(last + (uintptr_t)(place * d->input_bytes)), 0, 2);
+    }
+  }
+}
+
 INLINE void depthwise_strip(const depthwise *d, const depthwise_row *r, int64_t column,
                             bool checked, epilogue finish) {
   int64_t channel = r->first_channel, spare = d->channels % LANES;
   ROLLED for (; channel + LANES <= r->last_channel; channel += LANES) {
+    if (d->prefetches && !d->ring_rows && r->line_count && channel * d->input_bytes % 64 == 0) {
+      prefetch_below(d, r, column, channel);
+    }
     depthwise_vector(d, r, column, checked, channel, LANES, finish);
   }
   if (spare && channel < r->last_channel) {

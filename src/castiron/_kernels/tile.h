@@ -17,12 +17,17 @@ typedef struct {
   int64_t pitch[MOST_ROWS];
 } tile_rows;
 
-// Pulls the weights that come next into the cache, a little at a time, so that the wait for
-// memory hides behind arithmetic: `count` requests `pitch` bytes apart for every four products.
+// Pulls the weights or inputs that come next into the cache, a little at a time, so that the wait
+// for memory hides behind arithmetic: `count` requests `pitch` bytes apart for every four products.
 typedef struct {
   uintptr_t next;
   int64_t count, pitch;
 } prefetcher;
+
+// The place may lie outside the array, so this is not pointer arithmetic.
+INLINE uintptr_t beyond(const float *start, int64_t floats) {
+  return (uintptr_t)start + 4 * (uintptr_t)floats;
+}
 
 INLINE void tile_clear(tile *t, int rows, int vectors) {
   UNROLL for (int m = 0; m < rows; m++) {

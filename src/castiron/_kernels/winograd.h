@@ -232,6 +232,8 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors)
     ROLLED for (int64_t j = 0; j < across; j++) {
       b->scale = 1 / (lagrange_denominator(c->points, i) * lagrange_denominator(c->points, j));
       const float *weights = row + weights_of_point(c->points, j) * weight_pitch(c);
+      // Points may share weights, so each starts anew. Taps are fetched a whole panel ahead.
+      if (!c->weighs) b->ahead.next = beyond(weights, max(weight_pitch(c), 2048));
       multiply_point(c, b, vectors, weights, i * across + j);
     }
   }
@@ -310,9 +312,7 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     int64_t group = c->groups == 1 ? 0 : panel / group_panels, own = panel - group * group_panels;
     b.first_channel = group * c->channels;
     b.panel = weights + (first_group * group_panels + panel) * panel_pitch;
-    int64_t lead = c->weighs ? panel_pitch : max(w->z.kernel * c->channels * width, 2048);
-    b.ahead = (prefetcher){(uintptr_t)b.panel + 4 * (uintptr_t)lead, c->prefetch_count,
-                           c->prefetch_pitch};
+    b.ahead = (prefetcher){beyond(b.panel, panel_pitch), c->prefetch_count, c->prefetch_pitch};
     if (c->short_vectors && own == group_panels - 1) {
       winograd_multiply(c, &b, c->short_vectors);
     } else {

@@ -37,6 +37,7 @@ def add_step(
     block_channels = even_blocks(channels, max(_WINDOW_BYTES / line_bytes, 64), 16)
     row_cycles = width * block_channels / lanes * (geometry.taps / 2 + 4)
     block_rows = even_blocks(upper(rows), TASK_CYCLES / row_cycles)
+    slides = upper(geometry.y.output) > 1 and max(geometry.x.stride, geometry.y.stride) <= 2
     parameters: Parameters = {
         "window": geometry.parameters,
         "channels": channels,
@@ -44,6 +45,7 @@ def add_step(
         "zero_point": zero_point,
         "columns": columns,
         "padding_at_ends": _padding_at_ends(geometry.x, columns),
+        "prefetches": slides and x.buffer.bytes >= s.target.l2_bytes // 2,
         "block_rows": block_rows,
         "block_channels": block_channels,
     }

@@ -16,6 +16,7 @@ from castiron._schedule.kernels.tiles import (
     choose_tile,
     even_blocks,
     prefetching,
+    prefetching_at,
 )
 from castiron._schedule.memory import Memory, View, temporary
 from castiron._schedule.nests import TASK_CYCLES
@@ -44,6 +45,12 @@ class Product:
     @property
     def depth(self) -> Size:
         return self.geometry.taps * self.words
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the input is a matrix, with a row for each pixel."""
+        g = self.geometry
+        return g == Geometry(Axis(g.pixels, g.x.pitch, g.pixels))
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,12 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
         block_panels = panel_count if fits else even_blocks(panel_count, cache / 16 / panel_bytes)
         tiles = max(TASK_CYCLES / tile_cycles / block_panels, 1 if fits else 8)
         block_pixels = even_blocks(upper(pixels), tiles * tile.rows, tile.rows)
-    is_cold = weights.is_constant and block_panels < panel_count
+    if block_panels == panel_count:
+        fetching = _prefetching_input(p, tile, cache)
+    elif weights.is_constant:
+        fetching = prefetching(tile, minimum(pixels, block_pixels))
+    else:
+        fetching = NO_PREFETCHING
     parameters = {
         "numbers": p.numbers.code,
         "window": p.geometry.in_words(p.numbers.per_word).parameters,
@@ -143,26 +155,39 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
         "block_pixels": block_pixels,
         "block_panels": block_panels,
         "panels_outermost": panels_outermost,
-        **(prefetching(tile, minimum(pixels, block_pixels)) if is_cold else NO_PREFETCHING),
+        **fetching,
     }
     blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
     operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
-    kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks, 0, _by_rows(p, tile))
+    by_rows = _by_rows(p, tile, cache)
+    kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks, 0, by_rows)
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}")
 
 
-def _by_rows(p: Product, tile: Tile) -> ByRows | None:
+def _prefetching_input(p: Product, tile: Tile, cache: int) -> Parameters:
+    """A tile reads several rows at once, which the core does not recognise as a stream."""
+    pitch, turns = p.geometry.x.pitch, upper(p.words) // tile.words_in_a_turn
+    is_stream = p.is_flat and p.groups == p.channel_pitch == 1 and isinstance(pitch, int)
+    if not (is_stream and turns and 0 < upper(pitch) <= 2 * upper(p.channels)):
+        return NO_PREFETCHING
+    if p.x.buffer.bytes < cache:
+        return NO_PREFETCHING
+    turns *= -(-upper(p.outputs) // tile.width)
+    tile_bytes = tile.rows * pitch * p.x.buffer.dtype.itemsize
+    return {"prefetches_input": True, **prefetching_at(ceil_div(tile_bytes, turns))}
+
+
+def _by_rows(p: Product, tile: Tile, cache: int) -> ByRows | None:
     g = p.geometry
     if p.groups != 1 or not isinstance(g.pixels, int):
         return None
 
     def parameters(pixels: int, _: int) -> Parameters:
         whole = {"block_pixels": pixels, "block_panels": ceil_div(p.outputs, tile.width)}
-        return {**tile.parameters(pixels, p.outputs), **whole, **NO_PREFETCHING}
+        return {**tile.parameters(pixels, p.outputs), **whole, **_prefetching_input(p, tile, cache)}
 
-    is_flat = g == Geometry(Axis(g.pixels, g.x.pitch, g.pixels))
     reach = (p.channels - 1) * p.channel_pitch
-    is_even = is_flat and lower(reach) >= 0 and p.x.keeps_to_parts(g.pixels, g.x.pitch, reach)
+    is_even = p.is_flat and lower(reach) >= 0 and p.x.keeps_to_parts(g.pixels, g.x.pitch, reach)
     return ByRows(g.pixels, is_even, parameters)
 
 

@@ -34,6 +34,11 @@ class Tile:
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def words_in_a_turn(self) -> int:
+        """Of the loop along the depth."""
+        return 4 if self.numbers is FLOATS else 2
+
     def cycles(self, rows: int, columns: int) -> float:
         """For one step along the depth of a product with this many rows and columns."""
         vectors = -(-columns // self.lanes)
@@ -124,11 +129,13 @@ def prefetching(tile: Tile, rows: Size, share: float = 1) -> Parameters:
 
     `share` is the part of them that is read from memory.
     """
-    words_in_a_turn = 4 if tile.numbers is FLOATS else 2
-    used = math.ceil(words_in_a_turn * tile.numbers.weight_bytes * tile.width * share)
-    per_turn = ceil_div(used, maximum(rows // tile.rows, 1))
-    count = min(-(-upper(per_turn) // 64), 4)
-    return {"prefetch_count": count, "prefetch_pitch": ceil_div(per_turn, count)}
+    used = math.ceil(tile.words_in_a_turn * tile.numbers.weight_bytes * tile.width * share)
+    return prefetching_at(ceil_div(used, maximum(rows // tile.rows, 1)))
+
+
+def prefetching_at(bytes_per_turn: Size) -> Parameters:
+    count = min(-(-upper(bytes_per_turn) // 64), 4)
+    return {"prefetch_count": count, "prefetch_pitch": ceil_div(bytes_per_turn, count)}
 
 
 NO_PREFETCHING: Parameters = {"prefetch_count": 0, "prefetch_pitch": 0}

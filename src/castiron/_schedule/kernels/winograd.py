@@ -99,7 +99,6 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     tile = choose_tile(patches, outputs, s.target, narrow)
     key = (weight, scheme, weighs, tile.width, groups, inputs)
     packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width))
-    stored = g.y.kernel * g.x.kernel if weighs else scheme.stored_points(g)
     bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
 
     # The ring should stay in the second cache. Weights that do not fit beside it stream through
@@ -115,7 +114,8 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
     panel_count = bundled * -(-outputs // tile.width)
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
-    fetching = prefetching(tile, minimum(patches, block_patches), stored / points)
+    share = g.y.kernel * g.x.kernel / points if weighs else 1
+    fetching = prefetching(tile, minimum(patches, block_patches), share)
     parameters = {
         "window": g.parameters,
         "channels": inputs,
