@@ -77,7 +77,7 @@ INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const flo
           a.start[m] = inside ? x + (corner[m] + line + column * w->x.pitch) : zeros;
           a.pitch[m] = inside || c->channel_pitch == 1 ? c->channel_pitch : 0;
         }
-        if (any_inside || c->numbers >= BYTES) {  // an integer's padding is its zero point
+        if (any_inside || is_integer(c->numbers)) {  // an integer's padding is its zero point
           word_accumulate(c->numbers, t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels,
                           ahead);
         }
@@ -102,9 +102,7 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   bool is_one_row = w->batch == 1 && w->z.output == 1 && w->y.output == 1;
   position at = is_one_row ? (position){.x = pixel} : locate(w, pixel);
   int64_t width = c->vectors * LANES, filled = is_short ? c->outputs % width : width;
-  UNROLL for (int channel = 0; channel < vectors * LANES; channel += FLOATS_IN_LINE) {
-    finish(b->operands, 0, rows, b->group, pixel, panel * width + channel, LANES);
-  }
+  prefetch_for(finish, b->operands, rows, b->group, pixel, panel * width, vectors);
   tile t;
   tile_clear(&t, rows, vectors);
   if ((is_one_row || at.x + rows <= w->x.output) && is_interior(&w->z, at.z, at.z) &&

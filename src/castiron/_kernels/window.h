@@ -29,6 +29,13 @@ enum { MOST_FINISHED = 16, FLOATS_IN_LINE = 16 };
 typedef void epilogue(const void *operands, const vec sums[], int count, int64_t group,
                       int64_t first_pixel, int64_t channel, int64_t lanes);
 
+INLINE void prefetch_for(epilogue finish, const void *operands, int count, int64_t group,
+                         int64_t first_pixel, int64_t channel, int vectors) {
+  UNROLL for (int more = 0; more < vectors * LANES; more += FLOATS_IN_LINE) {
+    finish(operands, 0, count, group, first_pixel, channel + more, LANES);
+  }
+}
+
 INLINE int64_t pixel_count(const window *w) {
   return w->batch * w->z.output * w->y.output * w->x.output;
 }

@@ -14,62 +14,8 @@
 #define CASTIRON_WINOGRAD_H
 
 #include "tile.h"
-#include "window.h"
+#include "winograd_patches.h"
 #include "winograd_transforms.h"
-
-typedef struct {
-  window window;
-  int64_t channels, outputs;  // of one group
-  int64_t bundles, groups;    // a bundle is this many groups, whose inputs are transformed together
-  int points;                 // along each axis that has more than one tap
-
-  // As for a direct convolution, with patches as rows.
-  int rows, vectors, short_rows, short_vectors;
-  bool single_rows;
-
-  // A task is a block of patches, at one depth, times a block of one bundle's panels.
-  int64_t block_patches, block_panels;
-  int64_t patch_pitch, point_pitch;  // in the ring
-  bool weighs;                       // whether the weights come as taps
-  int64_t prefetch_count, prefetch_pitch;
-} winograd;
-
-INLINE int points_along(const winograd *c, const axis *a) { return a->kernel == 1 ? 1 : c->points; }
-
-INLINE int64_t points_in_patch(const winograd *c) {
-  return points_along(c, &c->window.y) * points_along(c, &c->window.x);
-}
-
-// A patch's outputs along an axis.
-INLINE int side(const winograd *c, const axis *a) {
-  return (int)((points_along(c, a) - a->kernel) / a->stride + 1);
-}
-
-INLINE int64_t patches_along(const winograd *c, const axis *a) {
-  return ceil_div(a->output, side(c, a) * a->dilation) * a->dilation;
-}
-
-INLINE int64_t patch_start(const winograd *c, const axis *a, int64_t patch) {
-  return patch + quotient(patch, a->dilation) * a->dilation * (side(c, a) - 1);
-}
-
-INLINE position locate_patch(const winograd *c, int64_t patch, int64_t z) {
-  const window *w = &c->window;
-  int64_t across = patches_along(c, &w->x), down = patches_along(c, &w->y);
-  int64_t row = quotient(patch, across), image = w->batch == 1 ? 0 : quotient(row, down);
-  return (position){image, z, patch_start(c, &w->y, row - image * down),
-                    patch_start(c, &w->x, patch - row * across)};
-}
-
-// Whether the i-th output of a patch that starts at `first` exists. Most need no test.
-INLINE bool is_output(const winograd *c, const axis *a, int64_t first, int64_t i) {
-  int64_t spare = a->output % (side(c, a) * a->dilation);
-  return spare == 0 || (i + 1) * a->dilation <= spare || first + i * a->dilation < a->output;
-}
-
-INLINE int64_t cell_offset(const window *w, int64_t i, int64_t j) {
-  return i * w->y.dilation * w->y.pitch + j * w->x.dilation * w->x.pitch;
-}
 
 // Transforms one vector of channels. A patch at the border comes as `cells`, a pointer to each
 // of its inputs; any other as its `corner`.
@@ -133,7 +79,7 @@ INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
 typedef struct {
   float *ring, *products, *weighed;
   const float *panel;
-  int64_t z, patches, first_channel;
+  int64_t z, first_patch, patches, first_channel;
   prefetcher ahead;
   float scale;  // what the weights still lack, if they were just transformed
 } winograd_block;
@@ -141,7 +87,7 @@ typedef struct {
 // The rows of weights that a panel has for each depth tap and channel.
 INLINE int64_t stored_rows(const winograd *c) {
   const window *w = &c->window;
-  if (c->weighs) return w->y.kernel * w->x.kernel;
+  if (c->from_taps) return w->y.kernel * w->x.kernel;
   return (weights_of_point(c->points, points_along(c, &w->y) - 1) + 1) *
          (weights_of_point(c->points, points_along(c, &w->x) - 1) + 1);
 }
@@ -161,7 +107,7 @@ INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int ve
   UNROLL for (int m = 0; m < rows; m++) {
     float *to = b->products + ((patch + m) * points_in_patch(c) + point) * width;
     UNROLL for (int n = 0; n < vectors; n++, to += LANES) {
-      store(to, c->weighs ? t.sums[m][n] * b->scale : t.sums[m][n]);
+      store(to, c->from_taps ? t.sums[m][n] * b->scale : t.sums[m][n]);
     }
   }
 }
@@ -190,7 +136,7 @@ INLINE void multiply_point(const winograd *c, winograd_block *b, int vectors, co
 
 // Between two points' weights. One more row keeps those just transformed out of each other's sets.
 INLINE int64_t weight_pitch(const winograd *c) {
-  return (c->window.z.kernel * c->channels + c->weighs) * c->vectors * LANES;
+  return (c->window.z.kernel * c->channels + (c->from_taps ? 1 : 0)) * c->vectors * LANES;
 }
 
 // Transforms a panel's taps for the i-th row of points. At 0 and at infinity, which are its
@@ -216,12 +162,15 @@ INLINE void weigh_row(const winograd *c, const float *taps, float *to, int64_t i
   }
 }
 
-INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors) {
+// Of one group.
+INLINE int64_t panel_count(const winograd *c) { return ceil_div(c->outputs, c->vectors * LANES); }
+
+INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors, const float *x, int64_t panel, epilogue finish, const void *operands) {
   int across = points_along(c, &c->window.x);
   int64_t stored_across = weights_of_point(c->points, across - 1) + 1;
   ROLLED for (int64_t i = 0; i < points_along(c, &c->window.y); i++) {
     const float *row = b->panel + weights_of_point(c->points, i) * stored_across * weight_pitch(c);
-    if (c->weighs) {
+    if (c->from_taps) {
       row = b->weighed;
       if (i == 0 || i == c->points - 1) {
         weigh_row(c, b->panel, b->weighed, i, true);
@@ -233,7 +182,11 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors)
       b->scale = 1 / (lagrange_denominator(c->points, i) * lagrange_denominator(c->points, j));
       const float *weights = row + weights_of_point(c->points, j) * weight_pitch(c);
       // Points may share weights, so each starts anew. Taps are fetched a whole panel ahead.
-      if (!c->weighs) b->ahead.next = beyond(weights, max(weight_pitch(c), 2048));
+      if (!c->from_taps) b->ahead.next = beyond(weights, max(weight_pitch(c), 2048));
+      part own = {i * across + j, points_in_patch(c)};
+      part of_all = {panel * own.count + own.index, panel_count(c) * own.count};
+      if (c->far_input) prefetch_inputs(c, x, b->first_patch, b->z, of_all);
+      if (c->far_output) prefetch_outputs(c, b->first_patch, b->z, panel, own, finish, operands);
       multiply_point(c, b, vectors, weights, i * across + j);
     }
   }
@@ -252,7 +205,7 @@ INLINE void gather_vector(const winograd *c, const float *products, position at,
     UNROLL for (int i = 0; i < side(c, &w->y); i++)
       half[i][j] = y[i];
   }
-  int64_t pixel = ((at.image * w->z.output + at.z) * w->y.output + at.y) * w->x.output + at.x;
+  int64_t pixel = first_output(w, at);
   ROLLED for (int64_t i = 0; i < side(c, &w->y) && is_output(c, &w->y, at.y, i); i++) {
     winograd_gather(across, side(c, &w->x), y, half[i]);
     if (w->x.dilation == 1 && w->x.output % side(c, &w->x) == 0) {
@@ -282,7 +235,7 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
                           const float *zeros, float *scratch, int64_t previous, int64_t task,
                           epilogue finish, const void *operands) {
   const window *w = &c->window;
-  int64_t width = c->vectors * LANES, group_panels = ceil_div(c->outputs, width);
+  int64_t width = c->vectors * LANES, group_panels = panel_count(c);
   int64_t panels = c->groups * group_panels, panel_blocks = ceil_div(panels, c->block_panels);
   int64_t per_block = panel_blocks * w->z.output;
   int64_t patches = w->batch * patches_along(c, &w->y) * patches_along(c, &w->x);
@@ -291,7 +244,7 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
   winograd_block b = {.ring = scratch,
                       .products = scratch + w->z.kernel * points_in_patch(c) * c->point_pitch,
                       .z = task / panel_blocks % w->z.output,
-                      .patches = min(c->block_patches, patches - first)};
+                      .first_patch = first, .patches = min(c->block_patches, patches - first)};
 
   b.weighed = b.products + c->block_patches * points_in_patch(c) * width;
 
@@ -314,9 +267,9 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     b.panel = weights + (first_group * group_panels + panel) * panel_pitch;
     b.ahead = (prefetcher){beyond(b.panel, panel_pitch), c->prefetch_count, c->prefetch_pitch};
     if (c->short_vectors && own == group_panels - 1) {
-      winograd_multiply(c, &b, c->short_vectors);
+      winograd_multiply(c, &b, c->short_vectors, x, panel, finish, operands);
     } else {
-      winograd_multiply(c, &b, c->vectors);
+      winograd_multiply(c, &b, c->vectors, x, panel, finish, operands);
     }
     ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
       gather_patch(c, b.products + patch * points_in_patch(c) * width,

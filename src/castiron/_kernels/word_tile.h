@@ -19,6 +19,8 @@ typedef enum {
   NIBBLES,         // two int16s, and a byte with two signed nibbles, the low one first
 } numbers;
 
+INLINE bool is_integer(numbers kind) { return kind >= BYTES; }
+
 INLINE bits word_weights(numbers kind, const float *row, int vector) {
   if (kind == HALF_WEIGHTS) {
     return (bits)load_float16((const uint16_t *)(const void *)row + vector * LANES, 1, LANES);
@@ -104,7 +106,7 @@ INLINE void word_accumulate(numbers kind, tile *t, int rows, int vectors, const 
 }
 
 INLINE vec word_sums(numbers kind, vec sums) {
-  return kind >= BYTES ? __builtin_convertvector((mask)sums, vec) : sums;
+  return is_integer(kind) ? __builtin_convertvector((mask)sums, vec) : sums;
 }
 
 #endif

@@ -44,7 +44,8 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
         finish, to, (heads, queries, outputs), lambda h, i, c: (*unflatten(h, batch), i, c)
     )
     scratch = 4 * tile.width * (max(upper(channels), upper(outputs)) + upper(keys))
-    scratch += 4 * upper(keys * (channels + outputs + tile.rows)) * copies
+    if copies:
+        scratch += 4 * upper(keys * (channels + outputs + tile.rows))
     tasks = heads * ceil_div(queries, tile.width)
     kernel = Kernel("attention", parameters, with_mask(s, views), finished, tasks, scratch)
     s.add_step(kernel, f"attention {tile.rows}x{tile.width}")

@@ -56,7 +56,7 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
         spread = _SPREAD_CYCLES * typical(ceil_div(p.groups * p.channels, lanes) * g.z.input)
         transforming = typical(patches) * (spread + _GATHER_CYCLES * vectors)
         stored = scheme.stored_points(g)
-        if _weighs(wide, scheme):
+        if _is_from_taps(wide, scheme):
             transforming += _WEIGH_CYCLES * vectors * upper(wide.channels) * g.z.kernel
             stored = taps
         products = points * typical(g.z.output)
@@ -65,7 +65,7 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
     return min([None, *fitting], key=cycles)
 
 
-def _weighs(p: Product, scheme: Scheme) -> bool:
+def _is_from_taps(p: Product, scheme: Scheme) -> bool:
     """Whether the weights are stored as they are, and transformed in each call.
 
     That is a little slower on one core, but spares most of a large layer's memory.
@@ -93,11 +93,11 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     """`p` has been `widened`."""
     g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
     patches, points = scheme.patches(g), scheme.points_in_patch(g)
-    weighs = _weighs(p, scheme)
+    from_taps = _is_from_taps(p, scheme)
     # A narrow panel of taps stays in the second cache while it is read for each row of points.
-    narrow = 2 * s.target.lanes if weighs and outputs > s.target.lanes else None
+    narrow = 2 * s.target.lanes if from_taps and outputs > s.target.lanes else None
     tile = choose_tile(patches, outputs, s.target, narrow)
-    key = (weight, scheme, weighs, tile.width, groups, inputs)
+    key = (weight, scheme, from_taps, tile.width, groups, inputs)
     packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width))
     bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
 
@@ -108,14 +108,15 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     streams = packed.bytes > cache / 2
     fitting = cache / 2 / (4 * g.z.kernel * points * patch_pitch)
     wanted = min(max(fitting, 3.5 * tile.rows), 5 * tile.rows) if streams else 2 * tile.rows
-    block_patches = even_blocks(upper(patches), upper(patches) if weighs else wanted, tile.rows)
+    block_patches = even_blocks(upper(patches), upper(patches) if from_taps else wanted, tile.rows)
     # An odd number of cache lines spreads the points over the whole cache.
     point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
     panel_count = bundled * -(-outputs // tile.width)
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
-    share = g.y.kernel * g.x.kernel / points if weighs else 1
+    share = g.y.kernel * g.x.kernel / points if from_taps else 1
     fetching = prefetching(tile, minimum(patches, block_patches), share)
+    is_dense = 0 < upper(g.x.pitch) <= 2 * inputs
     parameters = {
         "window": g.parameters,
         "channels": inputs,
@@ -128,7 +129,9 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "block_panels": block_panels,
         "patch_pitch": patch_pitch,
         "point_pitch": point_pitch,
-        "weighs": weighs,
+        "from_taps": from_taps,
+        "far_input": groups == 1 and is_dense and p.x.buffer.bytes >= 2 * cache,
+        "far_output": groups == 1 and epilogue.store.memory.buffer.bytes >= 2 * cache,
         **(fetching if streams else NO_PREFETCHING),
     }
     tasks = (
@@ -138,10 +141,12 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         * ceil_div(panel_count, block_panels)
     )
     scratch = 4 * points * (g.z.kernel * point_pitch + block_patches * tile.width)
-    scratch += 4 * scheme.points * (g.z.kernel * inputs + 1) * tile.width * weighs
+    if from_taps:
+        scratch += 4 * scheme.points * (g.z.kernel * inputs + 1) * tile.width
     operands = (p.x, Memory(packed), zeros(s, bundled * inputs))
     kernel = Kernel("winograd", parameters, operands, epilogue, tasks, scratch)
-    s.add_step(kernel, f"winograd {scheme.name(g)} {tile.rows}x{tile.width}{' from taps' * weighs}")
+    name = f"winograd {scheme.name(g)} {tile.rows}x{tile.width}"
+    s.add_step(kernel, f"{name} from taps" if from_taps else name)
 
 
 def _packed(weight: Value, p: Product, scheme: Scheme, width: int) -> np.ndarray:
@@ -152,7 +157,7 @@ def _packed(weight: Value, p: Product, scheme: Scheme, width: int) -> np.ndarray
         apart = data.reshape(groups, joined, -1, *data.shape[2:])
         data = np.einsum("gjoizt,jk->gjokizt", apart, np.eye(joined, dtype=np.float32))
         data = data.reshape(groups, -1, inputs, *data.shape[-2:])
-    if _weighs(p, scheme):
+    if _is_from_taps(p, scheme):
         return panels(data.transpose(0, 1, 3, 2, 4), width)
     both_axes = np.kron(*(scheme.weight_transform(axis.kernel) for axis in (g.y, g.x)))
     taps = panels(data.transpose(0, 1, 4, 3, 2), width)

@@ -1,0 +1,109 @@
+// Where the patches of winograd.h lie in a layer's input and output.
+#ifndef CASTIRON_WINOGRAD_PATCHES_H
+#define CASTIRON_WINOGRAD_PATCHES_H
+
+#include "tile.h"
+#include "window.h"
+
+typedef struct {
+  window window;
+  int64_t channels, outputs;  // of one group
+  int64_t bundles, groups;    // a bundle is this many groups, whose inputs are transformed together
+  int points;                 // along each axis that has more than one tap
+
+  // As for a direct convolution, with patches as rows.
+  int rows, vectors, short_rows, short_vectors;
+  bool single_rows;
+
+  // A task is a block of patches, at one depth, times a block of one bundle's panels.
+  int64_t block_patches, block_panels;
+  int64_t patch_pitch, point_pitch;  // in the ring
+  bool from_taps;  // whether each call transforms the weights
+  int64_t prefetch_count, prefetch_pitch;
+  bool far_input, far_output;  // whether they may have left all caches
+} winograd;
+
+INLINE int points_along(const winograd *c, const axis *a) { return a->kernel == 1 ? 1 : c->points; }
+
+INLINE int64_t points_in_patch(const winograd *c) {
+  return points_along(c, &c->window.y) * points_along(c, &c->window.x);
+}
+
+// A patch's outputs along an axis.
+INLINE int side(const winograd *c, const axis *a) {
+  return (int)((points_along(c, a) - a->kernel) / a->stride + 1);
+}
+
+INLINE int64_t patches_along(const winograd *c, const axis *a) {
+  return ceil_div(a->output, side(c, a) * a->dilation) * a->dilation;
+}
+
+INLINE int64_t patch_start(const winograd *c, const axis *a, int64_t patch) {
+  return patch + quotient(patch, a->dilation) * a->dilation * (side(c, a) - 1);
+}
+
+INLINE position locate_patch(const winograd *c, int64_t patch, int64_t z) {
+  const window *w = &c->window;
+  int64_t across = patches_along(c, &w->x), down = patches_along(c, &w->y);
+  int64_t row = quotient(patch, across), image = w->batch == 1 ? 0 : quotient(row, down);
+  return (position){image, z, patch_start(c, &w->y, row - image * down),
+                    patch_start(c, &w->x, patch - row * across)};
+}
+
+// Whether the i-th output of a patch that starts at `first` exists. Most need no test.
+INLINE bool is_output(const winograd *c, const axis *a, int64_t first, int64_t i) {
+  int64_t spare = a->output % (side(c, a) * a->dilation);
+  return spare == 0 || (i + 1) * a->dilation <= spare || first + i * a->dilation < a->output;
+}
+
+INLINE int64_t cell_offset(const window *w, int64_t i, int64_t j) {
+  return i * w->y.dilation * w->y.pitch + j * w->x.dilation * w->x.pitch;
+}
+
+INLINE int64_t first_output(const window *w, position at) {
+  return ((at.image * w->z.output + at.z) * w->y.output + at.y) * w->x.output + at.x;
+}
+
+// A far tensor is fetched a small part at a time, while products keep the core busy.
+typedef struct {
+  int64_t index, count;
+} part;
+
+INLINE int64_t part_start(part p, int64_t all) { return quotient(p.index * all, p.count); }
+INLINE int64_t part_end(part p, int64_t all) { return quotient((p.index + 1) * all, p.count); }
+
+// Starts to fetch the inputs that are new to the block after the one at `first` and `z`.
+INLINE void prefetch_inputs(const winograd *c, const float *x, int64_t first, int64_t z, part p) {
+  enum { RUN = 4 * FLOATS_IN_LINE };
+  const window *w = &c->window;
+  int64_t rows = side(c, &w->y) * w->y.stride, columns = side(c, &w->x) * w->x.stride;
+  int64_t runs = ceil_div(columns * w->x.pitch, RUN), all = c->block_patches * rows * runs;
+  bool goes_deeper = z + 1 < w->z.output;
+  first += goes_deeper ? 0 : c->block_patches;
+  z = goes_deeper ? tap(&w->z, z + 1, w->z.kernel - 1) : 0;
+  ROLLED for (int64_t i = part_start(p, all); i < part_end(p, all); i++) {
+    int64_t row = quotient(i, runs), patch = quotient(row, rows);
+    position at = locate_patch(c, first + patch, z);
+    int64_t y = tap(&w->y, at.y, w->y.kernel - w->y.stride) + row - patch * rows;
+    int64_t place = at.image * w->batch_pitch + z * w->z.pitch + y * w->y.pitch +
+                    tap(&w->x, at.x, w->x.kernel - w->x.stride) * w->x.pitch;
+    UNROLL for (int line = 0; line < RUN; line += FLOATS_IN_LINE) {
+      __builtin_prefetch((const void *)beyond(x, place + (i - row * runs) * RUN + line), 0, 2);
+    }
+  }
+}
+
+// The same for what the epilogue will touch, for one panel of this block.
+INLINE void prefetch_outputs(const winograd *c, int64_t first, int64_t z, int64_t panel, part p,
+                             epilogue finish, const void *operands) {
+  const window *w = &c->window;
+  int64_t rows = side(c, &w->y), all = c->block_patches * rows;
+  ROLLED for (int64_t i = part_start(p, all); i < part_end(p, all); i++) {
+    position at = locate_patch(c, first + quotient(i, rows), z);
+    at.y += i - quotient(i, rows) * rows;
+    prefetch_for(finish, operands, side(c, &w->x), 0, first_output(w, at),
+                 panel * c->vectors * LANES, c->vectors);
+  }
+}
+
+#endif
