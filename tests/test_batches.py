@@ -48,3 +48,11 @@ def test_what_mixes_the_images_gets_them_all(mix, monkeypatch):
     before, after = (nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)) for _ in range(2))
     program = check(lambda x: after(mix(before(x))), torch.randn(4, 4, 4, 4))
     assert count(program, "linear") > 8
+
+
+def test_an_activation_stays_with_its_layer_and_dynamic_sizes_keep_the_batch():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1, 8), nn.ReLU()).eval()
+    x = torch.randn(4, 3, 24, 16)
+    assert [x.operators for x in layers(check(model, x))].count(("conv", "relu")) == 4
+    height = 8 * torch.export.Dim("eighths", min=2, max=9)
+    assert count(check(model, x, dynamic_shapes=({2: height},)), "conv") == 2

@@ -165,7 +165,8 @@ INLINE void weigh_row(const winograd *c, const float *taps, float *to, int64_t i
 // Of one group.
 INLINE int64_t panel_count(const winograd *c) { return ceil_div(c->outputs, c->vectors * LANES); }
 
-INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors, const float *x, int64_t panel, epilogue finish, const void *operands) {
+INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors, const float *x,
+                              int64_t panel, epilogue finish, const void *operands) {
   int across = points_along(c, &c->window.x);
   int64_t stored_across = weights_of_point(c->points, across - 1) + 1;
   ROLLED for (int64_t i = 0; i < points_along(c, &c->window.y); i++) {
@@ -244,7 +245,8 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
   winograd_block b = {.ring = scratch,
                       .products = scratch + w->z.kernel * points_in_patch(c) * c->point_pitch,
                       .z = task / panel_blocks % w->z.output,
-                      .first_patch = first, .patches = min(c->block_patches, patches - first)};
+                      .first_patch = first,
+                      .patches = min(c->block_patches, patches - first)};
 
   b.weighed = b.products + c->block_patches * points_in_patch(c) * width;
 

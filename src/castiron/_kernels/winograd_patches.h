@@ -18,7 +18,7 @@ typedef struct {
   // A task is a block of patches, at one depth, times a block of one bundle's panels.
   int64_t block_patches, block_panels;
   int64_t patch_pitch, point_pitch;  // in the ring
-  bool from_taps;  // whether each call transforms the weights
+  bool from_taps;                    // whether each call transforms the weights
   int64_t prefetch_count, prefetch_pitch;
   bool far_input, far_output;  // whether they may have left all caches
 } winograd;

@@ -1,7 +1,7 @@
 """Takes the images of a batch one after another through layers whose tensors are large.
 
-One image's tensors may stay in the last cache, where a whole batch's would not. Layers on small
-tensors keep the batch, and so read their weights once for all of it.
+One image's tensors may stay in the last cache, where a whole batch's would not. Layers after the
+last large tensor keep the batch, and so read their weights once for all of it.
 """
 
 import math
@@ -24,24 +24,34 @@ _BY_IMAGE = ops.Conv | ops.Pool | ops.Resample | ops.BatchNorm | ops.GroupNorm
 
 def split_batches(graph: Graph) -> Graph:
     batch = graph.inputs[0].shape[0] if graph.inputs and graph.inputs[0].rank else 1
-    if not isinstance(batch, int) or batch < 2 or graph.state:
+    is_static = all(isinstance(size, int) for value in graph.users for size in value.shape)
+    if not is_static or upper(batch) < 2 or graph.state:
         return graph
-    b = Builder()
+    b, batch = Builder(), upper(batch)
     for run in _runs(graph.nodes, batch):
-        large = (i for i, node in enumerate(run, 1) if max(_sizes([node])) >= _LARGE_BYTES)
-        nodes = run[: max(large, default=0)]
-        repeated = len(nodes) if (parts := _parts(nodes, batch)) > 1 else 0
-        _repeat(b, graph, run[:repeated], batch, parts)
-        for node in run[repeated:]:
+        large = run[: _end_of_large(run)]
+        if (parts := _parts(large, batch)) > 1:
+            _repeat(b, graph, large, batch, parts)
+        for node in run[len(large) :] if parts > 1 else run:
             b.append(node)
     return replace(graph, nodes=tuple(b.nodes))
+
+
+def _end_of_large(run: Sequence[Node]) -> int:
+    """The place after the last node that touches a large tensor, and after its epilogue."""
+    places = (i for i, node in enumerate(run, 1) if max(_sizes([node])) >= _LARGE_BYTES)
+    end = max(places, default=0)
+    while 0 < end < len(run) and isinstance(run[end].op, _BROADCASTING):
+        end += 1
+    return end
 
 
 def _runs(nodes: Sequence[Node], batch: int) -> Iterator[list[Node]]:
     """Nodes that can be repeated for each part of the batch. Any other is a run by itself."""
     run: dict[Value, Node] = {}
     for node in nodes:
-        whole = (x for i, x in enumerate(node.inputs) if i not in _batched(node, batch))
+        batched = _batched(node, batch)
+        whole = (x for place, x in enumerate(node.inputs) if place not in batched)
         if _keeps_apart(node, batch) and run.keys().isdisjoint(whole):
             run[node.output] = node
         else:
@@ -76,7 +86,7 @@ def _keeps_apart(node: Node, batch: int) -> bool:
     op, x = node.op, node.outputs[0]
     if len(node.outputs) > 1 or x.rank < 2 or x.shape[0] != batch or not _batched(node, batch):
         return False
-    if isinstance(op, _BROADCASTING | ops.Expand):
+    if isinstance(op, _BROADCASTING):
         return True
     if node.inputs[0].shape[:1] != (batch,):
         return False
@@ -126,6 +136,6 @@ def _repeat(b: Builder, graph: Graph, nodes: Sequence[Node], batch: int, parts: 
 
 
 def _resized(op: Op, size: int) -> Op:
-    if isinstance(op, ops.Reshape | ops.Expand):
+    if isinstance(op, ops.Reshape):
         return replace(op, shape=(size, *op.shape[1:]))
     return op

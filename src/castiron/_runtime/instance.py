@@ -156,7 +156,7 @@ class _Call:
 
 
 def _trimmed(output: np.ndarray, real_shape: "ctypes.Array[ctypes.c_int64]") -> np.ndarray:
-    """A copy where data made it smaller, so that a result does not hold on to its upper bound."""
+    """A copy where data made it smaller, so that kept results do not each hold an upper bound."""
     shape = tuple(real_shape[:])
     if shape == output.shape:
         return output
