@@ -31,15 +31,11 @@ def difference(region: Region, answers: Sequence[Sequence[np.ndarray]], is_exact
         smooth = _results(rewrite(graph, _unrounded), inputs) if rounds else wanted
         for value, *arrays in zip(graph.outputs, results, wanted, smooth, strict=True):
             got, want, plain = (comparable(to_tensor(x, value.dtype)) for x in arrays)
-            is_level, is_real = (
-                isinstance(graph.producers[value].op, Quantize),
-                want.dtype.kind == "f",
-            )
-            if is_level or is_real:  # a zero point is no signal
-                centre, unit = (want.mean(), 1) if is_level else (0, _units(want))
-                got, want, plain = (
-                    np.ravel((x - np.float64(centre)) / unit) for x in (got, want, plain)
-                )
+            if isinstance(graph.producers[value].op, Quantize):  # a zero point is no signal
+                got, want, plain = (np.ravel(x - want.mean()) for x in (got, want, plain))
+            elif want.dtype.kind == "f":
+                unit = _units(want)
+                got, want, plain = (np.ravel(x / unit) for x in (got, want, plain))
             if (found := error(got, want)) <= TOLERANCE:
                 continue
             if (is_exact and not rounds) or not np.isfinite(found):
@@ -56,7 +52,7 @@ def _units(want: np.ndarray) -> np.ndarray | float:
     if not want.size:
         return 1.0
     each = scales(np.where(np.isfinite(want), want, 0))
-    alive = each[each > each.max() * 1e-5]
+    alive = each[each > each.max() * 2e-6]  # a slice of zeros gets half of that
     return np.maximum(each, np.quantile(alive, 0.25, method="lower")) if alive.size else 1.0
 
 
