@@ -56,3 +56,11 @@ def test_a_long_chain_of_reductions_is_cut_into_steps() -> None:
 def test_a_transposed_convolution_with_a_large_stride_is_one_convolution() -> None:
     model = nn.ConvTranspose2d(4, 6, (16, 3), (8, 3), (4, 1), (1, 0), groups=2).eval()
     assert len(layers(check(model, torch.randn(2, 4, 3, 5)))) <= 3
+
+
+def test_a_nearest_factor_that_rounds_to_one_or_two() -> None:
+    def model(*images: torch.Tensor) -> list[torch.Tensor]:
+        factors = [(1.1, 2.01), (2.03, 1.001), (1.1, 3.0)]
+        return [nn.functional.interpolate(x, scale_factor=f) for x in images for f in factors]
+
+    check(model, *(torch.randn(1, 2, 9, width) for width in (9, 59, 60, 110, 111)))

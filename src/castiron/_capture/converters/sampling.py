@@ -15,12 +15,23 @@ from castiron._capture.tensors import Unsupported
 from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
 from castiron._graph.graph import Value
-from castiron._graph.sizes import Size, ceil_div, maximum, minimum
+from castiron._graph.sizes import Shape, Size, ceil_div, maximum, minimum, upper
 
 _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
 _RADIUS = {"linear": 1, "cubic": 2}
 _MOST_FRACTION_BITS = 22
+_SMALL_IMAGE = 128  # height plus width
+
+
+def _nearest_scales(sizes: Shape, space: Shape, scales: tuple[float, ...]) -> tuple[float, ...]:
+    """On a small image, PyTorch ignores a factor that only keeps or doubles the size."""
+    if len(space) != 2 or upper(sum(space)) > _SMALL_IMAGE:
+        return scales
+    return tuple(
+        next((whole for whole in (1.0, 2.0) if resized == int(whole) * size), scale)
+        for size, resized, scale in zip(sizes, space, scales, strict=True)
+    )
 
 
 def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: Any) -> Value:
@@ -36,6 +47,8 @@ def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: A
     if any(factors) and not all(factors):
         raise Unsupported("it needs a scale factor for every axis or for none")
     scales, space = tuple(factors) if all(factors) else None, c.result.shape[2:]
+    if scales and mode == "nearest":
+        scales = _nearest_scales(x.shape[2:], space, scales)
     if mode != "cubic" and not antialias and not in_bytes:
         return c.add(ops.Resize(space, mode, align_corners, scales), x)  # type: ignore[arg-type]
     if c.whole_resizes and not in_bytes and not (antialias and align_corners):
