@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +14,10 @@ from typing import BinaryIO
 def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that replaces `path` if the block succeeds. An OSError names `path`."""
     with _named(path):
+        if descriptor := _redirection(path):
+            with open(descriptor, "wb", closefd=False) as file:
+                yield file
+            return
         if _is_device_or_pipe(path):
             with open(path, "wb") as file:
                 yield file
@@ -34,14 +39,25 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raises now the OSError that `atomic_file` would raise after a long job."""
     with _named(path):
-        if not _is_device_or_pipe(path):
+        if not (_redirection(path) or _is_device_or_pipe(path)):
             temporary = _beside(_target(path))
             temporary.touch(exist_ok=False)
             temporary.unlink()
 
 
+def _redirection(path: str | os.PathLike[str]) -> int | None:
+    """The descriptor that a link such as /dev/stdout stands for, among a shell's 1 to 9."""
+    for descriptor in range(1, 10) if os.path.islink(path) else ():
+        with contextlib.suppress(OSError):
+            stream = f"/proc/self/fd/{descriptor}"
+            # The link's own mode tells whether the descriptor is open for writing.
+            if os.path.samefile(path, stream) and os.lstat(stream).st_mode & stat.S_IWUSR:
+                return descriptor
+    return None
+
+
 def _is_device_or_pipe(path: str | os.PathLike[str]) -> bool:
-    """One such as /dev/stdout must be written to, not replaced."""
+    """One such as /dev/null must be written to, not replaced."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 

@@ -1,6 +1,6 @@
 """Between a caller's arrays or tensors and the dense arrays that ports need.
 
-torch is never imported here: a caller that passes a tensor has imported it already.
+torch is imported only where a tensor is passed or asked for.
 """
 
 import sys
@@ -20,7 +20,8 @@ def is_torch(value: object) -> bool:
 
 
 def to_torch(array: np.ndarray, dtype: DType) -> Any:
-    torch = sys.modules["torch"]
+    import torch
+
     tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if dtype is DType.bfloat16 else tensor
 
@@ -89,7 +90,8 @@ def _view(value: Any, port: Port) -> np.ndarray:
 
 
 def _torch_view(tensor: Any, port: Port) -> np.ndarray:
-    torch = sys.modules["torch"]
+    import torch
+
     if not tensor.is_cpu:
         raise InputError(
             f"input '{port.name}' needs a tensor on the CPU, got one on {tensor.device}"

@@ -30,6 +30,7 @@ _FIXES = {
         "The tracer cannot see a tensor's values. Choose with torch.where or torch.cond, loop with "
         "torch.while_loop, or state what always holds with torch._check(...)."
     ),
+    r"\d+ not in range \[": "Give an example whose sizes are within the bounds in dynamic_shapes.",
     r"Constraints violated|conflicts between user-specified ranges": (
         "The model does not work alike at every size in dynamic_shapes. Narrow the range, or "
         "derive the size as in 32 * Dim(...). If the model keeps tensors from an earlier call, "
