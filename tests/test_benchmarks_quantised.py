@@ -46,7 +46,7 @@ def report(precision: str, not_measured: str | None = None) -> Report:
 
 def test_a_time_is_shown_with_the_noise_of_the_same_route() -> None:
     markdown = report("int8").to_markdown()
-    assert "**30.0** ±0%, 21.5 dB, 2.0e-01, fast" in markdown
+    assert "**30.0**, 21.5 dB, 2.0e-01, fast" in markdown
     assert "1.50x" in markdown
     assert "dB" not in report("float32").to_markdown()
 
