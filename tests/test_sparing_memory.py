@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from checking import check, layers
 from random_layers import check_cases, convolution, dice
-from stages import TARGETS
+from stages import TARGETS, captured
 from steering import cramped, force_scheme
 from torch import nn
 
+from castiron._graph import ops
+from castiron._passes.gate_weights import gate_weights
 from castiron._program import describe
 from castiron._schedule.kernels import winograd
 from castiron._schedule.kernels.winograd_schemes import SCHEMES
@@ -74,3 +76,16 @@ def test_a_large_result_is_recycled_only_when_nothing_holds_it(keep):
     assert all((y == 6).all() for y in later)
     del kept
     assert program(zeros).ctypes.data == address
+
+
+def test_a_gate_for_each_channel_scales_the_weights_of_a_large_image():
+    project = nn.Conv2d(9, 5, 1)
+
+    def model(*images):
+        return [project(x.mean((2, 3), keepdim=True).sigmoid() * x) for x in images]
+
+    images = torch.randn(1, 9, 8, 20), torch.randn(1, 9, 4, 4), torch.randn(2, 9, 8, 20)
+    check(model, *images)
+    graph = gate_weights(captured(model, *images).graph)
+    gated = [node.output.shape for node in graph.nodes if node.op == ops.Pointwise("mul")]
+    assert gated == [(5, 9, 1, 1), (1, 9, 4, 4), (2, 9, 8, 20)]

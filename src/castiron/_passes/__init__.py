@@ -11,6 +11,7 @@ from castiron._passes.flatten_lookups import flatten_lookups
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
 from castiron._passes.fuse_attention import fuse_attention
+from castiron._passes.gate_weights import gate_weights
 from castiron._passes.hoist_epilogues import hoist_epilogues
 from castiron._passes.keep_narrow import keep_narrow
 from castiron._passes.merge_siblings import merge_siblings
@@ -49,5 +50,6 @@ AFTER_QUANTISING: tuple[Pass, ...] = (
     attend_to_halves,
     merge_siblings,
     split_batches,
+    gate_weights,
 )
 PASSES = BEFORE_QUANTISING + AFTER_QUANTISING

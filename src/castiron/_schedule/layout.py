@@ -107,6 +107,8 @@ def _axis_wanted_innermost(user: Node, value: Value) -> int | None:
         return 1 if isinstance(user.op, Narrow) or upper(value.shape[1]) > FEW_CHANNELS else None
     if isinstance(user.op, ops.Linear) and value is user.inputs[0]:
         return value.rank - 1
+    if isinstance(user.op, ops.Conv) and value is user.inputs[1]:
+        return 0  # vectors run along the outputs
     return None
 
 
