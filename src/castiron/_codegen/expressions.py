@@ -193,6 +193,8 @@ class Writer:
         start = loops.identity(fold.function, fold.dtype)
         if not scope.is_vector(fold) and folds_by_vectors(fold, self.lanes):
             return self._fold_across_lanes(fold, scope, total, index)
+        if scope.is_vector(fold) and fold.function == "add" and _fills_chains(fold.count):
+            return self._sum_in_chains(fold, scope, total, index)
         body = scope.inner(fold.index, index)
         if scope.is_vector(fold):
             first = self.vector(start, scope)
@@ -205,6 +207,22 @@ class Writer:
         scope.lines.append(f"{self._type(fold, scope)} {total} = {first};")
         head = f"for (int64_t {index} = 0; {index} < {count}; {index}++)"
         scope.lines += spelling.block(head, [*body.lines, f"{total} = {step};"])
+        return total
+
+    def _sum_in_chains(self, fold: loops.Fold, scope: Scope, total: str, index: str) -> str:
+        """Each addition waits for the one before it, so a long sum takes turns among four."""
+        chains, chain = self.fresh("chains"), self.fresh("chain")
+        body = scope.inner(fold.index, f"({index} + {chain})")
+        step = f"{chains}[{chain}] += {self.vector(fold.body, body)};"
+        turn = spelling.block(
+            f"UNROLL for (int {chain} = 0; {chain} < 4; {chain}++)", [*body.lines, step]
+        )
+        head = f"for (int64_t {index} = 0; {index} < {self.size(fold.count, scope)}; {index} += 4)"
+        scope.lines += [
+            f"vec {chains}[4] = {{{{0}}}};",
+            *spelling.block(head, turn),
+            f"const vec {total} = ({chains}[0] + {chains}[1]) + ({chains}[2] + {chains}[3]);",
+        ]
         return total
 
     def _fold_across_lanes(self, fold: loops.Fold, scope: Scope, total: str, index: str) -> str:
@@ -225,3 +243,7 @@ class Writer:
         name = self.fresh("v")
         scope.lines += [*lines, f"const float {name} = across_lanes({total}, vec_{fold.function});"]
         return name
+
+
+def _fills_chains(count: Size) -> bool:
+    return count % 4 == 0 and lower(count) >= 16

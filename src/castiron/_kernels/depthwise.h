@@ -19,8 +19,8 @@ typedef struct {
 
   // A task is a block of output rows times a block of channels.
   int64_t block_rows, block_channels;
-  bool prefetches;    // whether the input has probably left the second cache
-  int64_t ring_rows;  // if not 0, the input is a ring of this many rows
+  bool far_input, far_output;  // whether they have probably left the cache
+  int64_t ring_rows;           // if not 0, the input is a ring of this many rows
 } depthwise;
 
 // One output row, and the input lines under its window that are not padding.
@@ -113,8 +113,12 @@ INLINE void depthwise_strip(const depthwise *d, const depthwise_row *r, int64_t 
                             bool checked, epilogue finish) {
   int64_t channel = r->first_channel, spare = d->channels % LANES;
   ROLLED for (; channel + LANES <= r->last_channel; channel += LANES) {
-    if (d->prefetches && !d->ring_rows && r->line_count && channel * d->input_bytes % 64 == 0) {
+    if (d->far_input && !d->ring_rows && r->line_count && channel * d->input_bytes % 64 == 0) {
       prefetch_below(d, r, column, channel);
+    }
+    if (d->far_output && channel % FLOATS_IN_LINE == 0) {
+      prefetch_for(finish, r->operands, d->columns, 0, r->first_pixel + column + d->columns,
+                   channel, 1);
     }
     depthwise_vector(d, r, column, checked, channel, LANES, finish);
   }

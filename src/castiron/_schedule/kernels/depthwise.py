@@ -45,7 +45,8 @@ def add_step(
         "zero_point": zero_point,
         "columns": columns,
         "padding_at_ends": _padding_at_ends(geometry.x, columns),
-        "prefetches": slides and x.buffer.bytes >= s.target.l2_bytes // 2,
+        "far_input": slides and x.buffer.bytes >= s.target.l2_bytes // 2,
+        "far_output": epilogue.store.memory.buffer.bytes >= 4 * s.target.l2_bytes,
         "block_rows": block_rows,
         "block_channels": block_channels,
     }
