@@ -143,6 +143,7 @@ INLINE int64_t weight_pitch(const winograd *c) {
 // ends, a polynomial is one of its coefficients.
 INLINE void weigh_row(const winograd *c, const float *taps, float *to, int64_t i, bool is_end) {
   int down = (int)c->window.y.kernel, across = (int)c->window.x.kernel;
+  int lines = is_end ? 1 : down;
   int64_t width = c->vectors * LANES;
   float at = point_of_pair(c->points, (i - 1) / 2) * (i % 2 ? 1 : -1);
   if (is_end && i > 0) taps += (down - 1) * across * width;
@@ -150,10 +151,10 @@ INLINE void weigh_row(const winograd *c, const float *taps, float *to, int64_t i
     UNROLL for (int n = 0; n < c->vectors; n++, taps += LANES, to += LANES) {
       vec column[MOST_POINTS], row[MOST_POINTS], v[MOST_POINTS];
       UNROLL for (int kx = 0; kx < across; kx++) {
-        UNROLL for (int ky = 0; ky < (is_end ? 1 : down); ky++) {
+        UNROLL for (int ky = 0; ky < lines; ky++) {
           column[ky] = load(taps + (ky * across + kx) * width);
         }
-        row[kx] = polynomial(column, 0, 1, is_end ? 1 : down, at);
+        row[kx] = polynomial(column, 0, 1, lines, at);
       }
       winograd_weigh(c->points, across, v, row);
       UNROLL for (int j = 0; j < c->points; j++) { store(to + j * weight_pitch(c), v[j]); }

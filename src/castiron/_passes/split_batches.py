@@ -111,7 +111,7 @@ def _batched(node: Node, batch: int) -> list[int]:
     if isinstance(node.op, _BY_IMAGE | ops.Linear | ops.LayerNorm | ops.Reshape):
         return [0]
     rank = node.outputs[0].rank
-    return [i for i, x in enumerate(node.inputs) if x.rank == rank and x.shape[0] == batch]
+    return [i for i, x in enumerate(node.inputs) if x.rank == rank and x.shape[:1] == (batch,)]
 
 
 def _repeat(b: Builder, graph: Graph, nodes: Sequence[Node], batch: int, parts: int) -> None:
