@@ -162,6 +162,17 @@ def test_nearest_gathers_where_a_resize_would_read_other_cells(check_all):
     assert check_all(functions, torch.randn(1, 2, 14)) == ["Gather"]
 
 
+def test_a_factor_that_keeps_or_doubles_a_size(check_all):
+    ways = [
+        {"scale_factor": 2.03},
+        {"scale_factor": (1.1, 2.0), "mode": "bicubic"},
+        {"scale_factor": 1.1, "mode": "bicubic"},
+        {"scale_factor": (1.1, 2.0), "mode": "bicubic", "antialias": True},
+    ]
+    functions = {str(way): lambda x, way=way: F.interpolate(x, **way) for way in ways}
+    check_all(functions, torch.randn(1, 2, 7, 9))
+
+
 def test_an_image_of_bytes_is_resized(check_all):
     functions = {"bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")}
     check_all(functions, torch.randint(256, (1, 2, 5, 6), dtype=torch.uint8))

@@ -6,6 +6,7 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
+from torch._prims_common import suggest_memory_format
 from torch.export import Dim, ExportedProgram, dynamic_shapes
 from torch.export.exported_program import _get_shape_env
 from torch.utils import _pytree as pytree
@@ -55,9 +56,10 @@ def tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Repeated or cut to `shape`, so that indices and masks stay plausible."""
     if not tensor.numel():
         return tensor.new_zeros(shape)
+    layout = suggest_memory_format(tensor)  # PyTorch's resizing depends on it
     for axis, size in enumerate(shape):
         tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
-    return tensor
+    return tensor.contiguous(memory_format=layout)
 
 
 def repair_loaded_sizes(program: ExportedProgram) -> None:

@@ -21,6 +21,7 @@ class Context(FoldingBuilder):
     """A builder that also knows what PyTorch expects of the operator being converted."""
 
     expected: Sequence[TensorType | None] = ()
+    traced_operand: Any = None  # the first one, as the tracer had it: with strides
     whole_resizes = False  # whether it may add a FilteredResize
     calls_torch = False  # whether it may leave an operator to PyTorch itself
 

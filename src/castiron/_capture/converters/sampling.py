@@ -10,28 +10,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from castiron._capture.converters.indexing import pick
+from castiron._capture.converters.nearest import may_act_as, nearest, step_between
 from castiron._capture.converters.registry import Context, converts
 from castiron._capture.tensors import Unsupported
 from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
+from castiron._graph.conditions import equal
 from castiron._graph.graph import Value
-from castiron._graph.sizes import Shape, Size, ceil_div, maximum, minimum, upper
+from castiron._graph.sizes import Size, ceil_div, maximum, minimum
 
 _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
 _RADIUS = {"linear": 1, "cubic": 2}
 _MOST_FRACTION_BITS = 22
-_SMALL_IMAGE = 128  # height plus width
-
-
-def _nearest_scales(sizes: Shape, space: Shape, scales: tuple[float, ...]) -> tuple[float, ...]:
-    """On a small image, PyTorch ignores a factor that only keeps or doubles the size."""
-    if len(space) != 2 or upper(sum(space)) > _SMALL_IMAGE:
-        return scales
-    return tuple(
-        next((whole for whole in (1.0, 2.0) if resized == int(whole) * size), scale)
-        for size, resized, scale in zip(sizes, space, scales, strict=True)
-    )
 
 
 def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: Any) -> Value:
@@ -47,11 +38,13 @@ def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: A
     if any(factors) and not all(factors):
         raise Unsupported("it needs a scale factor for every axis or for none")
     scales, space = tuple(factors) if all(factors) else None, c.result.shape[2:]
-    if scales and mode == "nearest":
-        scales = _nearest_scales(x.shape[2:], space, scales)
+    if is_nearest:
+        return nearest(c, x, mode, scales)
     if mode != "cubic" and not antialias and not in_bytes:
         return c.add(ops.Resize(space, mode, align_corners, scales), x)  # type: ignore[arg-type]
-    if c.whole_resizes and not in_bytes and not (antialias and align_corners):
+    # Where a factor such as 1.1 keeps a size, other runtimes copy in other cases than PyTorch does.
+    may_keep = scales and any(map(functools.partial(may_act_as, 1), x.shape[2:], scales))
+    if c.whole_resizes and not (in_bytes or may_keep or (antialias and align_corners)):
         filtered = ops.FilteredResize(space, mode, align_corners, scales, antialias)  # type: ignore[arg-type]
         return c.add(filtered, x)
     for axis, resized in reversed(list(enumerate(space, 2))):
@@ -61,6 +54,8 @@ def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: A
         step = _step(
             c, DType.float64 if in_bytes else c.dtype, size, resized, align_corners, factor
         )
+        if antialias or in_bytes:  # PyTorch skips an axis that keeps its size, whatever the factor
+            step = c.apply("where", c.scalar(equal(size, resized), DType.bool), 1, step)
         if antialias:
             cells, weights = _filter_taps(c, mode, size, resized, step)
         else:
@@ -91,13 +86,10 @@ for _name, _mode in {
 def _step(
     c: Context, dtype: DType, size: Size, resized: Size, align_corners: bool, factor: Any
 ) -> Value:
-    """The distance in the input between two outputs."""
     if align_corners:
         span = c.scalar((size - 1) * minimum(resized - 1, 1), dtype)
         return c.apply("div", span, maximum(resized - 1, 1))
-    if factor:
-        return c.scalar(1 / factor, dtype)
-    return c.apply("div", c.scalar(size, dtype), resized)
+    return step_between(c, dtype, size, resized, factor)
 
 
 def _counts(c: Context, like: Value, count: Size, *unit_axes: int) -> Value:

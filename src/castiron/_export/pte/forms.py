@@ -16,6 +16,7 @@ from castiron._capture.interpreter import evaluate
 from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.attention import Attention
+from castiron._graph.conditions import equal
 from castiron._graph.graph import Graph, Node, Value
 
 
@@ -134,6 +135,9 @@ def _bilinear(op: Any, x: Tensor, before: Any, after: Any) -> Any:
         if before[axis - 2] == after[axis - 2]:  # PyTorch then copies, whatever the factor
             continue
         places = ((torch.arange(size) + 0.5) * (1 / scale) - 0.5).clamp_min(0)
+        if equal(before[axis - 2], after[axis - 2]) != 0:  # only at some dynamic sizes
+            is_kept = torch.full((1,), size - x.shape[axis]) == 0
+            places = torch.where(is_kept, torch.arange(size, dtype=places.dtype), places)
         near = places.long()
         far = (near + 1).clamp_max(x.shape[axis] - 1)
         share = (places - near).to(x.dtype).reshape(-1, *[1] * (3 - axis))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from castiron._dtypes import FLOATS, DType
 from castiron._graph import ops
+from castiron._graph.conditions import equal
 from castiron._graph.graph import Node
 from castiron._graph.sizes import (
     Shape,
@@ -215,9 +216,14 @@ class _Sampling:
             place *= self.step
         else:
             place = apply("relu", (place + 0.5) * self.step - 0.5)
+        if (
+            kept := equal(self.resized, self.size)
+        ) != 0:  # PyTorch then copies, whatever the factor
+            place = apply("where", number(kept, DType.bool), number(position, self.dtype), place)
         first = self._cell(place)
+        second = clamp(first + 1 - kept, 0, self.size - 1)
         weight = apply("clamp_max", place - number(first, self.dtype), 1)
-        return [(first, apply("sub", 1, weight)), (clamp(first + 1, 0, self.size - 1), weight)]
+        return [(first, apply("sub", 1, weight)), (second, weight)]
 
     def _cell(self, place: Expr) -> Size:
         cell = apply("minimum", loops.cast(place, DType.int64), number(self.size - 1))
