@@ -124,6 +124,19 @@ def test_every_flipped_byte_is_refused(path):
     np.testing.assert_array_equal(castiron.load(path)(sample.X), sample.AFFINE_OF_X)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_large_file_is_read_whole_and_checked_throughout(large_path, threads):
+    whole = large_path.read_bytes()
+    with open(large_path, "r+b", buffering=0) as file:
+        for at in (50, (2 << 20) - 1, 2 << 20, len(whole) // 2, len(whole) - 1):
+            os.pwrite(file.fileno(), bytes([whole[at] ^ 1]), at)
+            with pytest.raises(castiron.LoadError, match="damaged"):
+                castiron.load(large_path, threads)
+            os.pwrite(file.fileno(), whole[at : at + 1], at)
+    castiron.load(large_path, threads).save(large_path)
+    assert large_path.read_bytes() == whole
+
+
 def test_bytes_after_the_end_are_refused(path, tmp_path):
     with pytest.raises(castiron.LoadError, match=r"damaged: it has \d+ bytes, not"):
         load_bytes(tmp_path, path.read_bytes() + b"\0")

@@ -17,12 +17,15 @@ from .sample import HERE, RUNTIME
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_the_drivers_pass_under_sanitizers(sanitizers, path, tmp_path):
+def test_the_drivers_pass_under_sanitizers(sanitizers, path, large_path, tmp_path):
     flags = ("-g", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all")
     gcc(*flags, "-c", *SOURCES, cwd=tmp_path)
     objects = sorted(tmp_path.glob("*.o"))
     gcc(*flags, HERE / "api_driver.c", *objects, "-Wl,--wrap=mmap64", "-o", tmp_path / "api")
     gcc(*flags, HERE / "pool_driver.c", *objects, "-o", tmp_path / "pool")
+    wrap = "-Wl,--wrap=pthread_create"
+    gcc(*flags, HERE / "reading_driver.c", *objects, wrap, "-o", tmp_path / "reading")
+    assert output_of(tmp_path / "reading", large_path) == "passed\n"
     assert output_of(tmp_path / "api", path) == "passed\n"
     assert output_of(tmp_path / "pool") == "passed\n"
 
@@ -98,7 +101,7 @@ def test_the_default_count_follows_cores_and_quota(inner, tmp_path, files, limit
 
 
 def test_the_library_is_small_and_needs_only_libc():
-    assert library.PATH.stat().st_size < 50_000
+    assert os.path.getsize(library.PATH) < 50_000
     needed = re.findall(r"NEEDED.*\[(\w+)", output_of("readelf", "-d", library.PATH))
     assert "libc" in needed
     assert set(needed) <= {"libc", "libpthread"}

@@ -5,13 +5,13 @@
 
 #include "hash.h"
 #include "message.h"
+#include "reading.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "Records are read in place, which needs a little-endian CPU."
 #endif
 
-enum { CHUNK = 128 << 10 };  // still in L2 when it is hashed
-enum { IN_MEMORY = -1 };     // in place of a file descriptor
+enum { CHUNK = 128 << 10 };  // hashed as it arrives, while it is still in cache
 
 castiron_status file_damaged(castiron_message *message, const char *part) {
   return fail(message, CASTIRON_DAMAGED, "the file is damaged: %s", part);
@@ -56,37 +56,36 @@ static castiron_status check_header(const header_record *header, uint64_t bytes,
   return CASTIRON_OK;
 }
 
-static castiron_status fetch(iron_file *file, int descriptor, uint64_t begin, uint64_t bytes,
-                             castiron_message *message) {
-  if (descriptor == IN_MEMORY) return CASTIRON_OK;
-  return system_read(descriptor, file->owned.start + begin, begin, bytes, message);
+// Here and below, `reading` is NULL for a file that is all in memory.
+static castiron_status fetch(file_reading *reading, uint64_t end, castiron_message *message) {
+  return reading ? reading_await(reading, end, message) : CASTIRON_OK;
 }
 
-static castiron_status fetch_and_hash(iron_file *file, int descriptor, uint64_t begin, uint64_t end,
-                                      uint64_t *hash, castiron_message *message) {
+static castiron_status fetch_and_hash(iron_file *file, file_reading *reading, uint64_t begin,
+                                      uint64_t end, uint64_t *hash, castiron_message *message) {
   hasher state = hash_start();
   for (; end - begin > CHUNK; begin += CHUNK) {
-    TRY(fetch(file, descriptor, begin, CHUNK, message));
+    TRY(fetch(reading, begin + CHUNK, message));
     hash_stripes(&state, file->data + begin, CHUNK);
   }
-  TRY(fetch(file, descriptor, begin, end - begin, message));
+  TRY(fetch(reading, end, message));
   *hash = hash_finish(state, file->data + begin, end - begin);
   return CASTIRON_OK;
 }
 
-static castiron_status check_directory(iron_file *file, int descriptor, const header_record *header,
-                                       castiron_message *message) {
+static castiron_status check_directory(iron_file *file, file_reading *reading,
+                                       const header_record *header, castiron_message *message) {
   file->sections = (const section_record *)(file->data + sizeof *header);
   file->section_count = header->section_count;
   uint64_t records_end = sizeof *header + file->section_count * (uint64_t)sizeof(section_record);
 
   // The first record says where the directory's padding ends.
-  TRY(fetch(file, descriptor, sizeof *header, sizeof(section_record), message));
+  TRY(fetch(reading, sizeof *header + sizeof(section_record), message));
   uint64_t end = file->sections[0].offset, hash;
   if (end < records_end || end > file->bytes) {
     return file_damaged(message, "its directory is not valid");
   }
-  TRY(fetch_and_hash(file, descriptor, sizeof *header, end, &hash, message));
+  TRY(fetch_and_hash(file, reading, sizeof *header, end, &hash, message));
   if (hash != header->directory_hash) {
     return file_damaged(message, "its directory fails its checksum");
   }
@@ -103,13 +102,13 @@ static castiron_status check_directory(iron_file *file, int descriptor, const he
   return CASTIRON_OK;
 }
 
-static castiron_status check_body(iron_file *file, int descriptor, const header_record *header,
-                                  castiron_message *message) {
-  TRY(check_directory(file, descriptor, header, message));
+static castiron_status check_body(iron_file *file, file_reading *reading,
+                                  const header_record *header, castiron_message *message) {
+  TRY(check_directory(file, reading, header, message));
   for (uint32_t i = 0; i < file->section_count; i++) {
     const section_record *section = &file->sections[i];
     uint64_t end = i + 1 < file->section_count ? section[1].offset : file->bytes, hash;
-    TRY(fetch_and_hash(file, descriptor, section->offset, end, &hash, message));
+    TRY(fetch_and_hash(file, reading, section->offset, end, &hash, message));
     if (hash != section->hash) {
       file_damaged(message, "its ");
       message_append(message, "%.4s section fails its checksum", section->tag);
@@ -119,26 +118,33 @@ static castiron_status check_body(iron_file *file, int descriptor, const header_
   return CASTIRON_OK;
 }
 
-static castiron_status read_open_file(iron_file *file, int descriptor, bool map,
-                                      castiron_message *message) {
+static castiron_status read_open_file(iron_file *file, int descriptor,
+                                      const castiron_options *options, castiron_message *message) {
   header_record header = {0};
   TRY(system_read(descriptor, (char *)&header, 0, least(file->bytes, sizeof header), message));
   TRY(check_header(&header, file->bytes, message));
-  if (map) {
+  if (options->map_file) {
     TRY(system_map_file(&file->owned, descriptor, file->bytes, message));
     file->data = file->owned.start;
-    return check_body(file, IN_MEMORY, &header, message);
+    return check_body(file, NULL, &header, message);
   }
   TRY(system_allocate(&file->owned, file->bytes, "the file", message));
-  file->data = memcpy(file->owned.start, &header, sizeof header);
-  return check_body(file, descriptor, &header, message);
+  file->data = file->owned.start;
+  uint64_t threads = options->parallel_for ? 1 : options->threads;  // it forbids threads of ours
+  file_reading *reading = reading_start(descriptor, file->owned.start, file->bytes, threads);
+  if (!reading) return fail(message, CASTIRON_NO_MEMORY, "out of memory");
+  castiron_status status = check_body(file, reading, &header, message);
+  reading_stop(reading);
+  memcpy(file->owned.start, &header, sizeof header);  // the one that was checked
+  return status;
 }
 
-castiron_status file_read(iron_file *file, const char *path, bool map, castiron_message *message) {
+castiron_status file_read(iron_file *file, const char *path, const castiron_options *options,
+                          castiron_message *message) {
   *file = (iron_file){0};
   int descriptor;
   TRY(system_open(path, &descriptor, &file->bytes, message));
-  castiron_status status = read_open_file(file, descriptor, map, message);
+  castiron_status status = read_open_file(file, descriptor, options, message);
   system_close(descriptor);
   return status;
 }
@@ -153,5 +159,5 @@ castiron_status file_borrow(iron_file *file, const void *data, uint64_t bytes,
     TRY(system_allocate(&file->owned, bytes, "the file", message));
     file->data = memcpy(file->owned.start, data, bytes);
   }
-  return check_body(file, IN_MEMORY, &header, message);
+  return check_body(file, NULL, &header, message);
 }

@@ -13,7 +13,9 @@ typedef struct {
   region owned;  // empty if `data` is borrowed; the caller releases it, after a failure too
 } iron_file;
 
-castiron_status file_read(iron_file *file, const char *path, bool map, castiron_message *message);
+// Of `options`, it reads the threads, the application's pool and `map_file`.
+castiron_status file_read(iron_file *file, const char *path, const castiron_options *options,
+                          castiron_message *message);
 castiron_status file_borrow(iron_file *file, const void *data, uint64_t bytes,
                             castiron_message *message);
 

@@ -157,7 +157,7 @@ castiron_status castiron_load_file(const char *path, const castiron_options *giv
   castiron_options options;
   TRY(read_options(&options, given, message));
   iron_file file;
-  castiron_status status = file_read(&file, path, options.map_file, message);
+  castiron_status status = file_read(&file, path, &options, message);
   status = load(status, file, &options, program, message);
   if (status != CASTIRON_OK) message_name_file(message, path);
   return status;

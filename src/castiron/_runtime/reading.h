@@ -1,0 +1,17 @@
+// Brings a file into memory from front to back. Other threads read ahead of the caller, which is
+// then free to hash.
+#ifndef CASTIRON_READING_H
+#define CASTIRON_READING_H
+
+#include "system.h"
+
+typedef struct file_reading file_reading;
+
+// `threads` counts the caller. Returns NULL when out of memory.
+file_reading *reading_start(int descriptor, char *into, uint64_t bytes, uint64_t threads);
+// Returns once all before `end` is in memory, where it no longer changes.
+castiron_status reading_await(file_reading *reading, uint64_t end, castiron_message *message);
+// Leaves unread what no thread has begun.
+void reading_stop(file_reading *reading);
+
+#endif
