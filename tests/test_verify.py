@@ -12,18 +12,23 @@ from torch import nn
 import castiron
 from castiron import _pipeline
 from castiron._answers import TOLERANCE, error
+from castiron._capture.sources import copy_module
 from castiron._prepare import Prepared
+from castiron._verify import reference
 from castiron._verify.float64 import run_in_float64
+from castiron._verify.repeats import fingerprint
 
 
-def compile_with_fault(monkeypatch, right, wrong, x, **options):
-    """Compile `right`, with a compiler that turns it into `wrong`."""
-    graph = captured(wrong, x).graph
-
+def substitute(monkeypatch, graph):
     def prepare(methods, *_):
         return {name: Prepared(x, x.graph, graph) for name, x in methods.items()}
 
     monkeypatch.setattr(_pipeline, "prepare", prepare)
+
+
+def compile_with_fault(monkeypatch, right, wrong, x, **options):
+    """Compile `right`, with a compiler that turns it into `wrong`."""
+    substitute(monkeypatch, captured(wrong, x).graph)
     return castiron.compile(Function(right), (x,), **options)
 
 
@@ -99,6 +104,65 @@ class Counter(nn.Module):
 def test_the_check_leaves_no_trace_in_the_state():
     program = castiron.compile(Counter().eval(), (torch.ones(2),))
     assert [program(torch.ones(2)).tolist() for _ in range(2)] == [[1, 1], [2, 2]]
+
+
+def test_an_exported_graph_that_keeps_nothing_runs_once_in_pytorch(monkeypatch):
+    runs, run = [], reference._run_eagerly
+    monkeypatch.setattr(reference, "_run_eagerly", lambda *given: runs.append(1) or run(*given))
+    model, x = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(inplace=True)).eval(), torch.randn(2, 3)
+    castiron.compile(torch.export.export(model, (x,)))
+    assert len(runs) == 1
+    castiron.compile(model, (x,))  # its Python code might remember the first call
+    assert len(runs) == 3
+
+
+def test_a_program_is_called_twice_even_if_pytorch_is_not(monkeypatch):
+    x = torch.ones(2)
+    substitute(monkeypatch, captured(Counter().eval(), x).graph)
+    with pytest.raises(castiron.VerifyError, match="in a second call"):
+        castiron.compile(torch.export.export(Function(lambda x: x * 1), (x,)))
+
+
+@torch.library.custom_op("verify_test::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+opaque.register_fake(torch.empty_like)
+
+
+class Holder(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.mean, self.variance = (
+            body,
+            nn.Buffer(torch.zeros(2)),
+            nn.Buffer(torch.ones(2)),
+        )
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+TRACES = {
+    "a write through a view": lambda m, x: m.mean[:1].add_(1) + x,
+    "a write that changes nothing this time": lambda m, x: m.mean.add_(x[0] * 0) + x,
+    "a write that keeps the version": lambda m, x: torch.native_batch_norm(
+        x, None, None, m.mean, m.variance, True, 0.1, 1e-5
+    )[0],
+    "random numbers": lambda m, x: x + torch.rand(2),
+    "a custom operator": lambda m, x: opaque(x),
+}
+
+
+@pytest.mark.parametrize("trace", TRACES)
+def test_a_call_that_may_leave_a_trace_is_not_taken_to_repeat(trace):
+    x = torch.randn(3, 2)
+    model = copy_module(torch.export.export(Holder(TRACES[trace]), (x,)).module())
+    before = fingerprint(model)
+    model(x)
+    assert (before is None) == (trace == "a custom operator")
+    assert before is None or before != fingerprint(model)
 
 
 @pytest.mark.parametrize(

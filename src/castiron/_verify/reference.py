@@ -20,6 +20,7 @@ from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild, differs_only_by_close_decisions
 from castiron._verify.float64 import run_in_float64
 from castiron._verify.layers import first_difference
+from castiron._verify.repeats import fingerprint
 from castiron._verify.ties import differs_only_at_ties
 
 Answer = list[np.ndarray]  # of one call: the outputs, then the inputs that it changes
@@ -163,7 +164,10 @@ class Reference:
     def _calls(self, run: Callable[[Any, Arguments], tuple[Any, Arguments]]) -> list[Answer]:
         eager = self.captured.source.eager()
         model = copy_module(eager, not _writes_parameters(eager, self.captured.graph))
+        before = fingerprint(model) if self.calls > 1 else None
         answers = [self._gather(*run(model, copy_arguments(self.arguments)))]
+        if before is not None and before == fingerprint(model):
+            return answers * self.calls
         try:
             while len(answers) < self.calls:
                 answers.append(self._gather(*run(model, copy_arguments(self.arguments))))

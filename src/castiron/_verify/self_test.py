@@ -141,7 +141,8 @@ def _checks(ports: Sequence[int], ours: Answer, theirs: Answer, quantised: bool)
         if got.shape != want.shape:
             continue
         count = max(min(each, want.size), 1)
-        here, digests = _digests(got, count), _digests(want, count)
+        here, digests = _digests([got, want], count)
+        here["scale"] = _digest_scales(got, count)
         distance = np.abs(here["sum"] - digests["sum"])
         tolerance, widest = _QUANTISED_TOLERANCES if quantised else _TOLERANCES
         scale = here["scale"].astype(np.float64)
@@ -161,25 +162,41 @@ def _checks(ports: Sequence[int], ours: Answer, theirs: Answer, quantised: bool)
         yield header + digests.tobytes()
 
 
-def _digests(result: np.ndarray, count: int) -> np.ndarray:
-    """With random signs, errors cannot cancel, and they add up as the root of their squares."""
-    digests = np.zeros(count, _DIGEST)
-    flat, is_float = result.reshape(-1), result.dtype.kind == "f"
-    if is_float and result.size:
-        scale = np.broadcast_to(scales(np.where(np.isfinite(result), result, 0)), result.shape).flat
-    for index in range(count if result.size else 0):
-        run = slice(index * flat.size // count, (index + 1) * flat.size // count)
-        values, noise = flat[run], _mix(np.arange(run.start, run.stop, dtype=np.uint32))
-        if is_float:
-            finite = np.isfinite(values)
-            signed = np.where(noise >> 31, -values, values)[finite]
-            digests["sum"][index] = signed.sum(dtype=np.float64)
-            digests["scale"][index] = min(math.sqrt(np.square(scale[run]).sum()), 3e38)
-            values, noise = values[~finite], noise[~finite]
-            values = np.select([np.isnan(values), values > 0], [1, 2], 3)
-        low, high = values.astype("<i8").view("<u4").reshape(-1, 2).T
-        digests["marks"][index] = _mix(low + _mix(high + noise)).sum(dtype=np.uint32)
+def _digests(results: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """A row of sums and marks for each of some results of one shape."""
+    digests = np.zeros((len(results), count), _DIGEST)
+    flats = [result.reshape(-1) for result in results]
+    for index, run in enumerate(_runs(flats[0].size, count)):
+        noise = _mix(np.arange(run.start, run.stop, dtype=np.uint32))
+        for row, flat in zip(digests, flats, strict=True):
+            row["sum"][index], row["marks"][index] = _sum_and_marks(flat[run], noise)
     return digests
+
+
+def _sum_and_marks(values: np.ndarray, noise: np.ndarray) -> tuple[float, int]:
+    """With random signs, errors cannot cancel, and they add up as the root of their squares."""
+    total = 0.0
+    if values.dtype.kind == "f":
+        signs, finite = (noise.view(np.int32) >> 31 | 1).astype(values.dtype), np.isfinite(values)
+        total = (values * signs)[finite].sum(dtype=np.float64)
+        if finite.all():
+            return total, 0
+        values, noise = values[~finite], noise[~finite]
+        values = np.select([np.isnan(values), values > 0], [1, 2], 3)
+    low, high = values.astype("<i8").view("<u4").reshape(-1, 2).T
+    return total, int(_mix(low + _mix(high + noise)).sum(dtype=np.uint32))
+
+
+def _digest_scales(result: np.ndarray, count: int) -> list[float]:
+    if result.dtype.kind != "f" or not result.size:
+        return [0.0] * count
+    squares = np.square(scales(np.where(np.isfinite(result), result, 0)))
+    each = np.broadcast_to(squares, result.shape).flat
+    return [min(math.sqrt(each[run].sum()), 3e38) for run in _runs(result.size, count)]
+
+
+def _runs(size: int, count: int) -> list[slice]:
+    return [slice(index * size // count, (index + 1) * size // count) for index in range(count)]
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
