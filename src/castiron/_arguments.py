@@ -1,16 +1,16 @@
 """Between the nesting of a model's arguments and results, and its flat ports."""
 
 import collections
-import dataclasses
 import functools
 import numbers
 import reprlib
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from castiron._container.bundle import Method, Port, Tree
+from castiron._container.methods import Method, Port, Tree
 from castiron._dtypes import FLOATS, DType
 from castiron._errors import InputError
 
@@ -128,7 +128,8 @@ def _items(value: object, kind: str, count: int, path: str) -> Sequence[object]:
 
 
 def _entries(value: object, keys: list[Any], path: str) -> Mapping[Any, object]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+    dataclasses = sys.modules.get("dataclasses")  # without it, the caller has made none
+    if dataclasses and dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         # torch.export leaves out the fields that are None.
         value = {name: each for name, each in fields.items() if each is not None or name in keys}

@@ -1,28 +1,29 @@
-"""A compiled model, ready to call and to save."""
+"""A compiled model, ready to call and to save.
+
+Loading and calling are often all that a process does, so the rest imports what it needs late.
+"""
 
 import numbers
 import os
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
 from castiron._arguments import Signature, unflatten
-from castiron._atomic_file import atomic_file
-from castiron._container.bundle import Bundle, Method, Routine
-from castiron._container.reader import read_bundle, read_methods
-from castiron._container.sections import allocate
-from castiron._container.writer import write_bundle
+from castiron._container.methods import Method
+from castiron._container.tables import read_methods
 from castiron._errors import InputError, LoadError
 from castiron._runtime.instance import Instance, check_file
 from castiron._runtime.library import MAX_THREADS, SUPPORTED_SYSTEM
 from castiron._tensors import Inputs, is_torch, to_torch
 
+if TYPE_CHECKING:
+    from castiron._container.bundle import Bundle, Routine
 
-@dataclass(frozen=True)
-class _Unrunnable:
+
+class _Unrunnable(NamedTuple):
     """Stands for an Instance where the file is sound but this machine cannot run it."""
 
     file: memoryview
@@ -77,6 +78,8 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the `.iron` file, with the initial state, whole or not at all."""
+        from castiron._atomic_file import atomic_file
+
         with atomic_file(path) as file:
             file.write(self._loaded.file)
 
@@ -123,8 +126,10 @@ def load(
     return Program(Instance.from_path(encoded, threads, bool(mmap)), threads)
 
 
-def from_bundle(bundle: Bundle, threads: int | None = None) -> Program:
+def from_bundle(bundle: "Bundle", threads: int | None = None) -> Program:
     """If this machine cannot run it, the program can be saved, and a call raises LoadError."""
+    from castiron._container.writer import write_bundle
+
     threads = _checked_threads(threads)
     return Program(_borrow(write_bundle(bundle), threads), threads)
 
@@ -150,18 +155,19 @@ def poison(program: Program) -> None:
     program._instance().poison()
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     methods: tuple[Method, ...]
     method: Method  # the one that a call runs
     target: str  # of the build that runs here or, if none does, of the first
-    routines: tuple[Routine, ...]  # that build's, one for each method
+    routines: tuple["Routine", ...]  # that build's, one for each method
     threads: int  # 0 if it cannot run here
     file_bytes: int
-    bundle: Bundle
+    bundle: "Bundle"
 
 
 def describe(program: Program) -> Description:
+    from castiron._container.reader import read_bundle
+
     loaded = program._loaded
     index, threads = (loaded.build, loaded.threads) if isinstance(loaded, Instance) else (0, 0)
     bundle, size = read_bundle(loaded.file), len(loaded.file)
@@ -189,6 +195,8 @@ def _checked_threads(threads: object) -> int | None:
 
 
 def _unpickle(contents: Any, threads: int | None, index: int) -> Program:
+    from castiron._container.sections import allocate
+
     source = memoryview(contents).cast("B")
     file = allocate(len(source))
     file[:] = source

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from castiron._container.bundle import Port
+from castiron._container.methods import Port
 from castiron._dtypes import DType
 from castiron._errors import InputError
 

@@ -157,12 +157,10 @@ def copying(
     result: Tree | None = None,
 ) -> Bundle:
     """One method, whose outputs are copies of its inputs."""
-    outputs = [
-        dataclasses.replace(each, name=str(i), written=False) for i, each in enumerate(inputs)
-    ]
+    outputs = [each._replace(name=str(i), written=False) for i, each in enumerate(inputs)]
     plain = method("forward", inputs, outputs)
     parameters = plain.parameters if parameters is None else tuple(parameters)
-    forward = dataclasses.replace(plain, parameters=parameters, result=result or plain.result)
+    forward = plain._replace(parameters=parameters, result=result or plain.result)
     sizes = [each.dtype.itemsize * np.prod(each.upper_shape) for each in inputs]
     table = np.array([len(inputs), *sizes], np.int64)
     build = _build(Blob(table.nbytes, ((0, table),)), [_routine("copy", _COPY_STEP, 1)])

@@ -188,7 +188,7 @@ def test_names_cannot_control_the_terminal(command, capsys):
     )
     bundle = dataclasses.replace(
         bundle,
-        methods=(dataclasses.replace(method, name=name),),
+        methods=(method._replace(name=name),),
         builds=(dataclasses.replace(build, target=name, routines=(routine,)),),
         producer=name,
     )

@@ -96,7 +96,7 @@ def test_executions_share_state_but_each_gets_the_inputs_afresh():
 def test_a_profile_has_each_step_of_each_execution_and_names_stay_text():
     name = 'a"\\\x1b[2J\x9bé'
     bundle = sample.bundle(target=name)
-    methods = (dataclasses.replace(bundle.methods[0], name=name), *bundle.methods[1:])
+    methods = (bundle.methods[0]._replace(name=name), *bundle.methods[1:])
     from_bundle(dataclasses.replace(bundle, methods=methods)).save("model.iron")
     done = finished(runner(), "--profile", "times.json", "--num_executions=4", "--cpu_threads=3")
     assert r"\x1b[2J\x9bé ran 4 time" in done.stderr

@@ -98,6 +98,21 @@ def test_a_pickle_passes_through_a_machine_that_cannot_run_it():
         again(sample.X)
 
 
+def test_running_a_file_imports_only_what_it_needs(path):
+    """Each of a few others, such as pathlib, takes as long to import as a small model to load."""
+    code = """
+import sys, numpy
+import atexit, ctypes, importlib.util, inspect, json, numbers, pickle, platform, threading, weakref
+before = set(sys.modules)
+import castiron
+castiron.load(sys.argv[1])(numpy.ones((8, 16), "float32"))
+print(*set(sys.modules) - before)
+"""
+    imported = set(run_python(code, path).split())
+    assert {name.partition(".")[0] for name in imported} == {"castiron"}
+    assert "castiron._container.bundle" not in imported
+
+
 def test_running_a_file_imports_no_torch_and_stays_small(path):
     code = """
 import re, sys, numpy, castiron

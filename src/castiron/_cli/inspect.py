@@ -142,7 +142,7 @@ def _report(file: CheckedFile) -> dict[str, Any]:
 
 
 def _port_report(port: Port) -> dict[str, Any]:
-    shape = [dim.upper if dim.lower == dim.upper else asdict(dim) for dim in port.shape]
+    shape = [dim.upper if dim.lower == dim.upper else dim._asdict() for dim in port.shape]
     return {"name": port.name, "dtype": port.dtype.name, "shape": shape, "written": port.written}
 
 

@@ -2,76 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from castiron._dtypes import DType
-
-# How Python values nest around ports. A node is JSON, a dict with one key:
-#   {"tensor": i}     port i, counted among the method's inputs or among its outputs
-#   {"scalar": i}     a Python number that travels as the 0-d port i
-#   {"fixed": value}  None, or a bool, int, float or str, fixed at compile time
-#   {"tuple": [node, ...]}, {"list": [node, ...]}, {"dict": [[key, node], ...]}
-#   {"record": [[name, node], ...]}  a named tuple
-Tree = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Dim:
-    """One dimension of a port. It is static when its bounds are equal."""
-
-    lower: int
-    upper: int
-    name: str = ""
-
-    def __str__(self) -> str:
-        if self.lower == self.upper:
-            return str(self.upper)
-        return f"{self.name}{'=' if self.name else ''}{self.lower}..{self.upper}"
-
-
-@dataclass(frozen=True)
-class Port:
-    """A tensor that a method takes or returns. A nested one is named by path, as `1.boxes`."""
-
-    name: str
-    dtype: DType
-    shape: tuple[Dim, ...]
-    written: bool = False  # an input that the model changes in place
-
-    @property
-    def is_static(self) -> bool:
-        return all(dim.lower == dim.upper for dim in self.shape)
-
-    @property
-    def upper_shape(self) -> tuple[int, ...]:
-        return tuple(dim.upper for dim in self.shape)
-
-    @property
-    def shape_text(self) -> str:
-        """As `[batch=1..8, 3]`."""
-        return f"[{', '.join(map(str, self.shape))}]"
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """An argument of the model's `forward`."""
-
-    name: str
-    tree: Tree
-    positional: bool  # may be given by position, in the order of the method's parameters
-
-
-@dataclass(frozen=True)
-class Method:
-    """How a method is called. It is the same for every target."""
-
-    name: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    parameters: tuple[Parameter, ...]
-    result: Tree
+from castiron._container.methods import Dim as Dim
+from castiron._container.methods import Method as Method
+from castiron._container.methods import Parameter as Parameter
+from castiron._container.methods import Port as Port
+from castiron._container.methods import Tree as Tree
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """The records and constants of a file, read from the header in which the runtime defines them."""
 
 import ast
+import os
 import re
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from types import SimpleNamespace
 
-_SOURCE = (Path(__file__).parent.parent / "_runtime" / "format.h").read_text(encoding="utf-8")
+_PATH = os.path.join(os.path.dirname(__file__), os.pardir, "_runtime", "format.h")
+with open(_PATH, encoding="utf-8") as _file:
+    _SOURCE = _file.read()
 _DEFINITIONS = dict(re.findall(r"^#define (\w+) (.+)$", _SOURCE, re.MULTILINE))
 _STRUCTS = {name: body for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", _SOURCE)}
 _CODES = {"char": "s", "uint32_t": "I", "uint64_t": "Q", "int64_t": "q"}

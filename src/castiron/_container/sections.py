@@ -10,6 +10,7 @@ import xxhash
 from castiron import _shelf
 from castiron._container import records
 from castiron._container.bundle import Blob
+from castiron._container.tables import directory
 
 _HUGE_PAGE = 2 << 20
 
@@ -48,17 +49,17 @@ def join_sections(sections: Sequence[Section]) -> memoryview:
     offsets.append(_round_up(end, records.SECTION_ALIGNMENT))
     file = allocate(offsets[-1])
 
-    directory = b""
+    entries = b""
     for section, offset, next_offset in zip(sections, offsets, offsets[1:], strict=False):
         _fill(file[offset : offset + section.contents.size], section.contents)
-        directory += records.SECTION.pack(
+        entries += records.SECTION.pack(
             tag=section.tag,
             flags=records.SECTION_REQUIRED * section.required,
             offset=offset,
             bytes=section.contents.size,
             hash=xxhash.xxh64_intdigest(file[offset:next_offset]),
         )
-    file[records.HEADER.size : records.HEADER.size + len(directory)] = directory
+    file[records.HEADER.size : records.HEADER.size + len(entries)] = entries
     file[: records.HEADER.size] = pack_header(
         version=records.VERSION,
         section_count=len(sections),
@@ -76,14 +77,9 @@ def pack_header(**fields: int) -> bytes:
 
 def split_sections(file: memoryview) -> list[Section]:
     """The sections of a file that the runtime has checked, as views of it."""
-    directory_bytes = records.HEADER.unpack_first(file).section_count * records.SECTION.size
     return [
-        Section(
-            entry.tag,
-            blob_of(file[entry.offset : entry.offset + entry.bytes]),
-            required=bool(entry.flags & records.SECTION_REQUIRED),
-        )
-        for entry in records.SECTION.unpack_all(file[records.HEADER.size :][:directory_bytes])
+        Section(entry.tag, blob_of(contents), required=bool(entry.flags & records.SECTION_REQUIRED))
+        for entry, contents in directory(file)
     ]
 
 

@@ -147,7 +147,7 @@ def _state(state: Blob) -> Blob:
 def _python_description(bundle: Bundle) -> bytes:
     methods = [
         {
-            "parameters": [vars(parameter) for parameter in method.parameters],
+            "parameters": [parameter._asdict() for parameter in method.parameters],
             "result": method.result,
         }
         for method in bundle.methods

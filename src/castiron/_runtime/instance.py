@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from castiron._container.bundle import Method
-from castiron._container.reader import read_methods
+from castiron._container.methods import Method
+from castiron._container.tables import read_methods
 from castiron._errors import LoadError
 from castiron._runtime.delegates import DELEGATES, failure
 from castiron._runtime.library import Call, Facts, Message, Options, Tensor, library

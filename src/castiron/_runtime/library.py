@@ -2,14 +2,14 @@
 
 import ctypes
 import functools
+import os
 import platform
 import sys
 from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from pathlib import Path
 
 from castiron._errors import Error, InputError, LoadError, RunError
 
-PATH = Path(__file__).parent / "libcastiron.so"
+PATH = os.path.join(os.path.dirname(__file__), "libcastiron.so")
 MAX_THREADS = 1024
 SUPPORTED_SYSTEM = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 
@@ -89,7 +89,7 @@ def library() -> ctypes.CDLL:
             f"and this is {platform.system()} on {platform.machine()}"
         )
     try:
-        loaded = ctypes.CDLL(str(PATH))
+        loaded = ctypes.CDLL(PATH)
     except OSError as error:
         raise LoadError(
             f"castiron's runtime library cannot be loaded ({error}). "

@@ -34,7 +34,7 @@ def load_backend() -> None:
     library.library()
 
     versions = [platform.machine(), *map(metadata.version, ("executorch", "ziglang")), *_FLAGS]
-    sources = (BACKEND_SOURCE, library.PATH.with_name("castiron.h"))
+    sources = (BACKEND_SOURCE, Path(library.PATH).with_name("castiron.h"))
     built = cached(b"".join([repr(versions).encode(), *map(Path.read_bytes, sources)]), _build)
     with scratch_folder() as folder:
         Path(folder, "backend.so").write_bytes(built)
@@ -51,7 +51,7 @@ def against_installed() -> tuple[list[str], list[str]]:
     macros = ("C10_USING_CUSTOM_GENERATED_MACROS", "ET_EVENT_TRACER_ENABLED", "ET_USE_THREADPOOL")
     flags = [*(f"-isystem{x}" for x in folders), *(f"-D{x}" for x in macros)]
     libraries = (root / "lib/libexecutorch.so", root / "lib/libexecutorch_threadpool.so")
-    return [*flags, f"-I{library.PATH.parent}"], [*map(str, libraries), str(library.PATH)]
+    return [*flags, f"-I{Path(library.PATH).parent}"], [*map(str, libraries), library.PATH]
 
 
 def _build() -> bytes:
