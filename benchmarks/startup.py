@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -30,6 +31,8 @@ from benchmarks.race import Entrant
 from benchmarks.worker import child_environment, describe_exit
 
 _TIMEOUT_SECONDS = 300
+# A peer's route stops once it has had so many starts, and is so many times behind the best peer.
+_FAR_BEHIND = ((1, 2.5), (3, 1.5))
 _FIGURES = {"seconds": ("Milliseconds to the first result", 1e-3), "peak": ("Peak memory, MB", 1e6)}
 _METHOD = (
     "Each process is Python with NumPy and one engine, from its start to its first result, with "
@@ -77,7 +80,7 @@ def _parse_options() -> argparse.Namespace:
     add_save_option(parser)
     threads = min(2, cpu_count())
     parser.add_argument("--threads", type=thread_count, default=threads, help="default: 2")
-    parser.add_argument("--starts", type=int, default=3, help="to take the median of (default: 3)")
+    parser.add_argument("--starts", type=int, default=9, help="to take the median of (default: 9)")
     options = parser.parse_args()
     if options.starts < 1:
         parser.error("--starts must be at least 1")
@@ -101,7 +104,10 @@ def _measure(model: str, options: argparse.Namespace) -> list[Starts]:
 
 
 def measure(entrants: list[Entrant], answers: Answers, cpus: list[int], count: int) -> list[Starts]:
-    """The entrants take turns. A first round fills every cache, and does not count."""
+    """A first round fills every cache, and does not count.
+
+    The order changes each round, since a start depends on the memory that the last one freed.
+    """
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         for number, array in enumerate(answers.inputs):
@@ -113,13 +119,23 @@ def measure(entrants: list[Entrant], answers: Answers, cpus: list[int], count: i
             if ENGINES[entrant.engine].caches:
                 cached = Starts(entrant.engine, f"{entrant.route}, cached")
                 lanes.append((cached, entrant, [*arguments, tempfile.mkdtemp(dir=scratch)]))
-        for _ in range(1 + count):
-            for starts, entrant, arguments in lanes:
-                if not starts.failure:
+        row = [starts for starts, *_ in lanes]
+        for number in range(1 + count):
+            for starts, entrant, arguments in random.Random(number).sample(lanes, len(lanes)):
+                if not starts.failure and not is_far_behind(starts, row):
                     _start(starts, entrant, arguments, cpus, answers, scratch)
-    for starts, *_ in lanes:
+    for starts in row:
         del starts.seconds[:1], starts.peak[:1]
-    return [starts for starts, *_ in lanes]
+    return row
+
+
+def is_far_behind(starts: Starts, row: list[Starts]) -> bool:
+    """By each one's quickest start, since noise only adds time. `row` holds the first round."""
+    peers = [seconds for x in row if x.engine != OURS for seconds in x.seconds]
+    return starts.engine != OURS and any(
+        len(starts.seconds) > count and min(starts.seconds) > factor * min(peers)
+        for count, factor in _FAR_BEHIND
+    )
 
 
 def _start(

@@ -37,6 +37,20 @@ def test_a_start_counts_only_with_the_right_answer(tmp_path):
     assert "LoadError" in missing.detail
 
 
+def test_only_a_peer_far_behind_another_peer_stops_starting():
+    row = [
+        Starts("ncnn", "best", [9.0, 1.0]),
+        Starts("executorch", "far", [3.0, 3.0]),
+        Starts("executorch", "not yet counted", [3.0]),
+        Starts("openvino", "unlucky", [1.2, 9.0, 9.0, 9.0]),
+        Starts("openvino", "behind, briefly", [2.0] * 3),
+        Starts("openvino", "behind", [2.0] * 4),
+        Starts(OURS, "slow", [9.0] * 4),
+        Starts(OURS, "quick", [0.1] * 4),
+    ]
+    assert [x.route for x in row if startup.is_far_behind(x, row)] == ["far", "behind"]
+
+
 def test_a_peer_is_credited_with_its_best_route_for_each_figure():
     row = [
         Starts("openvino", "ir", [0.8], [200_000_000]),
