@@ -13,7 +13,6 @@ from castiron._schedule.memory import Memory
 from castiron._schedule.plan import Epilogue, Kernel, Nest, Parameters
 
 _TAKEN_TOGETHER = ("sigmoid", "silu", "erf", "gelu", "gelu_tanh")  # as in vector_math.h
-_FAR_BYTES = 256 << 10  # a tensor of this size has probably left the second cache
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ def _far_tensors(epilogue: Epilogue) -> list[Load]:
     return [
         x
         for x in loads
-        if x.memory.buffer.bytes >= _FAR_BYTES and epilogue.pixel in x.free
+        if x.memory.buffer in epilogue.far and epilogue.pixel in x.free
         if slope(x.index, epilogue.channel) == 1
     ]
 

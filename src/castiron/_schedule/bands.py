@@ -80,7 +80,7 @@ def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tupl
         work = _in_rows(stage, rows, window.span if split else 0, target)
         if work is None:
             return None
-        works.append(work)
+        works.append(_with_near(work, local))
 
     band = Band(
         tuple(works[:split]), tuple(works[split:]), window, *_scratch(local, ringed, window)
@@ -143,6 +143,13 @@ def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> Nest |
         return None
     whole = (replace(loop, chunk=max(bounds(loop.count)[1], 1)) for loop in inner)
     return replace(work, loops=(replace(outer, chunk=per_row), *whole))
+
+
+def _with_near(work: Nest | Kernel, local: Sequence[Buffer]) -> Nest | Kernel:
+    """What a band keeps in scratch needs no fetching."""
+    if isinstance(work, Nest) or not work.epilogue:
+        return work
+    return replace(work, epilogue=replace(work.epilogue, far=work.epilogue.far.difference(local)))
 
 
 def _stage(step: Step) -> _Stage | None:

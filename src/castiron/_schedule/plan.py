@@ -51,6 +51,7 @@ class Epilogue:
     pixel: Symbol
     channel: Symbol
     store: Store
+    far: frozenset[Buffer]  # those that it should fetch ahead
 
 
 @dataclass(frozen=True)

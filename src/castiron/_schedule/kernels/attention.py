@@ -41,7 +41,7 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
     }
     heads, to = product(batch), destination(finish, row_major(node.output.rank))
     finished = epilogue(
-        finish, to, (heads, queries, outputs), lambda h, i, c: (*unflatten(h, batch), i, c)
+        s, finish, to, (heads, queries, outputs), lambda h, i, c: (*unflatten(h, batch), i, c)
     )
     scratch = 4 * tile.width * (max(upper(channels), upper(outputs)) + upper(keys))
     if copies:

@@ -9,6 +9,7 @@ from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.sizes import Shape, Size, product, upper
 from castiron._schedule import loops
+from castiron._schedule.kernels.prefetch import is_far
 from castiron._schedule.memory import Memory, Order, View, temporary
 from castiron._schedule.plan import Epilogue, Parameters
 from castiron._schedule.scheduler import Finish, Scheduler
@@ -99,13 +100,20 @@ def destination(finish: Finish, order: Order) -> View:
 
 
 def epilogue(
-    finish: Finish, to: View, counts: Shape, place: Callable[[Size, Size, Size], Shape]
+    s: Scheduler,
+    finish: Finish,
+    to: View,
+    counts: Shape,
+    place: Callable[[Size, Size, Size], Shape],
 ) -> Epilogue:
     """`place` gives the result's index for a group, pixel and channel; `counts` bounds those."""
     group, pixel, channel = map(loops.loop_index, counts)
     index = place(0 if counts[0] == 1 else group, pixel, channel)
     value = finish.value(index, loops.Sums(DType.float32, channel))
-    return Epilogue(group, pixel, channel, loops.store(to, index, value))
+    store = loops.store(to, index, value)
+    touched = (x.memory.buffer for x in loops.walk([store]) if isinstance(x, loops.Load))
+    far = frozenset(buffer for buffer in touched if is_far(buffer, s.target))
+    return Epilogue(group, pixel, channel, store, far)
 
 
 def zeros(s: Scheduler, count: Size, dtype: DType = DType.float32, zero_point: int = 0) -> Memory:

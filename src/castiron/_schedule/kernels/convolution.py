@@ -33,7 +33,7 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
             image, *position = unflatten(pixel, (batch, *space))
             return (image, group * outputs + channel, *position)
 
-        return epilogue(finish, to, (groups, geometry.pixels, outputs), place)
+        return epilogue(s, finish, to, (groups, geometry.pixels, outputs), place)
 
     if by_channel:
         depthwise.add_step(s, view.memory, geometry, weight, finished(1, channels))

@@ -3,6 +3,7 @@
 from castiron._graph.graph import Value
 from castiron._graph.sizes import ceil_div, lower, upper
 from castiron._schedule.kernels.common import Axis, Geometry, panels
+from castiron._schedule.kernels.prefetch import is_far, is_very_far
 from castiron._schedule.kernels.tiles import even_blocks
 from castiron._schedule.memory import Memory
 from castiron._schedule.nests import TASK_CYCLES
@@ -45,8 +46,8 @@ def add_step(
         "zero_point": zero_point,
         "columns": columns,
         "padding_at_ends": _padding_at_ends(geometry.x, columns),
-        "far_input": slides and x.buffer.bytes >= s.target.l2_bytes // 2,
-        "far_output": epilogue.store.memory.buffer.bytes >= 4 * s.target.l2_bytes,
+        "far_input": slides and is_far(x.buffer, s.target),
+        "far_output": is_very_far(epilogue.store.memory.buffer, s.target),
         "block_rows": block_rows,
         "block_channels": block_channels,
     }

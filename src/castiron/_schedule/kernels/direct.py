@@ -10,18 +10,13 @@ from castiron._graph.graph import Value
 from castiron._graph.sizes import Size, ceil_div, lower, minimum, product, round_up, upper
 from castiron._schedule.kernels.common import Axis, Geometry, panels, zeros
 from castiron._schedule.kernels.numbers import FLOATS, Numbers
-from castiron._schedule.kernels.tiles import (
-    NO_PREFETCHING,
-    Tile,
-    choose_tile,
-    even_blocks,
-    prefetching,
-    prefetching_at,
-)
+from castiron._schedule.kernels.prefetch import NO_PREFETCHING, is_far, prefetching, prefetching_at
+from castiron._schedule.kernels.tiles import Tile, choose_tile, even_blocks
 from castiron._schedule.memory import Memory, View, temporary
 from castiron._schedule.nests import TASK_CYCLES
 from castiron._schedule.plan import ByRows, Epilogue, Kernel, Parameters
 from castiron._schedule.scheduler import Scheduler
+from castiron._toolchain.targets import Target
 
 
 @dataclass(frozen=True)
@@ -51,6 +46,12 @@ class Product:
         """Whether the input is a matrix, with a row for each pixel."""
         g = self.geometry
         return g == Geometry(Axis(g.pixels, g.x.pitch, g.pixels))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it reads most of the memory that a row of the input spans."""
+        pitch = upper(self.geometry.x.pitch)
+        return self.groups == self.channel_pitch == 1 and 0 < pitch <= 2 * upper(self.channels)
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
         tiles = max(TASK_CYCLES / tile_cycles / block_panels, 1 if fits else 8)
         block_pixels = even_blocks(upper(pixels), tiles * tile.rows, tile.rows)
     if block_panels == panel_count:
-        fetching = _prefetching_input(p, tile, cache)
+        fetching = _prefetching_input(p, tile, s.target)
     elif weights.is_constant:
         fetching = prefetching(tile, minimum(pixels, block_pixels))
     else:
@@ -159,32 +160,31 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
     }
     blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
     operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
-    by_rows = _by_rows(p, tile, cache)
+    by_rows = _by_rows(p, tile, s.target)
     kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks, 0, by_rows)
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}")
 
 
-def _prefetching_input(p: Product, tile: Tile, cache: int) -> Parameters:
+def _prefetching_input(p: Product, tile: Tile, target: Target) -> Parameters:
     """A tile reads several rows at once, which the core does not recognise as a stream."""
     pitch, turns = p.geometry.x.pitch, upper(p.words) // tile.words_in_a_turn
-    is_stream = p.is_flat and p.groups == p.channel_pitch == 1 and isinstance(pitch, int)
-    if not (is_stream and turns and 0 < upper(pitch) <= 2 * upper(p.channels)):
-        return NO_PREFETCHING
-    if p.x.buffer.bytes < cache:
-        return NO_PREFETCHING
+    is_stream = p.is_flat and p.is_dense and isinstance(pitch, int)
+    if not (is_stream and turns and is_far(p.x.buffer, target)):
+        return {"prefetches_input": False, **NO_PREFETCHING}
     turns *= -(-upper(p.outputs) // tile.width)
     tile_bytes = tile.rows * pitch * p.x.buffer.dtype.itemsize
     return {"prefetches_input": True, **prefetching_at(ceil_div(tile_bytes, turns))}
 
 
-def _by_rows(p: Product, tile: Tile, cache: int) -> ByRows | None:
+def _by_rows(p: Product, tile: Tile, target: Target) -> ByRows | None:
     g = p.geometry
     if p.groups != 1 or not isinstance(g.pixels, int):
         return None
 
     def parameters(pixels: int, _: int) -> Parameters:
         whole = {"block_pixels": pixels, "block_panels": ceil_div(p.outputs, tile.width)}
-        return {**tile.parameters(pixels, p.outputs), **whole, **_prefetching_input(p, tile, cache)}
+        fetching = _prefetching_input(p, tile, target)
+        return {**tile.parameters(pixels, p.outputs), **whole, **fetching}
 
     reach = (p.channels - 1) * p.channel_pitch
     is_even = p.is_flat and lower(reach) >= 0 and p.x.keeps_to_parts(g.pixels, g.x.pitch, reach)

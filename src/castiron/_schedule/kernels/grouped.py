@@ -55,7 +55,9 @@ def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
     scratch = groups * (block_pixels * (8 + 8 * op.bits) + unpacks * 4 * width * (2 * op.bits + 1))
     tasks = ceil_div(pixels, block_pixels) * -(-apart // block_panels)
     to = destination(finish, order)
-    finished = epilogue(finish, to, (1, pixels, outputs), lambda _, m, n: (*unflatten(m, batch), n))
+    finished = epilogue(
+        s, finish, to, (1, pixels, outputs), lambda _, m, n: (*unflatten(m, batch), n)
+    )
     kernel = Kernel("grouped", parameters, (matrix.memory, packed), finished, tasks, scratch)
     s.add_step(kernel, f"{op.bits}-bit groups {rows}x{width}")
     return to

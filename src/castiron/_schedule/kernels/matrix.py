@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from castiron._graph.graph import Value
 from castiron._graph.sizes import Shape, Size, product, unflatten, upper
 from castiron._schedule.kernels import direct
-from castiron._schedule.kernels.common import Axis, Geometry, destination, epilogue
+from castiron._schedule.kernels.common import Axis, Geometry, as_rows, destination, epilogue
 from castiron._schedule.layout import FEW_CHANNELS
 from castiron._schedule.memory import View, inverse, row_major, with_innermost
 from castiron._schedule.scheduler import Finish, Scheduler
@@ -18,9 +18,9 @@ def linear(s: Scheduler, x: Value, axis: int, weight: Value, finish: Finish) -> 
         return _transposed(s, x, axis, weight, finish)
     view = s.view(x)
     order = with_innermost(view.order, axis)
-    rows = _matrix(view.permute(order), 0)
-    if not rows or not (rows.is_contiguous_along(2) or upper(rows.shape[2]) <= FEW_CHANNELS):
-        rows = _matrix(s.copy_of(x, order).permute(order), 0)
+    rows = as_rows(view, order)
+    if not rows or not (rows.is_contiguous_along(1) or upper(rows.shape[1]) <= FEW_CHANNELS):
+        rows = as_rows(s.copy_of(x, order), order)
     assert rows
     to = destination(finish, order)
 
@@ -32,7 +32,7 @@ def linear(s: Scheduler, x: Value, axis: int, weight: Value, finish: Finish) -> 
         pack = direct.constant_panels(s, weight, lambda data: data[None], 1)
     else:
         pack = direct.run_time_panels(s, _weight_matrix(s, weight).permute((0, 2, 1)))
-    finished = epilogue(finish, to, (1, rows.shape[1], outputs), place)
+    finished = epilogue(s, finish, to, (1, rows.shape[0], outputs), place)
     direct.add_step(s, _product(rows, outputs), pack, finished, "matrix")
     return to
 
@@ -45,7 +45,7 @@ def batched(s: Scheduler, left: Value, right: Value, finish: Finish) -> View:
     assert rows
     to, outputs = destination(finish, order), right.shape[-1]
     finished = epilogue(
-        finish, to, (*rows.shape[:2], outputs), lambda g, m, n: (*unflatten(g, batch), m, n)
+        s, finish, to, (*rows.shape[:2], outputs), lambda g, m, n: (*unflatten(g, batch), m, n)
     )
     pack = direct.run_time_panels(s, s.view(right), groups=len(batch))
     direct.add_step(s, _product(rows, outputs), pack, finished, "matrix")
@@ -70,7 +70,7 @@ def _transposed(s: Scheduler, x: Value, axis: int, weight: Value, finish: Finish
     def place(image: Size, channel: Size, pixel: Size) -> Shape:
         return (*unflatten(image, batch), channel, *unflatten(pixel, space))
 
-    finished = epilogue(finish, finish.home, (*rows.shape[:2], flat[-1]), place)
+    finished = epilogue(s, finish, finish.home, (*rows.shape[:2], flat[-1]), place)
     pack = direct.run_time_panels(s, columns, groups=axis)
     direct.add_step(s, _product(rows, flat[-1]), pack, finished, "transposed matrix")
     return finish.home
@@ -89,6 +89,8 @@ def _matrix(view: View, group_axes: int) -> View | None:
 
 
 def _product(rows: View, outputs: Size) -> direct.Product:
-    (groups, count, depth), (group_pitch, pitch, depth_pitch) = rows.shape, rows.strides
+    """`rows` is [row, depth], or [group, row, depth]."""
+    groups, count, depth = (1, *rows.shape)[-3:]
+    group_pitch, pitch, depth_pitch = (0, *rows.strides)[-3:]
     geometry = Geometry(Axis(count, pitch, count))
     return direct.Product(rows.memory, geometry, depth, depth_pitch, outputs, groups, group_pitch)

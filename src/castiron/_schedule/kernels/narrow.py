@@ -57,7 +57,7 @@ def launch(s: Scheduler, op: NarrowConv | NarrowLinear, node: Node, finish: Fini
             return tuple((*position, group * outputs + channel)[a] for a in inverse(order))
 
         scaled = _scaled(s, node, axis, zero_point, finish)
-        return epilogue(scaled, to, (groups, geometry.pixels, outputs), place)
+        return epilogue(s, scaled, to, (groups, geometry.pixels, outputs), place)
 
     outputs, channels = len(weight.data) // groups, weight.data.shape[1]
     if is_depthwise(op, weight):

@@ -1,9 +1,8 @@
 """Chooses the register tile of a matrix product, from a simple model of a core."""
 
-import math
 from dataclasses import dataclass
 
-from castiron._graph.sizes import Size, ceil_div, lower, maximum, substitute, symbols, upper
+from castiron._graph.sizes import Size, lower, substitute, symbols, upper
 from castiron._schedule.kernels.numbers import FLOATS, Numbers
 from castiron._schedule.plan import Parameters
 from castiron._toolchain.targets import Target
@@ -122,23 +121,6 @@ def _samples(size: Size) -> list[int]:
         }
         found.append(max(upper(substitute(size, at)), 1))
     return found
-
-
-def prefetching(tile: Tile, rows: Size, share: float = 1) -> Parameters:
-    """Fetch weights as fast as they are used up, when each serves this many rows.
-
-    `share` is the part of them that is read from memory.
-    """
-    used = math.ceil(tile.words_in_a_turn * tile.numbers.weight_bytes * tile.width * share)
-    return prefetching_at(ceil_div(used, maximum(rows // tile.rows, 1)))
-
-
-def prefetching_at(bytes_per_turn: Size) -> Parameters:
-    count = min(-(-upper(bytes_per_turn) // 64), 4)
-    return {"prefetch_count": count, "prefetch_pitch": ceil_div(bytes_per_turn, count)}
-
-
-NO_PREFETCHING: Parameters = {"prefetch_count": 0, "prefetch_pitch": 0}
 
 
 def even_blocks(count: int, wanted: float, unit: int = 1) -> int:

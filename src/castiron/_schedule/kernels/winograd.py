@@ -8,13 +8,8 @@ from castiron._graph.graph import Value
 from castiron._graph.sizes import Size, ceil_div, minimum, upper
 from castiron._schedule.kernels.common import panels, zeros
 from castiron._schedule.kernels.direct import Product
-from castiron._schedule.kernels.tiles import (
-    NO_PREFETCHING,
-    choose_tile,
-    even_blocks,
-    prefetching,
-    typical,
-)
+from castiron._schedule.kernels.prefetch import NO_PREFETCHING, is_very_far, prefetching
+from castiron._schedule.kernels.tiles import choose_tile, even_blocks, typical
 from castiron._schedule.kernels.winograd_schemes import SCHEMES, Scheme
 from castiron._schedule.memory import Memory
 from castiron._schedule.nests import TASK_CYCLES
@@ -116,7 +111,6 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
     share = g.y.kernel * g.x.kernel / points if from_taps else 1
     fetching = prefetching(tile, minimum(patches, block_patches), share)
-    is_dense = 0 < upper(g.x.pitch) <= 2 * inputs
     parameters = {
         "window": g.parameters,
         "channels": inputs,
@@ -130,8 +124,8 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "patch_pitch": patch_pitch,
         "point_pitch": point_pitch,
         "from_taps": from_taps,
-        "far_input": groups == 1 and is_dense and p.x.buffer.bytes >= 2 * cache,
-        "far_output": groups == 1 and epilogue.store.memory.buffer.bytes >= 2 * cache,
+        "far_input": p.is_dense and is_very_far(p.x.buffer, s.target),
+        "far_output": groups == 1 and is_very_far(epilogue.store.memory.buffer, s.target),
         **(fetching if streams else NO_PREFETCHING),
     }
     tasks = (
