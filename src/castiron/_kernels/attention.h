@@ -84,23 +84,30 @@ INLINE void attention_tile(const attention *a, int rows, int vectors, float *to,
   }
 }
 
-// Sets `count` rows of scratch to [count, depth] at these pitches, times `depth` rows of scratch.
-INLINE void attention_multiply(const attention *a, int short_rows, int vectors, float *to,
-                               bool adds, const float *left, int64_t tile_pitch, int64_t row_pitch,
-                               int64_t pitch, int64_t count, const float *right, int64_t depth) {
+// Rows that lie in tiles: whole tiles of `rows`, and then perhaps one of `short_rows`.
+typedef struct {
+  const float *start;
+  int64_t count, depth, tile_pitch, row_pitch, pitch;
+  int short_rows;
+} tiled_matrix;
+
+// Sets rows of scratch to `left` times other rows of scratch.
+INLINE void attention_multiply(const attention *a, int vectors, float *to, bool adds,
+                               tiled_matrix left, const float *right) {
   int64_t row = 0, width = a->vectors * LANES;
-  ROLLED for (; row + a->rows <= count; row += a->rows, left += tile_pitch) {
-    tile_rows some = even_rows(a->rows, left, row_pitch, pitch);
-    attention_tile(a, a->rows, vectors, to + row * width, adds, some, right, depth);
+  const float *from = left.start;
+  ROLLED for (; row + a->rows <= left.count; row += a->rows, from += left.tile_pitch) {
+    tile_rows some = even_rows(a->rows, from, left.row_pitch, left.pitch);
+    attention_tile(a, a->rows, vectors, to + row * width, adds, some, right, left.depth);
   }
-  ROLLED for (; short_rows > 1 && row + short_rows <= count;
-              row += short_rows, left += short_rows * row_pitch) {
-    tile_rows few = even_rows(short_rows, left, row_pitch, pitch);
-    attention_tile(a, short_rows, vectors, to + row * width, adds, few, right, depth);
+  ROLLED for (; left.short_rows > 1 && row + left.short_rows <= left.count;
+              row += left.short_rows, from += left.short_rows * left.row_pitch) {
+    tile_rows few = even_rows(left.short_rows, from, left.row_pitch, left.pitch);
+    attention_tile(a, left.short_rows, vectors, to + row * width, adds, few, right, left.depth);
   }
-  ROLLED for (; row < count; row++, left += row_pitch) {
-    tile_rows one = even_rows(1, left, row_pitch, pitch);
-    attention_tile(a, 1, vectors, to + row * width, adds, one, right, depth);
+  ROLLED for (; row < left.count; row++, from += left.row_pitch) {
+    tile_rows one = even_rows(1, from, left.row_pitch, left.pitch);
+    attention_tile(a, 1, vectors, to + row * width, adds, one, right, left.depth);
   }
 }
 
@@ -152,13 +159,24 @@ INLINE void attention_queries(const attention *a, const attention_block *b, int 
   lay_along_lanes(a, b, vectors, b->channels, b->q, a->q, a->channels, a->scale);
   if (a->masked) lay_along_lanes(a, b, vectors, b->scores, b->mask, a->mask, b->keys, 1);
   int64_t key_pitch = a->copies_heads ? a->channels : a->k.row;
-  attention_multiply(a, a->short_keys, vectors, b->scores, a->masked, b->k, a->rows * key_pitch,
-                     key_pitch, a->k.column, b->keys, b->channels, a->channels);
+  tiled_matrix keys = {.start = b->k,
+                       .count = b->keys,
+                       .depth = a->channels,
+                       .tile_pitch = a->rows * key_pitch,
+                       .row_pitch = key_pitch,
+                       .pitch = a->k.column,
+                       .short_rows = a->short_keys};
+  tiled_matrix values = {.start = b->v,
+                         .count = a->outputs,
+                         .depth = b->keys,
+                         .tile_pitch = a->rows * (a->copies_heads ? a->keys : a->v.column),
+                         .row_pitch = a->v.column,
+                         .pitch = a->copies_heads ? a->rows : a->v.row,
+                         .short_rows = a->short_outputs};
+  attention_multiply(a, vectors, b->scores, a->masked, keys, b->channels);
   vec scales[MOST_VECTORS];
   attention_softmax(a, b, vectors, scales);
-  attention_multiply(a, a->short_outputs, vectors, b->channels, false, b->v,
-                     a->rows * (a->copies_heads ? a->keys : a->v.column), a->v.column,
-                     a->copies_heads ? a->rows : a->v.row, a->outputs, b->scores, b->keys);
+  attention_multiply(a, vectors, b->channels, false, values, b->scores);
   ROLLED for (int64_t channel = 0; channel < a->outputs; channel++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       float *place = b->channels + (channel * a->vectors + n) * LANES;

@@ -172,7 +172,8 @@ INLINE void each_erf(vec x[], int count) {
   EACH x[i] = vec_where(s[i] > 3.7f * 3.7f, vec_copysign(splat(1), x[i]), p[i]);
 }
 
-// The same fit, for (1 + erf(x / sqrt(2))) / 2, to 3e-7. Past its range it runs on into the clamp.
+// The same fit, for (1 + erf(x / sqrt(2))) / 2. Past its range it runs on into the clamp.
+// Absolute error 1.1e-6 from -8 to 8.
 INLINE void each_gelu(vec x[], int count) {
   vec s[TOGETHER], p[TOGETHER], q[TOGETHER];
   EACH s[i] = vec_clamp_max(x[i] * x[i], splat(5.3f * 5.3f));

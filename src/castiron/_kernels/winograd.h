@@ -6,7 +6,8 @@
 //
 // The input's channels are contiguous. The weights are [group][panel][point][depth tap][channel]
 // rows of `vectors * LANES` floats. Where few patches would share many weights, transforming those
-// costs no more than fetching them. They are then [group][panel][depth tap][channel][tap] rows.
+// in each call costs little, and spares memory. They are then [group][panel][depth
+// tap][channel][tap].
 //
 // Scratch holds the ring, [depth tap][point][patch][channel]; one panel's products,
 // [patch][point][vectors * LANES]; and the weights just transformed, for one row of points.
@@ -84,12 +85,15 @@ typedef struct {
   float scale;  // what the weights still lack, if they were just transformed
 } winograd_block;
 
+// The points along an axis that have weights of their own.
+INLINE int64_t stored_along(const winograd *c, const axis *a) {
+  return weights_of_point(c->points, points_along(c, a) - 1) + 1;
+}
+
 // The rows of weights that a panel has for each depth tap and channel.
 INLINE int64_t stored_rows(const winograd *c) {
   const window *w = &c->window;
-  if (c->from_taps) return w->y.kernel * w->x.kernel;
-  return (weights_of_point(c->points, points_along(c, &w->y) - 1) + 1) *
-         (weights_of_point(c->points, points_along(c, &w->x) - 1) + 1);
+  return c->from_taps ? w->y.kernel * w->x.kernel : stored_along(c, &w->y) * stored_along(c, &w->x);
 }
 
 INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int vectors,
@@ -169,7 +173,7 @@ INLINE int64_t panel_count(const winograd *c) { return ceil_div(c->outputs, c->v
 INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors, const float *x,
                               int64_t panel, epilogue finish, const void *operands) {
   int across = points_along(c, &c->window.x);
-  int64_t stored_across = weights_of_point(c->points, across - 1) + 1;
+  int64_t stored_across = stored_along(c, &c->window.x);
   ROLLED for (int64_t i = 0; i < points_along(c, &c->window.y); i++) {
     const float *row = b->panel + weights_of_point(c->points, i) * stored_across * weight_pitch(c);
     if (c->from_taps) {
@@ -181,10 +185,12 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors,
       }
     }
     ROLLED for (int64_t j = 0; j < across; j++) {
-      b->scale = 1 / (lagrange_denominator(c->points, i) * lagrange_denominator(c->points, j));
       const float *weights = row + weights_of_point(c->points, j) * weight_pitch(c);
-      // Points may share weights, so each starts anew. Taps are fetched a whole panel ahead.
-      if (!c->from_taps) b->ahead.next = beyond(weights, max(weight_pitch(c), 2048));
+      if (c->from_taps) {  // they are fetched a whole panel ahead
+        b->scale = 1 / (lagrange_denominator(c->points, i) * lagrange_denominator(c->points, j));
+      } else {  // points may share weights, so each starts anew
+        b->ahead.next = beyond(weights, max(weight_pitch(c), 2048));
+      }
       part own = {i * across + j, points_in_patch(c)};
       part of_all = {panel * own.count + own.index, panel_count(c) * own.count};
       if (c->far_input) prefetch_inputs(c, x, b->first_patch, b->z, of_all);

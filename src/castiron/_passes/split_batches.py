@@ -24,8 +24,8 @@ _BY_IMAGE = ops.Conv | ops.Pool | ops.Resample | ops.BatchNorm | ops.GroupNorm
 
 def split_batches(graph: Graph) -> Graph:
     batch = graph.inputs[0].shape[0] if graph.inputs and graph.inputs[0].rank else 1
-    is_static = all(isinstance(size, int) for value in graph.users for size in value.shape)
-    if not is_static or upper(batch) < 2 or graph.state:
+    sizes = (size for value in graph.users for size in value.shape)
+    if upper(batch) < 2 or graph.state or not all(isinstance(size, int) for size in sizes):
         return graph
     b, batch = Builder(), upper(batch)
     for run in _runs(graph.nodes, batch):
@@ -52,7 +52,7 @@ def _runs(nodes: Sequence[Node], batch: int) -> Iterator[list[Node]]:
     for node in nodes:
         batched = _batched(node, batch)
         whole = (x for place, x in enumerate(node.inputs) if place not in batched)
-        if _keeps_apart(node, batch) and run.keys().isdisjoint(whole):
+        if batched and _keeps_apart(node, batch) and run.keys().isdisjoint(whole):
             run[node.output] = node
         else:
             yield from (list(run.values()), [node])
@@ -84,7 +84,7 @@ def _bytes(value: Value) -> int:
 def _keeps_apart(node: Node, batch: int) -> bool:
     """Whether each entry along the result's first axis comes from that entry of the operands."""
     op, x = node.op, node.outputs[0]
-    if len(node.outputs) > 1 or x.rank < 2 or x.shape[0] != batch or not _batched(node, batch):
+    if len(node.outputs) > 1 or x.rank < 2 or x.shape[0] != batch:
         return False
     if isinstance(op, _BROADCASTING):
         return True
