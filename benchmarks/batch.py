@@ -1,17 +1,21 @@
-"""Time castiron on a batch against castiron on one item, and check the answers of both."""
+"""Time castiron on a batch against castiron on the same items one by one, and check both."""
 
 import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from benchmarks import cache, machine
-from benchmarks.engines import ENGINES, OURS
+from benchmarks.answers import Answers
+from benchmarks.engines import ENGINES, OURS, Loader
 from benchmarks.entries import compile_model, race_row, versions
 from benchmarks.markdown import describe_setting, table
 from benchmarks.options import (
@@ -43,7 +47,7 @@ class Row:
             if outcome.failure:
                 failure = f"{outcome.route}: {outcome.failure} (`{outcome.detail}`)"
                 return cls(model, threads, failure=failure)
-        return cls(model, threads, single.median * 1e3, batched.median * 1e3 / batch)
+        return cls(model, threads, single.median * 1e3 / batch, batched.median * 1e3 / batch)
 
     def cells(self) -> list[str]:
         if self.single_ms is None or self.batched_ms is None:
@@ -76,16 +80,39 @@ def main() -> int:
     return any(row.failure for row in rows)
 
 
+def one_by_one(entrant: Entrant, answers: Answers) -> Entrant:
+    """An entrant for single items that takes the batch in `answers`, and is checked on its last.
+
+    Both sides are then timed over equal spans. A median of shorter calls would miss the bursts of
+    noise that every long call includes.
+    """
+    last = replace(answers, outputs=[output[-1:] for output in answers.outputs])
+    return replace(entrant, load=partial(_load_looping, entrant.load), answers=last)
+
+
+def _load_looping(load: Loader, path: Path, threads: int) -> Callable[..., Any]:
+    run = load(path, threads)
+
+    def loop(*batches: np.ndarray) -> Any:
+        *others, last = zip(*(batch[:, None] for batch in batches), strict=True)
+        for item in others:
+            run(*item)
+        return run(*last)
+
+    return loop
+
+
 def _enter(options: argparse.Namespace, folder: Path, model: str, batch: int) -> Entrant | Outcome:
     route, path = f"batch {batch}", folder / f"{model}-{batch}.iron"
     progress(f"{model}: compiling for {route}")
     sizes = {"batch": batch} if batch > 1 else {}  # Batch 1 shares the other commands' file.
     try:
-        answers = cache.batch_answers(model, batch) if sizes else None
+        answers = cache.batch_answers(model, options.batch)
         path = compile_model(model, options.target, options.reuse, path, **sizes)
     except WorkerError as error:
         return Outcome(OURS, route, failure="fails to compile", detail=str(error))
-    return Entrant(OURS, route, ENGINES[OURS].load, path, answers=answers)
+    entrant = Entrant(OURS, route, ENGINES[OURS].load, path, answers=answers)
+    return entrant if sizes else one_by_one(entrant, answers)
 
 
 def _measure(options: argparse.Namespace) -> Iterator[Row]:

@@ -65,12 +65,13 @@ def test_a_peer_is_credited_with_its_best_route_for_each_figure():
 
 def test_a_batch_is_checked_against_its_own_answers_and_timed_by_item():
     many = np.stack([X, -X])
-    single = Entrant(OURS, "single", right, Path())
-    wrong = replace(single, route="batch", answers=Answers([many], [2 * many[::-1]], [0.0]))
+    entrant = Entrant(OURS, "single", right, Path())
+    single = batch.one_by_one(entrant, Answers([many], [2 * many], [0.0]))
+    wrong = replace(entrant, route="batch", answers=Answers([many], [2 * many[::-1]], [0.0]))
     outcomes = race([single, wrong], DOUBLED, CPUS, seconds=0)
     assert "batch: wrong result" in batch.Row.of("net", 1, *outcomes, batch=2).cells()[-1]
 
-    outcomes = Outcome(OURS, "single", [0.010]), Outcome(OURS, "batch", [0.072])
+    outcomes = Outcome(OURS, "single", [0.080]), Outcome(OURS, "batch", [0.072])
     assert batch.Row.of("net", 1, *outcomes, batch=8).cells()[2:] == ["10.00", "9.00", "0.90"]
 
 
