@@ -44,3 +44,32 @@ def test_a_norm_over_rows_is_two_steps_with_its_activation(norm):
     assert (
         len(layers(check(nn.Sequential(layer, nn.SiLU()).eval(), torch.randn(2, 7, 50) + 3))) == 2
     )
+
+
+def test_a_planar_volume_of_few_channels_is_interleaved_for_winograd():
+    model = nn.Sequential(nn.Conv3d(4, 16, 3, padding=1), nn.Conv3d(16, 16, 1)).eval()
+    check(model, x := torch.randn(2, 4, 5, 24, 24))
+    copy, stem, *_ = (step.layer for step in planned(model, x).steps)
+    assert copy.operators == ("copy",)
+    assert stem.kernel.startswith("winograd")
+
+
+@pytest.mark.parametrize(("outputs", "kernel"), [(3, "matrix"), (40, "transposed matrix")])
+def test_a_planar_head_rearranges_the_smaller_of_its_input_and_result(outputs, kernel):
+    model = nn.Sequential(nn.Conv2d(3, 24, 3), nn.Conv2d(24, outputs, 1)).eval()
+    steps = layers(check(model, torch.randn(2, 3, 9, 11)))
+    assert [step for step in steps if step.flops][-1].kernel.startswith(kernel)
+
+
+def test_writes_to_every_third_channel_run_along_the_pixels():
+    conv = nn.Conv1d(3, 18, 3).eval()
+
+    def keypoints(x):
+        y = torch.cat([conv(x), conv(-x)], 2)
+        y[:, 2::3] = y[:, 2::3].sigmoid()
+        y[:, 0::3] = y[:, 0::3] * 2
+        return y
+
+    steps = layers(check(keypoints, torch.randn(1, 3, 50)))
+    writes = [step.kernel for step in steps if "overwrite" in step.operators]
+    assert set(writes) == {"vector loops"}

@@ -109,6 +109,10 @@ def _axis_wanted_innermost(user: Node, value: Value) -> int | None:
         return value.rank - 1
     if isinstance(user.op, ops.Conv) and value is user.inputs[1]:
         return 0  # vectors run along the outputs
+    if isinstance(user.op, ops.Overwrite) and user.op.step > 1 and value is user.inputs[0]:
+        # No vector can run along the axis that it steps through.
+        others = (axis for axis in reversed(range(value.rank)) if axis != user.op.axis)
+        return max(others, key=lambda axis: upper(value.shape[axis]), default=None)
     return None
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from castiron._graph import ops
-from castiron._graph.graph import Node
+from castiron._graph.graph import Node, Value
 from castiron._graph.quantised import has_few_lines, is_depthwise
 from castiron._graph.sizes import Shape, Size, unflatten, upper
 from castiron._schedule.kernels import depthwise, direct, matrix, winograd
@@ -21,7 +21,7 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
         return matrix.linear(s, x, 1, weight, finish)
 
     batch, channels, *space = node.output.shape
-    inputs, outputs = weight.shape[1], channels // groups
+    outputs = channels // groups
     by_channel = is_depthwise(op, weight) and has_few_lines(weight) and weight.data is not None
     view = s.view(x)
     if not view.is_contiguous_along(1) and (by_channel or upper(x.shape[1]) > FEW_CHANNELS):
@@ -39,9 +39,10 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
         depthwise.add_step(s, view.memory, geometry, weight, finished(1, channels))
         return to
 
-    pitch = view.strides[1] if x.shape[1] != 1 else 1
-    product = direct.Product(view.memory, geometry, inputs, pitch, outputs, groups, inputs * pitch)
+    product = _product(view, op, weight)
     if scheme := winograd.choose(s, product, weight):
+        if product.channel_pitch != 1:
+            product = _product(s.copy_of(x, order), op, weight)
         wide = winograd.widened(product, s.target.lanes)
         winograd.add_step(s, wide, weight, scheme, finished(wide.groups, wide.outputs))
         return to
@@ -59,3 +60,10 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
         pack = direct.run_time_panels(s, by_row, depth=weight.rank - 1)
     direct.add_step(s, product, pack, finished(groups, outputs), "direct")
     return to
+
+
+def _product(x: View, op: ops.Conv, weight: Value) -> direct.Product:
+    pitch = x.strides[1] if x.shape[1] != 1 else 1
+    inputs, outputs = weight.shape[1], weight.shape[0] // op.groups
+    geometry = geometry_of(x, op.window)
+    return direct.Product(x.memory, geometry, inputs, pitch, outputs, op.groups, inputs * pitch)

@@ -14,9 +14,15 @@ from castiron._schedule.scheduler import Finish, Scheduler
 def linear(s: Scheduler, x: Value, axis: int, weight: Value, finish: Finish) -> View:
     """Multiply `x` along `axis` by `weight`, which is [outputs, inputs] and perhaps some ones."""
     home, outputs = finish.home, weight.shape[0]
-    if not home.is_contiguous_along(axis) and _is_planar(home, axis, s.target.lanes):
-        return _transposed(s, x, axis, weight, finish)
     view = s.view(x)
+    # Where only the result is planar, the smaller of it and the input is rearranged.
+    spares_a_copy = not view.is_contiguous_along(axis) or 2 * upper(outputs) >= upper(x.shape[axis])
+    if (
+        spares_a_copy
+        and not home.is_contiguous_along(axis)
+        and _is_planar(home, axis, s.target.lanes)
+    ):
+        return _transposed(s, x, axis, weight, finish)
     order = with_innermost(view.order, axis)
     rows = as_rows(view, order)
     if not rows or not (rows.is_contiguous_along(1) or upper(rows.shape[1]) <= FEW_CHANNELS):

@@ -20,6 +20,9 @@ from castiron._schedule.scheduler import Scheduler
 # byte of weights that must come from memory.
 _SPREAD_CYCLES, _GATHER_CYCLES, _WEIGH_CYCLES = 3.0, 2.5, 3.0
 _BYTE_CYCLES = 0.15
+# An input with planes has few channels, and must first be interleaved. Its layer is then bound by
+# memory, and takes about this many times the estimate.
+_PLANAR_COST = 2
 
 _BUNDLE_CHANNELS = 64
 _FEWEST_WEIGHED = 1 << 16  # inputs times outputs
@@ -29,7 +32,7 @@ _MOST_WEIGHED_PATCHES = 30  # they form one block
 def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
     g = p.geometry
     fitting = [scheme for scheme in SCHEMES if scheme.fits(g)]
-    if not fitting or g.z.dilation != 1 or p.channel_pitch != 1:
+    if not fitting or g.z.dilation != 1:
         return None
     if s.options.strict_math or weight.data is None or not np.isfinite(weight.data).all():
         return None
@@ -55,7 +58,8 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
             transforming += _WEIGH_CYCLES * vectors * upper(wide.channels) * g.z.kernel
             stored = taps
         products = points * typical(g.z.output)
-        return multiplying(wide, patches, products, stored) + points * transforming
+        estimate = multiplying(wide, patches, products, stored) + points * transforming
+        return estimate if p.channel_pitch == 1 else _PLANAR_COST * estimate
 
     return min([None, *fitting], key=cycles)
 
