@@ -44,6 +44,16 @@ def test_a_layer_hands_on_its_layout_even_from_a_batch_of_one():
     assert_same(castiron.compile(model, (x,), dynamic_shapes=sizes)(x), eager(model, x))
 
 
+def test_a_layout_that_the_tracer_loses_is_refused_only_where_it_matters():
+    def model(factor, prepare=lambda x: x):
+        return lambda x: F.interpolate(F.group_norm(prepare(x), 2).relu(), scale_factor=factor)
+
+    x = image(1, 4, 5, 70, channels_last=True)
+    with pytest.raises(castiron.CompileError, match=r"call \.contiguous\(\) before that norm"):
+        check(model(2.03), x)
+    check(lambda x: (model(2.03, torch.Tensor.contiguous)(x), model(2)(x)), x)
+
+
 def test_a_dynamic_size_takes_each_kernel_in_turn():
     model = resizer({"scale_factor": 2.03}, {"scale_factor": 1.1})
     check_widths(model, lambda width: image(1, 2, 9, width), [2, 9, 10, 33, 34, 54, 55, 109, 110])

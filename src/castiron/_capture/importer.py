@@ -144,7 +144,7 @@ class Importer:
             self.sizes.type(example) if isinstance(example, torch.Tensor) else None
             for example in (examples if several else [examples])
         ]
-        c.traced_operand = next((x.meta.get("val") for x in node.all_input_nodes), None)
+        c.traced = node
         if converter.computes:
             args = pytree.tree_map_only(Value, lambda x: c.cast(x, widened(x.dtype)), args)
         made = converter.convert(c, *args, **kwargs)

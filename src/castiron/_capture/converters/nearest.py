@@ -11,10 +11,12 @@ innermost. The other takes all the rest. They differ in three ways:
 from typing import Any
 
 import torch
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from castiron._capture.converters.indexing import pick
 from castiron._capture.converters.registry import Context
+from castiron._capture.tensors import Unsupported
 from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.conditions import always, at_most, either, equal, less
@@ -69,14 +71,37 @@ def _may_round_apart(size: Size, resized: Size, factor: float | None) -> bool:
 def _copies_pixels(c: Context, x: Value) -> Size:
     """Whether PyTorch takes the first kernel, for an image that lies as the traced one does."""
     is_small = at_most(sum(c.result.shape[2:]), _SMALL_IMAGE) if x.rank == 4 else 0
-    traced = c.traced_operand
-    shape, strides = (
-        [optimization_hint(n, 2) for n in ns] for ns in (traced.shape, traced.stride())
-    )
-    like = torch.empty_strided(shape, strides, device="meta")
-    if x.rank in _CHANNELS_LAST and like.is_contiguous(memory_format=_CHANNELS_LAST[x.rank]):
-        return either(is_small, at_most(_FEWEST_CHANNELS, x.shape[1]))
+    if_channels_last = either(is_small, at_most(_FEWEST_CHANNELS, x.shape[1]))
+    if x.rank not in _CHANNELS_LAST or if_channels_last == is_small:
+        return is_small
+    if _is_channels_last(c.traced.all_input_nodes[0]):
+        return if_channels_last
+    if any(map(_loses_layout, _sources(c.traced))):
+        raise Unsupported(
+            "PyTorch picks its cells by the image's layout, which the tracer loses at a group norm "
+            "of a channels-last image; call .contiguous() before that norm"
+        )
     return is_small
+
+
+def _is_channels_last(node: fx.Node) -> bool:
+    x = node.meta["val"]
+    shape, strides = ([optimization_hint(n, 2) for n in sizes] for sizes in (x.shape, x.stride()))
+    like = torch.empty_strided(shape, strides, device="meta")
+    return x.ndim in _CHANNELS_LAST and like.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim])
+
+
+def _loses_layout(node: fx.Node) -> bool:
+    is_norm = node.target is torch.ops.aten.group_norm.default
+    return is_norm and _is_channels_last(node.all_input_nodes[0]) and not _is_channels_last(node)
+
+
+def _sources(last: fx.Node) -> set[fx.Node]:
+    found = {last}
+    for node in reversed(last.graph.nodes):
+        if node in found:
+            found.update(node.all_input_nodes)
+    return found
 
 
 def step_between(c: Context, dtype: DType, size: Size, resized: Size, factor: Any) -> Value:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch import fx
 
 from castiron._capture.interpreter import FoldingBuilder
 from castiron._capture.tensors import Unsupported, dtype_of, torch_dtype
@@ -21,7 +22,7 @@ class Context(FoldingBuilder):
     """A builder that also knows what PyTorch expects of the operator being converted."""
 
     expected: Sequence[TensorType | None] = ()
-    traced_operand: Any = None  # the first one, as the tracer had it: with strides
+    traced: fx.Node  # the call itself, whose operands have strides
     whole_resizes = False  # whether it may add a FilteredResize
     calls_torch = False  # whether it may leave an operator to PyTorch itself
 
