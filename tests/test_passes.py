@@ -179,10 +179,12 @@ def test_other_reductions_stay(model):
         (nn.ConvTranspose2d(4, 6, 3, 2, 1, 1), 4),
         (nn.ConvTranspose2d(4, 6, (2, 3), 1, 1, groups=2, dilation=2, bias=False), 1),
         (nn.ConvTranspose2d(4, 6, (2, 1), (3, 1)), 2),
+        (nn.ConvTranspose2d(8, 3, 4, 2, 1), 1),
     ],
 )
-def test_a_transposed_convolution_becomes_one_for_each_phase(layer, convolutions):
-    before, after = rewritten(split_transposed_convs, layer.eval(), torch.randn(2, 4, 5, 6))
+def test_a_transposed_convolution_becomes_plain_ones(layer, convolutions):
+    x = torch.randn(2, layer.in_channels, 5, 6)
+    before, after = rewritten(split_transposed_convs, layer.eval(), x)
     assert names(before) == ["conv_transpose"] and "conv_transpose" not in names(after)
     assert names(after).count("conv") == convolutions
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from castiron._graph import ops
 from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import Size, ceil_div, lower
+from castiron._graph.sizes import Size, ceil_div, lower, upper
 from castiron._passes.rewrite import Rewriter, rewrite
 
 _MOST_PHASES = 8  # beyond this, one convolution and a shuffle cost less than many small ones
+_FEW_OUTPUTS = 4  # these fill little of a vector, unless the phases stand side by side
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def _split(b: Rewriter, node: Node) -> Value | None:
     weight = b.transpose(b.reshape(weight, (groups, inputs, outputs, *window.kernel)), 1, 2)
     weight = b.reshape(weight, (channels, inputs, *window.kernel))
 
-    if math.prod(window.stride) > _MOST_PHASES and _phases_are_alike(window):
+    has_few_outputs = upper(outputs) <= _FEW_OUTPUTS < upper(inputs)
+    if (has_few_outputs or math.prod(window.stride) > _MOST_PHASES) and _phases_are_alike(window):
         y = _all_phases_at_once(b, node.op, x, weight, bias)
         for axis, (start, size) in enumerate(zip(window.before, space, strict=True), 2):
             y = b.slice(y, axis, start, size)
