@@ -24,6 +24,7 @@ from castiron._graph.quantised import (
     Quantize,
     affine_parameters,
 )
+from castiron._graph.rotation import Rotate
 
 importlib.import_module("torch.ao.quantization.fx._decomposed")  # it registers the operators
 
@@ -83,6 +84,11 @@ defines(Dequantize)(
 def _quantize(op: Quantize, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     whole = (x * scale.reciprocal()).round_().add_(zero).nan_to_num_(op.low)
     return whole.clamp_(op.low, op.high).to(torch_dtype(op.dtype))
+
+
+@defines(Rotate)
+def _rotate(op: Rotate, x: Tensor) -> Tensor:
+    return (torch.from_numpy(op.matrix) @ x.unflatten(-1, (op.parts, -1))).flatten(-2)
 
 
 @defines(NarrowConv)

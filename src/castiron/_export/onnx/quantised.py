@@ -8,8 +8,9 @@ from castiron._capture.tensors import Unsupported
 from castiron._dtypes import DType
 from castiron._export.onnx.writer import Nibbles, Writer, translates
 from castiron._graph import ops
-from castiron._graph.graph import TensorType, Value
+from castiron._graph.graph import TensorType, Value, constant
 from castiron._graph.quantised import GROUP, Dequantize, GroupedLinear, GroupedRows, Quantize
+from castiron._graph.rotation import Rotate
 
 _SHORTS = Quantize(DType.int16, -32768, 32767)
 
@@ -85,6 +86,13 @@ def _smallest(*weights: Value) -> tuple[Value, ...]:
     if fits and len(arrays) == len(weights):
         return tuple(Nibbles(x.type, x.data) for x in weights)
     return weights
+
+
+@translates(Rotate)
+def _rotate(w: Writer, op: Rotate, x: Value) -> Value:
+    parts = w.reshape(x, (*x.shape[:-1], op.parts, x.shape[-1] // op.parts))
+    matrix = w.with_rank(constant(op.matrix), parts.rank)
+    return w.reshape(w.onnx("MatMul", matrix, parts, like=parts.type), x.shape)
 
 
 def _widened(w: Writer, q: Value, scales: Value, axis: int) -> Value:
