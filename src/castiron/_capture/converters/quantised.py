@@ -87,7 +87,7 @@ def _quantize(op: Quantize, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 
 
 @defines(Rotate)
-def _rotate(op: Rotate, x: Tensor) -> Tensor:
+def _rotate(op: Rotate, x: Tensor) -> Any:
     return (torch.from_numpy(op.matrix) @ x.unflatten(-1, (op.parts, -1))).flatten(-2)
 
 
