@@ -13,6 +13,7 @@ from castiron._graph.attention import Attention
 from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Op, Value
 from castiron._graph.quantised import Dequantize, Quantize
+from castiron._graph.rotation import Rotate
 from castiron._graph.sizes import upper
 
 _LARGE_BYTES = 4 << 20  # of a whole batch's tensor
@@ -103,7 +104,7 @@ def _keeps_apart(node: Node, batch: int) -> bool:
             return node.inputs[1].rank < x.rank
         case ops.Matmul() | Attention():
             return x.rank > 2
-    return isinstance(op, _BY_IMAGE | ops.Linear | ops.Reshape)
+    return isinstance(op, _BY_IMAGE | ops.Linear | Rotate | ops.Reshape)
 
 
 def _batched(node: Node, batch: int) -> list[int]:

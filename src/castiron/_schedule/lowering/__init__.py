@@ -8,6 +8,7 @@ from castiron._schedule.lowering import (
     products,
     quantised,
     reductions,
+    rotation,
     sorting,
     windows,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "products",
     "quantised",
     "reductions",
+    "rotation",
     "sorting",
     "windows",
 ]
