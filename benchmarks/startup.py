@@ -39,7 +39,8 @@ _METHOD = (
     "the files in the page cache. Memory is resident memory. A peer is credited with its best "
     "route for each figure, with or without its cache of compiled models. ExecuTorch's Python "
     "runtime links against PyTorch, so its figures include PyTorch's. The best correct peer is in "
-    "bold, and the ratio is its figure over castiron's."
+    "bold, and the ratio is its figure over castiron's. Each figure is a median, of fewer starts "
+    "for a peer that is far behind another."
 )
 
 
