@@ -13,6 +13,7 @@ from stages import name_of, runnable
 from castiron._answers import error
 from castiron._graph import ops
 from castiron._graph.quantised import GROUP, GroupedLinear, NarrowConv, NarrowLinear
+from castiron._graph.rotation import rotation_for
 from castiron._schedule import schedule
 from castiron._schedule.scheduler import Options
 from castiron._toolchain import targets
@@ -106,8 +107,20 @@ def half_layers(g):
     return g
 
 
+def rotations(g):
+    """Into 2 parts of 9, 8 of 25 and 128 of 8."""
+    for channels in (18, 200, 1024):
+        op, x = rotation_for(channels), extremes((3, channels), -100, 100, torch.float32)
+        matrix = torch.from_numpy(op.matrix).double()
+        assert op.parts > 1 and torch.equal(matrix @ matrix.T, op.parts * torch.eye(op.parts))
+        assert matrix.sum(1).square().max() <= 2 * op.parts  # a row's mean is spread too
+        want = x.double() @ torch.kron(matrix, torch.eye(channels // op.parts)).T
+        g.layer(f"rotation of {channels}", op, x, want=want)
+    return g
+
+
 def all_layers():
-    return half_layers(grouped_layers(integer_layers()))
+    return rotations(half_layers(grouped_layers(integer_layers())))
 
 
 def assert_exact(g, got):

@@ -105,6 +105,26 @@ def test_state_is_calibrated_over_calls_in_a_row():
         assert decibels(program(x).numpy(), eager(model, x).numpy()) > 28
 
 
+def test_int8_dynamic_spreads_outliers_that_it_has_not_seen():
+    """With no rotation, both layers give under 30 dB."""
+
+    class Siblings(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.narrowing, self.widening = nn.Linear(512, 96), nn.Linear(512, 600)
+
+        def forward(self, x):
+            return self.narrowing(x), self.widening(x)
+
+    model, x = Siblings().eval(), torch.randn(40, 512)
+    program = castiron.compile(model, (x,), quantize="int8-dynamic")
+    x[:, [7, 300]] = torch.tensor([-30.0, 25])
+    pairs = zip(program(x), eager(model, x), strict=True)
+    narrowing, widening = (decibels(got.numpy(), want.numpy()) for got, want in pairs)
+    assert narrowing > 37.5 and widening > 35.5
+    assert sum("rotate" in layer.operators for layer in layers(program)) == 1
+
+
 def test_an_example_of_zeros_does_not_hide_the_noise(caplog):
     castiron.compile(nn.Linear(64, 64, False).eval(), (torch.zeros(2, 64),), quantize="w4")
     assert re.search(r"'output': 2\d\.\d dB", caplog.text)

@@ -27,9 +27,12 @@ def by_channel(weight: Tensor, limit: int) -> Rounded:
     return whole.reshape(weight.shape), scales.flatten()
 
 
-def by_channel_with_headroom(weight: Tensor) -> Rounded:
-    """To 8 bits, so that AVX2 can add neighbouring products in 16 bits and never saturate."""
-    runs = torch.from_numpy(by_16_bit_sums(weight.numpy(), 1 if weight.shape[1] % 8 else 2))
+def by_channel_with_headroom(weight: Tensor, words: int = 2) -> Rounded:
+    """To 8 bits, so that AVX2 can add neighbouring products in 16 bits and never saturate.
+
+    Room for two `words` makes it faster than room for one, and the weights noisier.
+    """
+    runs = torch.from_numpy(by_16_bit_sums(weight.numpy(), 1 if weight.shape[1] % 8 else words))
     terms = runs.transpose(-3, -2)  # those of one sum are now neighbours
     count = terms.shape[-2] * terms.shape[-1]
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from castiron._capture.interpreter import evaluate
 from castiron._capture.tensors import to_constant, to_tensor, torch_dtype
 from castiron._dtypes import DType
 from castiron._graph import ops
@@ -25,6 +26,7 @@ from castiron._graph.quantised import (
     narrowed,
     sums_fit,
 )
+from castiron._graph.rotation import Rotate, rotation_for
 from castiron._graph.sizes import upper
 from castiron._quantise import rounding
 
@@ -107,10 +109,13 @@ class Schemes:
         return b.add(layer.op, x, _dequantised(b, whole, scales), bias)
 
     def dynamic(self, b: Builder, layer: Node) -> Value:
-        x = layer.inputs[0]
+        x, weight = layer.inputs[:2]
+        if (rotation := rotation_for(upper(weight.shape[1]))).parts > 1:
+            x = b.add(rotation, x)
         parameters = affine_parameters(b, x, (x.rank - 1,), BYTES.low, BYTES.high, 1e-30)
         x = b.add(Dequantize(), b.add(BYTES, x, *parameters), *parameters)
-        return b.add(layer.op, x, _dequantised(b, *self._by_channel(layer, 127)), _bias(layer))
+        rounded = self._once(weight, _rotated, rotation, self._needs_headroom)
+        return b.add(layer.op, x, _dequantised(b, *rounded), _bias(layer))
 
     def grouped(self, b: Builder, layer: Node, bits: int) -> Value:
         whole, scales = self._once(weight_of(layer), rounding.by_group, bits)
@@ -155,6 +160,17 @@ def _suits_winograd(op: Op) -> bool:
     if not isinstance(op, ops.Conv):
         return False
     return op.window.kernel[-2:] == (3, 3) and set(op.window.stride) == {1}
+
+
+def _rotated(weight: Tensor, rotation: Rotate, needs_headroom: bool) -> rounding.Rounded:
+    (weight,) = evaluate(rotation, [weight / rotation.parts])
+    if needs_headroom:
+        # Room for one word is 2 dB finer and a fifth slower. Layers that widen go without.
+        outputs, inputs = weight.shape
+        whole, scales = rounding.by_channel_with_headroom(weight, 2 if outputs > inputs else 1)
+    else:
+        whole, scales = rounding.by_channel(weight, 127)
+    return whole, scales[:, None]
 
 
 def _cast(weight: Tensor, dtype: DType) -> tuple[Tensor]:
