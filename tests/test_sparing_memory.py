@@ -17,25 +17,42 @@ from castiron._schedule.kernels import winograd
 from castiron._schedule.kernels.winograd_schemes import SCHEMES
 
 
-@pytest.mark.parametrize("place", [0, 1])
-def test_winograd_from_taps(place, monkeypatch):
+@pytest.mark.parametrize(
+    ("place", "lanes"), [(0, 4), (1, 8), (0, 16), (1, 16)], ids=lambda number: str(number)
+)
+def test_winograd_from_taps(place, lanes, monkeypatch):
+    """With 16 lanes come enough registers for the taps to be transformed there."""
     force_scheme(monkeypatch, SCHEMES[place])
     monkeypatch.setattr(winograd, "_FEWEST_WEIGHED", 1)
     monkeypatch.setattr(winograd, "_MOST_WEIGHED_PATCHES", 1000)
     dice("from taps", place)
     cases = [
-        convolution("winograd", 7, 41, (9, 14), (3, 3), padding=1, batch=2),
-        convolution("winograd", 10, 18, (4, 5, 7), (3, 3, 3), padding=1, groups=2),
+        convolution("winograd", 39, 41, (9, 14), (3, 3), padding=1),
+        convolution("winograd", 10, 18, (4, 5, 7), (3, 3, 3), padding=1, groups=2, batch=2),
         convolution("winograd", 6, 9, (8, 11), (2, 3 + 2 * place), dilation=(2, 1)),
     ]
-    check_cases(cases, cramped(monkeypatch, TARGETS)[place : place + 1])
+    check_cases(cases, [x for x in cramped(monkeypatch, TARGETS) if x.lanes == lanes])
 
 
 def test_a_large_layer_on_a_small_image_keeps_the_size_of_its_weights():
     model = nn.Conv2d(256, 256, 3, padding=1).eval()
-    program = check(model, torch.randn(1, 256, 14, 14))
+    program = check(model, torch.randn(1, 256, 8, 8))
     assert any("from taps" in layer.kernel for layer in layers(program))
     assert describe(program).file_bytes < 1.1 * model.weight.nbytes
+
+
+def test_a_deep_product_goes_in_parts_that_share_its_arithmetic():
+    wide, strided = nn.Linear(4100, 70), nn.Conv2d(1000, 40, 4, 4, 1, groups=2)
+
+    def model(x, skip, image):
+        return F.gelu(wide(x)) + skip, wide(x[:, :1]), F.silu(strided(image))
+
+    program = check(model, torch.randn(2, 7, 4100), torch.randn(70), torch.randn(1, 1000, 7, 9))
+    for kernel, pixels, weight in [("matrix", 16, wide.weight), ("direct", 4, strided.weight)]:
+        steps = [layer for layer in layers(program) if layer.kernel.startswith(kernel)]
+        assert len(steps) > 2
+        assert sum(x.flops for x in steps) == pytest.approx(2 * pixels * weight.numel(), abs=9)
+    assert describe(program).file_bytes < 2 * (wide.weight.nbytes + strided.weight.nbytes)
 
 
 def test_dilated_taps_that_mostly_lie_in_the_padding(monkeypatch):

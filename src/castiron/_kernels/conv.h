@@ -69,7 +69,7 @@ INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const flo
       int64_t line = kz * w->z.dilation * w->z.pitch + ky * w->y.dilation * w->y.pitch;
       ROLLED for (int64_t kx = 0; kx < w->x.kernel; kx++) {
         int64_t column = kx * w->x.dilation;
-        tile_rows a;
+        tile_rows a = {.apart = 0};
         bool any_inside = false;
         UNROLL for (int m = 0; m < rows; m++) {
           bool inside = within(left[m] + column, w->x.input);

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
   const float *start[MOST_ROWS];
   int64_t pitch[MOST_ROWS];
+  int64_t apart;  // from each start to the next, or 0 if that varies
 } tile_rows;
 
 // Pulls the weights or inputs that come next into the cache, a little at a time, so that the wait
@@ -29,6 +30,20 @@ INLINE uintptr_t beyond(const float *start, int64_t floats) {
   return (uintptr_t)start + 4 * (uintptr_t)floats;
 }
 
+// Keeps a pointer that walks in a register of its own. On Intel, an address with an index splits a
+// multiplication from memory into two operations.
+INLINE const float *unindexed(const float *pointer) {
+#ifdef __AVX512F__
+  __asm__("" : "+r"(pointer));
+#endif
+  return pointer;
+}
+
+INLINE void fetch_next(prefetcher *ahead) {
+  __builtin_prefetch((const void *)ahead->next, 0, 2);
+  ahead->next += (uintptr_t)ahead->pitch;
+}
+
 INLINE void tile_clear(tile *t, int rows, int vectors) {
   UNROLL for (int m = 0; m < rows; m++) {
     UNROLL for (int n = 0; n < vectors; n++)
@@ -37,10 +52,29 @@ INLINE void tile_clear(tile *t, int rows, int vectors) {
 }
 
 INLINE tile_rows even_rows(int rows, const float *first, int64_t row_pitch, int64_t pitch) {
-  tile_rows a;
+  tile_rows a = {.apart = row_pitch};
   UNROLL for (int m = 0; m < rows; m++)
     a.start[m] = first + m * row_pitch, a.pitch[m] = pitch;
   return a;
+}
+
+// The same rows from their k-th elements on. With one vector, each is an operand from memory.
+INLINE tile_rows rows_from(const tile_rows *a, int rows, int vectors, int64_t k) {
+  if (vectors == 1 && __builtin_constant_p(a->apart) && a->apart) {
+    return even_rows(rows, unindexed(a->start[0] + k * a->pitch[0]), a->apart, a->pitch[0]);
+  }
+  tile_rows later = *a;
+  UNROLL for (int m = 0; m < rows; m++) { later.start[m] += k * a->pitch[m]; }
+  return later;
+}
+
+// A vector that is a whole cache line is used up faster than the core fetches lines by itself.
+INLINE void pull_into_first_cache(const float *b, int64_t b_pitch, int vectors) {
+  enum { LINES_AHEAD = 36 };
+  if (LANES < 16 || vectors == 1) return;
+  UNROLL for (int n = 0; n < vectors; n++) {
+    __builtin_prefetch((const void *)beyond(b, LINES_AHEAD / vectors * b_pitch + n * LANES), 0, 3);
+  }
 }
 
 INLINE void tile_step(tile *t, int rows, int vectors, const tile_rows *a, int64_t k,
@@ -83,12 +117,11 @@ INLINE void tile_accumulate(tile *t, int rows, int vectors, const tile_rows *a, 
   bool by_lane = multiplies_by_lane(a, rows, vectors);
   int64_t k = 0;
   ROLLED for (; k + 4 <= depth; k += 4) {
+    tile_rows next = rows_from(a, rows, vectors, k);
     UNROLL for (int i = 0; i < 4; i++) {
-      if (i < ahead->count) {
-        __builtin_prefetch((const void *)ahead->next, 0, 2);
-        ahead->next += (uintptr_t)ahead->pitch;
-      }
-      if (!by_lane) tile_step(t, rows, vectors, a, k + i, b + (k + i) * b_pitch);
+      if (i < ahead->count) fetch_next(ahead);
+      pull_into_first_cache(b + (k + i) * b_pitch, b_pitch, vectors);
+      if (!by_lane) tile_step(t, rows, vectors, &next, i, b + (k + i) * b_pitch);
     }
     if (by_lane) tile_steps_by_lane(t, rows, vectors, a, k, b + k * b_pitch, b_pitch);
   }

@@ -5,9 +5,7 @@
 // Under dilation, a patch's outputs lie that far apart, and neighbouring patches interleave.
 //
 // The input's channels are contiguous. The weights are [group][panel][point][depth tap][channel]
-// rows of `vectors * LANES` floats. Where few patches would share many weights, transforming those
-// in each call costs little, and spares memory. They are then [group][panel][depth
-// tap][channel][tap].
+// rows of `vectors * LANES` floats. See winograd_taps.h for another way to store them.
 //
 // Scratch holds the ring, [depth tap][point][patch][channel]; one panel's products,
 // [patch][point][vectors * LANES]; and the weights just transformed, for one row of points.
@@ -16,6 +14,7 @@
 
 #include "tile.h"
 #include "winograd_patches.h"
+#include "winograd_taps.h"
 #include "winograd_transforms.h"
 
 // Transforms one vector of channels. A patch at the border comes as `cells`, a pointer to each
@@ -72,19 +71,6 @@ INLINE void spread_patch(const winograd *c, const float *x, const float *zeros, 
   spread_channels(c, 0, cells, to);
 }
 
-INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
-  return ring + (uint64_t)z % (uint64_t)c->window.z.kernel *
-                    (uint64_t)(points_in_patch(c) * c->point_pitch);
-}
-
-typedef struct {
-  float *ring, *products, *weighed;
-  const float *panel;
-  int64_t z, first_patch, patches, first_channel;
-  prefetcher ahead;
-  float scale;  // what the weights still lack, if they were just transformed
-} winograd_block;
-
 // The points along an axis that have weights of their own.
 INLINE int64_t stored_along(const winograd *c, const axis *a) {
   return weights_of_point(c->points, points_along(c, a) - 1) + 1;
@@ -138,35 +124,6 @@ INLINE void multiply_point(const winograd *c, winograd_block *b, int vectors, co
   winograd_tiles(c, b, any, 1, vectors, weights, point, patch);
 }
 
-// Between two points' weights. One more row keeps those just transformed out of each other's sets.
-INLINE int64_t weight_pitch(const winograd *c) {
-  return (c->window.z.kernel * c->channels + (c->from_taps ? 1 : 0)) * c->vectors * LANES;
-}
-
-// Transforms a panel's taps for the i-th row of points. At 0 and at infinity, which are its
-// ends, a polynomial is one of its coefficients.
-INLINE void weigh_row(const winograd *c, const float *taps, float *to, int64_t i, bool is_end) {
-  int down = (int)c->window.y.kernel, across = (int)c->window.x.kernel;
-  int lines = is_end ? 1 : down;
-  int64_t width = c->vectors * LANES;
-  float at = point_of_pair(c->points, (i - 1) / 2) * (i % 2 ? 1 : -1);
-  if (is_end && i > 0) taps += (down - 1) * across * width;
-  ROLLED for (int64_t channel = 0; channel < c->window.z.kernel * c->channels; channel++) {
-    UNROLL for (int n = 0; n < c->vectors; n++, taps += LANES, to += LANES) {
-      vec column[MOST_POINTS], row[MOST_POINTS], v[MOST_POINTS];
-      UNROLL for (int kx = 0; kx < across; kx++) {
-        UNROLL for (int ky = 0; ky < lines; ky++) {
-          column[ky] = load(taps + (ky * across + kx) * width);
-        }
-        row[kx] = polynomial(column, 0, 1, lines, at);
-      }
-      winograd_weigh(c->points, across, v, row);
-      UNROLL for (int j = 0; j < c->points; j++) { store(to + j * weight_pitch(c), v[j]); }
-    }
-    taps += (down * across - 1) * width;
-  }
-}
-
 // Of one group.
 INLINE int64_t panel_count(const winograd *c) { return ceil_div(c->outputs, c->vectors * LANES); }
 
@@ -178,7 +135,7 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors,
     const float *row = b->panel + weights_of_point(c->points, i) * stored_across * weight_pitch(c);
     if (c->from_taps) {
       row = b->weighed;
-      if (i == 0 || i == c->points - 1) {
+      if (is_end_row(c, i)) {
         weigh_row(c, b->panel, b->weighed, i, true);
       } else {
         weigh_row(c, b->panel, b->weighed, i, false);
@@ -187,7 +144,7 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors,
     ROLLED for (int64_t j = 0; j < across; j++) {
       const float *weights = row + weights_of_point(c->points, j) * weight_pitch(c);
       if (c->from_taps) {  // they are fetched a whole panel ahead
-        b->scale = 1 / (lagrange_denominator(c->points, i) * lagrange_denominator(c->points, j));
+        b->scale = missing_scale(c, i, j);
       } else {  // points may share weights, so each starts anew
         b->ahead.next = beyond(weights, max(weight_pitch(c), 2048));
       }
@@ -275,7 +232,9 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     b.first_channel = group * c->channels;
     b.panel = weights + (first_group * group_panels + panel) * panel_pitch;
     b.ahead = (prefetcher){beyond(b.panel, panel_pitch), c->prefetch_count, c->prefetch_pitch};
-    if (c->short_vectors && own == group_panels - 1) {
+    if (c->in_registers) {
+      multiply_in_registers(c, &b);
+    } else if (c->short_vectors && own == group_panels - 1) {
       winograd_multiply(c, &b, c->short_vectors, x, panel, finish, operands);
     } else {
       winograd_multiply(c, &b, c->vectors, x, panel, finish, operands);

@@ -1,4 +1,4 @@
-// Where the patches of winograd.h lie in a layer's input and output.
+// Where the patches of winograd.h lie in a layer's input and output, and in scratch.
 #ifndef CASTIRON_WINOGRAD_PATCHES_H
 #define CASTIRON_WINOGRAD_PATCHES_H
 
@@ -19,6 +19,7 @@ typedef struct {
   int64_t block_patches, block_panels;
   int64_t patch_pitch, point_pitch;  // in the ring
   bool from_taps;                    // whether each call transforms the weights
+  bool in_registers;                 // if so, whether each tile does, rather than into scratch
   int64_t prefetch_count, prefetch_pitch;
   bool far_input, far_output;  // whether they may have left all caches
 } winograd;
@@ -28,6 +29,19 @@ INLINE int points_along(const winograd *c, const axis *a) { return a->kernel == 
 INLINE int64_t points_in_patch(const winograd *c) {
   return points_along(c, &c->window.y) * points_along(c, &c->window.x);
 }
+
+INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
+  return ring + (uint64_t)z % (uint64_t)c->window.z.kernel *
+                    (uint64_t)(points_in_patch(c) * c->point_pitch);
+}
+
+typedef struct {
+  float *ring, *products, *weighed;
+  const float *panel;
+  int64_t z, first_patch, patches, first_channel;
+  prefetcher ahead;
+  float scale;  // what the weights still lack, if they were just transformed
+} winograd_block;
 
 // A patch's outputs along an axis.
 INLINE int side(const winograd *c, const axis *a) {

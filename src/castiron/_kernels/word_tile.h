@@ -90,10 +90,7 @@ INLINE void word_accumulate(numbers kind, tile *t, int rows, int vectors, const 
   int64_t k = 0;
   ROLLED for (; k + 2 <= depth; k += 2) {
     UNROLL for (int i = 0; i < 4; i++) {
-      if (i < ahead->count) {
-        __builtin_prefetch((const void *)ahead->next, 0, 2);
-        ahead->next += (uintptr_t)ahead->pitch;
-      }
+      if (i < ahead->count) fetch_next(ahead);
     }
     if (kind == BYTES_IN_FOURS) {
       double_word_step(t, rows, vectors, a, k, b + k * b_pitch, b_pitch);

@@ -182,7 +182,10 @@ class Scheduler:
         if not source.coincides(destination):
             self.fill([destination], lambda index: [loops.load(source, index)], "copy")
 
-    def add_step(self, work: Nest | Kernel | Control, kernel: str, role: str = "") -> None:
+    def add_step(
+        self, work: Nest | Kernel | Control, kernel: str, role: str = "", share: float = 1
+    ) -> None:
+        """`share` is the part of the layer's arithmetic that it does."""
         if self.node is None:
             self.steps.append(Step(work, Layer(kernel, (role,), "", "", 0)))
             return
@@ -191,7 +194,7 @@ class Scheduler:
         names = (
             (role,) if role else tuple(n.op.name for n in nodes if not isinstance(n.op, ops.ViewOp))
         )
-        work_done = 0 if role else flops(main)
+        work_done = 0 if role else round(share * flops(main))
         layer = Layer(kernel, names, main.origin.module, main.origin.source, work_done)
         self.steps.append(Step(work, layer, self.node.outputs))
 

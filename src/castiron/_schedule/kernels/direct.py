@@ -10,6 +10,7 @@ from castiron._graph.graph import Value
 from castiron._graph.sizes import Size, ceil_div, lower, minimum, product, round_up, upper
 from castiron._schedule.kernels.common import Axis, Geometry, panels, zeros
 from castiron._schedule.kernels.numbers import FLOATS, Numbers
+from castiron._schedule.kernels.parts import Part
 from castiron._schedule.kernels.prefetch import NO_PREFETCHING, is_far, prefetching, prefetching_at
 from castiron._schedule.kernels.tiles import Tile, choose_tile, even_blocks
 from castiron._schedule.memory import Memory, View, temporary
@@ -68,14 +69,19 @@ Packer = Callable[[Tile], Panels]
 
 
 def constant_panels(
-    s: Scheduler, weight: Value, arrange: Callable[[np.ndarray], np.ndarray], groups: int
+    s: Scheduler,
+    weight: Value,
+    arrange: Callable[[np.ndarray], np.ndarray],
+    groups: int,
+    part: Part | None = None,
 ) -> Packer:
     """`arrange` turns the weight's data into [group, output, *depth]."""
 
     def pack(tile: Tile) -> Panels:
         assert weight.data is not None
-        data = arrange(weight.data)
-        buffer = s.weights((weight, data.strides, groups), lambda: panels(data, tile.width))
+        some = part or Part(0, weight.shape[1])
+        data = arrange(weight.data[:, some.first : some.first + upper(some.count)])
+        buffer = s.weights((weight, data.strides, groups, some), lambda: panels(data, tile.width))
         assert buffer.data is not None
         width = buffer.data.shape[-1]
         panel_pitch = data[0, 0].size * width
@@ -107,7 +113,9 @@ def run_time_panels(s: Scheduler, matrix: View, groups: int = 1, depth: int = 1)
     return pack
 
 
-def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: str) -> None:
+def add_step(
+    s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: str, share: float = 1
+) -> None:
     pixels, strided = p.geometry.pixels, p.channel_pitch != 1
     tile = choose_tile(pixels, p.outputs, s.target, None, strided, p.numbers)
     weights = pack(tile)
@@ -162,7 +170,7 @@ def add_step(s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: s
     operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
     by_rows = _by_rows(p, tile, s.target)
     kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks, 0, by_rows)
-    s.add_step(kernel, f"{name} {tile.rows}x{tile.width}")
+    s.add_step(kernel, f"{name} {tile.rows}x{tile.width}", share=share)
 
 
 def _prefetching_input(p: Product, tile: Tile, target: Target) -> Parameters:

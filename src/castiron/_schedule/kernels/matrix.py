@@ -6,6 +6,7 @@ from castiron._graph.graph import Value
 from castiron._graph.sizes import Shape, Size, product, unflatten, upper
 from castiron._schedule.kernels import direct
 from castiron._schedule.kernels.common import Axis, Geometry, as_rows, destination, epilogue
+from castiron._schedule.kernels.parts import Part, in_parts
 from castiron._schedule.layout import FEW_CHANNELS
 from castiron._schedule.memory import View, inverse, row_major, with_innermost
 from castiron._schedule.scheduler import Finish, Scheduler
@@ -28,19 +29,22 @@ def linear(s: Scheduler, x: Value, axis: int, weight: Value, finish: Finish) -> 
     if not rows or not (rows.is_contiguous_along(1) or upper(rows.shape[1]) <= FEW_CHANNELS):
         rows = as_rows(s.copy_of(x, order), order)
     assert rows
-    to = destination(finish, order)
 
     def place(_: Size, pixel: Size, channel: Size) -> Shape:
         index = (*unflatten(pixel, [x.shape[a] for a in order[:-1]]), channel)
         return tuple(index[a] for a in inverse(order))
 
-    if weight.data is not None:
-        pack = direct.constant_panels(s, weight, lambda data: data[None], 1)
-    else:
-        pack = direct.run_time_panels(s, _weight_matrix(s, weight).permute((0, 2, 1)))
-    finished = epilogue(s, finish, to, (1, rows.shape[0], outputs), place)
-    direct.add_step(s, _product(rows, outputs), pack, finished, "matrix")
-    return to
+    def launch_part(part: Part, finish: Finish) -> View:
+        if weight.data is not None:
+            pack = direct.constant_panels(s, weight, lambda data: data[None], 1, part)
+        else:
+            pack = direct.run_time_panels(s, _weight_matrix(s, weight).permute((0, 2, 1)))
+        some, to = rows.slice(1, part.first, part.count), destination(finish, order)
+        finished = epilogue(s, finish, to, (1, rows.shape[0], outputs), place)
+        direct.add_step(s, _product(some, outputs), pack, finished, "matrix", part.share)
+        return to
+
+    return in_parts(s, weight, finish, order, launch_part)
 
 
 def batched(s: Scheduler, left: Value, right: Value, finish: Finish) -> View:

@@ -13,7 +13,8 @@ _MOST_STRIDED_ROWS_BY_LANE = 5  # each takes a register for every element, and t
 _LOAD_PORTS = 2
 # What loads cost even when ports are free. Vectors stream from the second cache; rows mostly stay
 # in the first.
-_CYCLES_PER_ROW, _CYCLES_PER_VECTOR = 0.08, 0.25
+_CYCLES_PER_ROW = {4: 0.08, 8: 0.08, 16: 0.2}  # by lanes
+_CYCLES_PER_VECTOR = 0.25
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Tile:
         n = self.numbers
         unpacking = vectors * n.vector_cycles + rows * n.row_cycles
         busiest = max(rows * vectors * n.product_cycles + unpacking, loading, n.latency)
-        return busiest + _CYCLES_PER_ROW * rows + _CYCLES_PER_VECTOR * vectors
+        return busiest + _CYCLES_PER_ROW[self.lanes] * rows + _CYCLES_PER_VECTOR * vectors
 
 
 def choose_tile(
@@ -94,9 +95,12 @@ def choose_tile(
     """`strided` says that the elements of a row do not lie side by side."""
     by_lane = target.multiplies_by_lane and numbers is FLOATS
     most_rows = _MOST_STRIDED_ROWS_BY_LANE if strided and by_lane else _MOST_ROWS
+    vectors = -(-upper(columns) // target.lanes)
+    # The widest panels of the widest vectors pay only where they leave no remainder.
+    most_vectors = _MOST_VECTORS - (target.lanes == 16 and vectors > _MOST_VECTORS and not width)
     tiles = [
         Tile(m, n, target.lanes, by_lane, numbers)
-        for n in range(1, min(_MOST_VECTORS, -(-upper(columns) // target.lanes)) + 1)
+        for n in range(1, min(most_vectors, vectors) + 1)
         for m in range(min(most_rows, upper(rows)), 0, -1)
         if width in (None, n * target.lanes)
     ]

@@ -8,22 +8,31 @@ from castiron._graph.graph import Value
 from castiron._graph.sizes import Size, ceil_div, minimum, upper
 from castiron._schedule.kernels.common import panels, zeros
 from castiron._schedule.kernels.direct import Product
-from castiron._schedule.kernels.prefetch import NO_PREFETCHING, is_very_far, prefetching
-from castiron._schedule.kernels.tiles import choose_tile, even_blocks, typical
+from castiron._schedule.kernels.numbers import FLOATS
+from castiron._schedule.kernels.prefetch import (
+    NO_PREFETCHING,
+    is_very_far,
+    prefetching,
+    prefetching_at,
+)
+from castiron._schedule.kernels.tiles import Tile, choose_tile, even_blocks, typical
 from castiron._schedule.kernels.winograd_schemes import SCHEMES, Scheme
 from castiron._schedule.memory import Memory
 from castiron._schedule.nests import TASK_CYCLES
 from castiron._schedule.plan import Epilogue, Kernel
 from castiron._schedule.scheduler import Scheduler
+from castiron._toolchain.targets import Target
 
 # Measured costs, in cycles: for one vector at one point of a patch or of the weights, and for one
 # byte of weights that must come from memory.
 _SPREAD_CYCLES, _GATHER_CYCLES, _WEIGH_CYCLES = 3.0, 2.5, 3.0
+_WEIGH_IN_TILE = 3.0
 _BYTE_CYCLES = 0.15
 # An input with planes has few channels, and must first be interleaved. Its layer is then bound by
 # memory, and takes about this many times the estimate.
 _PLANAR_COST = 2
 
+_WEIGHING_REGISTERS = 8
 _BUNDLE_CHANNELS = 64
 _FEWEST_WEIGHED = 1 << 16  # inputs times outputs
 _MOST_WEIGHED_PATCHES = 30  # they form one block
@@ -54,7 +63,12 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
         spread = _SPREAD_CYCLES * typical(ceil_div(p.groups * p.channels, lanes) * g.z.input)
         transforming = typical(patches) * (spread + _GATHER_CYCLES * vectors)
         stored = scheme.stored_points(g)
-        if _is_from_taps(wide, scheme):
+        if _is_from_taps(wide, scheme, s.target):
+            if tile := _tile_in_registers(patches, scheme, s.target):
+                count = typical(patches)
+                each = count * FLOATS.product_cycles + -(-count // tile.rows) * _WEIGH_IN_TILE
+                depth = upper(wide.channels) * g.z.kernel
+                return points * (transforming + each * vectors * depth)
             transforming += _WEIGH_CYCLES * vectors * upper(wide.channels) * g.z.kernel
             stored = taps
         products = points * typical(g.z.output)
@@ -64,15 +78,28 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
     return min([None, *fitting], key=cycles)
 
 
-def _is_from_taps(p: Product, scheme: Scheme) -> bool:
+def _is_from_taps(p: Product, scheme: Scheme, target: Target) -> bool:
     """Whether the weights are stored as they are, and transformed in each call.
 
     That is a little slower on one core, but spares most of a large layer's memory.
     """
     g = p.geometry
-    is_large = upper(p.groups * p.channels * p.outputs) >= _FEWEST_WEIGHED
-    has_few_patches = upper(scheme.patches(g) * g.z.output) <= _MOST_WEIGHED_PATCHES
-    return is_large and has_few_patches and scheme.stride == 1 < min(g.y.kernel, g.x.kernel)
+    if scheme.stride > 1 or min(g.y.kernel, g.x.kernel) == 1:
+        return False
+    pairs, patches = upper(p.groups * p.channels * p.outputs), upper(scheme.patches(g))
+    if pairs >= _FEWEST_WEIGHED and patches * upper(g.z.output) <= _MOST_WEIGHED_PATCHES:
+        return True
+    tile = _tile_in_registers(patches, scheme, target)
+    streams = 4 * pairs * g.z.kernel * scheme.stored_points(g) > target.l2_bytes
+    return bool(tile and streams and patches <= 2 * tile.rows)
+
+
+def _tile_in_registers(patches: Size, scheme: Scheme, target: Target) -> Tile | None:
+    """For a row of points at once, if there are registers enough to transform taps beside it."""
+    rows = (target.registers - _WEIGHING_REGISTERS) // scheme.points
+    if rows < 4 or target.multiplies_by_lane:
+        return None
+    return Tile(min(rows, upper(patches)), 1, target.lanes)
 
 
 def widened(p: Product, lanes: int) -> Product:
@@ -92,12 +119,13 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     """`p` has been `widened`."""
     g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
     patches, points = scheme.patches(g), scheme.points_in_patch(g)
-    from_taps = _is_from_taps(p, scheme)
+    from_taps = _is_from_taps(p, scheme, s.target)
+    in_registers = _tile_in_registers(patches, scheme, s.target) if from_taps else None
     # A narrow panel of taps stays in the second cache while it is read for each row of points.
     narrow = 2 * s.target.lanes if from_taps and outputs > s.target.lanes else None
-    tile = choose_tile(patches, outputs, s.target, narrow)
+    tile = in_registers or choose_tile(patches, outputs, s.target, narrow)
     key = (weight, scheme, from_taps, tile.width, groups, inputs)
-    packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width))
+    packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width, from_taps))
     bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
 
     # The ring should stay in the second cache. Weights that do not fit beside it stream through
@@ -106,7 +134,8 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     patch_pitch = -(-bundled * inputs // tile.lanes) * tile.lanes
     streams = packed.bytes > cache / 2
     fitting = cache / 2 / (4 * g.z.kernel * points * patch_pitch)
-    wanted = min(max(fitting, 3.5 * tile.rows), 5 * tile.rows) if streams else 2 * tile.rows
+    tall = max(tile.rows, tile.lanes // 2)
+    wanted = min(max(fitting, 3.5 * tall), 5 * tall) if streams else 2 * tall
     block_patches = even_blocks(upper(patches), upper(patches) if from_taps else wanted, tile.rows)
     # An odd number of cache lines spreads the points over the whole cache.
     point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
@@ -115,6 +144,9 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
     share = g.y.kernel * g.x.kernel / points if from_taps else 1
     fetching = prefetching(tile, minimum(patches, block_patches), share)
+    if in_registers:  # a turn of its loop takes one channel through one row of points
+        turns = scheme.points * ceil_div(patches, tile.rows)
+        fetching = prefetching_at(ceil_div(4 * g.y.kernel * g.x.kernel * tile.width, turns))
     parameters = {
         "window": g.parameters,
         "channels": inputs,
@@ -128,9 +160,10 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "patch_pitch": patch_pitch,
         "point_pitch": point_pitch,
         "from_taps": from_taps,
+        "in_registers": bool(in_registers),
         "far_input": p.is_dense and is_very_far(p.x.buffer, s.target),
         "far_output": groups == 1 and is_very_far(epilogue.store.memory.buffer, s.target),
-        **(fetching if streams else NO_PREFETCHING),
+        **(fetching if streams or in_registers else NO_PREFETCHING),
     }
     tasks = (
         ceil_div(patches, block_patches)
@@ -139,7 +172,7 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         * ceil_div(panel_count, block_panels)
     )
     scratch = 4 * points * (g.z.kernel * point_pitch + block_patches * tile.width)
-    if from_taps:
+    if from_taps and not in_registers:
         scratch += 4 * scheme.points * (g.z.kernel * inputs + 1) * tile.width
     operands = (p.x, Memory(packed), zeros(s, bundled * inputs))
     kernel = Kernel("winograd", parameters, operands, epilogue, tasks, scratch)
@@ -147,7 +180,7 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     s.add_step(kernel, f"{name} from taps" if from_taps else name)
 
 
-def _packed(weight: Value, p: Product, scheme: Scheme, width: int) -> np.ndarray:
+def _packed(weight: Value, p: Product, scheme: Scheme, width: int, from_taps: bool) -> np.ndarray:
     assert weight.data is not None
     g, groups, inputs = p.geometry, upper(p.groups), upper(p.channels)
     data = weight.data.reshape(groups, upper(p.outputs), -1, g.z.kernel, g.y.kernel * g.x.kernel)
@@ -155,7 +188,7 @@ def _packed(weight: Value, p: Product, scheme: Scheme, width: int) -> np.ndarray
         apart = data.reshape(groups, joined, -1, *data.shape[2:])
         data = np.einsum("gjoizt,jk->gjokizt", apart, np.eye(joined, dtype=np.float32))
         data = data.reshape(groups, -1, inputs, *data.shape[-2:])
-    if _is_from_taps(p, scheme):
+    if from_taps:
         return panels(data.transpose(0, 1, 3, 2, 4), width)
     both_axes = np.kron(*(scheme.weight_transform(axis.kernel) for axis in (g.y, g.x)))
     taps = panels(data.transpose(0, 1, 4, 3, 2), width)
