@@ -29,7 +29,8 @@ typedef struct {
   int64_t prefetch_count, prefetch_pitch;
 } conv;
 
-// All the tile's pixels lie in one row and read no padding, so every address is a constant apart.
+// All the tile's pixels lie in one row and read no padding at its ends, so every address is a
+// constant apart. Lines in the padding are left out.
 INLINE void conv_interior(const conv *c, tile *t, int rows, int vectors, const float *x,
                           position at, const float *panel, prefetcher *ahead) {
   const window *w = &c->window;
@@ -38,6 +39,10 @@ INLINE void conv_interior(const conv *c, tile *t, int rows, int vectors, const f
   x += at.image * w->batch_pitch;
   ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
     ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++) {
+      if (!is_integer(c->numbers) && !(is_inside(&w->z, at.z, kz) && is_inside(&w->y, at.y, ky))) {
+        panel += runs * depth * c->weight_row_pitch;
+        continue;
+      }
       const float *row = x + tap(&w->z, at.z, kz) * w->z.pitch + tap(&w->y, at.y, ky) * w->y.pitch;
       for (int64_t kx = 0; kx < runs; kx++, panel += depth * c->weight_row_pitch) {
         tile_rows a = even_rows(rows, row + tap(&w->x, at.x, kx) * w->x.pitch,
@@ -77,7 +82,7 @@ INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const flo
           a.start[m] = inside ? x + (corner[m] + line + column * w->x.pitch) : zeros;
           a.pitch[m] = inside || c->channel_pitch == 1 ? c->channel_pitch : 0;
         }
-        if (any_inside || is_integer(c->numbers)) {  // an integer's padding is its zero point
+        if (any_inside || is_integer(c->numbers)) {
           word_accumulate(c->numbers, t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels,
                           ahead);
         }
@@ -105,8 +110,10 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   prefetch_for(finish, b->operands, rows, b->group, pixel, panel * width, vectors);
   tile t;
   tile_clear(&t, rows, vectors);
-  if ((is_one_row || at.x + rows <= w->x.output) && is_interior(&w->z, at.z, at.z) &&
-      is_interior(&w->y, at.y, at.y) && is_interior(&w->x, at.x, at.x + rows - 1)) {
+  // An integer's padding is its zero point, and so cannot be left out.
+  bool has_all_lines = is_interior(&w->z, at.z, at.z) && is_interior(&w->y, at.y, at.y);
+  if ((is_one_row || at.x + rows <= w->x.output) && (has_all_lines || !is_integer(c->numbers)) &&
+      is_interior(&w->x, at.x, at.x + rows - 1)) {
     conv_interior(c, &t, rows, vectors, b->x, at, weights, &b->ahead);
   } else {
     conv_border(c, &t, rows, vectors, b->x, b->zeros, pixel, weights, &b->ahead);
