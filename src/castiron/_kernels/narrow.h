@@ -40,6 +40,18 @@ NARROW_ACCESS(int8)
 NARROW_ACCESS(int16)
 NARROW_ACCESS(uint16)
 
+// Bytes that lie a word apart, as a picture's colours do, are where their lanes are already.
+INLINE bool stored_low_bytes(void *to, int64_t pitch, mask whole, int64_t lanes) {
+#if LANES == 16 && defined(__AVX512BW__)
+  typedef char bytes __attribute__((vector_size(64)));
+  if (pitch == 4 && lanes >= LANES) {
+    __builtin_ia32_storedquqi512_mask(to, (bytes)whole, 0x1111111111111111);
+    return true;
+  }
+#endif
+  return false;
+}
+
 // A store takes whole numbers that its type can hold.
 #define INTEGER_ACCESS(type)                                                                       \
   INLINE vec load_##type(const type##_t *from, int64_t pitch, int64_t lanes) {                     \
@@ -48,6 +60,7 @@ NARROW_ACCESS(uint16)
   }                                                                                                \
   INLINE void store_##type(type##_t *to, int64_t pitch, vec value, int64_t lanes) {                \
     mask whole = (mask)(value + INTEGER_ROUNDER);                                                  \
+    if (sizeof *to == 1 && stored_low_bytes(to, pitch, whole, lanes)) return;                      \
     write_##type(to, pitch, __builtin_convertvector(whole, type##_lanes), lanes);                  \
   }
 INTEGER_ACCESS(uint8)
