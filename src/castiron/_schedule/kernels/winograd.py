@@ -26,13 +26,14 @@ from castiron._toolchain.targets import Target
 # Measured costs, in cycles: for one vector at one point of a patch or of the weights, and for one
 # byte of weights that must come from memory.
 _SPREAD_CYCLES, _GATHER_CYCLES, _WEIGH_CYCLES = 3.0, 2.5, 3.0
-_WEIGH_IN_TILE = 3.0
+_WEIGH_IN_TILE = 3.0  # the same, for each tile that does so in its registers
 _BYTE_CYCLES = 0.15
 # An input with planes has few channels, and must first be interleaved. Its layer is then bound by
 # memory, and takes about this many times the estimate.
 _PLANAR_COST = 2
 
-_WEIGHING_REGISTERS = 8
+_WEIGHING_REGISTERS = 8  # beside the sums
+_MOST_BLOCK_LANES = 192  # patches times lanes, where the weights stay in the cache
 _BUNDLE_CHANNELS = 64
 _FEWEST_WEIGHED = 1 << 16  # inputs times outputs
 _MOST_WEIGHED_PATCHES = 30  # they form one block
@@ -81,7 +82,8 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
 def _is_from_taps(p: Product, scheme: Scheme, target: Target) -> bool:
     """Whether the weights are stored as they are, and transformed in each call.
 
-    That is a little slower on one core, but spares most of a large layer's memory.
+    That is a little slower on one core, but spares most of a large layer's memory. In registers
+    it is faster too, where each slice's few patches would wait for the stored weights.
     """
     g = p.geometry
     if scheme.stride > 1 or min(g.y.kernel, g.x.kernel) == 1:
@@ -134,8 +136,11 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     patch_pitch = -(-bundled * inputs // tile.lanes) * tile.lanes
     streams = packed.bytes > cache / 2
     fitting = cache / 2 / (4 * g.z.kernel * points * patch_pitch)
-    tall = max(tile.rows, tile.lanes // 2)
-    wanted = min(max(fitting, 3.5 * tall), 5 * tall) if streams else 2 * tall
+    if streams:
+        unit = max(tile.rows, tile.lanes // 2)  # wider vectors use weights up sooner
+        wanted = min(max(fitting, 3.5 * unit), 5 * unit)
+    else:
+        wanted = min(2 * tile.rows, _MOST_BLOCK_LANES / tile.lanes)
     block_patches = even_blocks(upper(patches), upper(patches) if from_taps else wanted, tile.rows)
     # An odd number of cache lines spreads the points over the whole cache.
     point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
