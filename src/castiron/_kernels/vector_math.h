@@ -20,7 +20,11 @@ INLINE vec vec_neg(vec x) { return -x; }
 INLINE vec vec_abs(vec x) { return (vec)((bits)x & ~SIGN_BIT); }
 INLINE vec vec_reciprocal(vec x) { return 1.0f / x; }
 INLINE vec vec_copysign(vec x, vec sign) {
-  return (vec)((bits)vec_abs(x) | ((bits)sign & SIGN_BIT));
+  vec result = (vec)((bits)vec_abs(x) | ((bits)sign & SIGN_BIT));
+#if LANES == 16 && defined(__AVX512F__)
+  __asm__("" : "+v"(result));  // LLVM 22 would merge it with a vec_where, and wrongly
+#endif
+  return result;
 }
 
 INLINE mask vec_eq(vec a, vec b) { return a == b; }

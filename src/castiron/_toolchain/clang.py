@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -81,9 +82,23 @@ def _link(objects: Sequence[bytes]) -> bytes:
 
 
 def _compile(command: Sequence[str], source: str) -> bytes:
-    return cached(
-        _toolchain_digest(tuple(command)) + source.encode(),
-        lambda: run([*command, "-c", "-x", "c", "-", "-o", "-"], source.encode()),
+    def compiled(*flags: str) -> bytes:
+        return run([*command, *flags, "-c", "-x", "c", "-", "-o", "-"], source.encode())
+
+    def make() -> bytes:
+        code = compiled()
+        is_suspect = "-march=x86-64-v4" in command and _has_masked_logic_on_memory(code)
+        return compiled("-mno-avx512f") if is_suspect else code
+
+    return cached(_toolchain_digest(tuple(command)) + source.encode(), make)
+
+
+def _has_masked_logic_on_memory(code: bytes) -> bool:
+    """LLVM 22 can give such a vpternlog the wrong truth table. Few files have one."""
+    candidates = re.findall(rb"\x62(?=(...\x25.))", code, re.DOTALL)  # EVEX, and its opcode
+    return any(
+        opcode_map & 7 == 3 and prefix & 7 == 5 and mask & 7 and operand < 0xC0
+        for opcode_map, prefix, mask, _, operand in candidates
     )
 
 
