@@ -151,6 +151,14 @@ def test_a_factor_that_pytorch_ignores_at_some_sizes_is_refused(path):
     exported(path, model, x, dynamic_shapes=({2: Dim.DYNAMIC(min=10, max=20)},))
 
 
+def test_rows_with_their_own_scales_may_be_dynamic_in_number(path):
+    model, x = nn.Linear(64, 8).eval(), torch.randn(2, 7, 64)
+    exported(path, model, x, quantize="int8-dynamic", dynamic_shapes=({1: Dim("n", max=40)},))
+    longer = torch.randn(2, 19, 64)
+    (got,) = run(path, longer)
+    assert decibels(got, model(longer).detach().numpy()) > 30
+
+
 def test_a_note_keeps_a_name_from_the_terminal(caplog):
     tell(["in a\x1b[2J\n  and b"])
     assert caplog.messages == ["in a\\x1b[2J\n  and b"]

@@ -9,6 +9,7 @@ from castiron._graph import ops
 from castiron._graph.attention import Attention
 from castiron._graph.graph import Value
 from castiron._graph.quantised import Dequantize
+from castiron._graph.sizes import product
 
 
 @translates(ops.Matmul)
@@ -17,9 +18,15 @@ def _matmul(w: Writer, _: ops.Matmul, left: Value, right: Value) -> Value:
 
 
 @translates(ops.Linear)
-def _linear(w: Writer, _: ops.Linear, x: Value, weight: Value, *bias: Value) -> Value:
+def _linear(w: Writer, op: ops.Linear, x: Value, weight: Value, *bias: Value) -> Value:
     if x.rank == 2 and x.dtype in FLOATS:
         return w.onnx("Gemm", x, weight, *bias, transB=1)
+    *rows, channels = x.shape
+    scaled = w.source(x, Dequantize)
+    if scaled and scaled.inputs[1].data is None and not isinstance(product(rows), int):
+        # ONNX Runtime would fuse a MatMul into an operator that refuses a zero point for each row.
+        flat = w.add(op, w.reshape(x, (product(rows), channels)), weight, *bias)
+        return w.reshape(flat, (*rows, weight.shape[0]))
     return w.combine("add", [w.add(ops.Matmul(), x, _transposed(w, weight)), *bias])
 
 
