@@ -10,6 +10,7 @@ from stages import TARGETS, captured
 from steering import cramped, force_scheme
 from torch import nn
 
+import castiron
 from castiron._graph import ops
 from castiron._passes.gate_weights import gate_weights
 from castiron._program import describe
@@ -53,6 +54,18 @@ def test_a_deep_product_goes_in_parts_that_share_its_arithmetic():
         assert len(steps) > 2
         assert sum(x.flops for x in steps) == pytest.approx(2 * pixels * weight.numel(), abs=9)
     assert describe(program).file_bytes < 2 * (wide.weight.nbytes + strided.weight.nbytes)
+
+
+@pytest.mark.parametrize(("quantize", "share"), [(None, 1.1), ("int8-dynamic", 0.4)])
+def test_a_deep_tied_table_is_stored_once(quantize, share):
+    table, head = nn.Embedding(64, 4096), nn.Linear(4096, 64, bias=False)
+    head.weight = table.weight
+    whole = torch.export.export(nn.Sequential(table, head).eval(), (torch.arange(3),))
+    methods = {"whole": whole}
+    if not quantize:
+        methods["head"] = torch.export.export(head.eval(), (torch.randn(9, 4096),))
+    program = castiron.compile(methods, quantize=quantize)
+    assert describe(program).file_bytes < share * table.weight.nbytes + 150_000
 
 
 def test_dilated_taps_that_mostly_lie_in_the_padding(monkeypatch):

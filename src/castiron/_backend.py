@@ -7,6 +7,8 @@ from dataclasses import replace
 from castiron._codegen import generate
 from castiron._container.bundle import Blob, Build
 from castiron._debug import Dump
+from castiron._graph import ops
+from castiron._graph.dynamic import all_nodes
 from castiron._graph.flops import flops
 from castiron._graph.graph import Graph
 from castiron._schedule import schedule
@@ -71,6 +73,8 @@ def _schedule_all(graphs: Sequence[Graph], options: Options) -> list[Plan]:
     """The method with the most arithmetic goes first, and so chooses how weights are packed."""
     release()  # all that the stages before have read
     packings = _Packings()
+    gathers = (x for graph in graphs for x in all_nodes(graph) if isinstance(x.op, ops.Gather))
+    options = replace(options, tables=frozenset(node.inputs[0] for node in gathers))
     order = sorted(range(len(graphs)), key=lambda i: -sum(map(flops, graphs[i].nodes)))
     plans = {i: schedule(graphs[i], options, packings) for i in order}
     return [plans[i] for i in range(len(graphs))]

@@ -51,8 +51,11 @@ def quantise(
         return next(({layer: name} for name in suited if schemes.suits(name, layer)), {})
 
     chosen: dict[Node, str] = {}
+    tied = tables & {weight_of(layer) for layer in layers if isinstance(layer.op, ops.Linear)}
     for layer in layers:
-        chosen |= first_that_suits(layer, recipe.quantize, recipe.precision)
+        # An embedding cannot read its rows from weights that are rotated.
+        is_shared = recipe.quantize == "int8-dynamic" and weight_of(layer) in tied
+        chosen |= first_that_suits(layer, "w8" if is_shared else recipe.quantize, recipe.precision)
 
     samples = iter(samples)
     first, op, static = next(samples), BYTES if recipe.quantize == "int8" else SHORTS, None

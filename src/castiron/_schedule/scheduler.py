@@ -27,6 +27,7 @@ from castiron._toolchain.targets import Target
 class Options:
     target: Target
     strict_math: bool = False
+    tables: frozenset[Value] = frozenset()  # what any of the methods picks rows from
 
 
 @dataclass(frozen=True)

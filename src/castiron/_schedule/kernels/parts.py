@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from castiron._dtypes import DType
-from castiron._graph import ops
 from castiron._graph.graph import Value
 from castiron._graph.sizes import Shape, Size
 from castiron._schedule import loops
@@ -45,11 +44,9 @@ def in_parts(
 
 def _parts(s: Scheduler, weight: Value) -> list[Part]:
     """They depend on the weight alone, so that all layers that use it can share its packings."""
-    users, target = s.graph.users[weight], s.target
-    is_tied = not all(user and isinstance(user.op, ops.Conv | ops.Linear) for user in users)
-    if weight.data is None or is_tied:
+    if weight.data is None or weight in s.options.tables:  # tied.py reads a single packing
         return [Part(0, weight.shape[1])]
-    channels = weight.data.shape[1]
+    channels, target = weight.data.shape[1], s.target
     widest_panel = weight.data[0].nbytes * target.lanes * target.registers // 8
     wanted = widest_panel * _PANELS_IN_CACHE / target.l2_bytes
     size = even_blocks(channels, channels / wanted, 16) if wanted > _TOLERATED else channels
