@@ -85,10 +85,13 @@ def test_large_layers_run_in_float64_without_being_kept_in_it():
 
 
 def test_an_argmax_may_differ_at_a_tie():
-    """Each score is the same sum in another order, so rounding alone picks the winner."""
-    terms = torch.randn(300)
-    weight = torch.stack([terms[torch.randperm(300)] for _ in range(24)])
-    model, x = Function(lambda x: (x @ weight.T).argmax(1)), torch.rand(64, 1).repeat(1, 300)
+    """Each score is the same sum in another order, so rounding alone picks the winner.
+
+    The sums are long, since PyTorch may add short ones in castiron's own order.
+    """
+    terms = torch.randn(1400)
+    weight = torch.stack([terms[torch.randperm(1400)] for _ in range(24)])
+    model, x = Function(lambda x: (x @ weight.T).argmax(1)), torch.rand(64, 1).repeat(1, 1400)
     assert not castiron.compile(model, (x,))(x).equal(model(x))
 
 

@@ -33,10 +33,10 @@ class Detector(nn.Module):
 class Tagger(nn.Module):
     """Its output layer is tied to its embedding."""
 
-    def __init__(self, words=600, width=72):
+    def __init__(self, words=600, width=72, hidden=200):
         super().__init__()
         self.embedding = nn.Embedding(words, width)
-        self.up, self.down = nn.Linear(width, 200), nn.Linear(200, width)
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
         self.output = nn.Linear(width, words, bias=False)
         self.output.weight = self.embedding.weight
         self.eval()

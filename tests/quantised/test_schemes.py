@@ -68,14 +68,15 @@ def test_16a4w_has_few_weights_and_fine_activations():
     ids=lambda x: "+".join(x.values()) if isinstance(x, dict) else "",
 )
 def test_size_and_noise_with_a_tied_embedding(options, least_decibels, most_bytes):
-    model, count = Tagger(), {1: Dim("count", min=1, max=70)}
+    # Its widths leave little of a panel empty on any CPU, so the sizes count the weights alone.
+    model, count = Tagger(630, 64, 192), {1: Dim("count", min=1, max=70)}
     tokens = torch.randint(600, (2, 9))
     program = castiron.compile(model, (tokens,), dynamic_shapes=[count], **options)
     tokens = torch.randint(600, (2, 67))
     assert decibels(program(tokens).numpy(), eager(model, tokens).numpy()) > least_decibels
     assert weight_bytes(program) < most_bytes * sum(x.numel() for x in model.parameters())
     with pytest.raises(castiron.RunError, match=r"embedding.*out of range"):
-        program(tokens + 600)
+        program(tokens + 630)
 
 
 @pytest.mark.parametrize("scheme", ["int8", "16a4w"])
