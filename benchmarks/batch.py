@@ -4,18 +4,15 @@ import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from benchmarks import cache, machine
+from benchmarks import cache, machine, timing
 from benchmarks.answers import Answers
-from benchmarks.engines import ENGINES, OURS, Loader
+from benchmarks.engines import ENGINES, OURS
 from benchmarks.entries import compile_model, race_row, versions
 from benchmarks.markdown import describe_setting, table
 from benchmarks.options import (
@@ -87,19 +84,7 @@ def one_by_one(entrant: Entrant, answers: Answers) -> Entrant:
     noise that every long call includes.
     """
     last = replace(answers, outputs=[output[-1:] for output in answers.outputs])
-    return replace(entrant, load=partial(_load_looping, entrant.load), answers=last)
-
-
-def _load_looping(load: Loader, path: Path, threads: int) -> Callable[..., Any]:
-    run = load(path, threads)
-
-    def loop(*batches: np.ndarray) -> Any:
-        *others, last = zip(*(batch[:, None] for batch in batches), strict=True)
-        for item in others:
-            run(*item)
-        return run(*last)
-
-    return loop
+    return replace(entrant, load=partial(timing.load_looping, entrant.load), answers=last)
 
 
 def _enter(options: argparse.Namespace, folder: Path, model: str, batch: int) -> Entrant | Outcome:

@@ -49,3 +49,16 @@ def _time_call() -> float:
     begin = time.perf_counter()
     _call()
     return time.perf_counter() - begin
+
+
+def load_looping(load: Loader, path: Path, threads: int) -> Callable[..., Any]:
+    """For a batch, with a file that takes one item. It returns the last one's results."""
+    run = load(path, threads)
+
+    def loop(*batches: np.ndarray) -> Any:
+        *others, last = zip(*(batch[:, None] for batch in batches), strict=True)
+        for item in others:
+            run(*item)
+        return run(*last)
+
+    return loop
