@@ -109,5 +109,5 @@ def _crops(names: Sequence[str], count: int) -> list[Inputs]:
 def _installed(name: str) -> Path:
     package, _, path = name.partition("/")
     if not (spec := importlib.util.find_spec(package)):
-        raise FileNotFoundError(f"There is no {name}. Run: pip install 'castiron[bench]'")
+        raise FileNotFoundError(f"There is no {name}. Run: scripts/install compile,bench")
     return Path(spec.origin).parent / path

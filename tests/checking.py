@@ -57,6 +57,17 @@ def check(model, *args, **options):
     return program
 
 
+def net(forward, **parts):
+    """A module in eval mode with this forward. Plain tensors become buffers."""
+    model = type("Net", (nn.Module,), {"forward": forward})()
+    for name, part in parts.items():
+        if type(part) is torch.Tensor:
+            model.register_buffer(name, part)
+        else:
+            setattr(model, name, part)
+    return model.eval()
+
+
 def layers(program):
     """The steps after the one that binds sizes."""
     return describe(program).routines[0].layers[1:]

@@ -1,12 +1,8 @@
-"""The small models in shared/cases.py, which sits beside the repository."""
-
-import runpy
-from pathlib import Path
+"""Tiny models that each catch one kind of compiler fault."""
 
 import pytest
+from cases import CASES
 from checking import check
-
-CASES = runpy.run_path(str(Path(__file__).parents[2] / "shared" / "cases.py"))["CASES"]
 
 
 @pytest.mark.parametrize("name", CASES)

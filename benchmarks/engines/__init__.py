@@ -57,6 +57,6 @@ def version(package: str) -> str | None:
     from importlib import metadata  # Slow to import, and a process that is timed has no need of it.
 
     try:
-        return metadata.version(package)
+        return metadata.version("castiron-compiler" if package == OURS else package)
     except metadata.PackageNotFoundError:
         return None

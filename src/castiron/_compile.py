@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from castiron._distribution import require
 from castiron._errors import CompileError
 from castiron._program import Program
 
@@ -67,6 +68,4 @@ def require_language_models() -> None:
 
 
 def require_compiler(job: str = "Compiling") -> None:
-    for package in ("torch", "ziglang", "tqdm"):
-        if importlib.util.find_spec(package) is None:
-            raise CompileError(f"{job} needs {package}. Run: pip install 'castiron[compile]'")
+    require(job, "compile", "torch", "ziglang", "tqdm")

@@ -1,16 +1,14 @@
 """Finds the optional ONNX packages, for the exporter and for delegates."""
 
-import importlib.util
+import importlib
 import os
 from typing import Any
 
-from castiron._errors import CompileError
+from castiron._distribution import require
 
 
 def require_onnx(job: str) -> None:
-    for package in ("onnx", "onnxruntime"):
-        if importlib.util.find_spec(package) is None:
-            raise CompileError(f"{job} needs {package}. Run: pip install 'castiron[onnx]'")
+    require(job, "onnx", "onnx", "onnxruntime")
 
 
 def onnx_runtime() -> Any:

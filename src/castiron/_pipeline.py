@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from castiron._capture.sources import Source, open_source, quiet_torch
 from castiron._compile import require_language_models
 from castiron._container.bundle import Bundle
 from castiron._debug import Dump
+from castiron._distribution import version
 from castiron._errors import CompileError, VerifyError
 from castiron._graph.delegated import regions_of
 from castiron._graph.quantised import narrow_products
@@ -154,7 +154,7 @@ def _bundle(
     methods: Mapping[str, Prepared], options: Options, dump: Dump, report: Callable[[str], object]
 ) -> Bundle:
     described = tuple(method.captured.method(name) for name, method in methods.items())
-    producer = f"castiron {importlib.metadata.version('castiron')}, torch {torch.__version__}"
+    producer = f"castiron {version()}, torch {torch.__version__}"
     attachments: dict[str, bytes] = {}
     graphs = [method.graph for method in methods.values()]
     built, state = build(graphs, options, dump, report, attachments)

@@ -230,4 +230,4 @@ def test_the_command(path, capsys, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda x: None if x == "onnx" else find(x))
     assert main([*command, str(path)])
-    assert "pip install 'castiron[onnx]'" in capsys.readouterr().err
+    assert "pip install 'onnx>=" in capsys.readouterr().err

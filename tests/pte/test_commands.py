@@ -63,7 +63,7 @@ def test_inspect_needs_no_executorch(command, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     text = command("inspect", "model.pte")
     assert "ExecuTorch is not installed" in text and "aten::convolution.out" in text
-    assert "castiron[compile,executorch]" in command("verify", "model.pte", status=1)
+    assert "'executorch<" in command("verify", "model.pte", status=1)
 
 
 def test_inspect_outlives_a_runtime_that_cannot_start(command, monkeypatch):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from checking import assert_same, eager
+from packaging.requirements import Requirement
 from torch import nn
 
 import castiron
@@ -69,7 +70,8 @@ def test_the_wheel_runs_a_file_without_torch_and_serves_cmake(tmp_path, path):
     assert "affine" in output_of("castiron", "inspect", path, **bare)
     for command in (["compile", "x.npy", "-o", "out.iron"], ["runner"]):
         (line,) = finished("castiron", *command, **bare).stderr.splitlines()
-        assert "pip install 'castiron[compile]'" in line
+        named = map(Requirement, shlex.split(line.partition("Run: pip install ")[2]))
+        assert {requirement.name for requirement in named} == {"torch", "tqdm", "ziglang"}
 
     activated = os.environ | {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}"}
     flags = [f"-DCMAKE_{language}_FLAGS={STRICT}" for language in ("C", "CXX")]
@@ -84,7 +86,7 @@ def test_the_library_serves_pkg_config_wherever_it_is_moved(tmp_path, path):
     prefix = (tmp_path / "made").rename(tmp_path / "moved")
     found = os.environ | {"PKG_CONFIG_PATH": str(prefix / "lib" / "pkgconfig")}
     version = output_of("pkg-config", "--modversion", "castiron", env=found)
-    assert version.strip() == importlib.metadata.version("castiron")
+    assert version.strip() == importlib.metadata.version("castiron-compiler")
     flags = shlex.split(output_of("pkg-config", "--cflags", "--libs", "castiron", env=found))
     for compiler, source, *extra in (
         ("gcc", "predict.c", "-std=c99"),

@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from castiron._cli.terminal import printable
+from castiron._distribution import version
 from castiron._errors import Error
 
 _MODULES = {
@@ -63,7 +64,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _version() -> str:
     try:
-        return metadata.version("castiron")
+        return version()
     except metadata.PackageNotFoundError:
         return "(not installed)"
 

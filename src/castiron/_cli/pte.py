@@ -10,13 +10,13 @@ from castiron._cli.arrays import read_array
 from castiron._cli.terminal import quantity, say, say_table
 from castiron._compile import require_compiler
 from castiron._errors import InputError, VerifyError
-from castiron._export.pte import INSTALL, has_executorch, require_executorch, runtime
+from castiron._export.pte import has_executorch, how_to_install, require_executorch, runtime
 from castiron._export.pte.contents import Method, read_contents
 
 
 def inspect(options: argparse.Namespace) -> None:
     contents = read_contents(options.file)
-    operators, backends, unknown = None, None, f"ExecuTorch is not installed. {INSTALL}"
+    operators, backends, unknown = None, None, f"ExecuTorch is not installed. {how_to_install()}"
     try:
         if has_executorch():
             operators, backends = runtime.lacking(contents.methods)

@@ -1,13 +1,11 @@
 """Build castiron-run, the static runner for a device, or the C library."""
 
 import argparse
-import importlib.util
 import os
-from importlib import metadata
 from pathlib import Path
 
 from castiron._atomic_file import atomic_file, check_writable
-from castiron._errors import CompileError
+from castiron._distribution import require, version
 from castiron._runtime import building
 from castiron._toolchain import targets
 
@@ -28,12 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     architecture = _architecture(options.target)
-    if importlib.util.find_spec("ziglang") is None:
-        raise CompileError("Building needs ziglang. Run: pip install 'castiron[compile]'")
+    require("Building", "compile", "ziglang")
     if options.library:
         prefix = Path(options.output or "castiron-library")
         prefix.mkdir(exist_ok=True)
-        files = building.build_library(architecture, metadata.version("castiron"))
+        files = building.build_library(architecture, version())
         for name, contents in files.items():
             (prefix / name).parent.mkdir(parents=True, exist_ok=True)
             with atomic_file(prefix / name) as file:

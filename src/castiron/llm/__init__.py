@@ -1,7 +1,6 @@
 """Text generation, with a language model from `castiron.compile`. It imports no torch."""
 
 import functools
-import importlib.util
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,6 +9,7 @@ import numpy as np
 
 from castiron import _program
 from castiron._container.reader import read_attachments
+from castiron._distribution import require
 from castiron._errors import InputError, LoadError
 from castiron.llm._cache import CachedModel
 from castiron.llm._contents import Contents
@@ -53,9 +53,7 @@ class LanguageModel:
                 "this is not a language model: it holds no tokenizer. Make one with "
                 "`castiron compile hf:OWNER/NAME`, or from a model's folder"
             )
-        for package in ("tokenizers", "jinja2"):
-            if importlib.util.find_spec(package) is None:
-                raise LoadError(f"Generating needs {package}. Run: pip install 'castiron[llm]'")
+        require("Generating", "llm", "tokenizers", "jinja2", error=LoadError)
         from tokenizers import Tokenizer
 
         try:

@@ -1,6 +1,5 @@
 """From a Graph to an ONNX model."""
 
-import importlib.metadata
 import os
 import re
 from collections.abc import Hashable, Sequence
@@ -13,6 +12,7 @@ import onnx
 import xxhash
 from onnx import TensorProto, helper
 
+from castiron._distribution import version
 from castiron._errors import CompileError
 from castiron._export.onnx import (
     dynamic,
@@ -128,7 +128,7 @@ def to_model(graph: Graph, input_names: Sequence[str], output_names: Sequence[st
         body,
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="castiron",
-        producer_version=importlib.metadata.version("castiron"),
+        producer_version=version(),
     )
     return Model(skeleton, tuple(spelling.weights.values()))
 

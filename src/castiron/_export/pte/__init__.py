@@ -2,10 +2,10 @@
 
 import importlib.util
 
+from castiron._distribution import install_hint
 from castiron._errors import CompileError
 
 BACKENDS = ("xnnpack", "portable", "qnn", "nxp")
-INSTALL = "Run: pip install 'castiron[compile,executorch]'"
 
 
 def has_executorch() -> bool:
@@ -14,4 +14,8 @@ def has_executorch() -> bool:
 
 def require_executorch(job: str) -> None:
     if not has_executorch():
-        raise CompileError(f"{job} needs executorch. {INSTALL}")
+        raise CompileError(f"{job} needs executorch. {how_to_install()}")
+
+
+def how_to_install() -> str:
+    return install_hint("compile", "executorch")

@@ -1,0 +1,31 @@
+"""The installed package: its version, and how to get its optional parts."""
+
+import importlib.util
+import shlex
+
+from castiron._errors import CompileError, Error
+
+NAME = "castiron-compiler"
+
+
+def version() -> str:
+    from importlib import metadata  # slow to import, and running a file has no need of it
+
+    return metadata.version(NAME)
+
+
+def install_hint(*extras: str) -> str:
+    """Names the packages themselves, so that it works wherever castiron came from."""
+    from importlib import metadata
+
+    stated = (line.partition(";") for line in metadata.requires(NAME) or ())
+    markers = {f"extra == '{extra}'" for extra in extras}
+    wanted = dict.fromkeys(name.strip() for name, _, when in stated if when.strip() in markers)
+    return f"Run: pip install {shlex.join(wanted)}"
+
+
+def require(job: str, extra: str, *modules: str, error: type[Error] = CompileError) -> None:
+    """Refuse `job` unless `modules`, which `extra` provides, are installed."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise error(f"{job} needs {module}. {install_hint(extra)}")
