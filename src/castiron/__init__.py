@@ -4,7 +4,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 from castiron._compile import compile
-from castiron._errors import CompileError, Error, InputError, LoadError, RunError, VerifyError
+from castiron._errors import (
+    Cancelled,
+    CompileError,
+    Error,
+    InputError,
+    LoadError,
+    RunError,
+    VerifyError,
+)
 from castiron._export import export
 from castiron._program import Program, load
 from castiron._verification import verify
@@ -21,6 +29,7 @@ else:
 
 
 __all__ = [
+    "Cancelled",
     "CompileError",
     "Error",
     "InputError",

@@ -25,6 +25,10 @@ class RunError(Error):
     """A layer failed during a call."""
 
 
+class Cancelled(RunError):
+    """`Program.cancel` stopped a call."""
+
+
 # Tracebacks and pickles should show the public name.
-for _error in (Error, CompileError, VerifyError, LoadError, InputError, RunError):
+for _error in (Error, CompileError, VerifyError, LoadError, InputError, RunError, Cancelled):
     _error.__module__ = "castiron"

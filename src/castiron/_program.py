@@ -76,6 +76,12 @@ class Program:
         if isinstance(self._loaded, Instance):
             self._loaded.reset()
 
+    def cancel(self) -> None:
+        """Has the call that is running, if any, raise `Cancelled`. It is for another thread or a
+        signal handler, and does not wait. The call may have changed part of the state."""
+        if isinstance(self._loaded, Instance):
+            self._loaded.cancel()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the `.iron` file, with the initial state, whole or not at all."""
         from castiron._atomic_file import atomic_file

@@ -1,14 +1,16 @@
 // Uses castiron.h as an application would, on the file that sample.py makes. It is built with a
 // sanitizer, whose hooks count allocations, and with --wrap=mmap64.
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <string.h>
 #include <sys/types.h>
 
 #include "castiron.h"
 #include "check.h"
 
-enum { AFFINE, GATHER, POSITIVES, TRACE = 5, HALVE };
+enum { AFFINE, GATHER, POSITIVES, COLLATZ, TRACE = 5, HALVE };
 
 static atomic_long allocations;
 
@@ -223,6 +225,33 @@ static void check_the_callers_arena(castiron_program *program) {
   free(arena);
 }
 
+static castiron_program *_Atomic to_cancel;
+
+static void cancel_on_signal(int number) {
+  signal(number, cancel_on_signal);
+  castiron_cancel(to_cancel);
+}
+
+static void *keep_cancelling(void *by_signal) {
+  while (to_cancel) by_signal ? (void)raise(SIGINT) : castiron_cancel(to_cancel);
+  return NULL;
+}
+
+static void check_cancelling(castiron_program *program, bool by_signal) {
+  int64_t never_reaches_one = 0, moves;
+  castiron_tensor tensors[] = {{&never_reaches_one, 8, NULL}, {&moves, 8, NULL}};
+  pthread_t other;
+  to_cancel = program;
+  signal(SIGINT, cancel_on_signal);
+  CHECK(pthread_create(&other, NULL, keep_cancelling, by_signal ? program : NULL) == 0);
+  CHECK(refuses(program, call_of(COLLATZ, tensors, 2), CASTIRON_CANCELLED, "cancelled"));
+  to_cancel = NULL;
+  pthread_join(other, NULL);
+  castiron_cancel(program);  // between calls, so it does nothing
+  check_dynamic_sizes(program);
+  run_affine(program);
+}
+
 static void *clone_and_run(void *program) {
   castiron_program *clone;
   CHECK(castiron_clone(program, NULL, &clone, NULL) == CASTIRON_OK);
@@ -253,6 +282,7 @@ int main(int count, char **arguments) {
     CHECK(pthread_create(&other, NULL, clone_and_run, program) == 0);
     run_affine(program);
     pthread_join(other, NULL);
+    check_cancelling(program, threads % 2);
     check_the_callers_arena(program);
     castiron_free(program);
   }

@@ -31,6 +31,7 @@ typedef enum castiron_status {
   CASTIRON_BAD_INPUT = 7,    // the arguments are not what the function or the method takes
   CASTIRON_FAULT = 8,        // a layer failed during a call
   CASTIRON_NO_DELEGATE = 9,  // it needs a delegate that was not given, or that cannot load its part
+  CASTIRON_CANCELLED = 10,   // `castiron_cancel` stopped the call
 } castiron_status;
 
 // Every function that can fail takes one of these, or NULL, and fills it when it fails.
@@ -216,7 +217,13 @@ CASTIRON_API castiron_status castiron_bind(castiron_program *program, const cast
 CASTIRON_API castiron_status castiron_run(castiron_program *program, const castiron_call *call,
                                           castiron_message *message);
 
-// Restores the initial state. A call that fails in one of its layers may have changed part of it.
+// Has the `castiron_run` that is under way return CASTIRON_CANCELLED, once each thread has finished
+// its piece of a layer. With none under way, it does nothing. Any thread may call it, and so may a
+// signal handler.
+CASTIRON_API void castiron_cancel(castiron_program *program);
+
+// Restores the initial state. A call that is cancelled, or fails in one of its layers, may have
+// changed part of it.
 CASTIRON_API void castiron_reset(castiron_program *program);
 
 // ---- The runner, which is in a library of its own: castiron_runner

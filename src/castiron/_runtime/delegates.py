@@ -1,7 +1,7 @@
 """One C delegate that stands for all of Python's."""
 
 import ctypes
-import itertools
+import functools
 import math
 import threading
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import numpy as np
 
 from castiron._dtypes import DType
 from castiron._errors import Error, RunError
-from castiron._runtime.library import Message
+from castiron._runtime.library import Message, library
 
 if TYPE_CHECKING:  # it is slow to import, and most files have no regions
     from castiron.delegates._interface import Runner
@@ -45,7 +45,6 @@ class _Region(ctypes.Structure):
 
 
 _Open = CFUNCTYPE(c_int, c_void_p, POINTER(_Region), POINTER(c_void_p), POINTER(Message))
-_Run = CFUNCTYPE(c_int, c_void_p, POINTER(Operand), c_uint32, c_uint32, POINTER(Message))
 _Close = CFUNCTYPE(None, c_void_p)
 
 
@@ -55,13 +54,12 @@ class _Delegate(ctypes.Structure):
         ("name", c_char_p),
         ("user", c_void_p),
         ("open", _Open),
-        ("run", _Run),
+        ("run", c_void_p),
         ("close", _Close),
     )
 
 
-_runners: dict[int, "Runner"] = {}  # by handle
-_handles = itertools.count(1)
+_regions: dict[int, object] = {}  # what each handle points to, kept alive
 _thread = threading.local()
 
 
@@ -81,6 +79,23 @@ def failure(message: Message, status: int) -> BaseException:
     return interrupt or message.error(status)
 
 
+def _report(problem: BaseException, message: Message) -> None:
+    from castiron.delegates._interface import describe_failure
+
+    text = str(problem) if isinstance(problem, Error) else describe_failure(problem)
+    text = text.lstrip("\0") or type(problem).__name__  # an empty message means success
+    message.raw = text.encode(errors="replace")[: Message.raw.size - 1]
+
+
+def _run(
+    runner: "Runner", operands: int, input_count: int, output_count: int, message: int
+) -> None:
+    try:
+        run_on(runner, ctypes.cast(operands, POINTER(Operand)), input_count, output_count)
+    except Exception as problem:
+        _report(problem, Message.from_address(message))
+
+
 def _with_status(function: Callable[..., None]) -> Callable[..., int]:
     """No exception can pass through C. The last argument is the message to fill."""
 
@@ -88,12 +103,9 @@ def _with_status(function: Callable[..., None]) -> Callable[..., int]:
         try:
             function(*arguments[:-1])
         except BaseException as problem:
-            from castiron.delegates._interface import describe_failure
-
             if not isinstance(problem, Exception):
                 _thread.interrupt = problem
-            text = str(problem) if isinstance(problem, Error) else describe_failure(problem)
-            arguments[-1].contents.raw = text.encode(errors="replace")[: Message.raw.size - 1]
+            _report(problem, arguments[-1].contents)
             return _FAULT
         return 0
 
@@ -105,14 +117,21 @@ def _open(_: None, pointer: Any, handle: Any) -> None:
 
     region = pointer.contents
     payload = bytes((ctypes.c_char * region.bytes).from_address(region.payload))
-    handle[0] = number = next(_handles)
-    _runners[number] = loaded(region.delegate.decode(), payload, region.threads)
+    run = functools.partial(_run, loaded(region.delegate.decode(), payload, region.threads))
+    _regions[id(run)] = run
+    handle[0] = id(run)
 
 
-_FOR_ANY_NAME = _Delegate(
-    size=ctypes.sizeof(_Delegate),
-    open=_Open(_with_status(_open)),
-    run=_Run(_with_status(lambda handle, *rest: run_on(_runners[handle], *rest))),
-    close=_Close(_runners.pop),
-)
-DELEGATES = (c_void_p * 2)(ctypes.addressof(_FOR_ANY_NAME), None)
+@functools.cache
+def delegate_list() -> "ctypes.Array[Any]":
+    """For `castiron_options`."""
+    for_any_name = _Delegate(
+        size=ctypes.sizeof(_Delegate),
+        open=_OPEN,
+        run=ctypes.cast(library().castiron_python_run_region, c_void_p),
+        close=_CLOSE,
+    )
+    return (POINTER(_Delegate) * 2)(ctypes.pointer(for_any_name))
+
+
+_OPEN, _CLOSE = _Open(_with_status(_open)), _Close(_regions.pop)

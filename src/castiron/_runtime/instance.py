@@ -11,9 +11,9 @@ import numpy as np
 
 from castiron._container.methods import Method
 from castiron._container.tables import read_methods
-from castiron._errors import LoadError
-from castiron._runtime.delegates import DELEGATES, failure
-from castiron._runtime.library import Call, Facts, Message, Options, Tensor, library
+from castiron._errors import LoadError, RunError
+from castiron._runtime.delegates import delegate_list, failure
+from castiron._runtime.library import Call, CallFlags, Facts, Message, Options, Tensor, library
 from castiron._runtime.results import Results
 
 
@@ -41,7 +41,7 @@ class _Handle:
         self.borrowed = borrowed
         message = Message()
         options = Options(ctypes.sizeof(Options), threads or 0, map_file=mmap)
-        options.delegates = ctypes.addressof(DELEGATES)
+        options.delegates = ctypes.addressof(delegate_list())
         status = make(*source, options, self.pointer, message)
         if status:
             raise failure(message, status)
@@ -60,8 +60,11 @@ class Instance:
         self.build: int = facts.build
         self.threads: int = facts.threads
         self._handle = handle
-        self._calls = [_Call(handle, index, method) for index, method in enumerate(self.methods)]
-        self._lock = threading.Lock()
+        self._has_state = facts.state_bytes > 0
+        self._flags = CallFlags()
+        self._calls = {method: self._new_call(method) for method in range(len(self.methods))}
+        self._lock = threading.RLock()  # signal handlers and finalizers run on its holder's thread
+        self._owes_reset = False
         _instances.add(self)
 
     @classmethod
@@ -83,36 +86,65 @@ class Instance:
         handle = _Handle(clone, ours.pointer, threads=self.threads, borrowed=ours.borrowed)
         return Instance(handle, self.methods)
 
-    def run(self, method: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def run(
+        self, method: int, inputs: Sequence[np.ndarray], nanoseconds: object = None
+    ) -> list[np.ndarray]:
         """`inputs` are dense and aligned, with their ports' dtypes, ranks and static shapes."""
         with self._lock:
-            return self._calls[method].run(inputs)
+            if self._flags.running:
+                return self._stand_in().run(method, inputs, nanoseconds)
+            if self._owes_reset:
+                self.reset()
+            # Taken out while in use, since a signal handler may make a call between any two lines.
+            call = self._calls.pop(method, None) or self._new_call(method)
+            self._flags.handles_signals = threading.get_ident() == _main_thread
+            if nanoseconds is not None:
+                call.struct.step_nanoseconds = nanoseconds
+            try:
+                return call.run(inputs)
+            finally:
+                if nanoseconds is not None:
+                    call.struct.step_nanoseconds = None
+                self._calls[method] = call
 
     def time_steps(self, method: int, inputs: Sequence[np.ndarray]) -> list[float]:
         steps = library().castiron_get_method(self._handle.pointer, method).contents.step_count
         nanoseconds = (ctypes.c_uint64 * steps)()
-        call = self._calls[method]
-        with self._lock:
-            try:
-                call.struct.step_nanoseconds = nanoseconds
-                call.run(inputs)
-            finally:
-                call.struct.step_nanoseconds = None
+        self.run(method, inputs, nanoseconds)
         return [each * 1e-9 for each in nanoseconds]
 
+    def cancel(self) -> None:
+        library().castiron_cancel(self._handle.pointer)
+
     def reset(self) -> None:
+        """From a signal handler that has interrupted a call, it takes effect after that call."""
         with self._lock:
-            library().castiron_reset(self._handle.pointer)
+            self._owes_reset = True
+            if not self._flags.running:
+                library().castiron_reset(self._handle.pointer)
+                self._owes_reset = False
 
     def poison(self) -> None:
         with self._lock:
             library().castiron_python_poison(self._handle.pointer)
 
+    def _new_call(self, method: int) -> "_Call":
+        return _Call(self._handle, method, self.methods[method], self._flags)
+
+    def _stand_in(self) -> "Instance":
+        """What serves a signal handler's call, while the arena is the interrupted call's."""
+        if self._has_state:
+            raise RunError(
+                "the program was called from inside one of its own calls, as by a signal handler, "
+                "while its state is half updated. Call a clone, or call after this call has ended."
+            )
+        return self.clone()
+
 
 class _Call:
     """The C structs for calls to one method, built once so that a call only sets pointers."""
 
-    def __init__(self, handle: _Handle, index: int, method: Method) -> None:
+    def __init__(self, handle: _Handle, index: int, method: Method, flags: CallFlags) -> None:
         ports = method.inputs + method.outputs
         tensors = (Tensor * len(ports))()
         self.struct = Call(ctypes.sizeof(Call), index, len(ports), tensors)
@@ -120,10 +152,11 @@ class _Call:
         self._message = Message()
         self._arguments = (
             handle.pointer,
-            ctypes.pointer(self.struct),
-            ctypes.pointer(self._message),
+            ctypes.byref(self.struct),
+            ctypes.byref(self._message),
         )
-        self._bind, self._run = library().castiron_bind, library().castiron_run
+        self._bind, self._run = library().castiron_bind, library().castiron_python_run
+        self._flags = ctypes.byref(flags)
         self._results = [Results(port.dtype.numpy) for port in method.outputs]
         self._static_output_shapes = [port.upper_shape for port in method.outputs]
 
@@ -138,11 +171,11 @@ class _Call:
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         shapes = self._bind_sizes(inputs) if self._is_dynamic else self._static_output_shapes
         outputs = list(map(Results.empty, self._results, shapes))
-        for tensor, array in zip(self._tensors, (*inputs, *outputs), strict=True):
+        for tensor, array in zip(self._tensors, (*inputs, *outputs)):  # noqa: B905 (it is slow)
             tensor.data = _data_address(array)
             tensor.bytes = array.nbytes
-        if status := self._run(*self._arguments):
-            raise failure(self._message, status)
+        if status := self._run(*self._arguments, self._flags):
+            raise self._message.error(status)
         if self._is_dynamic:
             return list(map(_trimmed, outputs, self._output_shapes))
         return outputs
@@ -165,7 +198,7 @@ def _trimmed(output: np.ndarray, real_shape: "ctypes.Array[ctypes.c_int64]") -> 
 
 def _data_address(array: np.ndarray) -> int:
     try:  # four times as fast as the plain way
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # read-only, or empty
         return array.ctypes.data
 
@@ -175,12 +208,16 @@ def _file_address(file: memoryview) -> int:
 
 
 _instances: weakref.WeakSet[Instance] = weakref.WeakSet()
+_main_thread = threading.main_thread().ident
 
 
 def _unlock_in_child() -> None:
     """The thread that held a lock during the fork does not exist in the child."""
+    global _main_thread
+    _main_thread = threading.get_ident()
     for instance in _instances:
-        instance._lock = threading.Lock()
+        instance._lock = threading.RLock()
+        instance._flags.running = False
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,15 +5,26 @@ import functools
 import os
 import platform
 import sys
-from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 
-from castiron._errors import Error, InputError, LoadError, RunError
+from castiron._errors import Cancelled, Error, InputError, LoadError, RunError
 
 PATH = os.path.join(os.path.dirname(__file__), "libcastiron.so")
 MAX_THREADS = 1024
 SUPPORTED_SYSTEM = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 
-_ERRORS = {7: InputError, 8: RunError}  # every other status comes from loading
+_ERRORS = {7: InputError, 8: RunError, 10: Cancelled}  # every other status comes from loading
 
 
 class Message(ctypes.Structure):
@@ -61,8 +72,14 @@ class Call(ctypes.Structure):
     )
 
 
+class CallFlags(ctypes.Structure):
+    _fields_ = (("handles_signals", c_bool), ("running", c_bool))
+
+
 class Facts(ctypes.Structure):
-    _fields_ = tuple((name, c_uint64) for name in ("file_data", "file_bytes", "build", "threads"))
+    _fields_ = tuple(
+        (name, c_uint64) for name in ("file_data", "file_bytes", "build", "threads", "state_bytes")
+    )
 
 
 _MAKES_PROGRAM = (POINTER(Options), POINTER(c_void_p), POINTER(Message))
@@ -73,12 +90,16 @@ _SIGNATURES = {
     "castiron_free": (None, (c_void_p,)),
     "castiron_get_method": (POINTER(MethodCounts), (c_void_p, c_uint32)),
     "castiron_bind": (c_int, (c_void_p, POINTER(Call), POINTER(Message))),
-    "castiron_run": (c_int, (c_void_p, POINTER(Call), POINTER(Message))),
+    "castiron_cancel": (None, (c_void_p,)),
     "castiron_reset": (None, (c_void_p,)),
     "castiron_python_facts": (None, (c_void_p, POINTER(Facts))),
     "castiron_python_check": (c_int, (c_void_p, c_size_t, POINTER(c_int64), POINTER(Message))),
     "castiron_python_poison": (None, (c_void_p,)),
 }
+# It releases the GIL itself, and may leave an exception set. Typed arguments would slow each call.
+_PythonRun = ctypes.PYFUNCTYPE(c_int)
+_PYTHON_FUNCTIONS = """PyEval_SaveThread PyEval_RestoreThread PyGILState_Ensure PyGILState_Release
+    PyErr_CheckSignals PyObject_CallFunction Py_DecRef""".split()
 
 
 @functools.cache
@@ -98,4 +119,7 @@ def library() -> ctypes.CDLL:
     for name, (result, parameters) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, parameters
+    vars(loaded)["castiron_python_run"] = _PythonRun(("castiron_python_run", loaded))
+    functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON_FUNCTIONS]
+    loaded.castiron_python_start((c_void_p * len(functions))(*functions))
     return loaded

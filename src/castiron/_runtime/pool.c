@@ -20,6 +20,7 @@ enum { CACHE_LINE = 128 };  // two lines on x86, whose prefetcher fetches them i
 // serial step, and the gap between calls that are made in a loop.
 enum { SPIN_NS = 30000, AWAKE_BETWEEN_CALLS_NS = 300000, AWAKE_IN_CALL_NS = 5000000 };
 enum { SPINS_PER_CLOCK_READING = 64 };
+enum { POLL_INTERVAL_NS = 100000000, TASKS_PER_CLOCK_READING = 8 };
 
 #define NO_FAULT UINT64_MAX
 
@@ -45,12 +46,15 @@ struct thread_pool {
   uint32_t fork_count;
   bool flush_denormals;
   _Atomic bool stopping;
+  _Atomic bool cancelled;
 
   // Written by the caller.
   alignas(CACHE_LINE) event work_posted;
   uint64_t awaited;  // what `finished` is once the current step is done
   uint64_t caller_floats;
   alignas(CACHE_LINE) _Atomic bool in_call;
+  bool (*poll)(void);
+  uint64_t next_poll, polled_tasks;
 
   // Written by workers.
   alignas(CACHE_LINE) _Atomic uint64_t finished;  // tasks, ever, leaving out the caller's
@@ -103,6 +107,38 @@ static bool step_is_done(worker *caller) {
   return atomic_load_explicit(&pool->finished, memory_order_acquire) == pool->awaited;
 }
 
+// ---- Cancelling
+
+void pool_set_cancelled(thread_pool *pool, bool cancelled) {
+  // Writing takes the line from every worker, so a call does not clear what is clear.
+  if (pool_is_cancelled(pool) == cancelled) return;
+  atomic_store_explicit(&pool->cancelled, cancelled, memory_order_relaxed);
+}
+
+bool pool_is_cancelled(thread_pool *pool) {
+  return atomic_load_explicit(&pool->cancelled, memory_order_relaxed);
+}
+
+void pool_set_poll(thread_pool *pool, bool (*poll)(void)) {
+  pool->poll = poll;
+  if (poll) pool->next_poll = system_coarse_nanoseconds() + POLL_INTERVAL_NS;
+}
+
+static void poll_if_due(thread_pool *pool) {
+  if (system_coarse_nanoseconds() < pool->next_poll) return;
+  cpu_restore_floats(pool->caller_floats);
+  if (pool->poll()) {
+    pool->poll = NULL;
+    pool_set_cancelled(pool, true);
+  }
+  cpu_set_floats(pool->flush_denormals);
+  pool->next_poll = system_coarse_nanoseconds() + POLL_INTERVAL_NS;
+}
+
+static inline void after_callers_task(thread_pool *pool) {
+  if (pool->poll && ++pool->polled_tasks % TASKS_PER_CLOCK_READING == 0) poll_if_due(pool);
+}
+
 // ---- Working
 
 // Returns a task of `owner`, or -1.
@@ -134,9 +170,11 @@ static uint64_t work(worker *self) {
   worker *owner = self;
   do {
     for (int64_t task; (task = claim(owner, owner != self)) >= 0; previous = task, ran++) {
+      if (pool_is_cancelled(pool)) continue;
       self->context.previous_task = previous;  // after the claim, so never between calls
       int64_t fault = pool->entry(&self->context, owner->step, task);
       if (fault) record_fault(pool, task, fault);
+      if (self == pool->workers) after_callers_task(pool);
     }
     if (++owner == pool->workers + pool->count) owner = pool->workers;
   } while (owner != self);
@@ -168,6 +206,8 @@ static int64_t run_alone(thread_pool *pool, int64_t step, int64_t task_count) {
     context->previous_task = task - 1;
     int64_t fault = pool->entry(context, step, task);
     if (fault) return fault;
+    after_callers_task(pool);
+    if (pool_is_cancelled(pool)) break;
   }
   return 0;
 }

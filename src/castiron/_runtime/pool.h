@@ -23,6 +23,14 @@ void pool_free(thread_pool *pool);
 void pool_begin_call(thread_pool *pool);
 void pool_end_call(thread_pool *pool);
 
+// A cancelled pool leaves tasks out, though never a step's only one. This is async-signal-safe.
+void pool_set_cancelled(thread_pool *pool, bool cancelled);
+bool pool_is_cancelled(thread_pool *pool);
+
+// Has the caller call `poll` between its tasks, ten times a second and in its own floating-point
+// mode, and cancel if that returns true. NULL ends this. It is not for an application's pool.
+void pool_set_poll(thread_pool *pool, bool (*poll)(void));
+
 // Returns 0, or the fault of the lowest task that had one.
 int64_t pool_run(thread_pool *pool, int64_t step, int64_t task_count);
 

@@ -6,13 +6,14 @@
 
 typedef struct {
   const char *file_data;
-  uint64_t file_bytes, build, threads;
+  uint64_t file_bytes, build, threads, state_bytes;
 } program_facts;
 
 CASTIRON_API void castiron_python_facts(const castiron_program *program, program_facts *facts) {
   const shared_model *model = program->model;
   *facts = (program_facts){model->file.data, model->file.bytes,
-                           (uint64_t)(model->build - model->tables.builds), program->info.threads};
+                           (uint64_t)(model->build - model->tables.builds), program->info.threads,
+                           model->tables.state->state_bytes};
 }
 
 // Checks a file and maps none of its code. `build` is the one that would run, or -1 with the
@@ -30,6 +31,64 @@ CASTIRON_API castiron_status castiron_python_check(const void *data, size_t byte
   }
   system_release(file.owned);
   return status;
+}
+
+// ---- Calls. An exception that Python raises during one stays set, and ctypes raises it after.
+
+// Given at run time, so that the library needs no Python.
+typedef struct {
+  void *(*PyEval_SaveThread)(void);
+  void (*PyEval_RestoreThread)(void *thread);
+  int (*PyGILState_Ensure)(void);
+  void (*PyGILState_Release)(int state);
+  int (*PyErr_CheckSignals)(void);
+  void *(*PyObject_CallFunction)(void *callable, const char *format, ...);
+  void (*Py_DecRef)(void *object);
+} python_functions;
+
+static python_functions python;
+
+CASTIRON_API void castiron_python_start(const python_functions *functions) { python = *functions; }
+
+static bool a_signal_handler_raises(void) {
+  int state = python.PyGILState_Ensure();
+  bool raised = python.PyErr_CheckSignals() != 0;
+  python.PyGILState_Release(state);
+  return raised;
+}
+
+typedef struct {
+  bool handles_signals;  // only Python's main thread does
+  bool running;
+} call_flags;
+
+// `castiron_run`, for a caller that holds the GIL.
+CASTIRON_API castiron_status castiron_python_run(castiron_program *program,
+                                                 const castiron_call *call,
+                                                 castiron_message *message, call_flags *flags) {
+  flags->running = true;
+  pool_set_poll(program->pool, flags->handles_signals ? a_signal_handler_raises : NULL);
+  void *thread = python.PyEval_SaveThread();
+  castiron_status status = castiron_run(program, call, message);
+  python.PyEval_RestoreThread(thread);
+  pool_set_poll(program->pool, NULL);
+  flags->running = false;
+  return status;
+}
+
+// A delegate's `run`, whose handle is a Python function that fills `message` if it fails. A ctypes
+// callback would swallow a KeyboardInterrupt that strikes as it starts, and return any status.
+CASTIRON_API castiron_status castiron_python_run_region(void *function,
+                                                        const castiron_operand *operands,
+                                                        uint32_t input_count, uint32_t output_count,
+                                                        castiron_message *message) {
+  int state = python.PyGILState_Ensure();
+  void *result = python.PyObject_CallFunction(function, "KIIK",
+                                              (unsigned long long)(uintptr_t)operands, input_count,
+                                              output_count, (unsigned long long)(uintptr_t)message);
+  python.Py_DecRef(result);
+  python.PyGILState_Release(state);
+  return result && !message->text[0] ? CASTIRON_OK : CASTIRON_FAULT;
 }
 
 // Every float type reads these bytes as NaN.

@@ -201,6 +201,9 @@ static castiron_status run_step(const active_call *active, int64_t step) {
     program->regions.failed = false;
     return step_failed(active, step, regions_reason(&program->regions));
   }
+  if (pool_is_cancelled(program->pool)) {
+    return fail(active->message, CASTIRON_CANCELLED, "the call was cancelled");
+  }
   int64_t condition = fault > 0 ? fault - CASTIRON_INPUT_FAULT : 0;
   if (condition >= 1 && condition <= active->routine->fault_count) {
     step_failed(active, step, fault_text(active, condition));
@@ -241,8 +244,13 @@ castiron_status castiron_run(castiron_program *program, const castiron_call *cal
                              castiron_message *message) {
   active_call active;
   TRY(begin(&active, program, call, message));
+  pool_set_cancelled(program->pool, false);
   pool_begin_call(program->pool);
   castiron_status status = run_steps(&active);
   pool_end_call(program->pool);
   return status;
+}
+
+void castiron_cancel(castiron_program *program) {
+  if (program) pool_set_cancelled(program->pool, true);
 }

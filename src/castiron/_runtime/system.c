@@ -160,11 +160,15 @@ uint32_t system_fork_count(void) {
   return fork_count;
 }
 
-uint64_t system_nanoseconds(void) {
+static uint64_t read_clock(clockid_t clock) {
   struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
+  clock_gettime(clock, &now);
   return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
+
+uint64_t system_nanoseconds(void) { return read_clock(CLOCK_MONOTONIC); }
+
+uint64_t system_coarse_nanoseconds(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
 
 // ---- The machine
 

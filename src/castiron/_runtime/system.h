@@ -39,6 +39,8 @@ void system_wake_all(_Atomic uint32_t *word);
 // Differs in the child of a `fork`, where the parent's threads do not exist.
 uint32_t system_fork_count(void);
 uint64_t system_nanoseconds(void);
+// Right to a few milliseconds, and several times as quick to read.
+uint64_t system_coarse_nanoseconds(void);
 
 // The physical cores in the affinity mask, or the CPU quota if that is less. `root` is put before
 // the paths in /proc and /sys.
