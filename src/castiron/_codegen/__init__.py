@@ -49,9 +49,11 @@ def generate(plans: Sequence[Plan], lanes: int) -> Code:
     functions: dict[str, tuple[str, Function]] = {}
     cases: list[_Case] = []
     methods, regions = [], regions_of(plan.graph for plan in plans)
+    # Every method has the same state, in the same order. Zeros go last, where they are not stored.
+    is_zero = [not _bytes(buffer).any() for buffer in plans[0].state]
+    order = sorted(range(len(is_zero)), key=is_zero.__getitem__)
     for plan in plans:
-        # Every method has the same state, in the same order.
-        state, state_offsets = _lay_out(plan.state, share=False)
+        state, state_offsets = _lay_out((plan.state[i] for i in order), share=False)
         places = {**plan.offsets, **offsets, **state_offsets}
         methods.append(_write_method(plan, lanes, places, regions, functions, cases))
 
@@ -128,6 +130,11 @@ def _named(function: Function, name: str) -> Function:
         Template(x).substitute(name=name) for x in (function.prototype, function.text)
     )
     return replace(function, prototype=prototype, text=text)
+
+
+def _bytes(buffer: Buffer) -> np.ndarray:
+    assert buffer.data is not None
+    return np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
 
 
 def _lay_out(buffers: Iterable[Buffer], share: bool) -> tuple[Blob, dict[Buffer, int]]:

@@ -88,7 +88,8 @@ static castiron_status equip(castiron_program *program, const castiron_options *
       .method_count = (uint32_t)model->tables.method_count,
   };
   TRY(system_allocate(&program->workspace, program->info.arena_bytes, "the arena", message));
-  TRY(system_allocate(&program->state, model->tables.state->state_bytes, "the state", message));
+  TRY(system_reserve(&program->state, model->tables.state->state_bytes,
+                     model->tables.stored_state_bytes, "the state", message));
   copy_stored_state(program);
   program->ports = calloc(need.ports, sizeof *program->ports);
   program->sizes = calloc(need.sizes, sizeof *program->sizes);
@@ -217,6 +218,6 @@ void castiron_reset(castiron_program *program) {
   if (!program) return;
   const file_tables *tables = &program->model->tables;
   copy_stored_state(program);
-  memset(program->state.start + tables->stored_state_bytes, 0,
-         tables->state->state_bytes - tables->stored_state_bytes);
+  system_zero(program->state, tables->stored_state_bytes,
+              tables->state->state_bytes - tables->stored_state_bytes);
 }

@@ -27,18 +27,20 @@
 #include "message.h"
 
 enum { HUGE_PAGE = 2 << 20, WORKER_STACK = 4 << 20 };
+enum { LEAST_RETURNED_BYTES = 256 << 10 };  // fewer are not worth the page faults that follow
 
 // ---- Memory
 
 static uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
 
-static char *map_pages(uint64_t bytes) {
-  void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+static char *map_pages(uint64_t bytes, int flags) {
+  void *start =
+      mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
   return start == MAP_FAILED ? NULL : start;
 }
 
-static char *map_huge_pages(uint64_t bytes) {
-  char *wide = map_pages(bytes + HUGE_PAGE);
+static char *map_huge_pages(uint64_t bytes, int flags) {
+  char *wide = map_pages(bytes + HUGE_PAGE, flags);
   if (!wide) return NULL;
   uint64_t lead = round_up((uintptr_t)wide, HUGE_PAGE) - (uintptr_t)wide;
   if (lead > 0) munmap(wide, lead);
@@ -47,17 +49,45 @@ static char *map_huge_pages(uint64_t bytes) {
   return wide + lead;
 }
 
-castiron_status system_allocate(region *memory, uint64_t bytes, const char *purpose,
+static castiron_status allocate(region *memory, uint64_t bytes, int flags, const char *purpose,
                                 castiron_message *message) {
   bool huge = bytes >= HUGE_PAGE / 2;
   uint64_t mapped = round_up(bytes ? bytes : 1, huge ? HUGE_PAGE : (uint64_t)getpagesize());
-  char *start = bytes > SIZE_MAX / 2 ? NULL : huge ? map_huge_pages(mapped) : map_pages(mapped);
+  char *start = bytes > SIZE_MAX / 2 ? NULL
+                : huge               ? map_huge_pages(mapped, flags)
+                                     : map_pages(mapped, flags);
   if (!start) {
     return fail(message, CASTIRON_NO_MEMORY, "cannot allocate %" PRIu64 " bytes for %s", bytes,
                 purpose);
   }
   *memory = (region){start, mapped};
   return CASTIRON_OK;
+}
+
+castiron_status system_allocate(region *memory, uint64_t bytes, const char *purpose,
+                                castiron_message *message) {
+  return allocate(memory, bytes, 0, purpose, message);
+}
+
+castiron_status system_reserve(region *memory, uint64_t bytes, uint64_t dense_bytes,
+                               const char *purpose, castiron_message *message) {
+  TRY(allocate(memory, bytes, MAP_NORESERVE, purpose, message));
+  uint64_t huge = dense_bytes / HUGE_PAGE * HUGE_PAGE;
+  if (dense_bytes < bytes) madvise(memory->start + huge, memory->bytes - huge, MADV_NOHUGEPAGE);
+  return CASTIRON_OK;
+}
+
+void system_zero(region memory, uint64_t offset, uint64_t bytes) {
+  uint64_t page = (uint64_t)getpagesize();
+  uint64_t first = round_up(offset, page), end = offset + bytes, last = end / page * page;
+  // Locked pages cannot be given back.
+  if (bytes >= LEAST_RETURNED_BYTES &&
+      madvise(memory.start + first, last - first, MADV_DONTNEED) == 0) {
+    memset(memory.start + offset, 0, first - offset);
+    memset(memory.start + last, 0, end - last);
+  } else {
+    memset(memory.start + offset, 0, bytes);
+  }
 }
 
 castiron_status system_map_code(region *memory, const char *image, uint64_t bytes,

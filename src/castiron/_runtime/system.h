@@ -17,6 +17,12 @@ typedef struct {
 // Zeroed, and in huge pages when it is large enough to fill them.
 castiron_status system_allocate(region *memory, uint64_t bytes, const char *purpose,
                                 castiron_message *message);
+// The same, but not counted against the system's memory until it is written. Past its first
+// `dense_bytes`, a write takes only a small page.
+castiron_status system_reserve(region *memory, uint64_t bytes, uint64_t dense_bytes,
+                               const char *purpose, castiron_message *message);
+// Zeroes `bytes` at `offset`. If they are many, their pages go back to the system.
+void system_zero(region memory, uint64_t offset, uint64_t bytes);
 castiron_status system_map_code(region *memory, const char *image, uint64_t bytes,
                                 castiron_message *message);
 void system_release(region memory);
