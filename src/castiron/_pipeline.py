@@ -71,10 +71,10 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
     with progress() as report, quiet_torch():
         report("exporting")
         if is_language_model(request.source):
-            captured, attachments = _capture_language_model(request, recipe)
+            captured, attachments, notes = _capture_language_model(request, recipe)
         else:
-            captured, attachments = capture_request(request, dump, report), {}
-        notes = [note for method in captured.values() for note in narrowed_ranges(method)]
+            captured, attachments, notes = capture_request(request, dump, report), {}, []
+        notes += (note for method in captured.values() for note in narrowed_ranges(method))
         methods = prepare(captured, recipe, chosen, request.strict_math, dump, report, delegates)
         notes += (note for method in methods.values() for note in method.notes)
         accounts = {name: method.account for name, method in methods.items() if method.account}
@@ -182,7 +182,7 @@ def capture_request(
 
 def _capture_language_model(
     request: Request, recipe: Recipe
-) -> tuple[dict[str, Captured], dict[str, bytes]]:
+) -> tuple[dict[str, Captured], dict[str, bytes], list[str]]:
     unwanted = (request.args, request.kwargs, request.dynamic_shapes, request.outputs)
     if any(option is not None for option in unwanted):
         raise CompileError("A language model takes no args, kwargs, dynamic_shapes or outputs.")

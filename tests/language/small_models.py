@@ -1,8 +1,14 @@
 """Seeded language models of two layers, saved with a tokenizer that has a token for each byte."""
 
+from dataclasses import replace
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from castiron._container.reader import read_bundle
+from castiron._program import from_bundle
+from castiron.llm._contents import Contents
 
 CONTEXT = 600  # more than one chunk
 END, TURN = "<|end|>", "<|turn|>"
@@ -63,3 +69,10 @@ def greedy(model, tokens, count):
     """What transformers generates, by its own cache."""
     made = model.generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)
     return made[0, len(tokens) :].tolist()
+
+
+def changed(program, **changes):
+    """The same program, with other Contents."""
+    bundle = read_bundle(program._loaded.file)
+    contents = replace(Contents.read(bundle.attachments), **changes)
+    return from_bundle(replace(bundle, attachments=contents.attachments()))

@@ -4,17 +4,14 @@ import io
 import itertools
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 
 import castiron
 from castiron._cli import main
-from castiron._container.reader import read_bundle
-from castiron._program import Program, from_bundle
-from castiron.llm._contents import Contents
-from language.small_models import CONTEXT, END, TURN, greedy
+from castiron._program import Program
+from language.small_models import CONTEXT, END, TURN, changed, greedy
 
 PROMPT = "Once upon a time"
 
@@ -35,12 +32,6 @@ def reads(monkeypatch):
 
     monkeypatch.setattr(Program, "__call__", noting)
     return seen
-
-
-def changed(program, **changes):
-    bundle = read_bundle(program._loaded.file)
-    contents = replace(Contents.read(bundle.attachments), **changes)
-    return from_bundle(replace(bundle, attachments=contents.attachments()))
 
 
 def finished(stream):
@@ -98,7 +89,9 @@ def test_it_ends_before_a_stop(llama, model):
 
 def test_special_tokens_stop_it_by_name(llama, model):
     def last_tokens(**options):
-        streams = (model.generate("a", temperature=50, seed=seed, **options) for seed in range(8))
+        streams = (
+            model.generate("a", temperature=50, top_k=0, seed=n, **options) for n in range(8)
+        )
         return {each.tokens[-1] for each in map(finished, streams) if each.reason == "stop"}
 
     end, turn = llama.tokenizer.convert_tokens_to_ids([END, TURN])

@@ -79,8 +79,8 @@ def test_a_float16_cache_of_one_chunk_from_the_command_line(tmp_path):
         assert 1e-5 < np.abs(got - want).max() / np.abs(want).max() < 1e-2
 
 
-def test_positions_that_are_counted_from_a_mask(tmp_path):
-    """OPT's. PyTorch then guards some strides against the one token at position 0."""
+def test_positions_that_are_learned_with_an_offset(tmp_path):
+    """OPT's."""
     model = save_model(tmp_path, "opt", num_hidden_layers=1, ffn_dim=48, word_embed_proj_dim=32)
     tokenizer = save_tokenizer(tmp_path)
     stream = castiron.llm.LanguageModel(castiron.compile(tmp_path, context=40)).generate("?")

@@ -5,6 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import castiron
+from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler
 from castiron.llm._text import pieces_of, until
 from language.small_models import TURN, byte_tokenizer
@@ -29,7 +30,10 @@ def test_tokens_are_drawn_in_their_shares(temperature, top_p, weights):
     logits, places = np.full(600, -np.inf, np.float32), [0, 255, 256, 300, 599]
     with np.errstate(divide="ignore"):
         logits[places] = np.log(SHARES) + 100
-    sample, draws = Sampler(temperature, top_p, seed=0), 2000
+    sample, draws = (
+        Sampler({"do_sample": True, "temperature": temperature, "top_p": top_p}, 0),
+        2000,
+    )
     got = np.bincount([sample(logits) for _ in range(draws)], minlength=600)[places] / draws
     want = np.array(weights) / np.sum(weights)
     assert np.all(np.abs(got - want) <= 4 * np.sqrt(want * (1 - want) / draws))
@@ -37,7 +41,7 @@ def test_tokens_are_drawn_in_their_shares(temperature, top_p, weights):
 
 def test_a_logit_that_is_not_a_number_is_an_error():
     with pytest.raises(castiron.RunError, match="logit nan"):
-        Sampler(0, 1, None)(np.array([1, np.nan, 2], np.float32))
+        Processors({}, 1, 3)([0], np.array([1, np.nan, 2], np.float32))
 
 
 def test_a_character_comes_whole_with_its_last_byte():

@@ -1,6 +1,7 @@
 """Generate text with a compiled language model."""
 
 import argparse
+import json
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from castiron import llm
 from castiron._cli.terminal import printable
 from castiron._errors import InputError
 
+_PYTHON_WORDS = {"None": None, "True": True, "False": False}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -18,9 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("--system", metavar="TEXT", help="the chat's system message")
     kind.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
-    add("--max-tokens", type=int, metavar="N", help="default: until a stop, or a full context")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add("--top-p", type=float, default=1.0, metavar="P", help="draw from this likeliest share")
+    add("--max-tokens", type=int, metavar="N", help="default: the model's, or until a stop")
+    add("--temperature", type=float, metavar="T", help="0 is greedy; default: the model's")
+    add("--top-k", type=int, metavar="K", help="draw from this many likeliest tokens; 0 for all")
+    add("--top-p", type=float, metavar="P", help="draw from this likeliest share")
+    add("--min-p", type=float, metavar="P", help="draw no token below this share of the likeliest")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1, it discourages repeats")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        type=_setting,
+        metavar="NAME=VALUE",
+        help="any setting of generation_config.json, with its value in JSON; may be repeated",
+    )
     add("--seed", type=int, metavar="N", help="to draw the same text again")
     add(
         "--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated"
@@ -60,9 +74,20 @@ def _turns() -> Iterator[str]:
             yield turn
 
 
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    if name in ("self", "prompt"):
+        raise argparse.ArgumentTypeError(f"there is no setting {name!r}")
+    try:
+        return name, _PYTHON_WORDS[value] if value in _PYTHON_WORDS else json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name, = and a value in JSON") from None
+
+
 def _sampling(options: argparse.Namespace) -> dict[str, Any]:
-    names = ("max_tokens", "temperature", "top_p", "seed", "stop")
-    return {name: getattr(options, name) for name in names}
+    names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    flags = {name: getattr(options, name) for name in (*names, "seed", "stop")}
+    return {name: value for name, value in flags.items() if value is not None} | dict(options.set)
 
 
 def _say_answer(

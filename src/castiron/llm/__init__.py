@@ -1,7 +1,9 @@
 """Text generation, with a language model from `castiron.compile`. It imports no torch."""
 
 import functools
+import math
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,8 +15,10 @@ from castiron._distribution import require
 from castiron._errors import InputError, LoadError
 from castiron.llm._cache import CachedModel
 from castiron.llm._contents import Contents
+from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler
-from castiron.llm._text import pieces_of, until
+from castiron.llm._settings import listed, resolve
+from castiron.llm._text import check_encoding, completes, pieces_of, until
 
 if TYPE_CHECKING:
     from castiron.llm._chat import ChatTemplate
@@ -28,12 +32,12 @@ class Stream(Iterator[str]):
     """Pieces of text, each made when it is asked for.
 
     `tokens` are those made so far, the one that stopped it included. When it has ended, `reason`
-    says why: it came to a `stop`, to `max_tokens`, or to the end of the `context`. After an error,
-    it makes no more and has no reason.
+    says why: it came to a `stop`, to `max_tokens` or `max_time`, or to the end of the `context`.
+    After an error, it makes no more and has no reason.
     """
 
     tokens: list[int]
-    reason: Literal["stop", "max_tokens", "context"] | None
+    reason: Literal["stop", "max_tokens", "max_time", "context"] | None
     _pieces: Iterator[str]
 
     def __init__(self) -> None:
@@ -78,39 +82,49 @@ class LanguageModel:
         prompt: str | Messages,
         *,
         max_tokens: int | None = None,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        **settings: Any,
     ) -> Stream:
         """Continues a text, or answers messages such as `{"role": "user", "content": "Hi"}`.
 
-        A `temperature` of 0 takes the likeliest token. It ends at the model's own stop tokens, and
+        It follows the model's generation_config.json, which `settings` of the same names override:
+        `temperature`, `top_k`, `top_p`, `repetition_penalty` and so on. A `temperature` of 0 takes
+        the likeliest token, and any other samples. It ends at the model's own stop tokens, and
         before any text or token in `stop`. What the prompt shares with the start of the last prompt
         and its answer is not read again.
         """
-        sample = Sampler(temperature, top_p, seed)
-        if not (
-            max_tokens is None or (isinstance(max_tokens, int | np.integer) and max_tokens > 0)
-        ):
-            raise InputError(f"max_tokens must be None or an integer from 1 up, got {max_tokens!r}")
-        stops = _checked_stops(stop)
+        if max_tokens is not None:
+            if not (isinstance(max_tokens, int | np.integer) and max_tokens > 0):
+                raise InputError(
+                    f"max_tokens must be None or an integer from 1 up, got {max_tokens!r}"
+                )
+            settings["max_new_tokens"] = max_tokens
+        own = self._contents.settings | {"eos_token_id": self._contents.stop_tokens}
+        chosen, stops = resolve(own, settings), _checked_stops(stop)
+        given, sample = self._encode(prompt), Sampler(chosen, seed)
+        process = Processors(chosen, len(given), self._model.vocabulary)
         special = self._tokenizer.get_added_tokens_decoder().items()
         # Special tokens have no text in which to find them.
         ends = {i for i, token in special if token.content in stops}
-        ends.update(self._contents.stop_tokens)
-        given = self._encode(prompt)
         stream = Stream()
 
         def tokens() -> Iterator[int]:
-            while len(stream.tokens) != max_tokens:
-                if len(so_far := given + stream.tokens) > self.context:
+            so_far, deadline = list(given), time.monotonic() + chosen.get("max_time", math.inf)
+            while len(so_far) != process.max_length:
+                if len(so_far) > self.context:
                     stream.reason = "context"
                     return
-                stream.tokens.append(token := sample(self._model.logits_after(so_far)))
-                if token in ends:
+                so_far.append(token := sample(process(so_far, self._model.logits_after(so_far))))
+                stream.tokens.append(token)
+                if token in ends or token in listed(chosen.get("eos_token_id")):
                     return
                 yield token
+                if completes(self._tokenizer, so_far, listed(chosen.get("stop_strings"))):
+                    return
+                if time.monotonic() > deadline:
+                    stream.reason = "max_time"
+                    return
             stream.reason = "max_tokens"
 
         def pieces() -> Iterator[str]:
@@ -123,7 +137,7 @@ class LanguageModel:
     def _encode(self, prompt: str | Messages) -> list[int]:
         is_plain = isinstance(prompt, str)
         text = prompt if isinstance(prompt, str) else self._template.render(_checked(prompt))
-        _check_encoding(text, "the prompt")
+        check_encoding(text, "the prompt")
         # A template writes the special tokens itself.
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=is_plain).ids
         if not tokens:
@@ -154,23 +168,11 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> LanguageMo
 
 
 def _checked(messages: object) -> Messages:
-    def is_message(each: object) -> bool:
-        return isinstance(each, Mapping) and "role" in each and "content" in each
-
-    if not (isinstance(messages, Sequence) and messages and all(map(is_message, messages))):
+    if isinstance(messages, bytes) or not (isinstance(messages, Sequence) and messages):
         raise InputError(
             "the prompt must be text, or a list of dicts with a 'role' and a 'content'"
         )
-    for number, message in enumerate(messages, 1):
-        _check_encoding(str(message["content"]), f"message {number}")
     return messages
-
-
-def _check_encoding(text: str, what: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{what} is not valid UTF-8 at character {error.start}") from None
 
 
 def _checked_stops(stop: object) -> Sequence[str]:

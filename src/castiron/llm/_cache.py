@@ -10,7 +10,9 @@ from castiron._program import Program, describe
 class CachedModel:
     def __init__(self, program: Program) -> None:
         self._prefill, self._decode = program.method("prefill"), program.method("decode")
-        self._chunk = describe(self._prefill).method.inputs[0].shape[0].upper
+        method = describe(self._prefill).method
+        self._chunk = method.inputs[0].shape[0].upper
+        self.vocabulary: int = method.outputs[0].shape[0].upper
         self._held: list[int] = []
         self._lock = threading.Lock()
 

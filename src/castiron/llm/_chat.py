@@ -1,53 +1,138 @@
 """Renders a chat template as transformers does. It comes with a model, so it runs in a sandbox."""
 
+import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+import numpy as np
+from jinja2 import ext, nodes, parser, sandbox, utils
 
-from castiron._errors import InputError
+from castiron._distribution import install_hint
+from castiron._errors import InputError, LoadError
+from castiron.llm._text import check_encoding
+
+_OLDEST_JINJA = (3, 1, 6)
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        if tuple(map(int, re.findall(r"\d+", jinja2.__version__)[:3])) < _OLDEST_JINJA:
+            raise LoadError(
+                f"Jinja {jinja2.__version__} is too old: a chat template could escape its sandbox. "
+                + install_hint("llm")
+            )
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _Generation]
         )
         environment.filters["tojson"] = _plain_json
-        known = {"raise_exception": _refuse, "strftime_now": _now, "tools": None, "documents": None}
+        environment.globals.update(
+            raise_exception=_refuse, strftime_now=_now, dict=_DictMaker(), namespace=_Namespace
+        )
+        self._variables = {**special_tokens, "tools": None, "documents": None}
         try:
-            self._template = environment.from_string(source, {**known, **special_tokens})
-        except jinja2.TemplateError as error:
+            self._template = environment.from_string(source)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise InputError(f"the model's chat template is not valid: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Any]) -> str:
+        plain = [_message(each, number) for number, each in enumerate(messages, 1)]
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render(
+                self._variables, messages=plain, add_generation_prompt=True
+            )
         except Exception as error:  # a template can fail in any way that Python can
             raise InputError(f"the model's chat template refuses the messages: {error}") from None
 
 
+def _message(given: object, number: int) -> dict[str, Any]:
+    fields = _inert(given)
+    if not (
+        isinstance(fields, dict) and "role" in fields and {"content", "tool_calls"} & {*fields}
+    ):
+        raise InputError(f"message {number} must be a dict with a 'role' and a 'content'")
+    check_encoding(str(fields.get("content")), f"message {number}")
+    fields = {name: value for name, value in fields.items() if value is not None}
+    # Templates know a message's reasoning by different names.
+    if found := [fields[name] for name in _REASONING if name in fields]:
+        fields = {"thinking": found[0]} | fields | {"reasoning_content": found[0]}
+    return fields
+
+
+def _inert(value: Any) -> Any:
+    """Only JSON's own types: the sandbox would let a template call an array's `tofile`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    for kind, exactly in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+        if isinstance(value, kind):
+            return exactly(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_inert, value))
+    if isinstance(value, Mapping):
+        return dict(map(_inert, value.items()))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {x.name: _inert(getattr(value, x.name)) for x in dataclasses.fields(value)}
+    if callable(dump := getattr(value, "model_dump", None)):  # pydantic's
+        return _inert(dump())
+    return f"<{type(value).__name__}>"
+
+
+class _DictMaker:
+    """Through the class itself, `dict.update(message, ...)` would get round the sandbox."""
+
+    def __call__(self, /, *items: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*items, **named)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+class _Namespace(utils.Namespace):
+    """It takes no private name: Python's own code would call a `__html__` outside the sandbox."""
+
+    def __init__(self, /, *items: Any, **named: Any) -> None:
+        utils.Namespace.__init__(self)
+        for name, value in dict(*items, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        if isinstance(name, str) and name.startswith("_"):
+            raise sandbox.SecurityError(f"the name {name!r} in a namespace is unsafe")
+        utils.Namespace.__setitem__(self, name, value)
+
+
 class _Generation(ext.Extension):
-    """`{% generation %}` marks the text to train on, and changes none of it."""
+    """`{% generation %}` marks the text to train on. It changes none, and keeps its variables."""
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+    def parse(self, parser: parser.Parser) -> nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _plain_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _plain_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes for HTML. Further options would have `json` call a function."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+def _now(format: str) -> str:
+    return datetime.now().strftime(format)

@@ -3,8 +3,8 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 HUB_PREFIX = "hf:"
 CACHE_TYPES = ("float16", "float32")
@@ -25,6 +25,7 @@ class Contents:
     stop_tokens: list[int]
     chat_template: str | None
     special_tokens: dict[str, str]  # as the template names them
+    settings: dict[str, Any] = field(default_factory=dict)  # the rest of generation_config.json
 
     def attachments(self) -> dict[str, bytes]:
         settings = {name: value for name, value in vars(self).items() if name != "tokenizer"}
@@ -36,4 +37,4 @@ class Contents:
         if _TOKENIZER not in attachments or _SETTINGS not in attachments:
             return None
         found = json.loads(attachments[_SETTINGS]) | {"tokenizer": attachments[_TOKENIZER].decode()}
-        return cls(**{name: found[name] for name in cls.__dataclass_fields__})
+        return cls(**{name: found[name] for name in cls.__dataclass_fields__ if name in found})

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from castiron._answers import error
 from castiron._capture import Captured, capture
-from castiron._capture.exporting import summary
 from castiron._capture.signature import Signature
 from castiron._capture.sources import open_source
 from castiron._capture.tensors import to_array
@@ -22,27 +20,44 @@ from castiron._graph.sizes import symbols
 from castiron._passes.fix_sizes import fix_sizes
 from castiron.llm import _pretrained
 from castiron.llm._contents import CACHE_TYPES
-from castiron.llm._stepper import Stepper
+from castiron.llm._lengths import longest_agreement, why_not_steppable
+from castiron.llm._settings import why_not_followed
+from castiron.llm._stepper import Step, Stepper
 
 _LONGEST_CHUNK = 512  # the arena grows with it
-_CACHE_TOLERANCE = 1e-3  # rounding is far below it, and a lost context far above
+_OTHER_ANSWERS = (
+    "past {} tokens, transformers gives other answers than a cache of the whole text does, as "
+    "when a model rescales its rotary positions, or has a window in its cache but not in its mask"
+)
 
 
 def capture_methods(
     source: str | os.PathLike[str], context: int | None, cache: str
-) -> tuple[dict[str, Captured], dict[str, bytes]]:
-    """The methods, and the attachments that generating needs."""
+) -> tuple[dict[str, Captured], dict[str, bytes], list[str]]:
+    """The methods, the attachments that generating needs, and notes for the user."""
     if cache not in CACHE_TYPES:
         raise CompileError(f"cache must be {' or '.join(CACHE_TYPES)}; got {cache!r}.")
     source = os.fsdecode(source)
     model, contents = _pretrained.load(source, context)
-    context, chunk = contents.context, min(contents.context, _LONGEST_CHUNK)
     vocabulary = model.get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (5,), generator=torch.Generator().manual_seed(0))
-    if reason := _why_not_steppable(model, tokens):
+    step, notes = Step(model), []
+    if reason := why_not_steppable(model, step, tokens):
         raise _pretrained.unsupported(source, model.config, reason)
+    if (longest := longest_agreement(model, step, tokens, contents.context)) < contents.context:
+        cause = _OTHER_ANSWERS.format(longest)
+        if longest < _pretrained.SHORTEST_CONTEXT:
+            raise _pretrained.unsupported(source, model.config, cause)
+        if context is not None:
+            raise CompileError(
+                f"{source} cannot have a context of {context}: {cause}. Give at most {longest}."
+            )
+        notes.append(f"The context is {longest} tokens, not {contents.context}: {cause}.")
+    if problem := why_not_followed(contents.settings):
+        notes.append(f"The model's generation config asks for too much: {problem}.")
+    context, chunk = longest, min(longest, _LONGEST_CHUNK)
 
-    stepper = Stepper(model, context, getattr(torch, cache))
+    stepper = Stepper(step, context, getattr(torch, cache))
     traced = _capture(stepper, tokens, chunk, context)
     (count,) = symbols(traced.graph.inputs[0].shape[0])
 
@@ -55,7 +70,7 @@ def capture_methods(
         "prefill": method(traced.graph, tokens, min(2, context - chunk)),
         "decode": method(fix_sizes(traced.graph, {count: 1}), tokens[:1], 3),
     }
-    return methods, contents.attachments()
+    return methods, replace(contents, context=context).attachments(), notes
 
 
 def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, context: int) -> Captured:
@@ -94,18 +109,3 @@ def _checking_room(graph: Graph, context: int) -> list[Node]:
     message = f"position and the count of tokens must add up to at most the context of {context}"
     b.add(Check(at_most(position + count, context), message))
     return [*b.nodes, *rest]
-
-
-@torch.no_grad()
-def _why_not_steppable(model: Any, tokens: torch.Tensor) -> str | None:
-    """Verification trusts the Stepper, so this compares that with the model as it is."""
-    try:
-        stepper = Stepper(model, len(tokens), torch.float32)
-        stepper(tokens[:-2], 0)
-        got = stepper(tokens[-2:], len(tokens) - 2)
-        want = model(tokens[None], use_cache=False).logits[0, -1]
-    except Exception as failure:
-        return f"it does not run with a plain cache ({summary(failure)})"
-    if not stepper.cache or not error(got.numpy(), want.numpy()) <= _CACHE_TOLERANCE:
-        return "its answers change when it reads a text in parts"
-    return None

@@ -1,6 +1,7 @@
 """Loads a model and its tokenizer with transformers. It runs no code that comes with a model."""
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -15,10 +16,28 @@ from castiron._capture.tensors import dtype_of, to_array, to_tensor
 from castiron._errors import CompileError
 from castiron._shelf import Shelf
 from castiron.llm._contents import HUB_PREFIX, Contents
+from castiron.llm._settings import listed
 
 _DEFAULT_CONTEXT = 2048
-_SHORTEST_CONTEXT = 8
+SHORTEST_CONTEXT = 8
 _OLDEST_TRANSFORMERS = "5.27"
+_DEFAULT_SETTINGS = {"top_k": 50}  # transformers' other defaults mean off, but for its 20 tokens
+_SAME_TEXT = {
+    # Of other inputs and outputs
+    *("bos_token_id", "pad_token_id", "decoder_start_token_id", "renormalize_logits"),
+    *("output_attentions", "output_hidden_states", "output_logits", "output_scores"),
+    *("return_dict_in_generate", "transformers_version"),
+    # Idle without num_beams
+    *("diversity_penalty", "early_stopping", "length_penalty", "num_beam_groups"),
+    # For speed or memory
+    *("cache_config", "compile_config", "continuous_batching_config", "disable_compile"),
+    *("low_memory", "max_cache_len", "prefill_chunk_size", "use_cache"),
+    # For speculative decoding
+    *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
+    *("is_assistant", "max_matching_ngram_size", "num_assistant_tokens"),
+    *("num_assistant_tokens_schedule", "prompt_lookup_num_tokens", "speculation_type"),
+    *("target_lookbehind", "use_mtp"),
+}
 
 
 def load(source: str, context: int | None) -> tuple[Any, Contents]:
@@ -50,16 +69,26 @@ def load(source: str, context: int | None) -> tuple[Any, Contents]:
     if missing := sorted(found["missing_keys"]):
         raise unsupported(source, config, f"its weights lack {missing[0]}")
     _shelve(model)
-    ends = model.generation_config.eos_token_id
-    stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+    settings = _settings(model.generation_config)
+    model.generation_config = transformers.GenerationConfig()  # so that `generate` is plain
     template = tokenizer.chat_template
     return model.eval(), Contents(
         tokenizer.backend_tokenizer.to_str(),
         context,
-        sorted(stops),
+        sorted(listed(settings.pop("eos_token_id", None))),
         template.get("default") if isinstance(template, dict) else template,
         {role: text for role, text in tokenizer.special_tokens_map.items() if type(text) is str},
+        settings,
     )
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """Those that change the text. Like transformers, it passes over names that it does not know."""
+    names = vars(transformers.GenerationConfig()).keys() - _SAME_TEXT
+    if config.cache_implementation != "quantized":
+        names.remove("cache_implementation")
+    stated = json.loads(config.to_json_string(use_diff=False, ignore_metadata=True))
+    return _DEFAULT_SETTINGS | {k: v for k, v in stated.items() if k in names and v is not None}
 
 
 def _shelve(model: torch.nn.Module) -> None:
@@ -81,10 +110,10 @@ def _checked_context(context: int | None, config: Any) -> int:
     longest = getattr(config, "max_position_embeddings", None)
     if context is None:
         return min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
-    if type(context) is not int or not _SHORTEST_CONTEXT <= context <= (longest or context):
+    if type(context) is not int or not SHORTEST_CONTEXT <= context <= (longest or context):
         most = f", and at most the model's {longest}" if longest else ""
         raise CompileError(
-            f"context must be at least {_SHORTEST_CONTEXT} tokens{most}; got {context!r}."
+            f"context must be at least {SHORTEST_CONTEXT} tokens{most}; got {context!r}."
         )
     return context
 

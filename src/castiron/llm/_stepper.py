@@ -1,10 +1,13 @@
-"""Gives a transformers model a cache of fixed length, and changes nothing else about it."""
+"""Gives a transformers model a cache of fixed length."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+from castiron._capture.sources import copy_module
 
 
 class Step(nn.Module):
@@ -15,39 +18,55 @@ class Step(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model = copy_module(model)
+        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        _fix_rotary_frequencies(self.model)
         self.eval()
+
+    @torch.no_grad()
+    def cache_shapes(self, rows: int) -> list[tuple[int, ...]]:
+        """Of each layer's keys and then its values, as [1, heads, rows, channels]."""
+        seen: Any = DynamicCache()
+        self.model(torch.zeros(1, 1, dtype=torch.int64), cache=seen, use_cache=True)
+        shapes = (each.shape for layer in seen.layers for each in (layer.keys, layer.values))
+        return [(1, heads, rows, channels) for _, heads, _, channels in shapes]
 
     def forward(self, tokens: Tensor, position: int, cache: list[Tensor]) -> tuple[Tensor, ...]:
         torch._check(position >= 0)
         layers = [_Layer(cache[at : at + 2], position) for at in range(0, len(cache), 2)]
-        result = self.model(
-            tokens[None], cache=Cache(list(layers)), use_cache=True, logits_to_keep=1
-        )
+        inputs = {"cache": Cache(list(layers)), "use_cache": True, "logits_to_keep": 1}
+        if self._takes_positions:  # `generate` gives them, and a model may count otherwise
+            inputs["position_ids"] = torch.arange(tokens.shape[0])[None] + position
+        result = self.model(tokens[None], **inputs)
         return result.logits[0, -1], *(tensor for layer in layers for tensor in layer.whole)
 
 
 class Stepper(nn.Module):
-    """A Step that keeps its cache: each layer's keys and values, as [1, heads, rows, channels]."""
+    """A Step that keeps its cache."""
 
-    @torch.no_grad()
-    def __init__(self, model: nn.Module, context: int, dtype: torch.dtype) -> None:
+    def __init__(self, step: Step, context: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.step = Step(model)
-        seen: Any = DynamicCache()
-        model(torch.zeros(1, 1, dtype=torch.int64), cache=seen, use_cache=True)
-        shapes = (each.shape for layer in seen.layers for each in (layer.keys, layer.values))
+        self.step = step
         # Without a spare row, the view of a full cache would be contiguous where no other is, and
         # the export would not hold for it.
-        self.cache = [
-            torch.zeros(1, heads, context + 1, d, dtype=dtype) for _, heads, _, d in shapes
-        ]
+        self.cache = [torch.zeros(shape, dtype=dtype) for shape in step.cache_shapes(context + 1)]
         self.eval()
 
     def forward(self, tokens: Tensor, position: int) -> Tensor:
         results: tuple[Tensor, ...] = self.step(tokens, position, self.cache)
         logits, *self.cache = results
         return logits
+
+
+def _fix_rotary_frequencies(model: nn.Module) -> None:
+    """transformers changes them as a text grows, which would outdate the keys in the cache.
+
+    They stay those of a short text, so the context must end where the model's would change.
+    """
+    for module in model.modules():
+        if kinds := vars(module).get("rope_type"):
+            fixed = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
+            vars(module)["rope_type"] = fixed
 
 
 class _Layer(DynamicLayer):  # type: ignore[no-untyped-call]

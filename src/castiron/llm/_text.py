@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from castiron._errors import InputError
+
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
@@ -26,6 +28,23 @@ def pieces_of(
             yield text
     if pending and (text := added()):
         yield text
+
+
+def completes(tokenizer: "Tokenizer", tokens: Sequence[int], texts: Sequence[str]) -> bool:
+    """Whether one of `texts` ends within the last token."""
+    if not texts:
+        return False
+    recent = tokens[-max(len(text.encode()) for text in texts) - 1 :]
+    old, new = (tokenizer.decode(x, skip_special_tokens=False) for x in (recent[:-1], recent))
+    shared = len(old.rstrip(_UNFINISHED))
+    return any(text in new[max(shared + 1 - len(text), 0) :] for text in texts)
+
+
+def check_encoding(text: str, what: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not valid UTF-8 at character {error.start}") from None
 
 
 def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
