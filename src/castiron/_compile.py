@@ -1,12 +1,10 @@
 """`castiron.compile`. It imports torch only when it is called."""
 
-import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from castiron._distribution import require
-from castiron._errors import CompileError
 from castiron._program import Program
 
 if TYPE_CHECKING:
@@ -58,13 +56,6 @@ def compile(
     from castiron._pipeline import Request, run
 
     return run(Request(**options))
-
-
-def require_language_models() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise CompileError(
-            "Compiling a language model needs transformers. Run: pip install transformers"
-        )
 
 
 def require_compiler(job: str = "Compiling") -> None:

@@ -1,11 +1,13 @@
 """The installed package: its version, and how to get its optional parts."""
 
 import importlib.util
+import re
 import shlex
 
 from castiron._errors import CompileError, Error
 
 NAME = "castiron-compiler"
+_TRANSFORMERS = "transformers>=5.27"  # in no extra: generating has no need of it
 
 
 def version() -> str:
@@ -29,3 +31,23 @@ def require(job: str, extra: str, *modules: str, error: type[Error] = CompileErr
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise error(f"{job} needs {module}. {install_hint(extra)}")
+
+
+def require_transformers() -> None:
+    """Before it is imported: an old one would fail there, with no word of the cause."""
+    from importlib import metadata
+
+    try:
+        found = metadata.version("transformers")
+    except metadata.PackageNotFoundError:
+        found = None
+    if found is None or release(found) < release(_TRANSFORMERS):
+        have = f", and {found} is installed" if found else ""
+        raise CompileError(
+            f"Compiling a language model needs {_TRANSFORMERS}{have}. "
+            f"{install_hint('llm')} {shlex.quote(_TRANSFORMERS)}"
+        )
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))

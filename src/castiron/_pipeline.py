@@ -13,10 +13,9 @@ from tqdm import tqdm
 from castiron._backend import build
 from castiron._capture import Captured, capture
 from castiron._capture.sources import Source, open_source, quiet_torch
-from castiron._compile import require_language_models
 from castiron._container.bundle import Bundle
 from castiron._debug import Dump
-from castiron._distribution import version
+from castiron._distribution import require_transformers, version
 from castiron._errors import CompileError, VerifyError
 from castiron._graph.delegated import regions_of
 from castiron._graph.quantised import narrow_products
@@ -188,7 +187,7 @@ def _capture_language_model(
         raise CompileError("A language model takes no args, kwargs, dynamic_shapes or outputs.")
     if recipe.quantize in CALIBRATED:
         raise CompileError("A language model takes w4, w8 or int8-dynamic, with no calibration.")
-    require_language_models()
+    require_transformers()
     from castiron.llm._methods import capture_methods  # it imports transformers
 
     cache = request.cache or ("float16" if recipe.narrows else "float32")

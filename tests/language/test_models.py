@@ -1,5 +1,8 @@
 """Several architectures go through the one compiler, and generate what transformers does."""
 
+import shlex
+from importlib import metadata
+
 import numpy as np
 import pytest
 import torch
@@ -105,6 +108,21 @@ def test_what_is_missing_is_named(tmp_path):
     assert "Cannot read the weights" in refusal(tmp_path)
     save_model(tmp_path, "llama", tie_word_embeddings=False).model.save_pretrained(tmp_path)
     assert "its weights lack lm_head.weight" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("installed", [None, "4.57.1", "5.9.0.dev0"])
+def test_the_pip_command_gives_all_that_a_language_model_needs(tmp_path, monkeypatch, installed):
+    def version(name, real=metadata.version):
+        if name == "transformers" and not installed:
+            raise metadata.PackageNotFoundError(name)
+        return installed if name == "transformers" else real(name)
+
+    monkeypatch.setattr(metadata, "version", version)
+    problem, _, command = refusal(tmp_path).partition("Run: pip install ")
+    assert (installed or "needs transformers") in problem
+    stated = {line.partition(";")[0].strip() for line in metadata.requires("castiron-compiler")}
+    wanted = {each for each in stated if each.startswith(("jinja2", "tokenizers", "transformers"))}
+    assert set(shlex.split(command)) == wanted and len(wanted) == 3
 
 
 def test_other_kinds_of_model_are_refused(tmp_path):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -11,7 +10,7 @@ import jinja2
 import numpy as np
 from jinja2 import ext, nodes, parser, sandbox, utils
 
-from castiron._distribution import install_hint
+from castiron._distribution import install_hint, release
 from castiron._errors import InputError, LoadError
 from castiron.llm._text import check_encoding
 
@@ -21,7 +20,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        if tuple(map(int, re.findall(r"\d+", jinja2.__version__)[:3])) < _OLDEST_JINJA:
+        if release(jinja2.__version__) < _OLDEST_JINJA:
             raise LoadError(
                 f"Jinja {jinja2.__version__} is too old: a chat template could escape its sandbox. "
                 + install_hint("llm")

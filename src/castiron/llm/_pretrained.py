@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import transformers
-from packaging.version import Version
 
 from castiron._capture.exporting import summary
 from castiron._capture.tensors import dtype_of, to_array, to_tensor
@@ -20,7 +19,6 @@ from castiron.llm._settings import listed
 
 _DEFAULT_CONTEXT = 2048
 SHORTEST_CONTEXT = 8
-_OLDEST_TRANSFORMERS = "5.27"
 _DEFAULT_SETTINGS = {"top_k": 50}  # transformers' other defaults mean off, but for its 20 tokens
 _SAME_TEXT = {
     # Of other inputs and outputs
@@ -42,11 +40,6 @@ _SAME_TEXT = {
 
 def load(source: str, context: int | None) -> tuple[Any, Contents]:
     """The model, in float32. All that can be refused without its weights is refused first."""
-    if Version(transformers.__version__) < Version(_OLDEST_TRANSFORMERS):
-        raise CompileError(
-            f"transformers {transformers.__version__} is too old. Run: "
-            f"pip install 'transformers>={_OLDEST_TRANSFORMERS}'"
-        )
     name = source.removeprefix(HUB_PREFIX)
     if name == source and not os.path.isfile(os.path.join(source, "config.json")):
         raise CompileError(
