@@ -202,6 +202,11 @@ def _scan(op: ops.Scan, x: Tensor) -> Tensor:
     return scanned.to(x.dtype)
 
 
+@defines(ops.Variance)
+def _variance(op: ops.Variance, x: Tensor) -> Any:
+    return getattr(torch, op.kind)(x, op.axes, correction=op.correction, keepdim=True)
+
+
 @defines(ops.Reduce)
 def _reduce(op: ops.Reduce, x: Tensor) -> Tensor:
     if op.kind in ("sum", "mean", "amax", "amin"):

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from castiron._codegen import spelling
+from castiron._codegen.folds import write_folds
 from castiron._dtypes import DType
 from castiron._graph.sizes import Atom, Operation, Size, Symbol, lower, render, slope
 from castiron._schedule import loops
 from castiron._schedule.loops import Expr
 from castiron._schedule.memory import Memory
-from castiron._schedule.vectors import folds_by_vectors, has_vector_form
+from castiron._schedule.vectors import has_vector_form
+
+_REALS = (DType.float32, DType.float64)
 
 
 @dataclass(eq=False)
@@ -49,6 +52,7 @@ class Writer:
         self.written: set[Memory] = set()
         self.sizes: dict[Symbol, str] = {}
         self.prefix = ""  # put before each of those, where they come in a struct
+        self.folds: dict[Symbol, list[loops.Fold]] = {}  # those that share each loop
         self._faults = faults
         self._numbers = itertools.count()
 
@@ -76,9 +80,7 @@ class Writer:
 
     def vector(self, expr: Expr, scope: Scope) -> str:
         name = self.value(expr, scope)
-        if scope.is_vector(expr):
-            return name
-        return f"splat_mask({name})" if expr.dtype == DType.bool else f"splat({name})"
+        return name if scope.is_vector(expr) else spelling.splat(name, expr.dtype)
 
     def store(self, store: loops.Store, scope: Scope) -> None:
         self.written.add(store.memory)
@@ -115,17 +117,21 @@ class Writer:
 
     def _type(self, expr: Expr, scope: Scope) -> str:
         if scope.is_vector(expr):
-            return "mask" if expr.dtype == DType.bool else "vec"
+            return spelling.vector_type(expr.dtype)
         return spelling.value_type(expr.dtype)
 
     def _computed(self, expr: Expr, scope: Scope) -> str:
         if scope.vector and scope.is_vector(expr) and not has_vector_form(expr, scope.vector):
             return self._lane_by_lane(expr, scope)
         if scope.lane and scope.parent and scope.parent.vector:
-            is_arithmetic = expr.dtype == DType.float32 and not isinstance(expr, loops.Load)
+            is_arithmetic = expr.dtype in _REALS and not isinstance(expr, loops.Load)
             if is_arithmetic and has_vector_form(expr, scope.parent.vector):
                 return f"{self.value(expr, scope.parent)}[{scope.lane}]"
-        return self._fold(expr, scope) if isinstance(expr, loops.Fold) else self._named(expr, scope)
+        if isinstance(expr, loops.Fold):
+            together = self.folds.get(expr.index, [expr])
+            scope.known.update(zip(together, write_folds(self, together, scope), strict=True))
+            return scope.known[expr]
+        return self._named(expr, scope)
 
     def _lane_by_lane(self, expr: Expr, scope: Scope) -> str:
         """A vector or a mask from scalar code, so that one such operation spares the others."""
@@ -135,8 +141,11 @@ class Writer:
             value = self.value(expr, body)
             body.lines.append(f"{lanes}[{body.lane}] = {value};")
 
-        scope.lines.append(f"float {lanes}[LANES] = {{0}};")
+        is_wide = expr.dtype == DType.float64
+        scope.lines.append(f"{'double' if is_wide else 'float'} {lanes}[LANES] = {{0}};")
         self._for_each_lane(scope, fill)
+        if is_wide:
+            return f"load_float64({lanes}, 1, LANES)"
         return f"vec_to_bool(load({lanes}))" if expr.dtype == DType.bool else f"load({lanes})"
 
     def _for_each_lane(self, scope: Scope, fill: Callable[[Scope], None]) -> None:
@@ -174,7 +183,7 @@ class Writer:
                 return spelling.cast(self.value(x, scope), x.dtype, expr.dtype)
             case loops.Apply() if scope.is_vector(expr):
                 vectors = (self.vector(x, scope) for x in expr.arguments)
-                return f"vec_{expr.function}({', '.join(vectors)})"
+                return spelling.vector_call(expr.function, vectors, expr.dtype)
             case loops.Apply():
                 arguments = [self.value(x, scope) for x in expr.arguments]
                 return spelling.scalar_call(expr.function, arguments, expr.arguments[-1].dtype)
@@ -187,63 +196,3 @@ class Writer:
         pitch = self.pitch(load.index, scope.vector, scope)
         place = f"{pointer} + ({index})"
         return spelling.vector_access("load", load.dtype, place, pitch, scope.lanes)
-
-    def _fold(self, fold: loops.Fold, scope: Scope) -> str:
-        total, index, count = self.fresh("total"), self.fresh("k"), self.size(fold.count, scope)
-        start = loops.identity(fold.function, fold.dtype)
-        if not scope.is_vector(fold) and folds_by_vectors(fold, self.lanes):
-            return self._fold_across_lanes(fold, scope, total, index)
-        if scope.is_vector(fold) and fold.function == "add" and _fills_chains(fold.count):
-            return self._sum_in_chains(fold, scope, total, index)
-        body = scope.inner(fold.index, index)
-        if scope.is_vector(fold):
-            first = self.vector(start, scope)
-            step = f"vec_{fold.function}({total}, {self.vector(fold.body, body)})"
-        else:
-            first = self.value(start, scope)
-            step = spelling.scalar_call(
-                fold.function, [total, self.value(fold.body, body)], fold.dtype
-            )
-        scope.lines.append(f"{self._type(fold, scope)} {total} = {first};")
-        head = f"for (int64_t {index} = 0; {index} < {count}; {index}++)"
-        scope.lines += spelling.block(head, [*body.lines, f"{total} = {step};"])
-        return total
-
-    def _sum_in_chains(self, fold: loops.Fold, scope: Scope, total: str, index: str) -> str:
-        """Each addition waits for the one before it, so a long sum takes turns among four."""
-        chains, chain = self.fresh("chains"), self.fresh("chain")
-        body = scope.inner(fold.index, f"({index} + {chain})")
-        step = f"{chains}[{chain}] += {self.vector(fold.body, body)};"
-        turn = spelling.block(
-            f"UNROLL for (int {chain} = 0; {chain} < 4; {chain}++)", [*body.lines, step]
-        )
-        head = f"for (int64_t {index} = 0; {index} < {self.size(fold.count, scope)}; {index} += 4)"
-        scope.lines += [
-            f"vec {chains}[4] = {{{{0}}}};",
-            *spelling.block(head, turn),
-            f"const vec {total} = ({chains}[0] + {chains}[1]) + ({chains}[2] + {chains}[3]);",
-        ]
-        return total
-
-    def _fold_across_lanes(self, fold: loops.Fold, scope: Scope, total: str, index: str) -> str:
-        count, spare = self.size(fold.count, scope), fold.count % self.lanes
-        start = self.vector(loops.identity(fold.function, fold.dtype), scope)
-        lines = [f"vec {total} = {start};", f"int64_t {index} = 0;"]
-        parts = [(f"for (; {index} + LANES <= {count}; {index} += LANES)", "LANES")]
-        if spare != 0:
-            parts.append((f"if ({index} < {count})", self.size(spare, scope)))
-        for head, lanes in parts:
-            body = scope.inner(fold.index, index, lanes)
-            term = self.vector(fold.body, body)
-            if lanes != "LANES":
-                term = f"vec_where(first_lanes({lanes}), {term}, {start})"
-            lines += spelling.block(
-                head, [*body.lines, f"{total} = vec_{fold.function}({total}, {term});"]
-            )
-        name = self.fresh("v")
-        scope.lines += [*lines, f"const float {name} = across_lanes({total}, vec_{fold.function});"]
-        return name
-
-
-def _fills_chains(count: Size) -> bool:
-    return count % 4 == 0 and lower(count) >= 16

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from castiron._codegen.expressions import Scope, Writer
 from castiron._codegen.spelling import block
 from castiron._graph.sizes import Size, Symbol, ceil_div, minimum, unflatten, upper
+from castiron._schedule.loops import Fold, walk
 from castiron._schedule.plan import Loop, Nest
 from castiron._schedule.vectors import transposed_loads
 
 
 def write_nest(nest: Nest, writer: Writer) -> list[str]:
+    for expr in walk(nest.stores):
+        if isinstance(expr, Fold):
+            writer.folds.setdefault(expr.index, []).append(expr)
     task = Symbol("task", 0, max(upper(nest.tasks) - 1, 0))
     scope = Scope(indices={task: "task"})
     chunks = unflatten(task, [ceil_div(loop.count, loop.chunk) for loop in nest.loops])

@@ -61,7 +61,25 @@ def cast(text: str, source: DType, dtype: DType) -> str:
     return from_memory(to_memory(f"({value_type(dtype)}){text}", dtype), dtype)
 
 
+def vector_type(dtype: DType) -> str:
+    return {DType.bool: "mask", DType.float64: "wide"}.get(dtype, "vec")
+
+
+def vector_call(function: str, arguments: Iterable[str], dtype: DType) -> str:
+    family = "wide" if dtype == DType.float64 else "vec"
+    return f"{family}_{function}({', '.join(arguments)})"
+
+
+def splat(text: str, dtype: DType) -> str:
+    function = {DType.bool: "splat_mask", DType.float64: "wide_splat"}.get(dtype, "splat")
+    return f"{function}({text})"
+
+
 def vector_cast(text: str, source: DType, dtype: DType) -> str:
+    if source == dtype:
+        return text
+    if DType.float64 in (source, dtype):
+        return f"{'WIDE' if dtype == DType.float64 else 'NARROW'}({text})"
     if dtype == DType.bool or dtype in HALVES:
         return f"vec_to_{dtype}({text})"
     return f"vec_from_bool({text})" if source == DType.bool else text

@@ -258,6 +258,14 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class Variance(Reduce):
+    """The sum of squared deviations from the mean over `count - correction`, or its root."""
+
+    kind: Literal["var", "std"] = field(repr=False)  # type: ignore[assignment]
+    correction: float
+
+
+@dataclass(frozen=True)
 class Softmax(SameType):
     axis: int
     log: bool = False

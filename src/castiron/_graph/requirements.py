@@ -69,7 +69,7 @@ def requirements(node: Node) -> Iterator[Requirement]:
                     yield from (fits(before + 1, size), fits(after + 1, size))
                 elif op.mode != "constant" and (before or after):
                     yield fits(1, size)
-        case ops.Reduce() if op.kind not in ("sum", "mean", "prod"):
+        case ops.Reduce() if op.kind not in ("sum", "mean", "prod", "var", "std"):
             if node.output.dtype != DType.bool:
                 yield from (fits(1, shapes[0][axis]) for axis in op.axes)
         case ops.Conv() | ops.ConvTranspose() | ops.Pool() | ops.Resample():

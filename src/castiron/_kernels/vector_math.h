@@ -6,6 +6,7 @@
 #include "narrow.h"
 #include "scalar_math.h"
 #include "vector.h"
+#include "wide.h"
 
 #define SIGN_BIT 0x80000000u
 // Marks a loop over lanes. Left rolled, it may still become vector code; unrolled, it never does.
@@ -269,10 +270,6 @@ INLINE vec vec_log1p(vec x) {
 }
 
 // Powers and angles go through float64, so that 10^3 is 1000 and sin(1e6) has all of its digits.
-typedef double wide __attribute__((vector_size(8 * LANES)));
-typedef uint64_t wide_bits __attribute__((vector_size(8 * LANES)));
-#define WIDE(x) __builtin_convertvector(x, wide)
-#define NARROW(x) __builtin_convertvector(x, vec)
 #define WIDE_ROUNDER (0x1.8p52 + 1023)
 
 // For a positive, finite x, to 1e-13.

@@ -6,7 +6,7 @@ loop that binds its indices, so sharing a node is all it takes to share its work
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -112,7 +112,11 @@ class Require(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Fold(Expr):
-    """Combines `body` over `0 <= index < count` with `add`, `mul`, `maximum` or `minimum`."""
+    """Combines `body` over `0 <= index < count` with `add`, `mul`, `maximum` or `minimum`.
+
+    Folds that have one index share a loop. A float64 sum may have float32 terms: it then adds a few
+    of them in pairs before it widens, which is exact for equal terms, and as fast as a float32 sum.
+    """
 
     function: str
     index: Symbol
@@ -225,11 +229,17 @@ def if_within(index: Size, count: Size, inside: Expr, outside: Expr) -> Expr:
 
 
 def fold(function: str, count: Size, body: Callable[[Size], Expr]) -> Expr:
+    return folds(function, count, lambda index: [body(index)])[0]
+
+
+def folds(
+    function: str, count: Size, bodies: Callable[[Size], Sequence[Expr]], dtype: DType | None = None
+) -> list[Expr]:
+    """Several in one loop. The bodies must depend on the same indices."""
     if count == 1:
-        return body(0)
+        return [cast(body, dtype or body.dtype) for body in bodies(0)]
     index = loop_index(count)
-    value = body(index)
-    return Fold(value.dtype, function, index, count, value)
+    return [Fold(dtype or body.dtype, function, index, count, body) for body in bodies(index)]
 
 
 def identity(function: str, dtype: DType) -> Literal:

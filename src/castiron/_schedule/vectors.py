@@ -22,6 +22,8 @@ VECTOR_FUNCTIONS: Mapping[str, int] = {
 NARROW_DTYPES = frozenset({DType.uint8, DType.int8, DType.int16, *HALVES})
 _IN_VECTORS = NARROW_DTYPES | {DType.float32}
 _CHOOSING = ("maximum", "minimum", "where")
+_WIDE_FUNCTIONS = ("add", "sub", "mul", "div", "sqrt", "rsqrt")  # on float64, in wide.h
+_SUMMED = (DType.float32, DType.float64)
 
 _ACROSS_LANES = 8
 _TRANSPOSED_LOAD = 3
@@ -35,10 +37,14 @@ def can_vectorise(roots: Iterable[Store | Expr], index: Symbol) -> bool:
 
 def folds_by_vectors(fold: Fold, lanes: int) -> bool:
     """Whether a fold that gives one number should step through its terms by vectors."""
-    if fold.dtype != DType.float32 or upper(fold.count) < lanes:
+    if not (fold.dtype == DType.float32 or _is_wide_sum(fold)) or upper(fold.count) < lanes:
         return False
     loads = [x for x in walk([fold.body]) if isinstance(x, Load) and fold.index in x.free]
-    return any(slope(x.index, fold.index) == 1 and x.dtype == fold.dtype for x in loads)
+    return any(slope(x.index, fold.index) == 1 and x.dtype in _SUMMED for x in loads)
+
+
+def _is_wide_sum(fold: Fold) -> bool:
+    return fold.dtype == DType.float64 and fold.function == "add"
 
 
 def transposed_loads(stores: Sequence[Store], index: Symbol, partner: Symbol) -> list[Load]:
@@ -108,14 +114,17 @@ def has_vector_form(expr: Expr, index: Symbol) -> bool:
     """Whether this one operation can take and give vectors along `index`."""
     match expr:
         case Load():
-            return expr.dtype in _IN_VECTORS and slope(expr.index, index) is not None
+            is_held = expr.dtype in _IN_VECTORS or expr.dtype == DType.float64
+            return is_held and slope(expr.index, index) is not None
         case Fold():
             dtypes = _IN_VECTORS if expr.function in _CHOOSING else {DType.float32}
-            return expr.dtype in dtypes and index not in symbols(expr.count)
+            return (expr.dtype in dtypes or _is_wide_sum(expr)) and index not in symbols(expr.count)
         case Apply(function="cast", arguments=(x,)):
             if expr.dtype == DType.float32:
-                return x.dtype in NARROW_DTYPES or x.dtype == DType.bool
-            return x.dtype == DType.float32 and expr.dtype in (DType.bool, *HALVES)
+                return x.dtype in (*NARROW_DTYPES, DType.bool, DType.float64)
+            return x.dtype == DType.float32 and expr.dtype in (DType.bool, DType.float64, *HALVES)
+        case Apply(dtype=DType.float64, function=function):
+            return function in _WIDE_FUNCTIONS
         case Apply(function="narrow"):
             return expr.dtype in NARROW_DTYPES
         case Apply(function=function) if function in _CHOOSING:

@@ -62,23 +62,22 @@ converts("max.dim")(lambda c, x, dim, _: (reduce("amax", c, x, dim), find("argma
 converts("min.dim")(lambda c, x, dim, _: (reduce("amin", c, x, dim), find("argmin", c, x, dim)))
 
 
-def moments(c: Context, x: Value, axes: tuple[int, ...], correction: Any) -> tuple[Value, Value]:
-    """The variance and the mean, with the reduced axes kept."""
-    mean = reduced(c, "mean", x, axes)
-    deviation = c.apply("sub", x, mean)
-    squares = reduced(c, "sum", c.apply("mul", deviation, deviation), axes)
-    count = c.scalar(product(x.shape[axis] for axis in axes), DType.float64)
-    freedom = c.apply("relu", c.apply("sub", count, correction))
-    return c.apply("div", squares, c.cast(freedom, squares.dtype)), mean
+def spread(kind: Any, c: Context, x: Value, dims: Dims, correction: Any, keepdim: bool) -> Value:
+    if not isinstance(correction, int | float | None):
+        raise Unsupported("the correction must not be dynamic")
+    x = c.with_rank(x, 1)
+    op = ops.Variance(kind, axes_of(x, dims), 1 if correction is None else correction)
+    return c.reshape(c.add(op, x), c.result.shape)
 
 
-@converts("var_mean.correction")
-def var_mean(c: Context, x: Value, dims: Dims, correction: Any, keepdim: bool) -> list[Value]:
-    pair = moments(c, x, axes_of(x, dims), 1 if correction is None else correction)
-    return [c.reshape(value, c.result.shape) for value in pair]
+def spread_and_mean(kind: str, c: Context, x: Value, dims: Dims, **options: Any) -> list[Value]:
+    mean = c.reshape(reduced(c, "mean", x, axes_of(x, dims)), c.result.shape)
+    return [spread(kind, c, x, dims, **options), mean]
 
 
-converts("var.correction")(lambda c, x, dims, **options: var_mean(c, x, dims, **options)[0])
+for _kind in ("var", "std"):
+    converts(f"{_kind}.correction")(functools.partial(spread, _kind))
+    converts(f"{_kind}_mean.correction")(functools.partial(spread_and_mean, _kind))
 
 
 def softmax(log: bool, c: Context, x: Value, dim: int, *_: Any) -> Value:
@@ -143,8 +142,9 @@ def batch_norm(
     *__: Any,
 ) -> Value:
     if mean is None or variance is None:
-        pair = moments(c, x, (0, *range(2, x.rank)), 0)
-        variance, mean = (c.reshape(value, x.shape[1:2]) for value in pair)
+        axes = (0, *range(2, x.rank))
+        statistics = (ops.Reduce("mean", axes), ops.Variance("var", axes, 0))
+        mean, variance = (c.reshape(c.add(op, x), x.shape[1:2]) for op in statistics)
     elif training:
         raise Unsupported(TRAINING)
     return c.add(ops.BatchNorm(epsilon), x, mean, variance, *affine(c, weight, bias, x.shape[1:2]))

@@ -8,6 +8,7 @@ from castiron._export.onnx.pointwise import SMALL_INTEGERS
 from castiron._export.onnx.writer import Writer, integers, translates
 from castiron._graph import ops
 from castiron._graph.graph import Value
+from castiron._graph.sizes import product
 
 translates(ops.Softmax)(
     lambda w, op, x: w.onnx("LogSoftmax" if op.log else "Softmax", x, axis=op.axis)
@@ -46,6 +47,15 @@ def _reduce(w: Writer, op: ops.Reduce, x: Value) -> Value:
     if op.kind in ("argmax", "argmin"):
         return w.onnx(f"Arg{op.kind[3:].capitalize()}", x, axis=op.axes[0])
     return w.onnx(f"Reduce{op.kind.removeprefix('a').capitalize()}", x, integers(*op.axes))
+
+
+@translates(ops.Variance)
+def _variance(w: Writer, op: ops.Variance, x: Value) -> Value:
+    deviation = w.apply("sub", x, w.add(ops.Reduce("mean", op.axes), x))
+    squares = w.add(ops.Reduce("sum", op.axes), w.apply("mul", deviation, deviation))
+    count = w.scalar(product(x.shape[axis] for axis in op.axes), x.dtype)
+    variance = w.apply("div", squares, w.apply("relu", w.apply("sub", count, op.correction)))
+    return w.apply("sqrt", variance) if op.kind == "std" else variance
 
 
 @translates(ops.Scan)

@@ -3,6 +3,7 @@
 from castiron._schedule.lowering import (
     elements,
     indexing,
+    moments,
     norms,
     ordered,
     products,
@@ -18,6 +19,7 @@ __all__ = [
     "LOWERINGS",
     "elements",
     "indexing",
+    "moments",
     "norms",
     "ordered",
     "products",

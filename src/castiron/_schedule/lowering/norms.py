@@ -1,16 +1,18 @@
 """Softmax and the norms: one step gathers statistics, and whoever reads the result applies them."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 
 from castiron._dtypes import DType
 from castiron._graph import ops
 from castiron._graph.graph import Node, Value
-from castiron._graph.sizes import Shape, Size, product
+from castiron._graph.sizes import Shape, Size
 from castiron._schedule import loops
 from castiron._schedule.loops import Expr, apply, load
-from castiron._schedule.lowering.reductions import Chunks, cut, reduction
+from castiron._schedule.lowering.moments import Moments
+from castiron._schedule.lowering.reductions import cut, reduction
 from castiron._schedule.lowering.registry import lowers
-from castiron._schedule.memory import View, temporary
+from castiron._schedule.memory import temporary
 from castiron._schedule.scheduler import Scheduler
 
 
@@ -65,22 +67,24 @@ def group_norm(s: Scheduler, op: ops.GroupNorm, node: Node) -> None:
     members = channels // op.groups
     image = s.view(x) if space else s.view(x).reshape((*x.shape, 1))
     assert image
-    moments = _Moments(s, image, range(2, len(image.shape)))
-    mean, scale = (temporary(x.dtype, (batch, channels)) for _ in range(2))
+    axes = range(2, len(image.shape))
+    moments = Moments(s, functools.partial(load, image), image.shape, image.order, axes)
+    merged = moments.merger()
+    mean, scale, shift = (temporary(x.dtype, (batch, channels)) for _ in range(3))
 
     def statistics(index: Shape) -> list[Expr]:
         n, group, member = index
-        rest = (0,) * (len(image.shape) - 2)
-        centre, variance = moments.merged(members, lambda c: (n, group * members + c, *rest))
-        factor = loops.cast(apply("rsqrt", variance + op.epsilon), x.dtype)
-        return [loops.cast(centre, x.dtype), factor * weight((group * members + member,))]
+        found = merged(members, lambda c: (n, group * members + c, *[0] * len(axes)))
+        centre, factor, rest = _normaliser(found, members * moments.count, op.epsilon, x.dtype)
+        channel = (group * members + member,)
+        return [centre, factor * weight(channel), rest * weight(channel) + bias(channel)]
 
-    grouped = [view.reshape((batch, op.groups, members)) for view in (mean, scale)]
+    grouped = [view.reshape((batch, op.groups, members)) for view in (mean, scale, shift)]
     s.fill([view for view in grouped if view], statistics, "norm_scale")
 
     def element(index: Shape) -> Expr:
         centred = read(index) - load(mean, index[:2])
-        return apply("mul_add", centred, load(scale, index[:2]), bias(index[1:2]))
+        return apply("mul_add", centred, load(scale, index[:2]), load(shift, index[:2]))
 
     s.define(node.output, element)
 
@@ -91,63 +95,28 @@ def layer_norm(s: Scheduler, op: ops.LayerNorm, node: Node) -> None:
     read, weight, bias = map(s.read, node.inputs)
     first = x.rank - node.inputs[1].rank
     axes, view = range(first, x.rank), s.view(x)
-    mean, scale = (
-        temporary(x.dtype, x.shape[:first] + (1,) * len(axes), view.order) for _ in range(2)
+    mean, scale, shift = (
+        temporary(x.dtype, x.shape[:first] + (1,) * len(axes), view.order) for _ in range(3)
     )
-    rows = cut(read, x.shape, view.order, axes)
-    moments = None if rows.count == 1 else _Moments(s, view, axes)
+    moments = Moments(s, read, x.shape, view.order, axes)
+    found = moments.reader()
 
     def statistics(index: Shape) -> list[Expr]:
-        centre, variance = (
-            moments.merged(1, lambda _: index) if moments else _two_passes(view, rows, index)
-        )
-        return [loops.cast(x, mean.dtype) for x in (centre, apply("rsqrt", variance + op.epsilon))]
+        return _normaliser(found(index), moments.count, op.epsilon, x.dtype)
 
     def element(index: Shape) -> Expr:
-        normal = (read(index) - load(mean, index)) * load(scale, index)
+        centred = read(index) - load(mean, index)
+        normal = apply("mul_add", centred, load(scale, index), load(shift, index))
         return apply("mul_add", normal, weight(index[first:]), bias(index[first:]))
 
-    s.fill([mean, scale], statistics, "norm_statistics")
+    s.fill([mean, scale, shift], statistics, "norm_statistics")
     s.define(node.output, element)
 
 
-def _two_passes(x: View, chunks: Chunks, index: Shape) -> tuple[Expr, Expr]:
-    """A chunk's mean and variance. E[x^2] - E[x]^2 would take one pass, but cancels."""
-    count = loops.number(chunks.elements(index[chunks.axis]), x.dtype)
-    mean = chunks.fold("add", lambda i: load(x, i), index) / count
-
-    def square(index: Shape) -> Expr:
-        deviation = load(x, index) - mean
-        return deviation * deviation
-
-    return mean, chunks.fold("add", square, index) / count
-
-
-class _Moments:
-    """Adds a step that stores each chunk's mean and variance, to be merged in a fixed order."""
-
-    def __init__(self, s: Scheduler, x: View, axes: Sequence[int]) -> None:
-        self.chunks = chunks = cut(lambda index: load(x, index), x.shape, x.order, axes)
-        self.elements = product(x.shape[axis] for axis in axes)
-        self.mean, self.variance = (temporary(x.dtype, chunks.shape, x.order) for _ in range(2))
-        s.fill([self.mean, self.variance], lambda i: _two_passes(x, chunks, i), "norm_statistics")
-
-    def merged(self, count: Size, place: Callable[[Size], Shape]) -> tuple[Expr, Expr]:
-        """The float64 mean and variance of all that is reduced at `count` places."""
-        chunks, wide = self.chunks, DType.float64
-
-        def average(term: Callable[[Expr, Expr], Expr]) -> Expr:
-            def weighted(member: Size, chunk: Size) -> Expr:
-                index = ops.with_axis(place(member), chunks.axis, chunk)
-                moments = (
-                    loops.cast(load(view, index), wide) for view in (self.mean, self.variance)
-                )
-                return term(*moments) * loops.number(chunks.elements(chunk), wide)
-
-            total = loops.fold(
-                "add", chunks.count, lambda j: loops.fold("add", count, lambda c: weighted(c, j))
-            )
-            return total / loops.number(count * self.elements, wide)
-
-        whole = average(lambda mean, _: mean)
-        return whole, average(lambda mean, variance: variance + (mean - whole) * (mean - whole))
+def _normaliser(moments: Sequence[Expr], count: Size, epsilon: float, dtype: DType) -> list[Expr]:
+    """The terms of `(x - mean) * scale + shift`. The shift makes up for rounding the mean."""
+    mean, squares = moments
+    variance = squares * apply("reciprocal", loops.number(count, mean.dtype))
+    rounded, scale = loops.cast(mean, dtype), apply("rsqrt", variance + epsilon)
+    shift = (loops.cast(rounded, mean.dtype) - mean) * scale
+    return [rounded, loops.cast(scale, dtype), loops.cast(shift, dtype)]

@@ -1,7 +1,7 @@
-"""Reductions. A long one goes by chunks, which keeps sums precise and threads busy."""
+"""Reductions. A long one goes by chunks, which keeps threads busy."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from castiron._dtypes import DType
@@ -19,6 +19,8 @@ _COMBINED_BY = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "
 # Elements in a chunk: when the reduced axes are innermost, and when other axes lie inside them.
 _CONTIGUOUS_CHUNK = 4096
 _FEWEST_STRIDED, _MOST_STRIDED = 64, 256
+
+_MOST_IN_FLOAT32 = 4  # terms of a sum. A longer one is gathered in float64.
 
 
 @dataclass(frozen=True)
@@ -49,22 +51,31 @@ class Chunks:
     def elements(self, chunk: Size) -> Size:
         return product([self._steps(chunk), *map(self._span, range(1, len(self.runs)))])
 
-    def fold(self, function: str, body: Reader, index: Shape) -> Expr:
-        """Combine `body` over the chunk that `index`, an index into `shape`, stands for."""
-        chunk = index[self.axis]
+    def element(self, index: Shape, step: Size) -> Shape:
+        """The index `step` places into the chunk that `index`, into `shape`, stands for."""
+        return _at(index, self.source, self.runs[0], index[self.axis] * self.length + step)
 
-        def over(depth: int, index: Shape) -> Expr:
+    def fold(self, function: str, body: Reader, index: Shape, dtype: DType | None = None) -> Expr:
+        """Combine `body` over the chunk that `index` stands for."""
+        return self.folds(function, lambda i: [body(i)], index, dtype)[0]
+
+    def folds(
+        self,
+        function: str,
+        bodies: Callable[[Shape], Sequence[Expr]],
+        index: Shape,
+        dtype: DType | None = None,
+    ) -> list[Expr]:
+        def over(depth: int, index: Shape) -> Sequence[Expr]:
             if depth == len(self.runs):
-                return body(index)
-            count, start = (
-                (self._span(depth), 0) if depth else (self._steps(chunk), chunk * self.length)
-            )
-            run = self.runs[depth]
-            return loops.fold(
-                function, count, lambda i: over(depth + 1, _at(index, self.source, run, start + i))
+                return bodies(index)
+            run, count = self.runs[depth], self._span(depth)
+            return loops.folds(
+                function, count, lambda i: over(depth + 1, _at(index, self.source, run, i)), dtype
             )
 
-        return over(0, index)
+        steps = self._steps(index[self.axis])
+        return loops.folds(function, steps, lambda i: over(1, self.element(index, i)), dtype)
 
     def _span(self, depth: int) -> Size:
         return product(self.source[axis] for axis in self.runs[depth])
@@ -106,15 +117,20 @@ def cut(read: Reader, shape: Shape, order: Order, axes: Sequence[int]) -> Chunks
 
 
 def reduction(
-    s: Scheduler, function: str, read: Reader, shape: Shape, order: Order, axes: Sequence[int]
+    s: Scheduler,
+    function: str,
+    read: Reader,
+    shape: Shape,
+    order: Order,
+    axes: Sequence[int],
+    dtype: DType | None = None,
 ) -> Reader:
     """Reads the result, whose reduced axes have size 1. May add steps for partial results."""
     chunks = cut(read, shape, order, axes)
     if chunks.count == 1:
-        return lambda index: chunks.fold(function, read, index)
-    dtype = read((0,) * len(shape)).dtype
-    partial = temporary(dtype, chunks.shape, order)
-    s.fill([partial], lambda index: [chunks.fold(function, read, index)], "partial_reduction")
+        return lambda index: chunks.fold(function, read, index, dtype)
+    partial = temporary(dtype or read((0,) * len(shape)).dtype, chunks.shape, order)
+    s.fill([partial], lambda i: [chunks.fold(function, read, i, dtype)], "partial_reduction")
     return reduction(
         s, function, functools.partial(loops.load, partial), chunks.shape, order, [chunks.axis]
     )
@@ -127,10 +143,18 @@ def reduce(s: Scheduler, op: ops.Reduce, node: Node) -> None:
     count = product(x.shape[axis] for axis in op.axes)
     if op.kind.startswith("arg"):
         return s.define(node.output, _first_extreme(read, op.kind, op.axes[0], count))
-    total = reduction(s, _COMBINED_BY[op.kind], read, x.shape, order, op.axes)
-    if op.kind == "mean":
-        return s.define(node.output, lambda index: total(index) / loops.number(count, x.dtype))
-    s.define(node.output, total)
+    function = _COMBINED_BY[op.kind]
+    is_wide = function == "add" and x.dtype == DType.float32 and upper(count) > _MOST_IN_FLOAT32
+    dtype = DType.float64 if is_wide else x.dtype
+    total = reduction(s, function, read, x.shape, order, op.axes, dtype)
+
+    def element(index: Shape) -> Expr:
+        found, terms = total(index), loops.number(count, dtype)
+        if op.kind == "mean":  # the error of a reciprocal in float64 is lost in rounding to float32
+            found = found * apply("reciprocal", terms) if is_wide else found / terms
+        return loops.cast(found, x.dtype)
+
+    s.define(node.output, element)
 
 
 def _first_extreme(read: Reader, kind: str, axis: int, count: Size) -> Reader:
