@@ -55,11 +55,11 @@ def _message(given: object, number: int) -> dict[str, Any]:
     ):
         raise InputError(f"message {number} must be a dict with a 'role' and a 'content'")
     check_encoding(str(fields.get("content")), f"message {number}")
-    fields = {name: value for name, value in fields.items() if value is not None}
+    kept = {name: value for name, value in fields.items() if value is not None}
     # Templates know a message's reasoning by different names.
-    if found := [fields[name] for name in _REASONING if name in fields]:
-        fields = {"thinking": found[0]} | fields | {"reasoning_content": found[0]}
-    return fields
+    if found := [kept[name] for name in _REASONING if name in kept]:
+        return {"thinking": found[0], **kept, "reasoning_content": found[0]}
+    return kept
 
 
 def _inert(value: Any) -> Any:
@@ -68,9 +68,12 @@ def _inert(value: Any) -> Any:
         value = value.item()
     if value is None or isinstance(value, bool):
         return value
-    for kind, exactly in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
-        if isinstance(value, kind):
-            return exactly(value)
+    if isinstance(value, str):
+        return str.__str__(value)  # a subclass has methods of its own
+    if isinstance(value, int):
+        return int.__int__(value)
+    if isinstance(value, float):
+        return float.__float__(value)
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_inert, value))
     if isinstance(value, Mapping):

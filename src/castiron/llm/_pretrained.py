@@ -63,7 +63,7 @@ def load(source: str, context: int | None) -> tuple[Any, Contents]:
         raise unsupported(source, config, f"its weights lack {missing[0]}")
     _shelve(model)
     settings = _settings(model.generation_config)
-    model.generation_config = transformers.GenerationConfig()  # so that `generate` is plain
+    model.generation_config = _plain_config()  # so that `generate` is plain
     template = tokenizer.chat_template
     return model.eval(), Contents(
         tokenizer.backend_tokenizer.to_str(),
@@ -75,9 +75,13 @@ def load(source: str, context: int | None) -> tuple[Any, Contents]:
     )
 
 
+def _plain_config() -> Any:
+    return transformers.GenerationConfig()  # type: ignore[no-untyped-call]
+
+
 def _settings(config: Any) -> dict[str, Any]:
     """Those that change the text. Like transformers, it passes over names that it does not know."""
-    names = vars(transformers.GenerationConfig()).keys() - _SAME_TEXT
+    names = vars(_plain_config()).keys() - _SAME_TEXT
     if config.cache_implementation != "quantized":
         names.remove("cache_implementation")
     stated = json.loads(config.to_json_string(use_diff=False, ignore_metadata=True))
