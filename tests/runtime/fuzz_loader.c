@@ -48,6 +48,12 @@ castiron_status __wrap_system_allocate(region *memory, uint64_t bytes, const cha
   return CASTIRON_OK;
 }
 
+castiron_status __wrap_system_reserve(region *memory, uint64_t bytes, uint64_t dense_bytes,
+                                      const char *purpose, castiron_message *message) {
+  (void)dense_bytes;
+  return __wrap_system_allocate(memory, bytes, purpose, message);
+}
+
 void __wrap_system_release(region memory) {
   if (memory.bytes) free(memory.start);
 }

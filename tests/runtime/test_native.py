@@ -78,6 +78,12 @@ ONE_CORE = {
 }
 
 
+def write_all(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
 @pytest.mark.parametrize(
     ("files", "limited_to_one"),
     [
@@ -93,11 +99,23 @@ ONE_CORE = {
     ],
 )
 def test_the_default_count_follows_cores_and_quota(inner, tmp_path, files, limited_to_one):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_all(tmp_path, files)
     wanted = 1 if limited_to_one else len(os.sched_getaffinity(0))
     assert inner.system_usable_cores(bytes(tmp_path)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("group", "limit"),
+    [("0::/pod/box\n", "pod/memory.max"), ("4:memory:/box\n", "memory/memory.limit_in_bytes")],
+)
+def test_usable_memory_follows_the_control_group(inner, tmp_path, group, limit):
+    inner.system_usable_memory.restype = ctypes.c_uint64
+    listed = re.findall(r"(?:Mem|Swap)Total: *(\d+)", Path("/proc/meminfo").read_text())
+    memory, swap = (int(kilobytes) << 10 for kilobytes in listed)
+    write_all(tmp_path, {"proc/self/cgroup": group, f"sys/fs/cgroup/{limit}": "max\n"})
+    assert inner.system_usable_memory(bytes(tmp_path)) >= memory + swap
+    write_all(tmp_path, {f"sys/fs/cgroup/{limit}": "4096\n"})
+    assert 4096 <= inner.system_usable_memory(bytes(tmp_path)) - swap < memory
 
 
 def test_the_library_is_small_and_needs_only_libc():

@@ -5,10 +5,13 @@ import mmap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
-from checking import net
+from checking import assert_same, check, net
 
 import castiron
+
+from .native import finished, runner
 
 MB = 1 << 20
 
@@ -32,7 +35,8 @@ def test_a_cache_takes_memory_as_it_fills_and_gives_it_back(tmp_path):
     assert (tmp_path / "cache.iron").stat().st_size < MB
 
     def fill(program, start):
-        return np.unique(program(np.arange(start, start + 4), rows.numpy())).tolist()
+        old = program(np.arange(start, start + 4), rows.numpy())
+        return sorted({old.min(), old.max()})  # np.unique would import megabytes
 
     before = resident()
     program = castiron.load(tmp_path / "cache.iron", threads=1)
@@ -46,3 +50,50 @@ def test_a_cache_takes_memory_as_it_fills_and_gives_it_back(tmp_path):
     program.reset()
     assert resident() - before < 8 * MB
     assert [fill(program, 0), fill(program, 1000), fill(program, 2044)] == [[1], [2], [3]]
+
+
+def pairwise(self, x):
+    """Its arena grows with the square of the length."""
+    return (x @ x.T).relu() @ x
+
+
+def upto(high):
+    return {"dynamic_shapes": ({0: torch.export.Dim("points", max=high)},)}
+
+
+@pytest.fixture(scope="module")
+def high_bounds(tmp_path_factory):
+    """A verified file whose bounds need 4 TB."""
+    path = tmp_path_factory.mktemp("bounds") / "pairwise.iron"
+    castiron.compile(net(pairwise), (torch.randn(9, 4),), **upto(1_000_000)).save(path)
+    return path
+
+
+def test_memory_follows_the_size_in_use(high_bounds):
+    before, x = resident(), torch.randn(500, 4)
+    program = castiron.load(high_bounds, threads=2)
+    assert_same(program.clone()(x), pairwise(None, x))
+    refusal = r"needs 38\d{5} MiB .* dimension 0 of input 'x' \(points\) is 1000000"
+    with pytest.raises(castiron.InputError, match=refusal):
+        program(torch.zeros(1_000_000, 4))
+    assert_same(program(x), pairwise(None, x))
+    assert resident() - before < 64 * MB
+
+
+def test_a_limit_on_addresses_names_the_dimension(high_bounds):
+    command = 'ulimit -v 4000000; exec "$0" --model_path "$1"'
+    complaint = finished("sh", "-c", command, runner(sanitized=False), high_bounds).stderr
+    assert "dimension 0 of input 'x' (points) is up to 1000000" in complaint
+
+
+def test_bounds_that_no_process_can_map_are_refused():
+    with pytest.raises(castiron.CompileError, match="because points can be 100000000"):
+        castiron.compile(net(pairwise), (torch.randn(9, 4),), verify=False, **upto(10**8))
+
+
+def test_a_result_that_depends_on_data_takes_only_what_it_holds():
+    def forward(self, x):
+        chosen = x[x > 3]
+        return chosen[:, None] - chosen
+
+    check(net(forward), torch.randn(500_000))

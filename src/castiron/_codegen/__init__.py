@@ -108,7 +108,7 @@ def _write_method(
         return [f"return {call(work, 'task', address)};"]
 
     first_step, layers = len(cases), [_BINDING, *(step.layer for step in plan.steps)]
-    cases.append((["return 1;"], [*write_binding(slots, writer), "return 0;"]))
+    cases.append((["return 1;"], [*write_binding(slots, writer, plan.working_bytes), "return 0;"]))
     cases += (([f"return {slots.spell(work.tasks)};"], run(work)) for work in works)
     if measuring := write_output_sizes(slots, from_data=True):
         cases.append((["return 1;"], [*measuring, "return 0;"]))

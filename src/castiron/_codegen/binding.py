@@ -7,6 +7,8 @@ from castiron._graph.graph import Graph
 from castiron._graph.sizes import Size, Symbol, slope, substitute, symbols, upper
 from castiron._graph.symbols import bind_symbols
 
+_FITS_ANY_MACHINE = 64 << 20
+
 
 class Slots:
     """The layout of `context->sizes`: the ports' dimensions, and then the symbols.
@@ -37,12 +39,14 @@ class Slots:
         return not symbols(size) <= self.solutions.keys()
 
 
-def write_binding(slots: Slots, writer: Writer) -> list[str]:
+def write_binding(slots: Slots, writer: Writer, working_bytes: Size) -> list[str]:
     graph, spell = slots.graph, slots.spell
     lines = [f"{spell(symbol)} = {spell(value)};" for symbol, value in slots.solutions.items()]
     for actual, size, message in _agreements(slots):
         lines.append(f"if ({spell(actual)} != {spell(size)}) return {writer.fault(message)};")
     lines += (f"if (!({spell(g.holds)})) return {writer.fault(g.message)};" for g in graph.guards)
+    if symbols(working_bytes) and upper(working_bytes) > _FITS_ANY_MACHINE:
+        lines.append(f"castiron_report_working_bytes(context, {spell(working_bytes)});")
     # The runtime has set each output's dimensions to their upper bounds.
     return lines + write_output_sizes(slots, from_data=False)
 

@@ -34,7 +34,15 @@ typedef struct castiron_context {
   int64_t (*run_region)(void *runtime, int64_t region, const castiron_call_operand *operands,
                         int64_t input_count, int64_t output_count);
   void *runtime;
+  // NULL, or where the binding step may put the least bytes that a call of these sizes writes, so
+  // that the runtime can refuse one that does not fit the machine.
+  int64_t *working_bytes;
 } castiron_context;
+
+static inline void castiron_report_working_bytes(const castiron_context *context, int64_t bytes) {
+  if (context->size <= __builtin_offsetof(castiron_context, working_bytes)) return;
+  if (context->working_bytes) *context->working_bytes = bytes;
+}
 
 // Passed as `task`, asks how many tasks the step has. That may be 0, and may depend on `sizes`,
 // but never on the number of threads.
@@ -46,7 +54,7 @@ typedef struct castiron_context {
 // The first byte of a code image. Runs one task, and returns 0 or a fault's number: its place,
 // from 1, in the method's list of faults. The tasks of a step may run in any order and at once.
 //
-// A method's first step binds sizes. It has one task and touches nothing but `sizes`: it checks
+// A method's first step binds sizes. It has one task and touches no tensor: it checks
 // the inputs' dimensions and writes the outputs'. One that depends on data gets its upper bound
 // there, and its real value from a later step.
 typedef int64_t castiron_entry(const castiron_context *context, int64_t step, int64_t task);

@@ -77,6 +77,42 @@ static void place_arena(castiron_program *program, char *arena) {
   pool_set_context(program->pool, &program->context, need.scratch_bytes);
 }
 
+void append_dynamic_dims(castiron_message *message, const shared_model *model, uint32_t method,
+                         const int64_t *sizes) {
+  const castiron_port *port = model_ports(model, method);
+  for (uint32_t i = 0, slot = 0; i < model->methods[method].input_count; i++, port++) {
+    for (uint32_t axis = 0; axis < port->rank; axis++, slot++) {
+      const castiron_dim *dim = &port->dims[axis];
+      if (dim->lower == dim->upper) continue;
+      message_append(message, "; dimension %" PRIu32 " of input '%s'", axis, port->name);
+      if (dim->name[0]) message_append(message, " (%s)", dim->name);
+      message_append(message, " is %s%" PRId64, sizes ? "" : "up to ",
+                     sizes ? sizes[slot] : dim->upper);
+    }
+  }
+}
+
+// Offsets are planned for the upper bounds, so smaller sizes leave most of the arena unwritten.
+static castiron_status make_arena(castiron_program *program, castiron_message *message) {
+  const shared_model *model = program->model;
+  uint64_t bytes = program->info.arena_bytes;
+  uint32_t largest = 0;
+  for (uint32_t method = 0; method < program->info.method_count; method++) {
+    if (model->routines[method].arena_bytes > model->routines[largest].arena_bytes)
+      largest = method;
+  }
+  if (model->routines[largest].size_slots == 0) {
+    return system_allocate(&program->workspace, bytes, "the arena", message);
+  }
+  castiron_status status = system_reserve(&program->workspace, bytes, bytes, "the arena", message);
+  if (status != CASTIRON_OK) {
+    append_dynamic_dims(message, model, largest, NULL);
+    message_append(message,
+                   ". Compile with lower bounds, or allow the process more virtual memory");
+  }
+  return status;
+}
+
 static castiron_status equip(castiron_program *program, const castiron_options *options,
                              castiron_message *message) {
   const shared_model *model = program->model;
@@ -87,7 +123,7 @@ static castiron_status equip(castiron_program *program, const castiron_options *
       .threads = (uint32_t)options->threads,
       .method_count = (uint32_t)model->tables.method_count,
   };
-  TRY(system_allocate(&program->workspace, program->info.arena_bytes, "the arena", message));
+  TRY(make_arena(program, message));
   TRY(system_reserve(&program->state, model->tables.state->state_bytes,
                      model->tables.stored_state_bytes, "the state", message));
   copy_stored_state(program);
@@ -108,6 +144,7 @@ static castiron_status equip(castiron_program *program, const castiron_options *
       .previous_task = -1,
       .run_region = regions_run,
       .runtime = program,
+      .working_bytes = &program->working_bytes,
   };
   place_arena(program, program->workspace.start);
   return CASTIRON_OK;

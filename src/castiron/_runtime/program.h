@@ -16,9 +16,15 @@ struct castiron_program {
   int64_t *sizes;
   int64_t *bound_sizes;  // the ports' dimensions as the binding step left them
   int64_t next_step;
+  int64_t working_bytes;
+  uint64_t machine_bytes;  // 0 until a call needs to know
   open_regions regions;
   castiron_context context;  // for counting tasks; workers have copies
 };
+
+// Appends each dynamic dimension of a method's inputs, at `sizes` or, if that is NULL, its bound.
+void append_dynamic_dims(castiron_message *message, const shared_model *model, uint32_t method,
+                         const int64_t *sizes);
 
 // Copies a caller's struct that begins with its size. Fields that the caller's header lacks become
 // zero, and those that ours lacks must be zero.

@@ -91,7 +91,8 @@ CASTIRON_API castiron_status castiron_python_run_region(void *function,
   return result && !message->text[0] ? CASTIRON_OK : CASTIRON_FAULT;
 }
 
-// Every float type reads these bytes as NaN.
+// Every float type reads these bytes as NaN. An arena for high bounds may not fit in memory whole.
 CASTIRON_API void castiron_python_poison(castiron_program *program) {
-  memset(program->context.arena, 0xFF, program->info.arena_bytes);
+  uint64_t bytes = program->info.arena_bytes, most = 256 << 20;
+  memset(program->context.arena, 0xFF, bytes < most ? bytes : most);
 }

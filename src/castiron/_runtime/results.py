@@ -1,6 +1,8 @@
 """Memory for a method's results."""
 
+import contextlib
 import math
+import mmap
 import weakref
 from collections import deque
 
@@ -8,6 +10,18 @@ import numpy as np
 
 _LEAST_RECYCLED_BYTES = 256 << 10
 _CACHE_LINE = 64
+_MAP_NORESERVE = 0x4000  # `mmap` names it from Python 3.13
+
+
+def aligned_memory(size: int) -> np.ndarray:
+    """Room for an upper bound, which may be more than the machine has if less of it is written."""
+    try:
+        wide = np.empty(size + _CACHE_LINE, np.uint8)
+    except MemoryError:
+        with contextlib.suppress(OSError):
+            return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+        raise
+    return wide[-wide.ctypes.data % _CACHE_LINE :][:size]
 
 
 class Results:
@@ -24,8 +38,7 @@ class Results:
             return np.empty(shape, self._dtype)
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) != size:
-            wide = np.empty(size + _CACHE_LINE, np.uint8)
-            memory = wide[-wide.ctypes.data % _CACHE_LINE :][:size].data
+            memory = aligned_memory(size).data
         # Every view of the result keeps this array alive, since its base is not an array.
         lease = np.frombuffer(memory, self._dtype)
         weakref.finalize(lease, self._spare.append, memory).atexit = False

@@ -137,11 +137,27 @@ static castiron_status write_shapes(const active_call *active, int64_t step) {
   return CASTIRON_OK;
 }
 
+// The system would let such a call start, and then kill the process.
+static castiron_status check_memory(const active_call *active) {
+  castiron_program *program = active->program;
+  uint64_t needed = (uint64_t)program->working_bytes;
+  if (needed > program->machine_bytes) program->machine_bytes = system_usable_memory("");
+  if (needed <= program->machine_bytes) return CASTIRON_OK;
+  fail(active->message, CASTIRON_BAD_INPUT,
+       "a call of these sizes needs %" PRIu64 " MiB of memory, and the process can have %" PRIu64,
+       needed >> 20, program->machine_bytes >> 20);
+  append_dynamic_dims(active->message, program->model, active->call.method, program->sizes);
+  return CASTIRON_BAD_INPUT;
+}
+
 static castiron_status bind_sizes(const active_call *active) {
   TRY(read_shapes(active));
   active->program->next_step = 1;
+  active->program->working_bytes = 0;
   int64_t fault = pool_run(active->program->pool, active->routine->entry_step, 1);
-  return fault ? sizes_refused(active, fault) : write_shapes(active, 0);
+  if (fault) return sizes_refused(active, fault);
+  TRY(check_memory(active));
+  return write_shapes(active, 0);
 }
 
 // UINT64_MAX if it overflows.

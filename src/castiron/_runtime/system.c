@@ -21,6 +21,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysinfo.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -229,7 +230,7 @@ static uint32_t physical_cores(const char *root) {
 }
 
 // In whole cores, rounded down since a spinning worker uses up quota too.
-static uint32_t group_quota(const char *folder) {
+static uint64_t group_cores(const char *folder) {
   char text[64], *rest;
   read_text(text, sizeof text, folder, "cpu.max");
   long long quota = strtoll(text, &rest, 10), period = strtoll(rest, NULL, 10);
@@ -239,42 +240,73 @@ static uint32_t group_quota(const char *folder) {
     read_text(text, sizeof text, folder, "cpu.cfs_period_us");
     period = strtoll(text, NULL, 10);
   }
-  if (quota <= 0 || period <= 0 || quota / period >= UINT32_MAX) return UINT32_MAX;
-  return (uint32_t)(quota / period);
+  return quota > 0 && period > 0 ? (uint64_t)(quota / period) : UINT64_MAX;
 }
 
-// The least quota of a control group and those above it. In a container, the mount may be the
+static uint64_t group_memory(const char *folder) {
+  char text[64];
+  read_text(text, sizeof text, folder, "memory.max");
+  if (!text[0]) read_text(text, sizeof text, folder, "memory.limit_in_bytes");
+  long long bytes = strtoll(text, NULL, 10);
+  return bytes > 0 ? (uint64_t)bytes : UINT64_MAX;
+}
+
+typedef uint64_t group_limit(const char *folder);
+
+// The least limit of a control group and those above it. In a container, the mount may be the
 // group itself, and the folders that its path names are then missing.
-static uint32_t inherited_quota(const char *root, const char *mount, const char *group) {
+static uint64_t inherited_limit(const char *root, const char *mount, const char *group,
+                                group_limit *limit_of) {
   char folder[PATH_MAX];
-  if (snprintf(folder, sizeof folder, "%s%s%s", root, mount, group) >= (int)sizeof folder) {
-    return UINT32_MAX;
+  if (snprintf(folder, sizeof folder, "%s/sys/fs/cgroup/%s%s", root, mount, group) >=
+      (int)sizeof folder) {
+    return UINT64_MAX;
   }
-  char *below_mount = folder + strlen(root) + strlen(mount);
-  for (uint32_t least = UINT32_MAX;;) {
-    uint32_t quota = group_quota(folder);
-    if (quota < least) least = quota;
+  char *below_mount = folder + strlen(folder) - strlen(group);
+  for (uint64_t least = UINT64_MAX;;) {
+    uint64_t limit = limit_of(folder);
+    if (limit < least) least = limit;
     char *slash = strrchr(below_mount, '/');
     if (!slash) return least;
     *slash = '\0';
   }
 }
 
-uint32_t system_usable_cores(const char *root) {
-  uint32_t cores = physical_cores(root);
+static bool names_controller(const char *line, const char *controller) {
+  size_t length = strlen(controller);
+  for (const char *at = line; (at = strpbrk(at, ":,")); at++) {
+    if (strncmp(at + 1, controller, length) == 0 && strspn(at + 1 + length, ":,") > 0) return true;
+  }
+  return false;
+}
+
+// `most`, or less if one of the process's control groups says so.
+static uint64_t limited(uint64_t most, const char *root, const char *controller,
+                        group_limit *limit_of) {
   char groups[4096], *rest;
   read_text(groups, sizeof groups, root, "proc/self/cgroup");
   // Each line is "id:controllers:path". Version 2 lists no controllers.
   for (char *line = strtok_r(groups, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
-    const char *mount = strncmp(line, "0::", 3) == 0 ? "/sys/fs/cgroup"
-                        : strstr(line, ":cpu:") || strstr(line, ":cpu,") || strstr(line, ",cpu:")
-                            ? "/sys/fs/cgroup/cpu"
-                            : NULL;
+    const char *mount = strncmp(line, "0::", 3) == 0         ? ""
+                        : names_controller(line, controller) ? controller
+                                                             : NULL;
     const char *group = strchr(line, '/');
-    uint32_t quota = mount && group ? inherited_quota(root, mount, group) : UINT32_MAX;
-    if (quota < cores) cores = quota;
+    uint64_t limit = mount && group ? inherited_limit(root, mount, group, limit_of) : UINT64_MAX;
+    if (limit < most) most = limit;
   }
-  return cores > 0 ? cores : 1;
+  return most;
+}
+
+uint32_t system_usable_cores(const char *root) {
+  uint64_t cores = limited(physical_cores(root), root, "cpu", group_cores);
+  return cores > 0 ? (uint32_t)cores : 1;
+}
+
+uint64_t system_usable_memory(const char *root) {
+  struct sysinfo machine;
+  if (sysinfo(&machine) != 0) return UINT64_MAX;
+  uint64_t unit = machine.mem_unit;
+  return limited(machine.totalram * unit, root, "memory", group_memory) + machine.totalswap * unit;
 }
 
 uint64_t system_hardware_capabilities(int word) {

@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from castiron._errors import CompileError
 from castiron._graph.graph import Graph, Value
-from castiron._graph.sizes import product, upper
+from castiron._graph.sizes import Size, product, symbols, upper
 from castiron._schedule import arena
 from castiron._schedule.bands import join_into_bands
 from castiron._schedule.control import Jump, Label
@@ -13,6 +14,8 @@ from castiron._schedule.memory import Buffer, Space, View, dense, temporary
 from castiron._schedule.plan import Plan, Step
 from castiron._schedule.scheduler import Options, Scheduler
 from castiron._schedule.updates import update_in_place
+
+_MOST_ARENA_BYTES = 1 << 44  # an eighth of a process's addresses on x86-64
 
 
 def schedule(
@@ -34,10 +37,42 @@ def schedule(
     steps = join_into_bands(s.steps, options.target)
     lifetimes = _lifetimes(steps)
     offsets, size = arena.place(list(lifetimes.values()))
+    if size > _MOST_ARENA_BYTES:
+        raise _too_large(size, steps)
     placed = dict(zip(lifetimes, offsets, strict=True))
     kept = tuple(s.views[state.value].memory.buffer for state in graph.state)
     live_bytes = arena.most_alive(list(lifetimes.values()))
-    return Plan(graph, tuple(steps), kept, placed, size, live_bytes, s.views)
+    working_bytes = _working_bytes(graph, steps, lifetimes)
+    return Plan(graph, tuple(steps), kept, placed, size, live_bytes, working_bytes, s.views)
+
+
+def _too_large(size: int, steps: Sequence[Step]) -> CompileError:
+    uses = ((m.buffer, step.layer) for step in steps for m in step.work.memories())
+    buffer, layer = max(uses, key=lambda use: (use[0].space == Space.arena, use[0].bytes))
+    bounds = sorted(f"{symbol} can be {symbol.upper}" for symbol in symbols(buffer.used))
+    place = (layer.module or "forward") + (f" ({layer.source})" if layer.source else "")
+    return CompileError(
+        f"{place}: the model needs {size >> 40} TiB of working memory, which no process can map"
+        + (f", because {' and '.join(bounds)}. Lower the upper bound." if bounds else ".")
+    )
+
+
+def _working_bytes(
+    graph: Graph, steps: Sequence[Step], lifetimes: Mapping[Buffer, arena.Lifetime]
+) -> Size:
+    """The outputs, and what is alive at the fullest step. Nothing counts that data may spare."""
+    given = {symbol for value in graph.inputs for size in value.shape for symbol in symbols(size)}
+    turns = [n for n, step in enumerate(steps) if isinstance(step.work, Jump | Label)]
+    branches = range(turns[0], turns[-1]) if turns else ()
+    certain = {
+        buffer: life
+        for buffer, life in lifetimes.items()
+        if symbols(buffer.used) <= given and life.first not in branches
+    }
+    fullest, _ = arena.peak(list(certain.values()))
+    alive = (b.used * b.dtype.itemsize for b, x in certain.items() if x.first <= fullest <= x.last)
+    outputs = (product(value.shape) * value.dtype.itemsize for value in graph.outputs)
+    return sum(size for size in (*alive, *outputs) if symbols(size) <= given)
 
 
 def _port(value: Value, number: int) -> View:

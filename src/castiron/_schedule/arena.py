@@ -18,10 +18,17 @@ class Lifetime:
 
 
 def most_alive(lifetimes: Sequence[Lifetime]) -> int:
+    return peak(lifetimes)[1]
+
+
+def peak(lifetimes: Sequence[Lifetime]) -> tuple[int, int]:
+    """A step at which the most bytes are alive, and how many."""
     changes = sorted(
         change for x in lifetimes for change in ((x.first, x.size), (x.last + 1, -x.size))
     )
-    return max(itertools.accumulate(size for _, size in changes), default=0)
+    totals = itertools.accumulate(size for _, size in changes)
+    most, step = max(zip(totals, (step for step, _ in changes), strict=True), default=(0, 0))
+    return step, most
 
 
 def place(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:

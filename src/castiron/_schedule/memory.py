@@ -29,6 +29,7 @@ class Buffer:
     length: int  # in elements, at the upper bound of each size
     data: np.ndarray | None = None  # of weights, or a state's initial contents
     port: int = -1
+    used: Size = 0  # the elements that a call's own sizes take, in the arena
 
     @property
     def bytes(self) -> int:
@@ -152,7 +153,8 @@ def dense(buffer: Buffer, shape: Shape, order: Order | None = None) -> View:
 
 
 def temporary(dtype: DType, shape: Shape, order: Order | None = None) -> View:
-    return dense(Buffer(Space.arena, dtype, max(upper(product(shape)), 0)), shape, order)
+    used = product(shape)
+    return dense(Buffer(Space.arena, dtype, max(upper(used), 0), used=used), shape, order)
 
 
 def stored_weights(data: np.ndarray, dtype: DType = DType.float32) -> Buffer:

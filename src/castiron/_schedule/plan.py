@@ -152,6 +152,7 @@ class Plan:
     offsets: Mapping[Buffer, int]  # of the arena's buffers, in bytes
     arena_bytes: int
     live_bytes: int
+    working_bytes: Size  # the least that a call writes, by the sizes of its inputs
     views: Mapping[Value, View]  # where each value that is not fused lies
 
     def __str__(self) -> str:

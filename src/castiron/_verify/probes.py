@@ -12,12 +12,16 @@ from castiron._capture.dimensions import tiled
 from castiron._capture.sources import Arguments
 from castiron._errors import CompileError
 from castiron._graph import conditions
-from castiron._graph.sizes import Symbol, symbols
+from castiron._graph.attention import Attention
+from castiron._graph.dynamic import all_nodes
+from castiron._graph.graph import Graph
+from castiron._graph.sizes import Symbol, product, symbols
 from castiron._graph.symbols import bind_symbols
 
 Point = Mapping[Symbol, int]
 
 _BLEND = 0.1
+_MOST_ELEMENTS = 1 << 26  # in one tensor of a probe; PyTorch holds several, some in float64
 
 
 def example_point(captured: Captured) -> Point | None:
@@ -47,9 +51,35 @@ def probe_points(captured: Captured) -> list[Point]:
         wanted.append({**example, height: example[width], width: example[height]})
     points = [example]
     for point in wanted:
-        if (found := _nearest_allowed(captured, point, example)) not in points:
+        affordable = _affordable(captured.graph, point, example)
+        if (found := _nearest_allowed(captured, affordable, example)) not in points:
             points.append(found)
     return points[1:]
+
+
+def _affordable(graph: Graph, wanted: Point, example: Point) -> Point:
+    """`wanted`, moved towards the example until PyTorch can run it in modest memory and time."""
+    nodes = list(all_nodes(graph))
+    shapes = [value.shape for value in (*graph.inputs, *(x for n in nodes for x in n.outputs))]
+    attentions = (node for node in nodes if isinstance(node.op, Attention))
+    shapes += ((*node.output.shape[:-1], node.inputs[1].shape[-2]) for node in attentions)
+    counts = [count for count in set(map(product, shapes)) if symbols(count)]
+    from_data = {symbol for count in counts for symbol in symbols(count)} - example.keys()
+
+    def largest(point: Point) -> int:
+        # Data seldom picks out more than the inputs hold.
+        given = (int(conditions.evaluate(product(x.shape), point)) for x in graph.inputs)
+        most = max(given)
+        sizes = {**{s: max(s.lower, min(s.upper, most)) for s in from_data}, **point}
+        return max((int(conditions.evaluate(count, sizes)) for count in counts), default=0)
+
+    point, budget = wanted, max(_MOST_ELEMENTS, 2 * largest(example))
+    while largest(point) > budget:
+        nearer = {s: min(n, max(example[s], n * 7 // 8)) for s, n in point.items()}
+        if nearer == point:
+            break
+        point = nearer
+    return point
 
 
 def narrowed_ranges(captured: Captured) -> Iterator[str]:

@@ -17,6 +17,7 @@ from castiron._container.sections import allocate
 from castiron._dtypes import DType
 from castiron._opened import OpenedMethod
 from castiron._runtime.delegates import Operand, run_on
+from castiron._runtime.results import Results, aligned_memory
 from castiron._step_map import Result, evaluate
 from castiron.delegates._interface import loaded
 
@@ -49,7 +50,7 @@ class Stepper:
         self._spaces = {
             "weights": weights,
             "state": _filled(opened.bundle.state),
-            "arena": _filled(Blob(routine.arena_bytes)),
+            "arena": aligned_memory(routine.arena_bytes),
             "scratch": _filled(Blob(routine.scratch_bytes)),
         }
         self._ports: list[np.ndarray] = []
@@ -59,7 +60,7 @@ class Stepper:
         """Yields each step's number once it has run. A step that fails ends the call."""
         routine, outputs = self._routine, self._method.outputs
         self._ports = [np.array(array, order="C") for array in inputs]
-        self._ports += [np.empty(port.upper_shape, port.dtype.numpy) for port in outputs]
+        self._ports += [Results(port.dtype.numpy).empty(port.upper_shape) for port in outputs]
         dimensions = [size for port in self._ports for size in port.shape]
         sizes = (c_int64 * (len(dimensions) + routine.size_slots))(*dimensions)
         self._sizes = sizes  # type: ignore[assignment]
