@@ -1,8 +1,10 @@
 """What the toolchain is known to get wrong must not reach a file."""
 
+import os
+
 import pytest
 
-from castiron._toolchain import clang, targets
+from castiron._toolchain import cache, clang, targets
 
 ENTRY = """
 __attribute__((section(".text.entry"), used)) void entry(void) {{
@@ -27,3 +29,24 @@ def test_masked_logic_on_memory_is_compiled_without_avx512(instruction, code, st
     source = ENTRY.format(instruction=instruction)
     image = clang.build_image({"entry.c": source}, target, lambda *_: None)
     assert (bytes.fromhex(code) in image) == stays
+
+
+def test_the_cache_drops_what_was_used_least_recently(tmp_path, monkeypatch):
+    monkeypatch.setenv("CASTIRON_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "MOST_BYTES", 1 << 20)
+    theirs = tmp_path / "notes.o"
+    theirs.write_bytes(bytes(2 << 20))
+    made = []
+
+    def use(recipe):
+        assert cache.cached(recipe, lambda: made.append(recipe) or bytes(50_000)) == bytes(50_000)
+        entries = set(tmp_path.iterdir()) - {theirs}
+        assert sum(path.stat().st_size for path in entries) <= 1 << 20
+        for path in tmp_path.iterdir():  # a second passes
+            os.utime(path, (0, path.stat().st_mtime - 1))
+
+    for number in (*range(50), 49, 45, 0):
+        use(b"often")
+        use(b"%d" % number)
+    assert [made.count(recipe) for recipe in (b"often", b"49", b"45", b"0")] == [1, 1, 1, 2]
+    assert theirs.exists()

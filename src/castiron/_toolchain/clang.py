@@ -11,7 +11,8 @@ from pathlib import Path
 
 from castiron._errors import CompileError
 from castiron._toolchain import maths
-from castiron._toolchain.commands import ZIG, cached, run, scratch_folder
+from castiron._toolchain.cache import cached
+from castiron._toolchain.commands import ZIG, run, scratch_folder
 from castiron._toolchain.targets import Target
 
 _PACKAGE = Path(__file__).parent.parent

@@ -1,12 +1,11 @@
-"""Runs the toolchain's programs, and caches what they make."""
+"""Runs the toolchain's programs."""
 
 import contextlib
-import hashlib
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import ziglang
@@ -47,28 +46,3 @@ def _no_room(reason: str | None) -> CompileError:
     return CompileError(
         f"Cannot write temporary files: {reason}. Make room, or set TMPDIR to another folder."
     )
-
-
-def cached(recipe: bytes, make: Callable[[], bytes]) -> bytes:
-    """The object that `make` gives. `recipe` holds all that it depends on."""
-    path = _cache_folder() / f"{hashlib.sha256(recipe).hexdigest()}.o"
-    # The cache only saves time, so one that is missing, damaged or full costs nothing else.
-    try:
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[32:]).digest() == entry[:32]:
-            return entry[32:]
-    except OSError:
-        pass
-    made = make()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(hashlib.sha256(made).digest() + made)
-    except OSError:
-        with contextlib.suppress(OSError):
-            path.unlink()
-    return made
-
-
-def _cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("CASTIRON_CACHE") or Path(caches, "castiron", "objects"))

@@ -9,7 +9,8 @@ import importlib.metadata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from castiron._toolchain.commands import ZIG, cached, run, scratch_folder
+from castiron._toolchain.cache import cached
+from castiron._toolchain.commands import ZIG, run, scratch_folder
 
 _LIBRARY = ZIG.parent / "lib"
 _MUSL = _LIBRARY / "libc" / "musl"

@@ -26,7 +26,8 @@ def load_backend() -> None:
     """Lets ExecuTorch's Python runtime load programs that were lowered to castiron."""
     require_executorch("The backend")
     require_compiler("Building the backend")
-    from castiron._toolchain.commands import cached, scratch_folder
+    from castiron._toolchain.cache import cached
+    from castiron._toolchain.commands import scratch_folder
 
     # The backend finds these libraries by name, among those that are loaded.
     importlib.import_module("torch")
