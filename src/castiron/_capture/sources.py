@@ -25,6 +25,7 @@ from castiron._capture.dimensions import Declared
 from castiron._capture.examples import fitted, refuse_merged_inputs
 from castiron._capture.exporting import export
 from castiron._capture.files import load
+from castiron._capture.isolation import isolate, isolation_of
 from castiron._capture.signature import user_inputs
 from castiron._dtypes import DType
 from castiron._errors import CompileError
@@ -94,12 +95,25 @@ def open_source(
 
 def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:
     """A copy to export or run, since both can change a model. Weights are too large to copy."""
-    shared: dict[int, Any] = {id(p): p for p in module.parameters() if share_parameters}
-    with _CopyWithoutHistory():
+
+    def weight(parameter: nn.Parameter) -> nn.Parameter:
+        if not share_parameters:
+            return copy.deepcopy(parameter)
+        if type(parameter) is not nn.Parameter:
+            return parameter
+        twin = nn.Parameter(parameter.data, parameter.requires_grad)  # `.data` may be assigned
+        vars(twin).update(vars(parameter))
+        return twin
+
+    with _CopyWithoutHistory(), isolation_of(module).entered():
+        weights: dict[int, Any] = {id(p): weight(p) for p in module.parameters()}
         try:
-            return copy.deepcopy(module, dict(shared))
+            copied = copy.deepcopy(module, memo := dict(weights))
         except TypeError:
-            return copy.deepcopy(module, shared | _uncopyable_attributes(module))
+            copied = copy.deepcopy(module, memo := weights | _uncopyable_attributes(module))
+        if not isinstance(module, torch.jit.ScriptModule):
+            isolate(copied, module, memo, weight)
+    return copied
 
 
 def copy_arguments(arguments: Arguments) -> Arguments:
