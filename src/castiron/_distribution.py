@@ -26,6 +26,15 @@ def install_hint(*extras: str) -> str:
     return f"Run: pip install {shlex.join(wanted)}"
 
 
+def requirement(distribution: str) -> str:
+    """Its name, with the narrowest range of versions that an extra asks for."""
+    from importlib import metadata
+
+    stated = (line.partition(";")[0].strip() for line in metadata.requires(NAME) or ())
+    found = [x for x in stated if re.split("[<>=!~ ]", x)[0] == distribution]
+    return max(found, key=lambda x: x.count(","), default=distribution)
+
+
 def require(job: str, extra: str, *modules: str, error: type[Error] = CompileError) -> None:
     """Refuse `job` unless `modules`, which `extra` provides, are installed."""
     for module in modules:

@@ -3,18 +3,26 @@
 import importlib.util
 import json
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
+from castiron._distribution import requirement
 from castiron._errors import CompileError, LoadError
 from castiron.delegates._region import Region
 
 Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 
 KINDS: dict[str, type["Delegate"]] = {}
+
+# That provide the modules of the built-in delegates.
+_DISTRIBUTIONS = {
+    module: module.replace("_", "-")
+    for module in ("torch", "executorch", "onnxruntime", "onnxruntime_qnn", "tensorrt")
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,4 +120,9 @@ def _named(text: str) -> Delegate:
 
 def _lacking(packages: Sequence[str]) -> str | None:
     missing = [name for name in packages if importlib.util.find_spec(name) is None]
-    return f"{' and '.join(missing)}. Run: pip install {' '.join(missing)}" if missing else None
+    if not missing:
+        return None
+    # Another delegate's module may come from a distribution of any name, so none is guessed.
+    known = [_DISTRIBUTIONS[name] for name in missing if name in _DISTRIBUTIONS]
+    command = f" Run: pip install {shlex.join(map(requirement, known))}" if known else ""
+    return f"{' and '.join(missing)}.{command}"

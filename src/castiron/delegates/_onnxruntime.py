@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from castiron._dtypes import DType
 from castiron._errors import CompileError, LoadError
-from castiron._onnx_packages import onnx_runtime
+from castiron._graph.graph import Graph, TensorType, Value
+from castiron._onnx_packages import onnx_runtime, require_onnx
 from castiron.delegates._from_onnx import FromOnnx
 from castiron.delegates._interface import Runner
 from castiron.delegates._region import Region
@@ -23,8 +25,11 @@ class OnnxRuntime(FromOnnx):
 
     def check_machine(self) -> None:
         super().check_machine()
-        if lacking := _lacking(self._providers()):
-            raise CompileError(lacking)
+        require_onnx(f"The delegate {self.name!r}")
+        try:
+            _session(_identity(), self._providers(), 1)
+        except LoadError as problem:
+            raise CompileError(str(problem)) from None
 
     def compile(self, region: Region) -> bytes:
         from castiron._export.onnx.saturation import with_safe_pairs
@@ -35,14 +40,7 @@ class OnnxRuntime(FromOnnx):
     @staticmethod
     def load(payload: bytes, threads: int) -> Runner:
         header, model = header_and_model(payload)
-        providers = list(map(tuple, header))
-        if lacking := _lacking(providers):
-            raise LoadError(lacking)
-        # Without this, a provider that fails to start would be swapped for the CPU's.
-        session = onnx_runtime().InferenceSession(
-            model, session_options(threads), providers, enable_fallback=False
-        )
-        return runner(session)
+        return runner(_session(model, list(map(tuple, header)), threads))
 
     def _providers(self) -> list[Any]:
         try:
@@ -54,10 +52,34 @@ class OnnxRuntime(FromOnnx):
         raise CompileError(f"providers lists names, or names with options; got {self.providers!r}.")
 
 
-def _lacking(providers: Sequence[Any]) -> str | None:
-    have = onnx_runtime().get_available_providers()
-    missing = [name for name, _ in providers if name not in have]
-    return f"This ONNX Runtime has no {missing[0]}, only {', '.join(have)}." if missing else None
+def _session(model: bytes, providers: Sequence[Any], threads: int) -> Any:
+    """Raises LoadError unless each of `providers` has started."""
+    runtime, names = onnx_runtime(), [name for name, _ in providers]
+    have = runtime.get_available_providers()
+    if missing := [name for name in names if name not in have]:
+        raise LoadError(f"This ONNX Runtime has no {missing[0]}, only {', '.join(have)}.")
+    try:
+        session = runtime.InferenceSession(
+            model, session_options(threads), providers, enable_fallback=False
+        )
+    except Exception as failure:  # its exceptions share no other base
+        raise LoadError(f"ONNX Runtime cannot start {', '.join(names)}: {failure}") from None
+    # Even with no fallback, it only logs that a provider's library is missing, and takes the CPU.
+    if failed := [name for name in names if name not in session.get_providers()]:
+        raise LoadError(
+            f"ONNX Runtime failed to load {failed[0]}, and would run without it. Its log on stderr "
+            "gives the cause. Install the driver and the libraries that this provider needs, or "
+            "compile with other providers."
+        )
+    return session
+
+
+def _identity() -> bytes:
+    """A model for trying the providers before any work."""
+    from castiron._export.onnx.model import to_model
+
+    x = Value(TensorType(DType.float32, (1,)))
+    return to_model(Graph((x,), (), (x,)), ["x"], ["y"]).serialised()
 
 
 def with_header(header: Any, model: bytes) -> bytes:
