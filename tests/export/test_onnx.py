@@ -9,7 +9,8 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import Function, assert_same, eager
+from checking import Function, assert_same, eager, net
+from onnx.reference import ReferenceEvaluator
 from quantised.models import Detector, Tagger, images
 from torch import nn
 from torch.export import Dim
@@ -231,3 +232,38 @@ def test_the_command(path, capsys, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda x: None if x == "onnx" else find(x))
     assert main([*command, str(path)])
     assert "pip install 'onnx>=" in capsys.readouterr().err
+
+
+def faint_scores():
+    """A detector's head that sees nothing: boxes beside scores below 1e-4."""
+    torch.manual_seed(0)
+    boxes, classes = nn.Conv1d(8, 4, 1), nn.Conv1d(8, 6, 1)
+
+    def forward(self, x):
+        return torch.cat([self.boxes(x) * 8, (self.classes(x) - 10).sigmoid()], 1)
+
+    return net(forward, boxes=boxes, classes=classes), torch.randn(1, 8, 100)
+
+
+@pytest.mark.parametrize("inline", [1 << 20, 0])
+def test_the_runtimes_rounding_of_tiny_scores_is_no_fault(path, caplog, monkeypatch, inline):
+    monkeypatch.setattr(onnx_model, "MOST_INLINE_BYTES", inline)
+    monkeypatch.setattr(onnx_model, "_SMALLEST_EXTERNAL", 100)
+    model, x = faint_scores()
+    graph = exported(path, model, x)
+    assert "Sigmoid" in {node.op_type for node in graph.node}
+    assert "ONNX Runtime's Sigmoid loses the digits" in caplog.text
+    assert len(list(path.parent.iterdir())) == 1 + (not inline)
+    (got,) = ReferenceEvaluator(onnx.load(path)).run(None, {"x": x.numpy()})
+    assert_same(torch.from_numpy(got), eager(model, x))
+
+
+def test_tiny_scores_that_are_slightly_wrong_are_refused(path, monkeypatch):
+    def shifted(w, x):  # by less than the runtime's own rounding
+        return w.onnx("Sigmoid", w.apply("add", x, 1e-3))
+
+    monkeypatch.delitem(pointwise._NAMES, "sigmoid")
+    monkeypatch.setitem(pointwise._SPELLED, "sigmoid", shifted)
+    with pytest.raises(castiron.VerifyError, match=r"output: error 1\.0e-03"):
+        exported(path, *faint_scores())
+    assert not path.exists()

@@ -1,5 +1,6 @@
 """Runs an exported model in ONNX Runtime, and compares its answers with PyTorch's."""
 
+import functools
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from castiron._answers import decibels
 from castiron._capture.interpreter import interpret
 from castiron._capture.tensors import to_constant, to_tensor
 from castiron._errors import VerifyError
+from castiron._export.onnx.exact import with_exact_sigmoids
 from castiron._export.onnx.model import to_model
 from castiron._export.sizes import references
 from castiron._graph import ops
@@ -34,10 +36,17 @@ def check_answers(prepared: Prepared, file: Path) -> list[str]:
     """Raises VerifyError, or returns what the user should know."""
     captured, session, notes = prepared.captured, _open(file), list[str]()
     stepped = _Stepped(prepared) if prepared.account or is_quantised(prepared.graph) else None
+    exact = functools.cache(lambda: (copy := with_exact_sigmoids(file)) and _open(copy))
+    rounded: dict[str, float] = {}
     for reference in references(captured, notes):
         wanted, got = reference.answers[0], session(reference.tensors(reference.arguments))
         if not stepped:
-            _compare(reference, got)
+            wrong = [x for x in reference.findings(got, 0) if x.complaint]
+            if wrong and (second := exact()):
+                got = second(reference.tensors(reference.arguments))
+                rounded |= {x.name: max(x.error, rounded.get(x.name, 0)) for x in wrong}
+            if wrong:
+                _compare(reference, got)
             continue
         for name, fused, plain, want in zip(
             reference.names, got, stepped.check(reference), wanted, strict=True
@@ -49,7 +58,11 @@ def check_answers(prepared: Prepared, file: Path) -> list[str]:
                         f"On this CPU, ONNX Runtime's integer kernels cost {name!r} another "
                         f"{lost:.0f} dB {reference.where}."
                     )
-    return notes
+    return notes + [
+        f"The file is right, but ONNX Runtime's Sigmoid loses the digits of values near 0. That "
+        f"gives {name!r} an error of {error:.1e} there."
+        for name, error in rounded.items()
+    ]
 
 
 def _compare(reference: Reference, got: Answer) -> None:
@@ -93,7 +106,7 @@ class _Stepped:
         names = (["value"] * len(ports) for ports in (graph.inputs, self._exposing.outputs))
         with tempfile.TemporaryDirectory() as folder:
             to_model(self._exposing, *names).save(file := Path(folder, "model.onnx"))
-            self._session = _open(file, optimised=False)
+            self._session = _open(with_exact_sigmoids(file) or file, optimised=False)
 
     def check(self, reference: Reference) -> Answer:
         exact, inputs = self.prepared.exact, reference.tensors(reference.arguments)
