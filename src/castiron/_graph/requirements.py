@@ -46,7 +46,7 @@ def requirements(node: Node) -> Iterator[Requirement]:
                 yield from _broadcasts(shape, result)
         case ops.Scatter():
             for axis, size in enumerate(shapes[1]):
-                if axis not in op.axes:
+                if axis not in op.axes and result[axis] != 1:  # which broadcasts, as in a gather
                     yield fits(size, result[axis])
             for shape in shapes[2:]:
                 yield from _broadcasts(shape, shapes[1])
