@@ -14,6 +14,7 @@ from castiron._backend import build
 from castiron._capture import Captured, capture
 from castiron._capture.sources import Source, open_source, quiet_torch
 from castiron._container.bundle import Bundle
+from castiron._coverage import capture_model, covered
 from castiron._debug import Dump
 from castiron._distribution import require_transformers, version
 from castiron._errors import CompileError, VerifyError
@@ -170,13 +171,20 @@ def capture_request(
 ) -> dict[str, Captured]:
     if request.context is not None or request.cache is not None:
         raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
+    calls_torch = any(isinstance(x, PyTorch) for x in resolve(request.delegates))
+
+    def opened(source: Source) -> None:
+        dump.stage("exported", source.program.graph)
+        report("reading the graph")
+
+    if not isinstance(request.source, Mapping):
+        given = (request.source, request.args, request.kwargs, request.dynamic_shapes)
+        return {"forward": capture_model(*given, request.outputs, opened, calls_torch=calls_torch)}
     sources = _open_methods(request)
     for source in sources.values():
-        dump.stage("exported", source.program.graph)
-    report("reading the graph")
-    calls_torch = any(isinstance(x, PyTorch) for x in resolve(request.delegates))
+        opened(source)
     captured = capture(sources.values(), request.outputs, calls_torch=calls_torch)
-    return dict(zip(sources, captured, strict=True))
+    return dict(zip(sources, map(covered, captured), strict=True))
 
 
 def _capture_language_model(
@@ -196,8 +204,6 @@ def _capture_language_model(
 
 def _open_methods(request: Request) -> dict[str, Source]:
     options = (request.args, request.kwargs, request.dynamic_shapes)
-    if not isinstance(request.source, Mapping):
-        return {"forward": open_source(request.source, *options)}
     methods = request.source.items()
     exported = (torch.export.ExportedProgram, str, os.PathLike)
     if not methods or not all(

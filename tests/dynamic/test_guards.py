@@ -31,15 +31,10 @@ def branching(x, y):
     return (x * 2 if is_special else x), y["a"] + 1
 
 
-@pytest.mark.parametrize("from_file", [False, True])
-def test_what_the_tracer_saw_is_enforced(from_file, tmp_path):
+def test_what_the_tracer_of_a_file_saw_is_enforced(tmp_path):
     example = (torch.ones(6), {"a": torch.ones(4)})
     dims = ({0: Dim.AUTO(max=20)}, {"a": {0: Dim.AUTO(max=20)}})
-    program = (
-        castiron.compile(saved(branching, tmp_path / "m.pt2", *example, dims=dims))
-        if from_file
-        else compiled(branching, *example, dims=dims, verify=True)
-    )
+    program = castiron.compile(saved(branching, tmp_path / "m.pt2", *example, dims=dims))
     agrees(program, branching, torch.ones(18), {"a": torch.ones(17)})
     for sizes, message in [
         ((7, 4), r"x.shape\[0\] % 3 == 0"),
@@ -100,10 +95,15 @@ def test_an_exported_program_takes_no_dynamic_shapes():
         castiron.compile(exported, dynamic_shapes=({0: Dim("n", max=4)},))
 
 
-def test_the_tracer_assumes_two_rows_and_says_nothing():
-    program = compiled(lambda x: x[:2] + 1, torch.ones(4), dims=({0: Dim("n", max=8)},))
+def test_the_tracer_assumes_two_rows_and_says_nothing(tmp_path):
+    def file(dim):
+        return saved(lambda x: x[:2] + 1, tmp_path / "m.pt2", torch.ones(4), dims=({0: dim},))
+
+    with pytest.raises(CompileError, match=r"(?s)does not hold at x.shape\[0\] = 1.*min=2"):
+        castiron.compile(file(Dim("n", min=1, max=8)))
+    program = castiron.compile(file(Dim("n", max=8)), verify=False)
     agrees(program, lambda x: x[:2] + 1, torch.ones(2))
-    with pytest.raises(InputError, match="needs 2 <= n"):
+    with pytest.raises(InputError, match="must have 2 elements"):
         program(torch.ones(1))
 
 
@@ -112,14 +112,8 @@ def test_a_squeeze_would_change_the_rank_at_a_size_of_one(caplog):
     assert "A call with n = 1 will be refused" in caplog.text
     with pytest.raises(InputError, match="squeeze needs n != 1"):
         program(torch.ones(1, 1))
-
-
-def test_a_branch_for_a_size_of_one_leaves_no_guard_but_is_caught():
-    def function(x):
-        return -x if x.shape[0] == 1 else x + 0
-
-    with pytest.raises(VerifyError, match=r"(?s)at n = 1.*min=2"):
-        compiled(function, torch.ones(4), dims=({0: Dim("n", min=1, max=8)},), verify=True)
+    with pytest.raises(CompileError, match=r"(?s)at n = 1.*differ in number, rank.*min=2"):
+        compiled(lambda x: x.squeeze(), torch.ones(4, 1), dims=({0: Dim("n", min=1, max=8)},))
 
 
 @pytest.mark.parametrize(
@@ -171,27 +165,19 @@ def test_a_fresh_model_with_a_cache_works_at_every_size_and_is_left_alone():
     agrees(program, model, torch.ones(1, 11))
 
 
-def test_a_cache_at_the_examples_size_is_refused():
+@pytest.mark.parametrize("cached", [2, 6])
+def test_a_model_that_has_run_works_at_every_size(cached):
     model = Head()
-    model(torch.ones(1, 6))
-    with pytest.raises(CompileError, match="build it afresh"):
-        compiled(model, torch.ones(1, 6), dims=({1: Dim("w", min=2, max=20)},))
-    with pytest.raises(CompileError, match="build it afresh"):
-        compiled(model, torch.ones(1, 6), dims=WIDTH)
-
-
-def test_a_cache_at_another_size_loses_only_that_size(caplog):
-    model = Head()
-    model(torch.ones(1, 2))
+    model(torch.ones(1, cached))
     program = compiled(model, torch.ones(1, 6), dims=WIDTH, verify=True)
-    agrees(program, model, torch.ones(1, 3))
-    with pytest.raises(InputError):
-        program(torch.ones(1, 2))
+    for width in (2, 3, 6, 20):
+        agrees(program, model, torch.ones(1, width))
 
 
-def test_a_guard_that_pins_a_size_is_refused():
+def test_a_guard_that_pins_the_size_of_a_file_is_refused(tmp_path):
     def function(x):
         return x if x.shape[0] % 16 == 6 else -x
 
+    file = saved(function, tmp_path / "m.pt2", torch.ones(6), dims=({0: Dim.AUTO(max=20)},))
     with pytest.raises(CompileError, match="holds only where it is 6"):
-        compiled(function, torch.ones(6), dims=({0: Dim.AUTO(max=20)},))
+        castiron.compile(file)

@@ -178,9 +178,12 @@ def test_a_failed_export_gives_the_line_and_the_fix(function, message, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_range_that_the_model_cannot_take_gets_pytorchs_suggestion():
-    with pytest.raises(CompileError, match=r"(?s)Suggested fixes.*4\*_n.*32 \* Dim"):
-        compiled(lambda x: x.view(-1, 4), torch.ones(12), dims=({0: Dim("n", min=8, max=64)},))
+def test_a_size_that_the_model_cannot_take_is_refused_as_in_pytorch():
+    dims = ({0: Dim("n", min=8, max=64)},)
+    program = compiled(lambda x: x.view(-1, 4), torch.ones(12), dims=dims)
+    assert program(torch.ones(64)).shape == (16, 4)
+    with pytest.raises(castiron.InputError, match=r"needs n == .* 4"):
+        program(torch.ones(13))
 
 
 def test_a_plain_causal_model_is_told_to_drop_its_cache():

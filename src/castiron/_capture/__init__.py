@@ -8,9 +8,11 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from castiron._capture.decisions import Decision
 from castiron._capture.dimensions import repair_loaded_sizes
 from castiron._capture.functional import make_convertible
 from castiron._capture.program import import_program
+from castiron._capture.ranges import Ranges
 from castiron._capture.selections import register_selections
 from castiron._capture.signature import Signature, read_signature
 from castiron._capture.sources import Arguments, Source
@@ -52,8 +54,13 @@ def capture(
     outputs: Sequence[str] | None,
     whole_resizes: bool = False,
     calls_torch: bool = False,
+    decisions: Sequence[Decision] = (),
+    ranges: Ranges | None = None,
 ) -> list[Captured]:
-    """Every graph has all of the state, whether or not it uses it."""
+    """Every graph has all of the state, whether or not it uses it.
+
+    With `ranges`, the inputs have those shapes, and what the export assumed of them is guarded.
+    """
     signatures = [read_signature(source.program, outputs) for source in sources]
     programs = [_convertible(source.program) for source in sources]
     states = States(programs)
@@ -61,7 +68,9 @@ def capture(
         Captured(
             source,
             signature,
-            import_program(source, program, signature, states, whole_resizes, calls_torch),
+            import_program(
+                source, program, signature, states, whole_resizes, calls_torch, decisions, ranges
+            ),
         )
         for source, program, signature in zip(sources, programs, signatures, strict=True)
     ]

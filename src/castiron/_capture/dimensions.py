@@ -22,21 +22,50 @@ Declared = Mapping[tuple[int, int], Any]
 
 
 def declared_dims(module: nn.Module, example: Any, shapes: Any) -> Declared:
-    places = {id(leaf): place for place, leaf in enumerate(pytree.tree_leaves(example))}
-    found = {}
+    """Those that have a bound."""
+    leaves, (specs, _) = pytree.tree_leaves(example), declared_specs(module, example, shapes)
+    return {
+        (place, axis): dim
+        for place, spec in specs.items()
+        for axis, dim in dynamic_axes(leaves[place], spec)
+        if dim.max is not None
+    }
 
-    def note(_: Any, leaf: Any, dims: Any) -> None:
-        if isinstance(leaf, torch.Tensor) and isinstance(dims, dict | list | tuple):
-            for axis, dim in dims.items() if isinstance(dims, dict) else enumerate(dims):
-                if axis in range(leaf.ndim) and getattr(dim, "max", None) is not None:
-                    found[places[id(leaf)], axis] = dim
+
+def declared_specs(
+    module: nn.Module, example: Any, shapes: Any
+) -> tuple[dict[int, Any], dict[int, str]]:
+    """What `shapes` says of each tensor and integer, and its name, by its place."""
+    leaves, nesting = pytree.tree_flatten(example)
+    # Each needs an identity of its own.
+    leaves = [dynamic_shapes._IntWrapper(x) if type(x) is int else x for x in leaves]
+    leaves = [x.detach() if isinstance(x, torch.Tensor) else x for x in leaves]
+    places = {id(leaf): place for place, leaf in enumerate(leaves)}
+    specs, names = dict[int, Any](), dict[int, str]()
+
+    def note(path: Any, leaf: Any, spec: Any) -> None:
+        if isinstance(leaf, torch.Tensor | dynamic_shapes._IntWrapper):
+            keys = [getattr(key, "key", getattr(key, "idx", key)) for key in path]
+            keys[0] = keys[0] if isinstance(shapes, dict) else list(named)[keys[0]]
+            specs[places[id(leaf)]], names[places[id(leaf)]] = spec, ".".join(map(str, keys))
 
     if shapes:
-        args, kwargs = example
+        args, kwargs = pytree.tree_unflatten(leaves, nesting)
         named, shapes = dynamic_shapes._combine_args_for_tracing(module, args, kwargs, shapes)
         arguments = named if isinstance(shapes, dict) else type(shapes)(named.values())
         dynamic_shapes._tree_map_with_path(note, arguments, shapes, tree_name="inputs")
-    return found
+    return specs, names
+
+
+def dynamic_axes(leaf: Any, spec: Any) -> list[tuple[int, Any]]:
+    if not (isinstance(leaf, torch.Tensor) and isinstance(spec, dict | list | tuple)):
+        return []
+    dims = spec.items() if isinstance(spec, dict) else enumerate(spec)
+    return [(axis, dim) for axis, dim in dims if axis in range(leaf.ndim) and is_dynamic(dim)]
+
+
+def is_dynamic(dim: Any) -> bool:
+    return hasattr(dim, "max") and getattr(dim, "type", None) != Dim.STATIC.type
 
 
 def traceable(example: Any, declared: Declared) -> Any:

@@ -27,7 +27,7 @@ class Frame(Context):
         self.guards: list[Guard] = []
         self.guarded: set[Symbol] = set()  # those that are known before the first step
         self.made: dict[Hashable, Any] = {}  # what need not be computed twice
-        self._required: set[Size] = set()
+        self._required: set[tuple[Size, bool]] = set()
         self._numbers: Iterator[int] = parent._numbers if parent else itertools.count(1)
 
     def append(self, node: Node) -> tuple[Value, ...]:
@@ -46,14 +46,13 @@ class Frame(Context):
     def need(self, requirement: Requirement) -> None:
         self.require(requirement[0], f"the exported graph needs {requirement[1]}")
 
-    def require(self, holds: Size, message: str) -> None:
+    def require(self, holds: Size, message: str, is_traced: bool = False) -> None:
         """Refuse a call for which `holds` is zero: before it starts, where that can be known."""
-        if holds in self._required or always(holds):
+        if (holds, is_traced) in self._required or always(holds):
             return
-        self._required.add(holds)
+        self._required.add((holds, is_traced))
         if self.guarded and symbols(holds) <= self.guarded:
-            place = f"{self.origin}: " if str(self.origin) else ""
-            self.guards.append(Guard(holds, place + message))
+            self.guards.append(Guard(holds, message, self.origin, is_traced))
         else:
             self.add(dynamic.Check(holds, message))
 

@@ -7,28 +7,60 @@ import ast
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.exported_program import _get_shape_env
 
+from castiron._capture.decisions import Decision
 from castiron._capture.frame import Frame
+from castiron._capture.operator_guards import OperatorGuard, operator_guards
 from castiron._capture.scalars import calculate
 from castiron._capture.symbolic import Sizes
 from castiron._capture.tensors import Unsupported
 from castiron._errors import CompileError
-from castiron._graph.conditions import always, at_most, either
+from castiron._graph.conditions import always, at_most, either, equal
+from castiron._graph.graph import Origin
 from castiron._graph.sizes import Size, symbols
 
 _ACCESS = re.compile(r"L((?:\[[^\]]*\])+)")
 
 
-def enforce_saved_guards(
-    program: ExportedProgram, sizes: Sizes, arguments: Mapping[str, Any]
+def enforce_guards(
+    exported: ExportedProgram,
+    program: ExportedProgram,
+    sizes: Sizes,
+    arguments: Mapping[str, Any],
+    decisions: Sequence[Decision],
 ) -> None:
-    """`arguments` are the flattened arguments' fakes, by path."""
+    """`program` is `exported`, made convertible. `arguments` are its flattened fakes, by path."""
+    frame = sizes.frame
+
+    def enforce(holds: Size, text: str) -> None:
+        frame.require(holds, f"the model was exported for sizes with {text}", is_traced=True)
+
+    environment = _get_shape_env(exported.graph_module)
+    for decision in dict.fromkeys(x for x in decisions if x.environment is environment):
+        if sizes.knows(expr := decision.holds) or sizes.knows(expr := environment.replace(expr)):
+            frame.origin = decision.origin
+            enforce(*_translated(expr, sizes))
+    frame.origin = Origin()
+
+    guards = [*_saved_guards(exported, sizes, arguments), *_live_guards(program, sizes)]
+    doubtful = [(holds, text) for holds, text in guards if not _is_idle(frame, holds, text)]
+    harmless: set[Size] = set()
+    for each in {id(x.graph): x for x in (exported, program)}.values() if doubtful else ():
+        harmless |= _harmless([holds for holds, _ in guards], operator_guards(each, sizes))
+    for holds, text in doubtful:
+        if holds not in harmless:
+            enforce(holds, text)
+
+
+def _saved_guards(
+    program: ExportedProgram, sizes: Sizes, arguments: Mapping[str, Any]
+) -> Iterator[tuple[Size, str]]:
     for code in program._guards_code:
         reader = _Reader(sizes, arguments)
         try:
@@ -36,30 +68,50 @@ def enforce_saved_guards(
             holds = reader.value(tree)
         except (Unsupported, SyntaxError, RecursionError) as reason:
             raise _untranslated(code, reason) from None
-        _enforce(sizes.frame, holds + 0, reader.spell(tree))
+        yield holds + 0, reader.spell(tree)
 
 
-def enforce_live_guards(program: ExportedProgram, sizes: Sizes) -> None:
+def _live_guards(program: ExportedProgram, sizes: Sizes) -> Iterator[tuple[Size, str]]:
     """The saved form leaves out those on derived sizes, and those that a decomposition adds."""
     environment = _get_shape_env(program.graph_module)
     for guard in environment.guards if environment else ():
         expr = environment.replace(guard.expr)
         # Any other symbol belongs to a nested trace, whose guards are on copies of these.
         if sizes.knows(expr):
-            try:
-                holds = sizes.translate(expr)
-            except Unsupported as reason:
-                raise _untranslated(sizes.spell(expr), reason) from None
-            _enforce(sizes.frame, holds + 0, sizes.spell(expr))
+            yield _translated(expr, sizes)
 
 
-def _enforce(frame: Frame, holds: Size, text: str) -> None:
+def _translated(expr: Any, sizes: Sizes) -> tuple[Size, str]:
+    try:
+        return sizes.translate(expr) + 0, sizes.spell(expr)
+    except Unsupported as reason:
+        raise _untranslated(sizes.spell(expr), reason) from None
+
+
+def _is_idle(frame: Frame, holds: Size, text: str) -> bool:
     """PyTorch guards the order of strides, which it writes with max(1, size), where it cannot prove
     it. If that can change only at a size of 0 or 1, it says nothing of the model.
     """
-    small = (at_most(size, 1) for size in symbols(holds) & frame.guarded)
-    if not ("max(1, " in text and always(functools.reduce(either, small, holds))):
-        frame.require(holds, f"the model was exported for sizes with {text}")
+    small = (at_most(size, 1) for size in symbols(holds) & frame.guarded if "max(1, " in text)
+    return always(functools.reduce(either, small, holds))
+
+
+def _harmless(guards: Sequence[Size], replayed: Sequence[OperatorGuard]) -> set[Size]:
+    """A guard that comes sooner than the operators would give it is the model's own."""
+    found, latest = set[Size](), -1
+    for theirs in replayed:
+        places = [place for place, holds in enumerate(guards) if _agree(holds, theirs.holds)]
+        if places and theirs.is_harmless and (places[0] >= latest or guards[places[0]] in found):
+            found.update(guards[place] for place in places)
+        if places and not always(theirs.holds):
+            latest = max(latest, places[0])
+    return found
+
+
+def _agree(left: Size, right: Size) -> bool:
+    if left == right or symbols(left) != symbols(right):
+        return left == right
+    return always(equal(left, right))
 
 
 def _untranslated(text: str, reason: Exception) -> CompileError:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from castiron._capture.frame import Frame
+from castiron._capture.frame import UNBOUNDED, Frame
 from castiron._capture.selections import true_indices
 from castiron._capture.symbolic import Sizes
 from castiron._capture.tensors import Unsupported
@@ -14,7 +14,7 @@ from castiron._dtypes import DType
 from castiron._graph.conditions import choose, equal, less
 from castiron._graph.graph import Value
 from castiron._graph.requirements import fits, same
-from castiron._graph.sizes import Size, ceil_div, clamp, minimum, product, upper
+from castiron._graph.sizes import Size, ceil_div, clamp, minimum, product, symbols, upper
 
 aten = torch.ops.aten
 
@@ -56,10 +56,14 @@ def _slice(
     def place(index: Size) -> Size:
         return clamp(choose(less(index, 0), index + size, index), 0, size)
 
+    first, last = place(start or 0), size if stop in (None, UNBOUNDED) else place(stop)
+    length = ceil_div(clamp(last - first, 0, size), step)
     if sizes.is_new(example.shape[dim]):
-        start, stop = place(start or 0), size if stop is None else place(stop)
-        length = ceil_div(clamp(stop - start, 0, size), step)
         sizes.learn(example.shape[dim], minimum(length, upper(size)))
+        return [x, dim, first, last, step]
+    if symbols(length) <= sizes.frame.guarded:  # the tracer saw only one way for it to clamp
+        traced = sizes.size(example.shape[dim])
+        sizes.frame.require(equal(length, traced), f"a slice of {size} must have {traced} elements")
     return [x, dim, start, stop, step]
 
 

@@ -1,5 +1,6 @@
 """Turns an exported program into a Graph: its inputs, state, guards and results."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,21 +9,24 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
+from castiron._capture.decisions import Decision
 from castiron._capture.dimensions import input_symbols, refuse_fixed_dims
 from castiron._capture.frame import Frame
-from castiron._capture.guards import enforce_live_guards, enforce_saved_guards
+from castiron._capture.guards import enforce_guards
 from castiron._capture.importer import Importer, needed_for
+from castiron._capture.ranges import Ranges
 from castiron._capture.refusals import Refusals
 from castiron._capture.scalars import as_tensor
 from castiron._capture.signature import Signature, user_inputs
 from castiron._capture.sources import Source
 from castiron._capture.state import STATE_WRITES, States, stored
-from castiron._capture.symbolic import Sizes
+from castiron._capture.symbolic import Sizes, limits
 from castiron._capture.tensors import Unsupported, to_constant
 from castiron._dtypes import DType
 from castiron._errors import CompileError
 from castiron._graph.graph import Graph, TensorType, Value, Write
-from castiron._graph.requirements import same
+from castiron._graph.requirements import fits, same
+from castiron._graph.sizes import Shape, symbols, upper
 from castiron._passes.rewrite import drop_dead_code
 
 _NUMBER_TYPES = {
@@ -39,6 +43,8 @@ def import_program(
     states: States,
     whole_resizes: bool,
     calls_torch: bool,
+    decisions: Sequence[Decision],
+    ranges: Ranges | None,
 ) -> Graph:
     """`program` is the source's, made convertible."""
     specs = program.graph_signature
@@ -48,7 +54,9 @@ def import_program(
     writes = [(spec, node) for spec, node in results if spec.target]
     needed = needed_for(program.graph, [*outputs, *(node for _, node in writes)])
 
-    importer = Importer(_input_sizes(source, program, signature), Refusals())
+    sizes = _declared_sizes(program, ranges) if ranges else _input_sizes(source, program, signature)
+    importer = Importer(sizes, Refusals())
+    shapes = (ranges.shapes.get(place) if ranges else None for place in signature.taken)
     importer.context.whole_resizes, importer.context.calls_torch = whole_resizes, calls_torch
     inputs, names, stores = {}, iter(signature.input_names), {}
     written = {spec.target for spec, _ in writes if spec.kind in STATE_WRITES}
@@ -58,14 +66,15 @@ def import_program(
         if isinstance(spec.arg, ConstantArgument):
             importer.values[node] = spec.arg.value
         elif spec.kind == InputKind.USER_INPUT:
-            inputs[node.name] = _define_input(importer, node, next(names))
+            inputs[node.name] = _define_input(importer, node, next(names), next(shapes))
         elif (node in needed or spec.target in written) and spec.kind != InputKind.TOKEN:
             importer.attempt(node, _read_stored, program, spec.target, states)
             stores[spec.target] = importer.values[node]
     _refuse_aliased_state(stores, written)
     arguments = dict(zip(signature.argument_paths, user_inputs(program), strict=True))
-    enforce_saved_guards(source.program, importer.sizes, arguments)
-    enforce_live_guards(program, importer.sizes)
+    enforce_guards(source.program, program, sizes, arguments, decisions)
+    if ranges:
+        _enforce_traced_ranges(program, sizes)
     importer.run(program.graph, needed)
     importer.refusals.raise_if_any()
 
@@ -108,11 +117,32 @@ def _input_sizes(source: Source, program: ExportedProgram, signature: Signature)
     return Sizes(frame, program.range_constraints, symbols)
 
 
-def _define_input(importer: Importer, node: fx.Node, name: str) -> Value:
+def _declared_sizes(program: ExportedProgram, ranges: Ranges) -> Sizes:
+    fakes, sizes = user_inputs(program), Sizes(Frame(), program.range_constraints, {})
+    for place, shape in ranges.shapes.items():
+        sizes.frame.guarded.update(*map(symbols, shape))
+        for traced, size in zip(fakes[place].shape, shape, strict=True):
+            if not isinstance(traced, int) and traced.node._expr.is_Symbol:
+                sizes.known.setdefault(traced.node._expr, size)
+    return sizes
+
+
+def _enforce_traced_ranges(program: ExportedProgram, sizes: Sizes) -> None:
+    """Once a guard has narrowed a range, the tracer records no other that follows from it."""
+    for symbol, size in sizes.known.items():
+        if symbol in program.range_constraints and symbols(size) <= sizes.frame.guarded:
+            lowest, highest = limits(program.range_constraints[symbol])
+            for holds, text in (fits(lowest, size), fits(size, min(highest, upper(size)))):
+                sizes.frame.require(holds, f"the model was exported for sizes with {text}", True)
+
+
+def _define_input(importer: Importer, node: fx.Node, name: str, shape: Shape | None) -> Value:
     example, sizes = node.meta["val"], importer.sizes
     try:
         if isinstance(example, torch.Tensor):
-            importer.values[node] = value = Value(sizes.type(example), name=name)
+            traced = sizes.type(example)
+            value = Value(replace(traced, shape=shape or traced.shape), name=name)
+            importer.values[node] = sizes.conformed(value, traced)
             return value
         if not isinstance(example, torch.SymInt):
             raise Unsupported("a dynamic float or bool must be given as a tensor")

@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 
 from castiron._capture import Captured
+from castiron._coverage import gaps
 from castiron._graph.dynamic import Check
 from castiron._verify.probes import arguments_at, describe_point, narrowed_ranges, probe_points
 from castiron._verify.reference import Reference, ReferenceFails
 
 
 def unchecked_conditions(captured: Captured, runtime: str) -> list[str]:
+    """Refuses a model for which the file would be wrong at a size that the model itself takes."""
+    if gap := next(gaps(captured), None):
+        raise gap.refusal(f"{runtime} cannot refuse a call, so the file would be wrong there.")
     list(narrowed_ranges(captured))  # it refuses a dynamic size that the guards pin
     checks = (node.op for node in captured.graph.nodes if isinstance(node.op, Check))
     messages = [guard.message for guard in captured.graph.guards] + [op.message for op in checks]

@@ -5,7 +5,7 @@ Symbols are bounded, so a condition on a few of them is decided by trying every 
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ import numpy as np
 from castiron._graph.sizes import Operation, Size, Symbol, clamp, maximum, minimum, symbols, terms
 
 MOST_POINTS = 1 << 21
+_SAMPLED_POINTS = 1 << 18
 
 Grid = Mapping[Symbol, Any]  # a number for each symbol, or an array along an axis of its own
+Points = Mapping[Symbol, np.ndarray]  # a vector for each symbol, all of one length
 
 _FUNCTIONS: Mapping[str, Any] = {
     "floor_div": lambda a, b: np.where(b > 0, a // np.maximum(b, 1), 0),
@@ -37,6 +39,10 @@ def equal(left: Size, right: Size) -> Size:
 
 def either(left: Size, right: Size) -> Size:
     return maximum(left, right)
+
+
+def both(*conditions: Size) -> Size:
+    return functools.reduce(minimum, conditions) if conditions else 1
 
 
 def choose(condition: Size, if_true: Size, if_false: Size) -> Size:
@@ -68,6 +74,31 @@ def every_value(some: Iterable[Symbol]) -> Grid | None:
     if math.prod(symbol.upper - symbol.lower + 1 for symbol in some) > MOST_POINTS:
         return None
     return grid_of({symbol: np.arange(symbol.lower, symbol.upper + 1) for symbol in some})
+
+
+def points_of(some: Iterable[Symbol], conditions: Sequence[Size]) -> Points:
+    """Every combination of values above 0. Of too many, a sample, with the conditions' edges."""
+    values = {
+        symbol: np.arange(max(symbol.lower, 1), symbol.upper + 1) for symbol in in_order(some)
+    }
+    if math.prod(map(len, values.values())) > MOST_POINTS:
+        few = int(_SAMPLED_POINTS ** (1 / len(values))) // 4 + 1
+        for symbol, every in values.items():
+            own = [holds_at(x, {symbol: every}) for x in conditions if symbols(x) == {symbol}]
+            edges = np.flatnonzero(np.any(np.diff(own), axis=0))[:few] if own else np.arange(0)
+            spread = np.linspace(0, len(every) - 1, few + 1).astype(int)
+            values[symbol] = np.union1d(every[:few], every[[*edges, *edges + 1, *spread]])
+    grids = np.meshgrid(*values.values(), indexing="ij")
+    return {symbol: grid.ravel() for symbol, grid in zip(values, grids, strict=True)}
+
+
+def holds_at(condition: Size, points: Points) -> np.ndarray:
+    count = max(map(len, points.values()), default=1)
+    return np.broadcast_to(np.asarray(evaluate(condition, points)) != 0, count)
+
+
+def select(points: Points, mask: np.ndarray) -> Points:
+    return {symbol: values[mask] for symbol, values in points.items()}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -118,7 +118,13 @@ class Guard:
     """The program is right only for sizes that make `holds` nonzero."""
 
     holds: Size
-    message: str
+    text: str
+    origin: Origin = Origin()
+    is_traced: bool = False  # whether the trace assumed it, rather than a node needing it
+
+    @property
+    def message(self) -> str:
+        return f"{self.origin}: {self.text}" if str(self.origin) else self.text
 
 
 @dataclass(frozen=True)

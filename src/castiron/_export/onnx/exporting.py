@@ -10,9 +10,10 @@ from pathlib import Path
 import onnx
 
 from castiron._atomic_file import atomic_file, check_writable
-from castiron._capture import Captured, capture
+from castiron._capture import Captured
 from castiron._capture.interpreter import fold_constants
-from castiron._capture.sources import open_source, quiet_torch
+from castiron._capture.sources import quiet_torch
+from castiron._coverage import capture_model
 from castiron._errors import CompileError
 from castiron._export.onnx.check import check_answers
 from castiron._export.onnx.model import Model, to_model
@@ -43,8 +44,8 @@ def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
     recipe = Recipe(request.quantize, "float32", request.calibration, request.keep_float)
     check_writable(path)
     with quiet_torch():
-        source = open_source(request.source, request.args, request.kwargs, request.dynamic_shapes)
-        (captured,) = capture([source], request.outputs, whole_resizes=True)
+        given = (request.source, request.args, request.kwargs, request.dynamic_shapes)
+        captured = capture_model(*given, request.outputs, whole_resizes=True)
         notes = unchecked_conditions(captured, "ONNX")
         prepared = _prepared(captured, recipe, request)
         names = captured.signature.input_names, captured.signature.output_names
