@@ -35,6 +35,13 @@ def requirement(distribution: str) -> str:
     return max(found, key=lambda x: x.count(","), default=distribution)
 
 
+def reinstall_hint(package: str) -> str:
+    """Names the installed release, since a newer one may not suit."""
+    from importlib import metadata
+
+    return f"Run: pip install --force-reinstall --no-deps {package}=={metadata.version(package)}"
+
+
 def require(job: str, extra: str, *modules: str, error: type[Error] = CompileError) -> None:
     """Refuse `job` unless `modules`, which `extra` provides, are installed."""
     for module in modules:

@@ -7,7 +7,7 @@ from pathlib import Path
 from castiron._atomic_file import atomic_file, check_writable
 from castiron._distribution import require, version
 from castiron._runtime import building
-from castiron._toolchain import targets
+from castiron._toolchain import failures, targets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     architecture = _architecture(options.target)
     require("Building", "compile", "ziglang")
+    try:
+        _build(options, architecture)
+    except building.BuildError as error:
+        raise failures.failed(error.status, error.output) from None
+
+
+def _build(options: argparse.Namespace, architecture: str) -> None:
     if options.library:
         prefix = Path(options.output or "castiron-library")
         prefix.mkdir(exist_ok=True)

@@ -3,6 +3,7 @@
 The wheel's build runs this file on its own, so it imports nothing of castiron's.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,18 @@ _PACKAGING = {
 # The baseline CPU, so that any machine can at least be told what a file needs.
 _FLAGS = """-std=c11 -O2 -g0 -mcpu=baseline -fPIC -fvisibility=hidden -fno-sanitize=all -pthread
     -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror""".split()
+# They are set for the machine's own compiler, and would put its headers before the toolchain's.
+_NOT_INHERITED = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "CCC_OVERRIDE_OPTIONS")
+
+
+class BuildError(ChildProcessError):
+    def __init__(self, status: int, output: str) -> None:
+        super().__init__(f"The C compiler failed with status {status}:\n{output[:4000]}")
+        self.status, self.output = status, output
+
+
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
 
 
 def build_runner(architecture: str) -> bytes:
@@ -51,11 +64,16 @@ def build_library(architecture: str, version: str, libc: str = GLIBC) -> dict[st
 
 
 def _compile(folder: str, architecture: str, libc: str, *arguments: str | Path) -> None:
-    _zig(folder, "cc", "-target", f"{architecture}-linux-{libc}", *_FLAGS, "-I", _HERE, *arguments)
+    flags = ["-target", f"{architecture}-linux-{libc}", *_FLAGS, "-I", str(_HERE)]
+    if architecture == "aarch64":
+        # Cortex-A53 errata. 843419 needs an ADRP, and zig cc cannot have its linker patch those.
+        # The tiny code model has none, but reaches only 1 MB, so it is for what is linked here.
+        flags += ["-mfix-cortex-a53-835769", *([] if "-r" in arguments else ["-mcmodel=tiny"])]
+    _zig(folder, "cc", *flags, *arguments)
 
 
 def _zig(folder: str, *arguments: str | Path) -> None:
     command = [sys.executable, "-m", "ziglang", *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, cwd=folder, capture_output=True, env=environment())
     if done.returncode:
-        raise ChildProcessError(f"The C compiler failed:\n{done.stderr[:4000]}")
+        raise BuildError(done.returncode, done.stderr.decode(errors="replace"))

@@ -114,7 +114,7 @@ def library() -> ctypes.CDLL:
     except OSError as error:
         raise LoadError(
             f"castiron's runtime library cannot be loaded ({error}). "
-            "Reinstall castiron with pip, which builds it."
+            "Install castiron-compiler again, from its wheel or with `pip install .` in its clone."
         ) from None
     for name, (result, parameters) in _SIGNATURES.items():
         function = getattr(loaded, name)

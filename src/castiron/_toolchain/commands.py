@@ -1,8 +1,6 @@
 """Runs the toolchain's programs."""
 
 import contextlib
-import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,25 +9,20 @@ from pathlib import Path
 import ziglang
 
 from castiron._errors import CompileError
+from castiron._runtime.building import environment
+from castiron._toolchain import failures
 
 ZIG = Path(ziglang.__file__).parent / "zig"
 
-_NO_ROOM = re.compile("No space left on device|NoSpaceLeft")  # as clang says it, and as zig does
-
 
 def run(command: Sequence[str], given: bytes = b"") -> bytes:
-    hint = "CC is set: it must name a clang, so unset it to use the one that castiron brings"
+    is_ours = command[0] == str(ZIG)
     try:
-        done = subprocess.run(command, input=given, capture_output=True)
+        done = subprocess.run(command, input=given, capture_output=True, env=environment())
     except OSError as error:
-        cause = hint if os.environ.get("CC") else "install the ziglang package again"
-        raise CompileError(f"Cannot run {command[0]}: {error.strerror}. {cause}.") from None
+        raise failures.not_started(command[0], error, is_ours) from None
     if done.returncode:
-        output = done.stderr.decode(errors="replace")[:2000]
-        if _NO_ROOM.search(output):
-            raise _no_room("the disk is full")
-        cause = hint if os.environ.get("CC") else "This is a fault in castiron"
-        raise CompileError(f"The C compiler failed. {cause}.\n{output}")
+        raise failures.failed(done.returncode, done.stderr.decode(errors="replace"), is_ours)
     return done.stdout
 
 
@@ -39,10 +32,7 @@ def scratch_folder() -> Iterator[str]:
         with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
             yield folder
     except OSError as error:
-        raise _no_room(error.strerror) from None
-
-
-def _no_room(reason: str | None) -> CompileError:
-    return CompileError(
-        f"Cannot write temporary files: {reason}. Make room, or set TMPDIR to another folder."
-    )
+        raise CompileError(
+            f"Cannot write temporary files: {error.strerror}. Make room, or set TMPDIR to another "
+            "folder."
+        ) from None
