@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from arm.errata import multiply_adds_after_memory, page_addresses_at_page_ends
 from checking import Function
 
 import castiron
@@ -71,6 +72,8 @@ def test_an_older_cpu_is_told_which_features_it_lacks(tmp_path):
 def test_the_static_runner_on_arm_at_any_page_size(tmp_path):
     built = tmp_path / "castiron-run"
     assert main(["runner", "--target", "aarch64", "-o", str(built)]) == 0
+    assert multiply_adds_after_memory(built.read_bytes()) == 0
+    assert page_addresses_at_page_ends(built.read_bytes()) == 0
     assert "no dynamic section" in output_of("readelf", "-d", built)
     assert built.stat().st_mode & 0o100
     for page in ("4096", "16384", "65536"):

@@ -15,7 +15,8 @@ from castiron._export.c_text import quoted, word
 from castiron._export.folder import check_replaceable, write_folder
 from castiron._pipeline import Request, run_for
 from castiron._program import describe
-from castiron._toolchain import targets
+from castiron._toolchain import errata, targets
+from castiron._toolchain.clang import unfit_for_avx512
 
 # As text they are up to four times as long, and clang reads no file past 2 GiB.
 MOST_WEIGHT_BYTES = 500 << 20
@@ -67,8 +68,10 @@ def files(
         f"src/{name}_weights.c",
         _arrays(packed_weights=_contents(code.weights), initial_state=state),
     )
+    unfit = unfit_for_avx512(code.sources, target)
     for file, source in code.sources.items():
-        yield f"src/{name}_{file}", ['#include "prelude.h"\n', source]
+        text = f'#include "no_avx512.h"\n{source}\nRESTORE_AVX512\n' if file in unfit else source
+        yield f"src/{name}_{file}", ['#include "prelude.h"\n', text]
     symbols = ("packed_weights", "initial_state", *code.symbols)
     renamings = (f"#define {symbol} castiron_{name}_{symbol}\n" for symbol in symbols)
     reason = "// Several models can link into one application.\n"
@@ -82,7 +85,10 @@ def _command(target: targets.Target) -> str:
     if target is targets.WASM32:
         compiler = ["clang", "--target=wasm32-wasi", "-msimd128"]
     else:
-        compiler = ["cc", *target.flags]
+        # C for `generic` is for any CPU, whichever wrote it.
+        architecture = "" if target.name == "generic" else target.architecture
+        linking = (f"-Wl,{flag}" for flag in errata.linker_flags(architecture))
+        compiler = ["cc", *target.flags, *errata.compiler_flags(architecture), *linking]
     return " ".join([*compiler, "-O2", "app.c", "FOLDER/src/*.c", "-lm"])
 
 

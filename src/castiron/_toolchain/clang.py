@@ -3,14 +3,13 @@
 import functools
 import hashlib
 import os
-import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from castiron._errors import CompileError
-from castiron._toolchain import maths
+from castiron._toolchain import errata, maths
 from castiron._toolchain.cache import cached
 from castiron._toolchain.commands import ZIG, run, scratch_folder
 from castiron._toolchain.targets import Target
@@ -18,6 +17,7 @@ from castiron._toolchain.targets import Target
 _PACKAGE = Path(__file__).parent.parent
 _INCLUDES = (_PACKAGE / "_kernels", _PACKAGE / "_runtime")
 
+_OUR_CLANG = [str(ZIG), "clang", f"-isystem{ZIG.parent / 'lib' / 'include'}"]
 _FLAGS = """-O2 -g0 -std=gnu11 -fPIC -ffreestanding -fvisibility=hidden -ffunction-sections
     -fno-math-errno -ffp-contract=on -fno-stack-protector -fno-asynchronous-unwind-tables
     -fno-unwind-tables -fomit-frame-pointer -fno-slp-vectorize -Wall -Wextra -Werror
@@ -25,18 +25,22 @@ _FLAGS = """-O2 -g0 -std=gnu11 -fPIC -ffreestanding -fvisibility=hidden -ffuncti
 
 
 def compile_command(target: Target) -> list[str]:
+    return _command(target, _FLAGS)
+
+
+def _command(target: Target, flags: Sequence[str]) -> list[str]:
     """`CC` may name another clang."""
-    compiler = shlex.split(os.environ.get("CC", "")) or [
-        str(ZIG),
-        "clang",
-        f"-isystem{ZIG.parent / 'lib' / 'include'}",
-    ]
+    try:
+        compiler = shlex.split(os.environ.get("CC", "")) or _OUR_CLANG
+    except ValueError as error:
+        raise CompileError(f"CC is not a command: {error}. Correct it, or unset it.") from None
     includes = [f"-I{folder}" for folder in _INCLUDES]
     return [
         *compiler,
         f"--target={target.architecture}-linux-none",
         *target.flags,
-        *_FLAGS,
+        *errata.compiler_flags(target.architecture),
+        *flags,
         *includes,
     ]
 
@@ -50,11 +54,22 @@ def build_image(
     objects = _make_all([functools.partial(_compile, command, text) for text in texts], advance)
     # Most models call no scalar maths, and should not wait for it to be built.
     try:
-        return _link(objects)
+        return _link(objects, target)
     except CompileError as error:
         if "undefined" not in str(error):
             raise
-    return _link([*objects, *_make_all(maths.recipes(target.architecture), advance)])
+    return _link([*objects, *_make_all(maths.recipes(target.architecture), advance)], target)
+
+
+def unfit_for_avx512(sources: Mapping[str, str], target: Target) -> set[str]:
+    """The files that an application's clang might get wrong, were it free to use AVX-512."""
+    if "avx512f" not in target.features:
+        return set(sources)  # they have little to gain from it
+    commands = [_command(target, [level, "-ffreestanding", "-w"]) for level in ("-O2", "-O3")]
+    trials = [(name, command) for name in sources for command in commands]
+    recipes = [functools.partial(_object, command, sources[name]) for name, command in trials]
+    objects = zip(trials, _make_all(recipes, lambda *_: None), strict=True)
+    return {name for (name, _), code in objects if errata.has_masked_logic_on_memory(code)}
 
 
 def _make_all(
@@ -72,35 +87,29 @@ def _make_all(
         pool.shutdown(cancel_futures=True)
 
 
-def _link(objects: Sequence[bytes]) -> bytes:
+def _link(objects: Sequence[bytes], target: Target) -> bytes:
     with scratch_folder() as folder:
         paths = [Path(folder, f"{number}.o") for number in range(len(objects))]
         for path, compiled in zip(paths, objects, strict=True):
             path.write_bytes(compiled)
         script = str(Path(__file__).with_name("image.ld"))
         options = ["-pie", "--no-dynamic-linker", "--gc-sections", "--oformat=binary", "-T", script]
+        options += errata.linker_flags(target.architecture)
         return run([str(ZIG), "ld.lld", *options, *map(str, paths), "-o", "-"])
 
 
 def _compile(command: Sequence[str], source: str) -> bytes:
-    def compiled(*flags: str) -> bytes:
-        return run([*command, *flags, "-c", "-x", "c", "-", "-o", "-"], source.encode())
+    code = _object(command, source)
+    if "-march=x86-64-v4" in command and errata.has_masked_logic_on_memory(code):
+        return _object([*command, "-mno-avx512f"], source)
+    return code
 
+
+def _object(command: Sequence[str], source: str) -> bytes:
     def make() -> bytes:
-        code = compiled()
-        is_suspect = "-march=x86-64-v4" in command and _has_masked_logic_on_memory(code)
-        return compiled("-mno-avx512f") if is_suspect else code
+        return run([*command, "-c", "-x", "c", "-", "-o", "-"], source.encode())
 
     return cached(_toolchain_digest(tuple(command)) + source.encode(), make)
-
-
-def _has_masked_logic_on_memory(code: bytes) -> bool:
-    """LLVM 22 can give such a vpternlog the wrong truth table. Few files have one."""
-    candidates = re.findall(rb"\x62(?=(...\x25.))", code, re.DOTALL)  # EVEX, and its opcode
-    return any(
-        opcode_map & 7 == 3 and prefix & 7 == 5 and mask & 7 and operand < 0xC0
-        for opcode_map, prefix, mask, _, operand in candidates
-    )
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import importlib.metadata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from castiron._toolchain import errata
 from castiron._toolchain.cache import cached
 from castiron._toolchain.commands import ZIG, run, scratch_folder
 
@@ -21,7 +22,7 @@ _ZIG_FILES = (_LIBRARY / "compiler_rt.zig", Path(__file__).with_name("maths.zig"
 _SECTIONS = ["-fPIC", "-ffunction-sections", "-fdata-sections", "-fno-builtin"]
 _C_FLAGS = """-O2 -g0 -std=c99 -w -nostdinc -ffreestanding -fvisibility=hidden -ffp-contract=off
     -fno-stack-protector -fno-asynchronous-unwind-tables -D_XOPEN_SOURCE=700""".split()
-_ZIG_FLAGS = "-O ReleaseFast -mcpu baseline -fstrip -fno-unwind-tables".split()
+_ZIG_FLAGS = "-O ReleaseFast -fstrip -fno-unwind-tables".split()
 
 
 def recipes(architecture: str) -> list[Callable[[], bytes]]:
@@ -44,12 +45,16 @@ def _from_musl(architecture: str, name: str) -> bytes:
         headers / "generic-musl",
     )
     command = [str(ZIG), "clang", f"--target={architecture}-linux-none", *_SECTIONS, *_C_FLAGS]
+    command += errata.compiler_flags(architecture)
     command += [*(f"-I{folder}" for folder in folders), "-c", f"{_MUSL}/src/math/{name}.c"]
     return cached(_recipe(command), lambda: run([*command, "-o", "-"]))
 
 
 def _from_zig(architecture: str, path: Path) -> bytes:
-    target = ["-target", f"{architecture}-linux-none"]
+    fixes = (
+        flag.removeprefix("-m").replace("-", "_") for flag in errata.compiler_flags(architecture)
+    )
+    target = ["-target", f"{architecture}-linux-none", "-mcpu", "+".join(["baseline", *fixes])]
     command = [str(ZIG), "build-obj", str(path), *target, *_SECTIONS, *_ZIG_FLAGS]
 
     def make() -> bytes:

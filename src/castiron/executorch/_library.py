@@ -11,6 +11,7 @@ from castiron._compile import require_compiler
 from castiron._errors import LoadError
 from castiron._export.pte import require_executorch
 from castiron._runtime import library
+from castiron._toolchain import errata
 
 BACKEND_SOURCE = Path(__file__).with_name("castiron_backend.cpp")
 """For a C++ application to compile, and to link with ExecuTorch and with castiron's C library."""
@@ -60,8 +61,10 @@ def _build() -> bytes:
     from castiron._toolchain.commands import ZIG, run, scratch_folder
 
     flags, libraries = against_installed()
+    flags += errata.compiler_flags(platform.machine())
     with scratch_folder() as folder:
         compiler = [str(ZIG), "c++", "-target", f"{platform.machine()}-linux-gnu"]
         run([*compiler, *_FLAGS, *flags, "-c", str(BACKEND_SOURCE), "-o", f"{folder}/backend.o"])
         linker = [str(ZIG), "ld.lld", "-shared", "-z", "nodelete"]
+        linker += errata.linker_flags(platform.machine())
         return run([*linker, f"{folder}/backend.o", *libraries, "-o", "-"])
