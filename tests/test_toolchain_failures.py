@@ -63,6 +63,11 @@ def test_wrong_c_is_our_fault():
     assert "fault in castiron" in complaint(build, "int entry(void) { return missing; }")
 
 
+def test_a_crash_that_clang_catches_is_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # it leaves a report there
+    assert "The C compiler crashed" in complaint(build, "#pragma clang __debug crash")
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "/nowhere/clang", "'clang"])
 def test_another_compiler_is_named(compiler, monkeypatch):
     monkeypatch.setenv("CC", compiler)

@@ -41,6 +41,8 @@ _BY_ERRNO: dict[int | None, str] = {
     errno.ENFILE: _OPEN_FILES,
 }
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGTRAP)
+_CAUGHT_SIGNAL = re.compile(r"frontend command failed with exit code (129|1[3-5]\d)\b")
+_MEMORY_LIMITS = {resource.RLIMIT_AS: "v", resource.RLIMIT_DATA: "d"}
 _MISSING_FILE = re.compile("file not found|FileNotFound|[Nn]o such file|installation directory")
 
 
@@ -62,6 +64,8 @@ def _cause(status: int, output: str, is_ours: bool) -> str:
     for pattern, cause in _BY_OUTPUT.items():
         if re.search(pattern, output):
             return f"{cause}."
+    if caught := _CAUGHT_SIGNAL.search(output):
+        status = 128 - int(caught[1])
     if -status in _BY_SIGNAL:
         return f"{_BY_SIGNAL[-status]}."
     if status < 0 and -status not in _CRASHES:
@@ -73,6 +77,9 @@ def _cause(status: int, output: str, is_ours: bool) -> str:
     if status > 0:
         return "The C compiler failed. This is a fault in castiron."
     crash = f"The C compiler crashed: {signal.strsignal(-status)}."
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        return f"{crash} It may map only {limit >> 20} MiB of memory. Raise `ulimit -v`."
+    for kind, letter in _MEMORY_LIMITS.items():
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            return (
+                f"{crash} It may have only {limit >> 20} MiB of memory. Raise `ulimit -{letter}`."
+            )
     return f"{crash} Either it has a fault, or it is damaged. {reinstall_hint('ziglang')}"
