@@ -89,7 +89,8 @@ def _command(target: targets.Target) -> str:
         architecture = "" if target.name == "generic" else target.architecture
         linking = (f"-Wl,{flag}" for flag in errata.linker_flags(architecture))
         compiler = ["cc", *target.flags, *errata.compiler_flags(architecture), *linking]
-    return " ".join([*compiler, "-O2", "app.c", "FOLDER/src/*.c", "-lm"])
+    # No pragma silences GCC's note on how it passes wide vectors, which never cross a call here.
+    return " ".join([*compiler, "-O2", "-Wno-psabi", "app.c", "FOLDER/src/*.c", "-lm"])
 
 
 def _target(names: str | Sequence[str]) -> targets.Target:
