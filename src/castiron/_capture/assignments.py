@@ -10,13 +10,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
-from castiron._capture.aliases import may_alias
-from castiron._capture.tensors import describe
+from castiron._capture.aliases import base_of
+from castiron._capture.tensors import describe, fits
 from castiron._errors import CompileError
 
 
@@ -41,7 +40,7 @@ def assignments_as_writes(module: nn.Module) -> Iterator[dict[str, CompileError]
             parts[path]._buffers[name] = old
             if old is None or new is old:
                 continue
-            if new is not None and _fits(old, new):
+            if new is not None and fits(old, new):
                 writes.append((old, new.clone()))
             else:
                 misfits[path + name] = _misfit(path + name, old, new)
@@ -78,26 +77,15 @@ def refuse_wrong_assignments(program: ExportedProgram) -> None:
     for place, copy in enumerate(copies):
         old, new = copy.args
         name = program.graph_signature.inputs_to_buffers.get(old.name, old.name)
-        if not _fits(old.meta["val"], new.meta["val"]):
+        if not fits(old.meta["val"], new.meta["val"]):
             raise _misfit(name, old.meta["val"], new.meta["val"])
         later = [*program.graph.output_node().all_input_nodes, *(c.args[1] for c in copies[place:])]
-        if _base(new) is not old and old in map(_base, later):
+        if base_of(new) is not old and old in map(base_of, later):
             raise CompileError(
                 f"The model assigns to {name!r} and keeps the tensor that was there, which "
                 "torch.export overwrites. Keep a clone() of it, or give the module to "
                 "castiron.compile."
             )
-
-
-def _base(node: Any) -> fx.Node:
-    while node.args and isinstance(node.args[0], fx.Node) and may_alias(node.target):
-        node = node.args[0]
-    found: fx.Node = node
-    return found
-
-
-def _fits(old: Tensor, new: Tensor) -> bool:
-    return old.dtype == new.dtype and statically_known_true(sym_eq(old.shape, new.shape))
 
 
 def _misfit(name: str, old: Tensor, new: Tensor | None) -> CompileError:

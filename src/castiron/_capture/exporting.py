@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from castiron._capture.assignments import assignments_as_writes, refuse_misfits
 from castiron._capture.dimensions import Declared, declared_dims, traceable
+from castiron._capture.encoders import encoders_as_in_eager
 from castiron._capture.nms import exportable_nms
 from castiron._capture.origins import is_torch_file
 from castiron._errors import CompileError
@@ -65,7 +66,7 @@ def export(module: nn.Module, example: Any, shapes: Any) -> tuple[ExportedProgra
         with torch.no_grad(), exportable_nms(), contextlib.redirect_stderr(io.StringIO()):
             declared = declared_dims(module, example, shapes)
             args, kwargs = traceable(example, declared)
-            with assignments_as_writes(module) as misfits:
+            with assignments_as_writes(module) as misfits, encoders_as_in_eager():
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
     except Exception as error:
         if "meta" in str(error) and (name := next(_meta_tensors(module), None)):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
@@ -17,6 +18,9 @@ from castiron._errors import CompileError
 
 # The nesting of arguments and results is JSON inside a JSON string.
 _CONTAINER = re.compile(r'\\"type\\": \\"([^\\]+)\\"')
+
+_CALL = re.compile(r"(?<![\w.])ops\.(\w+)\.(\w+)\(")  # an operator in TorchScript
+_TARGET = re.compile(r'"target": "torch\.ops\.(\w+)\.(\w+)\.\w+"')
 
 
 @dataclass
@@ -45,11 +49,14 @@ def load(path: Path) -> Any:
                 code = _checked_code(zipfile.ZipFile(file))
                 if "ops.torchvision." in code:
                     importlib.import_module("torchvision")
+                _refuse_unknown_operators(path, (_CALL if is_script else _TARGET).findall(code))
                 file.seek(0)
                 if is_script:
                     return torch.jit.load(file, map_location="cpu")
-                with _standing_in(set(_CONTAINER.findall(code))):
+                with _standing_in(set(_CONTAINER.findall(code))), _on_the_cpu():
                     return torch.export.load(file)
+    except CompileError:
+        raise
     except zipfile.BadZipFile as error:
         raise CompileError(f"{path} is damaged: {error}.") from None
     except OSError as error:
@@ -58,8 +65,8 @@ def load(path: Path) -> Any:
         raise CompileError(f"{path} needs the package {error.name}. Install it.") from None
     except Exception as error:
         raise CompileError(
-            f"Cannot load {path}: it is damaged, comes from another PyTorch, or uses a type or "
-            f"operator from a package that is not imported. PyTorch said: {summary(error)}"
+            f"Cannot load {path}: it is damaged, comes from another PyTorch, or uses a type "
+            f"from a package that is not imported. PyTorch said: {summary(error)}"
         ) from error
     what = "a checkpoint" if names else "truncated, or not a .pt2 file"
     raise CompileError(
@@ -81,6 +88,41 @@ def _checked_code(archive: zipfile.ZipFile) -> str:
                 while contents.read(1 << 22):
                     pass
     return "".join(code)
+
+
+def _refuse_unknown_operators(path: Path, operators: list[tuple[str, str]]) -> None:
+    unknown = sorted(
+        f"{space}::{name}"
+        for space, name in set(operators)
+        if not hasattr(getattr(torch.ops, space), name)
+    )
+    if not unknown:
+        return
+    if all(name.startswith("aten::") for name in unknown):
+        fix = f"Export the model again with this PyTorch, {torch.__version__}."
+    else:
+        fix = (
+            "Import the package that defines them, then call castiron.compile from Python. Or "
+            "export the model with PyTorch's own operators in their place."
+        )
+    raise CompileError(
+        f"{path} uses operators that are not registered: {', '.join(unknown)}. {fix}"
+    )
+
+
+@contextlib.contextmanager
+def _on_the_cpu() -> Iterator[None]:
+    """torch.export.load has no `map_location`."""
+
+    def device(saved: Any) -> torch.device:
+        return torch.device("meta" if saved.type == "meta" else "cpu")
+
+    with (
+        mock.patch("torch._export.serde.serialize.deserialize_device", device),
+        mock.patch("torch.export.pt2_archive._package.deserialize_device", device),
+        mock.patch("torch.serialization.default_restore_location", lambda storage, _: storage),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from torch._decomp import get_decompositions
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 
-from castiron._capture.aliases import may_alias, views_every_input
+from castiron._capture.aliases import may_alias, views_every_input, writes
 from castiron._capture.converters import CONVERTERS
 from castiron._capture.scatters import with_scatters
 from castiron._capture.strided import STRIDED, anchor_strided_views
@@ -54,7 +54,7 @@ def decompositions() -> dict[Any, Any]:
 
 def out_of_place(target: Any) -> Any:
     """The twin of an in-place operator, as `relu` for `relu_`. Other targets are their own."""
-    if not _writes(target):
+    if not writes(target):
         return target
     packet = getattr(getattr(torch.ops, target.namespace), target._opname.removesuffix("_"), None)
     name = {"pow_.Scalar": "Tensor_Scalar", "pow_.Tensor": "Tensor_Tensor"}.get(target.__name__)
@@ -63,17 +63,13 @@ def out_of_place(target: Any) -> Any:
     return twin if ours == theirs else target
 
 
-def _writes(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target._schema.is_mutable
-
-
 def _is_convertible(node: fx.Node) -> bool:
     if out_of_place(node.target) in STRIDED:
         return False
     if isinstance(node.target, OpOverload):
         returns_tensor = any("Tensor" in str(r.type) for r in node.target._schema.returns)
         return out_of_place(node.target) in CONVERTERS or not (
-            returns_tensor or _writes(node.target)
+            returns_tensor or writes(node.target)
         )
     return not isinstance(node.target, HigherOrderOperator)
 
@@ -86,7 +82,7 @@ def _writes_are_private(nodes: list[fx.Node]) -> bool:
     for place, node in enumerate(nodes):
         first = node.args[0] if node.args else None
         base = bases[first] if isinstance(first, fx.Node) and may_alias(node.target) else node
-        if _writes(node.target) and (base is node or last_read[base] > place):
+        if writes(node.target) and (base is node or last_read[base] > place):
             return False
         reads = (
             [len(nodes)] if node.op != "call_function" else map(position.__getitem__, node.users)

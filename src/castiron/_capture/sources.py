@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from castiron._capture.assignments import refuse_wrong_assignments
 from castiron._capture.dimensions import Declared
+from castiron._capture.dropped import refuse_dropped_assignments
 from castiron._capture.examples import fitted, refuse_merged_inputs
 from castiron._capture.exporting import export
 from castiron._capture.files import load
@@ -59,6 +60,7 @@ def open_source(
         example = example or source.example_inputs or _made_up_arguments(source)
         refuse_merged_inputs(source)
         refuse_wrong_assignments(source)
+        refuse_dropped_assignments(source)
         return Source(source, fitted(example, source), functools.cache(source.module))
     if not isinstance(source, nn.Module):
         raise CompileError(

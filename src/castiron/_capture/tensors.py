@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from castiron._dtypes import DType
 from castiron._graph.graph import Value, constant
@@ -42,6 +43,11 @@ def to_tensor(array: np.ndarray, dtype: DType) -> torch.Tensor:
 def to_constant(tensor: torch.Tensor) -> Value:
     dtype = dtype_of(tensor.dtype)
     return constant(to_array(tensor), dtype)
+
+
+def fits(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Whether `new` can take the place of `old`, at every size."""
+    return old.dtype == new.dtype and statically_known_true(sym_eq(old.shape, new.shape))
 
 
 def describe(leaf: object) -> str:

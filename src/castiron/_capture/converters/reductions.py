@@ -183,3 +183,14 @@ def layer_norm(
     c: Context, x: Value, shape: Shape, weight: Any, bias: Any, epsilon: float, _: bool
 ) -> Value:
     return c.add(ops.LayerNorm(epsilon), x, *affine(c, weight, bias, x.shape[-len(shape) :]))
+
+
+@converts("_weight_norm")
+def weight_norm(c: Context, direction: Value, length: Value, dim: int) -> Value:
+    """PyTorch's decomposition takes a vector's norm as a whole, and its kernel by element."""
+    axes = tuple(x for x in range(direction.rank) if dim == -1 or x != dim % direction.rank)
+    squares = c.apply("mul", direction, direction)
+    if axes:
+        shape = tuple(1 if x in axes else size for x, size in enumerate(direction.shape))
+        squares = c.reshape(c.add(ops.Reduce("sum", axes), squares), shape)
+    return c.apply("mul", direction, c.apply("div", length, c.apply("sqrt", squares)))
