@@ -1,7 +1,5 @@
 """The check that `compile` makes: it refuses wrong answers, and only those."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -12,11 +10,8 @@ from torch import nn
 import castiron
 from castiron import _pipeline
 from castiron._answers import TOLERANCE, error
-from castiron._capture.sources import copy_module
 from castiron._prepare import Prepared
-from castiron._verify import reference
 from castiron._verify.float64 import run_in_float64
-from castiron._verify.repeats import fingerprint
 
 
 def substitute(monkeypatch, graph):
@@ -109,78 +104,70 @@ def test_the_check_leaves_no_trace_in_the_state():
     assert [program(torch.ones(2)).tolist() for _ in range(2)] == [[1, 1], [2, 2]]
 
 
-def test_an_exported_graph_that_keeps_nothing_runs_once_in_pytorch(monkeypatch):
-    runs, run = [], reference._run_eagerly
-    monkeypatch.setattr(reference, "_run_eagerly", lambda *given: runs.append(1) or run(*given))
-    model, x = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(inplace=True)).eval(), torch.randn(2, 3)
-    castiron.compile(torch.export.export(model, (x,)))
-    assert len(runs) == 1
-    castiron.compile(model, (x,))  # its Python code might remember the first call
-    assert len(runs) == 3
-
-
-def test_a_program_is_called_twice_even_if_pytorch_is_not(monkeypatch):
+def test_a_program_that_remembers_what_the_model_does_not_is_refused(monkeypatch):
     x = torch.ones(2)
     substitute(monkeypatch, captured(Counter().eval(), x).graph)
-    with pytest.raises(castiron.VerifyError, match="in a second call"):
+    with pytest.raises(castiron.VerifyError, match="in a later call"):
         castiron.compile(torch.export.export(Function(lambda x: x * 1), (x,)))
 
 
-@torch.library.custom_op("verify_test::opaque", mutates_args=())
-def opaque(x: torch.Tensor) -> torch.Tensor:
-    return x.clone()
-
-
-opaque.register_fake(torch.empty_like)
-
-
-class Holder(nn.Module):
-    def __init__(self, body):
-        super().__init__()
-        self.body, self.mean, self.variance = (
-            body,
-            nn.Buffer(torch.zeros(2)),
-            nn.Buffer(torch.ones(2)),
-        )
-
-    def forward(self, x):
-        return self.body(self, x)
-
-
-TRACES = {
-    "a write through a view": lambda m, x: m.mean[:1].add_(1) + x,
-    "a write that changes nothing this time": lambda m, x: m.mean.add_(x[0] * 0) + x,
-    "a write that keeps the version": lambda m, x: torch.native_batch_norm(
-        x, None, None, m.mean, m.variance, True, 0.1, 1e-5
-    )[0],
-    "random numbers": lambda m, x: x + torch.rand(2),
-    "a custom operator": lambda m, x: opaque(x),
+TABLE = torch.arange(40.0).reshape(20, 2)
+ONES = torch.ones(2, 12, dtype=torch.int64)
+HIDDEN_BY_THE_EXAMPLE = {
+    "zeros": (lambda x: x * 2, lambda x: x * 3, torch.zeros(2, 12)),
+    "ones": (lambda x: x * x, lambda x: x * 1, torch.ones(2, 12)),
+    "one token": (lambda x: TABLE[x], lambda x: TABLE[x.clamp_max(1)], ONES),
+    "a full mask": (lambda x: x.cumsum(1), lambda x: (x * 0 + 1).cumsum(1), ONES),
+    "no blank region": (lambda x: (x >= 0) * 1.0, lambda x: (x > 0) * 1.0, torch.randn(1, 3, 9, 9)),
+    "small values": (lambda x: x * 2, lambda x: x.clamp(-6, 6) * 2, torch.randn(50)),
 }
 
 
-@pytest.mark.parametrize("trace", TRACES)
-def test_a_call_that_may_leave_a_trace_is_not_taken_to_repeat(trace):
-    x = torch.randn(3, 2)
-    model = copy_module(torch.export.export(Holder(TRACES[trace]), (x,)).module())
-    before = fingerprint(model)
-    model(x)
-    assert (before is None) == (trace == "a custom operator")
-    assert before is None or before != fingerprint(model)
+@pytest.mark.parametrize("example", HIDDEN_BY_THE_EXAMPLE)
+def test_a_fault_that_the_example_hides_is_caught(example, monkeypatch):
+    with pytest.raises(castiron.VerifyError, match=r"(?s)made-up inputs.*fault in castiron"):
+        compile_with_fault(monkeypatch, *HIDDEN_BY_THE_EXAMPLE[example])
 
 
-@pytest.mark.parametrize(
-    ("got", "want", "expected"),
-    [
-        ([1.0, 4.5], [1.0, 4.0], 0.125),
-        ([math.nan, math.inf, 2.0], [math.nan, math.inf, 2.0], 0),
-        ([-math.inf], [math.inf], math.inf),
-        ([1e-30], [0.0], math.inf),
-        ([1.0], [[1.0]], math.inf),
-        ([1000001], [1000000], math.inf),
-    ],
-)
-def test_the_error_of_an_answer(got, want, expected):
-    assert error(np.array(got), np.array(want)) == expected
+def checked(x):
+    torch._assert_async((x.abs() < 1).all() & (x != 0).all(), "x is out of range")
+    return x * 2
+
+
+INVALID_PROBES = {
+    "offsets": (
+        lambda ids, offsets: nn.functional.embedding_bag(ids, TABLE, offsets),
+        (torch.randint(20, (9,)), torch.tensor([0, 2, 2, 7])),
+    ),
+    "a check": (checked, (torch.rand(30) * 0.9 + 0.01,)),
+    "a domain": (lambda x: x.acos().log(), (torch.rand(30) * 0.9,)),
+    "a divisor": (lambda x, n: x // n, (torch.randint(99, (30,)), torch.randint(1, 9, (30,)))),
+    "places written once": (
+        lambda x, places: torch.zeros(8).scatter(0, places, x),
+        (torch.randn(8), torch.randperm(8)),
+    ),
+    "equal scores": (lambda x: TABLE[x.topk(12).indices], (torch.randn(20),)),
+}
+
+
+@pytest.mark.parametrize("case", INVALID_PROBES)
+def test_a_probe_that_is_no_valid_input_refuses_nothing(case):
+    function, args = INVALID_PROBES[case]
+    torch.testing.assert_close(castiron.compile(Function(function), args)(*args), function(*args))
+
+
+def test_a_model_that_varies_by_itself_is_not_called_a_fault_in_castiron():
+    model = Function(lambda x: x + np.random.default_rng().random())
+    with pytest.raises(castiron.VerifyError, match="not deterministic") as failure:
+        castiron.compile(model, (torch.ones(3),))
+    assert "fault in castiron" not in str(failure.value)
+
+
+def test_an_export_that_is_not_the_model_is_not_called_a_fault_in_castiron():
+    model = Function(lambda x: x * (2 if torch.compiler.is_exporting() else 3))
+    with pytest.raises(castiron.VerifyError, match="export's own program differs") as failure:
+        castiron.compile(model, (torch.ones(3),))
+    assert "fault in castiron" not in str(failure.value)
 
 
 def test_strict_math_is_turned_on_where_only_it_is_right(caplog):

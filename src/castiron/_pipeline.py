@@ -29,8 +29,8 @@ from castiron._recipe import CALIBRATED, Recipe
 from castiron._schedule.scheduler import Options
 from castiron._toolchain import targets
 from castiron._verify import Verifier, self_test
+from castiron._verify.noise import noise_attachment
 from castiron._verify.probes import narrowed_ranges
-from castiron._verify.quantised import noise_attachment
 from castiron._verify.reference import ReferenceFails
 from castiron.delegates import Delegate, PyTorch
 from castiron.delegates._interface import resolve

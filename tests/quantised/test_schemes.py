@@ -166,7 +166,7 @@ def test_half_precision_still_finds_what_the_program_would_forget():
             self.calls += 1
             return super().forward(x) * self.calls
 
-    with pytest.raises(castiron.VerifyError, match="in a second call"):
+    with pytest.raises(castiron.VerifyError, match="in a later call"):
         castiron.compile(Counting(8, 8).eval(), (torch.randn(2, 8),), precision="float16")
 
 
@@ -177,7 +177,7 @@ def test_verify_checks_the_integers_and_shapes_of_a_quantised_file():
 
     x = torch.randn(50, 32)
     program = castiron.compile(Choosing(32, 50).eval(), (x,), quantize="w8")
-    with pytest.raises(castiron.VerifyError, match=r"(?s)% differ.*shape \(50, 50\), where"):
+    with pytest.raises(castiron.VerifyError, match=r"(?s)values differ.*shape \(50, 50\), where"):
         castiron.verify(program, Choosing(32, 10).eval(), (x,))
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,7 +83,7 @@ def test_an_input_that_cannot_be_drawn_at_random_is_kept_whole_if_it_is_small():
 
 
 def test_a_result_that_ties_decide_is_said_to_be_unchecked():
-    passing(Function(lambda x: tuple((x * 2).topk(40))), torch.randint(3, (500,)).float())
+    passing(Function(lambda x: tuple(x.round().topk(40))), torch.randn(500))
     assert "Ties leave 1 of its 2 results open" in output_of(runner(), "--self-test")
 
 
@@ -93,7 +94,15 @@ def test_a_loop_is_never_given_inputs_that_could_keep_it_going():
 
         return torch.while_loop(lambda at: (at < len(links)).all(), follow, (links[:1] * 0,))[0]
 
-    passing(Function(steps_to_the_end), torch.arange(1, 1101))
+    castiron.compile(Function(steps_to_the_end), (torch.arange(1, 1101),)).save("model.iron")
+    assert "forward has no self-test" in complaint_of("--self-test")
+
+
+def test_a_loop_that_ends_on_seeded_inputs_has_a_self_test():
+    def halved(x):
+        return torch.while_loop(lambda x: x.abs().max() > 0.1, lambda x: (x / 2,), (x,))[0]
+
+    passing(Function(halved), torch.randn(9))
 
 
 class Tally(nn.Module):
@@ -125,3 +134,16 @@ def test_each_method_starts_from_the_initial_state_and_a_second_call_checks_it()
 def test_a_file_that_was_not_verified_says_that_it_has_none():
     castiron.compile(Function(torch.relu), (torch.randn(3),), verify=False).save("model.iron")
     assert "no self-test, as it was compiled with verify=False" in complaint_of("--self-test")
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("count", [12, 3000])
+def test_no_value_of_the_example_is_in_the_file(exported, count):
+    table = nn.Embedding(60_000, 1)
+    model = Function(lambda ids, x, times: table(ids).sum() + x * times)
+    args = torch.randint(9000, 60_000, (count,)), torch.rand(count), torch.rand(count).cumsum(0)
+    passing(torch.export.export(model, args)) if exported else passing(model, *args)
+    first = Path("model.iron").read_bytes()
+    others = args[0].flip(0) - 1, args[1] * 2, args[2] + 1
+    passing(torch.export.export(model, others)) if exported else passing(model, *others)
+    assert Path("model.iron").read_bytes() == first

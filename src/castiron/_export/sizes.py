@@ -1,12 +1,14 @@
 """The dynamic sizes of a file for another runtime, which cannot refuse a call as castiron does."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from castiron._capture import Captured
 from castiron._coverage import gaps
 from castiron._graph.dynamic import Check
 from castiron._verify.probes import arguments_at, describe_point, narrowed_ranges, probe_points
 from castiron._verify.reference import Reference, ReferenceFails
+from castiron._verify.ties import deciders, has_no_fixed_answer
 
 
 def unchecked_conditions(captured: Captured, runtime: str) -> list[str]:
@@ -21,8 +23,14 @@ def unchecked_conditions(captured: Captured, runtime: str) -> list[str]:
 
 
 def references(captured: Captured, notes: list[str]) -> Iterator[Reference]:
-    """For the example, and the extremes of each size. Adds to `notes` what cannot be checked."""
-    yield Reference(captured, captured.source.example, calls=1 + bool(captured.graph.state))
+    """For the example, a probe, and each size's extremes. `notes` gets what cannot be checked."""
+    graph = captured.graph
+    yield (example := Reference(captured, captured.source.example, repeats=bool(graph.state)))
+    # Another runtime cannot be asked which way a near tie went.
+    if not any(deciders(graph)):
+        for call in replace(example, varies=True, repeats=False).calls[1:2]:
+            if not has_no_fixed_answer(graph, captured.tensors(call.arguments)):
+                yield Reference(captured, call.arguments, "on made-up inputs")
     for point in probe_points(captured):
         reference = Reference(
             captured, arguments_at(captured, point), f"at {describe_point(point)}"

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from castiron._answers import decibels
+from castiron._answers import balanced_decibels, decibels, informative
 from castiron._capture.interpreter import interpret
+from castiron._dtypes import FLOATS, DType
+from castiron._graph import ops
 from castiron._graph.builder import Builder
 from castiron._graph.graph import Graph, Node, Value
 
@@ -44,29 +46,45 @@ def noise_of_layers(
 
 @dataclass(frozen=True)
 class Loss:
-    """Of one output. Floats have decibels, and other types a share of elements that differ."""
+    """Of one output. Magnitudes have decibels, and labels a share of elements that differ."""
 
     text: str
     decibels: float = 0
-    share: float = 1
+    balanced_decibels: float = 0
+    share: float = 1  # of its informative elements
 
 
 def in_words(found: float) -> str:
     return "exact" if found == math.inf else f"{found:.1f} dB"
 
 
+def is_magnitude(graph: Graph, value: Value) -> bool:
+    """As against a label. The pixels of an image are magnitudes, even as bytes."""
+    while value.dtype not in FLOATS and value.dtype != DType.bool:
+        node = graph.producers.get(value)
+        if not node or not isinstance(node.op, ops.ViewOp | ops.Cast):
+            return False
+        value = node.inputs[0]
+    return value.dtype in FLOATS
+
+
+def loss_of(got: np.ndarray, want: np.ndarray, of_magnitudes: bool) -> Loss:
+    if got.shape != want.shape:
+        return Loss(f"shape {list(got.shape)}, where float32 gives {list(want.shape)}")
+    if not of_magnitudes:
+        count = int(np.sum(got != want))
+        return Loss(f"{count} of {want.size} differ", share=count / max(informative(want), 1))
+    got, want = got.astype(float), want.astype(float)
+    found = decibels(got, want)
+    warning = ", so much of it is noise" * (found < SUFFERS_BELOW)
+    return Loss(in_words(found) + warning, found, balanced_decibels(got, want))
+
+
 def noise_of_outputs(
     narrow: Graph, inputs: Sequence[Tensor], exact: Sequence[Tensor]
 ) -> list[Loss]:
-    def loss(got: Tensor, want: Tensor) -> Loss:
-        if got.shape != want.shape:
-            return Loss(f"shape {list(got.shape)}, where float32 gives {list(want.shape)}")
-        if not want.is_floating_point():
-            count = int((got != want).sum())
-            return Loss(f"{count} of {want.numel()} differ", share=count / max(want.numel(), 1))
-        found = decibels(got.double().numpy(), want.double().numpy())
-        warning = ", so much of it is noise" * (found < SUFFERS_BELOW)
-        return Loss(in_words(found) + warning, found)
-
     tensors = interpret(narrow, inputs, keep=())
-    return [loss(tensors[value], want) for value, want in zip(narrow.outputs, exact, strict=True)]
+    return [
+        loss_of(tensors[value].double().numpy(), want.double().numpy(), is_magnitude(narrow, value))
+        for value, want in zip(narrow.outputs, exact, strict=True)
+    ]

@@ -10,8 +10,9 @@ from castiron._graph.quantised import is_quantised
 from castiron._program import Program
 from castiron._verify import self_test
 from castiron._verify.decisions import Rebuild
+from castiron._verify.noise import WithinNoise, limits_for
 from castiron._verify.probes import Point, arguments_at, describe_point, probe_points
-from castiron._verify.quantised import StepByStep, WithinNoise, limits_for
+from castiron._verify.quantised import StepByStep
 from castiron._verify.reference import Reference, ReferenceFails
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _SMALL_SIZES = (
 
 
 class Verifier:
-    """Tries one method on its example twice, and once at each size that `probe_points` gives."""
+    """Tries one method on its example and variations of it, and at each of `probe_points`."""
 
     def __init__(self, prepared: "Prepared") -> None:
         captured, self._is_quantised = prepared.captured, bool(prepared.account)
@@ -37,12 +38,12 @@ class Verifier:
             reference = kind(captured, arguments_at(captured, point), f"at {describe_point(point)}")
             return replace(reference, advice=_SMALL_SIZES) if min(point.values()) < 2 else reference
 
-        self._example = kind(captured, captured.source.example, calls=2)
+        self._example = kind(captured, captured.source.example, varies=True, repeats=True)
         self._examples = [self._example]
         if prepared.account and is_quantised(prepared.exact):  # no float graph vouches for it
             limits = limits_for(prepared.account.outputs, _ENOUGH_DESPITE_DRIFT)
             self._examples.append(
-                WithinNoise(captured, captured.source.example, calls=2, limits=limits)
+                WithinNoise(captured, captured.source.example, repeats=True, limits=limits)
             )
         self._probes = [(point, reference_at(point)) for point in probe_points(captured)]
         # Before there is a program, so that its weights and the model's are not in memory together.

@@ -16,13 +16,13 @@ from castiron._opened import open_method
 from castiron._pipeline import rebuilt
 from castiron._program import Program, describe
 from castiron._toolchain import targets
-from castiron._verify.quantised import WithinNoise, noise_limits
+from castiron._verify.noise import WithinNoise, noise_limits
 from castiron._verify.reference import Reference
 from castiron.delegates import PyTorch
 
 _ADVICE = (
-    "If the file was compiled from other weights or other code, compile it again. If not, and the "
-    "model is deterministic, try strict_math, and report this as a fault in castiron."
+    "If the file was compiled from other weights or other code, compile it again. If not, try "
+    "strict_math, and report this as a fault in castiron."
 )
 _FROM_THE_START = "The program starts from its initial state, so the model must be in that too."
 
@@ -52,7 +52,8 @@ def check(
             captured.source.example,
             where="on these inputs" if is_given else "on the example inputs",
             advice=f"{_FROM_THE_START} {_ADVICE}" if captured.graph.state else _ADVICE,
-            calls=2,
+            varies=not is_given and limits is None,
+            repeats=True,
         )
         return reference.check(program, functools.partial(_rebuilt_like, program))
 

@@ -36,24 +36,23 @@ class _Compared:
     result: Result
     overall: float  # the error over the whole tensor
     by_slices: float
-    sibling: Origin | None  # the one that is wrong, if the step merges several layers
+    sibling: Origin | None  # the one that is wrong, if the step merges layers or has no name
 
 
 def first_difference(
-    program: Program, graph: Graph, inputs: Sequence[torch.Tensor], calls: int
+    program: Program, graph: Graph, calls: Sequence[Sequence[torch.Tensor]]
 ) -> str:
-    """Says where `calls` calls from the initial state go wrong. `graph` is as captured."""
+    """Says where these calls from the initial state go wrong. `graph` is as captured."""
     opened = open_method(program)
     routine, step_map = opened.routine, opened.step_map()
     if step_map is None:
         return "The file does not say where its layers' results lie, so no layer can be named."
 
     stepper = Stepper(opened)
-    arrays = list(map(to_array, inputs))
-    for twins in _twins_of_calls(graph, inputs, calls):
+    for inputs, twins in zip(calls, _twins_of_calls(graph, calls), strict=True):
         compared = [
             _Compared(step, routine.layers[step], result, *errors)
-            for step in stepper.call(arrays)
+            for step in stepper.call(list(map(to_array, inputs)))
             for result in step_map.steps[step].results
             if (errors := twins.compare(result, stepper.read(result)))
         ]
@@ -73,16 +72,15 @@ class _Twins:
         self._alike: dict[object, list[Value]] = defaultdict(list)
         for value, node in optimised.producers.items():
             shape = tuple(self.tensors[value].shape)
-            self._alike[node.origin.module, value.dtype.name, shape].append(value)
+            for module in {node.origin.module, None}:
+                self._alike[module, value.dtype.name, shape].append(value)
 
     def compare(
         self, result: Result, array: np.ndarray
     ) -> tuple[float, float, Origin | None] | None:
         """The fields of `_Compared` against the nearest twin, if there is any."""
-        alike, producers = (
-            self._alike[result.module, result.dtype, array.shape],
-            self._optimised.producers,
-        )
+        module = result.module if result.module or result.source else None  # a stripped file
+        alike, producers = self._alike[module, result.dtype, array.shape], self._optimised.producers
         twins = [x for x in alike if producers[x].op.name == result.operator] or alike
         if not twins:
             return None
@@ -97,7 +95,8 @@ class _Twins:
                 alike[:] = alike[after:] + alike[:after]
                 return *errors[twin], None
         nearest = min(errors, key=errors.__getitem__)
-        return *errors[nearest], next(self._wrong_siblings(nearest, got), None)
+        unnamed = producers[nearest].origin if module is None else None
+        return *errors[nearest], next(self._wrong_siblings(nearest, got), unnamed)
 
     def _wrong_siblings(self, twin: Value, got: np.ndarray) -> Iterator[Origin]:
         """Layers that were merged, as Q, K and V are, each have a slice of the result."""
@@ -115,9 +114,9 @@ class _Twins:
                     )
 
 
-def _twins_of_calls(graph: Graph, inputs: Sequence[torch.Tensor], calls: int) -> Iterator[_Twins]:
+def _twins_of_calls(graph: Graph, calls: Sequence[Sequence[torch.Tensor]]) -> Iterator[_Twins]:
     optimised = optimise(graph, Dump())
-    for _ in range(calls):
+    for inputs in calls:
         yield (twins := _Twins(graph, optimised, inputs))
         graph = after_call(graph, twins.tensors)
         optimised = replace(optimised, state=graph.state)

@@ -8,7 +8,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from castiron._capture import Captured
-from castiron._capture.dimensions import tiled
 from castiron._capture.sources import Arguments
 from castiron._errors import CompileError
 from castiron._graph import conditions
@@ -17,10 +16,10 @@ from castiron._graph.dynamic import all_nodes
 from castiron._graph.graph import Graph
 from castiron._graph.sizes import Symbol, product, symbols
 from castiron._graph.symbols import bind_symbols
+from castiron._verify.inputs import resized
 
 Point = Mapping[Symbol, int]
 
-_BLEND = 0.1
 _MOST_ELEMENTS = 1 << 26  # in one tensor of a probe; PyTorch holds several, some in float64
 
 
@@ -134,21 +133,9 @@ def arguments_at(captured: Captured, point: Point) -> Arguments:
     for place, value in zip(captured.signature.taken, captured.graph.inputs, strict=True):
         shape = [int(conditions.evaluate(size, point)) for size in value.shape]
         if shape != list(np.shape(leaves[place])):
-            leaves[place] = _like(leaves[place], shape, generator)
+            leaves[place] = resized(leaves[place], shape, generator)
     arguments: Arguments = pytree.tree_unflatten(leaves, nesting)
     return arguments
-
-
-def _like(example: torch.Tensor, shape: list[int], generator: torch.Generator) -> torch.Tensor:
-    """Repeats of the example would hide a mix-up of rows, so real numbers get some variety."""
-    repeated = tiled(example, shape)
-    if not example.is_floating_point() or not example.isfinite().all():
-        return repeated
-    if torch.equal(example, example.round()):  # a mask, or counts
-        return repeated
-    picks = torch.randint(example.numel(), shape, generator=generator)
-    shares = _BLEND * torch.rand(shape, generator=generator).to(example.dtype)
-    return repeated.lerp(example.flatten()[picks], shares)
 
 
 def describe_point(point: Point) -> str:

@@ -6,39 +6,49 @@ compared with PyTorch's result from the program's own earlier results.
 """
 
 import functools
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from castiron._answers import TOLERANCE, decibels, error
+from castiron._answers import TOLERANCE, error, informative, units
 from castiron._capture.interpreter import after_call, interpret
 from castiron._capture.tensors import to_array, to_tensor
-from castiron._dtypes import HALVES
+from castiron._dtypes import HALVES, DType
 from castiron._errors import VerifyError
-from castiron._graph.graph import Graph, Value
-from castiron._graph.quantised import is_quantised
+from castiron._graph.delegated import Delegated
+from castiron._graph.graph import Graph, Node, Value
+from castiron._graph.quantised import GroupedLinear, Quantize, is_quantised
 from castiron._opened import open_method
 from castiron._program import Program
-from castiron._quantise.noise import Loss
 from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild
-from castiron._verify.reference import Answer, Finding, Reference
+from castiron._verify.reference import Reference
 from castiron._verify.stepping import Stepper
 
-ONE_STEP = 1 / 255
-
-# A step may hold a few roundings, so an element may be a few steps off. Not many may be.
-_FURTHEST, _ON_AVERAGE, _IN_ALL = 8 * ONE_STEP, 2 * TOLERANCE, 3 * ONE_STEP
-# The user's own scales may be equal on both sides of an average, and then many values are ties.
-_WITH_TIES = ONE_STEP / 3
+_BYTE_STEP, _SHORT_STEP = 1 / 255, 1 / 65535
 _PLACES_THAT_TIE = 0.01
+_MOST_CALLS = 2
 
-# Other inputs may lose this many decibels more than those at compile time, or stay above this.
-_SLACK, _ALWAYS_ENOUGH = 12, 30
+
+class _Allowed(NamedTuple):
+    """As shares of a value's range. A kernel may round a few times, so a few steps are allowed."""
+
+    step: float
+    on_average: float
+
+    def holds(self, distance: np.ndarray, count: int) -> bool:
+        is_near = distance.max(initial=0) <= 8 * self.step
+        return bool(is_near and distance.sum() <= 3 * self.step + self.on_average * count)
+
+
+_BYTES = _Allowed(_BYTE_STEP, 2 * TOLERANCE)
+# The user's own scales may be equal on both sides of an average, and then many values are ties.
+_BYTES_WITH_TIES = _Allowed(_BYTE_STEP, _BYTE_STEP / 3)
+_SHORTS = _Allowed(_SHORT_STEP, _SHORT_STEP / 3)
+_FLOATS_FROM_SHORTS = _Allowed(16 * _SHORT_STEP, 16 * _SHORT_STEP / 3)  # of a narrower range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,26 +62,23 @@ class StepByStep(Reference):
     def check(self, program: Program, rebuild: Rebuild) -> dict[str, float]:
         if not self._exact_graph_agrees:
             super().check(rebuild(self.captured), rebuild)  # it can tell ties from faults
-        try:
-            answers = [self.run(program) for _ in self.answers[: 1 + bool(self.graph.state)]]
-        finally:
-            program.reset()
         graph, ours = self.graph, _ProgramValues(program, self.graph)
-
-        def follow(value: Value, want: torch.Tensor) -> torch.Tensor:
-            if (array := ours.take(value)) is None:
-                return want
-            found = to_tensor(array, value.dtype)
-            self._compare(comparable(found), want, value, str(self.graph.producers[value].origin))
-            return found
-
-        for answer in answers:
-            ours.start(inputs := self.tensors(self.arguments))
-            tensors = interpret(graph, inputs, follow, keep=())
+        for call, answer in enumerate(self.runs(program)[:_MOST_CALLS]):
+            ours.start(inputs := self.inputs(call))
+            tensors = interpret(graph, inputs, functools.partial(self._follow, ours, call), keep=())
             for name, value, array in zip(self.names, self.results(graph), answer, strict=True):
-                self._compare(array, tensors[value], value, f"the result {name}")
+                self._compare(array, tensors[value], value, f"the result {name}", call)
             graph = after_call(graph, tensors)
         return {}
+
+    def _follow(
+        self, ours: "_ProgramValues", call: int, value: Value, want: torch.Tensor
+    ) -> torch.Tensor:
+        if (array := ours.take(value)) is None:
+            return want
+        found, origin = to_tensor(array, value.dtype), self.graph.producers[value].origin
+        self._compare(comparable(found), want, value, str(origin), call)
+        return found
 
     @functools.cached_property
     def _exact_graph_agrees(self) -> bool:
@@ -81,25 +88,51 @@ class StepByStep(Reference):
         graph = self.exact
         rounds = any(value.dtype in HALVES for value in graph.producers)
         for call in range(len(self.answers)):
-            tensors = interpret(graph, self.tensors(self.arguments), keep=())
+            tensors = interpret(graph, self.inputs(call), keep=())
             answer = [comparable(tensors[value]) for value in self.results(graph)]
             # A model that rounds to half precision, as into a cache, drifts by a step at a time.
-            is_near = rounds and max(map(error, answer, self.answers[call]), default=0) <= ONE_STEP
-            if not is_near and any(finding.complaint for finding in self.findings(answer, call)):
+            worst = max(map(error, answer, self.answers[call]), default=0)
+            if not (rounds and worst <= _BYTE_STEP) and not self._passes(answer, call):
                 return False
             graph = after_call(graph, tensors)
         return True
 
-    def _compare(self, got: np.ndarray, tensor: torch.Tensor, value: Value, place: str) -> None:
-        average = _WITH_TIES if is_quantised(self.exact) else _ON_AVERAGE
-        if problem := _difference(got, comparable(tensor), average):
+    @functools.cached_property
+    def _followed(self) -> set[Value]:
+        """Values that were the program's own, so that no rounding before them matters."""
+        return set()
+
+    def _compare(
+        self, got: np.ndarray, tensor: torch.Tensor, value: Value, place: str, call: int = 0
+    ) -> None:
+        if problem := _difference(got, comparable(tensor), self._allowed(value)):
             raise VerifyError(
-                f"The program differs from the quantised graph {self.where}, first in "
+                f"The program differs from the quantised graph {self.calls[call].where}, first in "
                 f"{place or 'forward'}, a {value.type}: {problem}. This is a fault in castiron."
             )
+        self._followed.add(value)
+
+    def _allowed(self, value: Value) -> _Allowed:
+        """By the coarsest rounding on the way from the values that were followed."""
+        nodes, pending = set[Node](), [value]
+        while pending:
+            if (node := self.graph.producers.get(pending.pop())) and node not in nodes:
+                nodes.add(node)
+                pending += (x for x in node.inputs if x not in self._followed)
+        has_shorts = any(x.dtype == DType.int16 for n in nodes for x in (*n.inputs, *n.outputs))
+        if has_shorts and not any(map(_rounds_coarsely, nodes)):
+            return _SHORTS if value.dtype == DType.int16 else _FLOATS_FROM_SHORTS
+        return _BYTES_WITH_TIES if is_quantised(self.exact) else _BYTES
 
 
-def _difference(got: np.ndarray, want: np.ndarray, average: float) -> str | None:
+def _rounds_coarsely(node: Node) -> bool:
+    if isinstance(node.op, Quantize):
+        return node.op.dtype.itemsize == 1
+    is_half = any(value.dtype in HALVES for value in node.outputs)
+    return is_half or isinstance(node.op, GroupedLinear | Delegated)
+
+
+def _difference(got: np.ndarray, want: np.ndarray, allowed: _Allowed) -> str | None:
     if got.shape != want.shape:
         return f"its shape is {got.shape}, and should be {want.shape}"
     if np.array_equal(got, want):
@@ -107,18 +140,20 @@ def _difference(got: np.ndarray, want: np.ndarray, average: float) -> str | None
     if want.dtype.kind == "f":
         if not np.isfinite(error(got.ravel(), want.ravel())):
             return "it differs in NaN, infinity or zeros"
-        got, want = (x[np.isfinite(want)] for x in (got, want))
-        span = np.abs(want).max(initial=np.finfo(np.float32).tiny)
+        got, want = (np.where(np.isfinite(want), x, 0) for x in (got, want))
+        span, count = units(want), int(np.count_nonzero(want))
     elif want.dtype in (np.uint8, np.int8, np.int16):
-        span = 256**want.itemsize - 1
+        span, count = np.array(256**want.itemsize - 1), informative(want)
+        if count > 1 and not informative(got):
+            return f"every value is {got.flat[0]}"
     else:  # a place or a truth, which a tie may change
         count = np.sum(got != want)
-        return f"{count} values differ" if count > _PLACES_THAT_TIE * want.size else None
-    distance = np.abs(np.subtract(got, want, dtype=np.float32)) / np.float32(span)
-    furthest, total = distance.max(initial=0), distance.sum(dtype=np.float64)
-    if furthest <= _FURTHEST and total <= _IN_ALL + average * distance.size:
+        return f"{count} values differ" if count > _PLACES_THAT_TIE * informative(want) else None
+    distance = np.abs(np.subtract(got, want, dtype=np.float32)) / span
+    if allowed.holds(distance, count):
         return None
-    return f"the error is up to {furthest:.1e} of its range, and {distance.mean():.1e} on average"
+    average = distance.sum() / max(count, 1)
+    return f"the error is up to {distance.max():.1e} of its range, and {average:.1e} on average"
 
 
 class _ProgramValues:
@@ -146,55 +181,3 @@ class _ProgramValues:
             if value in self._read:
                 break
         return self._read.pop(value, None)
-
-
-class Limit(NamedTuple):
-    """What an output may lose on other inputs than those at compile time."""
-
-    least_decibels: int
-    most_percent_differing: int
-
-
-def limits_for(outputs: Mapping[str, Loss], enough: int = _ALWAYS_ENOUGH) -> dict[str, Limit]:
-    return {
-        name: Limit(round(np.clip(loss.decibels - _SLACK, 0, enough)), round(300 * loss.share + 25))
-        for name, loss in outputs.items()
-    }
-
-
-def noise_attachment(by_method: Mapping[str, Mapping[str, Loss]]) -> dict[str, bytes]:
-    limits = {method: limits_for(outputs) for method, outputs in by_method.items()}
-    return {"quantised": json.dumps(limits).encode()} if limits else {}
-
-
-def noise_limits(program: Program) -> Mapping[str, Limit] | None:
-    opened = open_method(program)
-    stored = json.loads(opened.bundle.attachments.get("quantised", b"{}")).get(opened.method.name)
-    return stored and {name: Limit(*numbers) for name, numbers in stored.items()}
-
-
-@dataclass(frozen=True, kw_only=True)
-class WithinNoise(Reference):
-    """Compares a quantised program with a model that rounds differently, or not at all."""
-
-    limits: Mapping[str, Limit]
-
-    def findings(self, answer: Answer, call: int) -> Iterator[Finding]:
-        results = zip(self.names, self.results(self.captured.graph), strict=True)
-        for (name, value), got, want in zip(results, answer, self.answers[call], strict=True):
-            limit = self.limits.get(name, Limit(0, 100))
-            if got.shape != want.shape:  # rounding may decide how many boxes there are
-                found, is_wrong = 1.0, all(isinstance(size, int) for size in value.shape)
-                complaint = f"shape {got.shape}, where PyTorch has {want.shape}"
-            elif want.dtype.kind != "f":
-                found = np.sum(got != want) / max(want.size, 1)
-                is_wrong = np.sum(got != want) > 1 + limit.most_percent_differing / 100 * want.size
-                complaint = f"{found:.0%} differ, where quantisation should change fewer"
-            else:
-                found, ratio = error(got, want), decibels(got, want)
-                is_wrong = ratio < limit.least_decibels
-                complaint = f"{ratio:.0f} dB above the noise, and {limit.least_decibels} are needed"
-            yield Finding(name, float(found), complaint if is_wrong else "")
-
-    def culprit(self, program: Program, call: int) -> str:
-        return "The file is quantised. Inputs unlike its calibration data lose more."

@@ -1,35 +1,45 @@
-"""PyTorch's answers for one set of arguments, and the comparison of a program's with them."""
+"""PyTorch's answers for some calls in a row, and the comparison of a program's with them."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
-from castiron._answers import CONDITIONING_FACTOR, TOLERANCE, error
+from castiron._answers import TOLERANCE, error
 from castiron._capture import Captured
-from castiron._capture.sources import Arguments, copy_arguments, copy_module
+from castiron._capture.interpreter import after_call, interpret
+from castiron._capture.sources import Arguments, copy_arguments
 from castiron._capture.tensors import to_tensor
 from castiron._errors import Error, VerifyError
+from castiron._graph.flops import flops
 from castiron._graph.graph import Graph, Value
 from castiron._program import Program, run_ports
 from castiron._verify.comparable import comparable
-from castiron._verify.decisions import Rebuild, differs_only_by_close_decisions
+from castiron._verify.decisions import Rebuild, with_own_decisions
+from castiron._verify.eager import Answer, answers_of, written_inputs
 from castiron._verify.float64 import run_in_float64
+from castiron._verify.inputs import variations
 from castiron._verify.layers import first_difference
-from castiron._verify.repeats import fingerprint
-from castiron._verify.ties import differs_only_at_ties
+from castiron._verify.loops import loops_end
+from castiron._verify.ties import differs_only_at_ties, has_no_fixed_answer
 
-Answer = list[np.ndarray]  # of one call: the outputs, then the inputs that it changes
+_MANY_FLOPS = 1 << 30  # such a model gets one probe
 
-_FORGETS = (
-    "The first call is right. A program remembers only what the model writes into tensors: keep "
-    "the rest in buffers, made with register_buffer."
+_NOT_DETERMINISTIC = (
+    "Two runs in PyTorch differ too, so the model is not deterministic. Take the random numbers, "
+    "or whatever else varies, as an input."
 )
-_OTHERWISE = "If the model is deterministic, this is a fault in castiron."
+_FORGETS = (
+    "The model remembers something from earlier calls that its export does not. Keep it in a "
+    "buffer, made with register_buffer, and change that in place."
+)
+_WRONG_EXPORT = (
+    "torch.export's own program differs from the model in the same way. Look near that layer for "
+    "code that tracing cannot follow, such as NumPy, or a test of whether it is being exported."
+)
 
 
 class ReferenceFails(VerifyError):
@@ -44,26 +54,29 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Call:
+    arguments: Arguments
+    where: str
+    is_probe: bool = False  # we made it up, so it may be no valid input
+
+
+@dataclass(frozen=True)
 class Reference:
     captured: Captured
     arguments: Arguments
     where: str = "on the example inputs"
-    advice: str = _OTHERWISE
-    calls: int = 1  # a second shows what the model remembers
+    advice: str = ""
+    is_made_up: bool = False
+    varies: bool = False  # probes follow the first call
+    repeats: bool = False  # if none does, the first call is made again
 
-    @functools.cached_property
+    @property
+    def calls(self) -> list[Call]:
+        return self._answered[0]
+
+    @property
     def answers(self) -> list[Answer]:
-        try:
-            return self._calls(_run_eagerly)
-        except Exception as failure:
-            raise ReferenceFails(f"PyTorch itself fails {self.where}: {failure}") from failure
-
-    @functools.cached_property
-    def _precise(self) -> list[Answer]:
-        try:
-            return self._calls(run_in_float64)
-        except Exception:
-            return []
+        return self._answered[1]
 
     def prepare(self) -> None:
         """Does now the part of `check` that reads the model's weights."""
@@ -71,127 +84,189 @@ class Reference:
 
     def check(self, program: Program, rebuild: Rebuild) -> dict[str, float]:
         """Return each result's error, or raise VerifyError. The program's state is reset."""
-        inputs = self.tensors(self.arguments)
         errors: dict[str, float] = {}
-        try:
-            for call, want in enumerate(self.answers):
-                got = self.run(program)
-                findings = list(self.findings(got, call))
+        for call, got in enumerate(self.runs(program)):
+            findings = list(self.findings(got, call))
+            if call == 0 or not self.calls[call].is_probe:
                 errors |= {x.name: max(x.error, errors.get(x.name, 0.0)) for x in findings}
-                if any(x.complaint for x in findings) and not differs_only_by_close_decisions(
-                    self.captured, rebuild, inputs, got, want
-                ):
+            if any(x.complaint for x in findings):
+                if not self._is_excused(got, call, rebuild):
                     raise VerifyError(self._mismatch(program, findings, call))
-        finally:
-            program.reset()
+                if self.captured.graph.state:  # which now differs too
+                    break
         return errors
 
-    def run(self, program: Program) -> Answer:
-        inputs = self.tensors(copy_arguments(self.arguments))
+    def runs(self, program: Program) -> list[Answer]:
+        """The program's answers, up to any probe that it refuses. Its state is reset."""
+        answers, dtypes = [], [value.dtype for value in self.captured.graph.outputs]
+        calls = self.calls
         try:
-            outputs = run_ports(program, inputs)
+            for call in calls:
+                inputs = self.tensors(copy_arguments(call.arguments))
+                results = map(to_tensor, run_ports(program, inputs), dtypes)
+                changed = (inputs[i] for i in written_inputs(self.captured.graph))
+                answers.append(list(map(comparable, [*results, *changed])))
         except Error as failure:
-            raise VerifyError(f"The program fails {self.where}: {failure}") from failure
-        results = map(to_tensor, outputs, (value.dtype for value in self.captured.graph.outputs))
-        return list(map(comparable, [*results, *(inputs[i] for i in self._written)]))
+            if not call.is_probe:
+                raise VerifyError(f"The program fails {call.where}: {failure}") from failure
+        finally:
+            program.reset()
+        return answers
 
     def tensors(self, arguments: Arguments) -> list[torch.Tensor]:
         return self.captured.tensors(arguments)
 
+    def inputs(self, call: int) -> list[torch.Tensor]:
+        return self.tensors(self.calls[call].arguments)
+
     @property
     def names(self) -> list[str]:
-        signature = self.captured.signature
-        changed = (f"{signature.input_names[i]} (changed input)" for i in self._written)
+        signature, written = self.captured.signature, written_inputs(self.captured.graph)
+        changed = (f"{signature.input_names[i]} (changed input)" for i in written)
         return [*signature.output_names, *changed]
 
     def results(self, graph: Graph) -> list[Value]:
         """What makes up an Answer, in the captured graph or in one made from it."""
         written = {write.target: write.value for write in graph.writes}
-        return [*graph.outputs, *(written[graph.inputs[i]] for i in self._written)]
-
-    def culprit(self, program: Program, call: int) -> str:
-        inputs = self.tensors(self.arguments)
-        try:
-            return first_difference(program, self.captured.graph, inputs, call + 1)
-        except Exception as failure:  # the mismatch itself must still be told
-            return f"The search for the first layer that differs failed: {failure!r}"
-
-    def _mismatch(self, program: Program, findings: Sequence[Finding], call: int) -> str:
-        graph = self.captured.graph
-        when = " in a second call" if call else ""
-        lines = [
-            f"The program's answers differ from PyTorch's {self.where}{when}:",
-            *(
-                f"  {x.name}: {x.complaint or f'error {x.error:.1e}, which passes'}"
-                for x in findings
-            ),
-            self.culprit(program, call),
-            _FORGETS if call and not graph.state else self.advice,
-        ]
-        return "\n".join(lines)
+        changed = (graph.inputs[i] for i in written_inputs(self.captured.graph))
+        return [*graph.outputs, *(written[value] for value in changed)]
 
     def findings(self, answer: Answer, call: int) -> Iterator[Finding]:
-        graph, names = self.captured.graph, self.names
-        values: list[Value] = [*graph.outputs, *(graph.inputs[i] for i in self._written)]
-        for place, (name, value, got) in enumerate(zip(names, values, answer, strict=True)):
+        graph = self.captured.graph
+        values = [*graph.outputs, *(graph.inputs[i] for i in written_inputs(graph))]
+        for place, (name, value, got) in enumerate(zip(self.names, values, answer, strict=True)):
             want, complaint = self.answers[call][place], ""
             if (found := error(got, want)) <= TOLERANCE:
                 pass
             elif got.shape != want.shape:
                 complaint = f"shape {got.shape}, where PyTorch has {want.shape}"
             elif want.dtype.kind == "f":
-                allowed = max(TOLERANCE, CONDITIONING_FACTOR * self._own_error(call, place))
-                if found > allowed:
-                    complaint = f"error {found:.1e}, where {allowed:.1e} is allowed"
+                if error(got, want, self.precise(call, place)) > TOLERANCE:
+                    complaint = f"error {found:.1e}, where {TOLERANCE:.1e} is allowed"
             else:
                 found = float(np.mean(got != want))
-                if not differs_only_at_ties(graph, self.tensors(self.arguments), value, got, want):
+                if not differs_only_at_ties(self._graph(call), self.inputs(call), value, got, want):
                     complaint = f"{np.sum(got != want)} of {want.size} values differ"
             yield Finding(name, found, complaint)
 
-    def _own_error(self, call: int, place: int) -> float:
-        """How far PyTorch is from itself in float64; zero where that cannot be found."""
-        if call >= len(self._precise):
-            return 0.0
-        found = error(self.answers[call][place], self._precise[call][place])
-        return found if np.isfinite(found) else 0.0
+    def precise(self, call: int, place: int) -> np.ndarray | None:
+        """PyTorch's answer in float64, if it has one."""
+        return self._precise[call][place] if self._precise else None
 
-    @property
-    def _written(self) -> list[int]:
-        targets = {write.target for write in self.captured.graph.writes}
-        return [i for i, value in enumerate(self.captured.graph.inputs) if value in targets]
-
-    def _calls(self, run: Callable[[Any, Arguments], tuple[Any, Arguments]]) -> list[Answer]:
-        eager = self.captured.source.eager()
-        model = copy_module(eager, not _writes_parameters(eager, self.captured.graph))
-        before = fingerprint(model) if self.calls > 1 else None
-        answers = [self._gather(*run(model, copy_arguments(self.arguments)))]
-        if before is not None and before == fingerprint(model):
-            return answers * self.calls
+    def culprit(self, program: Program, call: int) -> str:
+        calls = list(map(self.inputs, range(call + 1)))
         try:
-            while len(answers) < self.calls:
-                answers.append(self._gather(*run(model, copy_arguments(self.arguments))))
-        except (RuntimeError, IndexError, AssertionError):  # as when one call fills a cache
-            return answers
+            return first_difference(program, self.captured.graph, calls)
+        except Exception as failure:  # the mismatch itself must still be told
+            return f"The search for the first layer that differs failed: {failure!r}"
+
+    @functools.cached_property
+    def _answered(self) -> tuple[list[Call], list[Answer]]:
+        first = Call(self.arguments, self.where, self.is_made_up)
+        is_large = sum(map(flops, self.captured.graph.nodes)) > _MANY_FLOPS
+        probes = self._probes()
+        calls = [first, *itertools.islice(probes, 1 if is_large else None)]
+        may_repeat = self.repeats
+        while True:
+            if len(calls) == 1 and may_repeat:
+                calls.append(replace(first, where=f"{self.where} in a second call"))
+                may_repeat = False
+            if len(answers := self._while_valid(calls)) == len(calls):
+                return calls, answers
+            del calls[len(answers)]
+            calls += itertools.islice(probes, 1)
+
+    def _probes(self) -> Iterator[Call]:
+        example, tried = self.tensors(self.arguments), list[list[torch.Tensor]]()
+        for words, arguments in variations(self.captured) if self.varies else ():
+            inputs = self.tensors(arguments)
+            if loops_end(self.captured.graph, example, [example, *tried, inputs]):
+                tried.append(inputs)
+                yield Call(arguments, f"in a later call, on made-up inputs {words}", True)
+
+    def _while_valid(self, calls: Sequence[Call]) -> list[Answer]:
+        """PyTorch's answers, up to the first later call that it cannot answer."""
+        answers: list[Answer] = []
+        try:
+            for answer in self._run(self.captured.source.eager(), calls):
+                if answers and calls[len(answers)].is_probe and left_domain(answer, answers[0]):
+                    break
+                answers.append(answer)
+        except Exception as failure:  # as when offsets are out of order, or a cache is full
+            if not answers:
+                raise ReferenceFails(f"PyTorch itself fails {self.where}: {failure}") from failure
         return answers
 
-    def _gather(self, result: object, arguments: Arguments) -> Answer:
-        leaves: Sequence[Any] = pytree.tree_leaves(result)
-        inputs = self.tensors(arguments)
-        kept = [
-            *(leaves[i] for i in self.captured.signature.kept),
-            *(inputs[i] for i in self._written),
+    def _run(self, model: torch.nn.Module, calls: Sequence[Call]) -> Iterator[Answer]:
+        return answers_of(model, self.captured, (call.arguments for call in calls))
+
+    @functools.cached_property
+    def _precise(self) -> list[Answer]:
+        calls = (call.arguments for call in self.calls)
+        try:
+            model = self.captured.source.eager()
+            again = itertools.chain(*self._run(model, self.calls))
+            if any(x > TOLERANCE for x in map(error, again, itertools.chain(*self.answers))):
+                return []  # chance would pass for rounding
+            return list(answers_of(model, self.captured, calls, run_in_float64))
+        except Exception:
+            return []
+
+    def _graph(self, call: int) -> Graph:
+        """With the state that this call starts from."""
+        graph = self.captured.graph
+        for earlier in range(call) if graph.state else ():
+            graph = after_call(graph, interpret(graph, self.inputs(earlier), keep=()))
+        return graph
+
+    def _passes(self, answer: Answer, call: int) -> bool:
+        return not any(finding.complaint for finding in self.findings(answer, call))
+
+    def _is_excused(self, got: Answer, call: int, rebuild: Rebuild) -> bool:
+        """Whether a near tie has sent the program another way than PyTorch."""
+        graph, inputs = self._graph(call), self.inputs(call)
+        results = self.results(graph)
+        try:
+            tensors = interpret(graph, inputs, keep=())
+        except (RuntimeError, IndexError):
+            return False
+        if not self._passes([comparable(tensors[value]) for value in results], call):
+            return self.calls[call].is_probe and has_no_fixed_answer(graph, inputs)
+        own = with_own_decisions(replace(self.captured, graph=graph), rebuild, inputs, results)
+        return own is not None and all(x <= TOLERANCE for x in map(error, got, own))
+
+    def _mismatch(self, program: Program, findings: Sequence[Finding], call: int) -> str:
+        lines = [
+            f"The program's answers differ from PyTorch's {self.calls[call].where}:",
+            *(
+                f"  {x.name}: {x.complaint or f'error {x.error:.1e}, which passes'}"
+                for x in findings
+            ),
+            self.culprit(program, call),
+            self._cause(call),
         ]
-        # A result may be a view of state, which the next call changes.
-        return [comparable(x).copy() if torch.is_tensor(x) else np.array(x) for x in kept]
+        return "\n".join(lines)
+
+    def _cause(self, call: int) -> str:
+        source = self.captured.source
+
+        def agrees(model: torch.nn.Module, start: int = 0) -> bool:
+            try:
+                *_, answer = self._run(model, self.calls[start : call + 1])
+            except Exception:
+                return False
+            return self._passes(answer, call)
+
+        if not agrees(source.eager()):
+            return _NOT_DETERMINISTIC
+        if agrees(source.program.module()):
+            return self.advice or "This is a fault in castiron."
+        if call and not agrees(source.eager(), start=call):
+            return _FORGETS
+        return self.advice or _WRONG_EXPORT
 
 
-def _writes_parameters(model: torch.nn.Module, graph: Graph) -> bool:
-    known = {x for state in graph.state for x in (state.value.name, state.initial.ctypes.data)}
-    parameters = model.named_parameters(remove_duplicate=False)
-    return any(name in known or tensor.data_ptr() in known for name, tensor in parameters)
-
-
-def _run_eagerly(model: torch.nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:
-    with torch.no_grad():
-        return model(*arguments[0], **arguments[1]), arguments
+def left_domain(answer: Answer, first: Answer) -> bool:
+    """Whether NaN or an overflow is new. Minus infinity is an ordinary answer to padding."""
+    pairs = zip(answer, first, strict=True)
+    return any((x < np.inf).all() < (y < np.inf).all() for x, y in pairs)

@@ -1,34 +1,32 @@
 """Makes the record against which `castiron-run --self-test` checks a file on its device.
 
-It stays small because a large input is drawn from a few of the example's values, and a large
-result is kept as digests of runs of elements. `_runtime/runner/self_test.c` reads it.
+Its inputs are seeded, since the example may be private. It stays small because a large input is
+drawn from a few values, and a large result is kept as digests of runs of elements.
+`_runtime/runner/self_test.c` reads it.
 """
 
-import logging
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from castiron._answers import TOLERANCE, scales
-from castiron._errors import VerifyError
-from castiron._graph.dynamic import Repeat, nested_graphs
-from castiron._graph.graph import Graph
 from castiron._program import Program
 from castiron._verify.decisions import Rebuild
-from castiron._verify.reference import Answer, Reference, ReferenceFails
+from castiron._verify.eager import Answer, written_inputs
+from castiron._verify.inputs import is_ascending, seeded_values, with_tensors
+from castiron._verify.loops import loops_end
+from castiron._verify.reference import Reference, ReferenceFails, left_domain
 
 _VERSION = 1
 _DIGEST = np.dtype([("sum", "<f8"), ("scale", "<f4"), ("marks", "<u4")])
 
 _LARGEST_WHOLE_INPUT = 1024  # elements
 _DRAWN_FROM = 256
-_WHERE = "on inputs drawn at random from the example's values"
-_MOST_EXAMPLE_BYTES = 256 << 10  # for a model that takes no inputs drawn at random
+_MOST_STORED_BYTES = 256 << 10  # of an input that must be stored whole
 _DIGESTS_IN_A_CALL, _DIGESTS_IN_A_RESULT = 512, range(8, 129)
 
 _MARGIN = 4  # a device may round differently, so it may be this many times as far off as we are
@@ -49,54 +47,51 @@ def record_trial(
     example: Reference, program: Program, rebuild: Rebuild, quantised: bool = False
 ) -> bytes | None:
     """Inputs and answers for one method, which has passed `example`; None if none would serve."""
-    inputs = example.tensors(example.arguments)
-    calls = 2 if example.captured.graph.state else 1
-    whole = [tensor.detach().flatten() for tensor in inputs]
-    stored = list(map(_few_values, whole))
-    if any(len(flat) > _LARGEST_WHOLE_INPUT for flat in whole):
-        drawn = _with_drawn_inputs(replace(example, calls=calls, where=_WHERE), stored)
-        if _passes(drawn, program, rebuild) and (
-            trial := _trial(drawn, stored, program, calls, quantised)
-        ):
-            return trial
-        if sum(tensor.nbytes for tensor in whole) > _MOST_EXAMPLE_BYTES:
+    captured, graph = example.captured, example.captured.graph
+    given = example.tensors(example.arguments)
+    for draws in seeded_values(captured):
+        stored = list(map(_stored_values, given, draws))
+        if any(values.nbytes > _MOST_STORED_BYTES for values in stored):
             return None
-    return _trial(example, whole, program, calls, quantised)
+        inputs = [
+            _drawn(values, x.shape, port)
+            for port, (values, x) in enumerate(zip(stored, given, strict=True))
+        ]
+        if not loops_end(graph, given, [inputs] * (1 + bool(graph.state))):
+            continue
+        seeded = replace(
+            example,
+            arguments=with_tensors(captured, inputs),
+            where="on seeded inputs",
+            is_made_up=True,
+            varies=False,
+            repeats=bool(graph.state),
+        )
+        try:
+            if not seeded.runs(program) or left_domain(seeded.answers[0], example.answers[0]):
+                continue
+        except ReferenceFails:  # as when offsets must start at zero
+            continue
+        seeded.check(program, rebuild)
+        if trial := _trial(seeded, stored, program, quantised):
+            return trial
+    return None
 
 
-def _passes(drawn: Reference, program: Program, rebuild: Rebuild) -> bool:
-    if _has_loop(drawn.captured.graph):  # which might never end, on inputs that nobody chose
-        return False
-    try:
-        drawn.check(program, rebuild)
-    except ReferenceFails:  # as when offsets must be sorted
-        return False
-    except VerifyError as failure:  # as when an index repeats, and no answer is the right one
-        logging.getLogger("castiron").warning("%s", failure)
-        return False
-    return True
+def _stored_values(example: torch.Tensor, draw: Callable[[int], torch.Tensor]) -> torch.Tensor:
+    """Of the example, only the shape is used, and whether its rows ascend as offsets must."""
+    if is_ascending(example):
+        values = draw(example.numel()).reshape(example.shape)
+        if not example.is_floating_point():
+            values = torch.arange(example.shape[-1]).to(example.dtype).expand(example.shape)
+        return values.sort().values.flatten()
+    return draw(example.numel() if example.numel() <= _LARGEST_WHOLE_INPUT else _DRAWN_FROM)
 
 
-def _has_loop(graph: Graph) -> bool:
-    return any(
-        isinstance(node.op, Repeat) or any(map(_has_loop, nested_graphs(node.op).values()))
-        for node in graph.nodes
-    )
-
-
-def _few_values(flat: torch.Tensor) -> torch.Tensor:
-    if len(flat) <= _LARGEST_WHOLE_INPUT:
-        return flat
-    return flat[_picks(_DRAWN_FROM, len(flat), seed=0)]
-
-
-def _with_drawn_inputs(example: Reference, stored: Sequence[torch.Tensor]) -> Reference:
-    leaves, nesting = pytree.tree_flatten(example.arguments)
-    for port, place in enumerate(example.captured.signature.taken):
-        values, shape = stored[port], np.shape(leaves[place])
-        if len(values) < math.prod(shape):
-            leaves[place] = values[_picks(math.prod(shape), len(values), port)].reshape(shape)
-    return replace(example, arguments=pytree.tree_unflatten(leaves, nesting))
+def _drawn(values: torch.Tensor, shape: torch.Size, port: int) -> torch.Tensor:
+    if len(values) < shape.numel():
+        values = values[_picks(shape.numel(), len(values), port)]
+    return values.reshape(shape)
 
 
 def _picks(count: int, among: int, seed: int) -> torch.Tensor:
@@ -105,11 +100,7 @@ def _picks(count: int, among: int, seed: int) -> torch.Tensor:
 
 
 def _trial(
-    reference: Reference,
-    stored: Sequence[torch.Tensor],
-    program: Program,
-    calls: int,
-    quantised: bool,
+    reference: Reference, stored: Sequence[torch.Tensor], program: Program, quantised: bool
 ) -> bytes | None:
     record = b""
     for tensor, values in zip(reference.tensors(reference.arguments), stored, strict=True):
@@ -118,16 +109,10 @@ def _trial(
         record += raw.numpy().tobytes()
 
     graph = reference.captured.graph
-    targets = {write.target for write in graph.writes}
     ports = [len(graph.inputs) + place for place in range(len(graph.outputs))]
-    ports += [port for port, value in enumerate(graph.inputs) if value in targets]
-    try:
-        checks = [
-            list(_checks(ports, reference.run(program), want, quantised))
-            for want in reference.answers[:calls]
-        ]
-    finally:
-        program.reset()
+    ports += written_inputs(graph)
+    pairs = zip(reference.runs(program), reference.answers, strict=False)
+    checks = [list(_checks(ports, got, want, quantised)) for got, want in pairs]
     record += struct.pack("<I", len(checks))
     record += b"".join(struct.pack("<I", len(call)) + b"".join(call) for call in checks)
     return record if any(checks) else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from castiron._answers import TOLERANCE, decibels, error, scales
+from castiron._answers import TOLERANCE, decibels, error, units
 from castiron._capture.interpreter import interpret
 from castiron._capture.tensors import to_array, to_tensor
 from castiron._graph import ops
@@ -34,7 +34,7 @@ def difference(region: Region, answers: Sequence[Sequence[np.ndarray]], is_exact
             if isinstance(graph.producers[value].op, Quantize):  # a zero point is no signal
                 got, want, plain = (np.ravel(x - want.mean()) for x in (got, want, plain))
             elif want.dtype.kind == "f":
-                unit = _units(want)
+                unit = units(want)
                 got, want, plain = (np.ravel(x / unit) for x in (got, want, plain))
             if (found := error(got, want)) <= TOLERANCE:
                 continue
@@ -45,15 +45,6 @@ def difference(region: Region, answers: Sequence[Sequence[np.ndarray]], is_exact
             if not (found := decibels(got, want)) >= least:
                 return f"its answer is {found:.0f} dB above its error, and should be {least:.0f}"
     return ""
-
-
-def _units(want: np.ndarray) -> np.ndarray | float:
-    """Large slices, such as boxes, must not hide the others. Nor may a few faint ones decide."""
-    if not want.size:
-        return 1.0
-    each = scales(np.where(np.isfinite(want), want, 0))
-    alive = each[each > each.max() * 2e-6]  # a slice of zeros gets half of that
-    return np.maximum(each, np.quantile(alive, 0.25, method="lower")) if alive.size else 1.0
 
 
 def _results(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -23,8 +23,9 @@ from castiron._onnx_packages import onnx_runtime
 from castiron._passes.rewrite import Rewriter, rewrite
 from castiron._prepare import Prepared
 from castiron._verify.comparable import comparable
+from castiron._verify.eager import Answer
 from castiron._verify.quantised import StepByStep
-from castiron._verify.reference import Answer, Reference
+from castiron._verify.reference import Reference
 
 _NOTABLE_DECIBELS = 6
 _SKIP = "To write the file all the same, for another runtime, pass verify=False or --no-verify."

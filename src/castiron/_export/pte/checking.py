@@ -15,7 +15,8 @@ from castiron._export.pte import runtime
 from castiron._export.pte.child import Session
 from castiron._export.pte.contents import Method, Port, read_contents
 from castiron._verify.comparable import comparable
-from castiron._verify.reference import Answer, Reference
+from castiron._verify.eager import Answer
+from castiron._verify.reference import Call, Reference
 
 
 def check(
@@ -24,7 +25,7 @@ def check(
     """Each output's error for each method's name and reference, or a VerifyError."""
     methods = {method.name: method for method in read_contents(os.fspath(path)).methods}
     sessions = [
-        Session(name, [_inputs(methods[name], reference)] * len(reference.answers))
+        Session(name, [_inputs(methods[name], call) for call in reference.calls])
         for name, reference in references
     ]
     results = runtime.run(path, list(methods.values()), sessions)
@@ -34,8 +35,8 @@ def check(
     ]
 
 
-def _inputs(method: Method, reference: Reference) -> list[Any]:
-    leaves = pytree.tree_leaves(reference.arguments)
+def _inputs(method: Method, call: Call) -> list[Any]:
+    leaves = pytree.tree_leaves(call.arguments)
     return fitted(method, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
 
 
@@ -68,10 +69,8 @@ def _compare(reference: Reference, calls: list[list[Any]], advice: str) -> dict[
         errors |= {x.name: max(x.error, errors.get(x.name, 0.0)) for x in findings}
         if not any(x.complaint for x in findings):
             continue
-        when = " in a second call" if call else ""
-        lines = [
-            f"In ExecuTorch's runtime, the answers differ from PyTorch's {reference.where}{when}:"
-        ]
+        where = reference.calls[call].where
+        lines = [f"In ExecuTorch's runtime, the answers differ from PyTorch's {where}:"]
         for x, ours, theirs in zip(findings, got, reference.answers[call], strict=True):
             lines.append(f"  {x.name}: {x.complaint or f'error {x.error:.1e}, which passes'}")
             if x.complaint.startswith("error"):

@@ -34,7 +34,7 @@ def compare(
 ) -> dict[str, float]:
     with quiet_torch():
         captured = _captured(open_source(model, tuple(arrays) or None, None), outputs)
-        reference = Reference(captured, captured.source.example, calls=2)
+        reference = Reference(captured, captured.source.example, repeats=True)
         if arrays:
             reference = replace(reference, where="on these inputs")
         return check(path, [(method.name, reference)], _ADVICE)[0]

@@ -6,18 +6,17 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from castiron._answers import decibels
 from castiron._errors import CompileError
 from castiron._export.pte.backends import Backend
 from castiron._export.pte.calls import node_of
 from castiron._graph import ops
 from castiron._graph.attention import Attention
 from castiron._graph.graph import Graph, Node
-from castiron._quantise.noise import Loss
+from castiron._quantise.noise import is_magnitude, loss_of
 from castiron._quantise.schemes import is_layer, weight_of
 from castiron._recipe import Recipe
 from castiron._verify.comparable import comparable
-from castiron._verify.quantised import Limit, WithinNoise, limits_for
+from castiron._verify.noise import WithinNoise, limit_for
 from castiron._verify.reference import Reference
 
 # Two right implementations round differently here and there, and drift apart. The noise of each
@@ -62,12 +61,13 @@ def within_noise(reference: Reference, module: nn.Module) -> tuple[Reference, di
     with torch.no_grad():
         results = map(comparable, module(*reference.tensors(reference.arguments)))
     noise, limits = {}, {}
-    for name, got, want in zip(reference.names, results, reference.answers[0], strict=True):
-        if want.dtype.kind == "f":
-            noise[name] = found = decibels(got, want)
-            limits[name] = Limit(round(min(max(found - _SLACK_DECIBELS, 0), _ALWAYS_ENOUGH)), 0)
-        else:
-            limits |= limits_for({name: Loss("", share=(got != want).sum() / max(want.size, 1))})
+    graph = reference.captured.graph
+    wanted = zip(reference.names, graph.outputs, reference.answers[0], strict=True)
+    for got, (name, value, want) in zip(results, wanted, strict=True):
+        loss = loss_of(got, want, of_magnitudes := is_magnitude(graph, value))
+        limits[name] = limit_for(loss, _ALWAYS_ENOUGH, _SLACK_DECIBELS)
+        if of_magnitudes:
+            noise[name] = loss.decibels
     loose = WithinNoise(reference.captured, reference.arguments, reference.where, limits=limits)
     return loose, noise
 

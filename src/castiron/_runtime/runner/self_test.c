@@ -51,7 +51,7 @@ static uint32_t mix(uint32_t x) {
 
 // ---- Inputs
 
-// A large input is drawn from a few of the example's values.
+// A large input is drawn from a few stored values.
 static bool fill_input(runner_job *job, uint32_t index, cursor *record) {
   const castiron_port *port = job_port(job, index);
   castiron_tensor *tensor = &job->call.tensors[index];

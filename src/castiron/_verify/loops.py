@@ -1,0 +1,40 @@
+"""Tells whether a model's loops end on made-up inputs, before PyTorch is left to find out."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from castiron._capture.interpreter import after_call, interpret
+from castiron._graph.dynamic import Repeat, all_nodes
+from castiron._graph.graph import Graph
+
+_TIMES_THE_EXAMPLE, _ALWAYS_ALLOWED = 30, 20_000  # operators
+
+
+def loops_end(graph: Graph, example: Sequence[Tensor], calls: Sequence[Sequence[Tensor]]) -> bool:
+    """Work is counted, not timed, so that every machine decides alike."""
+    if not any(isinstance(node.op, Repeat) for node in all_nodes(graph)):
+        return True
+    try:
+        with _Budget(math.inf) as usual:
+            interpret(graph, example, keep=())
+        with _Budget(_ALWAYS_ALLOWED + _TIMES_THE_EXAMPLE * usual.spent * len(calls)):
+            for inputs in calls:
+                graph = after_call(graph, interpret(graph, inputs, keep=()))
+    except (TimeoutError, RuntimeError, IndexError):
+        return False
+    return True
+
+
+class _Budget(TorchFunctionMode):
+    def __init__(self, operators: float) -> None:
+        self.allowed, self.spent = operators, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.spent += 1
+        if self.spent > self.allowed:
+            raise TimeoutError
+        return func(*args, **(kwargs or {}))
