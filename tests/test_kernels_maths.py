@@ -79,7 +79,7 @@ def uses_winograd(program):
     return any("winograd" in layer.kernel for layer in layers(program))
 
 
-def test_strict_math_keeps_a_nan_where_pytorch_has_it(wide_convolution):
+def test_a_convolution_keeps_a_nan_where_pytorch_has_it(wide_convolution):
     x = torch.randn(1, 32, 32, 32)
     fast, strict = (check(wide_convolution, x, strict_math=flag) for flag in (False, True))
     assert uses_winograd(fast) and not uses_winograd(strict)
@@ -87,10 +87,7 @@ def test_strict_math_keeps_a_nan_where_pytorch_has_it(wide_convolution):
     x[0, 3, 9, 13], x[0, 0, 20, 0] = math.nan, math.inf
     want = wide_convolution(x)
     assert_same(strict(x), want)
-    # Winograd may spread them, but not lose them, nor spoil what it leaves finite.
-    got = fast(x)
-    assert not got[~want.isfinite()].isfinite().any()
-    assert_same(got[got.isfinite()], want[got.isfinite()])
+    assert_same(fast(x), want)
 
 
 def test_strict_math_keeps_denormals():

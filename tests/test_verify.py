@@ -171,7 +171,6 @@ def test_an_export_that_is_not_the_model_is_not_called_a_fault_in_castiron():
 
 
 def test_strict_math_is_turned_on_where_only_it_is_right(caplog):
-    conv, x = torch.nn.Conv2d(32, 32, 3, padding=1).eval(), torch.randn(1, 32, 24, 24)
-    x[0, 0, 5, 5] = torch.nan  # Winograd would spread this over its whole patch
-    assert castiron.compile(conv, (x,))(x).isnan().sum() == 32 * 9
+    x = 1e-40 * torch.randn(3, 20)  # denormals would flush to zero
+    assert castiron.compile(Function(lambda x: x * 1e30), (x,))(x).equal(x * 1e30)
     assert "Only strict_math" in caplog.text

@@ -40,7 +40,7 @@ def compile(
     that share weights and state. It is left as it was. `dynamic_shapes` is torch.export's, and
     each dimension in it needs a `max`. `outputs` keeps only the named results; nested ones are
     named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
-    `strict_math` keeps denormals, and uses no Winograd, which can spread a NaN to its neighbours.
+    `strict_math` keeps denormals, and uses no Winograd, which rounds a few times more coarsely.
 
     `quantize` is `int8`, `int8-dynamic`, `w8`, `w4` or `16a4w`, and `precision` is `float32`,
     `bfloat16` or `float16`. `calibration`, for `int8` and `16a4w`, is an iterable of input tuples

@@ -13,6 +13,7 @@
 #define CASTIRON_WINOGRAD_H
 
 #include "tile.h"
+#include "winograd_fallback.h"
 #include "winograd_patches.h"
 #include "winograd_taps.h"
 #include "winograd_transforms.h"
@@ -65,7 +66,9 @@ INLINE void spread_patch(const winograd *c, const float *x, const float *zeros, 
     UNROLL for (int j = 0; j < across; j++) {
       bool inside =
           within(tap(&w->y, at.y, i), w->y.input) && within(tap(&w->x, at.x, j), w->x.input);
-      cells[i * across + j] = inside ? x + (corner + cell_offset(w, i, j)) : zeros;
+      // Without padding no output reads the outside, so it may continue a flat patch.
+      const float *outside = c->is_unpadded && i + j > 0 ? cells[0] : zeros;
+      cells[i * across + j] = inside ? x + (corner + cell_offset(w, i, j)) : outside;
     }
   }
   spread_channels(c, 0, cells, to);
@@ -157,48 +160,61 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors,
   }
 }
 
-INLINE void gather_vector(const winograd *c, const float *products, position at, int64_t group,
-                          int64_t channel, int64_t lanes, epilogue finish, const void *operands) {
+// Sets a patch's outputs, [down][across].
+INLINE void gather_outputs(const winograd *c, const float *products, vec y[]) {
   const window *w = &c->window;
   int down = points_along(c, &w->y), across = points_along(c, &w->x);
-  vec half[MOST_OUTPUTS][MOST_POINTS], m[MOST_POINTS], y[MOST_OUTPUTS];
+  vec half[MOST_OUTPUTS][MOST_POINTS], m[MOST_POINTS], column[MOST_OUTPUTS];
   UNROLL for (int j = 0; j < across; j++) {
     UNROLL for (int i = 0; i < down; i++) {
       m[i] = load(products + (i * across + j) * c->vectors * LANES);
     }
-    winograd_gather(down, side(c, &w->y), y, m);
-    UNROLL for (int i = 0; i < side(c, &w->y); i++)
-      half[i][j] = y[i];
+    winograd_gather(down, side(c, &w->y), column, m);
+    UNROLL for (int i = 0; i < side(c, &w->y); i++) { half[i][j] = column[i]; }
   }
+  UNROLL for (int i = 0; i < side(c, &w->y); i++) {
+    winograd_gather(across, side(c, &w->x), y + i * side(c, &w->x), half[i]);
+  }
+}
+
+INLINE void gather_vector(const winograd *c, winograd_sources from, const float *products,
+                          position at, int64_t group, int64_t channel, int64_t lanes,
+                          epilogue finish, const void *operands) {
+  const window *w = &c->window;
+  int down = side(c, &w->y), across = side(c, &w->x);
+  vec y[MOST_PIXELS];
+  gather_outputs(c, products, y);
+  check_patch(c, from, products, at, y);
   int64_t pixel = first_output(w, at);
-  ROLLED for (int64_t i = 0; i < side(c, &w->y) && is_output(c, &w->y, at.y, i); i++) {
-    winograd_gather(across, side(c, &w->x), y, half[i]);
-    if (w->x.dilation == 1 && w->x.output % side(c, &w->x) == 0) {
-      finish(operands, y, side(c, &w->x), group, pixel, channel, lanes);
+  ROLLED for (int64_t i = 0; i < down && is_output(c, &w->y, at.y, i); i++) {
+    if (w->x.dilation == 1 && w->x.output % across == 0) {
+      finish(operands, y + i * across, across, group, pixel, channel, lanes);
     } else {
-      UNROLL for (int j = 0; j < side(c, &w->x); j++) {
+      UNROLL for (int j = 0; j < across; j++) {
         if (!is_output(c, &w->x, at.x, j)) continue;
-        finish(operands, &y[j], 1, group, pixel + j * w->x.dilation, channel, lanes);
+        finish(operands, y + i * across + j, 1, group, pixel + j * w->x.dilation, channel, lanes);
       }
     }
     pixel += w->y.dilation * w->x.output;
   }
 }
 
-INLINE void gather_patch(const winograd *c, const float *products, position at, int64_t group,
-                         int64_t channel, epilogue finish, const void *operands) {
+INLINE void gather_patch(const winograd *c, winograd_sources from, const float *products,
+                         position at, int64_t group, int64_t channel, epilogue finish,
+                         const void *operands) {
   int64_t spare = c->outputs % LANES, end = min(channel + c->vectors * LANES, c->outputs);
   ROLLED for (; channel + LANES <= end; channel += LANES, products += LANES) {
-    gather_vector(c, products, at, group, channel, LANES, finish, operands);
+    gather_vector(c, from, products, at, group, channel, LANES, finish, operands);
+    from.weights += LANES;
   }
   if (spare && channel < end)
-    gather_vector(c, products, at, group, channel, spare, finish, operands);
+    gather_vector(c, from, products, at, group, channel, spare, finish, operands);
 }
 
-// `zeros` holds a bundle's channels. What the `previous` task left in the ring is used again.
+// What the `previous` task left in the ring is used again.
 INLINE void winograd_task(const winograd *c, const float *x, const float *weights,
-                          const float *zeros, float *scratch, int64_t previous, int64_t task,
-                          epilogue finish, const void *operands) {
+                          const float *zeros, const float *recovery, float *scratch,
+                          int64_t previous, int64_t task, epilogue finish, const void *operands) {
   const window *w = &c->window;
   int64_t width = c->vectors * LANES, group_panels = panel_count(c);
   int64_t panels = c->groups * group_panels, panel_blocks = ceil_div(panels, c->block_panels);
@@ -239,8 +255,9 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     } else {
       winograd_multiply(c, &b, c->vectors, x, panel, finish, operands);
     }
+    winograd_sources from = {x + (first_group + group) * c->channels, b.panel, zeros, recovery};
     ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
-      gather_patch(c, b.products + patch * points_in_patch(c) * width,
+      gather_patch(c, from, b.products + patch * points_in_patch(c) * width,
                    locate_patch(c, first + patch, b.z), first_group + group, own * width, finish,
                    operands);
     }

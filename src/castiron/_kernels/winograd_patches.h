@@ -22,7 +22,20 @@ typedef struct {
   bool in_registers;                 // if so, whether each tile does, rather than into scratch
   int64_t prefetch_count, prefetch_pitch;
   bool far_input, far_output;  // whether they may have left all caches
+
+  // For winograd_fallback.h.
+  int64_t joined;          // the model's groups in each of these, with zeros between them
+  int64_t swamped_lanes;   // a pixel falls back if this many are small,
+  bool has_zero_taps;      // or, with this, if one is lost in the rounding
+  bool is_unpadded;        // along height and width
+  int64_t recovery_terms;  // for each tap
 } winograd;
+
+// `zeros` holds a bundle's channels. `recovery` is [tap][term] pairs of a factor and a stored
+// point: their weights add up to the tap.
+typedef struct {
+  const float *x, *weights, *zeros, *recovery;
+} winograd_sources;
 
 INLINE int points_along(const winograd *c, const axis *a) { return a->kernel == 1 ? 1 : c->points; }
 

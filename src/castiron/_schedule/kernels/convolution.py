@@ -33,7 +33,7 @@ def launch(s: Scheduler, op: ops.Conv, node: Node, finish: Finish) -> View:
         depthwise.add_step(s, view.memory, whole.geometry, weight, finished)
         return to
 
-    if scheme := winograd.choose(s, whole, weight):
+    if scheme := winograd.choose(s, whole, node):
         if whole.channel_pitch != 1:
             whole = _product(s.copy_of(x, order), op, weight)
         wide = winograd.widened(whole, s.target.lanes)

@@ -1,12 +1,14 @@
 """Sets up winograd.h, where that is estimated to beat direct convolution."""
 
 from dataclasses import replace
+from enum import Enum, auto
 
 import numpy as np
 
-from castiron._graph.graph import Value
-from castiron._graph.sizes import Size, ceil_div, minimum, upper
-from castiron._schedule.kernels.common import panels, zeros
+from castiron._graph.graph import Node, Value
+from castiron._graph.sizes import Size, ceil_div, lower, minimum, upper
+from castiron._schedule.kernels import winograd_precision as precision
+from castiron._schedule.kernels.common import Axis, panels, zeros
 from castiron._schedule.kernels.direct import Product
 from castiron._schedule.kernels.numbers import FLOATS
 from castiron._schedule.kernels.prefetch import (
@@ -39,14 +41,26 @@ _FEWEST_WEIGHED = 1 << 16  # inputs times outputs
 _MOST_WEIGHED_PATCHES = 30  # they form one block
 
 
-def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
-    g = p.geometry
+class _Transformed(Enum):
+    """Where the weights are transformed. Unless they are stored so, each call does it."""
+
+    stored = auto()
+    in_scratch = auto()
+    in_registers = auto()
+
+
+def choose(s: Scheduler, p: Product, node: Node) -> Scheme | None:
+    g, weight = p.geometry, node.inputs[1]
     fitting = [scheme for scheme in SCHEMES if scheme.fits(g)]
     if not fitting or g.z.dilation != 1:
         return None
     if s.options.strict_math or weight.data is None or not np.isfinite(weight.data).all():
         return None
+    if precision.is_magnified(s.graph, node.output) or precision.are_integers(weight.data):
+        return None
     lanes, wide = s.target.lanes, widened(p, s.target.lanes)
+    if precision.swamped_lanes(_by_group(weight, wide), lanes) == 1:  # most patches would fall back
+        return None
 
     def multiplying(p: Product, rows: Size, products: float, stored: int) -> float:
         step = choose_tile(rows, p.outputs, s.target).cycles(typical(rows), upper(p.outputs))
@@ -64,12 +78,13 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
         spread = _SPREAD_CYCLES * typical(ceil_div(p.groups * p.channels, lanes) * g.z.input)
         transforming = typical(patches) * (spread + _GATHER_CYCLES * vectors)
         stored = scheme.stored_points(g)
-        if _is_from_taps(wide, scheme, s.target):
-            if tile := _tile_in_registers(patches, scheme, s.target):
-                count = typical(patches)
-                each = count * FLOATS.product_cycles + -(-count // tile.rows) * _WEIGH_IN_TILE
-                depth = upper(wide.channels) * g.z.kernel
-                return points * (transforming + each * vectors * depth)
+        transformed, tile = _tiling(wide, scheme, s.target)
+        if transformed is _Transformed.in_registers:
+            count = typical(patches)
+            each = count * FLOATS.product_cycles + -(-count // tile.rows) * _WEIGH_IN_TILE
+            depth = upper(wide.channels) * g.z.kernel
+            return points * (transforming + each * vectors * depth)
+        if transformed is _Transformed.in_scratch:
             transforming += _WEIGH_CYCLES * vectors * upper(wide.channels) * g.z.kernel
             stored = taps
         products = points * typical(g.z.output)
@@ -79,29 +94,27 @@ def choose(s: Scheduler, p: Product, weight: Value) -> Scheme | None:
     return min([None, *fitting], key=cycles)
 
 
-def _is_from_taps(p: Product, scheme: Scheme, target: Target) -> bool:
-    """Whether the weights are stored as they are, and transformed in each call.
+def _tiling(p: Product, scheme: Scheme, target: Target) -> tuple[_Transformed, Tile]:
+    """Transforming taps in each call spares most of a large layer's memory.
 
-    That is a little slower on one core, but spares most of a large layer's memory. In registers
-    it is faster too, where each slice's few patches would wait for the stored weights.
+    Into scratch, that is about a tenth slower on one core. In registers it is faster, where each
+    slice's few patches would wait for the stored weights.
     """
-    g = p.geometry
-    if scheme.stride > 1 or min(g.y.kernel, g.x.kernel) == 1:
-        return False
-    pairs, patches = upper(p.groups * p.channels * p.outputs), upper(scheme.patches(g))
-    if pairs >= _FEWEST_WEIGHED and patches * upper(g.z.output) <= _MOST_WEIGHED_PATCHES:
-        return True
-    tile = _tile_in_registers(patches, scheme, target)
-    streams = 4 * pairs * g.z.kernel * scheme.stored_points(g) > target.l2_bytes
-    return bool(tile and streams and patches <= 2 * tile.rows)
-
-
-def _tile_in_registers(patches: Size, scheme: Scheme, target: Target) -> Tile | None:
-    """For a row of points at once, if there are registers enough to transform taps beside it."""
-    rows = (target.registers - _WEIGHING_REGISTERS) // scheme.points
-    if rows < 4 or target.multiplies_by_lane:
-        return None
-    return Tile(min(rows, upper(patches)), 1, target.lanes)
+    g, patches, outputs = p.geometry, scheme.patches(p.geometry), upper(p.outputs)
+    if scheme.stride == 1 and min(g.y.kernel, g.x.kernel) > 1:
+        pairs, count = upper(p.groups * p.channels * outputs), upper(patches)
+        is_large = pairs >= _FEWEST_WEIGHED and count * upper(g.z.output) <= _MOST_WEIGHED_PATCHES
+        streams = 4 * pairs * g.z.kernel * scheme.stored_points(g) > target.l2_bytes
+        # A tile in registers takes a row of points at once, and transforms taps beside it.
+        rows = (target.registers - _WEIGHING_REGISTERS) // scheme.points
+        has_registers = rows >= 4 and not target.multiplies_by_lane
+        if has_registers and (is_large or (streams and count <= 2 * rows)):
+            return _Transformed.in_registers, Tile(min(rows, count), 1, target.lanes)
+        if is_large:
+            # A narrow panel stays in the second cache while it is read for each row of points.
+            width = 2 * target.lanes if outputs > target.lanes else None
+            return _Transformed.in_scratch, choose_tile(patches, outputs, target, width)
+    return _Transformed.stored, choose_tile(patches, outputs, target)
 
 
 def widened(p: Product, lanes: int) -> Product:
@@ -121,11 +134,9 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     """`p` has been `widened`."""
     g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
     patches, points = scheme.patches(g), scheme.points_in_patch(g)
-    from_taps = _is_from_taps(p, scheme, s.target)
-    in_registers = _tile_in_registers(patches, scheme, s.target) if from_taps else None
-    # A narrow panel of taps stays in the second cache while it is read for each row of points.
-    narrow = 2 * s.target.lanes if from_taps and outputs > s.target.lanes else None
-    tile = in_registers or choose_tile(patches, outputs, s.target, narrow)
+    transformed, tile = _tiling(p, scheme, s.target)
+    from_taps = transformed is not _Transformed.stored
+    in_registers = transformed is _Transformed.in_registers
     key = (weight, scheme, from_taps, tile.width, groups, inputs)
     packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width, from_taps))
     bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
@@ -147,11 +158,16 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
     panel_count = bundled * -(-outputs // tile.width)
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
-    share = g.y.kernel * g.x.kernel / points if from_taps else 1
-    fetching = prefetching(tile, minimum(patches, block_patches), share)
+    fetching = NO_PREFETCHING
     if in_registers:  # a turn of its loop takes one channel through one row of points
         turns = scheme.points * ceil_div(patches, tile.rows)
         fetching = prefetching_at(ceil_div(4 * g.y.kernel * g.x.kernel * tile.width, turns))
+    elif streams:
+        share = g.y.kernel * g.x.kernel / points if from_taps else 1
+        fetching = prefetching(tile, minimum(patches, block_patches), share)
+    assert weight.data is not None
+    terms = scheme.recovery(g)
+    recovery = s.weights(("recovery", scheme, g.y.kernel, g.x.kernel), lambda: terms)
     parameters = {
         "window": g.parameters,
         "channels": inputs,
@@ -165,10 +181,15 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "patch_pitch": patch_pitch,
         "point_pitch": point_pitch,
         "from_taps": from_taps,
-        "in_registers": bool(in_registers),
+        "in_registers": in_registers,
         "far_input": p.is_dense and is_very_far(p.x.buffer, s.target),
         "far_output": groups == 1 and is_very_far(epilogue.store.memory.buffer, s.target),
-        **(fetching if streams or in_registers else NO_PREFETCHING),
+        **fetching,
+        "joined": inputs // upper(weight.shape[1]),
+        "swamped_lanes": precision.swamped_lanes(_by_group(weight, p), tile.lanes),
+        "has_zero_taps": precision.has_zero_taps(weight.data),
+        "is_unpadded": _is_unpadded(g.y) and _is_unpadded(g.x),
+        "recovery_terms": terms.shape[1],
     }
     tasks = (
         ceil_div(patches, block_patches)
@@ -177,15 +198,21 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         * ceil_div(panel_count, block_panels)
     )
     scratch = 4 * points * (g.z.kernel * point_pitch + block_patches * tile.width)
-    if from_taps and not in_registers:
+    if transformed is _Transformed.in_scratch:
         scratch += 4 * scheme.points * (g.z.kernel * inputs + 1) * tile.width
-    operands = (p.x, Memory(packed), zeros(s, bundled * inputs))
+    operands = (p.x, Memory(packed), zeros(s, bundled * inputs), Memory(recovery))
     kernel = Kernel("winograd", parameters, operands, epilogue, tasks, scratch)
     name = f"winograd {scheme.name(g)} {tile.rows}x{tile.width}"
     s.add_step(kernel, f"{name} from taps" if from_taps else name)
 
 
-def _packed(weight: Value, p: Product, scheme: Scheme, width: int, from_taps: bool) -> np.ndarray:
+def _is_unpadded(a: Axis) -> bool:
+    reach = (a.output - 1) * a.stride + (a.kernel - 1) * a.dilation
+    return a.padding == 0 and lower(a.input - reach) > 0
+
+
+def _by_group(weight: Value, p: Product) -> np.ndarray:
+    """[group, output, channel, depth tap, tap], for the groups of `p`, which may be joined."""
     assert weight.data is not None
     g, groups, inputs = p.geometry, upper(p.groups), upper(p.channels)
     data = weight.data.reshape(groups, upper(p.outputs), -1, g.z.kernel, g.y.kernel * g.x.kernel)
@@ -193,6 +220,11 @@ def _packed(weight: Value, p: Product, scheme: Scheme, width: int, from_taps: bo
         apart = data.reshape(groups, joined, -1, *data.shape[2:])
         data = np.einsum("gjoizt,jk->gjokizt", apart, np.eye(joined, dtype=np.float32))
         data = data.reshape(groups, -1, inputs, *data.shape[-2:])
+    return data
+
+
+def _packed(weight: Value, p: Product, scheme: Scheme, width: int, from_taps: bool) -> np.ndarray:
+    g, data = p.geometry, _by_group(weight, p)
     if from_taps:
         return panels(data.transpose(0, 1, 3, 2, 4), width)
     both_axes = np.kron(*(scheme.weight_transform(axis.kernel) for axis in (g.y, g.x)))

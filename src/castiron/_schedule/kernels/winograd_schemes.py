@@ -1,5 +1,7 @@
 """Winograd's schemes, and their transforms of the weights."""
 
+import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -60,10 +62,34 @@ class Scheme:
         matrix[len(self.places) + 1 :, 1] = 1
         return matrix
 
+    def recovery(self, g: Geometry) -> np.ndarray:
+        """[tap, term, 2]: factors and stored points, whose weights add up to the tap."""
+        matrix = np.kron(*(_inverse_transform(self, axis.kernel) for axis in (g.y, g.x)))
+        points = np.argsort(matrix == 0, kind="stable")[:, : np.count_nonzero(matrix, 1).max()]
+        return np.stack([np.take_along_axis(matrix, points, 1), points], -1).astype(np.float32)
+
     def name(self, g: Geometry) -> str:
         """As F(4x4,3x3): a patch's outputs, and the kernel's taps."""
         name = f"F({self.side(g.y)}x{self.side(g.x)},{g.y.kernel}x{g.x.kernel})"
         return name if self.stride == 1 else f"{name} stride {self.stride}"
+
+
+@functools.cache
+def _inverse_transform(scheme: Scheme, taps: int) -> np.ndarray:
+    """[tap, point]: each tap from the fewest points, and of those the ones that round least."""
+    forward = scheme.weight_transform(taps)
+    ways: list[list[np.ndarray]] = [[] for _ in range(taps)]
+    for count in range(1, taps + 1):
+        for points in map(list, itertools.combinations(range(len(forward)), count)):
+            inverse = np.zeros(forward.T.shape)
+            inverse[:, points] = np.linalg.pinv(forward[points]).round(10)
+            for tap in np.flatnonzero(abs(inverse @ forward - np.eye(taps)).max(1) < 1e-8):
+                ways[tap].append(inverse[tap])
+
+    def cost(row: np.ndarray) -> tuple[int, float]:
+        return int(np.count_nonzero(row)), round(abs(row) @ abs(forward).sum(1), 6)
+
+    return np.stack([min(rows, key=cost) for rows in ways])
 
 
 # The places and their order are those of winograd_transforms.h.
