@@ -30,6 +30,7 @@ def compile(
     delegates: "Sequence[Delegate | str]" = (),
     strict_math: bool = False,
     verify: bool = True,
+    strip: bool = False,
     context: int | None = None,
     cache: str | None = None,
 ) -> Program:
@@ -41,6 +42,7 @@ def compile(
     each dimension in it needs a `max`. `outputs` keeps only the named results; nested ones are
     named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
     `strict_math` keeps denormals, and uses no Winograd, which rounds a few times more coarsely.
+    `strip` leaves module names and source lines out of the file.
 
     `quantize` is `int8`, `int8-dynamic`, `w8`, `w4` or `16a4w`, and `precision` is `float32`,
     `bfloat16` or `float16`. `calibration`, for `int8` and `16a4w`, is an iterable of input tuples

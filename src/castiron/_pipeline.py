@@ -49,6 +49,7 @@ class Request:
     target: str | Sequence[str]
     strict_math: bool
     verify: bool
+    strip: bool = False
     context: int | None = None
     cache: str | None = None
     precision: str = "float32"
@@ -75,7 +76,9 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
         else:
             captured, attachments, notes = capture_request(request, dump, report), {}, []
         notes += (note for method in captured.values() for note in narrowed_ranges(method))
-        methods = prepare(captured, recipe, chosen, request.strict_math, dump, report, delegates)
+        methods = prepare(
+            captured, recipe, chosen, request.strict_math, dump, report, delegates, request.strip
+        )
         notes += (note for method in methods.values() for note in method.notes)
         accounts = {name: method.account for name, method in methods.items() if method.account}
         attachments |= noise_attachment({name: x.outputs for name, x in accounts.items()})

@@ -15,6 +15,7 @@ from castiron._graph.graph import Graph
 from castiron._graph.quantised import is_quantised
 from castiron._optimise import finish, simplify
 from castiron._passes.share_constants import share_constants
+from castiron._passes.strip import stripped
 from castiron._quantise import Account, quantise
 from castiron._quantise.calibration import samples
 from castiron._quantise.schemes import Schemes
@@ -41,6 +42,7 @@ def prepare(
     dump: Dump,
     report: Callable[[str], object],
     delegates: Sequence[Delegate] = (),
+    strip: bool = False,
 ) -> dict[str, Prepared]:
     graphs = [captured.graph for captured in methods.values()]
     recipe.check_paths(node.origin.module for graph in graphs for node in all_nodes(graph))
@@ -62,9 +64,9 @@ def prepare(
         def finished(graph: Graph) -> Graph:
             for delegate in (x for x in delegates if not isinstance(x, PyTorch)):
                 report(f"compiling for {delegate.name}")
-                graph, note = place(graph, captured, delegate)
+                graph, note = place(graph, captured, delegate, strip)
                 notes.append(f"{name}: {note}" if len(methods) > 1 else note)
-            return finish(graph, dump)
+            return finish(stripped(graph) if strip else graph, dump)
 
         rounds = recipe.narrows or not all(x.is_exact or x.dry_run for x in delegates)
         if not rounds and not is_quantised(exact):

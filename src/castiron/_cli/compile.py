@@ -74,6 +74,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-verify", action="store_false", dest="verify", help="skip the check against PyTorch"
     )
+    parser.add_argument(
+        "--strip", action="store_true", help="leave module names and source lines out"
+    )
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -96,6 +99,7 @@ def compile_options(options: argparse.Namespace) -> dict[str, Any]:
         "keep_float": options.keep_float,
         "strict_math": options.strict_math,
         "verify": options.verify,
+        "strip": options.strip,
         "context": options.context,
         "cache": options.cache,
     }

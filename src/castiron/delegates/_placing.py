@@ -16,6 +16,7 @@ from castiron._graph.flops import flops
 from castiron._graph.graph import Graph, Node, Op, Value
 from castiron._graph.sizes import symbols
 from castiron._passes.rewrite import drop_dead_code
+from castiron._passes.strip import stripped
 from castiron._recipe import is_inside
 from castiron._verify.probes import arguments_at, probe_points
 from castiron.delegates._check import difference
@@ -41,7 +42,9 @@ def check_modules(delegates: Sequence[Delegate], graphs: Sequence[Graph]) -> Non
             )
 
 
-def place(graph: Graph, captured: Captured, delegate: Delegate) -> tuple[Graph, str]:
+def place(
+    graph: Graph, captured: Captured, delegate: Delegate, strip: bool = False
+) -> tuple[Graph, str]:
     """The graph with the delegate's regions as single nodes, and what to tell the user."""
     offered = [node for node in operators(graph) if not isinstance(node.op, Delegated)]
     kept: Reasons = {x: why for x in offered if (why := _refusal(graph, x, delegate))}
@@ -59,7 +62,7 @@ def place(graph: Graph, captured: Captured, delegate: Delegate) -> tuple[Graph, 
 
     done: dict[Cut, Op] = {}
     failed: Reasons = {}
-    regions = _with_examples(graph, captured, cuts)
+    regions = _with_examples(graph, captured, cuts, strip)
     for cut, region, trial in zip(cuts, regions, try_all(delegate, regions), strict=True):
         if why := trial.failure or difference(region, trial.results, delegate.is_exact):
             failed |= dict.fromkeys(cut.members, f"its region fell back: {why}")
@@ -92,7 +95,9 @@ def _insist(delegate: Delegate, kept: Reasons) -> None:
         raise CompileError("\n".join([head, *_reasons(kept)]))
 
 
-def _with_examples(graph: Graph, captured: Captured, cuts: Sequence[Cut]) -> list[Region]:
+def _with_examples(
+    graph: Graph, captured: Captured, cuts: Sequence[Cut], strip: bool
+) -> list[Region]:
     preambles = tuple(node for cut in cuts for node in cut.preamble)
     wanted = {value for cut in cuts for value in cut.graph.inputs}
     graph = replace(graph, nodes=graph.nodes + preambles)
@@ -106,7 +111,8 @@ def _with_examples(graph: Graph, captured: Captured, cuts: Sequence[Cut]) -> lis
                 raise CompileError(f"The model fails on its example inputs: {problem}") from None
     return [
         Region(
-            x.graph, [[to_array(call[v].contiguous()) for v in x.graph.inputs] for call in calls]
+            stripped(x.graph) if strip else x.graph,
+            [[to_array(call[v].contiguous()) for v in x.graph.inputs] for call in calls],
         )
         for x in cuts
     ]

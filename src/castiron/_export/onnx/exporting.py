@@ -27,6 +27,7 @@ from castiron._passes.flatten_lookups import flatten_lookups
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
 from castiron._passes.share_repeats import share_repeats
+from castiron._passes.strip import stripped
 from castiron._passes.unstack_sums import unstack_sums
 from castiron._pipeline import Request
 from castiron._prepare import Prepared
@@ -49,7 +50,7 @@ def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
         notes = unchecked_conditions(captured, "ONNX")
         prepared = _prepared(captured, recipe, request)
         names = captured.signature.input_names, captured.signature.output_names
-        model = to_model(prepared.graph, *names)
+        model = to_model(stripped(prepared.graph) if request.strip else prepared.graph, *names)
         with _draft(model, Path(path), notes) as (draft, size):
             _check_form(draft)
             if request.verify:
