@@ -31,13 +31,13 @@ class Signature:
         """The value for each input port. Checks the nesting and the fixed values."""
         if len(args) == self._plain_count and not kwargs:
             return args
-        given = self._by_name(args, kwargs)
+        given = self.by_name(args, kwargs)
         values: list[object] = [None] * len(self._method.inputs)
         for parameter in self._method.parameters:
             self._flatten(parameter.tree, given[parameter.name], parameter.name, values)
         return values
 
-    def _by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+    def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
         if len(args) > len(self._positional):
             count = len(self._positional)
             raise self._bad_call(f"takes {count} by position, got {len(args)}")

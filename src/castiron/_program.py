@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
+from castiron._argument_changes import assign, out_of_reach, with_copies
 from castiron._arguments import Signature, unflatten
 from castiron._container.methods import Method
 from castiron._container.tables import read_methods
@@ -50,12 +51,17 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = self._signature.flatten(args, kwargs)
+        if assignments := self._method.assignments:
+            values = with_copies(values, [each["input"] for each in assignments if "input" in each])
         outputs: list[Any] = self._run(values)
         if any(map(is_torch, values)):
             ports = self._method.outputs
             outputs = [
                 to_torch(each, port.dtype) for each, port in zip(outputs, ports, strict=True)
             ]
+        if assignments:
+            given = self._signature.by_name(args, kwargs)
+            assign(self._method, given, {"input": values, "output": outputs})
         return unflatten(self._method.result, outputs)
 
     def method(self, name: str) -> "Program":
@@ -109,6 +115,8 @@ class Program:
 
     def _run(self, values: Sequence[object]) -> list[np.ndarray]:
         instance = self._instance()
+        if self._method.reaches:
+            values = with_copies(values, out_of_reach(self._method, values))
         views = self._inputs.views(values)
         dense = self._inputs.dense(views)
         outputs = instance.run(self._index, dense)

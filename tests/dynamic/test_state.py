@@ -168,16 +168,16 @@ def test_checking_an_exported_program_leaves_its_state_alone():
     assert exported.state_dict["last"] == model.last == 5
 
 
-def test_memory_that_export_drops_is_caught():
-    class Forgetful(nn.Module):
+def test_an_attribute_that_starts_in_the_class_is_state():
+    class Model(nn.Module):
         hidden = torch.zeros(1)
 
         def forward(self, x):
             self.hidden = self.hidden + x
             return self.hidden
 
-    with pytest.raises(castiron.Error, match="register_buffer"):
-        compiled(Forgetful(), torch.ones(1), verify=True)
+    program = compiled(Model(), torch.ones(1), verify=True)
+    assert [program(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]
 
 
 class Assigns(nn.Module):

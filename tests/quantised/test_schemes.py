@@ -1,5 +1,6 @@
 """Each scheme through `compile`, as a user meets it."""
 
+import itertools
 import re
 
 import numpy as np
@@ -160,11 +161,10 @@ def test_what_rounding_would_ruin_reads_floats():
 
 def test_half_precision_still_finds_what_the_program_would_forget():
     class Counting(nn.Linear):
-        calls = 0
+        calls = itertools.count(1)  # it counts where capture cannot see
 
         def forward(self, x):
-            self.calls += 1
-            return super().forward(x) * self.calls
+            return super().forward(x) * next(self.calls)
 
     with pytest.raises(castiron.VerifyError, match="in a later call"):
         castiron.compile(Counting(8, 8).eval(), (torch.randn(2, 8),), precision="float16")

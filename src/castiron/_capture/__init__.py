@@ -1,7 +1,8 @@
 """Capture: where ATen ends. It turns a PyTorch model into a Graph and the way to call it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from castiron._capture.decisions import Decision
 from castiron._capture.dimensions import repair_loaded_sizes
+from castiron._capture.dropped import refuse_dropped_assignments
 from castiron._capture.functional import make_convertible
 from castiron._capture.program import import_program
 from castiron._capture.ranges import Ranges
@@ -17,6 +19,7 @@ from castiron._capture.selections import register_selections
 from castiron._capture.signature import Signature, read_signature
 from castiron._capture.sources import Arguments, Source
 from castiron._capture.state import States, refuse_shared_memory, with_writes_trackable
+from castiron._capture.strided_writes import reaches
 from castiron._container.bundle import Dim, Method, Port
 from castiron._errors import CompileError
 from castiron._graph.graph import Graph, Value
@@ -46,7 +49,31 @@ class Captured:
             port, signature.input_names, graph.inputs, (x in written for x in graph.inputs)
         )
         outputs = map(port, signature.output_names, graph.outputs)
-        return Method(name, tuple(inputs), tuple(outputs), signature.parameters, signature.result)
+        ports = (tuple(inputs), tuple(outputs))
+        changes = (tuple(self._assignments()), tuple(self._reaches(written)))
+        return Method(name, *ports, signature.parameters, signature.result, *changes)
+
+    def _assignments(self) -> Iterator[dict[str, Any]]:
+        signature = self.signature
+        for edit in self.source.edits:
+            argument, *keys = edit.keys
+            name = argument if isinstance(argument, str) else signature.parameters[argument].name
+            where = {"parameter": name, "keys": keys}
+            if edit.result is None:
+                yield where | {"input": signature.taken.index(edit.argument)}
+            elif edit.result in signature.kept:
+                yield where | {"output": signature.kept.index(edit.result)}
+            elif edit.argument is not None:
+                raise CompileError(
+                    f"The model puts a result into its argument {name!r}, and `outputs` leaves "
+                    "that result out. Keep it, or have the model work on a copy of the argument."
+                )
+
+    def _reaches(self, written: Collection[Value]) -> Iterator[dict[str, Any]]:
+        for reach in reaches(self.source.program):
+            port = self.signature.taken.index(reach.argument)
+            if self.graph.inputs[port] in written:
+                yield {"input": port, "axes": list(reach.axes), "packed": reach.is_packed}
 
 
 def capture(
@@ -64,7 +91,7 @@ def capture(
     signatures = [read_signature(source.program, outputs) for source in sources]
     programs = [_convertible(source.program) for source in sources]
     states = States(programs)
-    return [
+    methods = [
         Captured(
             source,
             signature,
@@ -74,6 +101,9 @@ def capture(
         )
         for source, program, signature in zip(sources, programs, signatures, strict=True)
     ]
+    for source in (source for source in sources if source.is_users_export):
+        refuse_dropped_assignments(source.program)
+    return methods
 
 
 def _convertible(program: ExportedProgram) -> ExportedProgram:

@@ -12,10 +12,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from castiron._capture.aliases import base_of
-from castiron._capture.tensors import describe, fits
+from castiron._capture.tensors import apart_from, describe, fits
 from castiron._errors import CompileError
 
 
@@ -38,13 +37,13 @@ def assignments_as_writes(module: nn.Module) -> Iterator[dict[str, CompileError]
         for (path, name), old in before.items():
             new = parts[path]._buffers.get(name)
             parts[path]._buffers[name] = old
-            if old is None or new is old:
+            if new is old:
                 continue
-            if new is not None and fits(old, new):
+            if old is not None and new is not None and fits(old, new):
                 writes.append((old, new.clone()))
             else:
                 misfits[path + name] = _misfit(path + name, old, new)
-        result = pytree.tree_map_only(Tensor, Tensor.clone, result) if writes else result
+        result = apart_from([old for old, _ in writes], result)
         for old, new in writes:
             old.copy_(new)
         return result
@@ -52,9 +51,13 @@ def assignments_as_writes(module: nn.Module) -> Iterator[dict[str, CompileError]
     with (
         module.register_forward_pre_hook(note, prepend=True),
         module.register_forward_hook(write_back),
-        mock.patch("torch.export._trace.register_buffer_assignment_hook", return_value=None),
+        ignoring_assignments(),
     ):
         yield misfits
+
+
+def ignoring_assignments() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch("torch.export._trace.register_buffer_assignment_hook", return_value=None)
 
 
 def refuse_misfits(program: ExportedProgram, misfits: dict[str, CompileError]) -> None:
@@ -88,7 +91,7 @@ def refuse_wrong_assignments(program: ExportedProgram) -> None:
             )
 
 
-def _misfit(name: str, old: Tensor, new: Tensor | None) -> CompileError:
+def _misfit(name: str, old: Tensor | None, new: Tensor | None) -> CompileError:
     return CompileError(
         f"The buffer {name!r} is {describe(old)}, and the model assigns it {describe(new)}. State "
         "keeps its shape and dtype: make the buffer as large as it will get, and write into it."

@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -59,15 +59,26 @@ _FIXES = {
 _OTHERWISE = "Check that the model runs on the example inputs, and uses only torch operators."
 
 
-def export(module: nn.Module, example: Any, shapes: Any) -> tuple[ExportedProgram, Declared]:
-    """Both `module` and `example` must be copies, since exporting can change them."""
+def export(
+    module: nn.Module,
+    example: Any,
+    shapes: Any,
+    tracing: Callable[[nn.Module], contextlib.AbstractContextManager[Any]] = assignments_as_writes,
+    own_errors: tuple[type[Exception], ...] = (),
+) -> tuple[ExportedProgram, Declared]:
+    """Both `module` and `example` must be copies, since exporting can change them.
+
+    `tracing` takes the place of `assignments_as_writes`, and may raise `own_errors`.
+    """
     try:
         # On a failure, PyTorch prints the whole graph so far.
         with torch.no_grad(), exportable_nms(), contextlib.redirect_stderr(io.StringIO()):
             declared = declared_dims(module, example, shapes)
             args, kwargs = traceable(example, declared)
-            with assignments_as_writes(module) as misfits, encoders_as_in_eager():
+            with tracing(module) as misfits, encoders_as_in_eager():
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+    except own_errors:
+        raise
     except Exception as error:
         if "meta" in str(error) and (name := next(_meta_tensors(module), None)):
             raise CompileError(

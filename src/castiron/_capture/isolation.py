@@ -4,10 +4,12 @@ A hook's closure still names the original, and a global cache is the same for bo
 its own contents for each such place, which are swapped in for as long as a call of it lasts.
 """
 
+import ast
 import contextlib
 import copy
 import functools
 import gc
+import itertools
 import types
 import weakref
 from collections.abc import Iterator
@@ -30,11 +32,13 @@ from castiron._capture.holders import (
 from castiron._capture.reachable import LRU_CACHE, Place, reachable
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_CALL = "_call_impl"  # what nn.Module's __call__ calls; it runs the hooks and forward()
+_SELF_CONTAINED = (torch.Tensor, torch.Generator, np.random.Generator, np.random.RandomState)
+CALL = "_call_impl"  # what nn.Module's __call__ calls; it runs the hooks and forward()
 
 
 class Isolation:
     def __init__(self, module: nn.Module, changes: list[tuple[Place, dict[Any, Any]]]) -> None:
+        self.writes_parameters = False  # if so, no copy of it may share them
         self._module = weakref.ref(module)
         self.changes = changes
         self._is_entered = False
@@ -46,7 +50,7 @@ class Isolation:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         with self.entered():
-            return getattr(type(module), _CALL)(module, *args, **kwargs)
+            return getattr(type(module), CALL)(module, *args, **kwargs)
 
     def __deepcopy__(self, memo: Any) -> "Isolation":
         return self
@@ -69,7 +73,7 @@ class Isolation:
 
 
 def isolation_of(module: nn.Module) -> Isolation:
-    found = vars(module).get(_CALL)
+    found = vars(module).get(CALL)
     return found if isinstance(found, Isolation) else Isolation(module, [])
 
 
@@ -93,9 +97,7 @@ def isolate(copied: nn.Module, original: nn.Module, memo: dict[int, Any], weight
             outside.append((place, inherited.get(id(holder), {}) | changes))
         else:
             rebind(holder, changes)
-    vars(copied).pop(_CALL, None)
-    if outside:
-        vars(copied)[_CALL] = Isolation(copied, outside)
+    vars(copied)[CALL] = Isolation(copied, outside)
 
 
 def _restore(place: Place, original: dict[Any, Any], changes: dict[Any, Any]) -> None:
@@ -131,8 +133,10 @@ def _rebuilt(item: Any, memo: dict[int, Any], weight: Any) -> Any:
     own, kind = functools.partial(_own, memo=memo, weight=weight), type(item)
     if is_a(item, nn.Parameter):
         return weight(item)
-    if is_a(item, (torch.Tensor, torch.Generator)) or (kind is np.ndarray and item.flags.writeable):
+    if is_a(item, _SELF_CONTAINED) or (kind is np.ndarray and item.flags.writeable):
         return copy.deepcopy(item, memo)
+    if kind is itertools.count:
+        return kind(*ast.literal_eval(repr(item).removeprefix("count")[:-1] + ",)"))
     if kind is LRU_CACHE and not is_foundation(item.__module__):
         return _cache_like(item, own)
     if kind is types.BuiltinMethodType and own(item.__self__) is not item.__self__:

@@ -46,6 +46,7 @@ class Place:
     name: str
     is_library: bool  # only an installed package's code leads to it
     keys: set[str] | None = None  # of a namespace, the names that the code uses
+    used: set[str] | None = None  # of an object, the attributes that the code may use
 
     def read(self) -> dict[Any, Any]:
         found = entries(self.holder)
@@ -89,11 +90,13 @@ class _Search:
             self.queue.extend((part, name, is_library) for part in (*parts, type(item)))
         elif is_record(item):
             self.queue.append((type(item), name, is_library))
-            self._attributes(Place(item, name, is_library))
+            self._attributes(Place(item, name, is_library, used=self._names))
 
     def _attributes(self, place: Place) -> None:
         self.places[id(place.holder)] = place
         for key, value in entries(place.holder).items():
+            if key == "_call_impl":  # a copy's Isolation
+                continue
             is_used = key in self._names or is_a(place.holder, nn.Module)
             waiting = self.queue if is_used else self._unnamed[key]
             waiting.append((value, f"{place.name}.{key}", place.is_library))
@@ -101,7 +104,7 @@ class _Search:
     def _function(self, function: types.FunctionType) -> None:
         home, code = str(function.__globals__.get("__name__")), function.__code__
         is_library = is_foundation(home) or is_installed(home)
-        self._attributes(Place(function, function.__name__, is_library))
+        self._attributes(Place(function, function.__name__, is_library, used=self._names))
         self.queue.extend(
             (x, function.__name__, is_library)
             for x in (function.__defaults__, function.__kwdefaults__)
@@ -111,7 +114,8 @@ class _Search:
             self.places.setdefault(id(cell), Place(cell, name, is_library))
             variables += [(value, name, is_library) for value in entries(cell).values()]
         self.queue.extend(variables)
-        if is_foundation(home) or code.co_filename.startswith("<eval_with_key>"):
+        is_ours = home.startswith("castiron.")
+        if is_ours or is_foundation(home) or code.co_filename.startswith("<eval_with_key>"):
             return
         names = dict.fromkeys(_names_in(code))
         for name in names:

@@ -101,6 +101,16 @@ def _nest(spec: pytree.TreeSpec, path: str, leaves: Iterator[tuple[int, Any]]) -
     if spec.is_leaf():
         place, example = next(leaves)
         return _Nested(path, place=place, example=example)
+    kind, keys = kind_and_keys(spec)
+    _check_keys(keys, path)
+    children = (
+        (key, _nest(child, f"{path}.{key}" if path else str(key), leaves))
+        for key, child in zip(keys, spec.children(), strict=True)
+    )
+    return _Nested(path, kind, tuple(children))
+
+
+def kind_and_keys(spec: pytree.TreeSpec) -> tuple[str, Sequence[Any]]:
     keys: Sequence[Any] = range(spec.num_children)
     kind = "list" if spec.type is list else "tuple"
     if spec.type is collections.namedtuple:
@@ -110,14 +120,9 @@ def _nest(spec: pytree.TreeSpec, path: str, leaves: Iterator[tuple[int, Any]]) -
             "dict",
             spec.context[1] if spec.type is collections.defaultdict else spec.context,
         )
-        _check_keys(keys, path)
     elif names := _field_names(spec):
         kind, keys = "dict", names
-    children = (
-        (key, _nest(child, f"{path}.{key}" if path else str(key), leaves))
-        for key, child in zip(keys, spec.children(), strict=True)
-    )
-    return _Nested(path, kind, tuple(children))
+    return kind, keys
 
 
 def _check_keys(keys: Sequence[Any], path: str) -> None:

@@ -20,14 +20,16 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from castiron._capture.argument_edits import Edit
 from castiron._capture.assignments import refuse_wrong_assignments
 from castiron._capture.dimensions import Declared
-from castiron._capture.dropped import refuse_dropped_assignments
 from castiron._capture.examples import fitted, refuse_merged_inputs
 from castiron._capture.exporting import export
 from castiron._capture.files import load
 from castiron._capture.isolation import isolate, isolation_of
+from castiron._capture.memory import export_with_memory
 from castiron._capture.signature import user_inputs
+from castiron._capture.strided_writes import written_through_copies
 from castiron._dtypes import DType
 from castiron._errors import CompileError
 
@@ -40,6 +42,8 @@ class Source:
     example: Arguments
     eager: Callable[[], nn.Module]  # the model that gives the right answers; copy it to run it
     declared: Declared = field(default_factory=dict)
+    edits: Sequence[Edit] = ()  # to its arguments' dicts and lists
+    is_users_export: bool = False
 
 
 def open_source(
@@ -60,8 +64,8 @@ def open_source(
         example = example or source.example_inputs or _made_up_arguments(source)
         refuse_merged_inputs(source)
         refuse_wrong_assignments(source)
-        refuse_dropped_assignments(source)
-        return Source(source, fitted(example, source), functools.cache(source.module))
+        eager = functools.cache(source.module)
+        return Source(source, fitted(example, source), eager, is_users_export=True)
     if not isinstance(source, nn.Module):
         raise CompileError(
             f"Cannot compile a {type(source).__name__}: give an nn.Module with example inputs, "
@@ -87,19 +91,34 @@ def open_source(
         from castiron._capture.torchscript import as_traceable  # it is slow to import
 
         module = as_traceable(copy_module(source), *copy_arguments(example))
-    else:
-        module = _returning_dicts(source)
-    program, declared = export(module, copy_arguments(example), dynamic_shapes)
-    return Source(
-        program, example, lambda: source if is_script else _returning_dicts(source), declared
-    )
+        program, declared = export(module, copy_arguments(example), dynamic_shapes)
+        return Source(program, example, lambda: source, declared)
+    return _from_module(source, example, dynamic_shapes)
+
+
+def _from_module(module: nn.Module, example: Arguments, dynamic_shapes: Any) -> Source:
+    copy = functools.partial(_returning_dicts, module)
+    found = export_with_memory(copy, lambda: copy_arguments(example), dynamic_shapes)
+    leaves, nesting = pytree.tree_flatten(example)
+    if strided := [
+        x for x in written_through_copies(found.program) if not leaves[x].is_contiguous()
+    ]:
+        dense = [x.contiguous() if place in strided else x for place, x in enumerate(leaves)]
+        return _from_module(module, pytree.tree_unflatten(dense, nesting), dynamic_shapes)
+
+    def eager() -> nn.Module:
+        model = copy(True)
+        isolation_of(model).writes_parameters = found.writes_parameters
+        return model
+
+    return Source(found.program, example, eager, found.declared, found.edits)
 
 
 def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:
     """A copy to export or run, since both can change a model. Weights are too large to copy."""
 
     def weight(parameter: nn.Parameter) -> nn.Parameter:
-        if not share_parameters:
+        if not share_parameters or isolation_of(module).writes_parameters:
             return copy.deepcopy(parameter)
         if type(parameter) is not nn.Parameter:
             return parameter
@@ -179,7 +198,7 @@ def _plain_leaf(leaf: Any) -> Any:
     return torch.from_numpy(leaf.astype(leaf.dtype.name, order="C"))
 
 
-def _returning_dicts(module: nn.Module) -> nn.Module:
+def _returning_dicts(module: nn.Module, share_parameters: bool) -> nn.Module:
     """A copy whose plain dataclasses come back as dicts, which torch.export can follow."""
 
     def as_dict(leaf: Any) -> Any:
@@ -193,7 +212,7 @@ def _returning_dicts(module: nn.Module) -> nn.Module:
         has_any = any(map(dataclasses.is_dataclass, pytree.tree_leaves(result)))
         return pytree.tree_map(as_dict, result) if has_any else None
 
-    module = copy_module(module)
+    module = copy_module(module, share_parameters)
     module.register_forward_hook(convert)
     return module
 

@@ -1,10 +1,13 @@
 """Moves data between torch and NumPy, without copying it."""
 
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils import _pytree as pytree
 
 from castiron._dtypes import DType
 from castiron._graph.graph import Value, constant
@@ -48,6 +51,16 @@ def to_constant(tensor: torch.Tensor) -> Value:
 def fits(old: torch.Tensor, new: torch.Tensor) -> bool:
     """Whether `new` can take the place of `old`, at every size."""
     return old.dtype == new.dtype and statically_known_true(sym_eq(old.shape, new.shape))
+
+
+def apart_from(tensors: Sequence[torch.Tensor], tree: Any) -> Any:
+    """`tree`, with a clone of each tensor that a write to one of `tensors` would change."""
+    memories = [tensor.untyped_storage() for tensor in tensors]
+
+    def apart(x: torch.Tensor) -> torch.Tensor:
+        return x.clone() if any(x.untyped_storage() is memory for memory in memories) else x
+
+    return pytree.tree_map_only(torch.Tensor, apart, tree) if memories else tree
 
 
 def describe(leaf: object) -> str:

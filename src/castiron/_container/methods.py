@@ -64,3 +64,7 @@ class Method(NamedTuple):
     outputs: tuple[Port, ...]
     parameters: tuple[Parameter, ...]
     result: Tree
+    # The tensors that a call puts into its arguments' dicts and lists, and the strides that an
+    # input needs for a write to reach it. Both are JSON, as docs/file-format.md has it.
+    assignments: tuple[dict[str, Any], ...] = ()
+    reaches: tuple[dict[str, Any], ...] = ()

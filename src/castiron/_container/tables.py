@@ -55,6 +55,8 @@ class Tables:
                 for each in python["parameters"]
             ),
             result=python["result"],
+            assignments=tuple(python.get("assignments", ())),
+            reaches=tuple(python.get("reaches", ())),
         )
 
     def _port(self, row: SimpleNamespace) -> Port:

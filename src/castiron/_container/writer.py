@@ -149,6 +149,8 @@ def _python_description(bundle: Bundle) -> bytes:
         {
             "parameters": [parameter._asdict() for parameter in method.parameters],
             "result": method.result,
+            **({"assignments": method.assignments} if method.assignments else {}),
+            **({"reaches": method.reaches} if method.reaches else {}),
         }
         for method in bundle.methods
     ]

@@ -1,0 +1,238 @@
+"""What a model keeps in Python, or in its arguments, from one call to the next."""
+
+import collections
+import copy
+import time
+
+import numpy as np
+import pytest
+import torch
+from checking import assert_same, net
+from stages import captured
+from torch import nn
+from torch.export import Dim
+
+import castiron
+
+STEPS = {}
+
+
+def step(**attributes):
+    """A model's forward(), and the attributes that it starts with."""
+
+    def register(forward):
+        STEPS[forward.__name__] = (forward, attributes)
+        return forward
+
+    return register
+
+
+def made(forward):
+    model = net(forward, weight=nn.Parameter(torch.tensor([1.0, -2, 3])), total=torch.ones(3))
+    vars(model).update(copy.deepcopy(STEPS[forward.__name__][1]))
+    return model
+
+
+@step(last=None, history=[])
+def smoothing(self, x):
+    y = x * self.weight
+    self.last = y if self.last is None else 0.8 * self.last + 0.2 * y
+    self.history.append(self.last)
+    return self.last
+
+
+@step(pair=(torch.zeros(3), torch.ones(3)), table={"old": torch.ones(3)})
+def in_containers(self, x):
+    old, (h, c) = self.table["old"], self.pair
+    self.pair, self.table["old"] = (c + x, h.tanh()), x
+    self.total = self.total + old
+    return old * h + self.total
+
+
+@step(recent=collections.deque(maxlen=2))
+def a_window(self, x):
+    self.recent.append(x.mul_(2) + 1)
+    self.total += 1
+    return torch.stack(list(self.recent)).mean(0) * self.total
+
+
+@step(count=0, rate=1.0, peak=0.0)
+def counters(self, x):
+    self.count += 2
+    self.rate *= 0.5
+    peak, self.peak = self.peak, x.max().item()
+    return x * self.count + self.rate - peak
+
+
+@step(position=0, cache=torch.zeros(12, 3))
+def a_position(self, x):
+    self.cache[self.position : self.position + 1] = x
+    self.position += 1
+    return self.cache[: self.position].mean(0)
+
+
+@step(turn=0, is_first=True)
+def turns(self, x):
+    self.turn, was_first, self.is_first = (self.turn + 1) % 2, self.is_first, False
+    return (x.sin, x.cos)[self.turn]() * (0 if was_first else 1)
+
+
+@step(seen=0)
+def warming_up(self, x):
+    self.seen += 1
+    return x / self.seen if self.seen > 2 else x.exp()
+
+
+@step(peak=torch.zeros(3))
+def through_data(self, x):
+    old = self.peak[:]
+    self.peak.data = torch.maximum(self.peak, x)
+    self.total.data[1] += x[0]
+    self.weight.data.mul_(0.5)
+    return self.peak - old + self.total * self.weight
+
+
+@step(grid=None, shape=None, calls=0, log=[], took=0.0)
+def only_notes(self, x):
+    start = time.perf_counter()
+    if self.shape != x.shape:
+        self.shape, self.grid = x.shape, x.new_ones(x.shape).cumsum(0)
+    self.weight.data *= self.grid > 1
+    self.calls += 1
+    self.seen = y = x * self.weight + self.grid
+    self.log.append((y, y.sum().item()))
+    self.took += time.perf_counter() - start
+    return y
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_program_remembers_what_the_model_does(name):
+    forward, _ = STEPS[name]
+    model, twin = made(forward), made(forward)
+    program = castiron.compile(model, (torch.zeros(3),), verify=name in ("smoothing", "only_notes"))
+    assert_same(model.state_dict(), twin.state_dict())
+    for model in (twin, made(forward)):
+        for x in torch.randn(6, 3):
+            with torch.no_grad():
+                assert_same(program(x.clone()), model(x.clone()))
+        program.reset()
+
+
+def test_caches_and_notes_make_no_state():
+    assert not captured(made(only_notes), torch.ones(3)).graph.state
+
+
+def test_a_closure_and_an_empty_buffer_are_state_too():
+    def make():
+        def forward(self, x):
+            nonlocal previous
+            self.first = x if self.first is None else self.first
+            change, previous = x - previous, x
+            return change * self.first
+
+        previous, model = torch.zeros(3), net(forward)
+        model.register_buffer("first", None)
+        return model
+
+    program, model = castiron.compile(make(), (torch.ones(3),), verify=False), make()
+    for x in torch.randn(3, 3):
+        assert_same(program(x), model(x))
+
+
+def growing_list(self, x):
+    self.kept.append(x)
+    return torch.stack(self.kept).sum(0)
+
+
+def long_wait(self, x):
+    self.kept.append(x)
+    return x if len(self.kept) < 1000 else self.kept[0]
+
+
+def late_change(self, x):
+    self.count += 1
+    return x if self.count < 1000 else -x
+
+
+def of_any_size(self, x):
+    self.last = x if self.last is None else self.last + x
+    return self.last
+
+
+def nothing_at_first(self, x):
+    old, self.last = self.last, x.sum()
+    return old
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (growing_list, "keeps 'kept'.* grows"),
+        (long_wait, "keeps 'kept'.* grows"),
+        (late_change, "self.count < 1000"),
+        (of_any_size, r"keeps 'last'.* is float32\[3\] for the example"),
+        (nothing_at_first, "keeps 'last'.* the result None in call 1"),
+    ],
+)
+def test_what_cannot_be_state_is_refused(forward, cause):
+    model, shapes = net(forward, kept=[], count=0, last=None), ({0: Dim("n", min=2, max=5)},)
+    with pytest.raises(castiron.CompileError, match=rf"(?s)remembering.py:\d+.*{cause}"):
+        castiron.compile(model, (torch.ones(3),), dynamic_shapes=shapes)
+
+
+def test_tensors_put_into_arguments_reach_the_caller(tmp_path):
+    def forward(self, x, cache):
+        (h, c), cache["tail"][0] = cache["pair"], x + cache["tail"][0]
+        cache["pair"], cache["scores"] = (c + x, h), x[:2] * 2
+        return h + cache["tail"][0], cache["scores"]
+
+    zeros, model = torch.zeros(3), net(forward)
+    ours, theirs = ({"tail": [zeros], "pair": (zeros, zeros)} for _ in "ab")
+    castiron.compile(model, (torch.ones(3), ours)).save(tmp_path / "m.iron")
+    program = castiron.load(tmp_path / "m.iron")
+    for x in torch.randn(3, 3):
+        assert_same(program(x, cache=ours), model(x, theirs))
+        assert_same(ours, theirs)
+        del ours["scores"], theirs["scores"]
+    assert not zeros.any()
+
+
+def appending(self, x, cache):
+    cache["keys"].append(x)
+    return x + 1
+
+
+def counting(self, x, cache):
+    cache["step"] += 1
+    return x + 1
+
+
+@pytest.mark.parametrize("forward", [appending, counting])
+def test_other_changes_to_arguments_are_refused(forward):
+    with pytest.raises(castiron.CompileError, match=r"remembering.py:\d+: .* argument at 'cache\."):
+        castiron.compile(net(forward), (torch.ones(3), {"keys": [torch.ones(3)], "step": 0}))
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.contiguous, lambda x: x.flatten(1)])
+def test_a_write_after_a_possible_copy_follows_the_strides(view):
+    def layouts():
+        x = torch.arange(48.0)
+        return (
+            x[:24].view(2, 3, 4),
+            x.view(4, 3, 4)[::2],
+            x[:24].view(3, 4, 2).permute(2, 0, 1),
+            x[:24].view(2, 4, 3).mT,
+        )
+
+    model = net(lambda self, x: view(x).div_(4))
+    program = castiron.compile(model, (layouts()[3],))
+    for place in range(4):
+        ours, array, theirs = (layouts()[place] for _ in "abc")
+        want = model(theirs)
+        assert_same((program(ours), ours), (want, theirs))
+        assert np.array_equal(program(array.numpy()), want) and array.equal(theirs)
+
+
+def test_a_result_that_depends_on_strides_is_refused():
+    with pytest.raises(castiron.CompileError, match=r"contiguous\(\).*clone\(\)"):
+        castiron.compile(net(lambda self, x: x.contiguous().div_(4) + x), (torch.ones(2, 3),))
