@@ -1,0 +1,1 @@
+"""Shows whether two commits generate the same code and weights."""
