@@ -83,6 +83,14 @@ def warming_up(self, x):
     return x / self.seen if self.seen > 2 else x.exp()
 
 
+@step(frame=0, key=None)
+def every_third(self, x):
+    if self.frame % 3 == 0:
+        self.key = x.exp()
+    self.frame += 1
+    return torch.cond(x[0] > 0, torch.add, torch.mul, (self.key, x))
+
+
 @step(peak=torch.zeros(3))
 def through_data(self, x):
     old = self.peak[:]
@@ -139,6 +147,35 @@ def test_a_closure_and_an_empty_buffer_are_state_too():
         assert_same(program(x), model(x))
 
 
+def test_a_counter_matters_long_after_the_rehearsal():
+    def forward(self, x):
+        self.count += 1
+        if self.count > 101:
+            raise OverflowError
+        old, self.last = self.last, x
+        return x if self.count < 100 else old
+
+    model = net(forward, count=0, last=None)
+    program = castiron.compile(model, (torch.ones(3),), verify=False)
+    for x in torch.randn(101, 3):
+        assert_same(program(x), model(x))
+    with pytest.raises(castiron.Error, match="the model raises OverflowError"):
+        program(x)
+
+
+def test_a_size_is_state_unless_it_only_keys_a_cache():
+    def forward(self, x):
+        if self.table is None or x.shape[0] > self.rows:
+            self.rows, self.table = x.shape[0], torch.arange(x.shape[0]).cos()
+        before, self.length = self.length, x.shape[0]
+        return x * self.table[: x.shape[0]] + before
+
+    model, shapes = net(forward, table=None, rows=0, length=4), ({0: Dim("n", min=2, max=9)},)
+    program = castiron.compile(model, (torch.ones(4),), dynamic_shapes=shapes, verify=False)
+    for x in map(torch.randn, (4, 7, 2, 3)):
+        assert_same(program(x), model(x))
+
+
 def growing_list(self, x):
     self.kept.append(x)
     return torch.stack(self.kept).sum(0)
@@ -151,7 +188,8 @@ def long_wait(self, x):
 
 def late_change(self, x):
     self.count += 1
-    return x if self.count < 1000 else -x
+    self.last = "late" if self.count > 1000 else None
+    return x if self.last is None else -x
 
 
 def of_any_size(self, x):
@@ -169,9 +207,9 @@ def nothing_at_first(self, x):
     [
         (growing_list, "keeps 'kept'.* grows"),
         (long_wait, "keeps 'kept'.* grows"),
-        (late_change, "self.count < 1000"),
+        (late_change, "self.count > 1000"),
         (of_any_size, r"keeps 'last'.* is float32\[3\] for the example"),
-        (nothing_at_first, "keeps 'last'.* the result None in call 1"),
+        (nothing_at_first, "keeps 'last'.* the result None in one call"),
     ],
 )
 def test_what_cannot_be_state_is_refused(forward, cause):

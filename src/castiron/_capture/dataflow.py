@@ -23,6 +23,8 @@ class Flow:
 
 
 class Dataflow(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._flows: Any = WeakIdKeyDictionary()
@@ -34,10 +36,14 @@ class Dataflow(TorchDispatchMode):
     def label(self, tensor: Tensor, name: str, varies: bool) -> None:
         self._flows[memory_of(tensor)] = Flow(hash(name), frozenset([name] if varies else []))
 
+    def know(self, other: "Dataflow") -> None:
+        """Gives constants the formulas that they have there."""
+        self._constants = other._constants
+
     def flow(self, item: Any) -> Flow:
         """Of any operand or result. Constants of equal contents have the same formula."""
         if not isinstance(item, Tensor):
-            return Flow(hash(repr(item)))
+            return Flow(hash(type(item) if callable(item) else repr(item)))
         found = self._flows.get(memory_of(item), Flow(None))
         if not _is_plain(item):
             return Flow(found.formula or 0, found.sources)
@@ -47,13 +53,13 @@ class Dataflow(TorchDispatchMode):
         return Flow(hash((found.formula, where)), found.sources)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func._opname
+        kwargs, name = kwargs or {}, getattr(func, "_opname", "")
         operands = pytree.tree_leaves((args, kwargs))
         memories = [memory_of(x) for x in operands if isinstance(x, Tensor)]
         takes_only_sizes = name.endswith("_like") or name.startswith("new_")
         flow = Flow(0 if "empty" in name else None)
         varies = any(self._flows.get(x, flow).sources for x in memories)
-        if varies and not (takes_only_sizes or func.is_view):
+        if varies and not (takes_only_sizes or getattr(func, "is_view", False)):
             flow = joined([Flow(hash(func)), *map(self.flow, operands)])
             self.operators.append(func)
         result = func(*args, **kwargs)
@@ -64,8 +70,9 @@ class Dataflow(TorchDispatchMode):
             elif all(memory_of(made) is not x for x in memories):
                 formula = flow.formula and hash((flow.formula, place))
                 self._flows[memory_of(made)] = Flow(formula, flow.sources)
-        given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
-        for argument in func._schema.arguments:
+        declared = func._schema.arguments if name else ()  # a branch or a loop writes to nothing
+        given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
+        for argument in declared:
             if argument.alias_info and argument.alias_info.is_write:
                 for tensor in filter(torch.is_tensor, pytree.tree_leaves(given.get(argument.name))):
                     self._flows[memory_of(tensor)] = flow

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from castiron._capture.aliases import base_of, writes
 from castiron._capture.argument_edits import BadEdit, Edit, leaves_by_keys, trace_edits
 from castiron._capture.assignments import assignments_as_writes, ignoring_assignments
+from castiron._capture.dataflow import memory_of
 from castiron._capture.dimensions import Declared
 from castiron._capture.exporting import export, summary
 from castiron._capture.holders import is_a
@@ -40,6 +41,7 @@ class Exported:
     writes_parameters: bool = False
     changed: set[str] = field(default_factory=set)  # the paths whose change the trace lacks
     numbers: set[str] = field(default_factory=set)  # those that hold numbers taken from tensors
+    sizes: set[str] = field(default_factory=set)  # and those that hold a dynamic size
 
 
 def export_with_memory(copy: Copier, example: Callable[[], Any], shapes: Any) -> Exported:
@@ -57,6 +59,7 @@ def export_with_memory(copy: Copier, example: Callable[[], Any], shapes: Any) ->
 
 def _first_call(module: nn.Module, example: Any, shapes: Any) -> Exported:
     found, trace = Exported(), Trace(module)
+    weights: list[torch.Tensor] = []  # the tracer takes those outside the module for constants
 
     def call(args: Any, kwargs: Any) -> Any:
         given, before = leaves_by_keys((args, kwargs)), trace.slots()
@@ -67,6 +70,10 @@ def _first_call(module: nn.Module, example: Any, shapes: Any) -> Exported:
             if not _is_same(before[path].value, trace.current(after[path].value))
         }
         found.numbers = traced_numbers(after)
+        found.sizes = {
+            path for path, x in after.items() if is_a(x.value, torch.SymInt)
+        } - found.numbers
+        weights.extend(x.value for x in before.values() if type(x.value) is nn.Parameter)
         left = pytree.tree_map(trace.current, leaves_by_keys((args, kwargs)))
         result, found.edits = trace_edits(given, left, result)
         return result
@@ -78,29 +85,34 @@ def _first_call(module: nn.Module, example: Any, shapes: Any) -> Exported:
         found.changed |= misfits.keys()
 
     found.program, found.declared = export(module, example, shapes, tracing, (BadEdit,))
-    found.writes_parameters = _writes_parameters(found.program)
+    found.writes_parameters = _writes_parameters(found.program, weights)
     return found
 
 
 def _all_calls(copy: Copier, example: Callable[[], Any], shapes: Any, first: Exported) -> Exported:
-    rehearsal, numbers = Rehearsal(lambda: copy(False), example), set(first.numbers)
+    rehearsal = Rehearsal(lambda: copy(False), example)
+    with _rehearsing():
+        numbers = first.numbers | {path for path in first.sizes if rehearsal.depends_on(path)}
 
-    def traced(memory: Memory) -> tuple[Exported, Phases]:
+    def traced(memory: Memory, branches: bool = False) -> tuple[Exported, Phases]:
         module = copy(True)
-        phases = Phases(module, memory)
+        phases = Phases(module, memory, branches)
         found = _with_state(module, phases, example(), shapes)
         found.writes_parameters = memory.writes_parameters
+        if phases.has_forks and _indexes(found.program, phases.counters):
+            raise Unsettled("", "every way through a call runs, and so would an index out of range")
         return found, phases
 
-    def attempt(**options: Any) -> Exported:
-        memory = _rehearsed(rehearsal, numbers, **options)
+    def attempt(branches: bool = False, **options: Any) -> Exported:
+        with _rehearsing():
+            memory = rehearsal.memory(numbers, keeps_all=branches, **options)
         if _is_enough(first, memory):
             return first
-        found, phases = traced(memory)
+        found, phases = traced(memory, branches)
         if phases.numbers - numbers:
             numbers.update(phases.numbers)
-            return attempt(**options)
-        if not phases.counters or _uses(found.program, phases.counters):
+            return attempt(branches, **options)
+        if branches or not phases.counters or _uses(found.program, phases.counters):
             return found
         memory = memory.without_counters()
         return first if _is_enough(first, memory) else traced(memory)[0]
@@ -112,7 +124,10 @@ def _all_calls(copy: Copier, example: Callable[[], Any], shapes: Any, first: Exp
         if not counters or not isinstance(error.__cause__, GuardOnDataDependentSymNode):
             raise
         failure = error
-    # Python needs a counter's value. It may have few values, or matter only in the first calls.
+    # Python needs a counter's value. It may only choose a branch, or have few values, or matter
+    # only in the first calls.
+    with contextlib.suppress(Unsettled, CompileError):
+        return attempt(branches=True, warm_up=rehearsal.memory(numbers, keeps_all=True).again)
     with contextlib.suppress(Unsettled, CompileError):
         return attempt(counts=False)
     with contextlib.suppress(Unsettled, CompileError):
@@ -130,9 +145,10 @@ def _is_enough(first: Exported, memory: Memory) -> bool:
     return memory.is_alike and not (others or first.writes_parameters or any(is_missed))
 
 
-def _rehearsed(rehearsal: Rehearsal, numbers: set[str], **options: Any) -> Memory:
+@contextlib.contextmanager
+def _rehearsing() -> Iterator[None]:
     try:
-        return rehearsal.memory(numbers, **options)
+        yield
     except Unsettled:
         raise
     except Exception as error:
@@ -168,27 +184,38 @@ def _is_same(old: Any, new: Any) -> bool:
     return is_a(old, tuple) or has_slots(old)  # what they hold has paths of its own
 
 
-def _writes_parameters(program: ExportedProgram) -> bool:
+def _writes_parameters(program: ExportedProgram, weights: list[torch.Tensor]) -> bool:
     written = {base_of(node).name for node in program.graph.nodes if writes(node.target)}
-    return any(
-        spec.kind == InputKind.PARAMETER
-        or is_a(program.constants.get(str(spec.target)), nn.Parameter)
-        for spec in program.graph_signature.input_specs
-        if spec.arg.name in written
+    specs = [spec for spec in program.graph_signature.input_specs if spec.arg.name in written]
+    constants = [program.constants.get(str(spec.target)) for spec in specs]
+    memories = [memory_of(x) for x in constants if isinstance(x, torch.Tensor)]
+    return any(spec.kind == InputKind.PARAMETER for spec in specs) or any(
+        memory_of(weight) is memory for memory in memories for weight in weights
     )
 
 
 def _uses(program: ExportedProgram, counters: set[str]) -> bool:
     """Whether anything but these buffers' own new contents depends on them."""
+    own, reached = _reached(program, counters)
+    return any(x.op == "output" or (writes(x.target) and base_of(x) not in own) for x in reached)
+
+
+def _indexes(program: ExportedProgram, counters: set[str]) -> bool:
+    """Whether one of these, as a Python number, says where to read or write."""
+    _, reached = _reached(program, counters)
+    numbers = (x for x in reached if isinstance(x.meta.get("val"), torch.SymInt))
+    names = {getattr(user.target, "_opname", "") for x in numbers for user in x.users}
+    return not names.isdisjoint(("select", "slice", "narrow", "arange"))
+
+
+def _reached(program: ExportedProgram, buffers: set[str]) -> tuple[set[fx.Node], set[fx.Node]]:
     names = program.graph_signature.inputs_to_buffers
-    own = {node for node in program.graph.nodes if names.get(node.name) in counters}
+    own = {node for node in program.graph.nodes if names.get(node.name) in buffers}
     reached = set(own)
     for node in program.graph.nodes:
         if reached.intersection(node.all_input_nodes):
-            if node.op == "output" or (writes(node.target) and base_of(node) not in own):
-                return True
             reached.add(node)
-    return False
+    return own, reached
 
 
 def _spelt(path: str) -> str:

@@ -4,6 +4,7 @@ With several phases, each is traced in turn, and a buffer that counts them picks
 The passes then share the work that they have in common.
 """
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import _pytree as pytree
 
+from castiron._capture.branches import each_way
 from castiron._capture.holders import is_a
 from castiron._capture.isolation import isolation_of
 from castiron._capture.rehearsal import Kept, Memory, Unsettled
-from castiron._capture.slots import Slot, slots_of
+from castiron._capture.slots import Slot, has_slots, slots_of
 from castiron._capture.tensors import apart_from, describe, fits
 from castiron._capture.tracing import Trace
 
@@ -24,8 +26,12 @@ _PHASE = Kept((), torch.int64, "<phase>")
 
 
 class Phases:
-    def __init__(self, module: nn.Module, memory: Memory) -> None:
-        """Gives `module`, which must be a copy, the buffers."""
+    def __init__(self, module: nn.Module, memory: Memory, branches: bool) -> None:
+        """Gives `module`, which must be a copy, the buffers.
+
+        With `branches`, the last phase follows both sides of each `if` on a counter.
+        """
+        self._branches, self.has_forks = branches, False
         self._module, self._memory, self._names = module, memory, dict[Kept, str]()
         self.numbers: set[str] = set()  # those that turned out to depend on the arguments
         with isolation_of(module).entered():
@@ -46,7 +52,7 @@ class Phases:
         tables = [(part._buffers, dict(part._buffers)) for part in self._module.modules()]
         stores = {kept: self._module.get_buffer(name) for kept, name in self._names.items()}
         _make_private(trace.slots(), self._memory.overwritten.difference(self._memory.phases[0]))
-        if _PHASE in stores:
+        if _PHASE in stores or self._branches:
             result, state, arguments = self._each_phase(trace, given, stores)
         else:
             result, state, arguments = self._phase(trace, 0, given, stores)
@@ -59,14 +65,28 @@ class Phases:
         return result, arguments
 
     def _phase(
-        self, trace: Trace, at: int, arguments: Any, stores: Mapping[Kept, Tensor]
+        self,
+        trace: Trace,
+        at: int,
+        arguments: Any,
+        stores: Mapping[Kept, Tensor],
+        symbols: set[Any] | None = None,
     ) -> tuple[Any, dict[Kept, Tensor], Any]:
+        """With `symbols`, it is one of the ways through the last phase."""
         phases, after = self._memory.phases, self._memory.after(at)
         floors = self._memory.floors if after == at else {}
         for path, slot in trace.slots().items():
             if kept := phases[at].get(path):
-                slot.set(_value(kept, stores[kept], floors.get(path)))
+                slot.set(value := _value(kept, stores[kept], floors.get(path)))
+                if kept.is_number and symbols is not None:
+                    symbols |= value.node.expr.free_symbols
+        slots = trace.slots()  # it keeps alive what the marks know by id
+        before = _marks(trace, slots)
         result = trace.run(*arguments)
+        now = _marks(trace, trace.slots())
+        for path in (before | now).keys() - phases[at].keys() if symbols is not None else ():
+            if before.get(path) != now.get(path):
+                raise Unsettled(path, "it changes only in some calls")
         state = self._new_state(trace, phases[after], floors, stores)
         return result, state, pytree.tree_map(trace.current, arguments)
 
@@ -74,26 +94,46 @@ class Phases:
         self, trace: Trace, given: Any, stores: Mapping[Kept, Tensor]
     ) -> tuple[Any, dict[Kept, Tensor], Any]:
         leaves, nesting = pytree.tree_flatten(given)
-        written, ends = self._memory.written_arguments, []
-        for at, phase in enumerate(self._memory.phases):
+        memory, written = self._memory, self._memory.written_arguments
+
+        def call(at: int, symbols: set[Any] | None) -> Any:
             own = [x.clone() if place in written else x for place, x in enumerate(leaves)]
-            taken = {kept: stores[kept].clone() for kept in phase.values()}
+            taken = {kept: stores[kept].clone() for kept in memory.phases[at].values()}
             arguments = pytree.tree_unflatten(own, nesting)
-            result, state, arguments = self._phase(trace, at, arguments, {**stores, **taken})
-            state = {**stores, **taken, **state, _PHASE: torch.full((), self._memory.after(at))}
+            result, new, arguments = self._phase(trace, at, arguments, {**stores, **taken}, symbols)
+            state = {**stores, **taken, **new, _PHASE: torch.full((), memory.after(at))}
             originals = {id(own[place]): leaves[place] for place in written}
-            arguments = pytree.tree_map(lambda x, known=originals: known.get(id(x), x), arguments)
-            result = pytree.tree_map_only(Tensor, Tensor.clone, result)  # a later phase may write
-            ends.append((result, list(state.values()), arguments, [own[x] for x in written]))
-        kept_first = next(iter(stores)).owner
+            return (
+                pytree.tree_map_only(Tensor, Tensor.clone, result),  # a later phase may write
+                [state[kept] for kept in stores],
+                pytree.tree_map(lambda x: originals.get(id(x), x), arguments),
+                [own[place] for place in written],
+            )
+
+        conditions, ends = [], []
+        for at in range(len(memory.phases)):
+            is_now = stores[_PHASE] == at if _PHASE in stores else torch.ones((), dtype=torch.bool)
+            if self._branches and memory.after(at) == at:
+                ways = list(each_way(functools.partial(call, at)))
+            else:
+                ways = [(is_now, call(at, None))]
+            for is_taken, end in ways:
+                if isinstance(end, Exception):
+                    torch._assert_async(
+                        ~(is_now & is_taken), f"the model raises {type(end).__name__}"
+                    )
+                else:
+                    conditions.append(is_now & is_taken)
+                    ends.append(end)
+        self.has_forks = len(ends) > len(memory.phases)
         what = ("result", "state", "arguments", "arguments")
         try:
             result, contents, arguments, inputs = (
-                _picked(stores[_PHASE], options, name)
+                _picked(conditions, options, name)
                 for name, options in zip(what, zip(*ends, strict=True), strict=True)
             )
         except Unsettled as failure:
-            raise Unsettled(kept_first, failure.reason) from None
+            raise Unsettled(next(iter(stores)).owner, failure.reason) from None
         for place, tensor in zip(written, inputs, strict=True):
             leaves[place].copy_(tensor)
         return result, dict(zip(stores, contents, strict=True)), arguments
@@ -116,7 +156,7 @@ class Phases:
     ) -> dict[Kept, Tensor]:
         slots, new = trace.slots(), {}
         if len(self._memory.phases) > 1:
-            self.numbers |= traced_numbers(slots, sizes_too=True) - following.keys()
+            self.numbers |= traced_numbers(slots) - following.keys()
         for path, kept in following.items():
             value: Any = trace.current(slots[path].value) if path in slots else None
             if path in floors and not statically_known_true(value >= floors[path]):
@@ -131,18 +171,23 @@ class Phases:
         return new
 
 
-def traced_numbers(slots: Mapping[str, Slot], sizes_too: bool = False) -> set[str]:
-    """The paths of the Python numbers that come from the arguments' values, or from their sizes.
+def traced_numbers(slots: Mapping[str, Slot]) -> set[str]:
+    """The paths of the Python numbers that come from the arguments' values."""
+    numbers = (path for path, x in slots.items() if is_a(x.value, (torch.SymInt, torch.SymFloat)))
+    return {path for path in numbers if free_unbacked_symbols(slots[path].value)}
 
-    A whole shape is only ever kept to tell when a cache is out of date.
-    """
-    shapes = tuple(f"{path}." for path, slot in slots.items() if is_a(slot.value, tuple))
-    return {
-        path
-        for path, slot in slots.items()
-        if is_a(slot.value, (torch.SymInt, torch.SymFloat))
-        if free_unbacked_symbols(slot.value) or (sizes_too and not path.startswith(shapes))
-    }
+
+def _marks(trace: Trace, slots: Mapping[str, Slot]) -> dict[str, Any]:
+    """Enough to notice a change."""
+
+    def mark(item: Any) -> Any:
+        if is_a(item, Tensor):
+            return id(item), item.is_inference() or item._version
+        if is_a(item, tuple) or has_slots(item):
+            return type(item)
+        return item if type(item) in (int, float, str) else id(item)
+
+    return {path: mark(trace.current(slot.value)) for path, slot in slots.items()}
 
 
 def _make_private(slots: Mapping[str, Slot], paths: frozenset[str]) -> None:
@@ -163,16 +208,16 @@ def _value(kept: Kept, tensor: Tensor, floor: int | None) -> Any:
     return number
 
 
-def _picked(phase: Tensor, options: Sequence[Any], what: str) -> Any:
+def _picked(conditions: Sequence[Tensor], options: Sequence[Any], what: str) -> Any:
     def pick(*leaves: Any) -> Any:
         *earlier, chosen = leaves
-        for at, leaf in enumerate(earlier):
+        for condition, leaf in zip(conditions, earlier, strict=False):
             if leaf is chosen:
                 continue
             if isinstance(leaf, Tensor) and isinstance(chosen, Tensor) and fits(leaf, chosen):
-                chosen = torch.where(phase == at, leaf, chosen)
+                chosen = torch.where(condition, leaf, chosen)
             elif isinstance(leaf, Tensor) or isinstance(chosen, Tensor) or leaf != chosen:
-                kinds = f"{describe(leaf)} in call {at + 1}, and later {describe(leaves[-1])}"
+                kinds = f"{describe(leaf)} in one call, and {describe(leaves[-1])} in another"
                 raise Unsettled("", f"it makes the {what} {kinds}")
         return chosen
 

@@ -78,20 +78,32 @@ class _Call:
 
 
 class Rehearsal:
-    def __init__(self, make: Callable[[], nn.Module], example: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        make: Callable[[], nn.Module],
+        example: Callable[[], Any],
+        varying: Collection[str] = (),
+    ) -> None:
         self._make, self._example = make, example
-        self._varying: set[str] = set()
+        self._varying = set(varying)
         self._start()
 
-    def memory(self, numbers: Collection[str], counts: bool = True, warm_up: int = 0) -> Memory:
+    def memory(
+        self,
+        numbers: Collection[str],
+        counts: bool = True,
+        warm_up: int = 0,
+        keeps_all: bool = False,
+    ) -> Memory:
         """`numbers` become state and, if it `counts`, so do all that keep changing.
 
-        The first `warm_up` phases have their plain values.
+        The first `warm_up` phases have their plain values. `keeps_all` is for calls that may take
+        other branches than these did, and read any tensor that varies.
         """
         for calls in range(1, MOST_PHASES + 2):
             self._call_until(calls)
             counters = {*numbers, *(self.counters() if counts else ())}
-            live, logs = self._live(), self._logs()
+            live, logs = self._varying if keeps_all else self._live(), self._logs()
             keys = [
                 self._key(held, counters if at >= warm_up else numbers, logs)
                 for at, held in enumerate(self._held)
@@ -102,11 +114,22 @@ class Rehearsal:
                         self._state(held, live, counters if at >= warm_up else numbers, logs)
                         for at, held in enumerate(self._held[:last])
                     ]
-                    return self._merged(phases, first, counters.difference(numbers))
+                    return self._merged(phases, first, counters.difference(numbers), not keeps_all)
         path = next(
             path for path in keys[-1] | keys[-2] if keys[-1].get(path) != keys[-2].get(path)
         )
         raise Unsettled(path, "it grows or changes without end")
+
+    def depends_on(self, path: str) -> bool:
+        """Whether another number there changes the second call, as the key of a cache does not."""
+        self._call_until(2)
+        other = Rehearsal(self._make, self._example, self._varying)
+        other._call_until(1)
+        with isolation_of(other._model).entered():
+            other._slots[path].set(other._slots[path].value - 1)
+        other._dataflow.know(self._dataflow)
+        other._call_until(2)
+        return other._calls[1].results != self._calls[1].results
 
     def warm_up(self) -> int:
         """How many calls it takes until the model runs the same operators each time."""
@@ -295,14 +318,16 @@ class Rehearsal:
                 state[path] = Kept((), dtype, path, is_number=True)
         return state
 
-    def _merged(self, phases: list[dict[str, Kept]], again: int, counters: set[str]) -> Memory:
+    def _merged(
+        self, phases: list[dict[str, Kept]], again: int, counters: set[str], may_merge: bool
+    ) -> Memory:
         """Phases that compute the same are one, as when the first only fills a cache."""
         tensors = [path for path, kept in phases[0].items() if not kept.is_number]
         formulas = {
             (call.results, *(held[path].flow if _has(held, path) else None for path in tensors))
             for call, held in zip(self._calls, self._held[1:], strict=False)
         }
-        is_alike = len(formulas) == 1
+        is_alike = may_merge and len(formulas) == 1
         if is_alike and all(phase == phases[0] for phase in phases):
             phases, again = phases[:1], 0
         series = {x: [held.get(x) for held in self._held[len(phases) - 1 :]] for x in counters}
