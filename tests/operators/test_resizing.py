@@ -83,6 +83,29 @@ def test_a_nan_stays_in_its_place_where_a_dynamic_size_is_kept():
     check_widths(resizer({"size": (3, 6), "mode": "bilinear"}), make, [5, 7, 6])
 
 
+def with_infinities(*shape):
+    x = image(*shape)
+    x.view(-1)[::23], x.view(-1)[5::61] = torch.inf, -torch.inf
+    return x
+
+
+def test_an_infinity_times_a_weight_of_zero_is_nan_as_in_pytorch():
+    sizes = [(9, 12), (9, 24), (27, 12), (45, 36), (17, 23), (3, 5)]
+    ways = [
+        {"size": size, "mode": mode, "align_corners": corners, "antialias": antialias}
+        for size in sizes
+        for mode, corners, antialias in [
+            ("bilinear", False, False),
+            ("bilinear", True, False),
+            ("bilinear", False, True),
+            ("bicubic", True, True),
+        ]
+    ]
+    check(resizer(*ways), with_infinities(1, 2, 9, 12))
+    ways = [{"size": (9, 12), "mode": "bilinear", "antialias": flag} for flag in (False, True)]
+    check_widths(resizer(*ways), lambda width: with_infinities(1, 2, 9, width), [6, 13, 12])
+
+
 def test_ordinary_resizes_need_no_gather():
     ways = [{"scale_factor": factor} for factor in (0.5, 1.5, 2, 3)] + [{"size": (7, 20)}]
     model = resizer(*ways, *({**way, "mode": "nearest-exact"} for way in ways))

@@ -57,14 +57,14 @@ def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: A
         if antialias or in_bytes:  # PyTorch skips an axis that keeps its size, whatever the factor
             step = c.apply("where", c.scalar(equal(size, resized), DType.bool), 1, step)
         if antialias:
-            cells, weights = _filter_taps(c, mode, size, resized, step)
+            cells, weights, used = _filter_taps(c, mode, size, resized, step)
         else:
-            cells, weights = _plain_taps(c, mode, resized, step, align_corners)
+            (cells, weights), used = _plain_taps(c, mode, resized, step, align_corners), None
         cells = _inside(c, cells, size)
         if in_bytes:
             x = _fixed_point_sum(c, x, axis, cells, weights)
         else:
-            x = _weighted_sum(c, x, axis, cells, weights, antialias)
+            x = _weighted_sum(c, x, axis, cells, weights, used)
     return x
 
 
@@ -123,13 +123,20 @@ def _plain_taps(
 
 def _filter_taps(
     c: Context, mode: str, size: Size, resized: Size, step: Value
-) -> tuple[Value, Value]:
-    """A filter that widens with the step, normalised over the cells inside the image."""
+) -> tuple[Value, Value, Value]:
+    """A filter that widens with the step, normalised over the cells inside the image.
+
+    Gives the cells, their weights, and which of them PyTorch reads, if only to multiply by zero.
+    """
     radius = _RADIUS[mode]
     width = c.apply("clamp_min", step, 1)
     centre = c.apply("mul", c.apply("add", _counts(c, step, resized, 1), 0.5), step)
-    reach = c.apply("sub", c.apply("mul", width, radius), 0.5)
-    first = c.apply("relu", c.apply("floor", c.apply("sub", centre, reach)))
+    support = c.apply("mul", width, radius)
+    first, end = (
+        c.apply("floor", c.apply("add", c.apply(way, centre, support), 0.5))
+        for way in ("sub", "add")
+    )
+    first = c.apply("relu", first)
     count = minimum(ceil_div(2 * radius * size, maximum(resized - 1, 1)) + 1, size)
     cells = c.apply("add", first, _counts(c, step, maximum(count, 2 * radius + 1)))
     offset = c.apply("add", c.apply("sub", cells, centre), 0.5)
@@ -137,7 +144,11 @@ def _filter_taps(
     weights = _cubic(c, distance, -0.5) if mode == "cubic" else c.apply("sub", 1, distance)
     weights = c.apply("where", c.apply("lt", cells, size), weights, 0)
     total = c.add(ops.Reduce("sum", (1,)), weights)
-    return cells, c.apply("div", weights, c.apply("where", c.apply("eq", total, 0), 1, total))
+    weights = c.apply("div", weights, c.apply("where", c.apply("eq", total, 0), 1, total))
+    used = c.apply("lt", cells, c.apply("clamp_max", end, size))
+    if (kept := equal(size, resized)) != 0:
+        used = c.apply("where", c.scalar(kept, DType.bool), c.apply("ne", weights, 0), used)
+    return cells, weights, used
 
 
 def _inside(c: Context, cells: Value, size: Size) -> Value:
@@ -147,13 +158,13 @@ def _inside(c: Context, cells: Value, size: Size) -> Value:
 
 
 def _weighted_sum(
-    c: Context, x: Value, axis: int, cells: Value, weights: Value, has_spare_taps: bool
+    c: Context, x: Value, axis: int, cells: Value, weights: Value, used: Value | None
 ) -> Value:
     taps = c.cast(pick(c, x, axis, cells), weights.dtype)
     weights = c.reshape(weights, weights.shape + (1,) * (x.rank - axis - 1))
     terms = c.apply("mul", taps, weights)
-    if has_spare_taps:  # they must not bring in a NaN
-        terms = c.apply("where", c.apply("eq", weights, 0), 0, terms)
+    if used:  # spare taps must not bring in a NaN
+        terms = c.apply("where", c.reshape(used, weights.shape), terms, 0)
     total = c.add(ops.Reduce("sum", (axis + 1,)), terms)
     return c.reshape(total, ops.with_axis(x.shape, axis, cells.shape[0]))
 
@@ -178,7 +189,7 @@ def _fixed_point_sum(c: Context, x: Value, axis: int, cells: Value, weights: Val
     units = c.apply("pow", 2, _counts(c, weights, _MOST_FRACTION_BITS + 1))
     fits = c.apply("lt", scaled(largest, units), 2**15)
     unit = c.reshape(c.add(ops.Reduce("amax", (0,)), c.apply("where", fits, units, 1)), ())
-    total = _weighted_sum(c, x, axis, cells, scaled(weights, unit), False)
+    total = _weighted_sum(c, x, axis, cells, scaled(weights, unit), None)
     rounded = c.apply("floor", c.apply("add", c.apply("div", total, unit), 0.5))
     return c.cast(c.apply("clamp_max", c.apply("relu", rounded), 255), DType.uint8)
 

@@ -157,6 +157,9 @@ def resize(s: Scheduler, op: ops.Resize, node: Node) -> None:
 
         return element
 
+    if any(a.resized == a.size for a in axes):  # PyTorch blends a kept axis too, by 1 and 0
+        read = functools.partial(_plus_none_of_itself, read)
+
     # Vectors cannot run along an axis that is being blended. If the result's rows are contiguous,
     # stretch the input's few rows first, and then blend whole rows.
     order, stretched = s.order_of_step(node.output), (*x.shape[:-1], op.space[-1])
@@ -167,6 +170,12 @@ def resize(s: Scheduler, op: ops.Resize, node: Node) -> None:
         s.fill([rows], lambda index: [stretch(index)], "stretch_rows")
         return s.define(node.output, blended(functools.partial(loops.load, rows), axes[:-1]))
     s.define(node.output, blended(read, axes))
+
+
+def _plus_none_of_itself(read: Reader, index: Shape) -> Expr:
+    """An infinity becomes NaN."""
+    x = read(index)
+    return apply("mul_add", x, 0, x)
 
 
 def _blend(read: Reader, index: Shape, axes: Sequence[Sequence[tuple[Size, Expr | None]]]) -> Expr:
@@ -215,7 +224,8 @@ class _Sampling:
         if self.op.align_corners:
             place *= self.step
         else:
-            place = apply("relu", (place + 0.5) * self.step - 0.5)
+            # Fused, as in PyTorch's kernels. That decides whether a weight is exactly zero.
+            place = apply("relu", apply("mul_add", place + 0.5, self.step, -0.5))
         if (
             kept := equal(self.resized, self.size)
         ) != 0:  # PyTorch then copies, whatever the factor
