@@ -18,8 +18,9 @@ from castiron._passes.share_constants import share_constants
 from castiron._passes.strip import stripped
 from castiron._quantise import Account, quantise
 from castiron._quantise.calibration import samples
+from castiron._quantise.non_finite import refuse_non_finite
 from castiron._quantise.schemes import Schemes
-from castiron._recipe import Recipe
+from castiron._recipe import CALIBRATED, Recipe
 from castiron._toolchain.targets import Target
 from castiron.delegates import Delegate, PyTorch
 from castiron.delegates._placing import check_modules, place
@@ -66,6 +67,8 @@ def prepare(
                 report(f"compiling for {delegate.name}")
                 graph, note = place(graph, captured, delegate, strip)
                 notes.append(f"{name}: {note}" if len(methods) > 1 else note)
+            if recipe.quantize in CALIBRATED:
+                graph = refuse_non_finite(graph)
             return finish(stripped(graph) if strip else graph, dump)
 
         rounds = recipe.narrows or not all(x.is_exact or x.dry_run for x in delegates)

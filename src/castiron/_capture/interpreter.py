@@ -147,6 +147,10 @@ defines(ops.Matmul)(lambda op, left, right: left @ right)
 defines(dynamic.Bind)(lambda op, number: number)
 
 
+# Only the program refuses. Here the integers saturate, so that noise can still be measured.
+defines(dynamic.CheckFinite)(lambda op, x: torch.empty(0, dtype=torch.bool))
+
+
 @defines(dynamic.Check)
 def _check(op: dynamic.Check) -> Tensor:
     if op.holds == 0:

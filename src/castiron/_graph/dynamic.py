@@ -42,6 +42,16 @@ class Check(Effect):
 
 
 @dataclass(frozen=True)
+class CheckFinite(Effect):
+    """Refuses the call's inputs if its operand holds a NaN or an infinity."""
+
+    message: str = field(repr=False)
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return TensorType(DType.bool, (0,))
+
+
+@dataclass(frozen=True)
 class Selection(Effect):
     """The base of operators that give places along their input, and bind `count` to how many."""
 

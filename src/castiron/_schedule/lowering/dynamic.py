@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from castiron._dtypes import DType
 from castiron._graph import dynamic
 from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import Size
+from castiron._graph.sizes import Shape, Size
+from castiron._schedule import loops
 from castiron._schedule.control import Assign, Demand, Jump, Label
 from castiron._schedule.lowering.graphs import lower_graph
+from castiron._schedule.lowering.reductions import reduction
 from castiron._schedule.lowering.registry import lowers
 from castiron._schedule.memory import Memory, View, dense, row_major, temporary
 from castiron._schedule.plan import Kernel
@@ -23,6 +25,23 @@ def bind(s: Scheduler, op: dynamic.Bind, node: Node) -> None:
 @lowers(dynamic.Check)
 def check(s: Scheduler, op: dynamic.Check, _: Node) -> None:
     s.add_step(Demand(op.holds, op.message), "check sizes")
+
+
+@lowers(dynamic.CheckFinite)
+def check_finite(s: Scheduler, op: dynamic.CheckFinite, node: Node) -> None:
+    (x,) = node.inputs
+    view = s.view(x)
+    if not x.rank:
+        view = View(view.memory, (1,), (0,))
+    axes = range(len(view.shape))
+    # Times zero, a finite number adds nothing, and any other adds NaN.
+    total = reduction(s, "add", lambda i: loops.load(view, i) * 0, view.shape, view.order, axes)
+
+    def checked(index: Shape) -> list[loops.Expr]:
+        found = total(index)
+        return [loops.require(found, loops.apply("eq", found, 0), op.message)]
+
+    s.fill([temporary(x.dtype, (1,) * len(axes))], checked, "check_finite")
 
 
 @lowers(dynamic.TruePlaces)
