@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_benchmarks import DOUBLED, X, right
 
 import castiron
 from benchmarks import batch, chart, startup
@@ -18,6 +17,7 @@ from benchmarks.race import Entrant, Outcome, race
 from benchmarks.report import Report, Row
 from benchmarks.startup import Starts
 from benchmarks.worker import WorkerError, Workers
+from tools.test_benchmarks import DOUBLED, X, right
 
 CPUS = [min(os.sched_getaffinity(0))]
 
