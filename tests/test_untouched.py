@@ -1,7 +1,9 @@
 """Compiling, verifying and exporting leave the model, and all that its code reaches, as it was."""
 
 import functools
+import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -73,6 +75,20 @@ def test_a_tensor_in_a_closure_is_not_advanced():
     assert not total.any()
     for x in torch.randn(2, 3):
         assert_same(program(x), eager(model, x))
+
+
+def test_a_weak_reference_and_what_an_earlier_export_left():
+    model, local = (
+        net(lambda self, x: owner.total.add_(x) * 2, total=torch.zeros(3)),
+        threading.local(),
+    )
+    owner, x = weakref.proxy(model), torch.ones(3)
+    model.register_forward_hook(lambda _, __, y: setattr(local, "y", y))
+    torch.export.export(model, (x,))
+    left = local.y
+    program = castiron.compile(model, (x,))
+    assert local.y is left and not model.total.any()
+    assert_same(program(x), eager(model, x))
 
 
 def test_an_export_leaves_a_cache_empty(tmp_path):

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import sys
+import threading
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from torch import nn
 ABSENT: Any = object()  # the value of an entry that is not there
 
 _SEQUENCES = (list, collections.deque)
-_RECORDS = (nn.Module, types.SimpleNamespace, argparse.Namespace)
+_RECORDS = (nn.Module, types.SimpleNamespace, argparse.Namespace, threading.local)
 _FOUNDATIONS = {*sys.stdlib_module_names, "torch", "numpy", "sympy"}
 
 
@@ -55,7 +56,8 @@ def entries(holder: Any) -> dict[Any, Any]:
         return dict(enumerate(holder))
     if is_a(holder, set):
         return dict.fromkeys(holder)
-    found = dict(getattr(holder, "__dict__", {})) if type(holder).__dictoffset__ else {}
+    has_dict = type(holder).__dictoffset__ or is_a(holder, threading.local)
+    found = dict(getattr(holder, "__dict__", {})) if has_dict else {}
     for name in _slots(type(holder)):  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError, ValueError):  # it is empty
             found[name] = object.__getattribute__(holder, name)

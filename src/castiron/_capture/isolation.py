@@ -152,6 +152,8 @@ def _rebuilt(item: Any, memo: dict[int, Any], weight: Any) -> Any:
         parts, make = [item.fget, item.fset, item.fdel], kind
     elif kind is weakref.ref:
         parts, make = [item()], kind
+    elif kind in weakref.ProxyTypes:
+        parts, make = [_referent(item)], weakref.proxy
     elif kind is functools.partial:
         parts = [item.func, item.args, *item.keywords.values()]
 
@@ -161,6 +163,14 @@ def _rebuilt(item: Any, memo: dict[int, Any], weight: Any) -> Any:
         return item
     owned = list(map(own, parts))
     return item if all(a is b for a, b in zip(parts, owned, strict=True)) else make(*owned)
+
+
+def _referent(proxy: Any) -> Any:
+    """A proxy gives it away only as the owner of a bound method."""
+    try:
+        return proxy.__repr__.__self__
+    except (ReferenceError, AttributeError):
+        return None
 
 
 def _cache_like(cached: Any, own: Any) -> Any:

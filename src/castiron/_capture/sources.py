@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -118,7 +119,8 @@ def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:
     """A copy to export or run, since both can change a model. Weights are too large to copy."""
 
     def weight(parameter: nn.Parameter) -> nn.Parameter:
-        if not share_parameters or isolation_of(module).writes_parameters:
+        is_lazy = isinstance(parameter, nn.UninitializedParameter)
+        if is_lazy or not share_parameters or isolation_of(module).writes_parameters:
             return copy.deepcopy(parameter)
         if type(parameter) is not nn.Parameter:
             return parameter
@@ -159,6 +161,8 @@ class _CopyWithoutHistory(TorchFunctionMode):
     """PyTorch refuses to deep-copy a cached tensor that remembers how it was computed."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and is_fake(args[0]):  # an earlier export left it
+            return args[0]
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
