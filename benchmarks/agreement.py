@@ -18,7 +18,7 @@ from benchmarks.options import add_engine_options, common_parser, progress
 from benchmarks.race import Entrant
 from benchmarks.samples import Inputs
 from benchmarks.worker import WorkerError
-from castiron._answers import decibels
+from castiron._reference.answers import decibels
 
 _TRIALS = {
     "resnet50": ("int8", samples.photographs),

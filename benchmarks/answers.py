@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from castiron._answers import CONDITIONING_FACTOR, TOLERANCE, decibels, error
+from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE, decibels, error
 
 BROKEN_DECIBELS = 3
 

@@ -15,7 +15,7 @@ from benchmarks.engines import Format
 from benchmarks.quantisers import Recipe
 from benchmarks.results import select
 from benchmarks.samples import MODELS, Inputs
-from castiron._answers import error
+from castiron._reference.answers import error
 
 # Engines are converted with seed 0, so one that bakes in its example cannot pass.
 _UNSEEN_SEED = 1

@@ -17,7 +17,7 @@ from benchmarks.markdown import describe_setting, table
 from benchmarks.models import MODELS
 from benchmarks.options import add_save_option, common_parser, progress, publish
 from benchmarks.worker import Worker, WorkerError, in_fresh_process
-from castiron._answers import TOLERANCE, error
+from castiron._reference.answers import TOLERANCE, error
 
 _SCAN_MODEL = "segresnet"
 _SCAN_SHAPE = (4, 224, 224, 128)

@@ -9,8 +9,8 @@ import torch
 
 import castiron
 from benchmarks.models import MODELS
-from castiron._answers import decibels
-from castiron._program import describe, run_ports
+from castiron._reference.answers import decibels
+from castiron._runtime.program import describe, run_ports
 from castiron.delegates import Qnn
 
 

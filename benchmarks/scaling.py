@@ -35,13 +35,13 @@ _IMAGE = (3, 20, 20)
 _WIDTHS = range(16, 97)
 _CONVOLUTIONS_PER_BLOCK = 4
 _STAGES = {
-    "torch.export": "castiron._pipeline.open_source",
-    "capture": "castiron._pipeline.capture",
-    "passes": "castiron._pipeline.prepare",
+    "torch.export": "castiron._driver.pipeline.open_source",
+    "capture": "castiron._driver.pipeline.capture",
+    "passes": "castiron._driver.pipeline.prepare",
     "eager PyTorch": "castiron._verify.Verifier.__init__",
-    "schedule": "castiron._backend.schedule",
-    "generate C": "castiron._backend.generate",
-    "clang and link": "castiron._backend.build_image",
+    "schedule": "castiron._backends.cpu.build.schedule",
+    "generate C": "castiron._backends.cpu.build.generate",
+    "clang and link": "castiron._backends.cpu.build.build_image",
     "verify": "castiron._verify.Verifier.check",
 }
 _TOTAL = "all"

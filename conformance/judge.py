@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 import castiron
-from castiron._answers import CONDITIONING_FACTOR, TOLERANCE, error
-from castiron._capture.sources import quiet_torch
-from castiron._program import poison
-from castiron._verify.float64 import run_in_float64
+from castiron._frontends.torch.float64 import run_in_float64
+from castiron._frontends.torch.sources import quiet_torch
+from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE, error
+from castiron._runtime.program import poison
 from conformance.samples import Batch, Sample, draw_samples
 from conformance.verdicts import FAULTS, Outcome, Verdict
 

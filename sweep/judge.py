@@ -8,9 +8,9 @@ import torch
 
 from benchmarks.answers import Answers
 from benchmarks.results import flatten
-from castiron._answers import error
-from castiron._capture.sources import copy_module
-from castiron._verify.float64 import run_in_float64
+from castiron._frontends.torch.float64 import run_in_float64
+from castiron._frontends.torch.sources import copy_module
+from castiron._reference.answers import error
 from sweep.subjects import Subject
 
 EXAMPLE_SEED = 0

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from benchmarks.engines import onnxruntime
 from benchmarks.results import flatten
-from castiron._capture.sources import copy_module
+from castiron._frontends.torch.sources import copy_module
 from sweep.judge import EXAMPLE_SEED, Judge
 from sweep.records import ONNX, Peer
 from sweep.subjects import Subject

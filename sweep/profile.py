@@ -7,7 +7,7 @@ import numpy as np
 
 import castiron
 from benchmarks.markdown import table
-from castiron._program import describe, time_steps
+from castiron._runtime.program import describe, time_steps
 
 _CALLS = 3
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from benchmarks.engines import version
 from benchmarks.machine import cpu_name
 from benchmarks.markdown import describe_setting, table
-from castiron._answers import CONDITIONING_FACTOR, TOLERANCE
-from castiron._toolchain import targets
+from castiron._backends.cpu import targets
+from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE
 from sweep import timing
 from sweep.catalogue import Entry
 from sweep.records import Check, Outcome, Peer, Timing

@@ -10,7 +10,7 @@ import castiron
 from benchmarks.answers import Answers
 from benchmarks.engines import onnxruntime
 from benchmarks.machine import pick_cpus
-from castiron._program import run_ports
+from castiron._runtime.program import run_ports
 from sweep.catalogue import Entry
 from sweep.profile import write_profile
 from sweep.records import IRON, ONNX, PROFILE, Peer, Timing, folder_of

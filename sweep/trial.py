@@ -8,7 +8,7 @@ import torch
 
 import castiron
 from benchmarks.results import flatten
-from castiron._capture.sources import copy_module
+from castiron._frontends.torch.sources import copy_module
 from sweep import peer, subjects
 from sweep.catalogue import Entry
 from sweep.judge import EXAMPLE_SEED, Judge

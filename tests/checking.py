@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import castiron
-from castiron._answers import TOLERANCE, error
-from castiron._program import describe, poison
+from castiron._reference.answers import TOLERANCE, error
+from castiron._runtime.program import describe, poison
 
 
 class Function(nn.Module):

@@ -13,7 +13,7 @@ from checking import Function, eager, layers
 from stages import assert_each_same, bundled, captured, run_at_every_thread_count, runnable
 from torch import nn
 
-from castiron._program import from_bundle
+from castiron._runtime.program import from_bundle
 
 # Another number draws other shapes, for a longer search than the suite has time for.
 SEED = int(os.environ.get("CASTIRON_TEST_SEED", "0"))

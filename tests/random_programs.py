@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from checking import Function
 from random_layers import dice, weights
 
-from castiron._answers import error
+from castiron._reference.answers import error
 
 _LARGEST = 40_000  # elements in a tensor
 _ROUNDING = 3e-6  # a program that magnifies rounding beyond this could not show a fault

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import castiron
-from castiron._codegen import generate
-from castiron._schedule.arena import ALIGNMENT
+from castiron._backends.cpu.codegen import generate
+from castiron._lower.arena import ALIGNMENT
 
 _PACKAGE = Path(castiron.__file__).parent
 _DRIVER = Path(__file__).with_name("sanitized_driver.c")
@@ -25,7 +25,7 @@ def run_sanitized(plan, lanes, args, folder):
     plan = _spread_out(plan)
     code = generate([plan], lanes)
     (folder / "model.c").write_text("".join(code.sources.values()))
-    includes = [f"-I{_PACKAGE / name}" for name in ("_kernels", "_runtime")]
+    includes = [f"-I{_PACKAGE / name}" for name in ("_backends/cpu/kernels", "_runtime")]
     command = ["gcc", *_FLAGS.split(), *includes, _DRIVER, "model.c", "-lm", "-o", "driver"]
     subprocess.run(command, cwd=folder, check=True)
 

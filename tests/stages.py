@@ -7,16 +7,16 @@ import torch
 from checking import Function, assert_same
 from torch import nn
 
-from castiron._backend import build
-from castiron._capture import capture
-from castiron._capture.sources import open_source, quiet_torch
-from castiron._container.bundle import Bundle
-from castiron._debug import Dump
-from castiron._pipeline import optimise
-from castiron._program import from_bundle, poison
-from castiron._schedule import schedule
-from castiron._schedule.scheduler import Options
-from castiron._toolchain import targets
+from castiron._backends.cpu import targets
+from castiron._backends.cpu.build import build
+from castiron._backends.cpu.schedule import schedule
+from castiron._driver.pipeline import optimise
+from castiron._format.bundle import Bundle
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.sources import open_source, quiet_torch
+from castiron._lower.scheduler import Options
+from castiron._runtime.program import from_bundle, poison
+from castiron._support.dump import Dump
 
 TARGETS = targets.resolve(["x86_64-v4", "x86_64-v3", "generic"])
 

@@ -3,8 +3,8 @@
 import sys
 from dataclasses import replace
 
-from castiron._schedule.kernels import winograd
-from castiron._schedule.kernels.tiles import Tile
+from castiron._backends.cpu.kernels import winograd
+from castiron._backends.cpu.kernels.tiles import Tile
 
 
 def force_scheme(monkeypatch, scheme):
@@ -28,7 +28,7 @@ def _replace_everywhere(monkeypatch, name, value):
     modules = [
         module
         for path, module in sys.modules.items()
-        if path.startswith("castiron._schedule") and hasattr(module, name)
+        if path.startswith(("castiron._lower", "castiron._backends.cpu")) and hasattr(module, name)
     ]
     assert modules, f"the scheduler has no {name}"
     for module in modules:

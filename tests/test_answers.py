@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from castiron._answers import TOLERANCE, error
+from castiron._reference.answers import TOLERANCE, error
 
 
 @pytest.fixture

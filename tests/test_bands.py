@@ -17,7 +17,7 @@ from stages import (
 )
 from torch import nn
 
-from castiron._schedule.plan import Band
+from castiron._lower.plan import Band
 
 
 class Block(nn.Module):

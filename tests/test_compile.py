@@ -15,8 +15,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import castiron
-from castiron._container.reader import read_bundle
-from castiron._toolchain import targets
+from castiron._backends.cpu import targets
+from castiron._format.reader import read_bundle
 
 
 def small_network():

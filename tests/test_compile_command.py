@@ -18,7 +18,7 @@ from torch import nn
 
 import castiron
 from castiron._cli import main
-from castiron._program import describe
+from castiron._runtime.program import describe
 
 COMMAND = str(Path(sys.executable).with_name("castiron"))
 

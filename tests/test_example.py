@@ -11,7 +11,7 @@ import pytest
 import skimage
 from PIL import Image
 
-from castiron._answers import TOLERANCE
+from castiron._reference.answers import TOLERANCE
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from random_layers import check_cases
 from stages import TARGETS
 from steering import cramped, force_scheme
 
-from castiron._schedule.kernels.winograd_schemes import SCHEMES
+from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from sanitized import run_sanitized
 from stages import TARGETS, assert_each_same, bundled, captured, name_of, optimised, planned
 from steering import cramped, force_scheme
 
-from castiron._schedule import schedule
-from castiron._schedule.kernels.winograd_schemes import SCHEMES
-from castiron._schedule.scheduler import Options
+from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
+from castiron._backends.cpu.schedule import schedule
+from castiron._lower.scheduler import Options
 
 AVX512 = TARGETS[0]
 

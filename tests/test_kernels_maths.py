@@ -10,7 +10,7 @@ from checking import assert_same, check, layers
 from random_layers import weights
 from stages import TARGETS, bundled, captured, name_of, run_poisoned, runnable
 
-from castiron._program import from_bundle
+from castiron._runtime.program import from_bundle
 
 FUNCTIONS = {
     "exp": torch.exp,

@@ -5,7 +5,7 @@ from random_layers import check_cases, convolution, dice, in_concat, linear
 from stages import TARGETS, name_of
 from steering import force_scheme, force_tile
 
-from castiron._schedule.kernels.winograd_schemes import SCHEMES
+from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
 
 MOST_ROWS, MOST_VECTORS = 12, 5
 

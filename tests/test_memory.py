@@ -11,7 +11,7 @@ from checking import check, layers
 from stages import planned
 from torch import nn
 
-from castiron._schedule import arena
+from castiron._lower import arena
 
 
 def random_lifetimes(seed):

@@ -10,15 +10,15 @@ from random_layers import weights
 from stages import captured
 from torch import nn
 
-from castiron._capture.interpreter import fold_constants, interpret
-from castiron._graph.builder import Builder
-from castiron._graph.graph import Graph, constant
+from castiron._ir.builder import Builder
+from castiron._ir.graph import Graph, constant
+from castiron._ir.rewrite import drop_dead_code
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
 from castiron._passes.rejoin_slices import rejoin_slices
-from castiron._passes.rewrite import drop_dead_code
 from castiron._passes.split_transposed_convs import split_transposed_convs
 from castiron._passes.unstack_sums import unstack_sums
+from castiron._reference.interpreter import fold_constants, interpret
 
 
 def names(graph):

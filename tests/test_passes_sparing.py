@@ -7,8 +7,7 @@ from checking import Function, assert_same, check, eager, layers
 from stages import captured
 from torch import nn
 
-from castiron._capture.interpreter import interpret
-from castiron._graph.flops import flops
+from castiron._ir.flops import flops
 from castiron._passes import (
     convolve_before_upsampling,
     hoist_epilogues,
@@ -16,6 +15,7 @@ from castiron._passes import (
     share_repeats,
     skip_unread_rows,
 )
+from castiron._reference.interpreter import interpret
 
 
 def before_and_after(transform, function, *args):

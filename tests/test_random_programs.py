@@ -11,7 +11,7 @@ from random_steps import MIXES
 from stages import TARGETS, bundled, captured, runnable
 from steering import cramped
 
-from castiron._program import from_bundle, poison
+from castiron._runtime.program import from_bundle, poison
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASTIRON_TEST_PROGRAMS", "6"))))

@@ -13,8 +13,8 @@ from torch.export import Dim
 
 import castiron
 from benchmarks.models import MODELS, picture, seed_weights
-from castiron._graph import ops
-from castiron._program import describe, poison
+from castiron._ir import ops
+from castiron._runtime.program import describe, poison
 
 SMALL = {
     "yolov8n": (3, 96, 160),

@@ -1,6 +1,6 @@
 """`python -m replay` sees a change in code or weights, and only that."""
 
-from castiron._schedule import arena
+from castiron._lower import arena
 from replay.__main__ import report
 from replay.dump import dump
 

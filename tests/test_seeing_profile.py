@@ -16,9 +16,9 @@ from torch import nn
 
 import castiron
 from castiron._cli import main
-from castiron._opened import open_method
-from castiron._profile.times import file_hash
-from castiron._program import from_bundle
+from castiron._cli.reports.times import file_hash
+from castiron._runtime.opened import open_method
+from castiron._runtime.program import from_bundle
 
 MARKUP = "</script><!--<img src=x onerror=alert(1)>&amp;$data\"'"
 STEPS = ["", "body.0", "body.1", MARKUP, "head"]

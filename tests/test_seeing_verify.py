@@ -12,14 +12,15 @@ from torch import nn
 from torch.export import Dim, export
 
 import castiron
-from castiron import _backend, _optimise
-from castiron._answers import TOLERANCE, error
+from castiron._backends.cpu import build
 from castiron._cli import main
-from castiron._container.bundle import Blob
-from castiron._graph import ops
-from castiron._opened import open_method
-from castiron._passes.rewrite import rewrite
-from castiron._program import from_bundle
+from castiron._format.bundle import Blob
+from castiron._ir import ops
+from castiron._ir.rewrite import rewrite
+from castiron._passes import optimise
+from castiron._reference.answers import TOLERANCE, error
+from castiron._runtime.opened import open_method
+from castiron._runtime.program import from_bundle
 
 
 class Block(nn.Module):
@@ -130,12 +131,12 @@ def test_a_weight_changed_in_the_file_is_found(program, model):
 
 
 def miscompile_silu(monkeypatch):
-    def build_image(sources, *rest, build=_backend.build_image):
+    def build_image(sources, *rest, real=build.build_image):
         wrong = {name: c.replace("silu", "sigmoid") for name, c in sources.items()}
         assert wrong != sources
-        return build(wrong, *rest)
+        return real(wrong, *rest)
 
-    monkeypatch.setattr(_backend, "build_image", build_image)
+    monkeypatch.setattr(build, "build_image", build_image)
 
 
 def test_a_miscompiled_kernel_is_found_by_compile_and_later_by_a_sound_compiler(model, monkeypatch):
@@ -156,7 +157,7 @@ def test_a_faulty_pass_is_found(model, monkeypatch):
     def lose_a_bias(graph):
         return rewrite(graph, rule)
 
-    monkeypatch.setattr(_optimise, "AFTER_QUANTISING", (*_optimise.AFTER_QUANTISING, lose_a_bias))
+    monkeypatch.setattr(optimise, "AFTER_QUANTISING", (*optimise.AFTER_QUANTISING, lose_a_bias))
     message = mismatch(castiron.compile, model, (X,), strict_math=True)
     assert blamed(message) == f"blocks.1.conv ({IN_A_BLOCK})"
 

@@ -8,10 +8,10 @@ import random
 import numpy as np
 import pytest
 
-from castiron._dtypes import DType
-from castiron._graph import sizes
-from castiron._graph.sizes import Symbol, substitute
-from castiron._schedule.memory import temporary
+from castiron._ir import sizes
+from castiron._ir.sizes import Symbol, substitute
+from castiron._lower.memory import temporary
+from castiron._support.dtypes import DType
 
 A, B, C = SYMBOLS = Symbol("a", 0, 7), Symbol("b", 1, 5), Symbol("c", -3, 3)
 POINTS = [

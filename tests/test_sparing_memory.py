@@ -11,11 +11,11 @@ from steering import cramped, force_scheme
 from torch import nn
 
 import castiron
-from castiron._graph import ops
+from castiron._backends.cpu.kernels import winograd
+from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
+from castiron._ir import ops
 from castiron._passes.gate_weights import gate_weights
-from castiron._program import describe
-from castiron._schedule.kernels import winograd
-from castiron._schedule.kernels.winograd_schemes import SCHEMES
+from castiron._runtime.program import describe
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import castiron
-from castiron._program import poison
+from castiron._runtime.program import poison
 
 
 def _with(x, place, value):

@@ -6,8 +6,8 @@ from checking import check, layers
 from torch import nn
 
 from benchmarks.results import flatten
-from castiron._capture.sources import copy_module
-from castiron._verify.float64 import run_in_float64
+from castiron._frontends.torch.float64 import run_in_float64
+from castiron._frontends.torch.sources import copy_module
 
 
 @pytest.mark.parametrize("layer", [nn.Conv1d(4, 4, 3), nn.LSTM(4, 4)], ids=["conv", "lstm"])

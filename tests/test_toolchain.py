@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from castiron._toolchain import cache, clang, targets
+from castiron._backends.cpu import targets
+from castiron._backends.cpu.toolchain import cache, clang
 
 ENTRY = """
 __attribute__((section(".text.entry"), used)) void entry(void) {{

@@ -5,8 +5,9 @@ import subprocess
 import pytest
 
 import castiron
+from castiron._backends.cpu import targets
+from castiron._backends.cpu.toolchain import clang, commands
 from castiron._cli import main
-from castiron._toolchain import clang, commands, targets
 
 ENTRY = '__attribute__((section(".text.entry"))) int entry(void) { return 7; }'
 

@@ -8,17 +8,17 @@ from stages import captured
 from torch import nn
 
 import castiron
-from castiron import _pipeline
-from castiron._answers import TOLERANCE, error
-from castiron._prepare import Prepared
-from castiron._verify.float64 import run_in_float64
+from castiron._driver import pipeline
+from castiron._driver.prepare import Prepared
+from castiron._frontends.torch.float64 import run_in_float64
+from castiron._reference.answers import TOLERANCE, error
 
 
 def substitute(monkeypatch, graph):
     def prepare(methods, *_):
         return {name: Prepared(x, x.graph, graph) for name, x in methods.items()}
 
-    monkeypatch.setattr(_pipeline, "prepare", prepare)
+    monkeypatch.setattr(pipeline, "prepare", prepare)
 
 
 def compile_with_fault(monkeypatch, right, wrong, x, **options):
@@ -51,7 +51,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
 
 def test_a_fault_is_caught_for_a_target_that_cannot_run_here(monkeypatch):
     with pytest.raises(castiron.VerifyError):
-        target = ["aarch64" if _pipeline.targets.native().architecture == "x86_64" else "x86_64-v3"]
+        target = ["aarch64" if pipeline.targets.native().architecture == "x86_64" else "x86_64-v3"]
         compile_with_fault(monkeypatch, *FAULTS["slightly off"], torch.randn(3), target=target)
 
 

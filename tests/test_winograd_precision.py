@@ -12,9 +12,9 @@ from torch import nn, randn
 from torch.export import Dim
 
 import castiron
-from castiron._program import from_bundle
-from castiron._schedule.kernels import winograd
-from castiron._schedule.kernels.winograd_schemes import SCHEMES
+from castiron._backends.cpu.kernels import winograd
+from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
+from castiron._runtime.program import from_bundle
 
 SMALL, USUAL, STRIDED, LONG = SCHEMES
 

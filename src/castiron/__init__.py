@@ -3,8 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from castiron._compile import compile
-from castiron._errors import (
+from castiron._driver.compile import compile
+from castiron._driver.export import export
+from castiron._driver.verify import verify
+from castiron._runtime.program import Program, load
+from castiron._support.errors import (
     Cancelled,
     CompileError,
     Error,
@@ -13,9 +16,6 @@ from castiron._errors import (
     RunError,
     VerifyError,
 )
-from castiron._export import export
-from castiron._program import Program, load
-from castiron._verification import verify
 
 if TYPE_CHECKING:
     from castiron import delegates, llm

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import stages
 
-from castiron._program import Program
+from castiron._backends.cpu import targets
 from castiron._runtime.building import build_runner
-from castiron._toolchain import targets
+from castiron._runtime.program import Program
 
 (AARCH64,) = targets.resolve("aarch64")
 CPU = "cortex-a53"  # it has no optional instructions

@@ -2,8 +2,8 @@
 
 import re
 
-from castiron._toolchain import clang
-from castiron._toolchain.commands import run
+from castiron._backends.cpu.toolchain import clang
+from castiron._backends.cpu.toolchain.commands import run
 
 _FUNCTION = re.compile(r"^([a-z_]+)_\d+:(.*?)^\.Lfunc_end", re.M | re.S)
 _LOOP = re.compile(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)^\s+(?:b\.\w+|cbn?z\s+\w+,)\s+\1$", re.M | re.S)

@@ -4,7 +4,7 @@ import pytest
 
 from arm.emulation import AARCH64
 from arm.errata import multiply_adds_after_memory, page_addresses_at_page_ends
-from castiron._toolchain import clang, errata
+from castiron._backends.cpu.toolchain import clang, errata
 
 PRODUCT = """
 __attribute__((section(".text.entry"))) long entry(long *p, long a, long b) { return *p * a + b; }

@@ -10,7 +10,7 @@ from steering import force_scheme, force_tile
 
 from arm.emulation import AARCH64, emulate
 from arm.inner_loops import spilling, watch_product_loops
-from castiron._schedule.kernels.winograd_schemes import SCHEMES
+from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
 
 
 def attention(queries, channels):

@@ -4,7 +4,7 @@ import pytest
 from checking import assert_same, eager
 
 import castiron
-from castiron._answers import decibels
+from castiron._reference.answers import decibels
 from castiron.delegates import TensorRT
 from delegates.models import BiFPN, level_sizes, levels
 

@@ -11,8 +11,8 @@ from random_steps import MIXES
 from stages import captured
 
 import castiron
-from castiron._capture.interpreter import interpret
-from castiron._graph.delegated import Delegated
+from castiron._ir.delegated import Delegated
+from castiron._reference.interpreter import interpret
 from castiron.delegates import OnnxRuntime, TensorRT
 from castiron.delegates._partition import in_stages
 from castiron.delegates._placing import place

@@ -16,9 +16,9 @@ from runtime import native
 from torch import nn
 
 import castiron
-from castiron._answers import decibels
 from castiron._cli import main
-from castiron._program import describe, from_bundle
+from castiron._reference.answers import decibels
+from castiron._runtime.program import describe, from_bundle
 from castiron.delegates import Delegate, Region, TensorRT, Xnnpack, _tensorrt
 from delegates.crashing import Crashing
 from delegates.models import BiFPN, level_sizes, levels

@@ -6,13 +6,13 @@ import torch
 from stages import captured
 from torch import nn
 
-from castiron._answers import decibels
-from castiron._capture.interpreter import interpret
-from castiron._graph import ops
-from castiron._graph.quantised import Quantize
-from castiron._quantise import quantise
+from castiron._ir import ops
+from castiron._ir.quantised import Quantize
+from castiron._quantise.quantise import quantise
+from castiron._quantise.recipe import Recipe
 from castiron._quantise.schemes import SHORTS, Schemes
-from castiron._recipe import Recipe
+from castiron._reference.answers import decibels
+from castiron._reference.interpreter import interpret
 from castiron.delegates import Region
 from castiron.delegates._check import difference
 from castiron.delegates._htp import with_integer_results

@@ -8,7 +8,7 @@ from checking import assert_same, eager
 from torch import nn
 
 import castiron
-from castiron._program import poison
+from castiron._runtime.program import poison
 
 
 def module_of(function):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from castiron._answers import TOLERANCE
+from castiron._reference.answers import TOLERANCE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -12,13 +12,13 @@ from torch import nn
 from torch.export import Dim, export
 
 import castiron
-from castiron._capture import capture
-from castiron._capture.sources import open_source
-from castiron._graph.sizes import product, upper
-from castiron._program import describe
-from castiron._schedule import schedule
-from castiron._schedule.plan import Nest
-from castiron._schedule.scheduler import Options
+from castiron._backends.cpu.schedule import schedule
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.sources import open_source
+from castiron._ir.sizes import product, upper
+from castiron._lower.plan import Nest
+from castiron._lower.scheduler import Options
+from castiron._runtime.program import describe
 
 
 class Keeps(nn.Module):

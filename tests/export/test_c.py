@@ -13,7 +13,7 @@ from checking import assert_same, eager
 from torch import nn
 
 import castiron
-from castiron._toolchain.commands import ZIG
+from castiron._backends.cpu.toolchain.commands import ZIG
 
 HERE = Path(__file__).parent
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]

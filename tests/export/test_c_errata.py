@@ -10,7 +10,7 @@ import torch
 from checking import Function
 
 import castiron
-from castiron._toolchain.commands import ZIG
+from castiron._backends.cpu.toolchain.commands import ZIG
 
 CLANGS = (["clang"], [ZIG, "clang", f"-isystem{ZIG.parent}/lib/include", "-ffreestanding"])
 AVX512 = ["--target=x86_64-linux-gnu", "-march=x86-64-v4", "-O2", "-Wall", "-Wextra", "-Werror"]
@@ -70,8 +70,8 @@ def test_other_steps_keep_avx512(tmp_path):
 
 def test_the_guard_hides_each_feature_that_kernels_ask_for():
     package = Path(castiron.__file__).parent
-    kernels = "".join(header.read_text() for header in package.glob("_kernels/*.h"))
-    hidden = re.findall(r"#undef (\w+)", (package / "_export/no_avx512.h").read_text())
+    kernels = "".join(header.read_text() for header in package.glob("_backends/cpu/kernels/*.h"))
+    hidden = re.findall(r"#undef (\w+)", (package / "_interop/c/no_avx512.h").read_text())
     assert set(re.findall(r"__AVX512\w+", kernels)) == set(hidden)
 
 

@@ -11,8 +11,8 @@ from checking import layers
 from torch import nn
 
 import castiron
-from castiron._answers import decibels
-from castiron._toolchain import targets
+from castiron._backends.cpu import targets
+from castiron._reference.answers import decibels
 
 APP = """#include "net/net.h"
 static net_memory memory;

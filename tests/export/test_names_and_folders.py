@@ -11,8 +11,8 @@ from checking import Function
 
 import castiron
 from castiron._cli import main
-from castiron._export import c
-from castiron._export.folder import write_folder
+from castiron._driver import export_c as c
+from castiron._interop.c.folder import write_folder
 
 FILES = [("a.h", ["one"]), ("src/a.c", ["two"])]
 

@@ -16,11 +16,11 @@ from torch import nn
 from torch.export import Dim
 
 import castiron
-from castiron._answers import decibels
 from castiron._cli import main
-from castiron._export.onnx import model as onnx_model
-from castiron._export.onnx import pointwise
-from castiron._notes import tell
+from castiron._interop.onnx import model as onnx_model
+from castiron._interop.onnx import pointwise
+from castiron._reference.answers import decibels
+from castiron._support.notes import tell
 from export.test_onnx_operators import run
 
 

@@ -17,9 +17,9 @@ from stages import captured
 from torch.export import Dim
 
 import castiron
-from castiron._export.onnx.exporting import cleaned
-from castiron._export.onnx.model import to_model
-from castiron._onnx_packages import onnx_runtime
+from castiron._driver.export_onnx import cleaned
+from castiron._interop.onnx.model import to_model
+from castiron._interop.onnx.packages import onnx_runtime
 
 
 def run(model, *args):

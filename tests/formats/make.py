@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 import castiron
-from castiron._container import records
+from castiron._format import records
 
 
 class Model(torch.nn.Module):

@@ -6,8 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from castiron._container.reader import read_bundle
-from castiron._program import from_bundle
+from castiron._format.reader import read_bundle
+from castiron._runtime.program import from_bundle
 from castiron.llm._contents import Contents
 
 CONTEXT = 600  # more than one chunk

@@ -10,7 +10,7 @@ import torch
 
 import castiron
 from castiron._cli import main
-from castiron._program import Program
+from castiron._runtime.program import Program
 from language.small_models import CONTEXT, END, TURN, changed, greedy
 
 PROMPT = "Once upon a time"

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import castiron
-from castiron.llm._lengths import longest_agreement, why_not_steppable
-from castiron.llm._stepper import Step
+from castiron._frontends.hub.lengths import longest_agreement, why_not_steppable
+from castiron._frontends.hub.stepper import Step
 from language.small_models import greedy, save_model, save_tokenizer
 
 SMALL = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "eos_token_id": None}

@@ -11,7 +11,7 @@ from checking import assert_same
 
 import castiron
 from castiron._cli import main
-from castiron._program import describe, poison
+from castiron._runtime.program import describe, poison
 from language.small_models import CONTEXT, SETTINGS, greedy, save_model, save_tokenizer
 
 

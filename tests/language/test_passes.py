@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from checking import Function, assert_same, eager
 from torch.export import Dim
 
-from castiron._capture import capture
-from castiron._capture.interpreter import interpret
-from castiron._capture.sources import open_source, quiet_torch
-from castiron._graph import ops
-from castiron._graph.attention import Attention
-from castiron._graph.sizes import symbols
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.sources import open_source, quiet_torch
+from castiron._ir import ops
+from castiron._ir.attention import Attention
+from castiron._ir.sizes import symbols
 from castiron._passes import broadcast_repeated_heads, find_causal_masks, fuse_attention
 from castiron._passes.fix_sizes import fix_sizes
+from castiron._reference.interpreter import interpret
 
 LOWEST = torch.finfo(torch.float32).min
 TRIANGLE = torch.ones(16, 16).tril().bool()

@@ -3,8 +3,8 @@
 import torch
 
 import castiron
-from castiron._answers import decibels
-from castiron._program import describe
+from castiron._reference.answers import decibels
+from castiron._runtime.program import describe
 from language.small_models import save_model, save_tokenizer
 
 

@@ -11,9 +11,10 @@ import transformers
 
 import castiron
 from castiron._cli import main
-from castiron._container.reader import read_bundle
-from castiron._program import from_bundle
-from castiron.llm import LanguageModel, _pretrained, _settings
+from castiron._format.reader import read_bundle
+from castiron._frontends.hub import pretrained
+from castiron._runtime.program import from_bundle
+from castiron.llm import LanguageModel, _settings
 from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler
 from language.small_models import changed, greedy, save_model, save_tokenizer
@@ -28,7 +29,7 @@ def configured(llama, tmp_path):
     def make(**settings):
         shutil.copytree(llama.folder, tmp_path, dirs_exist_ok=True)
         (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-        _, contents = _pretrained.load(str(tmp_path), 600)
+        _, contents = pretrained.load(str(tmp_path), 600)
         changed(llama.program, **vars(contents)).save(tmp_path / "llm.iron")
         theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
         return castiron.llm.load(tmp_path / "llm.iron"), theirs

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from checking import assert_same
 from stages import captured
 
-from castiron._capture.converters import CONVERTERS
-from castiron._capture.functional import decompositions
-from castiron._capture.interpreter import interpret
-from castiron._capture.numbers import NUMBER_OPERATORS
+from castiron._frontends.torch.converters import CONVERTERS
+from castiron._frontends.torch.functional import decompositions
+from castiron._frontends.torch.numbers import NUMBER_OPERATORS
+from castiron._reference.interpreter import interpret
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from checking import Function, layers
 
 import castiron
-from castiron._toolchain import maths
+from castiron._backends.cpu.toolchain import maths
 from operators.together import EDGES, all_pairs, check_all, compiled, named
 
 UNARY = """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh

@@ -8,8 +8,8 @@ from torch import nn
 from torch.export import Dim
 
 import castiron
-from castiron._capture import capture
-from castiron._capture.sources import open_source
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.sources import open_source
 
 
 def image(*shape, channels_last=False, dtype=torch.float32):

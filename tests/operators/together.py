@@ -6,7 +6,7 @@ import torch
 from checking import Function, assert_same, eager
 
 import castiron
-from castiron._program import poison
+from castiron._runtime.program import poison
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 2.5, 3.0, -3.0, math.inf, -math.inf, math.nan]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from castiron._export.pte import runtime
+from castiron._interop.pte import runtime
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from checking import Function
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch import nn
 
-from castiron._export.pte import child
-from castiron._export.pte.contents import read_contents
+from castiron._interop.pte import child
+from castiron._interop.pte.contents import read_contents
 
 
 def lower(model, args, path, *partitioners, **options):

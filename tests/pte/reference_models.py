@@ -6,7 +6,7 @@ from checking import assert_same, eager
 import castiron
 from benchmarks.models import MODELS
 from benchmarks.results import select
-from castiron._answers import decibels
+from castiron._reference.answers import decibels
 from pte.lowering import first_method, run
 
 

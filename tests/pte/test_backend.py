@@ -11,8 +11,8 @@ from checking import assert_same, eager
 from torch import nn
 from torch.export import Dim
 
+from castiron._interop.pte.backend_library import against_installed
 from castiron.executorch import BACKEND_SOURCE, CastironPartitioner
-from castiron.executorch._library import against_installed
 from pte.lowering import lower, run
 
 

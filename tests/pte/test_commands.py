@@ -12,7 +12,7 @@ from torch import nn
 
 import castiron
 from castiron._cli import main
-from castiron._export.pte import runtime
+from castiron._interop.pte import runtime
 from pte.lowering import lower
 
 

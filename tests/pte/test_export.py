@@ -13,11 +13,11 @@ from torch import nn
 from torch.export import Dim
 
 import castiron
-from castiron._answers import decibels, error
-from castiron._export.pte.backends import Xnnpack
-from castiron._export.pte.calls import Calls, exported
-from castiron._export.pte.quantising import quantised
-from castiron._recipe import Recipe
+from castiron._interop.pte.backends import Xnnpack
+from castiron._interop.pte.calls import Calls, exported
+from castiron._interop.pte.quantising import quantised
+from castiron._quantise.recipe import Recipe
+from castiron._reference.answers import decibels, error
 from pte.lowering import first_method, lower, run
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -143,7 +143,7 @@ def test_a_size_at_which_the_file_is_wrong_is_told(tmp_path, caplog):
 def test_a_wrong_program_is_not_written(tmp_path, monkeypatch):
     path = tmp_path / "model.pte"
     path.write_text("mine")
-    monkeypatch.setattr("castiron._export.pte.calls.call", lambda op, node, x: x.cos())
+    monkeypatch.setattr("castiron._interop.pte.calls.call", lambda op, node, x: x.cos())
     with pytest.raises(castiron.VerifyError, match=r"output: error .*\nNothing was written"):
         castiron.export(
             Function(torch.sin), (torch.randn(3),), to="pte", path=path, backend="portable"

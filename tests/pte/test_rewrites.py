@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from checking import Function, assert_same, eager
 from torch import nn
 
-from castiron._capture import capture
-from castiron._capture.sources import open_source
-from castiron._export.pte.calls import Calls
-from castiron._export.pte.rewrites import for_executorch
-from castiron._graph import ops
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.sources import open_source
+from castiron._interop.pte.calls import Calls
+from castiron._interop.pte.rewrites import for_executorch
+from castiron._ir import ops
 
 
 def cleaned_and_checked(model, *args):

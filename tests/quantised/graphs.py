@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from castiron._backend import build
-from castiron._capture.tensors import dtype_of, to_array, to_constant
-from castiron._container.bundle import Bundle, Dim, Method, Port
-from castiron._debug import Dump
-from castiron._graph.builder import Builder
-from castiron._graph.graph import Graph, TensorType, Value
-from castiron._program import from_bundle, poison, run_ports
-from castiron._schedule.scheduler import Options
+from castiron._backends.cpu.build import build
+from castiron._format.bundle import Bundle, Dim, Method, Port
+from castiron._ir.builder import Builder
+from castiron._ir.graph import Graph, TensorType, Value
+from castiron._lower.scheduler import Options
+from castiron._reference.tensors import dtype_of, to_array, to_constant
+from castiron._runtime.program import from_bundle, poison, run_ports
+from castiron._support.dump import Dump
 
 
 class Handmade(Builder):

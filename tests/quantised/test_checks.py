@@ -7,8 +7,8 @@ from stages import captured
 from torch import nn
 
 import castiron
+from castiron._backends.cpu.kernels import narrow
 from castiron._quantise.noise import Loss, loss_of
-from castiron._schedule.kernels import narrow
 from castiron._verify import quantised
 from castiron._verify.noise import WithinNoise, limit_for
 

@@ -10,13 +10,13 @@ from arm import emulation
 from sanitized import run_sanitized
 from stages import name_of, runnable
 
-from castiron._answers import error
-from castiron._graph import ops
-from castiron._graph.quantised import GROUP, GroupedLinear, NarrowConv, NarrowLinear
-from castiron._graph.rotation import rotation_for
-from castiron._schedule import schedule
-from castiron._schedule.scheduler import Options
-from castiron._toolchain import targets
+from castiron._backends.cpu import targets
+from castiron._backends.cpu.schedule import schedule
+from castiron._ir import ops
+from castiron._ir.quantised import GROUP, GroupedLinear, NarrowConv, NarrowLinear
+from castiron._ir.rotation import rotation_for
+from castiron._lower.scheduler import Options
+from castiron._reference.answers import error
 from quantised.graphs import Handmade
 
 TARGETS = targets.resolve(["x86_64-v4+vnni+bf16", "x86_64-v3", "aarch64+dotprod"])

@@ -17,8 +17,8 @@ from stages import (
 )
 from torch import nn
 
-from castiron._schedule import schedule
-from castiron._schedule.scheduler import Options
+from castiron._backends.cpu.schedule import schedule
+from castiron._lower.scheduler import Options
 
 quantize = torch.ops.quantized_decomposed.quantize_per_tensor
 dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor

@@ -9,7 +9,7 @@ from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 import castiron
-from castiron._capture.converters import quantised
+from castiron._frontends.torch.converters import quantised
 from quantised.models import images
 
 

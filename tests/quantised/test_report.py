@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 import castiron
-from castiron._dtypes import DType
-from castiron._graph.graph import Graph, TensorType, Value
+from castiron._ir.graph import Graph, TensorType, Value
 from castiron._quantise.noise import noise_of_outputs
+from castiron._support.dtypes import DType
 
 
 def test_only_floats_of_one_shape_get_decibels():

@@ -11,13 +11,13 @@ from torch import nn
 from torch.export import Dim
 
 import castiron
-from castiron._answers import decibels
+from castiron._backends.cpu.kernels import narrow
 from castiron._cli import main
-from castiron._graph.quantised import fits_16_bits
-from castiron._opened import open_method
-from castiron._program import describe
+from castiron._ir.quantised import fits_16_bits
 from castiron._quantise import rounding
-from castiron._schedule.kernels import narrow
+from castiron._reference.answers import decibels
+from castiron._runtime.opened import open_method
+from castiron._runtime.program import describe
 from quantised.models import Detector, Tagger, images
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import castiron
-from castiron._container.bundle import Blob
-from castiron._program import from_bundle
+from castiron._format.bundle import Blob
+from castiron._runtime.program import from_bundle
 
 from . import sample
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from castiron._container.bundle import Blob, Build, Bundle, Dim, Layer, Routine
-from castiron._container.writer import write_bundle
+from castiron._format.bundle import Blob, Build, Bundle, Dim, Layer, Routine
+from castiron._format.writer import write_bundle
 
 from .sample import HERE, MACHINE, RUNTIME, method, port
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import castiron
-from castiron._container.bundle import (
+from castiron._format.bundle import (
     Blob,
     Build,
     Bundle,
@@ -24,7 +24,7 @@ from castiron._container.bundle import (
     Routine,
     Tree,
 )
-from castiron._dtypes import DType
+from castiron._support.dtypes import DType
 
 HERE = Path(__file__).parent
 RUNTIME = Path(castiron.__file__).parent / "_runtime"

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import castiron
-from castiron._container.bundle import Parameter
-from castiron._dtypes import DType
-from castiron._program import from_bundle
+from castiron._format.bundle import Parameter
+from castiron._runtime.program import from_bundle
+from castiron._support.dtypes import DType
 
 from . import sample
 from .sample import AFFINE_OF_X, X, port

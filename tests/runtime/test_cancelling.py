@@ -12,8 +12,8 @@ import torch
 from checking import check
 
 import castiron
-from castiron._container.bundle import Blob
-from castiron._program import from_bundle
+from castiron._format.bundle import Blob
+from castiron._runtime.program import from_bundle
 
 from . import sample
 

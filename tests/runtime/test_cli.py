@@ -13,8 +13,8 @@ import pytest
 
 import castiron
 from castiron._cli import main
-from castiron._container.bundle import Layer
-from castiron._program import from_bundle
+from castiron._format.bundle import Layer
+from castiron._runtime.program import from_bundle
 
 from . import sample
 

@@ -8,19 +8,13 @@ import numpy as np
 import pytest
 
 import castiron
-from castiron._container import records
-from castiron._container.bundle import Blob
-from castiron._container.reader import read_bundle
-from castiron._container.sections import (
-    Section,
-    blob_of,
-    join_sections,
-    pack_header,
-    split_sections,
-)
-from castiron._container.writer import write_bundle
-from castiron._program import describe, from_bundle, run_ports
+from castiron._format import records
+from castiron._format.bundle import Blob
+from castiron._format.reader import read_bundle
+from castiron._format.sections import Section, blob_of, join_sections, pack_header, split_sections
+from castiron._format.writer import write_bundle
 from castiron._runtime.instance import check_file
+from castiron._runtime.program import describe, from_bundle, run_ports
 
 from . import sample
 

@@ -15,8 +15,8 @@ from checking import Function
 
 import castiron
 from castiron._cli import main
-from castiron._container import records
-from castiron._program import describe, from_bundle
+from castiron._format import records
+from castiron._runtime.program import describe, from_bundle
 
 from .native import finished, output_of, runner
 from .sample import MACHINE

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from castiron._dtypes import DType
 from castiron._runtime import library
+from castiron._support.dtypes import DType
 
 from .fuzzing import TARGETS, fuzz
 from .native import SOURCES, gcc, output_of

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from castiron._dtypes import DType
-from castiron._profile.times import file_hash
-from castiron._program import from_bundle
+from castiron._cli.reports.times import file_hash
+from castiron._runtime.program import from_bundle
+from castiron._support.dtypes import DType
 
 from . import sample
 from .native import complaint_of, finished, output_of, runner

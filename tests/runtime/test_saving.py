@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import castiron
-from castiron._program import describe, from_bundle
+from castiron._runtime.program import describe, from_bundle
 
 from . import sample
 
@@ -110,7 +110,7 @@ print(*set(sys.modules) - before)
 """
     imported = set(run_python(code, path).split())
     assert {name.partition(".")[0] for name in imported} == {"castiron"}
-    assert "castiron._container.bundle" not in imported
+    assert "castiron._format.bundle" not in imported
 
 
 def test_running_a_file_imports_no_torch_and_stays_small(path):

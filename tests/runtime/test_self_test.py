@@ -11,8 +11,8 @@ from checking import Function
 from torch import nn
 
 import castiron
-from castiron._container.bundle import Blob
-from castiron._program import describe, from_bundle
+from castiron._format.bundle import Blob
+from castiron._runtime.program import describe, from_bundle
 
 from .native import complaint_of, finished, output_of, runner
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import castiron
-from castiron._program import describe, from_bundle, poison, run_ports, time_steps
+from castiron._runtime.program import describe, from_bundle, poison, run_ports, time_steps
 
 from . import sample
 

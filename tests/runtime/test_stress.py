@@ -11,8 +11,8 @@ import time
 import torch
 from checking import Function
 
-from castiron._toolchain import targets
-from castiron._toolchain.clang import build_image
+from castiron._backends.cpu import targets
+from castiron._backends.cpu.toolchain.clang import build_image
 
 from .native import output_of
 
@@ -20,7 +20,7 @@ SOURCES = {str(n): f"int step_{n}(int x) {{ return x * {n}; }}" for n in range(8
 SOURCES["entry"] = '__attribute__((section(".text.entry"))) int entry(void) { return 7; }'
 BUILD = f"""
 import sys
-from castiron._toolchain import clang, targets
+from castiron._backends.cpu.toolchain import clang, targets
 def build():
     return clang.build_image({SOURCES!r}, targets.native(), lambda *_: None).hex()
 """

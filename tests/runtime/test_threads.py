@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import castiron
-from castiron._program import describe, from_bundle
+from castiron._runtime.program import describe, from_bundle
 
 from . import sample
 

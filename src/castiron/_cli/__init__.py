@@ -10,8 +10,8 @@ from importlib import metadata
 from typing import NoReturn
 
 from castiron._cli.terminal import printable
-from castiron._distribution import version
-from castiron._errors import Error
+from castiron._support.distribution import version
+from castiron._support.errors import Error
 
 _MODULES = {
     found.name: importlib.import_module(f"{__name__}.{found.name}")

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from castiron._cli.arrays import INPUTS_HELP, read_inputs
 from castiron._cli.options import add_program_arguments, duration, made_up_inputs, open_program
 from castiron._cli.terminal import quantity, say_table
-from castiron._program import Program, describe, run_ports
+from castiron._runtime.array_files import INPUTS_HELP, read_inputs
+from castiron._runtime.program import Program, describe, run_ports
 
 _WARM_UP_SHARE = 0.2
 _FEWEST_CALLS = 3

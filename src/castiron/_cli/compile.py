@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 import castiron
-from castiron._cli.arrays import read_array
 from castiron._cli.options import check_output
-from castiron._recipe import PRECISIONS, SCHEMES
+from castiron._quantise.recipe import PRECISIONS, SCHEMES
+from castiron._runtime.array_files import read_array
 from castiron.llm._contents import CACHE_TYPES, is_language_model
 
 

@@ -5,9 +5,9 @@ import argparse
 import castiron
 from castiron._cli.compile import add_model_arguments, compile_options
 from castiron._cli.options import check_output
-from castiron._export import FORMATS
-from castiron._export.folder import check_replaceable
-from castiron._export.pte import BACKENDS
+from castiron._driver.export import FORMATS
+from castiron._interop.c.folder import check_replaceable
+from castiron._interop.pte import BACKENDS
 from castiron.llm._contents import is_language_model
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from castiron import llm
 from castiron._cli.terminal import printable
-from castiron._errors import InputError
+from castiron._support.errors import InputError
 
 _PYTHON_WORDS = {"None": None, "True": True, "False": False}
 

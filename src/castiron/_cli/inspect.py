@@ -8,10 +8,10 @@ from typing import Any
 from castiron._cli import pte
 from castiron._cli.options import CheckedFile, read_file
 from castiron._cli.terminal import quantity, say, say_table
-from castiron._container import records
-from castiron._container.bundle import Build, Bundle, Method, Port
-from castiron._export.pte.contents import is_pte
-from castiron._opened import OpenedMethod
+from castiron._format import records
+from castiron._format.bundle import Build, Bundle, Method, Port
+from castiron._interop.pte.contents import is_pte
+from castiron._runtime.opened import OpenedMethod
 from castiron.delegates._interface import KINDS
 
 

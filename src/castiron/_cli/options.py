@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from castiron._atomic_file import check_writable
-from castiron._container.bundle import Bundle, Method, Port
-from castiron._container.reader import read_bundle
-from castiron._container.sections import allocate
-from castiron._dtypes import FLOATS, DType
-from castiron._errors import InputError, LoadError
-from castiron._program import Program, load
+from castiron._format.bundle import Bundle, Method, Port
+from castiron._format.reader import read_bundle
+from castiron._format.sections import allocate
 from castiron._runtime.instance import check_file
+from castiron._runtime.program import Program, load
+from castiron._support.atomic_file import check_writable
+from castiron._support.dtypes import FLOATS, DType
+from castiron._support.errors import InputError, LoadError
 
 
 @dataclass(frozen=True)

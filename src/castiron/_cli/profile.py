@@ -4,8 +4,6 @@ import argparse
 import json
 import os
 
-from castiron._atomic_file import atomic_file
-from castiron._cli.arrays import INPUTS_HELP, read_inputs
 from castiron._cli.options import (
     add_program_arguments,
     check_output,
@@ -14,13 +12,15 @@ from castiron._cli.options import (
     open_program,
     read_file,
 )
+from castiron._cli.reports.page import page
+from castiron._cli.reports.report import Report, summarise
+from castiron._cli.reports.times import Times, file_hash, measure, read_times
+from castiron._cli.reports.trace import trace
 from castiron._cli.terminal import say, say_table
-from castiron._errors import InputError
-from castiron._opened import OpenedMethod, open_method
-from castiron._profile.page import page
-from castiron._profile.report import Report, summarise
-from castiron._profile.times import Times, file_hash, measure, read_times
-from castiron._profile.trace import trace
+from castiron._runtime.array_files import INPUTS_HELP, read_inputs
+from castiron._runtime.opened import OpenedMethod, open_method
+from castiron._support.atomic_file import atomic_file
+from castiron._support.errors import InputError
 
 _SECONDS = 2.0
 

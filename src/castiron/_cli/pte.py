@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from castiron._cli.arrays import read_array
 from castiron._cli.terminal import quantity, say, say_table
-from castiron._compile import require_compiler
-from castiron._errors import InputError, VerifyError
-from castiron._export.pte import has_executorch, how_to_install, require_executorch, runtime
-from castiron._export.pte.contents import Method, read_contents
+from castiron._interop.pte import has_executorch, how_to_install, require_executorch, runtime
+from castiron._interop.pte.contents import Method, read_contents
+from castiron._runtime.array_files import read_array
+from castiron._support.distribution import require_compiler
+from castiron._support.errors import InputError, VerifyError
 
 
 def inspect(options: argparse.Namespace) -> None:
@@ -50,7 +50,7 @@ def verify(options: argparse.Namespace) -> dict[str, float] | None:
     arrays = list(map(read_array, options.inputs))  # a .pte keeps no names, so no .npz
     require_executorch("Verifying a .pte")
     require_compiler("Verifying")
-    from castiron._export.pte import given
+    from castiron._interop.pte import given
 
     if options.model is not None:
         return given.compare(options.file, methods[0], options.model, arrays, options.outputs)

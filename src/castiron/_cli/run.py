@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from castiron._cli.arrays import INPUTS_HELP, read_inputs, write_npy, write_npz
 from castiron._cli.options import add_program_arguments, check_output, open_program
-from castiron._container.bundle import Port
-from castiron._errors import InputError
-from castiron._program import describe, run_ports
+from castiron._format.bundle import Port
+from castiron._runtime.array_files import INPUTS_HELP, read_inputs, write_npy, write_npz
+from castiron._runtime.program import describe, run_ports
+from castiron._support.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,10 +4,11 @@ import argparse
 import os
 from pathlib import Path
 
-from castiron._atomic_file import atomic_file, check_writable
-from castiron._distribution import require, version
+from castiron._backends.cpu import targets
+from castiron._backends.cpu.toolchain import failures
 from castiron._runtime import building
-from castiron._toolchain import failures, targets
+from castiron._support.atomic_file import atomic_file, check_writable
+from castiron._support.distribution import require, version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

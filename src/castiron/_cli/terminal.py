@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Collection, Sequence
 
-from castiron._notes import escaped
+from castiron._support.notes import escaped
 
 
 def printable(text: str) -> str:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import castiron
-from castiron._arguments import unflatten
 from castiron._cli import pte
-from castiron._cli.arrays import INPUTS_HELP, read_inputs
 from castiron._cli.options import add_program_arguments, open_program
 from castiron._cli.terminal import say, say_table
-from castiron._compile import require_compiler
-from castiron._errors import InputError
-from castiron._export.pte.contents import is_pte
-from castiron._program import Program, describe, run_ports
-from castiron._tensors import to_torch
+from castiron._interop.pte.contents import is_pte
+from castiron._runtime.arguments import unflatten
+from castiron._runtime.array_files import INPUTS_HELP, read_inputs
+from castiron._runtime.program import Program, describe, run_ports
+from castiron._runtime.tensors import to_torch
+from castiron._support.distribution import require_compiler
+from castiron._support.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

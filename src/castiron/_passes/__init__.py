@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from castiron._graph.graph import Graph
+from castiron._ir.graph import Graph
+from castiron._ir.rewrite import drop_dead_code
 from castiron._passes.attend_to_halves import attend_to_halves
 from castiron._passes.broadcast_repeated_heads import broadcast_repeated_heads
 from castiron._passes.convolve_before_upsampling import convolve_before_upsampling
@@ -17,7 +18,6 @@ from castiron._passes.keep_narrow import keep_narrow
 from castiron._passes.merge_siblings import merge_siblings
 from castiron._passes.multiply_integers import multiply_integers
 from castiron._passes.rejoin_slices import rejoin_slices
-from castiron._passes.rewrite import drop_dead_code
 from castiron._passes.share_repeats import share_repeats
 from castiron._passes.skip_unread_rows import skip_unread_rows
 from castiron._passes.split_batches import split_batches

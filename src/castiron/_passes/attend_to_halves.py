@@ -1,10 +1,10 @@
 """Lets attention read a float16 cache as it is, where the model widens it first."""
 
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.attention import Attention
-from castiron._graph.graph import Graph, Node, Value
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.attention import Attention
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._support.dtypes import DType
 
 
 def attend_to_halves(graph: Graph) -> Graph:

@@ -1,9 +1,9 @@
 """Lets a group of query heads read one head of keys and values, where the model repeats it."""
 
-from castiron._graph import ops
-from castiron._graph.attention import Attention, can_fuse
-from castiron._graph.graph import Graph, Node, Value
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.attention import Attention, can_fuse
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
 
 
 def broadcast_repeated_heads(graph: Graph) -> Graph:

@@ -6,11 +6,11 @@ one for that image and one for the rest. Rounding changes slightly.
 
 import numpy as np
 
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value, constant
-from castiron._graph.sizes import product, upper
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value, constant
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import product, upper
+from castiron._support.dtypes import DType
 
 
 def convolve_before_upsampling(graph: Graph) -> Graph:

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.attention import Attention
-from castiron._graph.dynamic import Check
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import (
+from castiron._ir import ops
+from castiron._ir.attention import Attention
+from castiron._ir.dynamic import Check
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import (
     Operation,
     Shape,
     Size,
@@ -24,7 +24,7 @@ from castiron._graph.sizes import (
     symbols,
     upper,
 )
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._support.dtypes import DType
 
 # A condition holds where none of its margins is negative. None stands for one that cannot be read.
 Margins = list[Size] | None

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from castiron._graph import ops
-from castiron._graph.conditions import always
-from castiron._graph.dynamic import Check, map_nested
-from castiron._graph.graph import Graph, Node, Value, Write
-from castiron._graph.sizes import Size, Symbol
-from castiron._graph.symbols import specialise
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.conditions import always
+from castiron._ir.dynamic import Check, map_nested
+from castiron._ir.graph import Graph, Node, Value, Write
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import Size, Symbol
+from castiron._ir.symbols import specialise
 
 
 def fix_sizes(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:

@@ -3,10 +3,10 @@
 The two can then be quantised alike, and stored once.
 """
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value, constant
-from castiron._graph.sizes import product
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value, constant
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import product
 
 
 def flatten_lookups(graph: Graph) -> Graph:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value, constant
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value, constant
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._support.dtypes import DType
 
 
 def fold_batch_norm(graph: Graph) -> Graph:

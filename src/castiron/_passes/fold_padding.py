@@ -4,10 +4,10 @@ import math
 import operator
 from dataclasses import replace
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import lower
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import lower
 
 
 def fold_padding(graph: Graph) -> Graph:

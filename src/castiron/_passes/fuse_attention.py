@@ -3,10 +3,10 @@
 import functools
 import math
 
-from castiron._graph import ops
-from castiron._graph.attention import Attention, can_fuse
-from castiron._graph.graph import Graph, Node, Value
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.attention import Attention, can_fuse
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
 
 
 def fuse_attention(graph: Graph) -> Graph:

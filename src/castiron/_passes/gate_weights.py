@@ -3,10 +3,10 @@
 That is the end of squeeze-and-excite, and spares a pass over the image. It changes rounding.
 """
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import lower, product, upper
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import lower, product, upper
 
 _FEWEST_PIXELS_PER_OUTPUT = 12  # weights that are made in each call are slower to multiply by
 

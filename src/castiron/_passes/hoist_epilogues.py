@@ -3,10 +3,10 @@
 It can then be that kernel's epilogue, and the view costs nothing either way.
 """
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import product
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import product
 
 
 def hoist_epilogues(graph: Graph) -> Graph:

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Op, Value, constant
-from castiron._graph.quantised import Dequantize, Quantize, commutes_with_rounding
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Op, Value, constant
+from castiron._ir.quantised import Dequantize, Quantize, commutes_with_rounding
+from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._passes.share_repeats import share_repeats
+from castiron._support.dtypes import DType
 
 _FURTHEST = 32  # operators that one rounding moves through
 

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.builder import Builder
-from castiron._graph.conditions import Points, always, both, either, evaluate, holds_at, select
-from castiron._graph.dynamic import Branch
-from castiron._graph.graph import Graph, Guard, Node, Origin, TensorType, Value, Write
-from castiron._graph.sizes import Size, Symbol, Symbolic, product, symbols, upper
-from castiron._passes.rewrite import drop_dead_code
+from castiron._ir import ops
+from castiron._ir.builder import Builder
+from castiron._ir.conditions import Points, always, both, either, evaluate, holds_at, select
+from castiron._ir.dynamic import Branch
+from castiron._ir.graph import Graph, Guard, Node, Origin, TensorType, Value, Write
+from castiron._ir.rewrite import drop_dead_code
+from castiron._ir.sizes import Size, Symbol, Symbolic, product, symbols, upper
 from castiron._passes.share_constants import share_constants
+from castiron._support.dtypes import DType
 
 
 def condition_of(graph: Graph) -> Size:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.attention import Attention
-from castiron._graph.graph import Graph, Node, Op, Value, constant
-from castiron._graph.quantised import GroupedLinear
-from castiron._graph.sizes import Size
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.attention import Attention
+from castiron._ir.graph import Graph, Node, Op, Value, constant
+from castiron._ir.quantised import GroupedLinear
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import Size
+from castiron._support.dtypes import DType
 
 
 @dataclass(frozen=True)

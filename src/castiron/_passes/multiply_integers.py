@@ -5,10 +5,10 @@ Its sums become exact, which changes rounding. A layer that no kernel suits stay
 
 import numpy as np
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value, constant
-from castiron._graph.quantised import Dequantize, has_narrow_kernel, narrowed, sums_fit
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value, constant
+from castiron._ir.quantised import Dequantize, has_narrow_kernel, narrowed, sums_fit
+from castiron._ir.rewrite import Rewriter, rewrite
 
 
 def multiply_integers(graph: Graph) -> Graph:

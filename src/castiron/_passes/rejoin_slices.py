@@ -3,10 +3,10 @@
 The tensor can then be written straight into the concat's memory.
 """
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import Size
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import Size
 
 
 def rejoin_slices(graph: Graph) -> Graph:

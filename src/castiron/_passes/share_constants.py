@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from castiron._graph.dynamic import map_nested
-from castiron._graph.graph import Graph, Value
+from castiron._ir.dynamic import map_nested
+from castiron._ir.graph import Graph, Value
 
 
 def share_constants(graphs: Sequence[Graph]) -> list[Graph]:

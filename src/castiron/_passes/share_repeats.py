@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from castiron._graph.graph import Graph, Node, Value
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
 
 
 def share_repeats(graph: Graph) -> Graph:

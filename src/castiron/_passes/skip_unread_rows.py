@@ -5,11 +5,11 @@ A classifier that reads one token then runs its last block's queries and MLP for
 
 from dataclasses import dataclass, replace
 
-from castiron._graph import ops
-from castiron._graph.attention import Attention
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import Size, product, upper
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.attention import Attention
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import Size, product, upper
 
 
 @dataclass(frozen=True)

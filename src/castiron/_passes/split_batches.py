@@ -8,13 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from castiron._graph import ops
-from castiron._graph.attention import Attention
-from castiron._graph.builder import Builder
-from castiron._graph.graph import Graph, Node, Op, Value
-from castiron._graph.quantised import Dequantize, Quantize
-from castiron._graph.rotation import Rotate
-from castiron._graph.sizes import upper
+from castiron._ir import ops
+from castiron._ir.attention import Attention
+from castiron._ir.builder import Builder
+from castiron._ir.graph import Graph, Node, Op, Value
+from castiron._ir.quantised import Dequantize, Quantize
+from castiron._ir.rotation import Rotate
+from castiron._ir.sizes import upper
 
 _LARGE_BYTES = 4 << 20  # of a whole batch's tensor
 _MOST_PARTS = 16  # each adds its own steps

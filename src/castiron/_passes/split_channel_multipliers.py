@@ -3,9 +3,9 @@
 As a grouped convolution it would fill only a lane or two of each vector.
 """
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
 
 _MOST_FILTERS = 4  # more than this fill a vector well enough
 

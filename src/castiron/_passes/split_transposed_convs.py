@@ -9,10 +9,10 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import Size, ceil_div, lower, upper
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import Size, ceil_div, lower, upper
 
 _MOST_PHASES = 8  # beyond this, one convolution and a shuffle cost less than many small ones
 _FEW_OUTPUTS = 4  # these fill little of a vector, unless the phases stand side by side

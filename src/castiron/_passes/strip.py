@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from castiron._graph.dynamic import map_nested
-from castiron._graph.graph import Graph, Origin
+from castiron._ir.dynamic import map_nested
+from castiron._ir.graph import Graph, Origin
 
 
 def stripped(graph: Graph) -> Graph:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from castiron._capture import Captured
-from castiron._capture.tensors import torch_dtype
-from castiron._cli.arrays import read_inputs
-from castiron._container.bundle import Method, Port
-from castiron._dtypes import FLOATS
-from castiron._errors import CompileError, InputError
-from castiron._graph.sizes import substitute
-from castiron._graph.symbols import bind_symbols
+from castiron._format.bundle import Method, Port
+from castiron._frontends.torch.capture import Captured
+from castiron._ir.sizes import substitute
+from castiron._ir.symbols import bind_symbols
+from castiron._reference.tensors import torch_dtype
+from castiron._runtime.array_files import read_inputs
+from castiron._support.dtypes import FLOATS
+from castiron._support.errors import CompileError, InputError
 
 _HOW = "Give an iterable of input tuples, as [(x,), ...], or the path of a .npz."
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from castiron._answers import balanced_decibels, decibels, informative
-from castiron._capture.interpreter import interpret
-from castiron._dtypes import FLOATS, DType
-from castiron._graph import ops
-from castiron._graph.builder import Builder
-from castiron._graph.graph import Graph, Node, Value
+from castiron._ir import ops
+from castiron._ir.builder import Builder
+from castiron._ir.graph import Graph, Node, Value
+from castiron._reference.answers import balanced_decibels, decibels, informative
+from castiron._reference.interpreter import interpret
+from castiron._support.dtypes import FLOATS, DType
 
 SUFFERS_BELOW = 15  # decibels; eight bits give most layers some 35
 

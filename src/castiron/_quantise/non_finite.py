@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from castiron._dtypes import FLOATS
-from castiron._graph import dynamic, ops
-from castiron._graph.builder import Builder
-from castiron._graph.delegated import Delegated
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.quantised import Quantize
+from castiron._ir import dynamic, ops
+from castiron._ir.builder import Builder
+from castiron._ir.delegated import Delegated
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.quantised import Quantize
+from castiron._support.dtypes import FLOATS
 
 _KEEP_FINITE = frozenset(
     """add sub mul neg abs where maximum minimum clamp_min clamp_max relu silu sigmoid tanh erf gelu

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from castiron._graph.dynamic import all_nodes
-from castiron._graph.graph import Graph, Origin
-from castiron._quantise import Account
+from castiron._ir.dynamic import all_nodes
+from castiron._ir.graph import Graph, Origin
 from castiron._quantise.noise import SUFFERS_BELOW, in_words
+from castiron._quantise.quantise import Account
 
 _LAYERS_SHOWN = 5
 

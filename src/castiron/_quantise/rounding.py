@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from castiron._graph.quantised import GROUP, MOST_IN_16_BITS, by_16_bit_sums
+from castiron._ir.quantised import GROUP, MOST_IN_16_BITS, by_16_bit_sums
 
 _AT_ONCE = 1 << 17  # weights, so that the work stays in the cache
 _TINY = 1e-30

@@ -8,13 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from castiron._capture.interpreter import evaluate
-from castiron._capture.tensors import to_constant, to_tensor, torch_dtype
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.builder import Builder
-from castiron._graph.graph import Node, Op, Value, constant
-from castiron._graph.quantised import (
+from castiron._ir import ops
+from castiron._ir.builder import Builder
+from castiron._ir.graph import Node, Op, Value, constant
+from castiron._ir.quantised import (
     GROUP,
     Dequantize,
     GroupedLinear,
@@ -26,9 +23,12 @@ from castiron._graph.quantised import (
     narrowed,
     sums_fit,
 )
-from castiron._graph.rotation import Rotate, rotation_for
-from castiron._graph.sizes import upper
+from castiron._ir.rotation import Rotate, rotation_for
+from castiron._ir.sizes import upper
 from castiron._quantise import rounding
+from castiron._reference.interpreter import evaluate
+from castiron._reference.tensors import to_constant, to_tensor, torch_dtype
+from castiron._support.dtypes import DType
 
 BYTES = Quantize(DType.uint8, 0, 255)
 SHORTS = Quantize(DType.int16, -32768, 32767)

@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from castiron._capture.interpreter import after_call, interpret
-from castiron._errors import CompileError
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.quantised import Quantize
-from castiron._passes.rewrite import Rewriter, Rule, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.quantised import Quantize
+from castiron._ir.rewrite import Rewriter, Rule, rewrite
 from castiron._quantise.ranges import Histogram, scale_and_zero
 from castiron._quantise.schemes import Calibrated, simulate
 from castiron._quantise.storage import families, integer_readers
+from castiron._reference.interpreter import after_call, interpret
+from castiron._support.errors import CompileError
 
 
 class Static:

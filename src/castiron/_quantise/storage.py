@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection
 
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Op, Value
-from castiron._graph.quantised import commutes_with_rounding
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Op, Value
+from castiron._ir.quantised import commutes_with_rounding
+from castiron._support.dtypes import DType
 
 _GENTLE_FUNCTIONS = """add sub mul neg abs maximum minimum clamp_min clamp_max relu silu sigmoid
     tanh gelu gelu_tanh hardswish hardsigmoid""".split()

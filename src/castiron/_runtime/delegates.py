@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from castiron._dtypes import DType
-from castiron._errors import Error, RunError
 from castiron._runtime.library import Message, library
+from castiron._support.dtypes import DType
+from castiron._support.errors import Error, RunError
 
 if TYPE_CHECKING:  # it is slow to import, and most files have no regions
     from castiron.delegates._interface import Runner

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from castiron._container.methods import Method
-from castiron._container.tables import read_methods
-from castiron._errors import LoadError, RunError
+from castiron._format.methods import Method
+from castiron._format.tables import read_methods
 from castiron._runtime.delegates import delegate_list, failure
 from castiron._runtime.library import Call, CallFlags, Facts, Message, Options, Tensor, library
 from castiron._runtime.results import Results
+from castiron._support.errors import LoadError, RunError
 
 
 def check_file(file: memoryview) -> tuple[int | None, str]:

@@ -18,7 +18,7 @@ from ctypes import (
     c_void_p,
 )
 
-from castiron._errors import Cancelled, Error, InputError, LoadError, RunError
+from castiron._support.errors import Cancelled, Error, InputError, LoadError, RunError
 
 PATH = os.path.join(os.path.dirname(__file__), "libcastiron.so")
 MAX_THREADS = 1024

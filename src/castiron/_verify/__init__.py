@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from castiron._graph.quantised import is_quantised
-from castiron._program import Program
+from castiron._ir.quantised import is_quantised
+from castiron._runtime.program import Program
 from castiron._verify import self_test
 from castiron._verify.decisions import Rebuild
 from castiron._verify.noise import WithinNoise, limits_for
@@ -16,7 +16,7 @@ from castiron._verify.quantised import StepByStep
 from castiron._verify.reference import Reference, ReferenceFails
 
 if TYPE_CHECKING:
-    from castiron._prepare import Prepared
+    from castiron._driver.prepare import Prepared
 
 _ENOUGH_DESPITE_DRIFT = 15  # decibels
 _SMALL_SIZES = (

@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from castiron._answers import TOLERANCE, error
-from castiron._capture import Captured
-from castiron._capture.interpreter import interpret
-from castiron._capture.tensors import to_tensor
-from castiron._errors import Error
-from castiron._graph.graph import Value
-from castiron._program import Program, run_ports
+from castiron._frontends.torch.capture import Captured
+from castiron._ir.graph import Value
+from castiron._reference.answers import TOLERANCE, error
+from castiron._reference.interpreter import interpret
+from castiron._reference.tensors import to_tensor
+from castiron._runtime.program import Program, run_ports
+from castiron._support.errors import Error
 from castiron._verify.comparable import comparable
 from castiron._verify.ties import deciders
 

@@ -10,12 +10,12 @@ import torch
 from torch import Generator, Tensor
 from torch.utils import _pytree as pytree
 
-from castiron._capture import Captured
-from castiron._capture.dimensions import tiled
-from castiron._capture.sources import Arguments
-from castiron._graph import dynamic, ops
-from castiron._graph.graph import Graph, Value
-from castiron._graph.sizes import bounds
+from castiron._frontends.torch.capture import Captured
+from castiron._frontends.torch.dimensions import tiled
+from castiron._frontends.torch.sources import Arguments
+from castiron._ir import dynamic, ops
+from castiron._ir.graph import Graph, Value
+from castiron._ir.sizes import bounds
 
 _BLEND = 0.1
 _LOUDER = 8

@@ -11,20 +11,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from castiron._answers import CONDITIONING_FACTOR, TOLERANCE, error
-from castiron._capture.interpreter import after_call, interpret
-from castiron._capture.tensors import to_array, to_tensor
-from castiron._container.bundle import Layer
-from castiron._debug import Dump
-from castiron._dtypes import DType
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Origin, Value
-from castiron._graph.sizes import upper
-from castiron._graph.symbols import is_static
-from castiron._opened import open_method
-from castiron._optimise import optimise
-from castiron._program import Program
-from castiron._step_map import Result
+from castiron._format.bundle import Layer
+from castiron._format.step_map import Result
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Origin, Value
+from castiron._ir.sizes import upper
+from castiron._ir.symbols import is_static
+from castiron._passes.optimise import optimise
+from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE, error
+from castiron._reference.interpreter import after_call, interpret
+from castiron._reference.tensors import to_array, to_tensor
+from castiron._runtime.opened import open_method
+from castiron._runtime.program import Program
+from castiron._support.dtypes import DType
+from castiron._support.dump import Dump
 from castiron._verify.comparable import comparable
 from castiron._verify.stepping import Stepper
 

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from castiron._capture.interpreter import after_call, interpret
-from castiron._graph.dynamic import Repeat, all_nodes
-from castiron._graph.graph import Graph
+from castiron._ir.dynamic import Repeat, all_nodes
+from castiron._ir.graph import Graph
+from castiron._reference.interpreter import after_call, interpret
 
 _TIMES_THE_EXAMPLE, _ALWAYS_ALLOWED = 30, 20_000  # operators
 

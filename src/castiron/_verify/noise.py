@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castiron._answers import balanced_decibels, decibels, error, informative
-from castiron._graph.graph import Value
-from castiron._opened import open_method
-from castiron._program import Program
+from castiron._frontends.torch.eager import Answer
+from castiron._ir.graph import Value
 from castiron._quantise.noise import Loss, is_magnitude
-from castiron._verify.eager import Answer
+from castiron._reference.answers import balanced_decibels, decibels, error, informative
+from castiron._runtime.opened import open_method
+from castiron._runtime.program import Program
 from castiron._verify.reference import Finding, Reference
 from castiron._verify.ties import differs_only_at_ties
 

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from castiron._capture import Captured
-from castiron._capture.sources import Arguments
-from castiron._errors import CompileError
-from castiron._graph import conditions
-from castiron._graph.attention import Attention
-from castiron._graph.dynamic import all_nodes
-from castiron._graph.graph import Graph
-from castiron._graph.sizes import Symbol, product, symbols
-from castiron._graph.symbols import bind_symbols
+from castiron._frontends.torch.capture import Captured
+from castiron._frontends.torch.sources import Arguments
+from castiron._ir import conditions
+from castiron._ir.attention import Attention
+from castiron._ir.dynamic import all_nodes
+from castiron._ir.graph import Graph
+from castiron._ir.sizes import Symbol, product, symbols
+from castiron._ir.symbols import bind_symbols
+from castiron._support.errors import CompileError
 from castiron._verify.inputs import resized
 
 Point = Mapping[Symbol, int]

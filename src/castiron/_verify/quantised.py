@@ -13,16 +13,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from castiron._answers import TOLERANCE, error, informative, units
-from castiron._capture.interpreter import after_call, interpret
-from castiron._capture.tensors import to_array, to_tensor
-from castiron._dtypes import HALVES, DType
-from castiron._errors import VerifyError
-from castiron._graph.delegated import Delegated
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.quantised import GroupedLinear, Quantize, is_quantised
-from castiron._opened import open_method
-from castiron._program import Program
+from castiron._ir.delegated import Delegated
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.quantised import GroupedLinear, Quantize, is_quantised
+from castiron._reference.answers import TOLERANCE, error, informative, units
+from castiron._reference.interpreter import after_call, interpret
+from castiron._reference.tensors import to_array, to_tensor
+from castiron._runtime.opened import open_method
+from castiron._runtime.program import Program
+from castiron._support.dtypes import HALVES, DType
+from castiron._support.errors import VerifyError
 from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild
 from castiron._verify.reference import Reference

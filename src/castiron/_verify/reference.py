@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from castiron._answers import TOLERANCE, error
-from castiron._capture import Captured
-from castiron._capture.interpreter import after_call, interpret
-from castiron._capture.sources import Arguments, copy_arguments
-from castiron._capture.tensors import to_tensor
-from castiron._errors import Error, VerifyError
-from castiron._graph.flops import flops
-from castiron._graph.graph import Graph, Value
-from castiron._program import Program, run_ports
+from castiron._frontends.torch.capture import Captured
+from castiron._frontends.torch.eager import Answer, answers_of, written_inputs
+from castiron._frontends.torch.float64 import run_in_float64
+from castiron._frontends.torch.sources import Arguments, copy_arguments
+from castiron._ir.flops import flops
+from castiron._ir.graph import Graph, Value
+from castiron._reference.answers import TOLERANCE, error
+from castiron._reference.interpreter import after_call, interpret
+from castiron._reference.tensors import to_tensor
+from castiron._runtime.program import Program, run_ports
+from castiron._support.errors import Error, VerifyError
 from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild, with_own_decisions
-from castiron._verify.eager import Answer, answers_of, written_inputs
-from castiron._verify.float64 import run_in_float64
 from castiron._verify.inputs import variations
 from castiron._verify.layers import first_difference
 from castiron._verify.loops import loops_end

@@ -13,10 +13,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from castiron._answers import TOLERANCE, scales
-from castiron._program import Program
+from castiron._frontends.torch.eager import Answer, written_inputs
+from castiron._reference.answers import TOLERANCE, scales
+from castiron._runtime.program import Program
 from castiron._verify.decisions import Rebuild
-from castiron._verify.eager import Answer, written_inputs
 from castiron._verify.inputs import is_ascending, seeded_values, with_tensors
 from castiron._verify.loops import loops_end
 from castiron._verify.reference import Reference, ReferenceFails, left_domain

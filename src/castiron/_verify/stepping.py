@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from castiron._container.bundle import Blob
-from castiron._container.sections import allocate
-from castiron._dtypes import DType
-from castiron._opened import OpenedMethod
+from castiron._format.bundle import Blob
+from castiron._format.sections import allocate
+from castiron._format.step_map import Result, evaluate
 from castiron._runtime.delegates import Operand, run_on
+from castiron._runtime.opened import OpenedMethod
 from castiron._runtime.results import Results, aligned_memory
-from castiron._step_map import Result, evaluate
+from castiron._support.dtypes import DType
 from castiron.delegates._interface import loaded
 
 _COUNT_TASKS = -1

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from castiron._answers import TOLERANCE, scales
-from castiron._capture.interpreter import evaluate, interpret
-from castiron._dtypes import FLOATS, DType
-from castiron._graph import dynamic, ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.sizes import upper
+from castiron._ir import dynamic, ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.sizes import upper
+from castiron._reference.answers import TOLERANCE, scales
+from castiron._reference.interpreter import evaluate, interpret
+from castiron._support.dtypes import FLOATS, DType
 
 _ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc"})
 _STEP_FUNCTIONS = _ROUNDINGS | {"sign", "floor_divide", "remainder", "fmod"}

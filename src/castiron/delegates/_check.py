@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from castiron._answers import TOLERANCE, decibels, error, units
-from castiron._capture.interpreter import interpret
-from castiron._capture.tensors import to_array, to_tensor
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.quantised import Dequantize, Quantize, is_quantised
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.quantised import Dequantize, Quantize, is_quantised
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._reference.answers import TOLERANCE, decibels, error, units
+from castiron._reference.interpreter import interpret
+from castiron._reference.tensors import to_array, to_tensor
 from castiron._verify.comparable import comparable
 from castiron.delegates._region import Region
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from castiron._dtypes import DType
-from castiron._onnx_packages import require_onnx
+from castiron._interop.onnx.packages import require_onnx
+from castiron._support.dtypes import DType
 from castiron.delegates._interface import Delegate
 from castiron.delegates._region import Region, check_precision
 
@@ -26,7 +26,7 @@ class FromOnnx(Delegate):
 
 def onnx_refusal(name: str, layer: Region) -> str | None:
     require_onnx(f"The delegate {name!r}")
-    from castiron._export.onnx.model import translate
+    from castiron._interop.onnx.model import translate
 
     graph = layer._graph
     if any(value.dtype == DType.bfloat16 for value in graph.users):

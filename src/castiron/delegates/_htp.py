@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from castiron._graph import ops
-from castiron._graph.graph import Graph, Node, Value
-from castiron._graph.quantised import Dequantize, Quantize, commutes_with_rounding
-from castiron._graph.sizes import product
-from castiron._passes.rewrite import Rewriter, rewrite
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.quantised import Dequantize, Quantize, commutes_with_rounding
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.sizes import product
 from castiron._quantise.schemes import SHORTS, simulate
 
 Range = tuple[float, float]

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from castiron._distribution import requirement
-from castiron._errors import CompileError, LoadError
+from castiron._support.distribution import requirement
+from castiron._support.errors import CompileError, LoadError
 from castiron.delegates._region import Region
 
 Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from castiron._dtypes import DType
-from castiron._errors import CompileError, LoadError
-from castiron._graph.graph import Graph, TensorType, Value
-from castiron._onnx_packages import onnx_runtime, require_onnx
+from castiron._interop.onnx.packages import onnx_runtime, require_onnx
+from castiron._ir.graph import Graph, TensorType, Value
+from castiron._support.dtypes import DType
+from castiron._support.errors import CompileError, LoadError
 from castiron.delegates._from_onnx import FromOnnx
 from castiron.delegates._interface import Runner
 from castiron.delegates._region import Region
@@ -32,7 +32,7 @@ class OnnxRuntime(FromOnnx):
             raise CompileError(str(problem)) from None
 
     def compile(self, region: Region) -> bytes:
-        from castiron._export.onnx.saturation import with_safe_pairs
+        from castiron._interop.onnx.saturation import with_safe_pairs
 
         model = Region(with_safe_pairs(region._graph)).onnx(self.precision)
         return with_header(self._providers(), model)
@@ -76,7 +76,7 @@ def _session(model: bytes, providers: Sequence[Any], threads: int) -> Any:
 
 def _identity() -> bytes:
     """A model for trying the providers before any work."""
-    from castiron._export.onnx.model import to_model
+    from castiron._interop.onnx.model import to_model
 
     x = Value(TensorType(DType.float32, (1,)))
     return to_model(Graph((x,), (), (x,)), ["x"], ["y"]).serialised()

@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from typing import Any
 
-from castiron._dtypes import DType
-from castiron._graph.builder import Builder
-from castiron._graph.conditions import in_order
-from castiron._graph.graph import Graph, Node, Op, Value
-from castiron._graph.quantised import Dequantize
-from castiron._graph.sizes import Symbol, Symbolic
-from castiron._graph.symbols import bind_symbols
+from castiron._ir.builder import Builder
+from castiron._ir.conditions import in_order
+from castiron._ir.graph import Graph, Node, Op, Value
+from castiron._ir.quantised import Dequantize
+from castiron._ir.sizes import Symbol, Symbolic
+from castiron._ir.symbols import bind_symbols
+from castiron._support.dtypes import DType
 
 
 def operators(graph: Graph) -> list[Node]:

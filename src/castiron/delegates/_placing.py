@@ -7,17 +7,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from castiron._capture import Captured
-from castiron._capture.interpreter import interpret
-from castiron._capture.tensors import to_array
-from castiron._errors import CompileError
-from castiron._graph.delegated import Delegated
-from castiron._graph.flops import flops
-from castiron._graph.graph import Graph, Node, Op, Value
-from castiron._graph.sizes import symbols
-from castiron._passes.rewrite import drop_dead_code
+from castiron._frontends.torch.capture import Captured
+from castiron._ir.delegated import Delegated
+from castiron._ir.flops import flops
+from castiron._ir.graph import Graph, Node, Op, Value
+from castiron._ir.rewrite import drop_dead_code
+from castiron._ir.sizes import symbols
 from castiron._passes.strip import stripped
-from castiron._recipe import is_inside
+from castiron._quantise.recipe import is_inside
+from castiron._reference.interpreter import interpret
+from castiron._reference.tensors import to_array
+from castiron._support.errors import CompileError
 from castiron._verify.probes import arguments_at, probe_points
 from castiron.delegates._check import difference
 from castiron.delegates._child import try_all

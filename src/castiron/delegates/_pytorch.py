@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from castiron._errors import LoadError
+from castiron._support.errors import LoadError
 from castiron.delegates._interface import Delegate, Runner
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from castiron._errors import CompileError
-from castiron._graph.graph import Graph, Value
+from castiron._ir.graph import Graph, Value
+from castiron._support.errors import CompileError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -43,8 +43,8 @@ class Region:
 
         With `float16` its layers compute in that; its ports keep their types.
         """
-        from castiron._export.onnx.halves import in_half_precision
-        from castiron._export.onnx.model import to_model
+        from castiron._interop.onnx.halves import in_half_precision
+        from castiron._interop.onnx.model import to_model
 
         check_precision(precision)
         graph = in_half_precision(self._graph) if precision == "float16" else self._graph
@@ -57,9 +57,9 @@ class Region:
 
     def exported(self) -> "ExportedProgram":
         """An exported program of core operators. A region that is only offered has none."""
-        from castiron._capture.tensors import to_tensor
-        from castiron._export.pte.calls import Calls, exported
-        from castiron._export.pte.rewrites import for_executorch
+        from castiron._interop.pte.calls import Calls, exported
+        from castiron._interop.pte.rewrites import for_executorch
+        from castiron._reference.tensors import to_tensor
 
         if not self.examples:
             raise CompileError("Region.exported needs examples, so call it only in `compile`.")

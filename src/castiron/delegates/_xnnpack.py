@@ -27,7 +27,7 @@ class Xnnpack(Delegate):
         return None if _OPERATORS.issuperset(layer.operators) else "XNNPACK has no such operator"
 
     def compile(self, region: Region) -> bytes:
-        from castiron._export.pte.backends import BY_NAME
+        from castiron._interop.pte.backends import BY_NAME
 
         edge = BY_NAME["xnnpack"]("native", None).lower({"forward": region.exported()}, False)
         return bytes(edge.to_executorch().buffer)
@@ -36,7 +36,7 @@ class Xnnpack(Delegate):
     def load(payload: bytes, threads: int) -> Runner:
         import torch
 
-        from castiron._export.pte.child import _runtime
+        from castiron._interop.pte.child import _runtime
 
         program = _runtime()._load_program_from_buffer(payload)
         method = program.load_method("forward")

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from castiron._export.pte import require_executorch
-from castiron.executorch._library import BACKEND_SOURCE, load_backend
+from castiron._interop.pte import require_executorch
+from castiron._interop.pte.backend_library import BACKEND_SOURCE, load_backend
 
 if TYPE_CHECKING:
     from castiron.executorch._partitioner import CastironPartitioner

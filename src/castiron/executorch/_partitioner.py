@@ -17,11 +17,11 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 from torch.utils import _pytree as pytree
 
-from castiron._capture.converters import CONVERTERS
-from castiron._capture.functional import decompositions
-from castiron._compile import require_compiler
-from castiron._dtypes import DType
-from castiron._toolchain import targets
+from castiron._backends.cpu import targets
+from castiron._frontends.torch.converters import CONVERTERS
+from castiron._frontends.torch.functional import decompositions
+from castiron._support.distribution import require_compiler
+from castiron._support.dtypes import DType
 from castiron.executorch._region import CastironBackend, plain_operator
 
 aten = torch.ops.aten

@@ -15,10 +15,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 import castiron
-from castiron._capture.state import stored
-from castiron._capture.symbolic import limits
-from castiron._container.writer import write_bundle
-from castiron._program import describe
+from castiron._format.writer import write_bundle
+from castiron._frontends.torch.state import stored
+from castiron._frontends.torch.symbolic import limits
+from castiron._runtime.program import describe
 from castiron._verify.reference import ReferenceFails
 
 aten = torch.ops.aten

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from castiron import _program
-from castiron._container.reader import read_attachments
-from castiron._distribution import require
-from castiron._errors import InputError, LoadError
+from castiron._format.reader import read_attachments
+from castiron._runtime.program import Program
+from castiron._runtime.program import load as load_program
+from castiron._support.distribution import require
+from castiron._support.errors import InputError, LoadError
 from castiron.llm._cache import CachedModel
 from castiron.llm._contents import Contents
 from castiron.llm._processors import Processors
@@ -50,7 +51,7 @@ class Stream(Iterator[str]):
 class LanguageModel:
     """It shares `program`'s code and weights, and has a cache of its own for `context` tokens."""
 
-    def __init__(self, program: _program.Program) -> None:
+    def __init__(self, program: Program) -> None:
         contents = Contents.read(read_attachments(program._loaded.file))
         if contents is None:
             raise LoadError(
@@ -160,7 +161,7 @@ class LanguageModel:
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> LanguageModel:
     """As `castiron.load`, for a language model."""
-    program = _program.load(path, threads)
+    program = load_program(path, threads)
     try:
         return LanguageModel(program)
     except LoadError as error:

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from castiron._program import Program, describe
+from castiron._runtime.program import Program, describe
 
 
 class CachedModel:

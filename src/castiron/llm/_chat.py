@@ -10,8 +10,8 @@ import jinja2
 import numpy as np
 from jinja2 import ext, nodes, parser, sandbox, utils
 
-from castiron._distribution import install_hint, release
-from castiron._errors import InputError, LoadError
+from castiron._support.distribution import install_hint, release
+from castiron._support.errors import InputError, LoadError
 from castiron.llm._text import check_encoding
 
 _OLDEST_JINJA = (3, 1, 6)

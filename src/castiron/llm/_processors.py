@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from castiron._errors import InputError, RunError
+from castiron._support.errors import InputError, RunError
 from castiron.llm._settings import Settings, listed
 
 _FORCED = ("forced_bos_token_id", "forced_eos_token_id")

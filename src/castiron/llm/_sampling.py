@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from castiron._errors import InputError, RunError
+from castiron._support.errors import InputError, RunError
 from castiron.llm._settings import Settings
 
 _BLOCK = 256

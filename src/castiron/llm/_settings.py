@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from castiron._errors import InputError
+from castiron._support.errors import InputError
 
 Settings = Mapping[str, Any]  # by transformers' names; one that is absent is off
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from castiron._errors import InputError
+from castiron._support.errors import InputError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

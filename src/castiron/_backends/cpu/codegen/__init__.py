@@ -1,0 +1,170 @@
+"""Code generation: from a Plan to C files, and the weights that they read."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from string import Template
+
+import numpy as np
+import xxhash
+
+from castiron._backends.cpu.codegen.bands import write_band
+from castiron._backends.cpu.codegen.binding import Slots, write_binding, write_output_sizes
+from castiron._backends.cpu.codegen.control import write_control
+from castiron._backends.cpu.codegen.expressions import Writer
+from castiron._backends.cpu.codegen.spelling import block, memory_type
+from castiron._backends.cpu.codegen.step_map import map_steps
+from castiron._backends.cpu.codegen.steps import Function, write_function
+from castiron._format.bundle import Blob, Layer, Routine
+from castiron._format.step_map import StepMap
+from castiron._ir.delegated import regions_of
+from castiron._lower.arena import ALIGNMENT
+from castiron._lower.control import Assign, Control, Label
+from castiron._lower.memory import Buffer, Memory, Space
+from castiron._lower.plan import Band, Kernel, Nest, Plan
+
+# Files are cut by count, not by the number of cores, so that every machine gives the same bytes.
+_FUNCTIONS_PER_FILE = 8
+
+_BINDING = Layer("bind sizes", (), "", "", 0)
+_MEASURING = Layer("report sizes", (), "", "", 0)
+
+_Case = tuple[list[str], list[str]]  # a step's code: that which counts its tasks, and runs one
+
+
+@dataclass(frozen=True)
+class Code:
+    sources: dict[str, str]  # by file name
+    weights: Blob
+    state: Blob
+    routines: tuple[Routine, ...]
+    step_maps: tuple[StepMap, ...]
+    symbols: tuple[str, ...]  # the C functions that other files can see
+
+
+def generate(plans: Sequence[Plan], lanes: int) -> Code:
+    """No text of the user's goes into the C: names and messages stay in the file's description."""
+    steps = (step for plan in plans for step in plan.steps)
+    buffers = dict.fromkeys(m.buffer for step in steps for m in step.work.memories())
+    weights, offsets = _lay_out((b for b in buffers if b.space == Space.weights), share=True)
+    functions: dict[str, tuple[str, Function]] = {}
+    cases: list[_Case] = []
+    methods, regions = [], regions_of(plan.graph for plan in plans)
+    # Every method has the same state, in the same order. Zeros go last, where they are not stored.
+    is_zero = [not _bytes(buffer).any() for buffer in plans[0].state]
+    order = sorted(range(len(is_zero)), key=is_zero.__getitem__)
+    for plan in plans:
+        state, state_offsets = _lay_out((plan.state[i] for i in order), share=False)
+        places = {**plan.offsets, **offsets, **state_offsets}
+        methods.append(_write_method(plan, lanes, places, regions, functions, cases))
+
+    written = [function for _, function in functions.values()]
+    sources = {"entry.c": _entry_file(written, cases, lanes)}
+    for first in range(0, len(written), _FUNCTIONS_PER_FILE):
+        some = written[first : first + _FUNCTIONS_PER_FILE]
+        headers = sorted({function.header for function in some if function.header})
+        sources[f"steps_{first}.c"] = _file(lanes, headers, (f.text for f in some))
+
+    symbols = ("entry", *(name for name, _ in functions.values()))
+    routines, step_maps = zip(*methods, strict=True)
+    return Code(sources, weights, state, routines, step_maps, symbols)
+
+
+def _write_method(
+    plan: Plan,
+    lanes: int,
+    offsets: Mapping[Buffer, int],
+    regions: Sequence[tuple[str, bytes]],
+    functions: dict[str, tuple[str, Function]],
+    cases: list[_Case],
+) -> tuple[Routine, StepMap]:
+    """Adds to the `functions` and `cases` of the methods before it."""
+    faults: list[str] = []
+    works, writer = [step.work for step in plan.steps], Writer(lanes, faults)
+    slots = Slots(plan.graph, (work.symbol for work in works if isinstance(work, Assign)))
+    labels: dict[Control, int] = {w: n for n, w in enumerate(works, 1) if isinstance(w, Label)}
+
+    def address(memory: Memory) -> str:
+        buffer = memory.buffer
+        if buffer.space == Space.port:
+            base = f"context->ports[{buffer.port}]"
+        else:
+            base = f"(void *)(context->{buffer.space.name} + {offsets[buffer]})"
+        shift = f" + ({slots.spell(memory.offset)})" if memory.offset != 0 else ""
+        return f"({memory_type(buffer.dtype)} *){base}{shift}"
+
+    def call(work: Nest | Kernel, task: str, pointer: Callable[[Memory], str]) -> str:
+        unnamed = write_function(work, "${name}", lanes, faults)
+        if unnamed.text not in functions:
+            name = f"{work.name if isinstance(work, Kernel) else 'loops'}_{len(functions)}"
+            functions[unnamed.text] = name, _named(unnamed, name)
+        arguments = [*map(pointer, unnamed.memories), *map(slots.spell, unnamed.sizes)]
+        return f"{functions[unnamed.text][0]}(context, {task}, {', '.join(arguments)})"
+
+    def run(work: Nest | Kernel | Band | Control) -> list[str]:
+        if isinstance(work, Control):
+            return write_control(work, slots, address, writer.fault, labels, regions)
+        if isinstance(work, Band):
+            return write_band(work, call, address)
+        return [f"return {call(work, 'task', address)};"]
+
+    first_step, layers = len(cases), [_BINDING, *(step.layer for step in plan.steps)]
+    cases.append((["return 1;"], [*write_binding(slots, writer, plan.working_bytes), "return 0;"]))
+    cases += (([f"return {slots.spell(work.tasks)};"], run(work)) for work in works)
+    if measuring := write_output_sizes(slots, from_data=True):
+        cases.append((["return 1;"], [*measuring, "return 0;"]))
+        layers.append(_MEASURING)
+    routine = Routine(
+        first_step=first_step,
+        layers=tuple(layers),
+        faults=tuple(faults),
+        size_slots=slots.private,
+        arena_bytes=plan.arena_bytes,
+        scratch_bytes=max((work.scratch_bytes for work in works), default=0),
+        live_bytes=plan.live_bytes,
+    )
+    return routine, map_steps(plan, offsets, slots.numbers, len(layers))
+
+
+def _named(function: Function, name: str) -> Function:
+    prototype, text = (
+        Template(x).substitute(name=name) for x in (function.prototype, function.text)
+    )
+    return replace(function, prototype=prototype, text=text)
+
+
+def _bytes(buffer: Buffer) -> np.ndarray:
+    assert buffer.data is not None
+    return np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
+
+
+def _lay_out(buffers: Iterable[Buffer], share: bool) -> tuple[Blob, dict[Buffer, int]]:
+    """In the order in which they are used. With `share`, the same bytes are stored once."""
+    offsets, pieces, size = {}, [], 0
+    stored: dict[object, int] = {}
+    for buffer in buffers:
+        assert buffer.data is not None
+        data = np.ascontiguousarray(buffer.data)
+        key = xxhash.xxh3_128_digest(data.reshape(-1).view(np.uint8).data) if share else buffer
+        if key not in stored:
+            stored[key] = size
+            pieces.append((size, data))
+            size += -(-buffer.bytes // ALIGNMENT) * ALIGNMENT
+        offsets[buffer] = stored[key]
+    return Blob(size, tuple(pieces)), offsets
+
+
+def _entry_file(functions: Sequence[Function], cases: Sequence[_Case], lanes: int) -> str:
+    def switch(bodies: Iterable[list[str]]) -> list[str]:
+        lines = (line for step, body in enumerate(bodies) for line in block(f"case {step}:", body))
+        return [*block("switch (step)", lines), "return 0;"]
+
+    counts, runs = zip(*cases, strict=True)
+    head = "int64_t entry(const castiron_context *context, int64_t step, int64_t task)"
+    body = [*block("if (task == CASTIRON_COUNT_TASKS)", switch(counts)), *switch(runs)]
+    prototypes = "\n".join(f"{function.prototype};" for function in functions)
+    return _file(lanes, ["band.h"], [prototypes, "\n".join(block(head, body))])
+
+
+def _file(lanes: int, headers: Sequence[str], parts: Iterable[str]) -> str:
+    includes = (f'#include "{h}"' for h in ("call.h", "special_math.h", "vector_math.h", *headers))
+    return "\n\n".join(["\n".join([f"#define LANES {lanes}", *includes]), *parts]) + "\n"

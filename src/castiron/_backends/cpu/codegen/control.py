@@ -1,0 +1,52 @@
+"""Writes the steps that bind, check, jump or call a delegate. They go straight into the entry."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from castiron._backends.cpu.codegen.binding import Slots
+from castiron._backends.cpu.codegen.spelling import literal
+from castiron._ir.sizes import bounds
+from castiron._lower.control import Assign, Control, Demand, HandOver, Jump
+from castiron._lower.memory import Memory, View
+from castiron._support.dtypes import DType
+
+
+def write_control(
+    control: Control,
+    slots: Slots,
+    address: Callable[[Memory], str],
+    fault: Callable[[str], int],
+    numbers: Mapping[Control, int],
+    regions: Sequence[tuple[str, bytes]],
+) -> list[str]:
+    """`numbers` are those of the steps that are labels."""
+
+    def refusal(failure: str, message: str) -> str:
+        return f"if ({failure}) return CASTIRON_INPUT_FAULT + {fault(message)};"
+
+    def operand(view: View) -> str:
+        shape = f"(const int64_t[]){{{', '.join(map(slots.spell, view.shape)) or 0}}}"
+        return f"{{{address(view.memory)}, {shape}, {len(view.shape)}, {view.dtype.value}}}"
+
+    lines = []
+    match control:
+        case Assign(symbol=symbol, source=source, message=message):
+            slot = slots.spell(symbol)
+            value = f"*({address(source)})" if isinstance(source, Memory) else slots.spell(source)
+            lines.append(f"{slot} = {value};")
+            if message:
+                lowest, highest = (literal(bound, DType.int64) for bound in bounds(symbol))
+                lines.append(refusal(f"{slot} < {lowest} || {slot} > {highest}", message))
+        case Demand():
+            lines.append(refusal(f"!({slots.spell(control.holds)})", control.message))
+        case HandOver(region, inputs, outputs):
+            arguments = f"{regions.index(region)}, operands, {len(inputs)}, {len(outputs)}"
+            return [
+                "const castiron_call_operand operands[] = {",
+                *(f"    {operand(view)}," for view in inputs + outputs),
+                "};",
+                f"return context->run_region(context->runtime, {arguments});",
+            ]
+        case Jump():
+            head = f"if (!*({address(control.unless)})) " if control.unless else ""
+            lines.append(f"{head}*context->next_step = {numbers[control.target]};")
+    return [*lines, "return 0;"]

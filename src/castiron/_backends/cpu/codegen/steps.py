@@ -1,0 +1,156 @@
+"""Writes a step as one C function. Steps that differ only in where their tensors are share it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from castiron._backends.cpu.codegen.expressions import Scope, Writer
+from castiron._backends.cpu.codegen.nests import write_nest
+from castiron._backends.cpu.codegen.spelling import block, literal, memory_type
+from castiron._ir.sizes import Size, Symbol, slope
+from castiron._lower.loops import Apply, Expr, Load, Sums, walk
+from castiron._lower.memory import Memory
+from castiron._lower.plan import Epilogue, Kernel, Nest, Parameters
+from castiron._support.dtypes import DType
+
+_TAKEN_TOGETHER = ("sigmoid", "silu", "erf", "gelu", "gelu_tanh")  # as in vector_math.h
+
+
+@dataclass(frozen=True)
+class Function:
+    """It takes the context, the task, a pointer for each of `memories`, and `sizes`."""
+
+    prototype: str
+    text: str
+    header: str | None
+    memories: tuple[Memory, ...]
+    sizes: tuple[Symbol, ...]
+
+
+def write_function(work: Nest | Kernel, name: str, lanes: int, faults: list[str]) -> Function:
+    writer = Writer(lanes, faults)
+    preamble: list[str]
+    if isinstance(work, Nest):
+        preamble, body, header = [], write_nest(work, writer), None
+    else:
+        preamble, body = _write_kernel(work, name, writer)
+        header = f"{work.name}.h"
+    parameters = [
+        "const castiron_context *context",
+        "int64_t task",
+        *_declarations(writer, "restrict "),
+    ]
+    prototype = f"int64_t {name}({', '.join(parameters)})"
+    text = "\n".join([*preamble, *block(prototype, [*body, "return 0;"])])
+    return Function(prototype, text, header, tuple(writer.memories), tuple(writer.sizes))
+
+
+def _declarations(writer: Writer, qualifier: str = "") -> list[str]:
+    pointers = []
+    for memory, name in writer.memories.items():
+        constness = "" if memory in writer.written else "const "
+        pointers.append(f"{constness}{memory_type(memory.buffer.dtype)} *{qualifier}{name}")
+    return [*pointers, *(f"int64_t {name}" for name in writer.sizes.values())]
+
+
+def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str], list[str]]:
+    if kernel.epilogue is None:
+        return [], _write_bare_call(kernel, writer)
+    writer.prefix = "o->"
+    finishing = _write_epilogue(kernel.epilogue, writer)
+    writer.prefix = ""
+    members = ", ".join([*writer.memories.values(), *writer.sizes.values()])
+    fields = block(f"struct {name}_operands", (f"{field};" for field in _declarations(writer)))
+    head = (
+        f"INLINE void {name}_finish(const void *operands, const vec sums[], int count, "
+        "int64_t group, int64_t first_pixel, int64_t channel, int64_t lanes)"
+    )
+    preamble = [
+        *fields[:-1],
+        "};",
+        *block(head, [f"const struct {name}_operands *o = operands;", *finishing]),
+    ]
+
+    shape = _initialiser(kernel.parameters, writer)
+    scratch = (
+        ["(float *)(void *)context->scratch", "context->previous_task"]
+        if kernel.scratch_bytes
+        else []
+    )
+    arguments = [
+        "&shape",
+        *map(writer.pointer, kernel.operands),
+        *scratch,
+        "task",
+        f"{name}_finish",
+    ]
+    return preamble, [
+        f"{'' if writer.sizes else 'static '}const {kernel.name} shape = {shape};",
+        f"const struct {name}_operands operands = {{{members}}};",
+        f"{kernel.name}_task({', '.join(arguments)}, &operands);",
+    ]
+
+
+def _write_bare_call(kernel: Kernel, writer: Writer) -> list[str]:
+    writer.written.add(kernel.operands[-1])
+    return [
+        f"const {kernel.name} shape = {_initialiser(kernel.parameters, writer)};",
+        f"{kernel.name}_task(&shape, {', '.join(map(writer.pointer, kernel.operands))}, task);",
+    ]
+
+
+def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
+    """An activation gets all the pixels at once, between a loop before it and one after."""
+    known: dict[Expr | str, str] = {}
+
+    def for_each_pixel(fill: Callable[[Scope], None]) -> list[str]:
+        scope = Scope(indices={epilogue.group: "group", epilogue.pixel: "(first_pixel + i)"})
+        body = scope.inner(epilogue.channel, "channel", "lanes")
+        body.known.update(known)
+        fill(body)
+        return block("UNROLL for (int i = 0; i < count; i++)", scope.lines + body.lines)
+
+    def fetch(body: Scope) -> None:
+        for x in _far_tensors(epilogue):
+            place = f"{writer.pointer(x.memory)} + ({writer.size(x.index, body)})"
+            body.lines.append(f"__builtin_prefetch({place});")
+
+    lines = block("if (!sums)", [*for_each_pixel(fetch), "return;"])
+    if call := next(filter(_is_activation, walk([epilogue.store.value])), None):
+        assert isinstance(call, Apply)
+        argument = call.arguments[0]
+        lines += [
+            "vec active[MOST_FINISHED];",
+            *for_each_pixel(lambda x: x.lines.append(f"active[i] = {writer.vector(argument, x)};")),
+            f"in_turns(each_{call.function}, active, count);",
+        ]
+        known[call] = "active[i]"
+    return lines + for_each_pixel(lambda body: writer.store(epilogue.store, body))
+
+
+def _far_tensors(epilogue: Epilogue) -> list[Load]:
+    loads = (x for x in walk([epilogue.store]) if isinstance(x, Load))
+    return [
+        x
+        for x in loads
+        if x.memory.buffer in epilogue.far and epilogue.pixel in x.free
+        if slope(x.index, epilogue.channel) == 1
+    ]
+
+
+def _is_activation(expr: Expr) -> bool:
+    if not isinstance(expr, Apply) or expr.function not in _TAKEN_TOGETHER:
+        return False
+    return expr.dtype == DType.float32 and any(isinstance(x, Sums) for x in walk([expr]))
+
+
+def _initialiser(parameters: Parameters, writer: Writer) -> str:
+    def spell(value: Size | float | Parameters) -> str:
+        if isinstance(value, Mapping):
+            return _initialiser(value, writer)
+        return (
+            literal(value, DType.float32)
+            if isinstance(value, float)
+            else writer.size(value + 0, Scope())
+        )
+
+    return "{" + ", ".join(f".{name} = {spell(value)}" for name, value in parameters.items()) + "}"

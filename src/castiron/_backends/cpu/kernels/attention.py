@@ -1,0 +1,89 @@
+"""Sets up attention.h."""
+
+from collections.abc import Sequence
+
+from castiron._backends.cpu.kernels.common import destination, epilogue, zeros
+from castiron._backends.cpu.kernels.tiles import choose_tile, typical
+from castiron._ir.attention import MOST_BATCH_AXES, Attention
+from castiron._ir.graph import Node
+from castiron._ir.sizes import Size, ceil_div, product, unflatten, upper
+from castiron._lower import loops
+from castiron._lower.memory import Memory, View, row_major, temporary
+from castiron._lower.plan import Kernel, Parameters
+from castiron._lower.scheduler import Finish, Scheduler
+from castiron._support.dtypes import DType
+
+_FEWEST_SHARING_BLOCKS = 8
+_AXES = ("outer", "middle", "inner", "row", "column")
+
+
+def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
+    *batch, queries, outputs = node.output.shape
+    keys, channels = node.inputs[1].shape[-2:]
+    views = [_in_float32(s, s.view(operand)) for operand in node.inputs]
+    tile = choose_tile(outputs, queries, s.target)
+    if tile.vectors == 1 and upper(queries) > tile.lanes:  # the softmax would wait on one chain
+        tile = choose_tile(outputs, queries, s.target, 2 * tile.lanes)
+    spare = ceil_div(queries % tile.width, tile.lanes)
+    # Rows that lie far apart crowd a few of the cache's sets, so a long head does not stay there.
+    copies = 4 * typical(keys * (channels + outputs)) >= s.target.l2_bytes // 3
+    copies &= typical(queries) >= _FEWEST_SHARING_BLOCKS * tile.width
+    copies &= all(x.strides[-1] == 1 and isinstance(x.shape[-1], int) for x in views[1:3])
+    parameters: Parameters = {
+        **operand_parameters(op, views, batch),
+        "queries": queries,
+        "copies_heads": copies,
+        "rows": tile.rows,
+        "vectors": tile.vectors,
+        "short_keys": tile.parameters(keys, queries)["short_rows"],
+        "short_outputs": tile.parameters(outputs, queries)["short_rows"],
+        "short_vectors": spare % tile.vectors if isinstance(spare, int) else tile.vectors - 1,
+    }
+    heads, to = product(batch), destination(finish, row_major(node.output.rank))
+    finished = epilogue(
+        s, finish, to, (heads, queries, outputs), lambda h, i, c: (*unflatten(h, batch), i, c)
+    )
+    scratch = 4 * tile.width * (max(upper(channels), upper(outputs)) + upper(keys))
+    if copies:
+        scratch += 4 * upper(keys * (channels + outputs + tile.rows))
+    tasks = heads * ceil_div(queries, tile.width)
+    kernel = Kernel("attention", parameters, with_mask(s, views), finished, tasks, scratch)
+    s.add_step(kernel, f"attention {tile.rows}x{tile.width}")
+    return to
+
+
+def operand_parameters(op: Attention, views: Sequence[View], batch: Sequence[Size]) -> Parameters:
+    _, middle, inner = [*[1] * MOST_BATCH_AXES, *batch][-MOST_BATCH_AXES:]
+    return {
+        "middle": middle,
+        "inner": inner,
+        "keys": views[1].shape[-2],
+        "channels": views[1].shape[-1],
+        "outputs": views[2].shape[-1],
+        **dict(zip(("q", "k", "v", "mask"), map(_pitches, views), strict=False)),
+        "scale": float(op.scale),
+        "masked": len(views) > 3,
+        "causal": op.causal,
+        "past": op.past,
+        "blind_gives_zero": op.blind_gives_zero,
+    }
+
+
+def with_mask(s: Scheduler, views: Sequence[View]) -> tuple[Memory, ...]:
+    return (*(view.memory for view in views), *([] if len(views) > 3 else [zeros(s, 1)]))
+
+
+def _in_float32(s: Scheduler, view: View) -> View:
+    """Many queries read each key, so widening it once costs little."""
+    if view.dtype == DType.float32:
+        return view
+    wide = temporary(DType.float32, view.shape)
+    s.fill([wide], lambda index: [loops.cast(loops.load(view, index), wide.dtype)], "widen")
+    return wide
+
+
+def _pitches(view: View) -> Parameters:
+    pitches = [
+        0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True)
+    ]
+    return dict(zip(_AXES[-len(pitches) :], pitches, strict=True))

@@ -1,0 +1,209 @@
+"""Sets up conv.h, for direct convolutions and matrix products."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from castiron._backends.cpu.kernels.common import Axis, Geometry, panels, zeros
+from castiron._backends.cpu.kernels.numbers import FLOATS, Numbers
+from castiron._backends.cpu.kernels.parts import Part
+from castiron._backends.cpu.kernels.prefetch import (
+    NO_PREFETCHING,
+    is_far,
+    prefetching,
+    prefetching_at,
+)
+from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks
+from castiron._backends.cpu.targets import Target
+from castiron._ir.graph import Value
+from castiron._ir.sizes import Size, ceil_div, lower, minimum, product, round_up, upper
+from castiron._lower.memory import Memory, View, temporary
+from castiron._lower.nests import TASK_CYCLES
+from castiron._lower.plan import ByRows, Epilogue, Kernel, Parameters
+from castiron._lower.scheduler import Scheduler
+from castiron._support.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each group, [pixels, taps * channels] times [taps * channels, outputs]."""
+
+    x: Memory
+    geometry: Geometry
+    channels: Size
+    channel_pitch: Size
+    outputs: Size
+    groups: Size = 1
+    group_pitch: Size = 0
+    numbers: Numbers = FLOATS
+    zero_point: int = 0
+
+    @property
+    def words(self) -> Size:
+        return self.channels // self.numbers.per_word
+
+    @property
+    def depth(self) -> Size:
+        return self.geometry.taps * self.words
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the input is a matrix, with a row for each pixel."""
+        g = self.geometry
+        return g == Geometry(Axis(g.pixels, g.x.pitch, g.pixels))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it reads most of the memory that a row of the input spans."""
+        pitch = upper(self.geometry.x.pitch)
+        return self.groups == self.channel_pitch == 1 and 0 < pitch <= 2 * upper(self.channels)
+
+
+@dataclass(frozen=True)
+class Panels:
+    memory: Memory
+    group_pitch: Size
+    panel_pitch: Size
+    row_pitch: Size
+    is_constant: bool
+    width: int  # a weight that is packed already keeps its width, so that it is stored once
+
+
+Packer = Callable[[Tile], Panels]
+
+
+def constant_panels(
+    s: Scheduler,
+    weight: Value,
+    arrange: Callable[[np.ndarray], np.ndarray],
+    groups: int,
+    part: Part | None = None,
+) -> Packer:
+    """`arrange` turns the weight's data into [group, output, *depth]."""
+
+    def pack(tile: Tile) -> Panels:
+        assert weight.data is not None
+        some = part or Part(0, weight.shape[1])
+        data = arrange(weight.data[:, some.first : some.first + upper(some.count)])
+        buffer = s.weights((weight, data.strides, groups, some), lambda: panels(data, tile.width))
+        assert buffer.data is not None
+        width = buffer.data.shape[-1]
+        panel_pitch = data[0, 0].size * width
+        return Panels(Memory(buffer), buffer.length // groups, panel_pitch, width, True, width)
+
+    return pack
+
+
+def run_time_panels(s: Scheduler, matrix: View, groups: int = 1, depth: int = 1) -> Packer:
+    """The last axis of `matrix` is the outputs; `groups` axes and then `depth` axes precede it."""
+
+    def flattened(view: View) -> View | None:
+        sizes = (view.shape[:groups], view.shape[groups : groups + depth], view.shape[-1:])
+        return view.reshape(tuple(map(product, sizes)))
+
+    def pack(tile: Tile) -> Panels:
+        outputs, rows = matrix.shape[-1], flattened(matrix)
+        if not (rows and rows.strides[2] == 1 and _whole_vectors(outputs, tile)):
+            # An odd number of cache lines spreads a panel's rows over the whole cache.
+            pitch = round_up(round_up(outputs, tile.width), 32) + 16
+            copy = temporary(DType.float32, (*matrix.shape[:-1], pitch)).slice(
+                groups + depth, 0, outputs
+            )
+            s.copy(matrix, copy)
+            rows = flattened(copy)
+        assert rows
+        return Panels(rows.memory, rows.strides[0], tile.width, rows.strides[1], False, tile.width)
+
+    return pack
+
+
+def add_step(
+    s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: str, share: float = 1
+) -> None:
+    pixels, strided = p.geometry.pixels, p.channel_pitch != 1
+    tile = choose_tile(pixels, p.outputs, s.target, None, strided, p.numbers)
+    weights = pack(tile)
+    if weights.width != tile.width:
+        tile = choose_tile(pixels, p.outputs, s.target, weights.width, strided, p.numbers)
+    panel_count = upper(ceil_div(p.outputs, tile.width))
+    depth, cache = upper(p.depth), s.target.l2_bytes
+    panel_bytes = p.numbers.weight_bytes * depth * tile.width
+    tile_cycles = tile.cycles(tile.rows, tile.width) * (depth + 16)
+
+    # A block of pixels and a block of panels meet in the second cache. The larger operand is
+    # walked once, by the outer loop; the other is read again for each of its blocks.
+    pixel_bytes = (
+        4 * upper(p.words) * min(p.geometry.taps, p.geometry.x.stride * p.geometry.y.stride)
+    )
+    panels_outermost = panel_bytes * panel_count > pixel_bytes * upper(pixels)
+    if panels_outermost:
+        block_pixels = even_blocks(
+            upper(pixels), max(cache / 2 / pixel_bytes, 10 * tile.rows), tile.rows
+        )
+        wanted = max(cache / 32 / panel_bytes, TASK_CYCLES / tile_cycles * tile.rows / block_pixels)
+        block_panels = even_blocks(panel_count, wanted)
+    else:
+        fits = panel_bytes * panel_count <= cache / 4
+        block_panels = panel_count if fits else even_blocks(panel_count, cache / 16 / panel_bytes)
+        tiles = max(TASK_CYCLES / tile_cycles / block_panels, 1 if fits else 8)
+        block_pixels = even_blocks(upper(pixels), tiles * tile.rows, tile.rows)
+    if block_panels == panel_count:
+        fetching = _prefetching_input(p, tile, s.target)
+    elif weights.is_constant:
+        fetching = prefetching(tile, minimum(pixels, block_pixels))
+    else:
+        fetching = NO_PREFETCHING
+    parameters = {
+        "numbers": p.numbers.code,
+        "window": p.geometry.in_words(p.numbers.per_word).parameters,
+        "groups": p.groups,
+        "group_pitch": p.group_pitch // p.numbers.per_word,
+        "channels": p.words,
+        "channel_pitch": p.channel_pitch,
+        "outputs": p.outputs,
+        "weight_group_pitch": weights.group_pitch,
+        "weight_panel_pitch": weights.panel_pitch,
+        "weight_row_pitch": weights.row_pitch,
+        **tile.parameters(pixels, p.outputs),
+        "block_pixels": block_pixels,
+        "block_panels": block_panels,
+        "panels_outermost": panels_outermost,
+        **fetching,
+    }
+    blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
+    operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
+    by_rows = _by_rows(p, tile, s.target)
+    kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks, 0, by_rows)
+    s.add_step(kernel, f"{name} {tile.rows}x{tile.width}", share=share)
+
+
+def _prefetching_input(p: Product, tile: Tile, target: Target) -> Parameters:
+    """A tile reads several rows at once, which the core does not recognise as a stream."""
+    pitch, turns = p.geometry.x.pitch, upper(p.words) // tile.words_in_a_turn
+    is_stream = p.is_flat and p.is_dense and isinstance(pitch, int)
+    if not (is_stream and turns and is_far(p.x.buffer, target)):
+        return {"prefetches_input": False, **NO_PREFETCHING}
+    turns *= -(-upper(p.outputs) // tile.width)
+    tile_bytes = tile.rows * pitch * p.x.buffer.dtype.itemsize
+    return {"prefetches_input": True, **prefetching_at(ceil_div(tile_bytes, turns))}
+
+
+def _by_rows(p: Product, tile: Tile, target: Target) -> ByRows | None:
+    g = p.geometry
+    if p.groups != 1 or not isinstance(g.pixels, int):
+        return None
+
+    def parameters(pixels: int, _: int) -> Parameters:
+        whole = {"block_pixels": pixels, "block_panels": ceil_div(p.outputs, tile.width)}
+        fetching = _prefetching_input(p, tile, target)
+        return {**tile.parameters(pixels, p.outputs), **whole, **fetching}
+
+    reach = (p.channels - 1) * p.channel_pitch
+    is_even = p.is_flat and lower(reach) >= 0 and p.x.keeps_to_parts(g.pixels, g.x.pitch, reach)
+    return ByRows(g.pixels, is_even, parameters)
+
+
+def _whole_vectors(outputs: Size, tile: Tile) -> bool:
+    """Whether the kernel's reads stay inside rows of this length."""
+    return outputs % (tile.lanes if isinstance(outputs % tile.width, int) else tile.width) == 0

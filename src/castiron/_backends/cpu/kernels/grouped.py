@@ -1,0 +1,104 @@
+"""Sets up grouped.h."""
+
+import numpy as np
+
+from castiron._backends.cpu.kernels.common import as_rows, destination, epilogue, panels
+from castiron._backends.cpu.kernels.tiles import even_blocks
+from castiron._ir.graph import Node, Value
+from castiron._ir.quantised import GROUP, GroupedLinear
+from castiron._ir.sizes import Shape, Size, ceil_div, product, unflatten, upper
+from castiron._lower import loops
+from castiron._lower.loops import Expr, Reader, apply
+from castiron._lower.memory import Memory, View, row_major
+from castiron._lower.plan import Kernel
+from castiron._lower.scheduler import Finish, Scheduler
+from castiron._support.dtypes import DType
+
+_BLOCK_PIXELS = 64  # so many rounded rows stay in the second cache, and pay for unpacking a panel
+_MOST_ROWS = 6
+_MOST_STREAMS = 2  # as in grouped.h
+_TASK_BYTES = 48 << 10  # of weights
+
+
+def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
+    x, weight, _, scales = node.inputs
+    *batch, channels = x.shape
+    pixels, outputs, order = product(batch), upper(weight.shape[0]), row_major(x.rank)
+    matrix = as_rows(s.view(x), order)
+    if not matrix or not matrix.is_contiguous_along(1):
+        matrix = as_rows(s.copy_of(x, order), order)
+    assert matrix
+
+    packed, width = _packed(s, weight, scales, op.bits), _width(s)
+    rows = min(even_blocks(upper(pixels), _MOST_ROWS), _MOST_ROWS)
+    block_pixels = even_blocks(upper(pixels), _BLOCK_PIXELS, rows)
+    unpacks = block_pixels > 2 * rows
+    panel_count, groups = -(-outputs // width), -(-upper(channels) // GROUP)
+    streams = min(_MOST_STREAMS, panel_count) if upper(pixels) == 1 else 1
+    apart = -(-panel_count // streams)
+    block_panels = even_blocks(apart, _TASK_BYTES * apart / packed.buffer.bytes)
+    parameters = {
+        "pixels": pixels,
+        "pitch": matrix.strides[0],
+        "channels": channels,
+        "outputs": outputs,
+        "bits": op.bits,
+        "unsigned_dots": s.target.multiplies("unsigned bytes"),
+        "signed_dots": s.target.multiplies("signed bytes"),
+        "rows": rows,
+        "vectors": width // s.target.lanes,
+        "block_pixels": block_pixels,
+        "block_panels": block_panels,
+        "unpacks": unpacks,
+        "streams": streams,
+    }
+    scratch = groups * (block_pixels * (8 + 8 * op.bits) + unpacks * 4 * width * (2 * op.bits + 1))
+    tasks = ceil_div(pixels, block_pixels) * -(-apart // block_panels)
+    to = destination(finish, order)
+    finished = epilogue(
+        s, finish, to, (1, pixels, outputs), lambda _, m, n: (*unflatten(m, batch), n)
+    )
+    kernel = Kernel("grouped", parameters, (matrix.memory, packed), finished, tasks, scratch)
+    s.add_step(kernel, f"{op.bits}-bit groups {rows}x{width}")
+    return to
+
+
+def reader(s: Scheduler, weight: Value, scales: Value) -> Reader:
+    """Reads an 8-bit weight from the packing that a linear layer uses, so that they share it."""
+    packed, width = _packed(s, weight, scales, 8), _width(s)
+    group_bytes, groups = width * (2 + GROUP), scales.shape[1]
+
+    def byte(index: Size, dtype: DType) -> Expr:
+        return loops.cast(loops.Load(DType.int8, packed, index), dtype)
+
+    def element(index: Shape) -> Expr:
+        row, column = index
+        first = (row // width * groups + column // GROUP) * group_bytes + row % width * 2
+        low, high = (byte(first + i, DType.int16) for i in range(2))
+        scale = loops.bitcast(high * 256 + apply("bitwise_and", low, 255), DType.bfloat16)
+        whole = byte(first + (1 + column % GROUP // 2) * 2 * width + column % 2, DType.float32)
+        return whole * loops.cast(scale, DType.float32)
+
+    return element
+
+
+def _width(s: Scheduler) -> int:
+    """It does not depend on the layer, so that prefill and decode share one packing."""
+    return s.target.lanes * s.target.registers // 8
+
+
+def _packed(s: Scheduler, weight: Value, scales: Value, bits: int) -> Memory:
+    def pack() -> np.ndarray:
+        assert weight.data is not None and scales.data is not None
+        outputs, groups = scales.data.shape
+        whole = np.pad(weight.data, ((0, 0), (0, -weight.data.shape[1] % GROUP)))
+        whole = whole.reshape(outputs, groups, GROUP)
+        if bits == 4:
+            nibbles = (whole + 8).view(np.uint8)
+            entries = (nibbles[..., : GROUP // 2] | nibbles[..., GROUP // 2 :] << 4).view(np.uint32)
+        else:
+            entries = whole.view(np.uint16)
+        parts = (panels(part[None], _width(s))[0] for part in (scales.data, entries))
+        return np.concatenate([x.reshape(len(x), groups, -1).view(np.int8) for x in parts], axis=2)
+
+    return Memory(s.weights((weight, scales, bits), pack, DType.int8))

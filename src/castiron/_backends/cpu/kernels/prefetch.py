@@ -1,0 +1,35 @@
+"""Decides which tensors a kernel should fetch ahead, and how fast."""
+
+import math
+
+from castiron._backends.cpu.kernels.tiles import Tile
+from castiron._backends.cpu.targets import Target
+from castiron._ir.sizes import Size, ceil_div, maximum, upper
+from castiron._lower.memory import Buffer
+from castiron._lower.plan import Parameters
+
+NO_PREFETCHING: Parameters = {"prefetch_count": 0, "prefetch_pitch": 0}
+
+
+def is_far(buffer: Buffer, target: Target) -> bool:
+    """Whether it has probably left the second cache."""
+    return buffer.bytes >= target.l2_bytes // 2
+
+
+def is_very_far(buffer: Buffer, target: Target) -> bool:
+    """Whether it is sure to have, and so repays even prefetching that has loops of its own."""
+    return buffer.bytes >= 2 * target.l2_bytes
+
+
+def prefetching(tile: Tile, rows: Size, share: float = 1) -> Parameters:
+    """Fetch weights as fast as they are used up, when each serves this many rows.
+
+    `share` is the part of them that is read from memory.
+    """
+    used = math.ceil(tile.words_in_a_turn * tile.numbers.weight_bytes * tile.width * share)
+    return prefetching_at(ceil_div(used, maximum(rows // tile.rows, 1)))
+
+
+def prefetching_at(bytes_per_turn: Size) -> Parameters:
+    count = min(-(-upper(bytes_per_turn) // 64), 4)
+    return {"prefetch_count": count, "prefetch_pitch": ceil_div(bytes_per_turn, count)}

@@ -1,0 +1,42 @@
+"""Lets an embedding read its rows from the packed weights of a linear layer that is tied to it."""
+
+from castiron._backends.cpu.kernels import direct, narrow
+from castiron._backends.cpu.kernels.numbers import FLOATS
+from castiron._backends.cpu.kernels.tiles import choose_tile
+from castiron._ir import ops
+from castiron._ir.graph import Node, Value
+from castiron._ir.quantised import NarrowLinear
+from castiron._ir.sizes import Shape, product
+from castiron._lower import loops
+from castiron._lower.fusion import has_kernel
+from castiron._lower.loops import Expr, Reader
+from castiron._lower.scheduler import Scheduler
+
+
+def reader(s: Scheduler, table: Value) -> Reader | None:
+    def multiplies(node: Node | None) -> bool:
+        is_linear = node and isinstance(node.op, ops.Linear) and has_kernel(node)
+        return bool(node and is_linear and node.inputs[1] is table)
+
+    layer = next(filter(multiplies, s.graph.users[table]), None)
+    if table.data is None or layer is None:
+        return None
+    if isinstance(layer.op, NarrowLinear):
+        kind = narrow.numbers_for(layer.inputs[0].dtype, table.data, s.target)
+        pack = narrow.packer(s, table, 1, kind)
+    else:
+        kind, pack = FLOATS, direct.constant_panels(s, table, lambda data: data[None], 1)
+    if kind.weight_bytes != kind.per_word * table.dtype.itemsize:
+        return None
+    rows = product(layer.inputs[0].shape[:-1])
+    packed = pack(choose_tile(rows, table.shape[0], s.target, numbers=kind))
+    width, together = packed.width, kind.per_word
+    panel = packed.panel_pitch * 4 // table.dtype.itemsize
+
+    def element(index: Shape) -> Expr:
+        row, column = index
+        entry = column // together * width + row % width
+        place = row // width * panel + entry * together + column % together
+        return loops.Load(table.dtype, packed.memory, place)
+
+    return element

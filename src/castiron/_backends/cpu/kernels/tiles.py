@@ -1,0 +1,134 @@
+"""Chooses the register tile of a matrix product, from a simple model of a core."""
+
+from dataclasses import dataclass
+
+from castiron._backends.cpu.kernels.numbers import FLOATS, Numbers
+from castiron._backends.cpu.targets import Target
+from castiron._ir.sizes import Size, lower, substitute, symbols, upper
+from castiron._lower.plan import Parameters
+
+_MOST_ROWS, _MOST_VECTORS = 12, 5
+_FEWEST_DYNAMIC_ROWS = 4
+_MOST_STRIDED_ROWS_BY_LANE = 5  # each takes a register for every element, and two for its address
+_LOAD_PORTS = 2
+# What loads cost even when ports are free. Vectors stream from the second cache; rows mostly stay
+# in the first.
+_CYCLES_PER_ROW = {4: 0.08, 8: 0.08, 16: 0.2}  # by lanes
+_CYCLES_PER_VECTOR = 0.25
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    by_lane: bool = False  # whether each row keeps its next four elements in a register
+    numbers: Numbers = FLOATS
+
+    @property
+    def registers(self) -> int:
+        operands = self.vectors * self.numbers.vector_registers + (self.rows if self.by_lane else 1)
+        return self.rows * self.vectors + operands + self.numbers.spare_registers
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def words_in_a_turn(self) -> int:
+        """Of the loop along the depth."""
+        return 4 if self.numbers is FLOATS else 2
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """For one step along the depth of a product with this many rows and columns."""
+        vectors = -(-columns // self.lanes)
+        return sum(
+            row_count * panel_count * self._step_cycles(m, n)
+            for m, row_count in ((self.rows, rows // self.rows), (rows % self.rows, 1))
+            for n, panel_count in (
+                (self.vectors, vectors // self.vectors),
+                (vectors % self.vectors, 1),
+            )
+            if m and n
+        )
+
+    def waste(self, rows: Size, columns: int) -> float:
+        """Cycles for each row, summed over sizes that stand for all that `rows` can be."""
+        if isinstance(rows, int):
+            return self.cycles(rows, columns) / rows
+        total = 0.0
+        for count in _samples(rows):
+            pairs, single = divmod(count % self.rows, 2)
+            rest = pairs * self.cycles(2, columns) + self.cycles(single, columns)
+            total += (self.cycles(count - count % self.rows, columns) + rest) / count
+        return total
+
+    def parameters(self, rows: Size, columns: Size) -> Parameters:
+        """The kernels' fields for this tile and its remainders."""
+        spare = columns % self.width
+        is_static = isinstance(rows, int)
+        return {
+            "rows": self.rows,
+            "vectors": self.vectors,
+            "short_rows": rows % self.rows if is_static else 2 * (self.rows > 2),
+            "single_rows": not is_static,
+            "short_vectors": -(-spare // self.lanes) if isinstance(spare, int) else self.vectors,
+        }
+
+    def _step_cycles(self, rows: int, vectors: int) -> float:
+        row_loads = rows / 4 if self.by_lane else rows
+        loading = (row_loads + vectors) / _LOAD_PORTS
+        n = self.numbers
+        unpacking = vectors * n.vector_cycles + rows * n.row_cycles
+        busiest = max(rows * vectors * n.product_cycles + unpacking, loading, n.latency)
+        return busiest + _CYCLES_PER_ROW[self.lanes] * rows + _CYCLES_PER_VECTOR * vectors
+
+
+def choose_tile(
+    rows: Size,
+    columns: Size,
+    target: Target,
+    width: int | None = None,
+    strided: bool = False,
+    numbers: Numbers = FLOATS,
+) -> Tile:
+    """`strided` says that the elements of a row do not lie side by side."""
+    by_lane = target.multiplies_by_lane and numbers is FLOATS
+    most_rows = _MOST_STRIDED_ROWS_BY_LANE if strided and by_lane else _MOST_ROWS
+    vectors = -(-upper(columns) // target.lanes)
+    # The widest panels of the widest vectors pay only where they leave no remainder.
+    most_vectors = _MOST_VECTORS - (target.lanes == 16 and vectors > _MOST_VECTORS and not width)
+    tiles = [
+        Tile(m, n, target.lanes, by_lane, numbers)
+        for n in range(1, min(most_vectors, vectors) + 1)
+        for m in range(min(most_rows, upper(rows)), 0, -1)
+        if width in (None, n * target.lanes)
+    ]
+    tiles = [tile for tile in tiles if tile.registers <= target.registers]
+    if not isinstance(rows, int):  # a low tile leaves no remainder, but loads too many weights
+        tiles = [tile for tile in tiles if tile.rows >= _FEWEST_DYNAMIC_ROWS] or tiles
+    return min(tiles, key=lambda tile: tile.waste(rows, upper(columns)))
+
+
+def typical(size: Size) -> int:
+    """A size to plan for. It is a small one, since there a poor choice costs the largest share."""
+    return max(lower(size), upper(size) // 4, 1)
+
+
+def _samples(size: Size) -> list[int]:
+    """Its values near the lower bounds, where remainders weigh most, and on the way up."""
+    found = []
+    for share, offset in ((0, 0), (0, 1), (0, 2), (0.1, 0), (0.3, 0), (0.6, 0), (1, 0)):
+        at = {
+            s: min(s.lower + int(share * (s.upper - s.lower)) + offset, s.upper)
+            for s in symbols(size)
+        }
+        found.append(max(upper(substitute(size, at)), 1))
+    return found
+
+
+def even_blocks(count: int, wanted: float, unit: int = 1) -> int:
+    """A block size near `wanted`, in whole units, that leaves the last block nearly full."""
+    units = -(-count // unit)
+    blocks = max(round(units / max(wanted / unit, 1)), 1)
+    return -(-units // blocks) * unit

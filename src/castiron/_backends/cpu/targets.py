@@ -1,0 +1,137 @@
+"""The CPUs that castiron writes code for."""
+
+import platform
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from castiron._support.errors import CompileError
+
+Product = Literal["unsigned bytes", "signed bytes", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Extension:
+    """Instructions for narrow numbers, which only some CPUs of a target have."""
+
+    name: str
+    feature: str  # as /proc/cpuinfo spells it
+    flag: str  # for GCC and clang
+    multiplies: Product
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    features: tuple[str, ...]  # as /proc/cpuinfo spells them
+    lanes: int  # floats in a vector
+    registers: int  # vector registers
+    # What the schedule counts on for each core. It is the same for every CPU of a target, so that
+    # the machine that compiles has no say in the result.
+    l2_bytes: int
+    multiplies_by_lane: bool = False  # rather than by a broadcast from memory
+    flags: tuple[str, ...] = ()  # for GCC and clang
+    extensions: tuple[Extension, ...] = ()
+
+    def multiplies(self, numbers: Product) -> bool:
+        return any(extension.multiplies == numbers for extension in self.extensions)
+
+    def extended(self, extensions: Iterable[Extension]) -> "Target":
+        """The same CPUs with these extensions, and no others."""
+        wanted, old = tuple(extensions), self.extensions
+        features = [x for x in self.features if x not in {extension.feature for extension in old}]
+        flags = [x for x in self.flags if x not in {extension.flag for extension in old}]
+        is_carried = not {extension.flag for extension in old} <= set(self.flags)
+        added = () if is_carried else wanted
+        return replace(
+            self,
+            name="+".join([self.name.partition("+")[0], *(x.name for x in wanted)]),
+            features=(*features, *(extension.feature for extension in added)),
+            flags=(*flags, *(extension.flag for extension in added)),
+            extensions=wanted,
+        )
+
+    def carried_by(self, host: "Target") -> "Target":
+        """This target's plans, in instructions that `host` has."""
+        return replace(
+            self, architecture=host.architecture, features=host.features, flags=host.flags
+        )
+
+
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+_V3 = ("-march=x86-64-v3",)
+_V4 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+
+# Best first.
+_TARGETS = (
+    Target("x86_64-v4", "x86_64", _AVX512, 16, 32, 1 << 20, flags=_V4),
+    Target("x86_64-v3", "x86_64", _AVX2, 8, 16, 1 << 19, flags=_V3),
+    Target("aarch64", "aarch64", (), 4, 32, 1 << 19, multiplies_by_lane=True),
+    Target("generic", platform.machine(), (), 4, 16, 1 << 18),
+)
+_BASES = {target.name: target for target in _TARGETS}
+_EXTENSIONS = {
+    "x86_64-v4": (
+        Extension("vnni", "avx512_vnni", "-mavx512vnni", "unsigned bytes"),
+        Extension("bf16", "avx512_bf16", "-mavx512bf16", "bfloat16"),
+    ),
+    "x86_64-v3": (Extension("vnni", "avx_vnni", "-mavxvnni", "unsigned bytes"),),
+    "aarch64": (Extension("dotprod", "asimddp", "-march=armv8.2-a+dotprod", "signed bytes"),),
+}
+
+# No runtime loads its code, so it is for `export` alone.
+WASM32 = Target("wasm32", "wasm32", ("simd128",), 4, 16, 1 << 18)
+
+
+def runs_here(target: Target) -> bool:
+    present = set(Path("/proc/cpuinfo").read_text().split())
+    return target.architecture == platform.machine() and present.issuperset(target.features)
+
+
+def native() -> Target:
+    if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
+        raise CompileError(
+            f"castiron needs Linux on x86-64 or aarch64; this is {platform.system()} on "
+            f"{platform.machine()}."
+        )
+    base = next(filter(runs_here, _TARGETS))
+    return base.extended(x for x in _EXTENSIONS.get(base.name, ()) if runs_here(base.extended([x])))
+
+
+def resolve(names: str | Sequence[str]) -> list[Target]:
+    """The distinct targets that `names` stand for, best first."""
+    native()
+    listed: Sequence[object] = names if isinstance(names, list | tuple) else [names]
+    return best_first(map(_named, listed or [""]))
+
+
+def best_first(chosen: Iterable[Target]) -> list[Target]:
+    def rank(target: Target) -> tuple[int, int, str]:
+        base = target.name.partition("+")[0]
+        return [*_BASES, base].index(base), -len(target.extensions), target.name
+
+    return sorted(set(chosen), key=rank)
+
+
+def _named(name: object) -> Target:
+    if name == "native":
+        return native()
+    if name == WASM32.name:
+        raise CompileError(
+            "A .iron file cannot hold WebAssembly. Export the model as C instead: "
+            "castiron export MODEL.pt2 --to c --target wasm32 -o FOLDER"
+        )
+    base, *added = str(name).split("+")
+    if base not in _BASES:
+        raise CompileError(
+            f"There is no target {name!r}. Choose from: native, {', '.join(_BASES)}."
+        )
+    known = {extension.name: extension for extension in _EXTENSIONS.get(base, ())}
+    if unknown := [word for word in added if word not in known]:
+        choices = f"It takes +{', +'.join(known)}." if known else "It takes none."
+        raise CompileError(f"{base} has no feature {unknown[0]!r}. {choices}")
+    return _BASES[base].extended(x for x in known.values() if x.name in added)

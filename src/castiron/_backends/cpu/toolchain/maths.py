@@ -1,0 +1,76 @@
+"""Builds scalar maths and compiler helpers from the sources that come with Zig.
+
+They are musl's and Zig's, both under the MIT licence: see THIRD_PARTY_NOTICES.md. They are built
+for an architecture's baseline CPU, so that all of its targets share them.
+"""
+
+import functools
+import importlib.metadata
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from castiron._backends.cpu.toolchain import errata
+from castiron._backends.cpu.toolchain.cache import cached
+from castiron._backends.cpu.toolchain.commands import ZIG, run, scratch_folder
+
+_LIBRARY = ZIG.parent / "lib"
+_MUSL = _LIBRARY / "libc" / "musl"
+_MUSL_FILES = """acosh asinh atan2 atanh erf expm1 j0 j1 lgamma_r pow sinh exp_data pow_data __cos
+    __sin __expo2 __math_divzero __math_invalid __math_oflow __math_uflow __math_xflow""".split()
+_ZIG_FILES = (_LIBRARY / "compiler_rt.zig", Path(__file__).with_name("maths.zig"))
+
+_SECTIONS = ["-fPIC", "-ffunction-sections", "-fdata-sections", "-fno-builtin"]
+_C_FLAGS = """-O2 -g0 -std=c99 -w -nostdinc -ffreestanding -fvisibility=hidden -ffp-contract=off
+    -fno-stack-protector -fno-asynchronous-unwind-tables -D_XOPEN_SOURCE=700""".split()
+_ZIG_FLAGS = "-O ReleaseFast -fstrip -fno-unwind-tables".split()
+
+
+def recipes(architecture: str) -> list[Callable[[], bytes]]:
+    """A call for each of the library's objects."""
+    return [
+        *(functools.partial(_from_zig, architecture, path) for path in _ZIG_FILES),
+        *(functools.partial(_from_musl, architecture, name) for name in _MUSL_FILES),
+    ]
+
+
+def _from_musl(architecture: str, name: str) -> bytes:
+    headers = _LIBRARY / "libc" / "include"
+    folders = (
+        _MUSL / "arch" / architecture,
+        _MUSL / "arch" / "generic",
+        _MUSL / "src" / "include",
+        _MUSL / "src" / "internal",
+        _MUSL / "include",
+        headers / f"{architecture}-linux-musl",
+        headers / "generic-musl",
+    )
+    command = [str(ZIG), "clang", f"--target={architecture}-linux-none", *_SECTIONS, *_C_FLAGS]
+    command += errata.compiler_flags(architecture)
+    command += [*(f"-I{folder}" for folder in folders), "-c", f"{_MUSL}/src/math/{name}.c"]
+    return cached(_recipe(command), lambda: run([*command, "-o", "-"]))
+
+
+def _from_zig(architecture: str, path: Path) -> bytes:
+    fixes = (
+        flag.removeprefix("-m").replace("-", "_") for flag in errata.compiler_flags(architecture)
+    )
+    target = ["-target", f"{architecture}-linux-none", "-mcpu", "+".join(["baseline", *fixes])]
+    command = [str(ZIG), "build-obj", str(path), *target, *_SECTIONS, *_ZIG_FLAGS]
+
+    def make() -> bytes:
+        with scratch_folder() as folder:
+            made = Path(folder, "made.o")
+            caches = ["--cache-dir", folder, "--global-cache-dir", folder]
+            run([*command, *caches, f"-femit-bin={made}"])
+            return made.read_bytes()
+
+    return cached(_recipe(command) + path.read_bytes(), make)
+
+
+def _recipe(command: Sequence[str]) -> bytes:
+    return repr((_zig_version(), command)).encode()
+
+
+@functools.cache
+def _zig_version() -> str:
+    return importlib.metadata.version("ziglang")

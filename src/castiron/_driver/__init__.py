@@ -1,0 +1,1 @@
+"""compile, export and verify: the only code that knows the order of the stages."""

@@ -1,0 +1,186 @@
+"""Writes a model as a `.pte`, once ExecuTorch's runtime has given PyTorch's answers from it."""
+
+import contextlib
+import io
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from castiron._backends.cpu.toolchain.commands import scratch_folder
+from castiron._driver.pipeline import Request, capture_request, progress
+from castiron._driver.prepare import data_for
+from castiron._frontends.torch.capture import Captured
+from castiron._frontends.torch.exporting import summary
+from castiron._frontends.torch.sources import quiet_torch
+from castiron._interop.pte import BACKENDS
+from castiron._interop.pte.backends import BY_NAME, Backend
+from castiron._interop.pte.calls import STATE, Calls, dynamic_shapes, exported
+from castiron._interop.pte.checking import check
+from castiron._interop.pte.quantising import quantised, within_noise
+from castiron._interop.pte.rewrites import for_executorch
+from castiron._interop.sizes import references, unchecked_conditions
+from castiron._ir.quantised import is_quantised
+from castiron._quantise.calibration import samples
+from castiron._quantise.recipe import Recipe
+from castiron._support.atomic_file import atomic_file, check_writable
+from castiron._support.dump import Dump
+from castiron._support.errors import CompileError, Error
+from castiron._support.notes import tell
+from castiron.llm._contents import is_language_model
+
+PathLike = str | os.PathLike[str]
+
+_ADVICE = (
+    "Nothing was written. Try the portable backend, which is slow, or run the model on castiron's "
+    "kernels with castiron.executorch.CastironPartitioner."
+)
+_INSTEAD = "Compile the model into a .iron file instead"
+
+
+def export_pte(
+    request: Request, path: PathLike, backend_name: str | None, etrecord: PathLike | None
+) -> None:
+    backend = _backend(request, backend_name or BACKENDS[0])
+    recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
+    _check_paths(path, etrecord)
+    dump = Dump(os.environ.get("CASTIRON_DUMP"))
+    with progress() as report, quiet_torch(), scratch_folder() as folder:
+        report("exporting")
+        methods = capture_request(request, dump, report)
+        _refuse_unsuited(methods, recipe, backend)
+        notes = [x for each in methods.values() for x in unchecked_conditions(each, "ExecuTorch")]
+        report("lowering")
+        with _failures_as_messages():
+            made = {name: _program(name, methods, backend, recipe, dump) for name in methods}
+            programs = {name: program for name, (program, _) in made.items()}
+            files = _write(backend.lower(programs, bool(etrecord)), Path(folder), bool(etrecord))
+        if request.verify and backend.chip:
+            notes.append(f"This machine is no {backend.target}, so the program was not checked.")
+        elif request.verify:
+            report("checking in ExecuTorch's runtime")
+            notes += _check(files[0], methods, {name: narrow for name, (_, narrow) in made.items()})
+        _publish(zip(files, filter(None, (path, etrecord)), strict=True))
+    tell(notes)
+
+
+def _backend(request: Request, name: str) -> Backend:
+    if name not in BY_NAME:
+        raise CompileError(f"There is no backend {name!r}. Choose from: {', '.join(BACKENDS)}.")
+    if is_language_model(request.source):
+        raise CompileError(f"A language model cannot be exported as a .pte. {_INSTEAD}.")
+    if request.precision != "float32" or request.strict_math:
+        raise CompileError("precision and strict_math are for castiron's kernels, not for a .pte.")
+    targets = [request.target] if isinstance(request.target, str) else list(request.target)
+    backend = BY_NAME[name](", ".join(targets), request.quantize)
+    if backend.chip and request.keep_float:
+        raise CompileError(f"The {name} backend chooses what stays float, so drop keep_float.")
+    return backend
+
+
+def _check_paths(path: PathLike, etrecord: PathLike | None) -> None:
+    check_writable(path)
+    if etrecord is not None:
+        check_writable(etrecord)
+        if os.path.realpath(etrecord) == os.path.realpath(path):
+            raise CompileError("The ETRecord would overwrite the program. Give it another name.")
+
+
+def _refuse_unsuited(methods: Mapping[str, Captured], recipe: Recipe, backend: Backend) -> None:
+    graphs = [captured.graph for captured in methods.values()]
+    recipe.check_paths(node.origin.module for graph in graphs for node in graph.nodes)
+    for graph in graphs:
+        if node := next((node for node in graph.nodes if node.op.has_effect), None):
+            raise CompileError(
+                f"{node.origin or 'The model'} has a size, a branch or a check that depends on "
+                f"data, which castiron cannot write into a .pte. {_INSTEAD}, or leave out that "
+                "result with `outputs`."
+            )
+        if backend.chip and dynamic_shapes(graph):
+            raise CompileError(f"The {backend.name} backend takes no dynamic sizes.")
+        if is_quantised(graph):
+            raise CompileError("The model is quantised already. Give the float one, and quantize.")
+        if any(write.target in graph.inputs for write in graph.writes):
+            raise CompileError(f"The model writes to an input. Clone it first. Or: {_INSTEAD}.")
+        if graph.state and (len(graphs) > 1 or recipe.quantize):
+            raise CompileError(f"A .pte with state has one method, in float. {_INSTEAD}.")
+
+
+def _program(
+    name: str, methods: Mapping[str, Captured], backend: Backend, recipe: Recipe, dump: Dump
+) -> tuple[ExportedProgram, nn.Module | None]:
+    """The method for ExecuTorch to lower, and its module if it is quantised."""
+    captured = methods[name]
+    graph, example = for_executorch(captured.graph), captured.tensors(captured.source.example)
+    dump.stage("for_executorch", graph)
+    program = exported(Calls(graph), graph, example)
+    if not recipe.quantize:
+        return program, None
+    inputs: Iterable[Sequence[Tensor]] = [example]
+    if recipe.calibration is not None:
+        inputs = samples(data_for(name, methods, recipe), captured, captured.method(name))
+    module = quantised(program, graph, backend, recipe, inputs)
+    return exported(module, graph, example), module
+
+
+def _write(edge: Any, folder: Path, etrecord: bool) -> list[Path]:
+    from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+    # Without the pass, state would start as whatever its memory held.
+    has_state = any(
+        edge.exported_program(x).graph_signature.buffers_to_mutate for x in edge.methods
+    )
+    passes = [InitializedMutableBufferPass([STATE])] if has_state else []
+    program = edge.to_executorch(ExecutorchBackendConfig(passes=passes))
+    files = [folder / "model.pte", folder / "etrecord"]
+    with open(files[0], "wb") as file:
+        program.write_to_file(file)
+    if etrecord:
+        program.get_etrecord().save(files[1])
+    return files[: 1 + etrecord]
+
+
+def _check(
+    file: Path, methods: Mapping[str, Captured], narrow: Mapping[str, nn.Module | None]
+) -> list[str]:
+    """Returns what the user should know."""
+    runs, notes = [], list[str]()
+    for name, captured in methods.items():
+        for reference in references(captured, notes):
+            if (module := narrow[name]) is not None:
+                is_example = reference.arguments is captured.source.example
+                reference, noise = within_noise(reference, module)
+                costs = ", ".join(f"{output} {x:.0f} dB" for output, x in noise.items())
+                notes += [f"Quantised, {name} is above its noise by: {costs}."] * is_example
+            runs.append((name, reference))
+    check(file, runs, _ADVICE)
+    return notes
+
+
+def _publish(files: Iterable[tuple[Path, PathLike]]) -> None:
+    """None is put in its place until all are written."""
+    with contextlib.ExitStack() as stack:
+        for made, path in files:
+            with open(made, "rb") as source:
+                target = stack.enter_context(atomic_file(path))
+                shutil.copyfileobj(source, target)
+                target.flush()
+
+
+@contextlib.contextmanager
+def _failures_as_messages() -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # some of its passes print
+            yield
+    except (Error, OSError):
+        raise
+    except Exception as failure:
+        cause: BaseException = failure
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise CompileError(f"ExecuTorch cannot lower the model: {summary(cause)}") from failure

@@ -1,0 +1,96 @@
+"""Checks a program that the user already has against a model, on the user's own inputs."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils import _pytree as pytree
+
+from castiron._backends.cpu import targets
+from castiron._driver.pipeline import rebuilt
+from castiron._format.bundle import Method
+from castiron._frontends.torch.capture import Captured, capture
+from castiron._frontends.torch.sources import copy_arguments, open_source, quiet_torch
+from castiron._runtime.opened import open_method
+from castiron._runtime.program import Program, describe
+from castiron._support.errors import InputError, VerifyError
+from castiron._verify.noise import WithinNoise, noise_limits
+from castiron._verify.reference import Reference
+from castiron.delegates import PyTorch
+
+_ADVICE = (
+    "If the file was compiled from other weights or other code, compile it again. If not, try "
+    "strict_math, and report this as a fault in castiron."
+)
+_FROM_THE_START = "The program starts from its initial state, so the model must be in that too."
+
+
+def check(
+    program: Program, model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+) -> dict[str, float]:
+    program = program.clone()
+    method = describe(program).method
+    if isinstance(model, Mapping):
+        if method.name not in model:
+            raise InputError(f"the models have no method {method.name!r}; got {list(model)}")
+        model = model[method.name]
+    if isinstance(args, tuple | list) or kwargs:
+        _try_call(program, args or (), kwargs or {})
+
+    with quiet_torch():
+        outputs = [port.name for port in method.outputs] or None
+        calls_torch = any(name == PyTorch.name for name, _ in describe(program).bundle.regions)
+        [captured] = capture([open_source(model, args, kwargs)], outputs, calls_torch=calls_torch)
+        captured = _with_ports_of(method, captured)
+        is_given = args is not None or kwargs is not None
+        limits = noise_limits(program)
+        kind = Reference if limits is None else functools.partial(WithinNoise, limits=limits)
+        reference = kind(
+            captured,
+            captured.source.example,
+            where="on these inputs" if is_given else "on the example inputs",
+            advice=f"{_FROM_THE_START} {_ADVICE}" if captured.graph.state else _ADVICE,
+            varies=not is_given and limits is None,
+            repeats=True,
+        )
+        return reference.check(program, functools.partial(_rebuilt_like, program))
+
+
+def _try_call(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Wrong arguments get the program's own message, before any time goes into the model."""
+    copies = copy_arguments((tuple(args), dict(kwargs)))
+    args, kwargs = pytree.tree_map_only(np.ndarray, np.copy, copies)
+    program(*args, **kwargs)
+    program.reset()
+
+
+def _with_ports_of(method: Method, captured: Captured) -> Captured:
+    """Keywords and dict keys may come in another order than at compile time."""
+    graph, signature = captured.graph, captured.signature
+    names = [port.name for port in method.inputs]
+    if sorted(names) == sorted(signature.input_names):
+        order = [signature.input_names.index(name) for name in names]
+        taken = tuple(signature.taken[i] for i in order)
+        captured = replace(
+            captured,
+            graph=replace(graph, inputs=tuple(graph.inputs[i] for i in order)),
+            signature=replace(signature, input_names=tuple(names), taken=taken),
+        )
+    ours, theirs = map(_types, (method, captured.method(method.name)))
+    if ours != theirs:
+        raise VerifyError(f"The program is {ours}, but the model is {theirs}.")
+    return captured
+
+
+def _types(method: Method) -> str:
+    inputs, outputs = (
+        ", ".join(str(x.dtype) for x in ports) for ports in (method.inputs, method.outputs)
+    )
+    return f"({inputs}) -> ({outputs})"
+
+
+def _rebuilt_like(program: Program, captured: Captured) -> Program:
+    build = open_method(program).build
+    return rebuilt(targets.resolve(build.target)[0], build.strict_math, captured)

@@ -1,0 +1,147 @@
+"""Loads a model and its tokenizer with transformers. It runs no code that comes with a model."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from castiron._frontends.torch.exporting import summary
+from castiron._reference.tensors import dtype_of, to_array, to_tensor
+from castiron._support.errors import CompileError
+from castiron._support.spill import SpillStore
+from castiron.llm._contents import HUB_PREFIX, Contents
+from castiron.llm._settings import listed
+
+_DEFAULT_CONTEXT = 2048
+SHORTEST_CONTEXT = 8
+_DEFAULT_SETTINGS = {"top_k": 50}  # transformers' other defaults mean off, but for its 20 tokens
+_SAME_TEXT = {
+    # Of other inputs and outputs
+    *("bos_token_id", "pad_token_id", "decoder_start_token_id", "renormalize_logits"),
+    *("output_attentions", "output_hidden_states", "output_logits", "output_scores"),
+    *("return_dict_in_generate", "transformers_version"),
+    # Idle without num_beams
+    *("diversity_penalty", "early_stopping", "length_penalty", "num_beam_groups"),
+    # For speed or memory
+    *("cache_config", "compile_config", "continuous_batching_config", "disable_compile"),
+    *("low_memory", "max_cache_len", "prefill_chunk_size", "use_cache"),
+    # For speculative decoding
+    *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
+    *("is_assistant", "max_matching_ngram_size", "num_assistant_tokens"),
+    *("num_assistant_tokens_schedule", "prompt_lookup_num_tokens", "speculation_type"),
+    *("target_lookbehind", "use_mtp"),
+}
+
+
+def load(source: str, context: int | None) -> tuple[Any, Contents]:
+    """The model, in float32. All that can be refused without its weights is refused first."""
+    name = source.removeprefix(HUB_PREFIX)
+    if name == source and not os.path.isfile(os.path.join(source, "config.json")):
+        raise CompileError(
+            f"{source} is a folder without config.json. Give a folder from transformers' "
+            f"save_pretrained, {HUB_PREFIX}OWNER/NAME, or a .pt2 file."
+        )
+    with _reading(f"Cannot find or read the model {source}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise unsupported(source, config, "it is not a decoder that continues text")
+    if getattr(config, "quantization_config", None):
+        raise CompileError(f"{source} is already quantised. Give the model that it was made from.")
+    context = _checked_context(context, config.get_text_config())
+    tokenizer = _tokenizer(source, name)
+    with _reading(f"Cannot read the weights of {source}"):
+        loader: Any = transformers.AutoModelForCausalLM
+        model, found = loader.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(found["missing_keys"]):
+        raise unsupported(source, config, f"its weights lack {missing[0]}")
+    _spill(model)
+    settings = _settings(model.generation_config)
+    model.generation_config = _plain_config()  # so that `generate` is plain
+    template = tokenizer.chat_template
+    return model.eval(), Contents(
+        tokenizer.backend_tokenizer.to_str(),
+        context,
+        sorted(listed(settings.pop("eos_token_id", None))),
+        template.get("default") if isinstance(template, dict) else template,
+        {role: text for role, text in tokenizer.special_tokens_map.items() if type(text) is str},
+        settings,
+    )
+
+
+def _plain_config() -> Any:
+    return transformers.GenerationConfig()  # type: ignore[no-untyped-call]
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """Those that change the text. Like transformers, it passes over names that it does not know."""
+    names = vars(_plain_config()).keys() - _SAME_TEXT
+    if config.cache_implementation != "quantized":
+        names.remove("cache_implementation")
+    stated = json.loads(config.to_json_string(use_diff=False, ignore_metadata=True))
+    return _DEFAULT_SETTINGS | {k: v for k, v in stated.items() if k in names and v is not None}
+
+
+def _spill(model: torch.nn.Module) -> None:
+    """In float32, the model and its program would together be more than twice its size."""
+    spill = SpillStore()
+    for parameter in model.parameters():
+        parameter.data = to_tensor(spill.put(to_array(parameter)), dtype_of(parameter.dtype))
+
+
+def unsupported(source: str, config: Any, reason: str) -> CompileError:
+    return CompileError(
+        f"Cannot generate text with {source}, a {config.model_type} model: {reason}. castiron "
+        "takes causal language models whose only memory is a cache of keys and values. For "
+        "another kind, give its module and example inputs to castiron.compile."
+    )
+
+
+def _checked_context(context: int | None, config: Any) -> int:
+    longest = getattr(config, "max_position_embeddings", None)
+    if context is None:
+        return min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+    if type(context) is not int or not SHORTEST_CONTEXT <= context <= (longest or context):
+        most = f", and at most the model's {longest}" if longest else ""
+        raise CompileError(
+            f"context must be at least {SHORTEST_CONTEXT} tokens{most}; got {context!r}."
+        )
+    return context
+
+
+def _tokenizer(source: str, name: str) -> Any:
+    problem = (
+        f"{source} has no tokenizer that the tokenizers library can use. Save one beside the "
+        "model, with tokenizer.save_pretrained"
+    )
+    with _reading(problem):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Where its files are missing, transformers makes up one that knows only its special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.decode(
+        tokenizer.encode("a"), skip_special_tokens=True
+    ):
+        raise CompileError(f"{problem}.")
+    return tokenizer
+
+
+@contextlib.contextmanager
+def _reading(problem: str) -> Iterator[None]:
+    switches: Any = transformers.logging
+    hides_progress = switches.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hides_progress:
+        switches.disable_progress_bar()
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise CompileError(f"{problem}. transformers said: {summary(error)}") from error
+    finally:
+        if hides_progress:
+            switches.enable_progress_bar()

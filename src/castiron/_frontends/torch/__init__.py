@@ -1,0 +1,1 @@
+"""The PyTorch front end: modules, exported programs and TorchScript."""

@@ -1,0 +1,117 @@
+"""The table of converters, and what each one is given."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from castiron._ir import ops
+from castiron._ir.graph import Node, TensorType, Value
+from castiron._ir.sizes import Size, Symbolic
+from castiron._reference.interpreter import FoldingBuilder
+from castiron._reference.tensors import Unsupported, dtype_of, torch_dtype
+from castiron._support.dtypes import FLOATS, HALVES, DType
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Context(FoldingBuilder):
+    """A builder that also knows what PyTorch expects of the operator being converted."""
+
+    expected: Sequence[TensorType | None] = ()
+    traced: fx.Node  # the call itself, whose operands have strides
+    whole_resizes = False  # whether it may add a FilteredResize
+    calls_torch = False  # whether it may leave an operator to PyTorch itself
+
+    @property
+    def result(self) -> TensorType:
+        assert self.expected[0] is not None
+        return self.expected[0]
+
+    @property
+    def dtype(self) -> DType:
+        """The type to compute the result in."""
+        return widened(self.result.dtype)
+
+    def append(self, node: Node) -> tuple[Value, ...]:
+        """Tracing accepts some dtypes that eager PyTorch rejects, and those have no code."""
+        if not _suits_dtype(node):
+            raise Unsupported(f"it is not defined for {node.inputs[0].dtype}")
+        return super().append(node)
+
+    def tensor(self, operand: Value | float | Size, dtype: DType) -> Value:
+        if isinstance(operand, Value):
+            return self.cast(operand, dtype)
+        return self.scalar(operand, dtype)
+
+    def common_dtype(self, left: Any, right: Any) -> DType:
+        """The type that PyTorch promotes two tensors or numbers to."""
+
+        def example(operand: Any) -> Any:
+            if isinstance(operand, Value):
+                return torch.empty((1,) * min(operand.rank, 1), dtype=torch_dtype(operand.dtype))
+            return 1 if isinstance(operand, Symbolic) else operand
+
+        return dtype_of(torch.result_type(example(left), example(right)))
+
+    def combine(self, function: str, operands: Sequence[Value]) -> Value:
+        return functools.reduce(functools.partial(self.apply, function), operands)
+
+
+def _suits_dtype(node: Node) -> bool:
+    match node.op:
+        case ops.Pointwise(function) | ops.Scan(function):
+            is_float = node.inputs[-1].dtype in FLOATS
+            is_for_integers = function in ops.INTEGER_FUNCTIONS
+            return function in ops.ANY_DTYPE_FUNCTIONS or is_float != is_for_integers
+        case ops.Softmax() | ops.BatchNorm() | ops.GroupNorm() | ops.LayerNorm():
+            return node.inputs[0].dtype in FLOATS
+        case ops.AdaptiveAvgPool() | ops.Reduce("mean"):
+            return node.inputs[0].dtype in FLOATS
+    return True
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`convert` takes a Context and the schema's arguments, with defaults filled in.
+
+    Tensors arrive as Values, and sizes as Sizes. It returns a Value for each result, which is then
+    cast to the dtype that PyTorch expects, or None for a result that it cannot give. If it
+    `computes`, half precision arrives as float32.
+    """
+
+    convert: Callable[..., Any]
+    computes: bool
+
+
+CONVERTERS: dict[Any, Converter] = {}
+
+
+def converts(names: str, *, computes: bool = True) -> Callable[[F], F]:
+    """Register for the operators in `names`, written as `relu add.Tensor prims::view_of`."""
+
+    def register(convert: F) -> F:
+        for name in names.split():
+            namespace, _, name = name.rpartition("::")
+            packet, _, overload = name.partition(".")
+            operators = getattr(getattr(torch.ops, namespace or "aten"), packet)
+            CONVERTERS[getattr(operators, overload or "default")] = Converter(convert, computes)
+        return convert
+
+    return register
+
+
+def moves(names: str) -> Callable[[F], F]:
+    """Register for operators that do no arithmetic."""
+    return converts(names, computes=False)
+
+
+def widened(dtype: DType) -> DType:
+    return DType.float32 if dtype in HALVES else dtype
+
+
+def axis_of(x: Value, dim: int) -> int:
+    return dim % max(x.rank, 1)

@@ -1,0 +1,242 @@
+"""Exports a module together with what it remembers between calls, which torch.export forgets.
+
+Most models change nothing in Python, and one trace shows it. Any other is rehearsed. If all that it
+keeps is a cache or a note, the first trace stands. Otherwise it is traced again, with state.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
+
+from castiron._frontends.torch.aliases import base_of, writes
+from castiron._frontends.torch.argument_edits import BadEdit, Edit, leaves_by_keys, trace_edits
+from castiron._frontends.torch.assignments import assignments_as_writes, ignoring_assignments
+from castiron._frontends.torch.dataflow import memory_of
+from castiron._frontends.torch.dimensions import Declared
+from castiron._frontends.torch.exporting import export, summary
+from castiron._frontends.torch.holders import is_a
+from castiron._frontends.torch.phases import Phases, traced_numbers
+from castiron._frontends.torch.rehearsal import Memory, Rehearsal, Unsettled
+from castiron._frontends.torch.slots import has_slots, line_that_changes
+from castiron._frontends.torch.tracing import Trace
+from castiron._support.errors import CompileError
+
+Copier = Callable[[bool], nn.Module]  # given whether the copy may share the parameters' memory
+
+
+@dataclass
+class Exported:
+    program: ExportedProgram = field(init=False)
+    declared: Declared = field(init=False)
+    edits: list[Edit] = field(default_factory=list)
+    writes_parameters: bool = False
+    changed: set[str] = field(default_factory=set)  # the paths whose change the trace lacks
+    numbers: set[str] = field(default_factory=set)  # those that hold numbers taken from tensors
+    sizes: set[str] = field(default_factory=set)  # and those that hold a dynamic size
+
+
+def export_with_memory(copy: Copier, example: Callable[[], Any], shapes: Any) -> Exported:
+    """`example` makes a copy of the arguments."""
+    try:
+        first = _first_call(copy(True), example(), shapes)
+        if not first.changed and not first.writes_parameters:
+            return first
+        return _all_calls(copy, example, shapes, first)
+    except Unsettled as failure:
+        raise _cannot_keep(copy(True), failure) from None
+    except BadEdit as failure:
+        raise _cannot_edit(copy(True), failure) from None
+
+
+def _first_call(module: nn.Module, example: Any, shapes: Any) -> Exported:
+    found, trace = Exported(), Trace(module)
+    weights: list[torch.Tensor] = []  # the tracer takes those outside the module for constants
+
+    def call(args: Any, kwargs: Any) -> Any:
+        given, before = leaves_by_keys((args, kwargs)), trace.slots()
+        result, after = trace.run(args, kwargs), trace.slots()
+        found.changed = before.keys() ^ after.keys() | {
+            path
+            for path in before.keys() & after.keys()
+            if not _is_same(before[path].value, trace.current(after[path].value))
+        }
+        found.numbers = traced_numbers(after)
+        found.sizes = {
+            path for path, x in after.items() if is_a(x.value, torch.SymInt)
+        } - found.numbers
+        weights.extend(x.value for x in before.values() if type(x.value) is nn.Parameter)
+        left = pytree.tree_map(trace.current, leaves_by_keys((args, kwargs)))
+        result, found.edits = trace_edits(given, left, result)
+        return result
+
+    @contextlib.contextmanager
+    def tracing(module: nn.Module) -> Iterator[dict[str, CompileError]]:
+        with assignments_as_writes(module) as misfits, trace.calling(call):
+            yield misfits
+        found.changed |= misfits.keys()
+
+    found.program, found.declared = export(module, example, shapes, tracing, (BadEdit,))
+    found.writes_parameters = _writes_parameters(found.program, weights)
+    return found
+
+
+def _all_calls(copy: Copier, example: Callable[[], Any], shapes: Any, first: Exported) -> Exported:
+    rehearsal = Rehearsal(lambda: copy(False), example)
+    with _rehearsing():
+        numbers = first.numbers | {path for path in first.sizes if rehearsal.depends_on(path)}
+
+    def traced(memory: Memory, branches: bool = False) -> tuple[Exported, Phases]:
+        module = copy(True)
+        phases = Phases(module, memory, branches)
+        found = _with_state(module, phases, example(), shapes)
+        found.writes_parameters = memory.writes_parameters
+        if phases.has_forks and _indexes(found.program, phases.counters):
+            raise Unsettled("", "every way through a call runs, and so would an index out of range")
+        return found, phases
+
+    def attempt(branches: bool = False, **options: Any) -> Exported:
+        with _rehearsing():
+            memory = rehearsal.memory(numbers, keeps_all=branches, **options)
+        if _is_enough(first, memory):
+            return first
+        found, phases = traced(memory, branches)
+        if phases.numbers - numbers:
+            numbers.update(phases.numbers)
+            return attempt(branches, **options)
+        if branches or not phases.counters or _uses(found.program, phases.counters):
+            return found
+        memory = memory.without_counters()
+        return first if _is_enough(first, memory) else traced(memory)[0]
+
+    try:
+        return attempt()
+    except CompileError as error:
+        counters = sorted(rehearsal.counters() | numbers)
+        if not counters or not isinstance(error.__cause__, GuardOnDataDependentSymNode):
+            raise
+        failure = error
+    # Python needs a counter's value. It may only choose a branch, or have few values, or matter
+    # only in the first calls.
+    with contextlib.suppress(Unsettled, CompileError):
+        return attempt(branches=True, warm_up=rehearsal.memory(numbers, keeps_all=True).again)
+    with contextlib.suppress(Unsettled, CompileError):
+        return attempt(counts=False)
+    with contextlib.suppress(Unsettled, CompileError):
+        return attempt(warm_up=rehearsal.warm_up())
+    raise CompileError(
+        f"The model changes {', '.join(map(_spelt, counters))} from call to call, so castiron "
+        f"keeps that in a tensor. Then {failure}"
+    ) from failure.__cause__
+
+
+def _is_enough(first: Exported, memory: Memory) -> bool:
+    """Whether the trace of the first call does for all."""
+    (phase, *others) = memory.phases
+    is_missed = (kept.is_number or path in first.changed for path, kept in phase.items())
+    return memory.is_alike and not (others or first.writes_parameters or any(is_missed))
+
+
+@contextlib.contextmanager
+def _rehearsing() -> Iterator[None]:
+    try:
+        yield
+    except Unsettled:
+        raise
+    except Exception as error:
+        raise CompileError(
+            "The model keeps something from call to call, and fails in PyTorch when it is given "
+            f"the example several times: {summary(error)}\nGive an example that it can take again."
+        ) from error
+
+
+def _with_state(module: nn.Module, phases: Phases, example: Any, shapes: Any) -> Exported:
+    found, trace = Exported(), Trace(module)
+
+    def call(args: Any, kwargs: Any) -> Any:
+        given = leaves_by_keys((args, kwargs))
+        result, arguments = phases.call(trace, (args, kwargs))
+        result, found.edits = trace_edits(given, leaves_by_keys(arguments), result)
+        return result
+
+    @contextlib.contextmanager
+    def tracing(_: nn.Module) -> Iterator[dict[str, CompileError]]:
+        with ignoring_assignments(), trace.calling(call):
+            yield {}
+
+    found.program, found.declared = export(module, example, shapes, tracing, (BadEdit, Unsettled))
+    return found
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) in (int, float, str, torch.device):
+        return bool(old == new)
+    return is_a(old, tuple) or has_slots(old)  # what they hold has paths of its own
+
+
+def _writes_parameters(program: ExportedProgram, weights: list[torch.Tensor]) -> bool:
+    written = {base_of(node).name for node in program.graph.nodes if writes(node.target)}
+    specs = [spec for spec in program.graph_signature.input_specs if spec.arg.name in written]
+    constants = [program.constants.get(str(spec.target)) for spec in specs]
+    memories = [memory_of(x) for x in constants if isinstance(x, torch.Tensor)]
+    return any(spec.kind == InputKind.PARAMETER for spec in specs) or any(
+        memory_of(weight) is memory for memory in memories for weight in weights
+    )
+
+
+def _uses(program: ExportedProgram, counters: set[str]) -> bool:
+    """Whether anything but these buffers' own new contents depends on them."""
+    own, reached = _reached(program, counters)
+    return any(x.op == "output" or (writes(x.target) and base_of(x) not in own) for x in reached)
+
+
+def _indexes(program: ExportedProgram, counters: set[str]) -> bool:
+    """Whether one of these, as a Python number, says where to read or write."""
+    _, reached = _reached(program, counters)
+    numbers = (x for x in reached if isinstance(x.meta.get("val"), torch.SymInt))
+    names = {getattr(user.target, "_opname", "") for x in numbers for user in x.users}
+    return not names.isdisjoint(("select", "slice", "narrow", "arange"))
+
+
+def _reached(program: ExportedProgram, buffers: set[str]) -> tuple[set[fx.Node], set[fx.Node]]:
+    names = program.graph_signature.inputs_to_buffers
+    own = {node for node in program.graph.nodes if names.get(node.name) in buffers}
+    reached = set(own)
+    for node in program.graph.nodes:
+        if reached.intersection(node.all_input_nodes):
+            reached.add(node)
+    return own, reached
+
+
+def _spelt(path: str) -> str:
+    return repr(path.translate(str.maketrans("", "", "<>'")))
+
+
+def _cannot_keep(module: nn.Module, failure: Unsettled) -> CompileError:
+    return CompileError(
+        f"{line_that_changes(module, failure.path)}the model keeps {_spelt(failure.path)} "
+        f"from call to call, but {failure.reason}. State has a fixed shape and dtype. Keep it in a "
+        "buffer that is as large as it will get, and write into that; or pass it in and return it."
+    )
+
+
+def _cannot_edit(module: nn.Module, failure: BadEdit) -> CompileError:
+    argument, *keys = failure.keys
+    if isinstance(argument, int):
+        argument = ([*inspect.signature(module.forward).parameters][: argument + 1] or ["args"])[-1]
+    path = ".".join(map(str, [argument, *keys]))
+    return CompileError(
+        f"{line_that_changes(module, path)}the model changes its argument at {path!r}: it "
+        f"{failure.reason}. A program can only replace a tensor there with one of the same shape "
+        "and dtype. Return the new value, or work on a copy of the dict or list."
+    )

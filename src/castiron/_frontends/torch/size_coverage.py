@@ -1,0 +1,255 @@
+"""Captures a model for every size in its declared ranges, or refuses it.
+
+One export is right only where its guards hold. Where they leave out sizes at which the model works,
+it is exported again at such a size, and the graphs are merged.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.fx.experimental import _config
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from castiron._frontends.torch.capture import Captured, capture
+from castiron._frontends.torch.decisions import recording_decisions
+from castiron._frontends.torch.ranges import Ranges, declared_ranges
+from castiron._frontends.torch.sources import Arguments, Source, open_source
+from castiron._ir.conditions import Points, evaluate, holds_at, points_of, select
+from castiron._ir.graph import Graph, Guard
+from castiron._ir.sizes import symbols
+from castiron._passes.merge_graphs import condition_of, merge_graphs
+from castiron._reference.interpreter import interpret
+from castiron._support.errors import CompileError
+from castiron._verify.comparable import comparable
+from castiron._verify.probes import Point, arguments_at, describe_point, example_point
+from castiron._verify.reference import Reference, ReferenceFails
+
+Retrace = Callable[[Arguments, bool], Captured]
+
+_MOST_EXPORTS = 12
+_NARROW = "Narrow the range in dynamic_shapes, or derive the size, as in 32 * Dim(...)."
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A size that `guard` rules out, though the model works there."""
+
+    guard: Guard
+    point: Point
+
+    @property
+    def is_declared(self) -> bool:
+        """A Dim with no `min` starts at 0, and does not say that the model is meant for 1."""
+        return not any(self.point[s] == 1 and s.lower == 0 for s in symbols(self.guard.holds))
+
+    def refusal(self, cause: str, fix: str = _NARROW) -> CompileError:
+        if min(self.point[symbol] for symbol in symbols(self.guard.holds)) == 1:
+            fix = "Give the Dim min=2, or make the model treat a size of 1 like any other."
+        return CompileError(
+            f"The export does not hold at {describe_point(self.point)}: {self.guard.message}.\n"
+            f"{cause}\n{fix}"
+        )
+
+
+def capture_model(
+    model: Any,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    outputs: Sequence[str] | None,
+    opened: Callable[[Source], object] = lambda _: None,
+    **options: bool,
+) -> Captured:
+    """`opened` sees each export. `options` are those of `capture`."""
+
+    def trace(args: Any, kwargs: Any, shapes: Any, ranges: Ranges | None = None) -> Captured:
+        with recording_decisions() as decisions:
+            source = open_source(model, args, kwargs, shapes)
+        opened(source)
+        return capture([source], outputs, decisions=decisions, ranges=ranges, **options)[0]
+
+    if not (isinstance(model, nn.Module) and dynamic_shapes):
+        return covered(trace(args, kwargs, dynamic_shapes))
+    failure = None
+    try:
+        first = _without_idle_decisions(trace(args, kwargs, dynamic_shapes))
+    except CompileError as error:
+        first, failure = None, error
+    ranges = declared_ranges(model, args, kwargs, dynamic_shapes, first.graph if first else None)
+    if first and not (ranges and (ranges.are_wider or next(gaps(first), None))):
+        return first
+    if not ranges:
+        raise failure or AssertionError
+
+    def retrace(arguments: Arguments, fix_ones: bool) -> Captured:
+        # Slices then clamp, and strides and a size of 1 get no special treatment.
+        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            return trace(*arguments, ranges.unbounded(model, arguments, fix_ones), ranges)
+
+    try:
+        whole = retrace(ranges.example, False)
+    except CompileError as error:
+        raise failure or error from (failure or error).__cause__
+    return _filled(whole, retrace, failure)
+
+
+def covered(captured: Captured) -> Captured:
+    """An exported program refuses what its own guards rule out. The graph must take the rest."""
+    if gap := next((x for x in gaps(captured) if x.is_declared and not x.guard.is_traced), None):
+        raise gap.refusal(
+            "PyTorch traced the model for other sizes, and an exported program cannot be traced "
+            "again. Given the module itself, castiron would do that."
+        )
+    return captured
+
+
+def gaps(captured: Captured) -> Iterator[Gap]:
+    """At most one for each guard. An empty input is no gap: few models take one."""
+    points, example = _points(captured), example_point(captured)
+    for guard in captured.graph.guards if example else ():
+        holds = holds_at(guard.holds, points)
+        for point in _spread(select(points, ~holds), example or {}):
+            if _works(captured, point):
+                yield Gap(guard, point)
+                break
+        points = select(points, holds)
+
+
+def _points(captured: Captured) -> Points:
+    graph = captured.graph
+    used = {s for guard in graph.guards for s in symbols(guard.holds)}
+    return points_of(used, [guard.holds for guard in graph.guards])
+
+
+def _spread(points: Points, example: Point) -> Iterator[Point]:
+    """A few of `points`, from the nearest to the example to the farthest.
+
+    Those with fewer sizes of 1 come first, since a trace there would hold for little else.
+    """
+    distance = sum(np.abs(values - example[s]) for s, values in points.items())
+    order = np.lexsort((distance, sum(values == 1 for values in points.values())))
+    for place in np.unique(np.linspace(0, len(order) - 1, min(len(order), 4)).astype(int)):
+        yield {**example, **{s: int(values[order[place]]) for s, values in points.items()}}
+
+
+def _works(captured: Captured, point: Point) -> bool:
+    try:
+        return bool(Reference(captured, arguments_at(captured, point)).answers)
+    except ReferenceFails:
+        return False
+
+
+def _filled(whole: Captured, retrace: Retrace, failure: CompileError | None) -> Captured:
+    """`failure` is why PyTorch would not make one export of it."""
+    pinned, abandoned = 0, set[Guard]()
+    for count in itertools.count(1):
+        open_gaps = (x for x in gaps(whole) if x.is_declared or x.guard not in abandoned)
+        if not (gap := next(open_gaps, None)):
+            break
+        if count == _MOST_EXPORTS or pinned > 2:
+            raise failure or gap.refusal("The model takes too many paths by its sizes.")
+        try:
+            part = _part(whole, gap, retrace)
+        except CompileError:
+            if gap.is_declared:
+                raise
+            abandoned.add(gap.guard)  # so a call of that size is refused
+            continue
+        guards = [guard.holds for each in (whole, part) for guard in each.graph.guards]
+        points = points_of(gap.point, guards)
+        taken = select(points, holds_at(condition_of(part.graph), points))
+        pinned += any(
+            s.upper - s.lower >= _MOST_EXPORTS and set(values) == {gap.point[s]} != {1}
+            for s, values in taken.items()
+        )
+        whole = replace(
+            whole, graph=merge_graphs(whole.graph, part.graph, points, gap.guard.origin)
+        )
+    return whole
+
+
+def _part(whole: Captured, gap: Gap, retrace: Retrace) -> Captured:
+    """An export that holds in the gap. Some operators see a size of 1 only if it is fixed."""
+    for fix_ones in (False, True)[: 1 + (1 in gap.point.values())]:
+        try:
+            part = retrace(arguments_at(whole, gap.point), fix_ones)
+        except CompileError as error:
+            cause = f"There: {error}"
+            continue
+        if broken := [x for x in part.graph.guards if not evaluate(x.holds, gap.point)]:
+            cause = f"Nor does an export at that size: {broken[0].message}."
+        elif _interface(part) != _interface(whole):
+            cause = (
+                "There the model's results or state differ in number, rank or dtype, and a "
+                "program has one signature."
+            )
+        else:
+            return part
+    raise gap.refusal(cause)
+
+
+def _interface(captured: Captured) -> list[Any]:
+    graph = captured.graph
+    results = [(value.dtype, value.rank) for value in graph.outputs]
+    return [captured.signature, results, [(x.value.name, x.value.type) for x in graph.state]]
+
+
+def _without_idle_decisions(captured: Captured) -> Captured:
+    """Many models ask whether a size is 1 and then do the same. That is not worth an export."""
+    graph, example = captured.graph, example_point(captured)
+
+    def is_idle(guard: Guard) -> bool:
+        points = points_of(symbols(guard.holds), [guard.holds])
+        broken = select(points, ~holds_at(guard.holds, points))
+        only_at_one = np.any([values == 1 for values in broken.values()], axis=0)
+        if not (only_at_one.size and only_at_one.all()):
+            return False
+        return all(_same_at_one(captured, point) for point in _spread(broken, example or {}))
+
+    if graph.state or not graph.guards:
+        return captured
+    traced = replace(captured, graph=replace(graph, guards=()))
+    example = example_point(traced)
+    kept = (g for g in graph.guards if not (example and g.is_traced and is_idle(g)))
+    return replace(captured, graph=replace(graph, guards=tuple(kept)))
+
+
+def _same_at_one(captured: Captured, point: Point) -> bool:
+    """Whether the model makes the same calls as at 2, and the graph gives its answers."""
+    larger = {s: min(max(size, 2), s.upper) for s, size in point.items()}
+    seeded = torch.Generator().manual_seed(0)
+
+    def varied(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.rand(x.shape, generator=seeded).to(x) if x.is_floating_point() else x
+
+    calls = []
+    try:
+        for sizes in (larger, point):
+            arguments = pytree.tree_map_only(torch.Tensor, varied, arguments_at(captured, sizes))
+            reference = Reference(captured, arguments)
+            with _Calls() as made:
+                _ = reference.answers
+            calls.append(made.names)
+        graph: Graph = captured.graph
+        values = interpret(graph, reference.tensors(arguments), keep=())
+    except (ReferenceFails, RuntimeError, IndexError):
+        return False
+    findings = reference.findings([comparable(values[x]) for x in reference.results(graph)], 0)
+    return calls[0] == calls[1] and not any(finding.complaint for finding in findings)
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if result is None or isinstance(result, torch.Tensor):
+            self.names.append(func.__name__)
+        return result

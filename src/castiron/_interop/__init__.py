@@ -1,0 +1,1 @@
+"""Writes and checks the forms that other runtimes take."""

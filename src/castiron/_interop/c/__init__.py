@@ -1,0 +1,1 @@
+"""C source that needs no runtime."""

@@ -1,0 +1,32 @@
+"""Makes a graph's layers compute in float16, for a runtime that follows the types in the file."""
+
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._passes.share_repeats import share_repeats
+from castiron._reference.interpreter import fold_constants
+from castiron._support.dtypes import DType
+
+_LAYERS = ops.Conv | ops.ConvTranspose | ops.Linear
+# These follow their input. The others, such as norms and softmax, need float32's range.
+_FOLLOWERS = ops.ViewOp | ops.Concat | ops.Pad | ops.Pool | ops.Resize | ops.BatchNorm
+_FUNCTIONS = frozenset("add sub mul relu silu sigmoid tanh hardswish clamp_min clamp_max".split())
+
+
+def in_half_precision(graph: Graph) -> Graph:
+    return share_repeats(fold_constants(rewrite(graph, _halve)))
+
+
+def _halve(b: Rewriter, node: Node) -> Value | None:
+    def before_widening(x: Value) -> Value | None:
+        source = b.source(x, ops.Cast)
+        return source.inputs[0] if source and source.inputs[0].dtype == DType.float16 else None
+
+    if any(value.dtype != DType.float32 for value in node.inputs):
+        return None
+    follows = isinstance(node.op, _FOLLOWERS) or node.op.name in _FUNCTIONS
+    are_halves = [bool(before_widening(x)) for x in node.inputs if x.data is None]
+    if not isinstance(node.op, _LAYERS) and not (follows and are_halves and all(are_halves)):
+        return None
+    operands = (before_widening(x) or b.cast(x, DType.float16) for x in node.inputs)
+    return b.cast(b.add(node.op, *operands), DType.float32)

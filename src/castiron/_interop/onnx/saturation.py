@@ -1,0 +1,36 @@
+"""Keeps ONNX Runtime's 16-bit sums of bytes from saturating on a CPU with no dot instruction."""
+
+import math
+
+import numpy as np
+
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value, constant
+from castiron._ir.quantised import MOST_IN_16_BITS, Dequantize, is_depthwise
+from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._support.dtypes import DType
+
+
+def with_safe_pairs(graph: Graph) -> Graph:
+    """Weights leave room for the sum of two neighbouring channels at one tap.
+
+    Where the channels are odd, as in an image, ONNX Runtime pairs weights of two taps. It sums
+    unsigned weights in 32 bits, so such a layer's become that, with the same values.
+    """
+    return rewrite(graph, _unsigned)
+
+
+def _unsigned(b: Rewriter, node: Node) -> Value | None:
+    source = b.source(node.inputs[1], Dequantize) if isinstance(node.op, ops.Conv) else None
+    if not source or is_depthwise(node.op, node.inputs[1]):
+        return None
+    whole, scale, zero = source.inputs
+    if whole.data is None or zero.data is None or whole.dtype != DType.int8:
+        return None
+    levels = whole.data.astype(np.int16)
+    crosses_taps = levels.shape[1] % 2 and math.prod(levels.shape[2:]) > 1
+    if not crosses_taps or 2 * np.abs(levels).max() <= MOST_IN_16_BITS:
+        return None
+    shifted = constant((levels + 128).astype(np.uint8))
+    weight = b.add(source.op, shifted, scale, constant(np.asarray(zero.data + 128)))
+    return b.add(node.op, node.inputs[0], weight, *node.inputs[2:])

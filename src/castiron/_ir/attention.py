@@ -1,0 +1,39 @@
+"""Attention as one operator, so that its scores never leave the cache."""
+
+from dataclasses import dataclass, replace
+
+from castiron._ir.graph import Op, TensorType, Value
+from castiron._ir.ops import broadcast
+from castiron._ir.sizes import Size
+from castiron._support.dtypes import DType
+
+MOST_BATCH_AXES = 3
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(scale * q k' + mask) v, for q [..., m, d], k [..., n, d], v [..., n, e].
+
+    The mask is optional. k and v may be float16, and all else is float32. Operands have one
+    rank, and their leading axes broadcast.
+
+    With `causal`, query i sees keys up to `past + i`; `past` is not negative. A query that sees no
+    key gives zeros if `blind_gives_zero`, and otherwise NaN, as a plain softmax does.
+    """
+
+    scale: float
+    causal: bool
+    blind_gives_zero: bool
+    past: Size = 0
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        q, _, v = inputs[:3]
+        batch = broadcast(*(operand.shape[:-2] for operand in inputs))
+        return replace(q, shape=(*batch, q.shape[-2], v.shape[-1]))
+
+
+def can_fuse(*operands: Value) -> bool:
+    return all(
+        x.dtype == DType.float32 and x.rank <= MOST_BATCH_AXES + 2 and 0 not in x.shape
+        for x in operands
+    )

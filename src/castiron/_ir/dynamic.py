@@ -1,0 +1,133 @@
+"""Operators whose sizes, or whose work, depend on data."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from castiron._ir.graph import Graph, Node, Op, TensorType
+from castiron._ir.sizes import Shape, Size
+from castiron._support.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Effect(Op):
+    """The base of operators that bind a symbol, or can refuse a call."""
+
+    has_effect = True
+
+
+@dataclass(frozen=True)
+class Bind(Effect):
+    """Gives `symbol` the value of an int64 number. One out of its bounds fails with `message`."""
+
+    symbol: Size
+    message: str = field(repr=False)
+
+    @property
+    def binds(self) -> Shape:
+        return (self.symbol,)
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Check(Effect):
+    """Refuses the call's inputs unless `holds` is nonzero."""
+
+    holds: Size
+    message: str = field(repr=False)
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return TensorType(DType.bool, (0,))
+
+
+@dataclass(frozen=True)
+class CheckFinite(Effect):
+    """Refuses the call's inputs if its operand holds a NaN or an infinity."""
+
+    message: str = field(repr=False)
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return TensorType(DType.bool, (0,))
+
+
+@dataclass(frozen=True)
+class Selection(Effect):
+    """The base of operators that give places along their input, and bind `count` to how many."""
+
+    count: Size
+
+    @property
+    def binds(self) -> Shape:
+        return (self.count,)
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return TensorType(DType.int64, (self.count,))
+
+
+@dataclass(frozen=True)
+class TruePlaces(Selection):
+    """Where a bool vector is true, in order."""
+
+
+@dataclass(frozen=True)
+class Suppress(Selection):
+    """Non-maximum suppression: takes boxes [n, 4], int64 groups and a float64 threshold.
+
+    The boxes come best first. One suppresses only those of its own group.
+    """
+
+
+@dataclass(frozen=True)
+class Branch(Effect):
+    """Takes a bool, and the inputs of both graphs. A size in which they differ binds a symbol."""
+
+    if_true: Graph
+    if_false: Graph
+    types: tuple[TensorType, ...] = field(repr=False)
+    merged_sizes: Shape = field(repr=False)
+
+    @property
+    def binds(self) -> Shape:
+        return self.merged_sizes
+
+    def result(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return self.types
+
+
+@dataclass(frozen=True)
+class Repeat(Effect):
+    """While `condition` gives true, replaces the first of its inputs by the outputs of `body`."""
+
+    condition: Graph
+    body: Graph
+
+    def result(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return inputs[: len(self.body.outputs)]
+
+
+def bound_symbols(graph: Graph) -> list[Size]:
+    return [symbol for node in graph.nodes for symbol in node.op.binds]
+
+
+def nested_graphs(op: Op) -> dict[str, Graph]:
+    return {name: part for name, part in vars(op).items() if isinstance(part, Graph)}
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Those inside branches and loops too."""
+    for node in graph.nodes:
+        yield node
+        for nested in nested_graphs(node.op).values():
+            yield from all_nodes(nested)
+
+
+def map_nested(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    """Transform each graph that a node of `graph` holds."""
+    nodes = (
+        replace(node, op=replace(node.op, **{name: transform(g) for name, g in nested.items()}))
+        if (nested := nested_graphs(node.op))
+        else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))

@@ -1,0 +1,184 @@
+"""Operators on numbers narrower than float32.
+
+A quantised graph first says what it means: float layers between `Quantize` and `Dequantize`. A
+pass then swaps each such layer for a narrow one, which multiplies the integers themselves.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from castiron._ir import ops
+from castiron._ir.builder import Builder
+from castiron._ir.graph import Graph, Node, Op, TensorType, Value
+from castiron._ir.sizes import upper
+from castiron._support.dtypes import FLOATS, DType
+
+GROUP = 32  # neighbouring weights that share a scale
+MOST_IN_16_BITS = 128  # times 255
+_MOST_DEPTHWISE_LINES = 64  # as in depthwise.h
+_LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
+
+
+@dataclass(frozen=True)
+class Quantize(Op):
+    """clamp(round(x * (1 / scale)) + zero_point, low, high), with ties to even and NaN as `low`.
+
+    It takes x, the scale and the zero point, all float32. The last two broadcast.
+    """
+
+    dtype: DType
+    low: int
+    high: int
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return replace(inputs[0], dtype=self.dtype)
+
+
+@dataclass(frozen=True)
+class Dequantize(Op):
+    """(q - zero_point) * scale. It takes q, and the float32 scale and zero point."""
+
+    folds = False  # quantised weights must stay integers
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return replace(inputs[0], dtype=DType.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Narrow(Op):
+    """The base of layers that give scale * layer(x - zero_point, weight) + bias in float32.
+
+    They take x, a constant weight, and a float32 bias and scale for each output. The pairs of
+    types are uint8 and int8, int16 and int8 within -8..7, two bfloat16s, and float32 and float16.
+    """
+
+    zero_point: int = 0
+
+    @property
+    def name(self) -> str:
+        return super().name.removeprefix("narrow_")
+
+
+@dataclass(frozen=True)
+class NarrowConv(ops.Conv, Narrow):
+    def result(self, *inputs: TensorType) -> TensorType:
+        return replace(super().result(*inputs), dtype=DType.float32)
+
+
+@dataclass(frozen=True)
+class NarrowLinear(ops.Linear, Narrow):
+    def result(self, *inputs: TensorType) -> TensorType:
+        return replace(super().result(*inputs), dtype=DType.float32)
+
+
+@dataclass(frozen=True)
+class GroupedLinear(ops.Linear):
+    """Takes x, an int8 weight that fits `bits`, a bias, and bfloat16 scales [out, in / GROUP].
+
+    Each group of x is scaled to fill `input_limit`, and rounded, so that the sums are of integers.
+    """
+
+    bits: int
+
+    @property
+    def input_limit(self) -> int:
+        return 127 if self.bits == 4 else 32767
+
+
+@dataclass(frozen=True)
+class GroupedRows(ops.Gather):
+    """Looks up rows of an 8-bit weight [rows, in]. It takes that, indices [n, 1] and the scales."""
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        return replace(super().result(*inputs[:2]), dtype=DType.float32)
+
+
+def is_depthwise(op: Op, weight: Value) -> bool:
+    return isinstance(op, ops.Conv) and op.groups > 1 and weight.shape[:2] == (op.groups, 1)
+
+
+def has_few_lines(weight: Value) -> bool:
+    """Whether the depthwise kernel can take filters of this shape."""
+    return math.prod(map(upper, weight.shape[2:-1])) <= _MOST_DEPTHWISE_LINES
+
+
+def by_16_bit_sums(weight: np.ndarray, words: int) -> np.ndarray:
+    """[out, in, *taps] as [out, *taps, run, word, half, pair], with zeros to fill the last run.
+
+    AVX2 multiplies bytes fastest if it may add a half's products, for all `words`, in 16 bits.
+    """
+    by_tap = np.moveaxis(weight, 1, -1)
+    spare = [(0, 0)] * (weight.ndim - 1) + [(0, -weight.shape[1] % (4 * words))]
+    return np.pad(by_tap, spare).reshape(*by_tap.shape[:-1], -1, words, 2, 2)
+
+
+def fits_16_bits(weight: np.ndarray, words: int) -> bool:
+    """Whether no unsigned bytes can make one of those sums overflow."""
+    terms = by_16_bit_sums(weight, words).astype(np.int16)
+    sides = (np.maximum(terms, 0), np.maximum(-terms, 0))
+    pairs = (side[..., 0] + side[..., 1] for side in sides)
+    return all(np.max(sum(np.moveaxis(pair, -2, 0))) <= MOST_IN_16_BITS for pair in pairs)
+
+
+def affine_parameters(
+    b: Builder, x: Value, axes: tuple[int, ...], low: int, high: int, least_scale: float
+) -> tuple[Value, Value]:
+    """The scale and zero point that spread zero and the values along `axes` over low..high."""
+    least = b.apply("clamp_max", b.add(ops.Reduce("amin", axes), x), 0)
+    most = b.apply("clamp_min", b.add(ops.Reduce("amax", axes), x), 0)
+    scale = b.apply("div", b.apply("sub", most, least), high - low)
+    scale = b.apply("clamp_min", scale, least_scale)
+    zero = b.apply("sub", low, b.apply("round", b.apply("div", least, scale)))
+    return scale, b.apply("clamp_max", zero, high)
+
+
+def commutes_with_rounding(op: Op) -> bool:
+    """Whether it only moves or picks elements, and so can work on the integers themselves."""
+    if isinstance(op, ops.Resize):
+        return op.mode.startswith("nearest")
+    return isinstance(op, ops.ViewOp | ops.Concat | ops.MaxPool)
+
+
+def is_quantised(graph: Graph) -> bool:
+    kinds = Quantize | Narrow | GroupedLinear | GroupedRows
+    return any(isinstance(node.op, kinds) for node in graph.nodes)
+
+
+def narrowed(layer: Op, zero_point: int = 0) -> Op:
+    if isinstance(layer, ops.Conv):
+        return NarrowConv(layer.window, layer.groups, zero_point=zero_point)
+    return NarrowLinear(zero_point=zero_point)
+
+
+def has_narrow_kernel(layer: Node, dtype: DType) -> bool:
+    """Whether a convolution or linear layer can take an input of this type."""
+    op, weight = layer.op, layer.inputs[1]
+    if any(0 in value.shape for value in (*layer.inputs, layer.output)):
+        return False
+    if is_depthwise(op, weight):
+        return dtype not in FLOATS and has_few_lines(weight)
+    # Only integers may be multiplied by a zero weight: what lies beside a float may be a NaN.
+    fills_words = weight.shape[1] * dtype.itemsize % 4 == 0
+    return fills_words or (dtype not in FLOATS and getattr(op, "groups", 1) == 1)
+
+
+def narrow_products(graph: Graph) -> Iterator[str]:
+    """What its layers multiply, where a CPU may have instructions for that."""
+    names = {DType.uint8: "bytes", DType.bfloat16: "bfloat16"}
+    for node in graph.nodes:
+        if isinstance(node.op, Narrow) and node.inputs[0].dtype in names:
+            yield names[node.inputs[0].dtype]
+        elif node.op == GroupedLinear(4):
+            yield "bytes"
+
+
+def sums_fit(dtype: DType, weight: np.ndarray) -> bool:
+    """Whether a kernel takes these integers, and no input can overflow its 32-bit sums."""
+    lowest = -128 if dtype == DType.uint8 else -8
+    if dtype not in _LARGEST_INPUT or not lowest <= weight.min() <= weight.max() < -lowest:
+        return False
+    sizes = np.abs(weight.reshape(len(weight), -1), dtype=np.int16).sum(axis=1, dtype=np.int64)
+    return bool(sizes.max() * _LARGEST_INPUT[dtype] < 2**31)

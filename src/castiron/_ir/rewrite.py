@@ -1,0 +1,60 @@
+"""The loop that every pass shares: offer each node to a rule, then drop what nothing reads."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from castiron._ir.builder import Builder
+from castiron._ir.graph import Graph, Node, Value, Write
+
+
+class Rewriter(Builder):
+    """Holds the new graph so far. The nodes that a rule sees have their inputs in it."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.uses = {value: len(users) for value, users in graph.users.items()}
+
+    def private_source(self, value: Value) -> Node | None:
+        """The node that makes `value`, if nothing else reads that value."""
+        return self.producers.get(value) if self.uses.get(value) == 1 else None
+
+
+Rule = Callable[[Rewriter, Node], Value | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Replace the result of each node for which `rule` returns a value."""
+    rewriter = Rewriter(graph)
+    replaced: dict[Value, Value] = {}
+
+    def current(value: Value) -> Value:
+        return replaced.get(value, value)
+
+    for old in graph.nodes:
+        node = replace(old, inputs=tuple(map(current, old.inputs)))
+        rewriter.origin = node.origin
+        better = rule(rewriter, node)
+        if better is None:
+            rewriter.append(node)
+            continue
+        assert better.type == node.output.type, f"{rule.__module__} changed a type at {node.origin}"
+        replaced[node.output] = better
+        rewriter.uses[better] = rewriter.uses.get(better, 0) + rewriter.uses.get(node.output, 0)
+    return drop_dead_code(
+        replace(
+            graph,
+            nodes=tuple(rewriter.nodes),
+            outputs=tuple(map(current, graph.outputs)),
+            writes=tuple(Write(write.target, current(write.value)) for write in graph.writes),
+        )
+    )
+
+
+def drop_dead_code(graph: Graph) -> Graph:
+    needed = set(graph.results)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return replace(graph, nodes=tuple(reversed(kept)))

@@ -1,0 +1,1 @@
+"""Lowering: from a Graph to loops and kernel requests over placed memory."""

@@ -1,0 +1,66 @@
+"""Steps with no loops of their own: they bind sizes, check them, jump, or call a delegate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from castiron._ir.sizes import Size
+from castiron._lower.memory import Memory, View
+
+
+class Control:
+    scratch_bytes = 0
+
+    @property
+    def tasks(self) -> Size:
+        return 1
+
+    def memories(self) -> Iterator[Memory]:
+        return iter(())
+
+
+@dataclass(frozen=True)
+class Assign(Control):
+    """Gives `symbol` a size, or the number in memory. With a `message`, its bounds are checked."""
+
+    symbol: Size
+    source: Memory | Size
+    message: str = ""
+
+    def memories(self) -> Iterator[Memory]:
+        return iter([self.source] if isinstance(self.source, Memory) else [])
+
+
+@dataclass(frozen=True)
+class Demand(Control):
+    holds: Size
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Label(Control):
+    """A place to jump to. Steps are joined after lowering, so their numbers are not known yet."""
+
+    @property
+    def tasks(self) -> Size:
+        return 0
+
+
+@dataclass(frozen=True)
+class Jump(Control):
+    target: Label
+    unless: Memory | None = None  # a bool
+
+    def memories(self) -> Iterator[Memory]:
+        return iter([self.unless] if self.unless else [])
+
+
+@dataclass(frozen=True)
+class HandOver(Control):
+    """Has a delegate run a region, on dense operands."""
+
+    region: tuple[str, bytes]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    def memories(self) -> Iterator[Memory]:
+        return (view.memory for view in self.inputs + self.outputs)

@@ -1,0 +1,126 @@
+"""Sizes that come from data, branches and loops."""
+
+from collections.abc import Sequence
+
+from castiron._ir import dynamic
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.sizes import Shape, Size
+from castiron._lower import loops
+from castiron._lower.control import Assign, Demand, Jump, Label
+from castiron._lower.lowering.graphs import lower_graph
+from castiron._lower.lowering.reductions import reduction
+from castiron._lower.lowering.registry import lowers
+from castiron._lower.memory import Memory, View, dense, row_major, temporary
+from castiron._lower.plan import Kernel
+from castiron._lower.scheduler import Scheduler
+from castiron._support.dtypes import DType
+
+
+@lowers(dynamic.Bind)
+def bind(s: Scheduler, op: dynamic.Bind, node: Node) -> None:
+    number = s.views[node.output] = s.view(node.inputs[0])
+    s.add_step(Assign(op.symbol, number.memory, op.message), "bind a size")
+
+
+@lowers(dynamic.Check)
+def check(s: Scheduler, op: dynamic.Check, _: Node) -> None:
+    s.add_step(Demand(op.holds, op.message), "check sizes")
+
+
+@lowers(dynamic.CheckFinite)
+def check_finite(s: Scheduler, op: dynamic.CheckFinite, node: Node) -> None:
+    (x,) = node.inputs
+    view = s.view(x)
+    if not x.rank:
+        view = View(view.memory, (1,), (0,))
+    axes = range(len(view.shape))
+    # Times zero, a finite number adds nothing, and any other adds NaN.
+    total = reduction(s, "add", lambda i: loops.load(view, i) * 0, view.shape, view.order, axes)
+
+    def checked(index: Shape) -> list[loops.Expr]:
+        found = total(index)
+        return [loops.require(found, loops.apply("eq", found, 0), op.message)]
+
+    s.fill([temporary(x.dtype, (1,) * len(axes))], checked, "check_finite")
+
+
+@lowers(dynamic.TruePlaces)
+def true_places(s: Scheduler, op: dynamic.TruePlaces, node: Node) -> None:
+    _select(s, op, node, "true_places", room=1)
+
+
+@lowers(dynamic.Suppress)
+def suppress(s: Scheduler, op: dynamic.Suppress, node: Node) -> None:
+    _select(s, op, node, "suppress", room=5)
+
+
+def _select(s: Scheduler, op: dynamic.Selection, node: Node, kernel: str, room: int) -> None:
+    """The kernel writes a count and then places, into `room` numbers for each candidate."""
+    length = node.inputs[0].shape[0]
+    result = temporary(DType.int64, (room * length + 1,))
+    operands = (*(dense_memory(s, value) for value in node.inputs), result.memory)
+    s.add_step(Kernel(kernel, {"length": length}, operands, None, 1), kernel.replace("_", " "))
+    s.add_step(Assign(op.count, result.memory), "bind a size", "count")
+    s.views[node.output] = result.slice(0, 1, op.count)
+
+
+def dense_memory(s: Scheduler, value: Value) -> Memory:
+    view = s.view(value, row_major(value.rank))
+    packed = dense(view.memory.buffer, value.shape)
+    if view.coincides(View(view.memory, value.shape, packed.strides)):
+        return view.memory
+    return s.copy_of(value, row_major(value.rank)).memory
+
+
+@lowers(dynamic.Branch)
+def branch(s: Scheduler, op: dynamic.Branch, node: Node) -> None:
+    test, *operands = map(s.view, node.inputs)
+    results = [temporary(value.dtype, value.shape) for value in node.outputs]
+    s.views.update(zip(node.outputs, results, strict=True))
+
+    def arm(graph: Graph) -> None:
+        pairs = list(zip(results, graph.outputs, strict=True))
+        _inline(s, graph, operands, [dense(to.memory.buffer, x.shape) for to, x in pairs])
+        sizes: list[tuple[Size, Size]] = [
+            pair for to, x in pairs for pair in zip(to.shape, x.shape, strict=True)
+        ]
+        for merged, size in sizes:
+            if merged in op.binds:
+                s.add_step(Assign(merged, size), "bind a size")
+
+    otherwise, end = Label(), Label()
+    s.add_step(Jump(otherwise, unless=test.memory), "branch")
+    arm(op.if_true)
+    s.add_step(Jump(end), "jump")
+    s.add_step(otherwise, "label")
+    arm(op.if_false)
+    s.add_step(end, "label")
+
+
+@lowers(dynamic.Repeat)
+def repeat(s: Scheduler, op: dynamic.Repeat, node: Node) -> None:
+    operands = list(map(s.view, node.inputs))
+    carried, following = (
+        [temporary(value.dtype, value.shape) for value in node.outputs] for _ in range(2)
+    )
+    s.views.update(zip(node.outputs, carried, strict=True))
+    for first, home in zip(operands, carried, strict=False):
+        s.copy(first, home)
+    operands[: len(carried)] = carried
+
+    start, end, holds = Label(), Label(), temporary(DType.bool, ())
+    s.add_step(start, "label")
+    _inline(s, op.condition, operands, [holds])
+    s.add_step(Jump(end, unless=holds.memory), "branch")
+    _inline(s, op.body, operands, following)
+    for new, home in zip(following, carried, strict=True):
+        s.copy(new, home)
+    s.add_step(Jump(start), "jump")
+    s.add_step(end, "label")
+
+
+def _inline(s: Scheduler, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+    inner = Scheduler(graph, s.options, outputs, s.packings)
+    inner.views.update(zip(graph.inputs, inputs, strict=True))
+    lower_graph(inner, graph, outputs)
+    s.steps += inner.steps

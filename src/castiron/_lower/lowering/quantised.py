@@ -1,0 +1,54 @@
+"""Quantisation, and the layers with grouped weights."""
+
+from castiron._backends.cpu.kernels import grouped
+from castiron._ir.graph import Node
+from castiron._ir.quantised import Dequantize, GroupedRows, Quantize
+from castiron._ir.sizes import Shape
+from castiron._lower import loops
+from castiron._lower.loops import Expr, Literal, apply
+from castiron._lower.lowering.elements import broadcast_reader
+from castiron._lower.lowering.indexing import Places
+from castiron._lower.lowering.registry import lowers
+from castiron._lower.scheduler import Scheduler
+from castiron._support.dtypes import DType
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves a small float no bits for a fraction
+
+
+@lowers(Quantize)
+def quantize(s: Scheduler, op: Quantize, node: Node) -> None:
+    readers = [broadcast_reader(s, operand, node.output) for operand in node.inputs]
+
+    def element(index: Shape) -> Expr:
+        x, scale, zero = (read(index) for read in readers)
+        # With the bound first, a NaN becomes the bound.
+        x = apply("clamp_min", apply("sub", op.low, zero), x * apply("reciprocal", scale))
+        x = apply("clamp_max", x, apply("sub", op.high, zero))
+        return loops.Apply(op.dtype, "narrow", (x + _ROUNDER - apply("sub", _ROUNDER, zero),))
+
+    s.define(node.output, element)
+
+
+@lowers(Dequantize)
+def dequantize(s: Scheduler, _: Dequantize, node: Node) -> None:
+    readers = [broadcast_reader(s, operand, node.output) for operand in node.inputs]
+
+    def element(index: Shape) -> Expr:
+        q, scale, zero = (read(index) for read in readers)
+        whole = loops.cast(q, DType.float32)
+        return (whole if isinstance(zero, Literal) and zero.value == 0 else whole - zero) * scale
+
+    s.define(node.output, element)
+
+
+@lowers(GroupedRows)
+def grouped_rows(s: Scheduler, op: GroupedRows, node: Node) -> None:
+    table, indices, scales = node.inputs
+    read, places = grouped.reader(s, table, scales), Places(s, op, table, [indices], node.output)
+
+    def element(index: Shape) -> Expr:
+        place, checked = places.at(index)
+        value = read(place)
+        return checked(value, value)
+
+    s.define(node.output, element)

@@ -1,0 +1,81 @@
+"""Shapes a loop nest: merges loops, picks the one to vectorise, and cuts it into tasks."""
+
+from collections.abc import Iterator, Sequence
+
+from castiron._ir.sizes import Size, Symbol, slope, upper
+from castiron._lower.loops import Load, Store, loop_index, substitute, walk
+from castiron._lower.plan import Loop, Nest
+from castiron._lower.vectors import can_vectorise, estimate_cycles, transposed_loads
+
+# About what a task should take. Claiming one costs tens of cycles; waiting for the last costs one.
+TASK_CYCLES = 16_000
+
+# A transposing task covers this many vectors, so that the lines that it reads stay in the cache.
+_TRANSPOSED_RUN = 16
+
+Loops = list[tuple[Symbol, Size]]
+
+
+def shape_nest(loops: Loops, stores: Sequence[Store], lanes: int) -> Nest:
+    """`loops` are each an index and its count, in the order of the memory written."""
+    loops, stores = _merged(loops, stores)
+    loops, vectorised, transposing = min(
+        _candidates(loops, stores, lanes), key=lambda way: estimate_cycles(stores, lanes, *way)
+    )
+    cycles = estimate_cycles(stores, lanes, loops, vectorised, transposing)
+
+    counts = [max(upper(count), 1) for _, count in loops]
+    room = float(TASK_CYCLES / cycles)  # iterations of the innermost loop that a task has left
+    for count in counts:
+        room *= count
+    chunks: list[int] = []
+    for depth, count in enumerate(reversed(counts)):
+        unit = lanes if depth < vectorised + transposing else 1
+        most = min(room, _TRANSPOSED_RUN * lanes) if transposing and depth == 0 else room
+        pieces = max(round(count / max(most, unit)), 1)
+        chunks.insert(0, -(-count // (pieces * unit)) * unit)
+        room /= min(chunks[0], count)
+    shaped = (
+        Loop(index, count, chunk) for (index, count), chunk in zip(loops, chunks, strict=True)
+    )
+    return Nest(tuple(shaped), tuple(stores), vectorised, transposing)
+
+
+def _candidates(
+    loops: Loops, stores: Sequence[Store], lanes: int
+) -> Iterator[tuple[Loops, bool, bool]]:
+    for loop in reversed(loops):
+        if not can_vectorise(stores, loop[0]):
+            continue
+        others = [other for other in loops if other is not loop]
+        yield [*others, loop], True, False
+        for partner in others:
+            if upper(partner[1]) >= lanes and transposed_loads(stores, loop[0], partner[0]):
+                yield (
+                    [*(other for other in others if other is not partner), partner, loop],
+                    True,
+                    True,
+                )
+    yield loops, False, False
+
+
+def _merged(loops: Loops, stores: Sequence[Store]) -> tuple[Loops, Sequence[Store]]:
+    """Join neighbouring loops that every address walks through as one."""
+    merged: Loops = []
+    for inner, count in loops:
+        if merged and _walk_as_one(stores, merged[-1][0], inner, count):
+            outer, outer_count = merged.pop()
+            count *= outer_count
+            whole = loop_index(count)
+            stores, inner = substitute(stores, {outer: 0, inner: whole}), whole
+        merged.append((inner, count))
+    return merged, stores
+
+
+def _walk_as_one(stores: Sequence[Store], outer: Symbol, inner: Symbol, count: Size) -> bool:
+    for expr in walk(stores):
+        for index in expr.indices:
+            far, near = slope(index, outer), slope(index, inner)
+            if near is None or far != near * count or (near and not isinstance(expr, Load)):
+                return False
+    return True

@@ -1,0 +1,204 @@
+"""The state that lowering works on: what each value is so far, and the steps made."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from castiron._backends.cpu.targets import Target
+from castiron._format.bundle import Layer
+from castiron._ir import ops
+from castiron._ir.flops import flops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.sizes import Shape, Size, upper
+from castiron._lower import loops
+from castiron._lower.control import Control
+from castiron._lower.fusion import find_roots, has_kernel
+from castiron._lower.layout import choose_homes, choose_orders, own_home
+from castiron._lower.loops import Expr, Reader
+from castiron._lower.memory import Buffer, Order, View, dense, stored_weights, temporary
+from castiron._lower.nests import shape_nest
+from castiron._lower.plan import Kernel, Nest, Step
+from castiron._support.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    strict_math: bool = False
+    tables: frozenset[Value] = frozenset()  # what any of the methods picks rows from
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What a kernel is to do with its sums: compute `value` from them, and store that.
+
+    `value` takes an index and the kernel's own result there. The kernel writes to `home` if it
+    can, or else to memory of its own choice.
+    """
+
+    value: Callable[[Shape, Expr], Expr]
+    dtype: DType
+    home: View
+
+
+Launch = Callable[[Finish], View]
+
+
+class Scheduler:
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        outputs: Sequence[View],
+        packings: dict[Hashable, Buffer] | None = None,
+    ) -> None:
+        self.options = options
+        self.target = options.target
+        self.steps: list[Step] = []
+        self.orders = choose_orders(graph)
+        self.homes = choose_homes(graph, self.orders, outputs)
+        self.views: dict[Value, View] = {}
+        self.node: Node | None = None  # the one being lowered
+        self.graph = graph
+        self._roots = find_roots(graph)
+        self._readers: dict[Value, Reader] = {}
+        self._members: dict[Value, list[Node]] = {}
+        self._waiting: dict[Value, Launch] = {}
+        self._result: Expr | None = None
+        self._copies: dict[tuple[Value, Order], View] = {}
+        self.packings = {} if packings is None else packings  # graphs may share these
+        for value, root in reversed(self._roots.items()):
+            self._members.setdefault(root, []).append(graph.producers[value])
+
+    # Reading values.
+
+    def read(self, value: Value, order: Order | None = None) -> Reader:
+        """A constant is laid out in `order`, to suit its reader."""
+        if value in self._readers:
+            return self._readers[value]
+        if value.data is not None and (distinct := _without_repeats(value.data)).size == 1:
+            if value.dtype == DType.bfloat16:
+                distinct = (distinct.astype(np.uint32) << 16).astype(np.uint32).view(np.float32)
+            return lambda _: loops.Literal(value.dtype, distinct.item())
+        return functools.partial(loops.load, self.view(value, order))
+
+    def view(self, value: Value, order: Order | None = None) -> View:
+        if value.data is None:
+            return self.views[value]
+        data = _without_repeats(value.data)
+        order = self.orders[value] if order is None else order
+        moving = tuple(axis for axis in order if data.shape[axis] != 1)
+        buffer = self.weights((value, moving), lambda: data.transpose(order), value.dtype)
+        return dense(buffer, data.shape, order).expand(value.shape)
+
+    def copy_of(self, value: Value, order: Order) -> View:
+        """The value, dense and in `order`."""
+        if (value, order) not in self._copies:
+            copy = self._copies[value, order] = temporary(value.dtype, value.shape, order)
+            self.copy(self.view(value), copy)
+        return self._copies[value, order]
+
+    def weights(
+        self, key: Hashable, pack: Callable[[], np.ndarray], dtype: DType = DType.float32
+    ) -> Buffer:
+        """Layers that give the same key share one packing."""
+        if key not in self.packings:
+            self.packings[key] = stored_weights(pack(), dtype)
+        return self.packings[key]
+
+    # Making values.
+
+    def is_fused(self, value: Value) -> bool:
+        return value in self._roots
+
+    def order_of_step(self, value: Value) -> Order:
+        """The order in which the step that computes `value` most likely walks it."""
+        root = self._roots.get(value, value)
+        return self.home(root).order if root.shape == value.shape else self.orders[value]
+
+    def home(self, value: Value) -> View:
+        if value not in self.homes:
+            self.homes[value] = own_home(self.graph, value, self.orders[value])
+        return self.homes[value]
+
+    def define(self, value: Value, reader: Reader) -> None:
+        """Give `value` its elements. They are stored now, unless a later step computes them."""
+        if self.is_fused(value):
+            self._readers[value] = functools.cache(reader)
+        elif value in self._waiting:
+            self._launch(value, self._waiting.pop(value), reader)
+        else:
+            self.views[value] = self.home(value)
+            self.fill([self.home(value)], lambda index: [reader(index)])
+
+    def define_by_kernel(self, value: Value, launch: Launch) -> None:
+        """A kernel that has an epilogue waits until all of that is known."""
+
+        def own_result(_: Shape) -> Expr:
+            assert self._result is not None
+            return self._result
+
+        if self.is_fused(value):
+            self._readers[value] = own_result
+            self._waiting[self._roots[value]] = launch
+        else:
+            self._launch(value, launch, own_result)
+
+    def _launch(self, root: Value, launch: Launch, reader: Reader) -> None:
+        def finished(index: Shape, result: Expr) -> Expr:
+            self._result = result
+            return reader(index)
+
+        self.views[root] = launch(Finish(finished, root.dtype, self.home(root)))
+
+    # Making steps.
+
+    def fill(
+        self, views: Sequence[View], elements: Callable[[Shape], Sequence[Expr]], role: str = ""
+    ) -> None:
+        """Add a loop nest that writes `views`, which have one shape. `role` names a side job."""
+        shape = views[0].shape
+        if any(upper(size) <= 0 for size in shape):
+            return
+        indices = {
+            axis: loops.loop_index(shape[axis]) for axis in views[0].order if shape[axis] != 1
+        }
+        index: tuple[Size, ...] = tuple(indices.get(axis, 0) for axis in range(len(shape)))
+        stores = [loops.store(v, index, x) for v, x in zip(views, elements(index), strict=True)]
+        nest = shape_nest(
+            [(i, shape[axis]) for axis, i in indices.items()], stores, self.target.lanes
+        )
+        kind = (
+            "transposing loops"
+            if nest.transposing
+            else "vector loops"
+            if nest.vectorised
+            else "loops"
+        )
+        self.add_step(nest, kind, role)
+
+    def copy(self, source: View, destination: View) -> None:
+        if not source.coincides(destination):
+            self.fill([destination], lambda index: [loops.load(source, index)], "copy")
+
+    def add_step(
+        self, work: Nest | Kernel | Control, kernel: str, role: str = "", share: float = 1
+    ) -> None:
+        """`share` is the part of the layer's arithmetic that it does."""
+        if self.node is None:
+            self.steps.append(Step(work, Layer(kernel, (role,), "", "", 0)))
+            return
+        nodes = [*self._members.get(self.node.outputs[0], ()), self.node]
+        main = next(filter(has_kernel, nodes), self.node)
+        names = (
+            (role,) if role else tuple(n.op.name for n in nodes if not isinstance(n.op, ops.ViewOp))
+        )
+        work_done = 0 if role else round(share * flops(main))
+        layer = Layer(kernel, names, main.origin.module, main.origin.source, work_done)
+        self.steps.append(Step(work, layer, self.node.outputs))
+
+
+def _without_repeats(data: np.ndarray) -> np.ndarray:
+    return data[(*(slice(None) if stride else slice(1) for stride in data.strides), ...)]

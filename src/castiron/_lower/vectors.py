@@ -1,0 +1,135 @@
+"""Says which loops can step by vectors, and what a nest would then cost."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from castiron._ir.ops import PREDICATES
+from castiron._ir.sizes import Size, Symbol, slope, symbols, upper
+from castiron._lower.loops import Apply, Expr, Fold, Load, Store, Sums, walk
+from castiron._support.dtypes import HALVES, DType
+
+# The functions that vector_math.h has, with about the cycles that each takes.
+VECTOR_FUNCTIONS: Mapping[str, int] = {
+    **dict.fromkeys(PREDICATES, 1),
+    **dict.fromkeys("add sub mul mul_add neg abs relu clamp_min clamp_max where".split(), 1),
+    **dict.fromkeys("bitwise_and bitwise_or bitwise_xor maximum minimum copysign".split(), 2),
+    **dict.fromkeys("div reciprocal sqrt hardsigmoid hardswish round floor ceil trunc".split(), 4),
+    **dict.fromkeys("rsqrt exp sigmoid silu tanh erf gelu gelu_tanh".split(), 10),
+    **dict.fromkeys("expm1 log log1p log2 log10 exp2 sin cos".split(), 20),
+    "pow": 50,
+}
+
+# narrow.h loads and stores these. In a vector they are floats, so comparing them needs nothing new.
+NARROW_DTYPES = frozenset({DType.uint8, DType.int8, DType.int16, *HALVES})
+_IN_VECTORS = NARROW_DTYPES | {DType.float32}
+_CHOOSING = ("maximum", "minimum", "where")
+_WIDE_FUNCTIONS = ("add", "sub", "mul", "div", "sqrt", "rsqrt")  # on float64, in wide.h
+_SUMMED = (DType.float32, DType.float64)
+
+_ACROSS_LANES = 8
+_TRANSPOSED_LOAD = 3
+_LANE_BY_LANE = 2  # times the cost of scalar code, since the lanes pass through memory
+
+
+def can_vectorise(roots: Iterable[Store | Expr], index: Symbol) -> bool:
+    """Whether any of it gains by vectors. The rest is then computed lane by lane."""
+    return any(has_vector_form(x, index) for x in walk(roots) if index in x.free)
+
+
+def folds_by_vectors(fold: Fold, lanes: int) -> bool:
+    """Whether a fold that gives one number should step through its terms by vectors."""
+    if not (fold.dtype == DType.float32 or _is_wide_sum(fold)) or upper(fold.count) < lanes:
+        return False
+    loads = [x for x in walk([fold.body]) if isinstance(x, Load) and fold.index in x.free]
+    return any(slope(x.index, fold.index) == 1 and x.dtype in _SUMMED for x in loads)
+
+
+def _is_wide_sum(fold: Fold) -> bool:
+    return fold.dtype == DType.float64 and fold.function == "add"
+
+
+def transposed_loads(stores: Sequence[Store], index: Symbol, partner: Symbol) -> list[Load]:
+    """The loads to read in squares: those that run along `partner`, and not along `index`."""
+    exprs = list(walk(store.value for store in stores))
+    folded = {x.index for x in exprs if isinstance(x, Fold)}
+    return [
+        x
+        for x in exprs
+        if isinstance(x, Load) and x.free.isdisjoint(folded) and has_vector_form(x, index)
+        if x.dtype == DType.float32
+        if slope(x.index, partner) == 1 and slope(x.index, index) not in (0, 1)
+    ]
+
+
+def estimate_cycles(
+    stores: Sequence[Store],
+    lanes: int,
+    loops: Sequence[tuple[Symbol, Size]],
+    vectorised: bool,
+    transposing: bool,
+) -> float:
+    """Roughly, for the whole nest, with each expression in the outermost loop that can hold it."""
+    indices = [index for index, _ in loops]
+    vector = indices[-1] if vectorised else None
+    # For each loop, how often its body runs, and the index that steps by vectors there.
+    scopes: dict[Symbol | None, tuple[float, Symbol | None]] = {None: (1, None)}
+    trips = 1.0
+    for index, count in loops:
+        trips *= -(-upper(count) // lanes) if index is vector else upper(count)
+        scopes[index] = (trips, index if index is vector else None)
+
+    def scope(expr: Expr) -> tuple[float, Symbol | None]:
+        return next(scopes[i] for i in reversed(scopes) if i is None or i in expr.free)
+
+    cycles = 0.0
+    squares = transposed_loads(stores, indices[-1], indices[-2]) if transposing else []
+    for expr in _folds_first(stores):
+        trips, active = scope(expr)
+        is_vector = active is not None and active in expr.free
+        if active and is_vector and not has_vector_form(expr, active):
+            trips, active, is_vector = trips * lanes * _LANE_BY_LANE, None, False
+        if isinstance(expr, Fold):
+            if not is_vector and folds_by_vectors(expr, lanes):
+                scopes[expr.index] = (trips * -(-upper(expr.count) // lanes), expr.index)
+                cycles += trips * _ACROSS_LANES
+            else:
+                scopes[expr.index] = (trips * upper(expr.count), active)
+            cycles += scopes[expr.index][0] * 2
+        elif isinstance(expr, Load) and active and slope(expr.index, active) not in (0, 1):
+            cycles += trips * (_TRANSPOSED_LOAD if expr in squares else 1.5 * lanes)
+        else:
+            cycles += trips * (
+                VECTOR_FUNCTIONS.get(expr.function, 4) if isinstance(expr, Apply) else 1
+            )
+    return cycles
+
+
+def _folds_first(stores: Sequence[Store]) -> list[Expr]:
+    """An outer fold's index is older than an inner one's, so this opens loops from the outside."""
+    return sorted(
+        walk(stores), key=lambda x: x.index.serial if isinstance(x, Fold) else float("inf")
+    )
+
+
+def has_vector_form(expr: Expr, index: Symbol) -> bool:
+    """Whether this one operation can take and give vectors along `index`."""
+    match expr:
+        case Load():
+            is_held = expr.dtype in _IN_VECTORS or expr.dtype == DType.float64
+            return is_held and slope(expr.index, index) is not None
+        case Fold():
+            dtypes = _IN_VECTORS if expr.function in _CHOOSING else {DType.float32}
+            return (expr.dtype in dtypes or _is_wide_sum(expr)) and index not in symbols(expr.count)
+        case Apply(function="cast", arguments=(x,)):
+            if expr.dtype == DType.float32:
+                return x.dtype in (*NARROW_DTYPES, DType.bool, DType.float64)
+            return x.dtype == DType.float32 and expr.dtype in (DType.bool, DType.float64, *HALVES)
+        case Apply(dtype=DType.float64, function=function):
+            return function in _WIDE_FUNCTIONS
+        case Apply(function="narrow"):
+            return expr.dtype in NARROW_DTYPES
+        case Apply(function=function) if function in _CHOOSING:
+            return expr.dtype in _IN_VECTORS
+        case Apply(function=function) if function in VECTOR_FUNCTIONS:
+            wanted = DType.bool if function.startswith("bitwise") else DType.float32
+            return expr.arguments[-1].dtype == wanted
+    return isinstance(expr, Sums)

@@ -1,0 +1,1 @@
+"""What the right answer is: a Graph run in torch, and the error of a result."""

@@ -1,0 +1,69 @@
+"""Moves data between torch and NumPy, without copying it."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils import _pytree as pytree
+
+from castiron._ir.graph import Value, constant
+from castiron._support.dtypes import DType
+
+
+class Unsupported(Exception):
+    """An operator, or this use of it, cannot be compiled. The message may say why."""
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DType.__members__:
+        raise Unsupported(f"{name} tensors are not supported")
+    return DType[name]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.layout != torch.strided:
+        raise Unsupported("sparse tensors are not supported")
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.detach().view(torch.uint16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: np.ndarray, dtype: DType) -> torch.Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array).view(torch_dtype(dtype))
+
+
+def to_constant(tensor: torch.Tensor) -> Value:
+    dtype = dtype_of(tensor.dtype)
+    return constant(to_array(tensor), dtype)
+
+
+def fits(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Whether `new` can take the place of `old`, at every size."""
+    return old.dtype == new.dtype and statically_known_true(sym_eq(old.shape, new.shape))
+
+
+def apart_from(tensors: Sequence[torch.Tensor], tree: Any) -> Any:
+    """`tree`, with a clone of each tensor that a write to one of `tensors` would change."""
+    memories = [tensor.untyped_storage() for tensor in tensors]
+
+    def apart(x: torch.Tensor) -> torch.Tensor:
+        return x.clone() if any(x.untyped_storage() is memory for memory in memories) else x
+
+    return pytree.tree_map_only(torch.Tensor, apart, tree) if memories else tree
+
+
+def describe(leaf: object) -> str:
+    if not isinstance(leaf, torch.Tensor):
+        return "None" if leaf is None else f"a {type(leaf).__name__}"
+    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"

@@ -1,0 +1,227 @@
+"""A compiled model, ready to call and to save.
+
+Loading and calling are often all that a process does, so the rest imports what it needs late.
+"""
+
+import numbers
+import os
+import pickle
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from castiron._format.methods import Method
+from castiron._format.tables import read_methods
+from castiron._runtime.argument_changes import assign, out_of_reach, with_copies
+from castiron._runtime.arguments import Signature, unflatten
+from castiron._runtime.instance import Instance, check_file
+from castiron._runtime.library import MAX_THREADS, SUPPORTED_SYSTEM
+from castiron._runtime.tensors import Inputs, is_torch, to_torch
+from castiron._support.errors import InputError, LoadError
+
+if TYPE_CHECKING:
+    from castiron._format.bundle import Bundle, Routine
+
+
+class _Unrunnable(NamedTuple):
+    """Stands for an Instance where the file is sound but this machine cannot run it."""
+
+    file: memoryview
+    methods: tuple[Method, ...]
+    reason: str
+
+
+class Program:
+    """A compiled model, from `castiron.compile` or `castiron.load`.
+
+    Call it with the model's own arguments. It returns the model's own nesting, with torch tensors
+    if it was given any and NumPy arrays otherwise. Calls from several threads take turns.
+    """
+
+    __module__ = "castiron"
+
+    def __init__(self, loaded: Instance | _Unrunnable, threads: int | None, index: int = 0) -> None:
+        self._loaded = loaded
+        self._threads = threads  # as asked for, since the default depends on the machine
+        self._index = index
+        self._method = loaded.methods[index]
+        self._signature = Signature(self._method)
+        self._inputs = Inputs(self._method.inputs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        values = self._signature.flatten(args, kwargs)
+        if assignments := self._method.assignments:
+            values = with_copies(values, [each["input"] for each in assignments if "input" in each])
+        outputs: list[Any] = self._run(values)
+        if any(map(is_torch, values)):
+            ports = self._method.outputs
+            outputs = [
+                to_torch(each, port.dtype) for each, port in zip(outputs, ports, strict=True)
+            ]
+        if assignments:
+            given = self._signature.by_name(args, kwargs)
+            assign(self._method, given, {"input": values, "output": outputs})
+        return unflatten(self._method.result, outputs)
+
+    def method(self, name: str) -> "Program":
+        """This program, calling the method `name`. The two share their state and take turns."""
+        names = [method.name for method in self._loaded.methods]
+        if name not in names:
+            raise InputError(f"there is no method {name!r}; the program has {', '.join(names)}")
+        return Program(self._loaded, self._threads, names.index(name))
+
+    def clone(self) -> "Program":
+        """A program that shares code and weights, starts from the initial state, and can run at
+        the same time as this one."""
+        loaded = self._loaded.clone() if isinstance(self._loaded, Instance) else self._loaded
+        return Program(loaded, self._threads, self._index)
+
+    def reset(self) -> None:
+        """Restores the state to what it was at compile time."""
+        if isinstance(self._loaded, Instance):
+            self._loaded.reset()
+
+    def cancel(self) -> None:
+        """Has the call that is running, if any, raise `Cancelled`. It is for another thread or a
+        signal handler, and does not wait. The call may have changed part of the state."""
+        if isinstance(self._loaded, Instance):
+            self._loaded.cancel()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the `.iron` file, with the initial state, whole or not at all."""
+        from castiron._support.atomic_file import atomic_file
+
+        with atomic_file(path) as file:
+            file.write(self._loaded.file)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A pickle holds the file, so a copy starts from the initial state."""
+        file = self._loaded.file
+        contents = pickle.PickleBuffer(file) if int(protocol) >= 5 else bytes(file)
+        return _unpickle, (contents, self._threads, self._index)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{port.name}: {port.dtype}{port.shape_text}" for port in ports)
+            for ports in (self._method.inputs, self._method.outputs)
+        )
+        return f"<castiron.Program {self._method.name}({inputs}) -> ({outputs})>"
+
+    def _instance(self) -> Instance:
+        if isinstance(self._loaded, _Unrunnable):
+            raise LoadError(self._loaded.reason)
+        return self._loaded
+
+    def _run(self, values: Sequence[object]) -> list[np.ndarray]:
+        instance = self._instance()
+        if self._method.reaches:
+            values = with_copies(values, out_of_reach(self._method, values))
+        views = self._inputs.views(values)
+        dense = self._inputs.dense(views)
+        outputs = instance.run(self._index, dense)
+        self._inputs.write_back(values, views, dense)
+        return outputs
+
+
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, mmap: bool = False
+) -> Program:
+    """Reads and checks a `.iron` file. The file is a program: running it means trusting it.
+
+    `threads` counts the caller's. The default is the physical cores that the process may use.
+    `mmap` maps the file instead of reading it, so that processes share its pages. The file may
+    then be replaced, as `save` does, but writing into it can crash the process.
+    """
+    threads = _checked_threads(threads)
+    encoded = os.fsencode(path)
+    if b"\0" in encoded:
+        raise LoadError(f"{path!r}: cannot read the file: its name holds a null character")
+    return Program(Instance.from_path(encoded, threads, bool(mmap)), threads)
+
+
+def from_bundle(bundle: "Bundle", threads: int | None = None) -> Program:
+    """If this machine cannot run it, the program can be saved, and a call raises LoadError."""
+    from castiron._format.writer import write_bundle
+
+    threads = _checked_threads(threads)
+    return Program(_borrow(write_bundle(bundle), threads), threads)
+
+
+def run_ports(
+    program: Program, arrays: Sequence[object], method: str | None = None
+) -> list[np.ndarray]:
+    """One call, from the flat inputs to the flat outputs."""
+    return _with_ports(program, arrays, method)._run(arrays)
+
+
+def time_steps(
+    program: Program, arrays: Sequence[object], method: str | None = None
+) -> list[float]:
+    """The seconds that one call spends in each step, the binding step first."""
+    program = _with_ports(program, arrays, method)
+    dense = program._inputs.dense(program._inputs.views(arrays))
+    return program._instance().time_steps(program._index, dense)
+
+
+def poison(program: Program) -> None:
+    """Fills the arena and scratch with NaN, to expose code that reads what it has not written."""
+    program._instance().poison()
+
+
+class Description(NamedTuple):
+    methods: tuple[Method, ...]
+    method: Method  # the one that a call runs
+    target: str  # of the build that runs here or, if none does, of the first
+    routines: tuple["Routine", ...]  # that build's, one for each method
+    threads: int  # 0 if it cannot run here
+    file_bytes: int
+    bundle: "Bundle"
+
+
+def describe(program: Program) -> Description:
+    from castiron._format.reader import read_bundle
+
+    loaded = program._loaded
+    index, threads = (loaded.build, loaded.threads) if isinstance(loaded, Instance) else (0, 0)
+    bundle, size = read_bundle(loaded.file), len(loaded.file)
+    build = bundle.builds[index]
+    return Description(
+        loaded.methods, program._method, build.target, build.routines, threads, size, bundle
+    )
+
+
+def _with_ports(program: Program, arrays: Sequence[object], method: str | None) -> Program:
+    program = program if method is None else program.method(method)
+    ports = program._method.inputs
+    if len(arrays) != len(ports):
+        names = ", ".join(f"'{port.name}'" for port in ports) or "none"
+        raise InputError(f"{program._method.name} takes the inputs {names}; got {len(arrays)}")
+    return program
+
+
+def _checked_threads(threads: object) -> int | None:
+    if threads is None:
+        return None
+    if isinstance(threads, numbers.Integral) and 1 <= int(threads) <= MAX_THREADS:
+        return int(threads)
+    raise InputError(f"threads must be None or an integer from 1 to {MAX_THREADS}, got {threads!r}")
+
+
+def _unpickle(contents: Any, threads: int | None, index: int) -> Program:
+    from castiron._format.sections import allocate
+
+    source = memoryview(contents).cast("B")
+    file = allocate(len(source))
+    file[:] = source
+    return Program(_borrow(file, threads), threads, index)
+
+
+def _borrow(file: memoryview, threads: int | None) -> Instance | _Unrunnable:
+    """A machine that cannot run a sound file can still save it, or pass it on."""
+    try:
+        return Instance.from_memory(file, threads)
+    except LoadError as error:
+        if SUPPORTED_SYSTEM:
+            check_file(file)
+        return _Unrunnable(file.toreadonly(), read_methods(file), str(error))

@@ -1,0 +1,128 @@
+"""Between a caller's arrays or tensors and the dense arrays that ports need.
+
+torch is imported only where a tensor is passed or asked for.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from castiron._format.methods import Port
+from castiron._support.dtypes import DType
+from castiron._support.errors import InputError
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_torch(array: np.ndarray, dtype: DType) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if dtype is DType.bfloat16 else tensor
+
+
+class Inputs:
+    """Checks values against a method's input ports."""
+
+    def __init__(self, ports: Sequence[Port]) -> None:
+        self._ports = ports
+        self._dtypes = [port.dtype.numpy for port in ports]
+        self._static_shapes = [port.upper_shape if port.is_static else None for port in ports]
+        self._written = [index for index, port in enumerate(ports) if port.written]
+
+    def views(self, values: Sequence[object]) -> list[np.ndarray]:
+        """Each value as an array on the caller's own memory."""
+        views = []
+        for value, port, dtype, shape in zip(
+            values, self._ports, self._dtypes, self._static_shapes, strict=True
+        ):
+            view = value if type(value) is np.ndarray else _view(value, port)
+            if view.dtype != dtype:
+                view = _with_port_dtype(view, port)
+            if view.shape != shape and (shape is not None or view.ndim != len(port.shape)):
+                raise InputError(
+                    f"input '{port.name}' needs shape {port.shape_text}, got {list(view.shape)}"
+                )
+            views.append(view)
+        for index in self._written:
+            self._check_writable(views, index)
+        return views
+
+    def dense(self, views: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Copies only those whose strides, alignment or byte order the code cannot read."""
+        return list(map(_dense, views, self._dtypes))
+
+    def write_back(
+        self, values: Sequence[object], views: Sequence[np.ndarray], dense: Sequence[np.ndarray]
+    ) -> None:
+        for index in self._written:
+            if dense[index] is not views[index]:
+                views[index][...] = dense[index]
+            if is_torch(values[index]):  # so that autograd notices, as after any in-place operator
+                sys.modules["torch"].autograd.graph.increment_version(values[index])
+
+    def _check_writable(self, views: Sequence[np.ndarray], index: int) -> None:
+        view = views[index]
+        needs = f"the model writes to input '{self._ports[index].name}', so it must"
+        if not view.flags.writeable:
+            raise InputError(f"{needs} be writable; got a read-only array")
+        if view.size and (0, True) in zip(view.strides, (n > 1 for n in view.shape), strict=True):
+            raise InputError(f"{needs} not be expanded or broadcast; pass a copy")
+        for other, port in enumerate(self._ports):
+            if other != index and np.shares_memory(view, views[other]):
+                raise InputError(f"{needs} not share memory with input '{port.name}'; pass a copy")
+
+
+def _view(value: Any, port: Port) -> np.ndarray:
+    if is_torch(value):
+        return _torch_view(value, port)
+    if isinstance(value, np.ndarray) or (isinstance(value, np.generic) and not port.written):
+        return np.asarray(value)
+    raise InputError(
+        f"input '{port.name}' needs a NumPy array or torch tensor of {port.dtype} "
+        f"{port.shape_text}, got {type(value).__name__}"
+    )
+
+
+def _torch_view(tensor: Any, port: Port) -> np.ndarray:
+    import torch
+
+    if not tensor.is_cpu:
+        raise InputError(
+            f"input '{port.name}' needs a tensor on the CPU, got one on {tensor.device}"
+        )
+    if tensor.dtype is not getattr(torch, port.dtype.name):
+        raise _wrong_dtype(port, str(tensor.dtype).removeprefix("torch."))
+    try:
+        if port.dtype is DType.bfloat16:
+            tensor = tensor.detach().view(torch.uint16)
+        # `force` may copy, and a write to the copy would be lost.
+        view: np.ndarray = tensor.detach().numpy() if port.written else tensor.numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"input '{port.name}' needs a plain, dense tensor: {error}") from None
+    return view
+
+
+def _with_port_dtype(view: np.ndarray, port: Port) -> np.ndarray:
+    """Accepts the port's type in the other byte order, and ml_dtypes' bfloat16."""
+    if view.dtype.name == port.dtype.numpy.name:
+        return view
+    if view.dtype.name == port.dtype.name:
+        return view.view(port.dtype.numpy)
+    raise _wrong_dtype(port, view.dtype.name)
+
+
+def _wrong_dtype(port: Port, got: str) -> InputError:
+    return InputError(f"input '{port.name}' needs dtype {port.dtype}, got {got}")
+
+
+def _dense(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    flags = view.flags
+    if flags.c_contiguous and flags.aligned and view.dtype == dtype:
+        return view
+    return np.array(view, dtype, order="C")

@@ -1,0 +1,1 @@
+"""What every part needs: errors, element types, notes, safe files and child processes."""
