@@ -71,5 +71,5 @@ def test_writes_to_every_third_channel_run_along_the_pixels():
         return y
 
     steps = layers(check(keypoints, torch.randn(1, 3, 50)))
-    writes = [step.kernel for step in steps if "overwrite" in step.operators]
+    writes = [step.kernel for step in steps if "slice_scatter" in step.operators]
     assert set(writes) == {"vector loops"}

@@ -10,10 +10,10 @@ from torch import nn
 from castiron._ir.flops import flops
 from castiron._passes import (
     convolve_before_upsampling,
+    cse,
+    fuse_horizontally,
     hoist_epilogues,
-    merge_siblings,
-    share_repeats,
-    skip_unread_rows,
+    push_down_slices,
 )
 from castiron._reference.interpreter import interpret
 
@@ -69,7 +69,7 @@ def test_a_window_or_a_downsampling_keeps_its_place(kernel, factor):
 def test_siblings_merge_if_their_activations_agree(second, merged):
     a, b, c, d = (frozen(nn.Conv2d(i, o, 3)) for i, o in [(4, 5), (4, 16), (5, 2), (16, 2)])
     _, after = before_and_after(
-        merge_siblings, lambda x: (c(F.silu(a(x))), d(second(b(x)))), torch.randn(2, 4, 7, 8)
+        fuse_horizontally, lambda x: (c(F.silu(a(x))), d(second(b(x)))), torch.randn(2, 4, 7, 8)
     )
     assert count(after, "conv") == (3 if merged else 4)
 
@@ -77,7 +77,7 @@ def test_siblings_merge_if_their_activations_agree(second, merged):
 def test_siblings_that_meet_in_an_epilogue_stay_apart():
     gate, up = frozen(nn.Linear(6, 9)), frozen(nn.Linear(6, 9))
     _, after = before_and_after(
-        merge_siblings, lambda x: (F.silu(gate(x)) * up(x),), torch.randn(3, 6)
+        fuse_horizontally, lambda x: (F.silu(gate(x)) * up(x),), torch.randn(3, 6)
     )
     assert count(after, "linear") == 2
 
@@ -86,7 +86,7 @@ def test_repeats_are_shared_but_zeros_keep_their_sign():
     def repeats(x):
         return (x * 2).exp(), (x * 2).exp() + 1, 1 / (x * 0.0), 1 / (x * -0.0)
 
-    _, after = before_and_after(share_repeats, repeats, torch.rand(5) + 1)
+    _, after = before_and_after(cse, repeats, torch.rand(5) + 1)
     assert count(after, "exp") == 1
 
 
@@ -101,7 +101,7 @@ def test_only_the_token_that_is_read_goes_through_the_last_block(causal, most):
         return ((x + down(F.gelu(up(F.layer_norm(x, (8,))))))[:, 3],)
 
     before, after = before_and_after(
-        skip_unread_rows, block, torch.randn(2, 20, 8), torch.randn(20, 20)
+        push_down_slices, block, torch.randn(2, 20, 8), torch.randn(20, 20)
     )
     assert work(after) < most * work(before)
 
@@ -113,7 +113,7 @@ def test_unread_rows_are_skipped_through_a_mean_of_each_row():
         y = linear(x)
         return (y * y.square().mean(-1, keepdim=True).rsqrt())[:, -1], x.exp().mean(1)[:, :2]
 
-    before, after = before_and_after(skip_unread_rows, model, torch.randn(2, 20, 8))
+    before, after = before_and_after(push_down_slices, model, torch.randn(2, 20, 8))
     assert work(after) < work(before) / 5
 
 
@@ -124,7 +124,7 @@ def test_rows_that_a_norm_or_another_reader_needs_are_kept():
         y = linear(x)
         return F.layer_norm(linear(x + 1), (20, 8))[:, 0], y[:, 0], y[:, 1]
 
-    before, after = before_and_after(skip_unread_rows, model, torch.randn(2, 20, 8))
+    before, after = before_and_after(push_down_slices, model, torch.randn(2, 20, 8))
     assert work(after) == work(before)
 
 

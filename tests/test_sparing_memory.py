@@ -14,7 +14,7 @@ import castiron
 from castiron._backends.cpu.kernels import winograd
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
 from castiron._ir import ops
-from castiron._passes.gate_weights import gate_weights
+from castiron._passes.fold_channel_gates import fold_channel_gates
 from castiron._runtime.program import describe
 
 
@@ -116,6 +116,6 @@ def test_a_gate_for_each_channel_scales_the_weights_of_a_large_image():
 
     images = torch.randn(1, 9, 8, 20), torch.randn(1, 9, 4, 4), torch.randn(2, 9, 8, 20)
     check(model, *images)
-    graph = gate_weights(captured(model, *images).graph)
+    graph = fold_channel_gates(captured(model, *images).graph)
     gated = [node.output.shape for node in graph.nodes if node.op == ops.Pointwise("mul")]
     assert gated == [(5, 9, 1, 1), (1, 9, 4, 4), (2, 9, 8, 20)]

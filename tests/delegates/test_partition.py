@@ -45,8 +45,8 @@ def test_nothing_moves_in_front_of_a_check():
         y = x.sin()
         return y[y > 0], x.cos()
 
-    found = stages(function, "true_places")
-    assert "sin" in found[1] and found[2] == "true_places" and "cos" in found[3]
+    found = stages(function, "nonzero")
+    assert "sin" in found[1] and found[2] == "nonzero" and "cos" in found[3]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -11,8 +11,8 @@ from castiron._frontends.torch.sources import open_source, quiet_torch
 from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.sizes import symbols
-from castiron._passes import broadcast_repeated_heads, find_causal_masks, fuse_attention
-from castiron._passes.fix_sizes import fix_sizes
+from castiron._passes import find_causal_masks, fuse_attention, fuse_gqa
+from castiron._passes.specialise_sizes import specialise_sizes
 from castiron._reference.interpreter import interpret
 
 LOWEST = torch.finfo(torch.float32).min
@@ -81,7 +81,7 @@ def test_a_mask_goes_only_if_that_is_right_at_every_size(dynamic, sizes):
 
 def test_one_query_needs_no_causal_mask(dynamic):
     (count,) = symbols(dynamic.inputs[0].shape[2])
-    graph = fix_sizes(dynamic, {count: 1})
+    graph = specialise_sizes(dynamic, {count: 1})
     assert graph.inputs[0].shape == (1, 2, 1, 4)
     nodes = attentions(find_causal_masks(graph), masked, *inputs(1, 5))
     assert [kind(node) for node in nodes[:8]] == ["plain"] * 8
@@ -113,7 +113,7 @@ def test_repeated_heads_become_broadcasting_and_tiled_ones_do_not():
         return tuple(F.scaled_dot_product_attention(q, *pair, mask) for pair in pairs)
 
     args = torch.randn(2, 6, 3, 4), torch.randn(2, 2, 5, 4).half(), torch.randn(6, 3, 5)
-    graph = broadcast_repeated_heads(graph_of(model, args))
+    graph = fuse_gqa(graph_of(model, args))
     grouped, *others = attentions(graph, model, *args)
     assert [x.shape[:3] for x in grouped.inputs] == [(2, 2, 3), (2, 2, 1), (2, 2, 1), (1, 2, 3)]
     assert all(isinstance(graph.producers[x].op, ops.Cast) for x in grouped.inputs[1:3])

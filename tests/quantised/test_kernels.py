@@ -13,7 +13,7 @@ from stages import name_of, runnable
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.schedule import schedule
 from castiron._ir import ops
-from castiron._ir.quantised import GROUP, GroupedLinear, NarrowConv, NarrowLinear
+from castiron._ir.quantised import GROUP, BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
 from castiron._ir.rotation import rotation_for
 from castiron._lower.scheduler import Options
 from castiron._reference.answers import error
@@ -40,7 +40,7 @@ def add_convolution(g, name, sizes, draw_input, draw_weight, zero_point=0):
         draw_weight((outputs, channels // groups, kernel, kernel)),
     )
     pad = (kernel // 2,) * 2
-    op = NarrowConv(
+    op = LowPrecisionConv(
         ops.Window((kernel,) * 2, (stride,) * 2, (1, 1), pad, pad), groups, zero_point=zero_point
     )
     want = F.conv2d(x.double() - zero_point, weight.double(), None, stride, pad, 1, groups)
@@ -65,7 +65,7 @@ def integer_layers():
     want = F.linear(x.double() - 255, weight.double())
     g.layer(
         "linear",
-        NarrowLinear(zero_point=255),
+        LowPrecisionLinear(zero_point=255),
         x,
         weight,
         torch.zeros(35),
@@ -82,7 +82,7 @@ def grouped_layers(g):
     """Each group's largest input fills the integers' range, so that rounding changes nothing."""
     shapes = [(1, 96, 200), (7, 45, 21), (70, 64, 40)]
     for bits, (rows, channels, outputs) in itertools.product((4, 8), shapes):
-        limit, groups = GroupedLinear(bits).input_limit, -(-channels // GROUP)
+        limit, groups = BlockQuantisedLinear(bits).input_limit, -(-channels // GROUP)
         x = extremes((rows, channels), -127, 127, torch.float32)
         x[:, ::GROUP] = limit
         weight = extremes((outputs, channels), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, torch.int8)
@@ -91,7 +91,7 @@ def grouped_layers(g):
         widened = weight * scales.double().repeat_interleave(GROUP, 1)[:, :channels]
         constants = weight, torch.zeros(outputs), scales
         name = f"{bits} bits, {rows} rows"
-        g.layer(name, GroupedLinear(bits), x, *constants, want=F.linear(x.double(), widened))
+        g.layer(name, BlockQuantisedLinear(bits), x, *constants, want=F.linear(x.double(), widened))
     return g
 
 
@@ -178,7 +178,7 @@ def test_grouped_weights_lose_no_nan_and_no_tiny_input(bits):
     x[0, 5], x[1, 40] = torch.nan, torch.inf
     weight = torch.randint(1, 8, (16, 64), dtype=torch.int8)
     constants = weight, torch.zeros(16), torch.ones(16, 2).bfloat16()
-    g.layer("", GroupedLinear(bits), x, *constants, want=None)
+    g.layer("", BlockQuantisedLinear(bits), x, *constants, want=None)
     (got,) = g.run(g.bundle(targets.native()))
     assert got[0].isnan().all() and not got[1].isfinite().any() and not got[3].any()
     assert error(got[2].numpy(), F.linear(x[2], weight.float()).numpy()) < 2 / 127

@@ -22,10 +22,10 @@ from castiron._interop.sizes import unchecked_conditions
 from castiron._ir.dynamic import map_nested
 from castiron._ir.graph import Graph
 from castiron._ir.quantised import is_quantised
-from castiron._passes.flatten_lookups import flatten_lookups
+from castiron._passes.cse import cse
+from castiron._passes.flatten_embeddings import flatten_embeddings
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
-from castiron._passes.share_repeats import share_repeats
 from castiron._passes.strip import stripped
 from castiron._passes.unstack_sums import unstack_sums
 from castiron._quantise.calibration import samples
@@ -63,7 +63,7 @@ def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
 def cleaned(graph: Graph) -> Graph:
     """The passes that leave fewer and plainer operators. The others suit castiron's own kernels."""
     graph = map_nested(graph, cleaned)
-    for clean in (fold_batch_norm, fold_padding, unstack_sums, fold_constants, share_repeats):
+    for clean in (fold_batch_norm, fold_padding, unstack_sums, fold_constants, cse):
         graph = clean(graph)
     return graph
 
@@ -98,7 +98,7 @@ def _prepared(captured: Captured, recipe: Recipe, request: Request) -> Prepared:
     inputs = iter([captured.tensors(captured.source.example)])
     if recipe.calibration is not None:
         inputs = samples(recipe.calibration, captured, captured.method("forward"))
-    exact = flatten_lookups(exact)
+    exact = flatten_embeddings(exact)
     graph, account = quantise(exact, recipe, schemes, inputs)
     if not account.noise:
         raise CompileError(
@@ -106,7 +106,7 @@ def _prepared(captured: Captured, recipe: Recipe, request: Request) -> Prepared:
         )
     account = account.with_outputs(graph, captured.signature.output_names)
     graph = with_safe_pairs(graph) if needs_headroom else graph
-    return Prepared(captured, exact, share_repeats(graph), account)
+    return Prepared(captured, exact, cse(graph), account)
 
 
 @contextlib.contextmanager

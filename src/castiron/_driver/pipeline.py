@@ -18,7 +18,7 @@ from castiron._frontends.torch.capture import Captured, capture
 from castiron._frontends.torch.size_coverage import capture_model, covered
 from castiron._frontends.torch.sources import Source, open_source, quiet_torch
 from castiron._ir.delegated import regions_of
-from castiron._ir.quantised import narrow_products
+from castiron._ir.quantised import low_precision_types
 from castiron._lower.scheduler import Options
 from castiron._passes.optimise import optimise
 from castiron._quantise.recipe import CALIBRATED, Recipe
@@ -112,7 +112,7 @@ def _without_idle_extensions(
     target: targets.Target, methods: Mapping[str, Prepared]
 ) -> targets.Target:
     """A file should not ask for instructions that its code never uses."""
-    used = {x for method in methods.values() for x in narrow_products(method.graph)}
+    used = {x for method in methods.values() for x in low_precision_types(method.graph)}
     return target.extended(x for x in target.extensions if x.multiplies.split()[-1] in used)
 
 

@@ -12,8 +12,8 @@ from castiron._frontends.torch.capture import Captured
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph
 from castiron._ir.quantised import is_quantised
+from castiron._passes.deduplicate_constants import deduplicate_constants
 from castiron._passes.optimise import finish, simplify
-from castiron._passes.share_constants import share_constants
 from castiron._passes.strip import stripped
 from castiron._quantise.calibration import samples
 from castiron._quantise.non_finite import refuse_non_finite
@@ -92,7 +92,7 @@ def prepare(
             "The layers must be in float32, and outside any branch or loop."
         )
     if len(prepared) > 1:  # the passes made each method its own copy of some weights
-        shared = share_constants([method.graph for method in prepared.values()])
+        shared = deduplicate_constants([method.graph for method in prepared.values()])
         for name, graph in zip(prepared, shared, strict=True):
             prepared[name] = replace(prepared[name], graph=graph)
     return prepared

@@ -18,12 +18,12 @@ class Attention(Op):
     rank, and their leading axes broadcast.
 
     With `causal`, query i sees keys up to `past + i`; `past` is not negative. A query that sees no
-    key gives zeros if `blind_gives_zero`, and otherwise NaN, as a plain softmax does.
+    key gives zeros if `zero_masked_rows`, and otherwise NaN, as a plain softmax does.
     """
 
     scale: float
     causal: bool
-    blind_gives_zero: bool
+    zero_masked_rows: bool
     past: Size = 0
 
     def result(self, *inputs: TensorType) -> TensorType:

@@ -66,12 +66,12 @@ class Selection(Effect):
 
 
 @dataclass(frozen=True)
-class TruePlaces(Selection):
+class Nonzero(Selection):
     """Where a bool vector is true, in order."""
 
 
 @dataclass(frozen=True)
-class Suppress(Selection):
+class NMS(Selection):
     """Non-maximum suppression: takes boxes [n, 4], int64 groups and a float64 threshold.
 
     The boxes come best first. One suppresses only those of its own group.
@@ -96,7 +96,7 @@ class Branch(Effect):
 
 
 @dataclass(frozen=True)
-class Repeat(Effect):
+class While(Effect):
     """While `condition` gives true, replaces the first of its inputs by the outputs of `body`."""
 
     condition: Graph

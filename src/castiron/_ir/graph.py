@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -76,8 +77,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        words = "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__)
-        return words.lstrip("_")
+        return re.sub("(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
 
     def result(self, *inputs: TensorType) -> TensorType | tuple[TensorType, ...]:
         """The shape rule."""

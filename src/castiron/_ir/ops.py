@@ -139,7 +139,7 @@ class Slice(ViewOp):
 
 
 @dataclass(frozen=True)
-class Restride(Op):
+class AsStrided(Op):
     """The elements `start + dot(index, strides)` of a vector, all in range. They may repeat."""
 
     start: Size
@@ -160,7 +160,7 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
-class Overwrite(SameType):
+class SliceScatter(SameType):
     """The first input, with the second in the places `start + i * step` along `axis`."""
 
     axis: int

@@ -1,7 +1,7 @@
-"""Operators on numbers narrower than float32.
+"""Operators on quantised and low-precision numbers.
 
 A quantised graph first says what it means: float layers between `Quantize` and `Dequantize`. A
-pass then swaps each such layer for a narrow one, which multiplies the integers themselves.
+pass then swaps each such layer for one that multiplies the integers themselves.
 """
 
 import math
@@ -48,7 +48,7 @@ class Dequantize(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Narrow(Op):
+class LowPrecision(Op):
     """The base of layers that give scale * layer(x - zero_point, weight) + bias in float32.
 
     They take x, a constant weight, and a float32 bias and scale for each output. The pairs of
@@ -59,23 +59,23 @@ class Narrow(Op):
 
     @property
     def name(self) -> str:
-        return super().name.removeprefix("narrow_")
+        return super().name.removeprefix("low_precision_")
 
 
 @dataclass(frozen=True)
-class NarrowConv(ops.Conv, Narrow):
+class LowPrecisionConv(ops.Conv, LowPrecision):
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(super().result(*inputs), dtype=DType.float32)
 
 
 @dataclass(frozen=True)
-class NarrowLinear(ops.Linear, Narrow):
+class LowPrecisionLinear(ops.Linear, LowPrecision):
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(super().result(*inputs), dtype=DType.float32)
 
 
 @dataclass(frozen=True)
-class GroupedLinear(ops.Linear):
+class BlockQuantisedLinear(ops.Linear):
     """Takes x, an int8 weight that fits `bits`, a bias, and bfloat16 scales [out, in / GROUP].
 
     Each group of x is scaled to fill `input_limit`, and rounded, so that the sums are of integers.
@@ -89,7 +89,7 @@ class GroupedLinear(ops.Linear):
 
 
 @dataclass(frozen=True)
-class GroupedRows(ops.Gather):
+class BlockQuantisedGather(ops.Gather):
     """Looks up rows of an 8-bit weight [rows, in]. It takes that, indices [n, 1] and the scales."""
 
     def result(self, *inputs: TensorType) -> TensorType:
@@ -143,17 +143,17 @@ def commutes_with_rounding(op: Op) -> bool:
 
 
 def is_quantised(graph: Graph) -> bool:
-    kinds = Quantize | Narrow | GroupedLinear | GroupedRows
+    kinds = Quantize | LowPrecision | BlockQuantisedLinear | BlockQuantisedGather
     return any(isinstance(node.op, kinds) for node in graph.nodes)
 
 
-def narrowed(layer: Op, zero_point: int = 0) -> Op:
+def in_low_precision(layer: Op, zero_point: int = 0) -> Op:
     if isinstance(layer, ops.Conv):
-        return NarrowConv(layer.window, layer.groups, zero_point=zero_point)
-    return NarrowLinear(zero_point=zero_point)
+        return LowPrecisionConv(layer.window, layer.groups, zero_point=zero_point)
+    return LowPrecisionLinear(zero_point=zero_point)
 
 
-def has_narrow_kernel(layer: Node, dtype: DType) -> bool:
+def has_low_precision_kernel(layer: Node, dtype: DType) -> bool:
     """Whether a convolution or linear layer can take an input of this type."""
     op, weight = layer.op, layer.inputs[1]
     if any(0 in value.shape for value in (*layer.inputs, layer.output)):
@@ -165,13 +165,13 @@ def has_narrow_kernel(layer: Node, dtype: DType) -> bool:
     return fills_words or (dtype not in FLOATS and getattr(op, "groups", 1) == 1)
 
 
-def narrow_products(graph: Graph) -> Iterator[str]:
+def low_precision_types(graph: Graph) -> Iterator[str]:
     """What its layers multiply, where a CPU may have instructions for that."""
     names = {DType.uint8: "bytes", DType.bfloat16: "bfloat16"}
     for node in graph.nodes:
-        if isinstance(node.op, Narrow) and node.inputs[0].dtype in names:
+        if isinstance(node.op, LowPrecision) and node.inputs[0].dtype in names:
             yield names[node.inputs[0].dtype]
-        elif node.op == GroupedLinear(4):
+        elif node.op == BlockQuantisedLinear(4):
             yield "bytes"
 
 

@@ -35,7 +35,7 @@ def requirements(node: Node) -> Iterator[Requirement]:
             yield same(product(shapes[0]), product(result))
         case ops.Slice():
             yield from _inside(op.start, op.length, op.step, shapes[0][op.axis])
-        case ops.Overwrite():
+        case ops.SliceScatter():
             yield from _inside(op.start, shapes[1][op.axis], op.step, result[op.axis])
             yield from _alike(shapes[1], result, but=op.axis)
         case ops.Concat():
@@ -52,7 +52,7 @@ def requirements(node: Node) -> Iterator[Requirement]:
                 yield from _broadcasts(shape, shapes[1])
         case ops.Argsort():
             yield fits(op.count, shapes[0][op.axis])
-        case ops.Restride():
+        case ops.AsStrided():
             last = op.start + dot((size - 1 for size in op.shape), op.strides)
             holds, text = fits(last + 1, shapes[0][0])
             yield either(equal(product(op.shape), 0), holds), text

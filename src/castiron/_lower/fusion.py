@@ -103,5 +103,5 @@ def _is_heavy(node: Node) -> bool:
         | ops.LayerNorm
         | ops.Gather
         | ops.Pad
-        | ops.Overwrite,
+        | ops.SliceScatter,
     )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import Narrow, NarrowConv
+from castiron._ir.quantised import LowPrecision, LowPrecisionConv
 from castiron._ir.sizes import Size, product, upper
 from castiron._lower.memory import Order, View, inverse, row_major, temporary, with_innermost
 
@@ -82,7 +82,7 @@ def _padding(graph: Graph, value: Value, order: Order, axis: int) -> Size:
     apart fight over a few cache sets."""
     users = [user.op for user in graph.users[value] if user]
     length, size, moving = value.shape[axis], value.dtype.itemsize, _moving(value, order)
-    is_convolved = axis == order[-1] == 1 and any(isinstance(op, NarrowConv) for op in users)
+    is_convolved = axis == order[-1] == 1 and any(isinstance(op, LowPrecisionConv) for op in users)
     if is_convolved and isinstance(length, int) and length * size % 4:
         return -length % (4 // size)
     may_flatten = any(isinstance(op, ops.Reshape) for op in users)
@@ -104,12 +104,14 @@ def _innermost(value: Value, order: Order) -> list[int]:
 
 def _axis_wanted_innermost(user: Node, value: Value) -> int | None:
     if isinstance(user.op, ops.Conv) and value is user.inputs[0]:
-        return 1 if isinstance(user.op, Narrow) or upper(value.shape[1]) > FEW_CHANNELS else None
+        return (
+            1 if isinstance(user.op, LowPrecision) or upper(value.shape[1]) > FEW_CHANNELS else None
+        )
     if isinstance(user.op, ops.Linear) and value is user.inputs[0]:
         return value.rank - 1
     if isinstance(user.op, ops.Conv) and value is user.inputs[1]:
         return 0  # vectors run along the outputs
-    if isinstance(user.op, ops.Overwrite) and user.op.step > 1 and value is user.inputs[0]:
+    if isinstance(user.op, ops.SliceScatter) and user.op.step > 1 and value is user.inputs[0]:
         # No vector can run along the axis that it steps through.
         others = (axis for axis in reversed(range(value.rank)) if axis != user.op.axis)
         return max(others, key=lambda axis: upper(value.shape[axis]), default=None)

@@ -18,7 +18,7 @@ from castiron._lower.memory import View, temporary
 class InPlace(ops.SameType):
     """`update`, done in the memory of its first input."""
 
-    update: ops.Overwrite | ops.Scatter
+    update: ops.SliceScatter | ops.Scatter
 
     @property
     def name(self) -> str:
@@ -42,13 +42,13 @@ def update_in_place(graph: Graph) -> Graph:
     return graph
 
 
-def region(op: ops.Overwrite, new: Value) -> ops.Slice:
+def region(op: ops.SliceScatter, new: Value) -> ops.Slice:
     return ops.Slice(op.axis, op.start, new.shape[op.axis], op.step)
 
 
 def _updates(graph: Graph, write: Write) -> list[Node]:
     """The updates that lead from the target to its new value, if all can be done in its memory."""
-    places = _places(graph, write.target, ops.Overwrite | ops.Scatter)
+    places = _places(graph, write.target, ops.SliceScatter | ops.Scatter)
     if write.value not in places or not places[write.value].coincides(places[write.target]):
         return []
 
@@ -67,7 +67,7 @@ def _updates(graph: Graph, write: Write) -> list[Node]:
 
     def inside(node: Node) -> list[Node]:
         """`x[0, 1:3] = y` overwrites part of `x[0]`, and then puts the whole of that back."""
-        if not isinstance(node.op, ops.Overwrite) or not _puts_back(node, places):
+        if not isinstance(node.op, ops.SliceScatter) or not _puts_back(node, places):
             return []
         old, new = node.inputs
         return between(new, old, region(node.op, new)) or []
@@ -118,7 +118,7 @@ def _stale_uses(graph: Graph, target: Value, roots: dict[Value, Value]) -> Itera
         return is_latest and _puts_back(user, places)
 
     def read_at(user: Node | None) -> int:
-        if user is None or isinstance(user.op, ops.Restride):  # a view that `places` cannot follow
+        if user is None or isinstance(user.op, ops.AsStrided):  # a view that `places` cannot follow
             return len(graph.nodes)
         result = user.outputs[0]
         return position[result if result in places else roots.get(result, result)]
@@ -134,7 +134,7 @@ def _stale_uses(graph: Graph, target: Value, roots: dict[Value, Value]) -> Itera
 
 def _puts_back(node: Node, places: dict[Value, View]) -> bool:
     op, (old, new, *_) = getattr(node.op, "update", node.op), node.inputs
-    if not isinstance(op, ops.Overwrite) or new not in places:
+    if not isinstance(op, ops.SliceScatter) or new not in places:
         return False
     part = places[old].through(region(op, new))
     return part is not None and part.coincides(places[new])

@@ -41,7 +41,7 @@ def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
     operands = [q, _transposed(b, k), b.reshape(v, q.shape[:-2] + v.shape[-2:])]
     if masks:
         operands.append(functools.reduce(functools.partial(b.apply, "add"), masks))
-    y = b.add(Attention(scale, causal=False, blind_gives_zero=False), *operands)
+    y = b.add(Attention(scale, causal=False, zero_masked_rows=False), *operands)
     return b.reshape(y, weights.shape[:-2] + y.shape[-2:])
 
 

@@ -20,7 +20,7 @@ from castiron._ir.dynamic import Branch
 from castiron._ir.graph import Graph, Guard, Node, Origin, TensorType, Value, Write
 from castiron._ir.rewrite import drop_dead_code
 from castiron._ir.sizes import Size, Symbol, Symbolic, product, symbols, upper
-from castiron._passes.share_constants import share_constants
+from castiron._passes.deduplicate_constants import deduplicate_constants
 from castiron._support.dtypes import DType
 
 
@@ -30,7 +30,7 @@ def condition_of(graph: Graph) -> Size:
 
 def merge_graphs(first: Graph, second: Graph, points: Points, origin: Origin) -> Graph:
     """They have the same symbols, and results of the same ranks and dtypes, at all of `points`."""
-    first, second = share_constants([first, _on_ports_of(first, second)])
+    first, second = deduplicate_constants([first, _on_ports_of(first, second)])
     in_first, in_second = (holds_at(condition_of(graph), points) for graph in (first, second))
     relaxed = (replace(g, holds=either(g.holds, condition_of(second))) for g in first.guards)
     guards = tuple(guard for guard in relaxed if not always(guard.holds))

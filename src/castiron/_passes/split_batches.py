@@ -94,7 +94,7 @@ def _keeps_apart(node: Node, batch: int) -> bool:
     match op:
         case ops.Permute():
             return op.order[0] == 0
-        case ops.Slice() | ops.Concat() | ops.Softmax() | ops.Overwrite():
+        case ops.Slice() | ops.Concat() | ops.Softmax() | ops.SliceScatter():
             return op.axis != 0
         case ops.Reduce():
             return 0 not in op.axes

@@ -13,14 +13,14 @@ from castiron._ir.builder import Builder
 from castiron._ir.graph import Node, Op, Value, constant
 from castiron._ir.quantised import (
     GROUP,
+    BlockQuantisedGather,
+    BlockQuantisedLinear,
     Dequantize,
-    GroupedLinear,
-    GroupedRows,
     Quantize,
     affine_parameters,
-    has_narrow_kernel,
+    has_low_precision_kernel,
+    in_low_precision,
     is_depthwise,
-    narrowed,
     sums_fit,
 )
 from castiron._ir.rotation import Rotate, rotation_for
@@ -90,11 +90,11 @@ class Schemes:
         if scheme in ("int8", "16a4w"):
             dtype, limit = (DType.uint8, 127) if scheme == "int8" else (DType.int16, 7)
             whole = _tensor(self._by_channel(layer, limit)[0]).numpy()
-            return has_narrow_kernel(layer, dtype) and sums_fit(dtype, whole)
+            return has_low_precision_kernel(layer, dtype) and sums_fit(dtype, whole)
         if scheme == "bfloat16" and self._has_winograd and _suits_winograd(op):
             return False
         dtype = DType.bfloat16 if scheme == "bfloat16" else DType.float32
-        return has_narrow_kernel(layer, dtype) and self._fits(scheme, weight)
+        return has_low_precision_kernel(layer, dtype) and self._fits(scheme, weight)
 
     def static(self, b: Builder, layer: Node, op: Quantize, seen: Calibrated) -> Value:
         x, weight = layer.inputs[:2]
@@ -120,8 +120,8 @@ class Schemes:
     def grouped(self, b: Builder, layer: Node, bits: int) -> Value:
         whole, scales = self._once(weight_of(layer), rounding.by_group, bits)
         if isinstance(op := layer.op, ops.Gather):
-            return b.add(GroupedRows(op.axes, op.wraps), whole, layer.inputs[1], scales)
-        return b.add(GroupedLinear(bits), layer.inputs[0], whole, _bias(layer), scales)
+            return b.add(BlockQuantisedGather(op.axes, op.wraps), whole, layer.inputs[1], scales)
+        return b.add(BlockQuantisedLinear(bits), layer.inputs[0], whole, _bias(layer), scales)
 
     def halved(self, b: Builder, layer: Node, dtype: DType) -> Value:
         (weight,) = self._once(weight_of(layer), _cast, dtype)
@@ -129,7 +129,7 @@ class Schemes:
             return b.cast(b.add(layer.op, weight, layer.inputs[1]), DType.float32)
         x = b.cast(layer.inputs[0], dtype) if dtype == DType.bfloat16 else layer.inputs[0]
         ones = constant(np.broadcast_to(np.float32(1), (upper(weight.shape[0]),)))
-        return b.add(narrowed(layer.op), x, weight, _bias(layer), ones)
+        return b.add(in_low_precision(layer.op), x, weight, _bias(layer), ones)
 
     def _fits(self, scheme: str, weight: Value) -> bool:
         largest = {"bfloat16": 3e38, "float16": 65504}.get(scheme, -1)

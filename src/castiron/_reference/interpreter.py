@@ -119,7 +119,7 @@ defines(ops.Pointwise)(
 defines(ops.Arange)(lambda op: _places(op.start, op.length, op.step))
 defines(ops.Cast)(lambda op, x: x.to(torch_dtype(op.dtype)))
 defines(ops.Bitcast)(lambda op, x: x.view(torch_dtype(op.dtype)))
-defines(ops.Restride)(lambda op, x: x.contiguous()[op.start :].as_strided(op.shape, op.strides))
+defines(ops.AsStrided)(lambda op, x: x.contiguous()[op.start :].as_strided(op.shape, op.strides))
 defines(ops.Argsort)(
     lambda op, x: x.argsort(dim=op.axis, descending=op.descending, stable=True).narrow(
         op.axis, 0, op.count
@@ -130,7 +130,7 @@ defines(ops.Expand)(lambda op, x: x.expand(op.shape))
 defines(ops.Permute)(lambda op, x: x.permute(op.order))
 defines(ops.Slice)(lambda op, x: x.index_select(op.axis, _places(op.start, op.length, op.step)))
 defines(ops.Concat)(lambda op, *xs: torch.cat(xs, op.axis))
-defines(ops.Overwrite)(
+defines(ops.SliceScatter)(
     lambda op, x, new: x.index_copy(op.axis, _places(op.start, new.shape[op.axis], op.step), new)
 )
 defines(ops.Softmax)(lambda op, x: (torch.log_softmax if op.log else torch.softmax)(x, op.axis))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from castiron._ir.dynamic import Repeat, all_nodes
+from castiron._ir.dynamic import While, all_nodes
 from castiron._ir.graph import Graph
 from castiron._reference.interpreter import after_call, interpret
 
@@ -16,7 +16,7 @@ _TIMES_THE_EXAMPLE, _ALWAYS_ALLOWED = 30, 20_000  # operators
 
 def loops_end(graph: Graph, example: Sequence[Tensor], calls: Sequence[Sequence[Tensor]]) -> bool:
     """Work is counted, not timed, so that every machine decides alike."""
-    if not any(isinstance(node.op, Repeat) for node in all_nodes(graph)):
+    if not any(isinstance(node.op, While) for node in all_nodes(graph)):
         return True
     try:
         with _Budget(math.inf) as usual:

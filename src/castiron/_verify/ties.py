@@ -22,7 +22,7 @@ def decides(node: Node) -> bool:
     """Whether the least change in a float that it takes can make its result jump."""
     name = node.op.name
     is_discrete = name.startswith("arg") or name in ops.PREDICATES or name in _STEP_FUNCTIONS
-    return is_discrete or isinstance(node.op, dynamic.Suppress) or _is_truncation(node)
+    return is_discrete or isinstance(node.op, dynamic.NMS) or _is_truncation(node)
 
 
 def deciders(graph: Graph) -> list[Value]:

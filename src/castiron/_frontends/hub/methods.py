@@ -18,7 +18,7 @@ from castiron._ir.conditions import at_most
 from castiron._ir.dynamic import Check
 from castiron._ir.graph import Graph, Node, State, Write
 from castiron._ir.sizes import symbols
-from castiron._passes.fix_sizes import fix_sizes
+from castiron._passes.specialise_sizes import specialise_sizes
 from castiron._reference.tensors import to_array
 from castiron._support.errors import CompileError
 from castiron.llm._contents import CACHE_TYPES
@@ -68,7 +68,7 @@ def capture_methods(
     methods = {
         # Verification also tries the longest chunk at this position.
         "prefill": method(traced.graph, tokens, min(2, context - chunk)),
-        "decode": method(fix_sizes(traced.graph, {count: 1}), tokens[:1], 3),
+        "decode": method(specialise_sizes(traced.graph, {count: 1}), tokens[:1], 3),
     }
     return methods, replace(contents, context=context).attachments(), notes
 

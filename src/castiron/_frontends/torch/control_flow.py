@@ -29,8 +29,8 @@ def _run(graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
 defines(dynamic.Branch)(lambda op, test, *xs: _run(op.if_true if test else op.if_false, xs))
 
 
-@defines(dynamic.Repeat)
-def _repeat(op: dynamic.Repeat, *inputs: Tensor) -> tuple[Tensor, ...]:
+@defines(dynamic.While)
+def _while(op: dynamic.While, *inputs: Tensor) -> tuple[Tensor, ...]:
     count = len(op.body.outputs)
     while _run(op.condition, inputs)[0]:
         inputs = (*_run(op.body, inputs), *inputs[count:])
@@ -121,7 +121,7 @@ def _while_loop(
     for result, first in zip(results, initial, strict=True):
         value = _as_value(body.frame, result)
         following.append(body.sizes.conformed(value, first.type))
-    loop = dynamic.Repeat(condition, body.graph(following))
+    loop = dynamic.While(condition, body.graph(following))
     return like_carried(c, c.add_many(loop, *body.arguments))
 
 

@@ -20,11 +20,11 @@ from castiron._support.dtypes import DType
 
 aten = torch.ops.aten
 
-defines(dynamic.TruePlaces)(lambda op, mask: mask.nonzero().flatten())
+defines(dynamic.Nonzero)(lambda op, mask: mask.nonzero().flatten())
 
 
-@defines(dynamic.Suppress)
-def _suppress(op: dynamic.Suppress, boxes: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+@defines(dynamic.NMS)
+def _suppress(op: dynamic.NMS, boxes: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
     return nms.suppress(boxes, -torch.arange(len(boxes), dtype=boxes.dtype), *others)
 
 
@@ -38,7 +38,7 @@ def _true_places(c: Frame, mask: Value) -> Value:
         return constant(np.flatnonzero(c.cast(mask, DType.bool).data))  # type: ignore[arg-type]
     if mask not in c.made:
         count = c.symbol("count", 0, upper(product(mask.shape)))
-        c.made[mask] = c.add(dynamic.TruePlaces(count), _flat(c, c.cast(mask, DType.bool)))
+        c.made[mask] = c.add(dynamic.Nonzero(count), _flat(c, c.cast(mask, DType.bool)))
     places: Value = c.made[mask]
     return places
 
@@ -70,7 +70,7 @@ def _nms(c: Frame, boxes: Value, scores: Value, threshold: Any, groups: Any = No
         c.need(same(boxes.shape[0], other.shape[0]))
     order = c.add(ops.Argsort(0, scores.shape[0], descending=True), scores)
     kept = c.add(
-        dynamic.Suppress(c.symbol("kept", 0, upper(boxes.shape[0]))),
+        dynamic.NMS(c.symbol("kept", 0, upper(boxes.shape[0]))),
         _rows(c, boxes, order),
         _rows(c, c.cast(groups, DType.int64), order),
         c.reshape(c.tensor(threshold, DType.float64), ()),

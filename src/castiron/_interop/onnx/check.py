@@ -17,7 +17,7 @@ from castiron._interop.onnx.packages import onnx_runtime
 from castiron._interop.sizes import references
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
-from castiron._ir.quantised import GROUP, GroupedLinear, Quantize, is_quantised
+from castiron._ir.quantised import GROUP, BlockQuantisedLinear, Quantize, is_quantised
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._reference.answers import decibels
 from castiron._reference.interpreter import interpret
@@ -132,7 +132,7 @@ class _Stepped:
 
 def _with_exact_input(b: Rewriter, node: Node) -> Value | None:
     """The file rounds only the weights of a grouped layer."""
-    if not isinstance(node.op, GroupedLinear):
+    if not isinstance(node.op, BlockQuantisedLinear):
         return None
     x, whole, bias, scales = node.inputs
     assert whole.data is not None and scales.data is not None

@@ -16,16 +16,14 @@ def _bind(w: Writer, op: dynamic.Bind, number: Value) -> Value:
     return number
 
 
-@translates(dynamic.TruePlaces)
-def _true_places(w: Writer, op: dynamic.TruePlaces, flags: Value) -> Value:
+@translates(dynamic.Nonzero)
+def _true_places(w: Writer, op: dynamic.Nonzero, flags: Value) -> Value:
     places = w.onnx("NonZero", flags, like=TensorType(DType.int64, (1, op.count)))
     return w.onnx("Squeeze", places, integers(0))
 
 
-@translates(dynamic.Suppress)
-def _suppress(
-    w: Writer, op: dynamic.Suppress, boxes: Value, groups: Value, threshold: Value
-) -> Value:
+@translates(dynamic.NMS)
+def _suppress(w: Writer, op: dynamic.NMS, boxes: Value, groups: Value, threshold: Value) -> Value:
     """Each group is one of ONNX's classes, in which only its own boxes score above zero."""
     count, kinds = boxes.shape[0], Symbol("groups", 0, upper(boxes.shape[0]))
     classes = w.onnx("Unique", groups, like=TensorType(DType.int64, (kinds,)))
@@ -53,8 +51,8 @@ def _branch(w: Writer, op: dynamic.Branch, test: Value, *inputs: Value) -> tuple
     return w.onnx_many("If", [test], w.results, **branches)
 
 
-@translates(dynamic.Repeat)
-def _repeat(w: Writer, op: dynamic.Repeat, *inputs: Value) -> tuple[Value, ...]:
+@translates(dynamic.While)
+def _while(w: Writer, op: dynamic.While, *inputs: Value) -> tuple[Value, ...]:
     carried, fixed = inputs[: len(w.results)], inputs[len(w.results) :]
 
     def goes_on(writer: Writer, values: tuple[Value, ...]) -> Value:

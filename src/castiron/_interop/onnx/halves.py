@@ -3,7 +3,7 @@
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite
-from castiron._passes.share_repeats import share_repeats
+from castiron._passes.cse import cse
 from castiron._reference.interpreter import fold_constants
 from castiron._support.dtypes import DType
 
@@ -14,7 +14,7 @@ _FUNCTIONS = frozenset("add sub mul relu silu sigmoid tanh hardswish clamp_min c
 
 
 def in_half_precision(graph: Graph) -> Graph:
-    return share_repeats(fold_constants(rewrite(graph, _halve)))
+    return cse(fold_constants(rewrite(graph, _halve)))
 
 
 def _halve(b: Rewriter, node: Node) -> Value | None:

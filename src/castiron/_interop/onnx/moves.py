@@ -67,8 +67,8 @@ def take(w: Writer, x: Value, axis: int, places: Value) -> Value:
     return w.onnx("Gather", x, places, like=ops.Reshape(shape).result(x.type), axis=axis)
 
 
-@translates(ops.Overwrite)
-def _overwrite(w: Writer, op: ops.Overwrite, x: Value, new: Value) -> Value:
+@translates(ops.SliceScatter)
+def _slice_scatter(w: Writer, op: ops.SliceScatter, x: Value, new: Value) -> Value:
     axis, length, count = op.axis, x.shape[op.axis], new.shape[op.axis]
     if op.step == 1:
         stop = op.start + count
@@ -79,8 +79,8 @@ def _overwrite(w: Writer, op: ops.Overwrite, x: Value, new: Value) -> Value:
     return take(w, w.concat([x, new], axis), axis, order)
 
 
-@translates(ops.Restride)
-def _restride(w: Writer, op: ops.Restride, x: Value) -> Value:
+@translates(ops.AsStrided)
+def _as_strided(w: Writer, op: ops.AsStrided, x: Value) -> Value:
     steps = (
         w.apply("mul", counting(w, size, len(op.shape) - 1 - axis), stride)
         for axis, (size, stride) in enumerate(zip(op.shape, op.strides, strict=True))

@@ -43,7 +43,7 @@ def _attention(
     w: Writer, op: Attention, q: Value, k: Value, v: Value, mask: Value | None = None
 ) -> Value:
     last, batch = q.rank - 1, w.result.shape[:-2]
-    may_be_blind = mask is not None and op.blind_gives_zero
+    may_be_blind = mask is not None and op.zero_masked_rows
     if op.causal:
         latest = w.apply("add", counting(w, q.shape[-2], 1), op.past)
         visible = w.apply("le", counting(w, k.shape[-2]), latest)

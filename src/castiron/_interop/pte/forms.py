@@ -27,7 +27,7 @@ def call(op: Any, node: Node, *xs: Tensor) -> Any:
             return getattr(torch, op.function)(xs[0], _number(node.inputs[1]))
         case ops.Slice():
             return _slice(op, *xs)
-        case ops.Overwrite() if op.step > 0:
+        case ops.SliceScatter() if op.step > 0:
             stop = op.start + (xs[1].shape[op.axis] - 1) * op.step + 1
             return torch.slice_scatter(xs[0], xs[1], op.axis, op.start, stop, op.step)
         case ops.Gather((0,), False) if xs[0].ndim == 2 and node.inputs[1].shape[1] == 1:
@@ -105,7 +105,7 @@ def _attention(op: Any, node: Node, q: Tensor, k: Tensor, v: Tensor, *masks: Ten
         scores = torch.where(key <= query[:, None] + op.past, scores, -math.inf)
     weights = scores.softmax(-1)
     may_hide = (x.data is None or not np.isfinite(x.data).all() for x in node.inputs[3:])
-    if op.blind_gives_zero and any(may_hide):
+    if op.zero_masked_rows and any(may_hide):
         weights = torch.where((scores != -math.inf).any(-1, keepdim=True), weights, 0)
     return weights @ v
 

@@ -13,12 +13,12 @@ from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, drop_dead_code, rewrite
 from castiron._ir.sizes import Size
 from castiron._passes import (
-    flatten_lookups,
+    cse,
+    flatten_embeddings,
     fold_batch_norm,
     fold_padding,
+    push_down_slices,
     rejoin_slices,
-    share_repeats,
-    skip_unread_rows,
     unstack_sums,
 )
 from castiron._reference.interpreter import fold_constants
@@ -29,11 +29,11 @@ _PASSES = (
     # ExecuTorch's own folding gives a layer that several norms follow the weights of the first.
     fold_batch_norm,
     fold_padding,
-    flatten_lookups,
+    flatten_embeddings,
     rejoin_slices,
     unstack_sums,
-    share_repeats,
-    skip_unread_rows,
+    cse,
+    push_down_slices,
 )
 _SWAP_DEPTH = (0, 2, 1, 3, 4)
 

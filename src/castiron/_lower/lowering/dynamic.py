@@ -44,13 +44,13 @@ def check_finite(s: Scheduler, op: dynamic.CheckFinite, node: Node) -> None:
     s.fill([temporary(x.dtype, (1,) * len(axes))], checked, "check_finite")
 
 
-@lowers(dynamic.TruePlaces)
-def true_places(s: Scheduler, op: dynamic.TruePlaces, node: Node) -> None:
+@lowers(dynamic.Nonzero)
+def true_places(s: Scheduler, op: dynamic.Nonzero, node: Node) -> None:
     _select(s, op, node, "true_places", room=1)
 
 
-@lowers(dynamic.Suppress)
-def suppress(s: Scheduler, op: dynamic.Suppress, node: Node) -> None:
+@lowers(dynamic.NMS)
+def suppress(s: Scheduler, op: dynamic.NMS, node: Node) -> None:
     _select(s, op, node, "suppress", room=5)
 
 
@@ -97,8 +97,8 @@ def branch(s: Scheduler, op: dynamic.Branch, node: Node) -> None:
     s.add_step(end, "label")
 
 
-@lowers(dynamic.Repeat)
-def repeat(s: Scheduler, op: dynamic.Repeat, node: Node) -> None:
+@lowers(dynamic.While)
+def while_loop(s: Scheduler, op: dynamic.While, node: Node) -> None:
     operands = list(map(s.view, node.inputs))
     carried, following = (
         [temporary(value.dtype, value.shape) for value in node.outputs] for _ in range(2)

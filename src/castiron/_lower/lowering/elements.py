@@ -80,8 +80,8 @@ def _source_index(op: ops.ViewOp, source: Value, result: Value, index: Shape) ->
     return tuple(0 if size == 1 else next(moving) for size in source.shape)
 
 
-@lowers(ops.Restride)
-def restride(s: Scheduler, op: ops.Restride, node: Node) -> None:
+@lowers(ops.AsStrided)
+def as_strided(s: Scheduler, op: ops.AsStrided, node: Node) -> None:
     vector = s.view(node.inputs[0])
     strides = tuple(stride * vector.strides[0] for stride in op.strides)
     s.views[node.output] = View(vector.slice(0, op.start, 1).memory, op.shape, strides)
@@ -107,8 +107,8 @@ def concat(s: Scheduler, op: ops.Concat, node: Node) -> None:
         s.copy(piece, place)
 
 
-@lowers(ops.Overwrite)
-def overwrite(s: Scheduler, op: ops.Overwrite, node: Node) -> None:
+@lowers(ops.SliceScatter)
+def slice_scatter(s: Scheduler, op: ops.SliceScatter, node: Node) -> None:
     old, new = (s.read(value) for value in node.inputs)
     count = node.inputs[1].shape[op.axis]
 

@@ -11,7 +11,7 @@ from castiron._lower.updates import InPlace, SetAside
 def in_place(s: Scheduler, op: InPlace, node: Node) -> None:
     old, new, *_ = node.inputs
     whole, update = s.view(old), op.update
-    if isinstance(update, ops.Overwrite):
+    if isinstance(update, ops.SliceScatter):
         part = whole.slice(update.axis, update.start, new.shape[update.axis], update.step)
         s.copy(s.view(new), part)
         s.views[node.output] = whole

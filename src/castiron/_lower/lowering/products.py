@@ -13,7 +13,7 @@ from castiron._backends.cpu.kernels import (
 from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.graph import Node
-from castiron._ir.quantised import GroupedLinear, NarrowConv, NarrowLinear
+from castiron._ir.quantised import BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
 from castiron._ir.sizes import Shape, Size
 from castiron._lower import loops
 from castiron._lower.fusion import has_kernel
@@ -99,12 +99,12 @@ def attend(s: Scheduler, op: Attention, node: Node) -> None:
     s.define_by_kernel(node.output, lambda finish: kernel.launch(s, op, node, finish))
 
 
-@lowers(NarrowConv, NarrowLinear)
-def narrow_layer(s: Scheduler, op: NarrowConv | NarrowLinear, node: Node) -> None:
+@lowers(LowPrecisionConv, LowPrecisionLinear)
+def narrow_layer(s: Scheduler, op: LowPrecisionConv | LowPrecisionLinear, node: Node) -> None:
     s.define_by_kernel(node.output, lambda finish: narrow.launch(s, op, node, finish))
 
 
-@lowers(GroupedLinear)
-def grouped_linear(s: Scheduler, op: GroupedLinear, node: Node) -> None:
+@lowers(BlockQuantisedLinear)
+def block_quantised_linear(s: Scheduler, op: BlockQuantisedLinear, node: Node) -> None:
     launch = _with_bias(s, node, -1, lambda finish: grouped.launch(s, op, node, finish))
     s.define_by_kernel(node.output, launch)

@@ -2,7 +2,7 @@
 
 from castiron._backends.cpu.kernels import grouped
 from castiron._ir.graph import Node
-from castiron._ir.quantised import Dequantize, GroupedRows, Quantize
+from castiron._ir.quantised import BlockQuantisedGather, Dequantize, Quantize
 from castiron._ir.sizes import Shape
 from castiron._lower import loops
 from castiron._lower.loops import Expr, Literal, apply
@@ -41,8 +41,8 @@ def dequantize(s: Scheduler, _: Dequantize, node: Node) -> None:
     s.define(node.output, element)
 
 
-@lowers(GroupedRows)
-def grouped_rows(s: Scheduler, op: GroupedRows, node: Node) -> None:
+@lowers(BlockQuantisedGather)
+def grouped_rows(s: Scheduler, op: BlockQuantisedGather, node: Node) -> None:
     table, indices, scales = node.inputs
     read, places = grouped.reader(s, table, scales), Places(s, op, table, [indices], node.output)
 

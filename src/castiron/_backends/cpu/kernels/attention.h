@@ -24,7 +24,7 @@ typedef struct {
   pitches q, k, v, mask;
   float scale;
   int64_t past;  // keys that come before the first query
-  bool masked, causal, blind_gives_zero, copies_heads;
+  bool masked, causal, zero_masked_rows, copies_heads;
   int rows, vectors, short_vectors;
   int short_keys, short_outputs;  // smaller tiles for the rows that whole ones leave, or 0
 } attention;
@@ -150,7 +150,7 @@ INLINE void attention_softmax(const attention *a, const attention_block *b, int 
     }
   }
   UNROLL for (int n = 0; n < vectors; n++) {
-    mask is_blind = (total[n] == splat(0)) & splat_mask(a->blind_gives_zero);
+    mask is_blind = (total[n] == splat(0)) & splat_mask(a->zero_masked_rows);
     scales[n] = vec_where(is_blind, splat(0), 1.0f / total[n]);
   }
 }

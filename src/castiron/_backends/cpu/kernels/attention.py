@@ -65,7 +65,7 @@ def operand_parameters(op: Attention, views: Sequence[View], batch: Sequence[Siz
         "masked": len(views) > 3,
         "causal": op.causal,
         "past": op.past,
-        "blind_gives_zero": op.blind_gives_zero,
+        "zero_masked_rows": op.zero_masked_rows,
     }
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from castiron._backends.cpu.kernels.common import as_rows, destination, epilogue, panels
 from castiron._backends.cpu.kernels.tiles import even_blocks
 from castiron._ir.graph import Node, Value
-from castiron._ir.quantised import GROUP, GroupedLinear
+from castiron._ir.quantised import GROUP, BlockQuantisedLinear
 from castiron._ir.sizes import Shape, Size, ceil_div, product, unflatten, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr, Reader, apply
@@ -20,7 +20,7 @@ _MOST_STREAMS = 2  # as in grouped.h
 _TASK_BYTES = 48 << 10  # of weights
 
 
-def launch(s: Scheduler, op: GroupedLinear, node: Node, finish: Finish) -> View:
+def launch(s: Scheduler, op: BlockQuantisedLinear, node: Node, finish: Finish) -> View:
     x, weight, _, scales = node.inputs
     *batch, channels = x.shape
     pixels, outputs, order = product(batch), upper(weight.shape[0]), row_major(x.rank)

@@ -66,7 +66,7 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
             )
 
         weights = total(outputs + 1)
-        if op.blind_gives_zero:
+        if op.zero_masked_rows:
             weights = apply("where", apply("eq", weights, 0), 1, weights)
         return [finish.value(index, total(index[-1]) / weights)]
 

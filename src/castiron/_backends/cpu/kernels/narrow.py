@@ -18,7 +18,7 @@ from castiron._backends.cpu.kernels.numbers import Numbers
 from castiron._backends.cpu.kernels.tiles import Tile
 from castiron._backends.cpu.targets import Target
 from castiron._ir.graph import Node, Value, constant
-from castiron._ir.quantised import NarrowConv, NarrowLinear, fits_16_bits, is_depthwise
+from castiron._ir.quantised import LowPrecisionConv, LowPrecisionLinear, fits_16_bits, is_depthwise
 from castiron._ir.sizes import Shape, Size, round_up, unflatten, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr
@@ -37,13 +37,15 @@ from castiron._lower.scheduler import Finish, Scheduler
 from castiron._support.dtypes import DType
 
 
-def launch(s: Scheduler, op: NarrowConv | NarrowLinear, node: Node, finish: Finish) -> View:
+def launch(
+    s: Scheduler, op: LowPrecisionConv | LowPrecisionLinear, node: Node, finish: Finish
+) -> View:
     x, weight = node.inputs[:2]
     assert weight.data is not None
-    axis, groups = (1, op.groups) if isinstance(op, NarrowConv) else (x.rank - 1, 1)
+    axis, groups = (1, op.groups) if isinstance(op, LowPrecisionConv) else (x.rank - 1, 1)
     order = with_innermost(row_major(x.rank), axis)
     view = _in_whole_words(s, x, order)
-    if isinstance(op, NarrowConv) and not op.is_pointwise:
+    if isinstance(op, LowPrecisionConv) and not op.is_pointwise:
         geometry = geometry_of(view, op.window)
     else:
         rows = as_rows(view, order) or as_rows(view := _copied(s, x, order), order)

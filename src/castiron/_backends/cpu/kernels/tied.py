@@ -5,7 +5,7 @@ from castiron._backends.cpu.kernels.numbers import FLOATS
 from castiron._backends.cpu.kernels.tiles import choose_tile
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
-from castiron._ir.quantised import NarrowLinear
+from castiron._ir.quantised import LowPrecisionLinear
 from castiron._ir.sizes import Shape, product
 from castiron._lower import loops
 from castiron._lower.fusion import has_kernel
@@ -21,7 +21,7 @@ def reader(s: Scheduler, table: Value) -> Reader | None:
     layer = next(filter(multiplies, s.graph.users[table]), None)
     if table.data is None or layer is None:
         return None
-    if isinstance(layer.op, NarrowLinear):
+    if isinstance(layer.op, LowPrecisionLinear):
         kind = narrow.numbers_for(layer.inputs[0].dtype, table.data, s.target)
         pack = narrow.packer(s, table, 1, kind)
     else:

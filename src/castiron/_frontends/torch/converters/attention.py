@@ -40,7 +40,7 @@ def attention(
     operands = [c.with_rank(x, len(c.result.shape)) for x in operands]
     if enable_gqa and k.shape[-3] != q.shape[-3]:
         operands = [_by_group(c, x, q.shape[-3], k.shape[-3]) for x in operands]
-    op = Attention(scale, causal, blind_gives_zero=True)
+    op = Attention(scale, causal, zero_masked_rows=True)
     y = c.add(op, *operands) if can_fuse(*operands) else _spelled_out(c, op, *operands)
     return c.reshape(y, c.result.shape)
 
@@ -79,5 +79,5 @@ def _reference(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = N
         scores = scores.masked_fill(
             torch.ones(scores.shape[-2:]).triu(1 + op.past).bool(), -math.inf
         )
-    blind = scores.isneginf().all(-1, keepdim=True) & op.blind_gives_zero
+    blind = scores.isneginf().all(-1, keepdim=True) & op.zero_masked_rows
     return scores.softmax(-1).masked_fill(blind, 0) @ v.to(q.dtype)

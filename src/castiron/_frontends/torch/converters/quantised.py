@@ -13,11 +13,11 @@ from castiron._ir import ops
 from castiron._ir.graph import Value
 from castiron._ir.quantised import (
     GROUP,
+    BlockQuantisedGather,
+    BlockQuantisedLinear,
     Dequantize,
-    GroupedLinear,
-    GroupedRows,
-    NarrowConv,
-    NarrowLinear,
+    LowPrecisionConv,
+    LowPrecisionLinear,
     Quantize,
     affine_parameters,
 )
@@ -91,14 +91,16 @@ def _rotate(op: Rotate, x: Tensor) -> Any:
     return (torch.from_numpy(op.matrix) @ x.unflatten(-1, (op.parts, -1))).flatten(-2)
 
 
-@defines(NarrowConv)
-def _narrow_conv(op: NarrowConv, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -> Tensor:
+@defines(LowPrecisionConv)
+def _narrow_conv(
+    op: LowPrecisionConv, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor
+) -> Tensor:
     (sums,) = evaluate(ops.Conv(op.window, op.groups), [x.float() - op.zero_point, weight.float()])
     by_channel = (-1, *[1] * len(op.window.kernel))
     return sums * scale.reshape(by_channel) + bias.reshape(by_channel)
 
 
-@defines(NarrowLinear)
+@defines(LowPrecisionLinear)
 def _narrow_linear(op: Any, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -> Tensor:
     return _linear_in_parts(x.float() - op.zero_point, Tensor.float, weight) * scale + bias
 
@@ -117,8 +119,10 @@ def _widened(weight: Tensor, scales: Tensor) -> Tensor:
     return weight * scales.float().repeat_interleave(GROUP, -1)[..., : weight.shape[-1]]
 
 
-@defines(GroupedLinear)
-def _grouped(op: GroupedLinear, x: Tensor, weight: Tensor, bias: Tensor, scales: Tensor) -> Tensor:
+@defines(BlockQuantisedLinear)
+def _grouped(
+    op: BlockQuantisedLinear, x: Tensor, weight: Tensor, bias: Tensor, scales: Tensor
+) -> Tensor:
     groups = F.pad(x, (0, -x.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
     size = groups.abs().amax(-1, keepdim=True)
     limit = torch.tensor(float(op.input_limit))
@@ -127,7 +131,7 @@ def _grouped(op: GroupedLinear, x: Tensor, weight: Tensor, bias: Tensor, scales:
     return _linear_in_parts(x, _widened, weight, scales) + bias
 
 
-@defines(GroupedRows)
-def _rows(op: GroupedRows, table: Tensor, indices: Tensor, scales: Tensor) -> Tensor:
+@defines(BlockQuantisedGather)
+def _rows(op: BlockQuantisedGather, table: Tensor, indices: Tensor, scales: Tensor) -> Tensor:
     gather = ops.Gather(op.axes, op.wraps)
     return _widened(*(evaluate(gather, [part, indices])[0] for part in (table, scales)))

@@ -15,39 +15,39 @@ def _row_major(shape: Shape) -> list[Size]:
     return [product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _read(c: Context, x: Value, view: ops.Restride) -> Value:
+def _read(c: Context, x: Value, view: ops.AsStrided) -> Value:
     return c.add(view, c.reshape(x, (product(x.shape),)))
 
 
-def _write(c: Context, x: Value, view: ops.Restride, new: Value, combine: Any = None) -> Value:
+def _write(c: Context, x: Value, view: ops.AsStrided, new: Value, combine: Any = None) -> Value:
     count = product(x.shape)
     places = c.add(view, c.add(ops.Arange(0, count, 1)))
     return c.reshape(put(c, c.reshape(x, (count,)), [places], new, combine), x.shape)
 
 
-def _diagonal(x: Value, shape: Shape, offset: int, first: int, second: int) -> ops.Restride:
+def _diagonal(x: Value, shape: Shape, offset: int, first: int, second: int) -> ops.AsStrided:
     strides, axes = _row_major(x.shape), (axis_of(x, first), axis_of(x, second))
     down, across = (strides[axis] for axis in axes)
     kept = (stride for axis, stride in enumerate(strides) if axis not in axes)
     start = maximum(offset, 0) * across + maximum(-offset, 0) * down
-    return ops.Restride(start, shape, (*kept, down + across))
+    return ops.AsStrided(start, shape, (*kept, down + across))
 
 
-def _windows(x: Value, shape: Shape, dim: int, step: Size) -> ops.Restride:
+def _windows(x: Value, shape: Shape, dim: int, step: Size) -> ops.AsStrided:
     if not x.rank:
-        return ops.Restride(0, shape, (1,))
+        return ops.AsStrided(0, shape, (1,))
     strides, axis = _row_major(x.shape), axis_of(x, dim)
-    return ops.Restride(
+    return ops.AsStrided(
         0, shape, (*ops.with_axis(strides, axis, strides[axis] * step), strides[axis])
     )
 
 
-def _strided(x: Value, shape: Shape, strides: Shape, start: Size | None) -> ops.Restride:
+def _strided(x: Value, shape: Shape, strides: Shape, start: Size | None) -> ops.AsStrided:
     """`anchor_strided_views` has made `start` count from the first element of a row-major `x`."""
     if start is not None:
         room = product(x.shape) - start - dot((size - 1 for size in shape), strides)
         if 0 in shape or (lower(start) >= 0 and lower(room) > 0):
-            return ops.Restride(start, tuple(shape), tuple(strides))
+            return ops.AsStrided(start, tuple(shape), tuple(strides))
     raise Unsupported("it may reach memory that is not part of its input")
 
 

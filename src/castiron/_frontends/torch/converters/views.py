@@ -136,7 +136,7 @@ def slice_scatter(
     if new.shape[axis] in (0, x.shape[axis]):
         return new if new.shape[axis] else x
     first = maximum(_place(start or 0, x.shape[axis]), 0)
-    return c.add(ops.Overwrite(axis, first, step), x, c.cast(new, x.dtype))
+    return c.add(ops.SliceScatter(axis, first, step), x, c.cast(new, x.dtype))
 
 
 @moves("select_scatter")

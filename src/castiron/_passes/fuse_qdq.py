@@ -7,11 +7,11 @@ import numpy as np
 
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value, constant
-from castiron._ir.quantised import Dequantize, has_narrow_kernel, narrowed, sums_fit
+from castiron._ir.quantised import Dequantize, has_low_precision_kernel, in_low_precision, sums_fit
 from castiron._ir.rewrite import Rewriter, rewrite
 
 
-def multiply_integers(graph: Graph) -> Graph:
+def fuse_qdq(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
         return graph
     return rewrite(rewrite(graph, _swap), _fold)
@@ -21,7 +21,7 @@ def _swap(b: Rewriter, node: Node) -> Value | None:
     if type(node.op) not in (ops.Conv, ops.Linear):
         return None
     x, weight = (b.source(operand, Dequantize) for operand in node.inputs[:2])
-    if not x or not weight or not has_narrow_kernel(node, x.inputs[0].dtype):
+    if not x or not weight or not has_low_precision_kernel(node, x.inputs[0].dtype):
         return None
     q, scale, zero = x.inputs
     whole, weight_scale, weight_zero = (value.data for value in weight.inputs)
@@ -35,12 +35,12 @@ def _swap(b: Rewriter, node: Node) -> Value | None:
 
     if scale.data is not None and zero.data is not None and scale.data.size == zero.data.size == 1:
         operands = map(constant, (whole, bias, factors * np.float32(scale.data.item())))
-        return b.add(narrowed(node.op, int(zero.data.item())), q, *operands)
+        return b.add(in_low_precision(node.op, int(zero.data.item())), q, *operands)
     if isinstance(node.op, ops.Conv) or {*scale.shape[-1:], *zero.shape[-1:]} - {1}:
         return None
     # Each row has a scale and a zero point of its own, known only during the call.
     operands = map(constant, (whole, np.zeros_like(bias), factors.copy()))
-    sums = b.add(narrowed(node.op), q, *operands)
+    sums = b.add(in_low_precision(node.op), q, *operands)
     totals = constant((whole.sum(axis=1, dtype=np.float64) * factors).astype(np.float32))
     centred = b.apply("sub", sums, b.apply("mul", zero, totals))
     return b.apply("add", b.apply("mul", centred, scale), constant(bias))

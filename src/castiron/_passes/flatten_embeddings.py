@@ -9,7 +9,7 @@ from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._ir.sizes import product
 
 
-def flatten_lookups(graph: Graph) -> Graph:
+def flatten_embeddings(graph: Graph) -> Graph:
     weights = [node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Linear)]
 
     def flatten(b: Rewriter, node: Node) -> Value | None:

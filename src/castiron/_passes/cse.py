@@ -1,4 +1,4 @@
-"""Computes once what the model computes again, such as the mask that each attention layer makes."""
+"""Common subexpression elimination, as of the mask that each attention layer makes again."""
 
 from collections.abc import Hashable
 
@@ -6,7 +6,7 @@ from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite
 
 
-def share_repeats(graph: Graph) -> Graph:
+def cse(graph: Graph) -> Graph:
     seen: dict[Hashable, Value] = {}
 
     def share(_: Rewriter, node: Node) -> Value | None:

@@ -13,7 +13,7 @@ from castiron._ir.sizes import Size, Symbol
 from castiron._ir.symbols import specialise
 
 
-def fix_sizes(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:
+def specialise_sizes(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:
     """The symbols must be those of the inputs' shapes. Constants and state stay the same Values."""
 
     @functools.cache
@@ -24,7 +24,7 @@ def fix_sizes(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:
     def each(values: tuple[Value, ...]) -> tuple[Value, ...]:
         return tuple(map(fixed, values))
 
-    graph = map_nested(graph, lambda nested: fix_sizes(nested, sizes))
+    graph = map_nested(graph, lambda nested: specialise_sizes(nested, sizes))
     nodes = (
         Node(specialise(node.op, sizes), each(node.inputs), each(node.outputs), node.origin)
         for node in graph.nodes

@@ -19,7 +19,7 @@ class _Rows:
     length: Size
 
 
-def skip_unread_rows(graph: Graph) -> Graph:
+def push_down_slices(graph: Graph) -> Graph:
     wanted: dict[Value, _Rows] = {}
     # A slice must stay behind the nodes that bind and check its sizes.
     reachable: set[Node | None] = set()

@@ -13,7 +13,7 @@ from castiron._ir.dynamic import map_nested
 from castiron._ir.graph import Graph, Value
 
 
-def share_constants(graphs: Sequence[Graph]) -> list[Graph]:
+def deduplicate_constants(graphs: Sequence[Graph]) -> list[Graph]:
     firsts: dict[Hashable, Value] = {}
 
     def first(value: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Lets a group of query heads read one head of keys and values, where the model repeats it."""
+"""Grouped-query attention: query heads share a head of keys and values that the model repeats."""
 
 from castiron._ir import ops
 from castiron._ir.attention import Attention, can_fuse
@@ -6,7 +6,7 @@ from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite
 
 
-def broadcast_repeated_heads(graph: Graph) -> Graph:
+def fuse_gqa(graph: Graph) -> Graph:
     return rewrite(graph, _broadcast)
 
 
@@ -43,7 +43,7 @@ def _before_repeating(b: Rewriter, x: Value) -> Value | None:
 
 
 def _cast_last(b: Rewriter, x: Value) -> Value:
-    """A kernel can read a narrow cache itself, if the cast is all that stands between them."""
+    """A kernel can read a float16 cache itself, if the cast is all that stands between them."""
     split = b.source(x, ops.Reshape)
     cast = split and b.source(split.inputs[0], ops.Cast)
     return b.cast(b.reshape(cast.inputs[0], x.shape), x.dtype) if cast else x

@@ -11,7 +11,7 @@ from castiron._ir.sizes import lower, product, upper
 _FEWEST_PIXELS_PER_OUTPUT = 12  # weights that are made in each call are slower to multiply by
 
 
-def gate_weights(graph: Graph) -> Graph:
+def fold_channel_gates(graph: Graph) -> Graph:
     return rewrite(graph, _gate)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.graph import Graph, Node, Op, Value, constant
-from castiron._ir.quantised import GroupedLinear
+from castiron._ir.quantised import BlockQuantisedLinear
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._ir.sizes import Size
 from castiron._support.dtypes import DType
@@ -26,7 +26,7 @@ class _Sibling:
     arrays: tuple[np.ndarray, ...]  # weight and bias
 
 
-def merge_siblings(graph: Graph) -> Graph:
+def fuse_horizontally(graph: Graph) -> Graph:
     families: dict[Hashable, list[_Sibling]] = defaultdict(list)
     for node in graph.nodes:
         if sibling := _sibling(graph, node):
@@ -74,7 +74,9 @@ def _sibling(graph: Graph, node: Node) -> _Sibling | None:
     if len(arrays) < len(node.inputs) - 1 or len(graph.users[node.inputs[1]]) > 1:
         return None
     result, activation = node.output, None
-    if isinstance(node.op, GroupedLinear):  # it rounds its input, and in decoding its step is short
+    if isinstance(
+        node.op, BlockQuantisedLinear
+    ):  # it rounds its input, and in decoding its step is short
         return _Sibling(node, activation, result, arrays)
     match graph.users[result]:
         case [Node(op=ops.Pointwise(), inputs=[_]) as user]:

@@ -7,7 +7,7 @@ from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._support.dtypes import DType
 
 
-def attend_to_halves(graph: Graph) -> Graph:
+def fuse_kv_casts(graph: Graph) -> Graph:
     def absorb(b: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, Attention):
             return None

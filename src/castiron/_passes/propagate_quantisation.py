@@ -1,4 +1,4 @@
-"""Keeps activations narrow between layers. It changes no value.
+"""Keeps activations quantised between layers. It changes no value.
 
 Rounding moves back through concats, views and max pooling, to the layer that makes the value or to
 a `Dequantize` that it undoes. Each reader then widens for itself, so that no float is stored.
@@ -12,17 +12,17 @@ from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Op, Value, constant
 from castiron._ir.quantised import Dequantize, Quantize, commutes_with_rounding
 from castiron._ir.rewrite import Rewriter, rewrite
-from castiron._passes.share_repeats import share_repeats
+from castiron._passes.cse import cse
 from castiron._support.dtypes import DType
 
 _FURTHEST = 32  # operators that one rounding moves through
 
 
-def keep_narrow(graph: Graph) -> Graph:
+def propagate_quantisation(graph: Graph) -> Graph:
     if not any(map(_rounds, graph.nodes)):
         return graph
-    graph = share_repeats(rewrite(graph, _as_kernels_want))
-    return _widened_by_each_reader(share_repeats(rewrite(graph, _round_early)))
+    graph = cse(rewrite(graph, _as_kernels_want))
+    return _widened_by_each_reader(cse(rewrite(graph, _round_early)))
 
 
 def _rounds(node: Node) -> bool:
