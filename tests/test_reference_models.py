@@ -138,18 +138,17 @@ def test_yolo_after_executorchs_constant_propagation(has_run, tmp_path):
     through_file(castiron.compile(program), model, unseen, tmp_path)
 
 
-def test_dynamic_yolo_holds_only_where_it_has_cached_nothing():
+@pytest.mark.parametrize("has_run", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_dynamic_yolo_whether_or_not_it_has_cached_its_anchors(has_run):
     height, width = (32 * Dim(name, min=2, max=5) for name in "hw")
     options = {"dynamic_shapes": ({2: height, 3: width},), "outputs": ["0"]}
     model, example, _ = build("detect")
+    if has_run:
+        eager(model, *example)
     program = castiron.compile(model, example, **options)
-    for size in [(64, 160), (128, 96)]:
+    for size in [example[0].shape[2:], (64, 160), (128, 96)]:
         image = picture((1, 3, *size))
         assert_same(program(image), eager(model, image)[0])
-
-    eager(model, *example)
-    with pytest.raises(castiron.CompileError, match="build it afresh"):
-        castiron.compile(model, example, **options)
 
 
 class ThreeInputs(nn.Module):

@@ -11,6 +11,7 @@ from torch.export import Dim
 
 import castiron
 from castiron import CompileError
+from castiron._reference.answers import decibels
 
 
 def between(low, high):
@@ -59,6 +60,29 @@ def test_a_branch_on_the_batch_behind_masked_logits():
     for count in (1, 2, 8):
         assert_same(program(*arguments(count))[:, :4], eager(model, *arguments(count))[:, :4])
     assert sum("linear" in layer.operators for layer in layers(program)) == 1
+
+
+def test_layers_after_a_branch_on_the_batch_are_stored_once_and_quantised():
+    def forward(self, x):
+        y = self.body(x.flip(1) if x.shape[0] == 1 else x * 2)
+        return y + x[:, :8], y
+
+    model = net(forward, body=nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)))
+    dims = ({0: Dim("batch", min=1, max=8)},)
+    program = castiron.compile(model, (ramp(4, 64),), dynamic_shapes=dims, quantize="w8")
+    assert sum("linear" in "".join(layer.operators) for layer in layers(program)) == 2
+    for count in (1, 5):
+        for got, want in zip(program(ramp(count, 64)), eager(model, ramp(count, 64)), strict=True):
+            assert 30 < decibels(got.numpy(), want.numpy()) < 70
+
+
+def test_a_branch_on_the_batch_that_the_example_does_not_show():
+    def function(x):
+        return x.clamp(max=1000 if x.shape[0] == 1 else 2000)
+
+    program = compiled(function, ramp(4, 3), dims=({0: Dim("batch", min=1, max=8)},))
+    for count in (1, 2):
+        agrees(program, function, 1000 * ramp(count, 3))
 
 
 def test_a_branch_on_the_batch_may_write_state():

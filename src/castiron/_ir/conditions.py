@@ -5,7 +5,7 @@ Symbols are bounded, so a condition on a few of them is decided by trying every 
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,6 +99,17 @@ def holds_at(condition: Size, points: Points) -> np.ndarray:
 
 def select(points: Points, mask: np.ndarray) -> Points:
     return {symbol: values[mask] for symbol, values in points.items()}
+
+
+def spread(points: Points, example: Mapping[Symbol, int]) -> Iterator[dict[Symbol, int]]:
+    """A few of `points`, from the nearest to the example to the farthest.
+
+    Those with fewer sizes of 1 come first, since a trace there would hold for little else.
+    """
+    distance = sum(np.abs(values - example[s]) for s, values in points.items())
+    order = np.lexsort((distance, sum(values == 1 for values in points.values())))
+    for place in np.unique(np.linspace(0, len(order) - 1, min(len(order), 4)).astype(int)):
+        yield {**example, **{s: int(values[order[place]]) for s, values in points.items()}}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,11 +1,13 @@
 """Makes one graph of two that the same model gave, each right where its own guards hold.
 
-Where one does the other's work too, it is kept alone. Otherwise the nodes that they share run
-first, and a Branch on the sizes chooses between the rest.
+Where one does the other's work too, it is kept alone. Otherwise a Branch on the sizes holds
+what differs. The nodes that they share before and after it stay outside, where they are stored once
+and can be quantised.
 """
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
@@ -22,6 +24,8 @@ from castiron._ir.rewrite import drop_dead_code
 from castiron._ir.sizes import Size, Symbol, Symbolic, product, symbols, upper
 from castiron._passes.deduplicate_constants import deduplicate_constants
 from castiron._support.dtypes import DType
+
+Pair = tuple[Value, Value]  # of the first graph, and what the second has in its place
 
 
 def condition_of(graph: Graph) -> Size:
@@ -71,7 +75,7 @@ class _Twins:
     """Numbers the values of two graphs, so that those that are equal at `points` get one number."""
 
     def __init__(self, kept: Graph, other: Graph, points: Points) -> None:
-        self._points = points
+        self._points, self._producers = points, kept.producers
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[Value, Hashable] = {}  # the elements, whatever their shape
         self.size = functools.cache(self._size)
@@ -92,7 +96,38 @@ class _Twins:
         self.are_all = ours == others and not has_effects
 
     def key(self, value: Value) -> Hashable:
+        if value.data is not None and 0 in value.data.strides:  # `share_constants` leaves these
+            once = value.data[tuple(slice(None if step else 1) for step in value.data.strides)]
+            return once.shape, once.tobytes(), value.type
         return self._contents.get(value, value), self._attribute(value.type)
+
+    def is_common(self, ours: Value, theirs: Value) -> bool:
+        """Whether `ours` is there before the Branch, and serves both."""
+        is_early = ours not in self._producers or self._producers[ours] in self.shared_nodes
+        return is_early and self.key(ours) == self.key(theirs)
+
+    def is_identity(self, node: Node) -> bool:
+        types = (self._attribute(x.type) for x in (*node.inputs, *node.outputs))
+        return self._is_view(node) and len(set(types)) == 1
+
+    def do_alike(self, ours: Node, theirs: Node) -> bool:
+        """Whether `ours` can stand for `theirs`, given its operands."""
+        if ours.op.has_effect or theirs.op.has_effect:
+            return False
+        left, right = (
+            self._attribute((node.op, tuple(x.type for x in (*node.inputs, *node.outputs))))
+            for node in (ours, theirs)
+        )
+        sizes = (size for value in ours.inputs for size in value.shape)
+        are_known = all(symbols(size) <= self._points.keys() for size in sizes)
+        return (
+            are_known
+            and left == right
+            and all(
+                self.key(a) == self.key(b) or (a.data is None and b.data is None)
+                for a, b in zip(ours.inputs, theirs.inputs, strict=True)
+            )
+        )
 
     def _number(self, node: Node) -> None:
         if self._is_view(node):
@@ -137,13 +172,57 @@ class _Twins:
         return xxhash.xxh3_128_digest(values.data) if distinct else int(values[0])
 
 
+def _tail(
+    first: Graph, second: Graph, twins: _Twins, results: Sequence[Pair]
+) -> dict[Node, list[Pair]]:
+    """The last nodes of `first` that can do the work of `second` too, each with its operands."""
+    tail: dict[Node, list[Pair]] = {}
+    partners: dict[Value, set[Value]] = defaultdict(set)
+    in_arm: set[Value] = set()
+
+    def operands(node: Node) -> Sequence[Value] | None:
+        wanted = [(place, x) for place, made in enumerate(node.outputs) for x in partners[made]]
+        if not wanted or node in twins.shared_nodes or in_arm.intersection(node.outputs):
+            return None
+        if twins.is_identity(node):
+            return [wanted[0][1]] if len(wanted) == 1 else None
+        twin = second.producers.get(wanted[0][1])
+        if twin and twins.do_alike(node, twin) and all(twin.outputs[i] is x for i, x in wanted):
+            return twin.inputs
+        return None
+
+    def source(value: Value) -> Value:
+        node = second.producers.get(value)
+        return source(node.inputs[0]) if node and twins.is_identity(node) else value
+
+    for ours, theirs in results:
+        partners[ours].add(source(theirs))
+    for node in reversed(first.nodes):
+        if (found := operands(node)) is None:
+            in_arm.update(node.inputs)
+            continue
+        tail[node] = list(zip(node.inputs, map(source, found), strict=True))
+        for ours, theirs in tail[node]:
+            partners[ours].add(theirs)
+    return dict(reversed(tail.items()))
+
+
 def _branched(
     first: Graph, second: Graph, twins: _Twins, guards: tuple[Guard, ...], origin: Origin
 ) -> Graph:
     targets = _targets(first, second)
+    results = list(zip(_results(first, targets), _results(second, targets), strict=True))
+    tail = _tail(first, second, twins, results)
+    early = [
+        pair
+        for pair in dict.fromkeys(itertools.chain(results, *tail.values()))
+        if first.producers.get(pair[0]) not in tail
+    ]
+    # Where only their checks differ, the Branch still needs a result.
+    chosen = [pair for pair in early if not twins.is_common(*pair)] or early[:1]
     own = {value: value for node in twins.shared_nodes for value in node.outputs}
     lent = {x: twins.shared[key] for x in second.producers if (key := twins.key(x)) in twins.shared}
-    arms = [_arm(first, own, targets), _arm(second, lent, targets)]
+    arms = [_arm(first, own, [x for x, _ in chosen]), _arm(second, lent, [x for _, x in chosen])]
     operands = tuple(dict.fromkeys(value for arm in arms for value in arm.inputs))
     arms = [replace(arm, inputs=operands) for arm in arms]
     merged: list[Size] = []
@@ -163,13 +242,17 @@ def _branched(
         b.append(node)
     b.origin = origin
     test = b.scalar(condition_of(first), DType.bool)
-    made = iter(b.add_many(Branch(arms[0], arms[1], types, tuple(merged)), test, *operands))
+    branch = Branch(arms[0], arms[1], types, tuple(merged))
+    either_one = dict(zip(chosen, b.add_many(branch, test, *operands), strict=True))
+    for node, pairs in tail.items():
+        b.append(replace(node, inputs=tuple(either_one.get(pair, pair[0]) for pair in pairs)))
+    made = (either_one.get(pair, pair[0]) for pair in results)
     outputs = tuple(itertools.islice(made, len(first.outputs)))
     writes = tuple(map(Write, targets, made))
     return drop_dead_code(Graph(first.inputs, tuple(b.nodes), outputs, first.state, writes, guards))
 
 
-def _arm(graph: Graph, outside: dict[Value, Value], targets: Sequence[Value]) -> Graph:
+def _arm(graph: Graph, outside: dict[Value, Value], results: Sequence[Value]) -> Graph:
     """What is left of `graph`, given the values that stand for some of its own."""
     b = Builder()
 
@@ -181,7 +264,7 @@ def _arm(graph: Graph, outside: dict[Value, Value], targets: Sequence[Value]) ->
     for node in graph.nodes:
         if node.outputs[0] not in outside:
             b.append(replace(node, inputs=tuple(map(current, node.inputs))))
-    outputs = tuple(map(current, _results(graph, targets)))
+    outputs = tuple(map(current, results))
     arm = drop_dead_code(Graph((), tuple(b.nodes), outputs))
     inputs = (x for x in arm.users if x.data is None and x not in arm.producers)
     return replace(arm, inputs=tuple(inputs))

@@ -9,24 +9,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 from torch.fx.experimental import _config
-from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.capture import Captured, capture
 from castiron._frontends.torch.decisions import recording_decisions
+from castiron._frontends.torch.idle_decisions import without_idle_decisions
 from castiron._frontends.torch.ranges import Ranges, declared_ranges
 from castiron._frontends.torch.sources import Arguments, Source, open_source
-from castiron._ir.conditions import Points, evaluate, holds_at, points_of, select
-from castiron._ir.graph import Graph, Guard
+from castiron._ir.conditions import Points, evaluate, holds_at, points_of, select, spread
+from castiron._ir.graph import Guard
 from castiron._ir.sizes import symbols
 from castiron._passes.merge_graphs import condition_of, merge_graphs
-from castiron._reference.interpreter import interpret
 from castiron._support.errors import CompileError
-from castiron._verify.comparable import comparable
 from castiron._verify.probes import Point, arguments_at, describe_point, example_point
 from castiron._verify.reference import Reference, ReferenceFails
 
@@ -78,7 +73,7 @@ def capture_model(
         return covered(trace(args, kwargs, dynamic_shapes))
     failure = None
     try:
-        first = _without_idle_decisions(trace(args, kwargs, dynamic_shapes))
+        first = without_idle_decisions(trace(args, kwargs, dynamic_shapes))
     except CompileError as error:
         first, failure = None, error
     ranges = declared_ranges(model, args, kwargs, dynamic_shapes, first.graph if first else None)
@@ -114,7 +109,7 @@ def gaps(captured: Captured) -> Iterator[Gap]:
     points, example = _points(captured), example_point(captured)
     for guard in captured.graph.guards if example else ():
         holds = holds_at(guard.holds, points)
-        for point in _spread(select(points, ~holds), example or {}):
+        for point in spread(select(points, ~holds), example or {}):
             if _works(captured, point):
                 yield Gap(guard, point)
                 break
@@ -125,17 +120,6 @@ def _points(captured: Captured) -> Points:
     graph = captured.graph
     used = {s for guard in graph.guards for s in symbols(guard.holds)}
     return points_of(used, [guard.holds for guard in graph.guards])
-
-
-def _spread(points: Points, example: Point) -> Iterator[Point]:
-    """A few of `points`, from the nearest to the example to the farthest.
-
-    Those with fewer sizes of 1 come first, since a trace there would hold for little else.
-    """
-    distance = sum(np.abs(values - example[s]) for s, values in points.items())
-    order = np.lexsort((distance, sum(values == 1 for values in points.values())))
-    for place in np.unique(np.linspace(0, len(order) - 1, min(len(order), 4)).astype(int)):
-        yield {**example, **{s: int(values[order[place]]) for s, values in points.items()}}
 
 
 def _works(captured: Captured, point: Point) -> bool:
@@ -198,58 +182,3 @@ def _interface(captured: Captured) -> list[Any]:
     graph = captured.graph
     results = [(value.dtype, value.rank) for value in graph.outputs]
     return [captured.signature, results, [(x.value.name, x.value.type) for x in graph.state]]
-
-
-def _without_idle_decisions(captured: Captured) -> Captured:
-    """Many models ask whether a size is 1 and then do the same. That is not worth an export."""
-    graph, example = captured.graph, example_point(captured)
-
-    def is_idle(guard: Guard) -> bool:
-        points = points_of(symbols(guard.holds), [guard.holds])
-        broken = select(points, ~holds_at(guard.holds, points))
-        only_at_one = np.any([values == 1 for values in broken.values()], axis=0)
-        if not (only_at_one.size and only_at_one.all()):
-            return False
-        return all(_same_at_one(captured, point) for point in _spread(broken, example or {}))
-
-    if graph.state or not graph.guards:
-        return captured
-    traced = replace(captured, graph=replace(graph, guards=()))
-    example = example_point(traced)
-    kept = (g for g in graph.guards if not (example and g.is_traced and is_idle(g)))
-    return replace(captured, graph=replace(graph, guards=tuple(kept)))
-
-
-def _same_at_one(captured: Captured, point: Point) -> bool:
-    """Whether the model makes the same calls as at 2, and the graph gives its answers."""
-    larger = {s: min(max(size, 2), s.upper) for s, size in point.items()}
-    seeded = torch.Generator().manual_seed(0)
-
-    def varied(x: torch.Tensor) -> torch.Tensor:
-        return x + torch.rand(x.shape, generator=seeded).to(x) if x.is_floating_point() else x
-
-    calls = []
-    try:
-        for sizes in (larger, point):
-            arguments = pytree.tree_map_only(torch.Tensor, varied, arguments_at(captured, sizes))
-            reference = Reference(captured, arguments)
-            with _Calls() as made:
-                _ = reference.answers
-            calls.append(made.names)
-        graph: Graph = captured.graph
-        values = interpret(graph, reference.tensors(arguments), keep=())
-    except (ReferenceFails, RuntimeError, IndexError):
-        return False
-    findings = reference.findings([comparable(values[x]) for x in reference.results(graph)], 0)
-    return calls[0] == calls[1] and not any(finding.complaint for finding in findings)
-
-
-class _Calls(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.names: list[str] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if result is None or isinstance(result, torch.Tensor):
-            self.names.append(func.__name__)
-        return result
