@@ -72,7 +72,8 @@ def check_layer(weight, shape, target=TARGETS[1], **options):
     "scheme, taps, shape, options",
     [
         (SMALL, (16, 12, 3, 3), (1, 12, 19, 22), {"padding": 1}),
-        (USUAL, (41, 35, 3, 3), (2, 35, 23, 26), {}),
+        (USUAL, (43, 35, 3, 3), (2, 35, 23, 26), {}),
+        (USUAL, (1, 12, 3, 3), (1, 12, 23, 26), {"padding": 1}),
         (USUAL, (16, 9, 2, 5), (1, 9, 25, 30), {"dilation": 2, "padding": 2}),
         (USUAL, (16, 4, 3, 3), (1, 16, 21, 26), {"groups": 4, "padding": 1}),
         (USUAL, (24, 5, 3, 3, 3), (1, 10, 4, 13, 21), {"groups": 2, "padding": 1}),
@@ -98,6 +99,19 @@ def test_taps_of_zero_hide_a_fill_value(kind, monkeypatch):
     force_scheme(monkeypatch, USUAL)
     kept = torch.rand(16, 16, 3, 3) < 0.3 if kind == "pruned" else torch.arange(9).view(3, 3) == 8
     check_layer(randn(16, 16, 3, 3) * kept, (1, 16, 23, 26), padding=1)
+
+
+def test_the_corner_of_a_filled_area_leaves_its_neighbours_precise():
+    model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.Tanh()).eval()
+    program = check(model, randn(1, 32, 40, 40))
+    assert uses_winograd(program)
+    for value in (-99, -999, -9999):
+        for place in range(16):
+            filled = torch.zeros(1, 32, 40, 40)
+            filled[0, place, 8 + place // 4 : 21 + place % 4, 8 + place % 4 : 21 + place // 4] = 1
+            x = randn(filled.shape).masked_fill(filled > 0, value)
+            clear = F.max_pool2d(filled.amax(1, keepdim=True), 3, 1, 1) == 0
+            assert_same(program(x) * clear, eager(model, x) * clear)
 
 
 def test_dynamic_sizes():

@@ -59,7 +59,7 @@ def choose(s: Scheduler, p: Product, node: Node) -> Scheme | None:
     if precision.is_magnified(s.graph, node.output) or precision.are_integers(weight.data):
         return None
     lanes, wide = s.target.lanes, widened(p, s.target.lanes)
-    if precision.swamped_lanes(_by_group(weight, wide), lanes) == 1:  # most patches would fall back
+    if precision.swamped_lanes(_by_group(weight, wide), lanes) == 1:  # no lanes to vote
         return None
 
     def multiplying(p: Product, rows: Size, products: float, stored: int) -> float:
@@ -166,7 +166,7 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         share = g.y.kernel * g.x.kernel / points if from_taps else 1
         fetching = prefetching(tile, minimum(patches, block_patches), share)
     assert weight.data is not None
-    terms = scheme.recovery(g)
+    by_group, terms = _by_group(weight, p), scheme.recovery(g)
     recovery = s.weights(("recovery", scheme, g.y.kernel, g.x.kernel), lambda: terms)
     parameters = {
         "window": g.parameters,
@@ -186,8 +186,9 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "far_output": groups == 1 and is_very_far(epilogue.store.memory.buffer, s.target),
         **fetching,
         "joined": inputs // upper(weight.shape[1]),
-        "swamped_lanes": precision.swamped_lanes(_by_group(weight, p), tile.lanes),
-        "has_zero_taps": precision.has_zero_taps(weight.data),
+        "swamped_lanes": max(precision.swamped_lanes(by_group, tile.lanes), 2),
+        "has_lone_lanes": precision.has_lone_filter(by_group, tile.lanes)
+        or precision.has_zero_taps(weight.data),
         "is_unpadded": _is_unpadded(g.y) and _is_unpadded(g.x),
         "recovery_terms": terms.shape[1],
     }

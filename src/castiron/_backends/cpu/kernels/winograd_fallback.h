@@ -19,17 +19,20 @@ enum { MOST_PIXELS = (MOST_OUTPUTS * MOST_OUTPUTS + DIRECT_ROWS - 1) / DIRECT_RO
 
 INLINE float count_lanes(mask set) { return across_lanes(vec_from_bool(set), vec_add); }
 
-// Outputs are off by about 2^-21 of their patch's `magnitude`.
-INLINE mask is_small(vec absolute, vec magnitude) { return absolute < magnitude * 0x1p-7f; }
+// Outputs are off by about 2^-20 of their patch's `magnitude`. Where few votes decide, each must be
+// less likely to come by chance.
+INLINE mask is_small(const winograd *c, vec absolute, vec magnitude) {
+  return absolute < magnitude * (c->swamped_lanes > 2 && !c->has_lone_lanes ? 0x1p-7f : 0x1p-9f);
+}
 
 // One channel is often small by chance, but several at one pixel seldom are, so the lanes vote.
-// Lanes that are all zero lower the votes needed, down to one for the last lane that is not.
+// Lanes that are all zero lower the votes needed, down to two for the last two that are not.
 INLINE bool is_swamped(const winograd *c, vec absolute, vec magnitude) {
-  float needed = (float)(c->swamped_lanes * (LANES - 1));
+  float needed = (float)(c->swamped_lanes * (LANES - 2));
   mask lost = ~(magnitude < __builtin_inff());
-  if (c->has_zero_taps) lost |= absolute < magnitude * 0x1p-17f;
-  vec idle = vec_where(magnitude == 0, splat((float)(c->swamped_lanes - 1)), splat(0));
-  vec votes = vec_where(is_small(absolute, magnitude), splat(LANES - 1), idle);
+  if (c->has_lone_lanes) lost |= absolute < magnitude * 0x1p-18f;
+  vec idle = vec_where(magnitude == 0, splat((float)(c->swamped_lanes - 2)), splat(0));
+  vec votes = vec_where(is_small(c, absolute, magnitude), splat(LANES - 2), idle);
   return across_lanes(vec_where(lost, splat(needed), votes), vec_add) >= needed;
 }
 
@@ -175,11 +178,14 @@ NOINLINE bool is_flat(const direct_patch *p) {
   return true;
 }
 
-// The mean absolute value of `count` vectors.
-INLINE vec mean_magnitude(const float *from, int64_t pitch, int count) {
-  vec sums[2] = {splat(-0.0f), splat(-0.0f)};
-  UNROLL for (int i = 0; i < count; i++) { sums[i % 2] += vec_abs(load(from + i * pitch)); }
-  return (sums[0] + sums[1]) * (1.0f / (float)count);
+// The largest absolute value of `count` vectors. Compared as integers, a NaN is the largest of all.
+INLINE vec peak(const float *from, int64_t pitch, int count) {
+  mask most = (mask)vec_abs(load(from));
+  UNROLL for (int i = 1; i < count; i++) {
+    mask next = (mask)vec_abs(load(from + i * pitch)), is_more = next > most;
+    most = (is_more & next) | (~is_more & most);
+  }
+  return (vec)most;
 }
 
 // The least absolute value, among the outputs that lie in the image.
@@ -205,7 +211,7 @@ INLINE mask swamped_alone(const winograd *c, position at, const vec y[], vec mag
   mask votes = {0};
   UNROLL for (int i = 0; i < down * across; i++) {
     if (!is_output(c, &w->y, at.y, i / across) || !is_output(c, &w->x, at.x, i % across)) continue;
-    votes -= is_small(vec_abs(y[i]), magnitude);
+    votes -= is_small(c, vec_abs(y[i]), magnitude);
   }
   return votes >= (down * across > 8 ? 3 : 2);
 }
@@ -215,9 +221,9 @@ INLINE void check_patch(const winograd *c, winograd_sources from, const float *p
                         position at, vec y[MOST_PIXELS]) {
   int down = side(c, &c->window.y), across = side(c, &c->window.x), pixels = down * across;
   // A large input shows in some output, unless the taps that it meets are zero.
-  vec magnitude = mean_magnitude((const float *)y, LANES, pixels);
-  if (c->has_zero_taps) {
-    magnitude += mean_magnitude(products, c->vectors * LANES, (int)points_in_patch(c));
+  vec magnitude = peak((const float *)y, LANES, pixels);
+  if (c->has_lone_lanes) {
+    magnitude += 0.25f * peak(products, c->vectors * LANES, (int)points_in_patch(c));
     magnitude = vec_where(swamped_alone(c, at, y, magnitude), splat(__builtin_inff()), magnitude);
   }
   bool seems_swamped = is_swamped(c, least_output(c, at, y), magnitude);

@@ -26,7 +26,7 @@ typedef struct {
   // For winograd_fallback.h.
   int64_t joined;          // the model's groups in each of these, with zeros between them
   int64_t swamped_lanes;   // a pixel falls back if this many are small,
-  bool has_zero_taps;      // or, with this, if one is lost in the rounding
+  bool has_lone_lanes;     // or, with this, if one lane alone is swamped
   bool is_unpadded;        // along height and width
   int64_t recovery_terms;  // for each tap
 } winograd;

@@ -72,6 +72,13 @@ def swamped_lanes(weights: np.ndarray, lanes: int) -> int:
     return min(int(np.median(usual)), unlikely) if usual.size else unlikely
 
 
+def has_lone_filter(weights: np.ndarray, lanes: int) -> bool:
+    """Whether some vector has just one filter that is not zero. `weights` is as above."""
+    live = weights.reshape(*weights.shape[:2], -1).any(-1)
+    starts = np.arange(0, live.shape[1], lanes)
+    return bool((np.add.reduceat(live, starts, axis=1, dtype=int) == 1).any())
+
+
 def has_zero_taps(weights: np.ndarray) -> bool:
     """Whether a large input may round a filter's outputs without showing in any of them.
 
