@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from checking import Function, assert_same, eager, layers
-from quantised.models import Detector, images
+from quantise.models import Detector, images
 from runtime import native
 from torch import nn
 

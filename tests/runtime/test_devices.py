@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from arm.errata import multiply_adds_after_memory, page_addresses_at_page_ends
+from backends.cpu.arm.errata import multiply_adds_after_memory, page_addresses_at_page_ends
 from checking import Function
 
 import castiron
