@@ -8,7 +8,7 @@ from checking import Function, assert_same
 from torch import nn
 
 from castiron._backends.cpu import targets
-from castiron._backends.cpu.build import build
+from castiron._backends.cpu.build import generate, link
 from castiron._backends.cpu.schedule import schedule
 from castiron._driver.pipeline import optimise
 from castiron._format.bundle import Bundle
@@ -47,8 +47,12 @@ def runnable(target):
 
 def bundled(capture, target, strict_math=False):
     options = Options(target, strict_math)
-    built, state = build([optimised(capture)], options, Dump(), lambda _: None)
-    return Bundle((capture.method("forward"),), (built,), state, "tests")
+    return bundle_of(optimised(capture), capture.method("forward"), options)
+
+
+def bundle_of(graph, method, options):
+    code = generate([graph], options, Dump(), lambda _: None)
+    return Bundle((method,), (link(code, options, lambda _: None),), code.state, "tests")
 
 
 def run_poisoned(bundle, args, threads=1):

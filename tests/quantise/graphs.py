@@ -2,15 +2,14 @@
 
 import numpy as np
 import torch
+from stages import bundle_of
 
-from castiron._backends.cpu.build import build
-from castiron._format.bundle import Bundle, Dim, Method, Port
+from castiron._format.bundle import Dim, Method, Port
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, TensorType, Value
 from castiron._lower.scheduler import Options
 from castiron._reference.tensors import dtype_of, to_array, to_constant
 from castiron._runtime.program import from_bundle, poison, run_ports
-from castiron._support.dump import Dump
 
 
 class Handmade(Builder):
@@ -32,7 +31,6 @@ class Handmade(Builder):
         return Graph(tuple(self.given), tuple(self.nodes), tuple(self.outputs))
 
     def bundle(self, target):
-        built, state = build([self.graph], Options(target), Dump(), lambda _: None)
         inputs, outputs = (
             tuple(
                 Port(str(n), x.dtype, tuple(Dim(s, s) for s in x.shape)) for n, x in enumerate(xs)
@@ -40,7 +38,7 @@ class Handmade(Builder):
             for xs in (self.given, self.outputs)
         )
         method = Method("forward", inputs, outputs, (), {"fixed": None})
-        return Bundle((method,), (built,), state, "tests")
+        return bundle_of(self.graph, method, Options(target))
 
     def run(self, bundle, thread_counts=(1, 3)):
         """The outputs, whose bits must not depend on the threads."""

@@ -28,34 +28,29 @@ _LINE_BYTES = 1024
 _log = logging.getLogger("castiron")
 
 
-class _CodeKeeper(Dump):
-    """The last code that a compile generates is the one that passed the check."""
+def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -> None:
+    target, name = _target(request.target), _name(name, path)
+    check_replaceable(path)
+    generated: list[Code] = []  # the last is the one that passed the check
 
-    kept: Code
-
-    def code(self, target: str, code: Code) -> None:
-        super().code(target, code)
+    def keep(code: Code) -> None:
         if (size := code.weights.size + code.state.size) > MOST_WEIGHT_BYTES:
             raise CompileError(
                 f"The packed weights and state take {size >> 20} MiB, and C source can hold "
                 f"{MOST_WEIGHT_BYTES >> 20}. Compile the model into a .iron file instead."
             )
-        self.kept = code
+        generated[:] = [code]
 
-
-def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -> None:
-    target, name = _target(request.target), _name(name, path)
-    check_replaceable(path)
-    keeper = _CodeKeeper(os.environ.get("CASTIRON_DUMP"))
+    dump = Dump(os.environ.get("CASTIRON_DUMP"))
     is_foreign = not targets.runs_here(target)
     checked = target.carried_by(targets.native()) if is_foreign else target
-    methods = describe(run_for(request, [checked], keeper)).methods
+    methods = describe(run_for(request, [checked], dump, keep)).methods
     if is_foreign and request.verify:
         _log.warning(
             "This CPU cannot run %s code, so the same C was built for this CPU and checked.",
             target.name,
         )
-    write_folder(path, files(name, methods, keeper.kept, target))
+    write_folder(path, files(name, methods, generated[0], target))
 
 
 def files(

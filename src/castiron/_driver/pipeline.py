@@ -11,9 +11,11 @@ import torch
 from tqdm import tqdm
 
 from castiron._backends.cpu import targets
-from castiron._backends.cpu.build import build
+from castiron._backends.cpu.build import generate, link
+from castiron._backends.cpu.codegen import Code
 from castiron._driver.prepare import Prepared, prepare
 from castiron._format.bundle import Bundle
+from castiron._format.step_map import as_attachment
 from castiron._frontends.torch.capture import Captured, capture
 from castiron._frontends.torch.size_coverage import capture_model, covered
 from castiron._frontends.torch.sources import Source, open_source, quiet_torch
@@ -63,7 +65,12 @@ def run(request: Request) -> Program:
     return run_for(request, targets.resolve(request.target), Dump(os.environ.get("CASTIRON_DUMP")))
 
 
-def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> Program:
+def run_for(
+    request: Request,
+    chosen: Sequence[targets.Target],
+    dump: Dump,
+    generated: Callable[[Code], object] = lambda _: None,
+) -> Program:
     recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
     delegates = resolve(request.delegates)
     for delegate in delegates:
@@ -86,7 +93,7 @@ def run_for(request: Request, chosen: Sequence[targets.Target], dump: Dump) -> P
         report("running PyTorch")
         verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
         make = functools.partial(
-            _checked_program, methods, attachments, verifiers, chosen, dump, report
+            _checked_program, methods, attachments, verifiers, chosen, dump, report, generated
         )
         try:
             program = make(request.strict_math, notes)
@@ -123,11 +130,14 @@ def _checked_program(
     chosen: Sequence[targets.Target],
     dump: Dump,
     report: Callable[[str], object],
+    generated: Callable[[Code], object],
     strict_math: bool,
     notes: list[str],
 ) -> Program:
     """Adds to `notes` what the user should know about the check."""
-    bundles = [_bundle(methods, Options(target, strict_math), dump, report) for target in chosen]
+    bundles = [
+        _bundle(methods, Options(target, strict_math), dump, report, generated) for target in chosen
+    ]
     trials: dict[str, bytes | None] = {}
     for place, target in enumerate(chosen) if verifiers else ():
         if targets.runs_here(target):
@@ -154,14 +164,20 @@ def _checked_program(
 
 
 def _bundle(
-    methods: Mapping[str, Prepared], options: Options, dump: Dump, report: Callable[[str], object]
+    methods: Mapping[str, Prepared],
+    options: Options,
+    dump: Dump,
+    report: Callable[[str], object],
+    generated: Callable[[Code], object] = lambda _: None,
 ) -> Bundle:
     described = tuple(method.captured.method(name) for name, method in methods.items())
     producer = f"castiron {version()}, torch {torch.__version__}"
-    attachments: dict[str, bytes] = {}
     graphs = [method.graph for method in methods.values()]
-    built, state = build(graphs, options, dump, report, attachments)
-    return Bundle(described, (built,), state, producer, attachments, regions_of(graphs))
+    code = generate(graphs, options, dump, report)
+    generated(code)
+    attachments = as_attachment(options.target.name, code.step_maps)
+    built = link(code, options, report)
+    return Bundle(described, (built,), code.state, producer, attachments, regions_of(graphs))
 
 
 def rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Program:

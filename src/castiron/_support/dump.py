@@ -1,13 +1,10 @@
 """Writes each stage of a compile into the folder that `CASTIRON_DUMP` names."""
 
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from castiron._support.errors import CompileError
-
-if TYPE_CHECKING:
-    from castiron._backends.cpu.codegen import Code
 
 
 class Dump:
@@ -19,9 +16,9 @@ class Dump:
         """Stages are numbered, so that a listing shows them in order."""
         self.file(f"{next(self._numbers):02}-{name}.txt", value)
 
-    def code(self, target: str, code: "Code") -> None:
-        for name, source in code.sources.items():
-            self.file(f"{target}/{name}", source)
+    def files(self, folder: str, texts: Mapping[str, str]) -> None:
+        for name, text in texts.items():
+            self.file(f"{folder}/{name}", text)
 
     def file(self, name: str, value: object) -> None:
         if not self._folder:

@@ -4,11 +4,10 @@ import shlex
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from castiron._backends.cpu.codegen import generate
+from castiron._backends.cpu.codegen import Code, write_code
 from castiron._backends.cpu.schedule import schedule
 from castiron._backends.cpu.toolchain.clang import build_image, compile_command
-from castiron._format.bundle import Blob, Build
-from castiron._format.step_map import as_attachment
+from castiron._format.bundle import Build
 from castiron._ir import ops
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.flops import flops
@@ -20,42 +19,36 @@ from castiron._support.dump import Dump
 from castiron._support.spill import SpillStore, release
 
 
-def build(
-    graphs: Sequence[Graph],
-    options: Options,
-    dump: Dump,
-    report: Callable[[str], object],
-    attachments: dict[str, bytes] | None = None,
-) -> tuple[Build, Blob]:
-    """Return the code and weights of methods that share their state, and the initial state.
-
-    What should travel with the code is added to `attachments`.
-    """
+def generate(
+    graphs: Sequence[Graph], options: Options, dump: Dump, report: Callable[[str], object]
+) -> Code:
+    """Return the C and weights of methods that share their state."""
     target = options.target
     report(f"scheduling for {target.name}")
     plans = _schedule_all(graphs, options)
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
-    code = generate(plans, target.lanes)
-    if attachments is not None:
-        attachments |= as_attachment(target.name, code.step_maps)
-    dump.code(target.name, code)
-    dump.file(f"{target.name}/command.txt", shlex.join(compile_command(target)))
+    code = write_code(plans, target.lanes)
+    dump.files(target.name, {**code.sources, "command.txt": shlex.join(compile_command(target))})
+    return code
+
+
+def link(code: Code, options: Options, report: Callable[[str], object]) -> Build:
+    """Compile the C, and link it into an image."""
+    target = options.target
 
     def advance(done: int, total: int) -> None:
         report(f"compiling for {target.name}, {done} of {total} files")
 
-    image = build_image(code.sources, target, advance)
-    built = Build(
+    return Build(
         target.name,
         target.architecture,
         target.features,
-        image,
+        build_image(code.sources, target, advance),
         code.weights,
         code.routines,
         options.strict_math,
     )
-    return built, code.state
 
 
 class _Packings(dict[Hashable, Buffer]):

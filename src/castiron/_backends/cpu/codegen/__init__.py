@@ -41,7 +41,7 @@ class Code:
     symbols: tuple[str, ...]  # the C functions that other files can see
 
 
-def generate(plans: Sequence[Plan], lanes: int) -> Code:
+def write_code(plans: Sequence[Plan], lanes: int) -> Code:
     """No text of the user's goes into the C: names and messages stay in the file's description."""
     steps = (step for plan in plans for step in plan.steps)
     buffers = dict.fromkeys(m.buffer for step in steps for m in step.work.memories())
