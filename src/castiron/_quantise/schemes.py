@@ -26,7 +26,7 @@ from castiron._ir.quantised import (
 from castiron._ir.rotation import Rotate, rotation_for
 from castiron._ir.sizes import upper
 from castiron._quantise import rounding
-from castiron._reference.interpreter import evaluate
+from castiron._reference.operators import evaluate
 from castiron._reference.tensors import to_constant, to_tensor, torch_dtype
 from castiron._support.dtypes import DType
 

@@ -10,7 +10,8 @@ from castiron._ir import dynamic, ops
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import upper
 from castiron._reference.answers import TOLERANCE, scales
-from castiron._reference.interpreter import evaluate, interpret
+from castiron._reference.interpreter import interpret
+from castiron._reference.operators import evaluate
 from castiron._support.dtypes import FLOATS, DType
 
 _ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc"})

@@ -18,7 +18,7 @@ from torch.fx.passes.operator_support import create_op_support
 from torch.utils import _pytree as pytree
 
 from castiron._backends.cpu import targets
-from castiron._frontends.torch.converters import CONVERTERS
+from castiron._frontends.torch.converters.registry import CONVERTERS
 from castiron._frontends.torch.functional import decompositions
 from castiron._support.distribution import require_compiler
 from castiron._support.dtypes import DType

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from checking import assert_same
 from stages import captured
 
-from castiron._frontends.torch.converters import CONVERTERS
+from castiron._frontends.torch.converters.registry import CONVERTERS
 from castiron._frontends.torch.functional import decompositions
 from castiron._frontends.torch.numbers import NUMBER_OPERATORS
 from castiron._reference.interpreter import interpret

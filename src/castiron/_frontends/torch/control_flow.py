@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from castiron._frontends.torch.frame import Frame
 from castiron._frontends.torch.scalars import as_tensor
@@ -13,28 +13,11 @@ from castiron._ir import dynamic
 from castiron._ir.graph import Graph, TensorType, Value
 from castiron._ir.rewrite import drop_dead_code
 from castiron._ir.sizes import Size, Symbolic, lower, symbols, upper
-from castiron._reference.interpreter import defines, interpret
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
 # Converts a module into the frame of these sizes, and gives its results for these operands.
 Inline = Callable[[Sizes, fx.GraphModule, Sequence[Any]], Sequence[Any]]
-
-
-def _run(graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    tensors = interpret(graph, inputs)
-    return tuple(tensors[value] for value in graph.outputs)
-
-
-defines(dynamic.Branch)(lambda op, test, *xs: _run(op.if_true if test else op.if_false, xs))
-
-
-@defines(dynamic.While)
-def _while(op: dynamic.While, *inputs: Tensor) -> tuple[Tensor, ...]:
-    count = len(op.body.outputs)
-    while _run(op.condition, inputs)[0]:
-        inputs = (*_run(op.body, inputs), *inputs[count:])
-    return inputs[:count]
 
 
 def _is_variable(operand: Any) -> bool:

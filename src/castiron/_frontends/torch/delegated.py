@@ -10,7 +10,7 @@ from castiron._frontends.torch.symbolic import Sizes
 from castiron._ir.delegated import Delegated
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Symbolic
-from castiron._reference.interpreter import defines
+from castiron._reference.operators import defines
 from castiron._reference.tensors import Unsupported, to_array, to_tensor, torch_dtype
 from castiron._support.dtypes import DType
 from castiron.delegates import PyTorch

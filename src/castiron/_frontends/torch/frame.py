@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from castiron._frontends.torch.converters import Context
+from castiron._frontends.torch.converters.registry import Context
 from castiron._ir import dynamic
 from castiron._ir.conditions import always
 from castiron._ir.graph import Guard, Node, Value

@@ -14,7 +14,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 
 from castiron._frontends.torch.aliases import may_alias, views_every_input, writes
-from castiron._frontends.torch.converters import CONVERTERS
+from castiron._frontends.torch.converters.registry import CONVERTERS
 from castiron._frontends.torch.scatters import with_scatters
 from castiron._frontends.torch.strided import STRIDED, anchor_strided_views
 from castiron._support.errors import CompileError

@@ -10,8 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.control_flow import CONTROL_FLOW
-from castiron._frontends.torch.converters import CONVERTERS
-from castiron._frontends.torch.converters.registry import widened
+from castiron._frontends.torch.converters.registry import CONVERTERS, widened
 from castiron._frontends.torch.delegated import call_of_torch
 from castiron._frontends.torch.functional import out_of_place
 from castiron._frontends.torch.numbers import NUMBER_OPERATORS

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from castiron._reference.operators import batched_nms
+
 
 @torch.library.custom_op("castiron::nms", mutates_args=())
 def _operator(boxes: Tensor, scores: Tensor, threshold: Tensor, groups: Tensor | None) -> Tensor:
-    return suppress(
+    return batched_nms(
         boxes, scores, torch.zeros_like(scores) if groups is None else groups, threshold
     )
 
@@ -26,16 +28,6 @@ def _(boxes: Tensor, scores: Tensor, threshold: Tensor, groups: Tensor | None) -
     for each in (scores, scores if groups is None else groups):
         torch._check(each.ndim == 1, lambda: "scores and classes must be [n]")
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
-
-
-def suppress(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: Tensor) -> Tensor:
-    is_kept = torch.zeros_like(scores, dtype=torch.bool)
-    for group in groups.unique():
-        members = (groups == group).nonzero().flatten()
-        kept = torch.ops.torchvision.nms(boxes[members], scores[members], threshold.item())
-        is_kept[members[kept]] = True
-    order = scores.argsort(stable=True, descending=True)
-    return order[is_kept[order]]
 
 
 # These two run with torchvision's globals, of which they use only `torch`.

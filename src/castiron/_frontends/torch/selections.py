@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from castiron._frontends.torch import nms
 from castiron._frontends.torch.converters.indexing import put
 from castiron._frontends.torch.converters.registry import CONVERTERS, Converter
 from castiron._frontends.torch.frame import Frame
@@ -14,18 +13,10 @@ from castiron._ir import dynamic, ops
 from castiron._ir.graph import Value, constant
 from castiron._ir.requirements import same
 from castiron._ir.sizes import maximum, product, upper
-from castiron._reference.interpreter import defines
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
 aten = torch.ops.aten
-
-defines(dynamic.Nonzero)(lambda op, mask: mask.nonzero().flatten())
-
-
-@defines(dynamic.NMS)
-def _suppress(op: dynamic.NMS, boxes: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-    return nms.suppress(boxes, -torch.arange(len(boxes), dtype=boxes.dtype), *others)
 
 
 def _flat(c: Frame, x: Value) -> Value:

@@ -16,7 +16,7 @@ from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.conditions import equal
 from castiron._ir.graph import Graph, Node, Value
-from castiron._reference.interpreter import evaluate
+from castiron._reference.operators import evaluate
 from castiron._support.dtypes import DType
 
 

@@ -1,6 +1,6 @@
 """Converters from ATen operators to Graph nodes. PyTorch's decompositions cover the rest."""
 
-from castiron._frontends.torch.converters import (
+from castiron._frontends.torch.converters import (  # noqa: F401 - importing them registers them
     attention,
     creation,
     indexing,
@@ -14,21 +14,3 @@ from castiron._frontends.torch.converters import (
     strides,
     views,
 )
-from castiron._frontends.torch.converters.registry import CONVERTERS, Context
-
-__all__ = [
-    "CONVERTERS",
-    "Context",
-    "attention",
-    "creation",
-    "indexing",
-    "layers",
-    "ordering",
-    "pointwise",
-    "quantised",
-    "reductions",
-    "sampling",
-    "special",
-    "strides",
-    "views",
-]

@@ -1,16 +1,12 @@
-"""scaled_dot_product_attention: its converter, and its reference."""
+"""scaled_dot_product_attention."""
 
 import math
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from castiron._frontends.torch.converters.registry import Context, converts
 from castiron._ir import ops
 from castiron._ir.attention import Attention, can_fuse
 from castiron._ir.graph import Value
-from castiron._reference.interpreter import defines
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
@@ -67,17 +63,6 @@ def _spelled_out(
         visible = c.apply("le", key, c.reshape(query, (*query.shape, 1)))
         scores = c.apply("where", visible, scores, -math.inf)
     if 0 not in scores.shape:
-        blind = c.apply("eq", c.add(ops.Reduce("amax", (last,)), scores), -math.inf)
-        scores = c.apply("where", blind, 0, c.add(ops.Softmax(last), scores))
+        is_masked = c.apply("eq", c.add(ops.Reduce("amax", (last,)), scores), -math.inf)
+        scores = c.apply("where", is_masked, 0, c.add(ops.Softmax(last), scores))
     return c.add(ops.Matmul(), scores, v)
-
-
-@defines(Attention)
-def _reference(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
-    scores = q @ k.mT.to(q.dtype) * op.scale + (0 if mask is None else mask)
-    if op.causal:
-        scores = scores.masked_fill(
-            torch.ones(scores.shape[-2:]).triu(1 + op.past).bool(), -math.inf
-        )
-    blind = scores.isneginf().all(-1, keepdim=True) & op.zero_masked_rows
-    return scores.softmax(-1).masked_fill(blind, 0) @ v.to(q.dtype)
