@@ -8,6 +8,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 import torch
 
+from castiron._passes import optimise
+
+optimise.CHECKS_GRAPHS = True
+
 # pytest gives a handler to each logger that does not propagate. With one on this logger, PyTorch
 # records every tensor, symbol and stack of an export.
 _TRACE = logging.getLogger("torch.__trace")

@@ -11,7 +11,7 @@ from castiron._passes import split_batches
 
 @pytest.fixture(autouse=True)
 def small_tensors_count_as_large(monkeypatch):
-    monkeypatch.setitem(split_batches.__globals__, "_LARGE_BYTES", 4096)
+    monkeypatch.setattr(split_batches, "_LARGE_BYTES", 4096)
 
 
 def count(program, operator):
@@ -44,7 +44,7 @@ def test_images_take_turns_until_their_tensors_are_small():
     ids=["softmax", "transpose", "broadcast", "mean", "weight", "norm", "shift"],
 )
 def test_what_mixes_the_images_gets_them_all(mix, monkeypatch):
-    monkeypatch.setitem(split_batches.__globals__, "_LARGE_BYTES", 512)
+    monkeypatch.setattr(split_batches, "_LARGE_BYTES", 512)
     before, after = (nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)) for _ in range(2))
     program = check(lambda x: after(mix(before(x))), torch.randn(4, 4, 4, 4))
     assert count(program, "linear") > 8

@@ -11,7 +11,9 @@ from castiron._frontends.torch.sources import open_source, quiet_torch
 from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.sizes import symbols
-from castiron._passes import find_causal_masks, fuse_attention, fuse_gqa
+from castiron._passes.find_causal_masks import find_causal_masks
+from castiron._passes.fuse_attention import fuse_attention
+from castiron._passes.fuse_gqa import fuse_gqa
 from castiron._passes.specialise_sizes import specialise_sizes
 from castiron._reference.interpreter import interpret
 

@@ -8,13 +8,11 @@ from stages import captured
 from torch import nn
 
 from castiron._ir.flops import flops
-from castiron._passes import (
-    convolve_before_upsampling,
-    cse,
-    fuse_horizontally,
-    hoist_epilogues,
-    push_down_slices,
-)
+from castiron._passes.convolve_before_upsampling import convolve_before_upsampling
+from castiron._passes.cse import cse
+from castiron._passes.fuse_horizontally import fuse_horizontally
+from castiron._passes.hoist_epilogues import hoist_epilogues
+from castiron._passes.push_down_slices import push_down_slices
 from castiron._reference.interpreter import interpret
 
 

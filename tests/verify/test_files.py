@@ -157,7 +157,7 @@ def test_a_faulty_pass_is_found(model, monkeypatch):
     def lose_a_bias(graph):
         return rewrite(graph, rule)
 
-    monkeypatch.setattr(optimise, "AFTER_QUANTISING", (*optimise.AFTER_QUANTISING, lose_a_bias))
+    monkeypatch.setattr(optimise, "PASSES", (*optimise.PASSES, lose_a_bias))
     message = mismatch(castiron.compile, model, (X,), strict_math=True)
     assert blamed(message) == f"blocks.1.conv ({IN_A_BLOCK})"
 

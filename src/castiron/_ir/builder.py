@@ -22,8 +22,7 @@ class Builder:
         return node.outputs
 
     def add_many(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
-        result = op.result(*(value.type for value in inputs))
-        types = result if isinstance(result, tuple) else (result,)
+        types = op.results(*(value.type for value in inputs))
         return self.append(Node(op, inputs, tuple(map(Value, types)), self.origin))
 
     def add(self, op: Op, *inputs: Value) -> Value:

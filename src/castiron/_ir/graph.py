@@ -83,6 +83,10 @@ class Op:
         """The shape rule."""
         raise NotImplementedError
 
+    def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        result = self.result(*inputs)
+        return result if isinstance(result, tuple) else (result,)
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -95,6 +99,11 @@ class Node:
     def output(self) -> Value:
         (only,) = self.outputs
         return only
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        """Of the inputs."""
+        return tuple(value.type for value in self.inputs)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The loop that every pass shares: offer each node to a rule, then drop what nothing reads."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -19,7 +20,13 @@ class Rewriter(Builder):
         return self.producers.get(value) if self.uses.get(value) == 1 else None
 
 
+Pass = Callable[[Graph], Graph]
 Rule = Callable[[Rewriter, Node], Value | None]
+
+
+def rewrite_pass(rule: Rule) -> Pass:
+    """Makes a pass of one rule."""
+    return functools.wraps(rule)(lambda graph: rewrite(graph, rule))  # type: ignore[return-value]
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
@@ -37,7 +44,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         if better is None:
             rewriter.append(node)
             continue
-        assert better.type == node.output.type, f"{rule.__module__} changed a type at {node.origin}"
+        assert better.type == node.output.type, f"{node.op.name} changed its type in {node.origin}"
         replaced[node.output] = better
         rewriter.uses[better] = rewriter.uses.get(better, 0) + rewriter.uses.get(node.output, 0)
     return drop_dead_code(

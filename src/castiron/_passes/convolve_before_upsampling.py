@@ -7,17 +7,14 @@ one for that image and one for the rest. Rounding changes slightly.
 import numpy as np
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value, constant
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value, constant
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.sizes import product, upper
 from castiron._support.dtypes import DType
 
 
-def convolve_before_upsampling(graph: Graph) -> Graph:
-    return rewrite(graph, _move)
-
-
-def _move(b: Rewriter, conv: Node) -> Value | None:
+@rewrite_pass
+def convolve_before_upsampling(b: Rewriter, conv: Node) -> Value | None:
     if not isinstance(conv.op, ops.Conv) or not conv.op.is_pointwise:
         return None
     x, weight, *bias = conv.inputs

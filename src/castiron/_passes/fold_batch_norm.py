@@ -3,19 +3,16 @@
 import numpy as np
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value, constant
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value, constant
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._support.dtypes import DType
 
 
-def fold_batch_norm(graph: Graph) -> Graph:
-    return rewrite(graph, _fold)
-
-
-def _fold(rewriter: Rewriter, norm: Node) -> Value | None:
+@rewrite_pass
+def fold_batch_norm(b: Rewriter, norm: Node) -> Value | None:
     if not isinstance(norm.op, ops.BatchNorm) or norm.output.dtype != DType.float32:
         return None
-    layer = rewriter.private_source(norm.inputs[0])
+    layer = b.private_source(norm.inputs[0])
     if layer is None or not _makes_channels(layer):
         return None
     operands = (*norm.inputs[1:], *layer.inputs[1:])
@@ -34,10 +31,8 @@ def _fold(rewriter: Rewriter, norm: Node) -> Value | None:
         scale = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
     scale = scale.reshape(scale.shape + (1,) * (weight.ndim - scale.ndim))
     weight = np.multiply(weight, scale, out=np.empty(weight.shape, np.float32), casting="unsafe")
-    rewriter.origin = layer.origin
-    return rewriter.add(
-        layer.op, layer.inputs[0], constant(weight), constant(shift.astype(np.float32))
-    )
+    b.origin = layer.origin
+    return b.add(layer.op, layer.inputs[0], constant(weight), constant(shift.astype(np.float32)))
 
 
 def _makes_channels(layer: Node) -> bool:

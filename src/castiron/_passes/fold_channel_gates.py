@@ -4,18 +4,15 @@ That is the end of squeeze-and-excite, and spares a pass over the image. It chan
 """
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.sizes import lower, product, upper
 
 _FEWEST_PIXELS_PER_OUTPUT = 12  # weights that are made in each call are slower to multiply by
 
 
-def fold_channel_gates(graph: Graph) -> Graph:
-    return rewrite(graph, _gate)
-
-
-def _gate(b: Rewriter, node: Node) -> Value | None:
+@rewrite_pass
+def fold_channel_gates(b: Rewriter, node: Node) -> Value | None:
     if type(node.op) is not ops.Conv or not node.op.is_pointwise:
         return None
     gated, weight, *bias = node.inputs

@@ -5,19 +5,16 @@ import operator
 from dataclasses import replace
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.sizes import lower
 
 
-def fold_padding(graph: Graph) -> Graph:
-    return rewrite(graph, _fold)
-
-
-def _fold(rewriter: Rewriter, node: Node) -> Value | None:
+@rewrite_pass
+def fold_padding(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, ops.Conv | ops.MaxPool):
         return None
-    source = rewriter.producers.get(node.inputs[0])
+    source = b.producers.get(node.inputs[0])
     if source is None or not isinstance(pad := source.op, ops.Pad):
         return None
     implicit = 0 if isinstance(node.op, ops.Conv) else -math.inf
@@ -30,4 +27,4 @@ def _fold(rewriter: Rewriter, node: Node) -> Value | None:
         before=tuple(map(operator.add, node.op.window.before, pad.before[2:])),
         after=tuple(map(operator.add, node.op.window.after, pad.after[2:])),
     )
-    return rewriter.add(replace(node.op, window=window), source.inputs[0], *node.inputs[1:])
+    return b.add(replace(node.op, window=window), source.inputs[0], *node.inputs[1:])

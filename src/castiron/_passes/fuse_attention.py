@@ -5,15 +5,12 @@ import math
 
 from castiron._ir import ops
 from castiron._ir.attention import Attention, can_fuse
-from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 
 
-def fuse_attention(graph: Graph) -> Graph:
-    return rewrite(graph, _fuse)
-
-
-def _fuse(b: Rewriter, node: Node) -> Value | None:
+@rewrite_pass
+def fuse_attention(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, ops.Matmul):
         return None
     left, right = node.inputs

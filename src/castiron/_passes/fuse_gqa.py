@@ -2,15 +2,12 @@
 
 from castiron._ir import ops
 from castiron._ir.attention import Attention, can_fuse
-from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 
 
-def fuse_gqa(graph: Graph) -> Graph:
-    return rewrite(graph, _broadcast)
-
-
-def _broadcast(b: Rewriter, node: Node) -> Value | None:
+@rewrite_pass
+def fuse_gqa(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, Attention):
         return None
     q, k, v, *masks = node.inputs

@@ -4,34 +4,31 @@ The tensor can then be written straight into the concat's memory.
 """
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.sizes import Size
 
 
-def rejoin_slices(graph: Graph) -> Graph:
-    return rewrite(graph, _rejoin)
-
-
-def _rejoin(rewriter: Rewriter, node: Node) -> Value | None:
+@rewrite_pass
+def rejoin_slices(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, ops.Concat):
         return None
     axis = node.op.axis
     runs: list[tuple[Value, Size, Size]] = []
     for piece in node.inputs:
-        whole, start = _cut_from(rewriter, piece, axis)
+        whole, start = _cut_from(b, piece, axis)
         stop = start + piece.shape[axis]
         if runs and runs[-1][0] is whole and runs[-1][2] == start:
             start = runs.pop()[1]
         runs.append((whole, start, stop))
     if len(runs) == len(node.inputs):
         return None
-    pieces = [rewriter.slice(whole, axis, start, stop - start) for whole, start, stop in runs]
-    return rewriter.concat(pieces, axis)
+    pieces = [b.slice(whole, axis, start, stop - start) for whole, start, stop in runs]
+    return b.concat(pieces, axis)
 
 
-def _cut_from(rewriter: Rewriter, piece: Value, axis: int) -> tuple[Value, Size]:
-    source = rewriter.producers.get(piece)
+def _cut_from(b: Rewriter, piece: Value, axis: int) -> tuple[Value, Size]:
+    source = b.producers.get(piece)
     if source and isinstance(cut := source.op, ops.Slice) and (cut.axis, cut.step) == (axis, 1):
         return source.inputs[0], cut.start
     return piece, 0

@@ -4,17 +4,14 @@ As a grouped convolution it would fill only a lane or two of each vector.
 """
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 
 _MOST_FILTERS = 4  # more than this fill a vector well enough
 
 
-def split_channel_multipliers(graph: Graph) -> Graph:
-    return rewrite(graph, _split)
-
-
-def _split(b: Rewriter, node: Node) -> Value | None:
+@rewrite_pass
+def split_channel_multipliers(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, ops.Conv) or node.op.groups == 1:
         return None
     (x, *parameters), groups = node.inputs, node.op.groups

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Node, Value
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.sizes import Size, ceil_div, lower, upper
 
 _MOST_PHASES = 8  # beyond this, one convolution and a shuffle cost less than many small ones
@@ -28,11 +28,8 @@ class _Phase:
     after: Size
 
 
-def split_transposed_convs(graph: Graph) -> Graph:
-    return rewrite(graph, _split)
-
-
-def _split(b: Rewriter, node: Node) -> Value | None:
+@rewrite_pass
+def split_transposed_convs(b: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, ops.ConvTranspose):
         return None
     window, groups = node.op.window, node.op.groups

@@ -14,24 +14,22 @@ def unstack_sums(graph: Graph) -> Graph:
     return rewrite(rewrite(graph, _unstack), _cancel_reshapes)
 
 
-def _unstack(rewriter: Rewriter, node: Node) -> Value | None:
+def _unstack(b: Rewriter, node: Node) -> Value | None:
     # Half-precision additions would each round, where a sum rounds once.
     if node.op.name != "sum" or node.output.dtype != DType.float32:
         return None
-    stack = rewriter.producers.get(node.inputs[0])
+    stack = b.producers.get(node.inputs[0])
     if stack is None or not isinstance(stack.op, ops.Concat) or len(stack.inputs) > _MOST_TERMS:
         return None
     axis, shape = stack.op.axis, node.output.shape
     if node.op != ops.Reduce("sum", (axis,)) or any(x.shape[axis] != 1 for x in stack.inputs):
         return None
-    terms = [rewriter.reshape(x, shape[:axis] + shape[axis + 1 :]) for x in stack.inputs]
-    return rewriter.reshape(
-        functools.reduce(functools.partial(rewriter.apply, "add"), terms), shape
-    )
+    terms = [b.reshape(x, shape[:axis] + shape[axis + 1 :]) for x in stack.inputs]
+    return b.reshape(functools.reduce(functools.partial(b.apply, "add"), terms), shape)
 
 
-def _cancel_reshapes(rewriter: Rewriter, node: Node) -> Value | None:
+def _cancel_reshapes(b: Rewriter, node: Node) -> Value | None:
     """The sum's axis comes back only to be dropped again, which would part it from its reader."""
-    if isinstance(node.op, ops.Reshape) and rewriter.source(node.inputs[0], ops.Reshape):
-        return rewriter.reshape(node.inputs[0], node.op.shape)
+    if isinstance(node.op, ops.Reshape) and b.source(node.inputs[0], ops.Reshape):
+        return b.reshape(node.inputs[0], node.op.shape)
     return None

@@ -8,7 +8,7 @@ from torch import Tensor
 from castiron._ir import dynamic
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.symbols import bind_symbols, is_static, sizes_found, specialise
 from castiron._reference.operators import defines, evaluate
 from castiron._reference.tensors import to_array, to_constant, to_tensor
@@ -58,12 +58,10 @@ def fold(node: Node) -> tuple[Value, ...] | None:
         return None
 
 
-def fold_constants(graph: Graph) -> Graph:
-    def rule(_: Rewriter, node: Node) -> Value | None:
-        folded = fold(node) if len(node.outputs) == 1 else None
-        return folded[0] if folded else None
-
-    return rewrite(graph, rule)
+@rewrite_pass
+def fold_constants(_: Rewriter, node: Node) -> Value | None:
+    folded = fold(node) if len(node.outputs) == 1 else None
+    return folded[0] if folded else None
 
 
 class FoldingBuilder(Builder):

@@ -1,5 +1,7 @@
 """The exceptions that castiron raises. Each message names the cause and the fix."""
 
+OUR_FAULT = "This is a fault in castiron."
+
 
 class Error(Exception):
     """The base of every castiron exception."""
@@ -7,6 +9,14 @@ class Error(Exception):
 
 class CompileError(Error):
     """The model cannot be compiled."""
+
+
+class InternalError(CompileError):
+    """A fault of the compiler's own. It takes the stage that failed, and what went wrong there."""
+
+    def __str__(self) -> str:
+        stage, problem = self.args
+        return f"{stage} failed. {OUR_FAULT}\n{problem}".rstrip()
 
 
 class VerifyError(Error):
@@ -30,5 +40,5 @@ class Cancelled(RunError):
 
 
 # Tracebacks and pickles should show the public name.
-for _error in (Error, CompileError, VerifyError, LoadError, InputError, RunError, Cancelled):
+for _error in (Error, *Error.__subclasses__(), InternalError, Cancelled):
     _error.__module__ = "castiron"

@@ -2,8 +2,9 @@
 
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._passes.cse import cse
+from castiron._passes.optimise import run_passes
 from castiron._reference.interpreter import fold_constants
 from castiron._support.dtypes import DType
 
@@ -14,9 +15,10 @@ _FUNCTIONS = frozenset("add sub mul relu silu sigmoid tanh hardswish clamp_min c
 
 
 def in_half_precision(graph: Graph) -> Graph:
-    return cse(fold_constants(rewrite(graph, _halve)))
+    return run_passes(graph, (_halve, fold_constants, cse))
 
 
+@rewrite_pass
 def _halve(b: Rewriter, node: Node) -> Value | None:
     def before_widening(x: Value) -> Value | None:
         source = b.source(x, ops.Cast)

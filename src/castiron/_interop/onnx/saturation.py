@@ -5,22 +5,19 @@ import math
 import numpy as np
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value, constant
+from castiron._ir.graph import Node, Value, constant
 from castiron._ir.quantised import MOST_IN_16_BITS, Dequantize, is_depthwise
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._support.dtypes import DType
 
 
-def with_safe_pairs(graph: Graph) -> Graph:
+@rewrite_pass
+def with_safe_pairs(b: Rewriter, node: Node) -> Value | None:
     """Weights leave room for the sum of two neighbouring channels at one tap.
 
     Where the channels are odd, as in an image, ONNX Runtime pairs weights of two taps. It sums
     unsigned weights in 32 bits, so such a layer's become that, with the same values.
     """
-    return rewrite(graph, _unsigned)
-
-
-def _unsigned(b: Rewriter, node: Node) -> Value | None:
     source = b.source(node.inputs[1], Dequantize) if isinstance(node.op, ops.Conv) else None
     if not source or is_depthwise(node.op, node.inputs[1]):
         return None

@@ -10,17 +10,16 @@ from dataclasses import replace
 
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.rewrite import Rewriter, drop_dead_code, rewrite
+from castiron._ir.rewrite import Rewriter, drop_dead_code, rewrite_pass
 from castiron._ir.sizes import Size
-from castiron._passes import (
-    cse,
-    flatten_embeddings,
-    fold_batch_norm,
-    fold_padding,
-    push_down_slices,
-    rejoin_slices,
-    unstack_sums,
-)
+from castiron._passes.cse import cse
+from castiron._passes.flatten_embeddings import flatten_embeddings
+from castiron._passes.fold_batch_norm import fold_batch_norm
+from castiron._passes.fold_padding import fold_padding
+from castiron._passes.optimise import run_passes
+from castiron._passes.push_down_slices import push_down_slices
+from castiron._passes.rejoin_slices import rejoin_slices
+from castiron._passes.unstack_sums import unstack_sums
 from castiron._reference.interpreter import fold_constants
 
 # The other passes serve castiron's own kernels.
@@ -39,11 +38,10 @@ _SWAP_DEPTH = (0, 2, 1, 3, 4)
 
 
 def for_executorch(graph: Graph) -> Graph:
-    for transform in _PASSES:
-        graph = transform(graph)
-    return fold_constants(rewrite(graph, _in_planes))
+    return run_passes(graph, (*_PASSES, _in_planes, fold_constants))
 
 
+@rewrite_pass
 def _in_planes(b: Rewriter, node: Node) -> Value | None:
     match node.op:
         case ops.Conv() | ops.MaxPool() if node.output.rank == 5:

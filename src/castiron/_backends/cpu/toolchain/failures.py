@@ -6,7 +6,7 @@ import resource
 import signal
 
 from castiron._support.distribution import reinstall_hint
-from castiron._support.errors import CompileError
+from castiron._support.errors import CompileError, InternalError
 
 _FREE_MEMORY = "Free some, raise the limit, or compile on fewer cores, as with taskset"
 _MEMORY = f"The C compiler ran out of memory. {_FREE_MEMORY}"
@@ -57,10 +57,12 @@ def not_started(program: str, error: OSError, is_ours: bool) -> CompileError:
 
 def failed(status: int, output: str, is_ours: bool = True) -> CompileError:
     """`status` is as `subprocess` gives it: a signal's number is negative."""
-    return CompileError(f"{_cause(status, output, is_ours)}\n{output[:2000]}".rstrip())
+    if cause := _cause(status, output, is_ours):
+        return CompileError(f"{cause}\n{output[:2000]}".rstrip())
+    return InternalError("The C compiler", output[:2000])
 
 
-def _cause(status: int, output: str, is_ours: bool) -> str:
+def _cause(status: int, output: str, is_ours: bool) -> str | None:
     for pattern, cause in _BY_OUTPUT.items():
         if re.search(pattern, output):
             return f"{cause}."
@@ -75,7 +77,7 @@ def _cause(status: int, output: str, is_ours: bool) -> str:
     if _MISSING_FILE.search(output):
         return f"A file of the C compiler's is missing. {reinstall_hint('ziglang')}"
     if status > 0:
-        return "The C compiler failed. This is a fault in castiron."
+        return None
     crash = f"The C compiler crashed: {signal.strsignal(-status)}."
     for kind, letter in _MEMORY_LIMITS.items():
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
