@@ -19,6 +19,7 @@ _UNCOUNTED = (Outcome.EXPORT_FAILS, Outcome.NOT_BUILT)
 
 _COMMANDS = """\
 ```sh
+# Not run in CI: it is a long benchmark.
 scripts/install compile,sweep
 .venv/bin/python -m sweep               # compile and check each model that has no result yet
 .venv/bin/python -m sweep --time        # time the saved files; needs an idle machine
@@ -26,7 +27,8 @@ scripts/install compile,sweep
 .venv/bin/python -m sweep --again yolo  # redo those whose name contains "yolo"
 ```
 
-`python -m sweep.race` [races thirty of them](performance.md) against every peer."""
+`python -m sweep.race` [times thirty of them](performance.md#thirty-more-architectures) against
+other engines. Those thirty's profiles guided tuning."""
 
 _METHOD = f"""\
 - **The list** is `sweep/catalogue.py`, fixed before the first run. Each model is the smallest
