@@ -10,11 +10,11 @@ from torch import nn
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.build import generate, link
 from castiron._backends.cpu.schedule import schedule
-from castiron._driver.pipeline import optimise
 from castiron._format.bundle import Bundle
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.sources import open_source, quiet_torch
 from castiron._lower.scheduler import Options
+from castiron._passes.optimise import optimise
 from castiron._runtime.program import from_bundle, poison
 from castiron._support.dump import Dump
 

@@ -18,7 +18,7 @@ from .models import Detector, images
 def complaint(function, x, got, loss):
     traced = captured(function, x)
     name = traced.signature.output_names[0]
-    reference = WithinNoise(traced, ((x,), {}), limits={name: limit_for(loss)})
+    reference = WithinNoise(traced, [x], limits={name: limit_for(loss)})
     (finding,) = reference.findings([got.numpy()], 0)
     return finding.complaint
 

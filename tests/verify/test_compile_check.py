@@ -9,13 +9,13 @@ from torch import nn
 
 import castiron
 from castiron._driver import pipeline
-from castiron._driver.prepare import Prepared
 from castiron._frontends.torch.float64 import run_in_float64
+from castiron._quantise.prepared import Prepared
 from castiron._reference.answers import TOLERANCE, error
 
 
 def substitute(monkeypatch, graph):
-    def prepare(methods, *_):
+    def prepare(_, methods, *others):
         return {name: Prepared(x, x.graph, graph) for name, x in methods.items()}
 
     monkeypatch.setattr(pipeline, "prepare", prepare)

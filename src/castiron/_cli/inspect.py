@@ -12,7 +12,7 @@ from castiron._format import records
 from castiron._format.bundle import Build, Bundle, Method, Port
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.opened import OpenedMethod
-from castiron.delegates._interface import KINDS
+from castiron._runtime.registry import KINDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -55,6 +55,7 @@ def compile(
     """
     options = dict(locals())
     require_compiler()
-    from castiron._driver.pipeline import Request, run
+    from castiron._driver.job import Request
+    from castiron._driver.pipeline import compile_program
 
-    return run(Request(**options))
+    return compile_program(Request(**options))

@@ -54,7 +54,7 @@ def export(
     given = inspect.signature(compile).bind(source, args, kwargs, **options)
     given.apply_defaults()
     require_compiler("Exporting")
-    from castiron._driver.pipeline import Request
+    from castiron._driver.job import Request
 
     request = Request(**given.arguments)
     if to == "c":

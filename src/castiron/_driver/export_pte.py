@@ -4,19 +4,18 @@ import contextlib
 import io
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.export import ExportedProgram
 
 from castiron._backends.cpu.toolchain.commands import scratch_folder
-from castiron._driver.pipeline import Request, capture_request, progress
-from castiron._driver.prepare import data_for
-from castiron._frontends.torch.capture import Captured
+from castiron._driver.job import Job, Request, started
+from castiron._driver.quantising import check_recipe
+from castiron._driver.sources import read_models
 from castiron._frontends.torch.exporting import summary
-from castiron._frontends.torch.sources import quiet_torch
 from castiron._interop.pte import BACKENDS
 from castiron._interop.pte.backends import BY_NAME, Backend
 from castiron._interop.pte.calls import STATE, Calls, dynamic_shapes, exported
@@ -25,12 +24,12 @@ from castiron._interop.pte.quantising import quantised, within_noise
 from castiron._interop.pte.rewrites import for_executorch
 from castiron._interop.sizes import references, unchecked_conditions
 from castiron._ir.quantised import is_quantised
-from castiron._quantise.calibration import samples
 from castiron._quantise.recipe import Recipe
+from castiron._quantise.samples import samples_for
+from castiron._reference.model import Model
 from castiron._support.atomic_file import atomic_file, check_writable
-from castiron._support.dump import Dump
 from castiron._support.errors import CompileError, Error
-from castiron._support.notes import tell
+from castiron._verify.reference import Reference
 from castiron.llm._contents import is_language_model
 
 PathLike = str | os.PathLike[str]
@@ -46,26 +45,26 @@ def export_pte(
     request: Request, path: PathLike, backend_name: str | None, etrecord: PathLike | None
 ) -> None:
     backend = _backend(request, backend_name or BACKENDS[0])
-    recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
     _check_paths(path, etrecord)
-    dump = Dump(os.environ.get("CASTIRON_DUMP"))
-    with progress() as report, quiet_torch(), scratch_folder() as folder:
-        report("exporting")
-        methods = capture_request(request, dump, report)
-        _refuse_unsuited(methods, recipe, backend)
-        notes = [x for each in methods.values() for x in unchecked_conditions(each, "ExecuTorch")]
-        report("lowering")
+    with started(request) as job, scratch_folder() as folder:
+        models = read_models(job)
+        _refuse_unsuited(models, job.recipe, backend)
+        job.notes += (
+            x for each in models.values() for x in unchecked_conditions(each, "ExecuTorch")
+        )
+        job.progress("lowering")
         with _failures_as_messages():
-            made = {name: _program(name, methods, backend, recipe, dump) for name in methods}
+            made = {name: _program(job, name, models, backend) for name in models}
             programs = {name: program for name, (program, _) in made.items()}
             files = _write(backend.lower(programs, bool(etrecord)), Path(folder), bool(etrecord))
         if request.verify and backend.chip:
-            notes.append(f"This machine is no {backend.target}, so the program was not checked.")
+            job.notes.append(
+                f"This machine is no {backend.target}, so the program was not checked."
+            )
         elif request.verify:
-            report("checking in ExecuTorch's runtime")
-            notes += _check(files[0], methods, {name: narrow for name, (_, narrow) in made.items()})
+            job.progress("checking in ExecuTorch's runtime")
+            job.notes += _check(files[0], models, {name: x for name, (_, x) in made.items()})
         _publish(zip(files, filter(None, (path, etrecord)), strict=True))
-    tell(notes)
 
 
 def _backend(request: Request, name: str) -> Backend:
@@ -90,9 +89,8 @@ def _check_paths(path: PathLike, etrecord: PathLike | None) -> None:
             raise CompileError("The ETRecord would overwrite the program. Give it another name.")
 
 
-def _refuse_unsuited(methods: Mapping[str, Captured], recipe: Recipe, backend: Backend) -> None:
-    graphs = [captured.graph for captured in methods.values()]
-    recipe.check_paths(node.origin.module for graph in graphs for node in graph.nodes)
+def _refuse_unsuited(models: Mapping[str, Model], recipe: Recipe, backend: Backend) -> None:
+    graphs = [model.graph for model in models.values()]
     for graph in graphs:
         if node := next((node for node in graph.nodes if node.op.has_effect), None):
             raise CompileError(
@@ -108,22 +106,20 @@ def _refuse_unsuited(methods: Mapping[str, Captured], recipe: Recipe, backend: B
             raise CompileError(f"The model writes to an input. Clone it first. Or: {_INSTEAD}.")
         if graph.state and (len(graphs) > 1 or recipe.quantize):
             raise CompileError(f"A .pte with state has one method, in float. {_INSTEAD}.")
+    check_recipe(recipe, models)
 
 
 def _program(
-    name: str, methods: Mapping[str, Captured], backend: Backend, recipe: Recipe, dump: Dump
+    job: Job, name: str, models: Mapping[str, Model], backend: Backend
 ) -> tuple[ExportedProgram, nn.Module | None]:
     """The method for ExecuTorch to lower, and its module if it is quantised."""
-    captured = methods[name]
-    graph, example = for_executorch(captured.graph), captured.tensors(captured.source.example)
-    dump.stage("for_executorch", graph)
+    model, recipe = models[name], job.recipe
+    graph, example = for_executorch(model.graph), model.example
+    job.dump.stage("for_executorch", graph)
     program = exported(Calls(graph), graph, example)
     if not recipe.quantize:
         return program, None
-    inputs: Iterable[Sequence[Tensor]] = [example]
-    if recipe.calibration is not None:
-        inputs = samples(data_for(name, methods, recipe), captured, captured.method(name))
-    module = quantised(program, graph, backend, recipe, inputs)
+    module = quantised(program, graph, backend, recipe, samples_for(name, models, recipe))
     return exported(module, graph, example), module
 
 
@@ -146,14 +142,14 @@ def _write(edge: Any, folder: Path, etrecord: bool) -> list[Path]:
 
 
 def _check(
-    file: Path, methods: Mapping[str, Captured], narrow: Mapping[str, nn.Module | None]
+    file: Path, models: Mapping[str, Model], modules: Mapping[str, nn.Module | None]
 ) -> list[str]:
     """Returns what the user should know."""
     runs, notes = [], list[str]()
-    for name, captured in methods.items():
-        for reference in references(captured, notes):
-            if (module := narrow[name]) is not None:
-                is_example = reference.arguments is captured.source.example
+    for name, model in models.items():
+        for reference in references(model, notes):
+            if (module := modules[name]) is not None:
+                is_example = reference.where == Reference.where
                 reference, noise = within_noise(reference, module)
                 costs = ", ".join(f"{output} {x:.0f} dB" for output, x in noise.items())
                 notes += [f"Quantised, {name} is above its noise by: {costs}."] * is_example

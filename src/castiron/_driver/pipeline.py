@@ -1,247 +1,175 @@
 """The way through the compiler, stage by stage."""
 
-import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
-from tqdm import tqdm
 
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.build import generate, link
 from castiron._backends.cpu.codegen import Code
-from castiron._driver.prepare import Prepared, prepare
+from castiron._backends.cpu.targets import Target
+from castiron._driver.job import Job, Request, started
+from castiron._driver.quantising import needs_headroom, prepare
+from castiron._driver.sources import read_models
 from castiron._format.bundle import Bundle
 from castiron._format.step_map import as_attachment
-from castiron._frontends.torch.capture import Captured, capture
-from castiron._frontends.torch.size_coverage import capture_model, covered
-from castiron._frontends.torch.sources import Source, open_source, quiet_torch
 from castiron._ir.delegated import regions_of
+from castiron._ir.graph import Graph
 from castiron._ir.quantised import low_precision_types
 from castiron._lower.scheduler import Options
-from castiron._passes.optimise import optimise
-from castiron._quantise.recipe import CALIBRATED, Recipe
+from castiron._passes.deduplicate_constants import deduplicate_constants
+from castiron._passes.optimise import finish, optimise, simplify
+from castiron._passes.strip import stripped
+from castiron._quantise.non_finite import refuse_non_finite
+from castiron._quantise.prepared import Prepared
+from castiron._quantise.recipe import CALIBRATED
 from castiron._quantise.report import describe_cost
+from castiron._quantise.schemes import Schemes
+from castiron._reference.model import Model
 from castiron._runtime.program import Program, describe, from_bundle
-from castiron._support.distribution import require_transformers, version
+from castiron._support.distribution import version
 from castiron._support.dump import Dump
-from castiron._support.errors import CompileError, VerifyError
-from castiron._support.notes import tell
-from castiron._verify import Verifier, self_test
+from castiron._support.errors import VerifyError
+from castiron._verify import self_test
 from castiron._verify.noise import noise_attachment
 from castiron._verify.probes import narrowed_ranges
 from castiron._verify.reference import ReferenceFails
-from castiron.delegates import Delegate, PyTorch
-from castiron.delegates._interface import resolve
-from castiron.llm._contents import is_language_model
+from castiron._verify.verifier import Verifier
+from castiron.delegates import PyTorch
+from castiron.delegates._placing import check_modules, place
+
+Methods = Mapping[str, Prepared]
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `castiron.compile`."""
-
-    source: Any
-    args: Sequence[Any] | None
-    kwargs: Mapping[str, Any] | None
-    dynamic_shapes: Any
-    outputs: Sequence[str] | None
-    target: str | Sequence[str]
-    strict_math: bool
-    verify: bool
-    strip: bool = False
-    context: int | None = None
-    cache: str | None = None
-    precision: str = "float32"
-    quantize: str | None = None
-    calibration: Any = None
-    keep_float: Sequence[str] = ()
-    delegates: Sequence[Delegate | str] = ()
+def _ignore(_: object) -> None:
+    pass
 
 
-def run(request: Request) -> Program:
-    return run_for(request, targets.resolve(request.target), Dump(os.environ.get("CASTIRON_DUMP")))
+def compile_program(request: Request) -> Program:
+    chosen = targets.resolve(request.target)
+    with started(request) as job:
+        return run(job, chosen)
 
 
-def run_for(
-    request: Request,
-    chosen: Sequence[targets.Target],
-    dump: Dump,
-    generated: Callable[[Code], object] = lambda _: None,
+def run(
+    job: Job, chosen: Sequence[Target], generated: Callable[[Code], object] = _ignore
 ) -> Program:
-    recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
-    delegates = resolve(request.delegates)
-    for delegate in delegates:
-        if not delegate.dry_run:
-            delegate.check_machine()
-    with progress() as report, quiet_torch():
-        report("exporting")
-        if is_language_model(request.source):
-            captured, attachments, notes = _capture_language_model(request, recipe)
-        else:
-            captured, attachments, notes = capture_request(request, dump, report), {}, []
-        notes += (note for method in captured.values() for note in narrowed_ranges(method))
-        methods = prepare(
-            captured, recipe, chosen, request.strict_math, dump, report, delegates, request.strip
-        )
-        notes += (note for method in methods.values() for note in method.notes)
-        accounts = {name: method.account for name, method in methods.items() if method.account}
-        attachments |= noise_attachment({name: x.outputs for name, x in accounts.items()})
-        chosen = targets.best_first(_without_idle_extensions(x, methods) for x in chosen)
-        report("running PyTorch")
-        verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
-        make = functools.partial(
-            _checked_program, methods, attachments, verifiers, chosen, dump, report, generated
-        )
-        try:
-            program = make(request.strict_math, notes)
-        except VerifyError as failure:
-            if request.strict_math or isinstance(failure, ReferenceFails):
-                raise
-            # Winograd rounds in proportion to its inputs, which matters where they nearly cancel.
-            program = make(True, notes)
-            notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
+    """`generated` sees each target's code before it is linked."""
+    request = job.request
+    models = read_models(job)
+    job.notes += (note for model in models.values() for note in narrowed_ranges(model))
 
-    if recipe.precision == "bfloat16":
-        lacking = (target.name for target in chosen if not target.multiplies("bfloat16"))
-        notes += (f"{x} has no bfloat16 instructions, so float32 is faster there." for x in lacking)
-    if accounts:
-        exact = (method.exact for method in methods.values())
-        scheme = recipe.name or "float16" * any(not x.is_exact for x in delegates)
-        notes.append(describe_cost(scheme, accounts, exact, describe(program).file_bytes))
-    tell(notes)
+    methods = _optimised(job, models, chosen)
+    reports = {name: method.report for name, method in methods.items() if method.report}
+    job.attachments |= noise_attachment({name: x.outputs for name, x in reports.items()})
+    chosen = targets.best_first(_without_idle_extensions(x, methods) for x in chosen)
+
+    job.progress("running PyTorch")
+    verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
+
+    def checked_program(strict_math: bool) -> Program:
+        options = [Options(target, strict_math) for target in chosen]
+        bundles = [_bundle(methods, x, job.dump, job.progress, generated) for x in options]
+        trials = _check(job, methods, verifiers, options, bundles) if verifiers else []
+        attached = {name: data for each in bundles for name, data in each.attachments.items()}
+        attached |= job.attachments | self_test.attachments(trials)
+        builds = tuple(each.builds[0] for each in bundles)
+        return from_bundle(replace(bundles[0], builds=builds, attachments=attached))
+
+    try:
+        program = checked_program(request.strict_math)
+    except VerifyError as failure:
+        if request.strict_math or isinstance(failure, ReferenceFails):
+            raise
+        # Winograd rounds in proportion to its inputs, which matters where they nearly cancel.
+        program = checked_program(True)
+        job.notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
+
+    if request.precision == "bfloat16":
+        for name in (target.name for target in chosen if not target.multiplies("bfloat16")):
+            job.notes.append(f"{name} has no bfloat16 instructions, so float32 is faster there.")
+    if reports:
+        scheme = job.recipe.name or "float16" * any(not x.is_exact for x in job.delegates)
+        job.notes.append(describe_cost(scheme, methods, describe(program).file_bytes))
     return program
 
 
-def _without_idle_extensions(
-    target: targets.Target, methods: Mapping[str, Prepared]
-) -> targets.Target:
+def rebuilt(options: Options, model: Model) -> Program:
+    """Unquantised and unchecked, for a check that needs more of the model's values."""
+    methods = {"forward": Prepared(model, model.graph, optimise(model.graph, Dump()))}
+    return from_bundle(_bundle(methods, options, Dump()))
+
+
+def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) -> Methods:
+    """The passes, quantisation and delegates' regions, once for all targets."""
+    request = job.request
+    check_modules(job.delegates, [model.graph for model in models.values()])
+
+    def finished(name: str, graph: Graph) -> Graph:
+        for delegate in (x for x in job.delegates if not isinstance(x, PyTorch)):
+            job.progress(f"compiling for {delegate.name}")
+            graph, note = place(graph, models[name], delegate, request.strip)
+            job.notes.append(f"{name}: {note}" if len(models) > 1 else note)
+        if request.quantize in CALIBRATED:
+            graph = refuse_non_finite(graph)
+        return finish(stripped(graph) if request.strip else graph, job.dump)
+
+    schemes = Schemes(needs_headroom(chosen), has_winograd=not request.strict_math)
+    methods = prepare(job, models, schemes, lambda graph: simplify(graph, job.dump), finished)
+    if len(methods) > 1:  # the passes made each method its own copy of some weights
+        shared = deduplicate_constants([method.graph for method in methods.values()])
+        for name, graph in zip(methods, shared, strict=True):
+            methods[name] = replace(methods[name], graph=graph)
+    return methods
+
+
+def _without_idle_extensions(target: Target, methods: Methods) -> Target:
     """A file should not ask for instructions that its code never uses."""
     used = {x for method in methods.values() for x in low_precision_types(method.graph)}
     return target.extended(x for x in target.extensions if x.multiplies.split()[-1] in used)
 
 
-def _checked_program(
-    methods: Mapping[str, Prepared],
-    attachments: Mapping[str, bytes],
-    verifiers: Mapping[str, Verifier],
-    chosen: Sequence[targets.Target],
+def _bundle(
+    methods: Methods,
+    options: Options,
     dump: Dump,
-    report: Callable[[str], object],
-    generated: Callable[[Code], object],
-    strict_math: bool,
-    notes: list[str],
-) -> Program:
-    """Adds to `notes` what the user should know about the check."""
-    bundles = [
-        _bundle(methods, Options(target, strict_math), dump, report, generated) for target in chosen
-    ]
+    progress: Callable[[str], object] = _ignore,
+    generated: Callable[[Code], object] = _ignore,
+) -> Bundle:
+    """The back end's work for one target."""
+    described = tuple(method.model.method(name) for name, method in methods.items())
+    graphs = [method.graph for method in methods.values()]
+    generated(code := generate(graphs, options, dump, progress))
+    build = link(code, options, progress)
+    producer = f"castiron {version()}, torch {torch.__version__}"
+    attachments = as_attachment(options.target.name, code.step_maps)
+    return Bundle(described, (build,), code.state, producer, attachments, regions_of(graphs))
+
+
+def _check(
+    job: Job,
+    methods: Methods,
+    verifiers: Mapping[str, Verifier],
+    builds: Sequence[Options],
+    bundles: Sequence[Bundle],
+) -> list[bytes | None]:
+    """Raises VerifyError, or returns each method's part of the self-test."""
     trials: dict[str, bytes | None] = {}
-    for place, target in enumerate(chosen) if verifiers else ():
-        if targets.runs_here(target):
-            checked = from_bundle(bundles[place])
-        else:
-            notes.append(
+    for options, bundle in zip(builds, bundles, strict=True):
+        if not targets.runs_here(target := options.target):
+            job.notes.append(
                 f"This CPU cannot run {target.name} code, so the same plan was built for this "
                 "CPU and checked."
             )
-            target = target.carried_by(targets.native())
-            checked = from_bundle(_bundle(methods, Options(target, strict_math), Dump(), report))
-        report("checking against PyTorch")
-        rebuild = functools.partial(rebuilt, target, strict_math)
+            options = replace(options, target=target.carried_by(targets.native()))
+            bundle = _bundle(methods, options, Dump(), job.progress)
+        job.progress("checking against PyTorch")
+        program, rebuild = from_bundle(bundle), functools.partial(rebuilt, options)
         for name, verifier in verifiers.items():
-            notes += verifier.check(checked.method(name), rebuild)
+            job.notes += verifier.check(program.method(name), rebuild)
             if name not in trials:
-                trials[name] = verifier.trial(checked.method(name), rebuild)
-        del checked  # its arena, and its copy of the weights
-
-    attached = {name: data for each in bundles for name, data in each.attachments.items()}
-    attached |= {**attachments, **self_test.attachments(list(trials.values()))}
-    builds = tuple(each.builds[0] for each in bundles)
-    return from_bundle(replace(bundles[0], builds=builds, attachments=attached))
-
-
-def _bundle(
-    methods: Mapping[str, Prepared],
-    options: Options,
-    dump: Dump,
-    report: Callable[[str], object],
-    generated: Callable[[Code], object] = lambda _: None,
-) -> Bundle:
-    described = tuple(method.captured.method(name) for name, method in methods.items())
-    producer = f"castiron {version()}, torch {torch.__version__}"
-    graphs = [method.graph for method in methods.values()]
-    code = generate(graphs, options, dump, report)
-    generated(code)
-    attachments = as_attachment(options.target.name, code.step_maps)
-    built = link(code, options, report)
-    return Bundle(described, (built,), code.state, producer, attachments, regions_of(graphs))
-
-
-def rebuilt(target: targets.Target, strict_math: bool, captured: Captured) -> Program:
-    methods = {"forward": Prepared(captured, captured.graph, optimise(captured.graph, Dump()))}
-    return from_bundle(_bundle(methods, Options(target, strict_math), Dump(), lambda _: None))
-
-
-def capture_request(
-    request: Request, dump: Dump, report: Callable[[str], object]
-) -> dict[str, Captured]:
-    if request.context is not None or request.cache is not None:
-        raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
-    calls_torch = any(isinstance(x, PyTorch) for x in resolve(request.delegates))
-
-    def opened(source: Source) -> None:
-        dump.stage("exported", source.program.graph)
-        report("reading the graph")
-
-    if not isinstance(request.source, Mapping):
-        given = (request.source, request.args, request.kwargs, request.dynamic_shapes)
-        return {"forward": capture_model(*given, request.outputs, opened, calls_torch=calls_torch)}
-    sources = _open_methods(request)
-    for source in sources.values():
-        opened(source)
-    captured = capture(sources.values(), request.outputs, calls_torch=calls_torch)
-    return dict(zip(sources, map(covered, captured), strict=True))
-
-
-def _capture_language_model(
-    request: Request, recipe: Recipe
-) -> tuple[dict[str, Captured], dict[str, bytes], list[str]]:
-    unwanted = (request.args, request.kwargs, request.dynamic_shapes, request.outputs)
-    if any(option is not None for option in unwanted):
-        raise CompileError("A language model takes no args, kwargs, dynamic_shapes or outputs.")
-    if recipe.quantize in CALIBRATED:
-        raise CompileError("A language model takes w4, w8 or int8-dynamic, with no calibration.")
-    require_transformers()
-    from castiron._frontends.hub.methods import capture_methods  # it imports transformers
-
-    cache = request.cache or ("float16" if recipe.narrows else "float32")
-    return capture_methods(request.source, request.context, cache)
-
-
-def _open_methods(request: Request) -> dict[str, Source]:
-    options = (request.args, request.kwargs, request.dynamic_shapes)
-    methods = request.source.items()
-    exported = (torch.export.ExportedProgram, str, os.PathLike)
-    if not methods or not all(
-        isinstance(k, str) and k and isinstance(v, exported) for k, v in methods
-    ):
-        raise CompileError(
-            "A dict gives methods by name, each an ExportedProgram or a .pt2 path, as in "
-            "castiron.compile({'encode': torch.export.export(encoder, (x,)), ...})."
-        )
-    if any(option is not None for option in (*options, request.outputs)):
-        raise CompileError(
-            "Each method has its own inputs and results, so a dict of methods takes no args, "
-            "kwargs, dynamic_shapes or outputs."
-        )
-    return {name: open_source(source, None, None) for name, source in methods}
-
-
-@contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], object]]:
-    """One line on stderr that says what is happening, if stderr is a terminal."""
-    with tqdm(disable=None, leave=False, bar_format="castiron: {desc} [{elapsed}]") as line:
-        yield line.set_description_str
+                trials[name] = verifier.trial(program.method(name), rebuild)
+        del program  # its arena, and its copy of the weights
+    return list(trials.values())

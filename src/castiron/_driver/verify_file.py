@@ -11,8 +11,11 @@ from torch.utils import _pytree as pytree
 from castiron._backends.cpu import targets
 from castiron._driver.pipeline import rebuilt
 from castiron._format.bundle import Method
-from castiron._frontends.torch.capture import Captured, capture
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.sources import copy_arguments, open_source, quiet_torch
+from castiron._lower.scheduler import Options
+from castiron._reference.model import Model
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program, describe
 from castiron._support.errors import InputError, VerifyError
@@ -49,7 +52,7 @@ def check(
         kind = Reference if limits is None else functools.partial(WithinNoise, limits=limits)
         reference = kind(
             captured,
-            captured.source.example,
+            captured.example,
             where="on these inputs" if is_given else "on the example inputs",
             advice=f"{_FROM_THE_START} {_ADVICE}" if captured.graph.state else _ADVICE,
             varies=not is_given and limits is None,
@@ -66,7 +69,7 @@ def _try_call(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     program.reset()
 
 
-def _with_ports_of(method: Method, captured: Captured) -> Captured:
+def _with_ports_of(method: Method, captured: TorchModel) -> TorchModel:
     """Keywords and dict keys may come in another order than at compile time."""
     graph, signature = captured.graph, captured.signature
     names = [port.name for port in method.inputs]
@@ -91,6 +94,6 @@ def _types(method: Method) -> str:
     return f"({inputs}) -> ({outputs})"
 
 
-def _rebuilt_like(program: Program, captured: Captured) -> Program:
+def _rebuilt_like(program: Program, captured: Model) -> Program:
     build = open_method(program).build
-    return rebuilt(targets.resolve(build.target)[0], build.strict_math, captured)
+    return rebuilt(Options(targets.resolve(build.target)[0], build.strict_math), captured)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from castiron._ir.dynamic import nested_graphs
 from castiron._ir.graph import Graph, Op, TensorType
 
+PYTORCH = "torch"  # the delegate that a front end may leave an operator to
+
 
 @dataclass(frozen=True)
 class Delegated(Op):

@@ -1,123 +1,105 @@
-"""Reads calibration data, and checks each sample against the model's inputs."""
+"""Static quantisation: activations get their scales from calibration data."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from castiron._format.bundle import Method, Port
-from castiron._frontends.torch.capture import Captured
-from castiron._ir.sizes import substitute
-from castiron._ir.symbols import bind_symbols
-from castiron._reference.tensors import torch_dtype
-from castiron._runtime.array_files import read_inputs
-from castiron._support.dtypes import FLOATS
-from castiron._support.errors import CompileError, InputError
-
-_HOW = "Give an iterable of input tuples, as [(x,), ...], or the path of a .npz."
+from castiron._ir import ops
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.quantised import Quantize
+from castiron._ir.rewrite import Rewriter, Rule, rewrite
+from castiron._quantise.ranges import Histogram, scale_and_zero
+from castiron._quantise.schemes import Calibrated, simulate
+from castiron._quantise.storage import families, integer_readers
+from castiron._reference.interpreter import after_call, interpret
+from castiron._support.errors import CompileError
 
 
-def samples(data: Any, captured: Captured, method: Method) -> Iterator[list[Tensor]]:
-    """Each is the graph's inputs. The data is read once, and not kept."""
-    if isinstance(data, str | os.PathLike):
-        data = _from_file(os.fspath(data), method)
-    if isinstance(data, Tensor | np.ndarray | Mapping) or not isinstance(data, Iterable):
-        raise CompileError(f"The calibration data is one {type(data).__name__}. {_HOW}")
-    count = 0
-    for count, sample in enumerate(data, 1):
+class Calibration:
+    """Calibrates for all `layers`. To quantise only some of them, `choose` those."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        layers: Collection[Node],
+        keeps_float: Callable[[Node], bool],
+        op: Quantize,
+        samples: Iterable[Sequence[Tensor]],
+    ) -> None:
+        self._graph, self._keeps_float, self._op = graph, keeps_float, op
+        held = [value for family in families(graph, layers, keeps_float) for value in family]
+        self._histograms = {x: Histogram() for x in [*held, *(n.inputs[0] for n in layers)]}
+        self._sums: dict[Node, Tensor] = {}
+        self._readers = {
+            x: [n for n in graph.users[x] if n and n in layers] for x in self._histograms
+        }
+        self._count, self._latest = 0, graph
+        for inputs in samples:
+            self._count += 1
+            self._observe(inputs)
+        for layer in layers:
+            if not self._histograms[layer.inputs[0]].values.any():
+                raise CompileError(
+                    f"The input of {layer.origin} is zero or empty in every calibration sample, so "
+                    "it has no range. Give samples that reach it, or name it in keep_float."
+                )
+        self.choose(layers)
+
+    def choose(self, layers: Collection[Node]) -> None:
+        self._layers, self._held = layers, families(self._graph, layers, self._keeps_float)
+        alone = ([layer.inputs[0]] for layer in layers)
+        self._parameters: dict[Value, tuple[float, int]] = {}
+        for family in (*self._held, *alone):
+            if family[0] not in self._parameters:
+                seen = [self._histograms[value] for value in family]
+                found = scale_and_zero(seen, self._op.low, self._op.high)
+                self._parameters |= dict.fromkeys(family, found)
+
+    def seen(self, layer: Node) -> Calibrated:
+        return Calibrated(*self._parameters[layer.inputs[0]], self._sums[layer] / self._count)
+
+    def rewrite(self, swap: Rule) -> Graph:
+        held = {value for family in self._held for value in family}
+        readers = integer_readers(self._graph, self._layers, self._keeps_float)
+        rounded: dict[Value, Value] = {}
+
+        def rule(b: Rewriter, node: Node) -> Value | None:
+            original = self._graph.producers[node.outputs[0]]
+            if original in readers and len(node.outputs) == 1 and not node.op.has_effect:
+                pairs = list(zip(original.inputs, node.inputs, strict=True))
+                for old, new in pairs:
+                    if old in held and old not in rounded:
+                        rounded[old] = simulate(b, self._op, new, *self._parameters[old])
+                node = replace(node, inputs=tuple(rounded.get(*pair) for pair in pairs))
+                return swap(b, node) or b.add(node.op, *node.inputs)
+            return swap(b, node)
+
+        return rewrite(self._graph, rule)
+
+    def _observe(self, inputs: Sequence[Tensor]) -> None:
+        def record(value: Value, tensor: Tensor) -> Tensor:
+            if value in self._histograms:
+                self._histograms[value].add(tensor)
+                for layer in self._readers[value]:
+                    axis = 1 if isinstance(layer.op, ops.Conv) else tensor.ndim - 1
+                    others = [a for a in range(tensor.ndim) if a != axis]
+                    means = torch.nan_to_num(tensor.mean(others) if others else tensor, 0, 0, 0)
+                    self._sums[layer] = self._sums.get(layer, 0) + means
+            return tensor
+
+        not_computed = self._histograms.keys() - self._graph.producers
         try:
-            yield _checked(_leaves(sample, captured, method), captured, method)
-        except InputError as problem:
+            given = interpret(self._latest, inputs, record, not_computed)
+        except (RuntimeError, IndexError) as problem:
+            if self._latest is not self._graph:  # as when a cache is full
+                self._latest = self._graph
+                return self._observe(inputs)
             raise CompileError(
-                f"Calibration sample {count} for {method.name}: {problem}."
+                f"The model fails on calibration sample {self._count}: {problem}"
             ) from None
-    if not count:
-        raise CompileError(f"The calibration data is empty. {_HOW}")
-
-
-def _from_file(path: str, method: Method) -> Iterator[Sequence[np.ndarray]]:
-    """Samples lie along a first axis of their own, or else along the batch."""
-    try:
-        arrays = read_inputs([path], method)
-    except (InputError, OSError) as problem:
-        raise CompileError(f"Cannot read the calibration data: {problem}") from None
-
-    def split(array: np.ndarray, port: Port) -> Sequence[np.ndarray]:
-        if array.ndim == len(port.shape) + 1:
-            return list(array)
-        if array.ndim != len(port.shape) or not port.shape:
-            raise CompileError(
-                f"{path}: '{port.name}' has shape {list(array.shape)}, and needs samples of "
-                f"{port.shape_text} along its first axis."
-            )
-        batch = max(port.shape[0].lower, 1)
-        starts = range(
-            0, max(len(array) - batch + 1, 1) if len(array) else 0, batch
-        )  # whole batches
-        return [array[first : first + batch] for first in starts]
-
-    columns = list(map(split, arrays, method.inputs))
-    if len(set(map(len, columns))) > 1:
-        raise CompileError(f"{path}: the inputs have {list(map(len, columns))} samples.")
-    return zip(*columns, strict=True)
-
-
-def _leaves(sample: Any, captured: Captured, method: Method) -> list[Any]:
-    names = [port.name for port in method.inputs]
-    if isinstance(sample, Mapping):
-        if not set(names) <= set(sample):
-            raise InputError(f"it has {list(sample)}, and the model takes {names}")
-        return [sample[name] for name in names]
-    leaves = pytree.tree_leaves(sample)
-    if len(leaves) == len(pytree.tree_leaves(captured.source.example)):
-        return [leaves[place] for place in captured.signature.taken]
-    if len(leaves) != len(names):
-        raise InputError(
-            f"it has {len(leaves)} values, and the model takes {names}. Leave out any labels"
-        )
-    return leaves
-
-
-def _checked(leaves: Sequence[Any], captured: Captured, method: Method) -> list[Tensor]:
-    examples, graph = captured.tensors(captured.source.example), captured.graph
-    tensors = list(map(_tensor, leaves, method.inputs, examples))
-    sizes = bind_symbols([value.shape for value in graph.inputs], [x.shape for x in tensors])
-    for value, tensor, port in zip(graph.inputs, tensors, method.inputs, strict=True):
-        if tuple(substitute(size, sizes) for size in value.shape) != tuple(tensor.shape):
-            raise _wrong_shape(port, tensor)
-    for guard in graph.guards:
-        if substitute(guard.holds, sizes) == 0:
-            raise InputError(guard.message)
-    return tensors
-
-
-def _tensor(leaf: Any, port: Port, example: Tensor) -> Tensor:
-    if not isinstance(leaf, Tensor):
-        array = np.asarray(leaf)
-        if array.dtype.kind not in "biuf":
-            raise InputError(f"'{port.name}' needs numbers, and got {type(leaf).__name__}")
-        leaf = torch.from_numpy(
-            array.astype(array.dtype.name if array.itemsize <= 8 else float, order="C")
-        )
-    if leaf.is_floating_point() != (port.dtype in FLOATS):
-        found = str(leaf.dtype).removeprefix("torch.")
-        raise InputError(f"'{port.name}' needs {port.dtype}, and got {found}")
-    sizes = zip(port.shape, leaf.shape, strict=False)
-    if leaf.ndim != len(port.shape) or not all(d.lower <= size <= d.upper for d, size in sizes):
-        raise _wrong_shape(port, leaf)
-    tensor: Tensor = leaf.detach().to("cpu", torch_dtype(port.dtype))
-    is_mask = example.is_floating_point() and example.isneginf().any()
-    if not (tensor.isfinite() | (tensor.isneginf() if is_mask else False)).all():
-        raise InputError(f"'{port.name}' holds a NaN or an infinity")
-    return tensor
-
-
-def _wrong_shape(port: Port, tensor: Tensor) -> InputError:
-    problem = f"'{port.name}' needs shape {port.shape_text}, and got {list(tensor.shape)}"
-    if port.shape and tensor.shape[1:] == port.upper_shape[1:] and tensor.ndim == len(port.shape):
-        problem += f". A DataLoader needs batch_size={port.shape[0].upper} and drop_last=True"
-    return InputError(problem)
+        for value in not_computed:
+            record(value, given[value])
+        if self._graph.state:  # the samples are calls in a row
+            self._latest = after_call(self._latest, given)

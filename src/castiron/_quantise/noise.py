@@ -80,11 +80,9 @@ def loss_of(got: np.ndarray, want: np.ndarray, of_magnitudes: bool) -> Loss:
     return Loss(in_words(found) + warning, found, balanced_decibels(got, want))
 
 
-def noise_of_outputs(
-    narrow: Graph, inputs: Sequence[Tensor], exact: Sequence[Tensor]
-) -> list[Loss]:
-    tensors = interpret(narrow, inputs, keep=())
+def noise_of_outputs(graph: Graph, inputs: Sequence[Tensor], exact: Sequence[Tensor]) -> list[Loss]:
+    tensors = interpret(graph, inputs, keep=())
     return [
-        loss_of(tensors[value].double().numpy(), want.double().numpy(), is_magnitude(narrow, value))
-        for value, want in zip(narrow.outputs, exact, strict=True)
+        loss_of(tensors[value].double().numpy(), want.double().numpy(), is_magnitude(graph, value))
+        for value, want in zip(graph.outputs, exact, strict=True)
     ]

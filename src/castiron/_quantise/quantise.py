@@ -1,4 +1,4 @@
-"""Quantisation: from a float32 Graph to one on narrower numbers, and what that cost each layer."""
+"""Quantisation: from a float32 Graph to one of lower precision, and what that cost each layer."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,40 +11,40 @@ from castiron._ir.builder import Builder
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node, Origin, Value
 from castiron._ir.rewrite import rewrite
+from castiron._quantise.calibration import Calibration
 from castiron._quantise.noise import SUFFERS_BELOW, Loss, noise_of_layers, noise_of_outputs
 from castiron._quantise.recipe import CALIBRATED, Recipe
 from castiron._quantise.schemes import BYTES, SHORTS, Schemes, is_layer, weight_of
-from castiron._quantise.static import Static
 from castiron._support.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Account:
+class Report:
     """What became of one graph's layers."""
 
     layers: int
     sample: Sequence[Tensor]  # on which noise is measured
     answers: Sequence[Tensor]  # the float graph's, on the sample
-    noise: Sequence[tuple[float, Origin]]  # of those that are narrow
-    spared: Sequence[tuple[float, Origin]]
+    noise: Sequence[tuple[float, Origin]]  # of those that are quantised
+    kept_float: Sequence[tuple[float, Origin]]
     outputs: Mapping[str, Loss] = field(default_factory=dict)
 
-    def with_outputs(self, narrow: Graph, names: Sequence[str]) -> "Account":
-        found = noise_of_outputs(narrow, self.sample, self.answers)
+    def with_outputs(self, graph: Graph, names: Sequence[str]) -> "Report":
+        found = noise_of_outputs(graph, self.sample, self.answers)
         return replace(self, outputs=dict(zip(names, found, strict=True)))
 
 
 def quantise(
     graph: Graph, recipe: Recipe, schemes: Schemes, samples: Iterable[Sequence[Tensor]]
-) -> tuple[Graph, Account]:
+) -> tuple[Graph, Report]:
     """Noise is measured on the first sample. Only the static schemes read the others."""
     layers = list(filter(is_layer, graph.nodes))
     tables = {weight_of(layer) for layer in layers if isinstance(layer.op, ops.Gather)}
 
-    spared: dict[Node, float] = {}
+    kept_float: dict[Node, float] = {}
 
     def keeps_float(node: Node) -> bool:
-        return node in spared or recipe.keeps_float(node.origin.module)
+        return node in kept_float or recipe.keeps_float(node.origin.module)
 
     def first_that_suits(layer: Node, *names: str | None) -> dict[Node, str]:
         suited = (name for name in names if name and name != "float32" and not keeps_float(layer))
@@ -58,9 +58,11 @@ def quantise(
         chosen |= first_that_suits(layer, "w8" if is_shared else recipe.quantize, recipe.precision)
 
     samples = iter(samples)
-    first, op, static = next(samples), BYTES if recipe.quantize == "int8" else SHORTS, None
+    first, op, calibration = next(samples), BYTES if recipe.quantize == "int8" else SHORTS, None
     if calibrated := {layer: name for layer, name in chosen.items() if name in CALIBRATED}:
-        static = Static(graph, calibrated, keeps_float, op, itertools.chain([first], samples))
+        calibration = Calibration(
+            graph, calibrated, keeps_float, op, itertools.chain([first], samples)
+        )
 
     def swap(b: Builder, layer: Node) -> Value | None:
         original = graph.producers[layer.outputs[0]]
@@ -68,8 +70,8 @@ def quantise(
             case None:
                 return None
             case "int8" | "16a4w":
-                assert static
-                return schemes.static(b, layer, op, static.seen(original))
+                assert calibration
+                return schemes.static(b, layer, op, calibration.seen(original))
             case "int8-dynamic":
                 return schemes.dynamic(b, layer)
             case "w4" | "w8":
@@ -83,13 +85,13 @@ def quantise(
         if chosen[layer] == "int8" and decibels < SUFFERS_BELOW:
             del chosen[layer], calibrated[layer]
             chosen |= first_that_suits(layer, recipe.precision)
-            spared[layer] = noise.pop(layer)
-    if static and spared:
-        static.choose(calibrated)
+            kept_float[layer] = noise.pop(layer)
+    if calibration and kept_float:
+        calibration.choose(calibrated)
     count = sum(map(is_layer, all_nodes(graph)))
-    account = Account(count, first, answers, _told(noise), _told(spared))
-    return static.rewrite(swap) if static else rewrite(graph, swap), account
+    report = Report(count, first, answers, _by_origin(noise), _by_origin(kept_float))
+    return calibration.rewrite(swap) if calibration else rewrite(graph, swap), report
 
 
-def _told(decibels: Mapping[Node, float]) -> list[tuple[float, Origin]]:
+def _by_origin(decibels: Mapping[Node, float]) -> list[tuple[float, Origin]]:
     return [(found, layer.origin) for layer, found in decibels.items()]

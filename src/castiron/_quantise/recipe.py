@@ -39,16 +39,23 @@ class Recipe:
         is_list = isinstance(paths, Collection) and not isinstance(paths, str)
         if not is_list or not all(isinstance(path, str) and path for path in paths):
             raise CompileError("keep_float is a list of module paths, as ['head', 'layer1.0'].")
-        if paths and not self.narrows:
+        if paths and self.is_exact:
             raise CompileError("keep_float needs quantize or precision: all is float32 already.")
 
     @property
-    def narrows(self) -> bool:
-        return self.quantize is not None or self.precision != "float32"
+    def is_exact(self) -> bool:
+        return self.quantize is None and self.precision == "float32"
 
     @property
     def name(self) -> str:
         return " with ".join(x for x in (self.quantize, self.precision) if x and x != "float32")
+
+    def suits_no_layer(self) -> CompileError:
+        return CompileError(
+            f"{self.name} suits no layer of this model, or keep_float names them all. "
+            "int8-dynamic, w8 and w4 are for linear layers, and int8 takes convolutions too. "
+            "The layers must be in float32, and outside any branch or loop."
+        )
 
     def keeps_float(self, module: str) -> bool:
         return any(is_inside(module, path) for path in self.keep_float)

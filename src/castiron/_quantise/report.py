@@ -5,45 +5,47 @@ from collections.abc import Iterable, Iterator, Mapping
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Origin
 from castiron._quantise.noise import SUFFERS_BELOW, in_words
-from castiron._quantise.quantise import Account
+from castiron._quantise.prepared import Prepared
+from castiron._quantise.quantise import Report
+from castiron._quantise.recipe import PRECISIONS
 
 _LAYERS_SHOWN = 5
 
 
-def describe_cost(
-    scheme: str, accounts: Mapping[str, Account], exact: Iterable[Graph], file_bytes: int
-) -> str:
+def describe_cost(scheme: str, methods: Mapping[str, Prepared], file_bytes: int) -> str:
     """An empty `scheme` stands for the user's own quantisation."""
+    reports = {name: method.report for name, method in methods.items() if method.report}
+    exact = (method.exact for method in methods.values())
     reference = "float32" if scheme else "its own scales, simulated in float32"
     lines = [
         f"{scheme or 'Quantised model'}: the file takes {_size(file_bytes)}; the weights would "
         f"take {_size(_float_bytes(exact))} in float32.",
         f"Signal-to-noise against {reference} (6 dB is one bit):",
     ]
-    for name, account in accounts.items():
-        method = f"{name}: " if len(accounts) > 1 else ""
-        lines += (f"  {method}{x!r}: {y.text}" for x, y in account.outputs.items())
-    fullest = max(accounts.values(), key=lambda account: len(account.noise))
-    lines += _layers(fullest)
+    for name, report in reports.items():
+        method = f"{name}: " if len(reports) > 1 else ""
+        lines += (f"  {method}{x!r}: {y.text}" for x, y in report.outputs.items())
+    fullest = max(reports.values(), key=lambda report: len(report.noise))
+    lines += _layers(fullest, f"in {scheme}" if scheme in PRECISIONS else "quantised")
     if scheme and not fullest.noise:
         lines.append("No layer gains by it, so all stay as they are.")
     return "\n".join(lines)
 
 
-def _layers(account: Account) -> Iterator[str]:
+def _layers(report: Report, state: str) -> Iterator[str]:
     def worst(layers: Iterable[tuple[float, Origin]]) -> Iterator[str]:
         for decibels, origin in sorted(layers, key=lambda layer: layer[0])[:_LAYERS_SHOWN]:
             yield f"  {str(origin) or 'forward'}: {in_words(decibels)}"
 
-    if account.noise:
+    if report.noise:
         yield (
-            f"{len(account.noise)} of {account.layers} layers are narrow. These lose most by their "
-            "own rounding, and keep_float can spare them:"
+            f"{len(report.noise)} of {report.layers} layers are {state}. These lose most by "
+            "their own rounding, and keep_float can spare them:"
         )
-        yield from worst(account.noise)
-    if account.spared:
-        yield f"{len(account.spared)} stay float, since they fell below {SUFFERS_BELOW} dB:"
-        yield from worst(account.spared)
+        yield from worst(report.noise)
+    if report.kept_float:
+        yield f"{len(report.kept_float)} stay float, since they fell below {SUFFERS_BELOW} dB:"
+        yield from worst(report.kept_float)
 
 
 def _float_bytes(graphs: Iterable[Graph]) -> int:

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from castiron._ir import dynamic, ops, quantised
 from castiron._ir.attention import Attention
+from castiron._ir.delegated import Delegated
 from castiron._ir.graph import Op
 from castiron._ir.quantised import GROUP
 from castiron._ir.rotation import Rotate
-from castiron._reference.tensors import torch_dtype
+from castiron._reference.tensors import to_array, to_tensor, torch_dtype
+from castiron._runtime.registry import loaded
 
 _DEQUANTISED_AT_ONCE = 1 << 22  # weights
 _TORCH_NAMES: Mapping[str, Any] = {
@@ -326,3 +328,12 @@ def _block_quantised_linear(
 def _block_quantised_gather(op: Any, table: Tensor, indices: Tensor, scales: Tensor) -> Tensor:
     gather = ops.Gather(op.axes, op.wraps)
     return _dequantised(*(evaluate(gather, [part, indices])[0] for part in (table, scales)))
+
+
+@defines(Delegated)
+def _delegated(op: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    if all(0 in x.shape for x in op.types):  # the runtime skips it too
+        return tuple(torch.empty(x.shape, dtype=torch_dtype(x.dtype)) for x in op.types)
+    run = loaded(op.delegate, op.payload, torch.get_num_threads())
+    arrays = run([to_array(x.contiguous()) for x in inputs])
+    return tuple(to_tensor(x.copy(), kind.dtype) for x, kind in zip(arrays, op.types, strict=True))

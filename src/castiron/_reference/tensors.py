@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
@@ -46,6 +47,21 @@ def to_tensor(array: np.ndarray, dtype: DType) -> torch.Tensor:
 def to_constant(tensor: torch.Tensor) -> Value:
     dtype = dtype_of(tensor.dtype)
     return constant(to_array(tensor), dtype)
+
+
+def comparable(tensor: torch.Tensor) -> np.ndarray:
+    """An array whose error can be taken."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Repeated or cut to `shape`, so that indices and masks stay plausible."""
+    if not tensor.numel():
+        return tensor.new_zeros(shape)
+    layout = suggest_memory_format(tensor)  # PyTorch's resizing depends on it
+    for axis, size in enumerate(shape):
+        tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+    return tensor.contiguous(memory_format=layout)
 
 
 def fits(old: torch.Tensor, new: torch.Tensor) -> bool:

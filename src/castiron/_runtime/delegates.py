@@ -15,7 +15,7 @@ from castiron._support.dtypes import DType
 from castiron._support.errors import Error, RunError
 
 if TYPE_CHECKING:  # it is slow to import, and most files have no regions
-    from castiron.delegates._interface import Runner
+    from castiron._runtime.registry import Runner
 
 _FAULT = 8
 
@@ -80,7 +80,7 @@ def failure(message: Message, status: int) -> BaseException:
 
 
 def _report(problem: BaseException, message: Message) -> None:
-    from castiron.delegates._interface import describe_failure
+    from castiron._runtime.registry import describe_failure
 
     text = str(problem) if isinstance(problem, Error) else describe_failure(problem)
     text = text.lstrip("\0") or type(problem).__name__  # an empty message means success
@@ -113,7 +113,7 @@ def _with_status(function: Callable[..., None]) -> Callable[..., int]:
 
 
 def _open(_: None, pointer: Any, handle: Any) -> None:
-    from castiron.delegates._interface import loaded
+    from castiron._runtime.registry import loaded
 
     region = pointer.contents
     payload = bytes((ctypes.c_char * region.bytes).from_address(region.payload))

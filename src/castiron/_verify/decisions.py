@@ -10,29 +10,28 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from castiron._frontends.torch.capture import Captured
 from castiron._ir.graph import Value
 from castiron._reference.answers import TOLERANCE, error
 from castiron._reference.interpreter import interpret
-from castiron._reference.tensors import to_tensor
+from castiron._reference.model import Model
+from castiron._reference.tensors import comparable, to_tensor
 from castiron._runtime.program import Program, run_ports
 from castiron._support.errors import Error
-from castiron._verify.comparable import comparable
 from castiron._verify.ties import deciders
 
-Rebuild = Callable[[Captured], Program]
+Rebuild = Callable[[Model], Program]
 
 
 def with_own_decisions(
-    captured: Captured, rebuild: Rebuild, inputs: Sequence[torch.Tensor], results: Sequence[Value]
+    model: Model, rebuild: Rebuild, inputs: Sequence[torch.Tensor], results: Sequence[Value]
 ) -> list[np.ndarray] | None:
     """The graph's `results`, if it decides from the compiled floats wherever those are right."""
-    graph, signature = captured.graph, captured.signature
+    graph, signature = model.graph, model.signature
     if not (floats := deciders(graph)):
         return None
     names = (*signature.output_names, *("decider" for _ in floats))
     exposing = replace(
-        captured,
+        model,
         graph=replace(graph, outputs=(*graph.outputs, *floats)),
         signature=replace(signature, output_names=names),
     )

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Generator, Tensor
-from torch.utils import _pytree as pytree
 
-from castiron._frontends.torch.capture import Captured
-from castiron._frontends.torch.dimensions import tiled
-from castiron._frontends.torch.sources import Arguments
 from castiron._ir import dynamic, ops
 from castiron._ir.graph import Graph, Value
 from castiron._ir.sizes import bounds
+from castiron._reference.model import Inputs, Model
+from castiron._reference.tensors import tiled
 
 _BLEND = 0.1
 _LOUDER = 8
@@ -30,9 +28,9 @@ def resized(example: Tensor, shape: list[int], generator: Generator) -> Tensor:
     return _blended(repeated, example, generator) if _is_real(example) else repeated
 
 
-def variations(captured: Captured) -> Iterator[tuple[str, Arguments]]:
+def variations(model: Model) -> Iterator[tuple[str, Inputs]]:
     """Inputs like the example, each with words that describe it. The most telling come first."""
-    generator, tables = Generator().manual_seed(0), table_sizes(captured.graph)
+    generator, tables = Generator().manual_seed(0), table_sizes(model.graph)
 
     def varied(x: Tensor, port: Value) -> Tensor:
         return _varied(x, tables.get(port), generator)
@@ -46,17 +44,17 @@ def variations(captured: Captured) -> Iterator[tuple[str, Arguments]]:
     def louder(x: Tensor, port: Value) -> Tensor:
         return y * _LOUDER if _is_real(y := varied(x, port)) else y
 
-    yield "with padding and blank regions", _mapped(captured, padded)
-    yield "of larger magnitude", _mapped(captured, louder)
-    yield "like the example", _mapped(captured, varied)
+    yield "with padding and blank regions", _mapped(model, padded)
+    yield "of larger magnitude", _mapped(model, louder)
+    yield "like the example", _mapped(model, varied)
 
 
-def seeded_values(captured: Captured) -> Iterator[list[Callable[[int], Tensor]]]:
+def seeded_values(model: Model) -> Iterator[list[Callable[[int], Tensor]]]:
     """Ways to fill the inputs that owe nothing to the example's values, the most varied first.
 
     Each gives, for each input, a function from a count to that many values.
     """
-    generator, graph = Generator().manual_seed(0), captured.graph
+    generator, graph = Generator().manual_seed(0), model.graph
     tables, least = table_sizes(graph), _least_numbers(graph)
 
     def values(port: Value, dtype: torch.dtype, attempt: int) -> Callable[[int], Tensor]:
@@ -73,19 +71,14 @@ def seeded_values(captured: Captured) -> Iterator[list[Callable[[int], Tensor]]]
 
         return lambda count: draw(count).to(dtype)
 
-    examples = captured.tensors(captured.source.example)
+    examples = model.example
     for attempt in range(4):
         yield [values(x, y.dtype, attempt) for x, y in zip(graph.inputs, examples, strict=True)]
 
 
-def with_tensors(captured: Captured, tensors: list[Tensor]) -> Arguments:
-    """The example's nesting and fixed values, around other inputs laid out as its own are."""
-    leaves, nesting = pytree.tree_flatten(captured.source.example)
-    for place, new in zip(captured.signature.taken, tensors, strict=True):
-        old = leaves[place]
-        leaves[place] = torch.empty_like(old).copy_(new) if torch.is_tensor(old) else new.item()
-    arguments: Arguments = pytree.tree_unflatten(leaves, nesting)
-    return arguments
+def like_example(model: Model, inputs: Inputs) -> Inputs:
+    """With the example's dtypes and layouts."""
+    return [torch.empty_like(x).copy_(new) for x, new in zip(model.example, inputs, strict=True)]
 
 
 def is_ascending(x: Tensor) -> bool:
@@ -119,9 +112,9 @@ def _source(graph: Graph, value: Value) -> Value:
     return value
 
 
-def _mapped(captured: Captured, change: Callable[[Tensor, Value], Tensor]) -> Arguments:
-    pairs = zip(captured.tensors(captured.source.example), captured.graph.inputs, strict=True)
-    return with_tensors(captured, [change(x, port) if x.numel() else x for x, port in pairs])
+def _mapped(model: Model, change: Callable[[Tensor, Value], Tensor]) -> Inputs:
+    pairs = zip(model.example, model.graph.inputs, strict=True)
+    return like_example(model, [change(x, port) if x.numel() else x for x, port in pairs])
 
 
 def _varied(x: Tensor, table: int | None, generator: Generator) -> Tensor:

@@ -20,12 +20,11 @@ from castiron._ir.symbols import is_static
 from castiron._passes.optimise import optimise
 from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE, error
 from castiron._reference.interpreter import after_call, interpret
-from castiron._reference.tensors import to_array, to_tensor
+from castiron._reference.tensors import comparable, to_array, to_tensor
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program
 from castiron._support.dtypes import DType
 from castiron._support.dump import Dump
-from castiron._verify.comparable import comparable
 from castiron._verify.stepping import Stepper
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from castiron._frontends.torch.eager import Answer
 from castiron._ir.graph import Value
 from castiron._quantise.noise import Loss, is_magnitude
 from castiron._reference.answers import balanced_decibels, decibels, error, informative
+from castiron._reference.model import Answer
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program
 from castiron._verify.reference import Finding, Reference
@@ -59,7 +59,7 @@ class WithinNoise(Reference):
     limits: Mapping[str, Limit]
 
     def findings(self, answer: Answer, call: int) -> Iterator[Finding]:
-        graph = self.captured.graph
+        graph = self.model.graph
         results = zip(self.names, self.results(graph), answer, self.answers[call], strict=True)
         for name, value, got, want in results:
             limit = self.limits.get(name, Limit(_LEAST_DECIBELS, 90))  # a changed input

@@ -5,16 +5,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
-from castiron._frontends.torch.capture import Captured
-from castiron._frontends.torch.sources import Arguments
 from castiron._ir import conditions
 from castiron._ir.attention import Attention
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph
 from castiron._ir.sizes import Symbol, product, symbols
 from castiron._ir.symbols import bind_symbols
+from castiron._reference.model import Inputs, Model
 from castiron._support.errors import CompileError
 from castiron._verify.inputs import resized
 
@@ -23,22 +21,21 @@ Point = Mapping[Symbol, int]
 _MOST_ELEMENTS = 1 << 26  # in one tensor of a probe; PyTorch holds several, some in float64
 
 
-def example_point(captured: Captured) -> Point | None:
+def example_point(model: Model) -> Point | None:
     """None if the example does not fit the program, which the check of its answers reports."""
-    leaves = pytree.tree_leaves(captured.source.example)
     try:
-        shapes = [np.shape(leaves[place]) for place in captured.signature.taken]
-        point = bind_symbols([value.shape for value in captured.graph.inputs], shapes)
+        shapes = [x.shape for x in model.example]
+        point = bind_symbols([value.shape for value in model.graph.inputs], shapes)
     except (IndexError, ValueError):
         return None
     found = {symbol: size for symbol, size in point.items() if isinstance(size, int)}
-    holds = all(conditions.evaluate(guard.holds, found) for guard in captured.graph.guards)
+    holds = all(conditions.evaluate(guard.holds, found) for guard in model.graph.guards)
     return found if holds and all(s.lower <= n <= s.upper for s, n in found.items()) else None
 
 
-def probe_points(captured: Captured) -> list[Point]:
+def probe_points(model: Model) -> list[Point]:
     """Both bounds, and each way of having some sizes small while the others are large."""
-    if not (example := example_point(captured)):
+    if not (example := example_point(model)):
         return []
     lowest = {symbol: max(symbol.lower, min(symbol.upper, 1)) for symbol in example}
     highest = {symbol: symbol.upper for symbol in example}
@@ -50,8 +47,8 @@ def probe_points(captured: Captured) -> list[Point]:
         wanted.append({**example, height: example[width], width: example[height]})
     points = [example]
     for point in wanted:
-        affordable = _affordable(captured.graph, point, example)
-        if (found := _nearest_allowed(captured, affordable, example)) not in points:
+        affordable = _affordable(model.graph, point, example)
+        if (found := _nearest_allowed(model, affordable, example)) not in points:
             points.append(found)
     return points[1:]
 
@@ -81,16 +78,16 @@ def _affordable(graph: Graph, wanted: Point, example: Point) -> Point:
     return point
 
 
-def narrowed_ranges(captured: Captured) -> Iterator[str]:
+def narrowed_ranges(model: Model) -> Iterator[str]:
     """Says where the guards keep a size from its stated bounds, and refuses if they pin it."""
-    if not (example := example_point(captured)):
+    if not (example := example_point(model)):
         return
     for symbol in example:
-        guards = [guard for guard in captured.graph.guards if symbol in symbols(guard.holds)]
+        guards = [guard for guard in model.graph.guards if symbol in symbols(guard.holds)]
         if not guards or symbol.lower == symbol.upper:
             continue
         ends = (max(symbol.lower, 1), symbol.upper)
-        first, last = (_nearest_allowed(captured, {symbol: end}, example) for end in ends)
+        first, last = (_nearest_allowed(model, {symbol: end}, example) for end in ends)
         if first[symbol] == last[symbol] and ends[0] != ends[1]:
             raise CompileError(
                 f"{symbol} is dynamic, but the export holds only where it is {first[symbol]}: "
@@ -104,9 +101,9 @@ def narrowed_ranges(captured: Captured) -> Iterator[str]:
                 yield f"A call with {symbol} = {end} will be refused: {broken.message}."
 
 
-def _nearest_allowed(captured: Captured, wanted: Point, example: Point) -> Point:
+def _nearest_allowed(model: Model, wanted: Point, example: Point) -> Point:
     """The point nearest to `wanted` that breaks no guard. What it leaves out may be anything."""
-    guards = captured.graph.guards
+    guards = model.graph.guards
     point = {s: min(max(wanted.get(s, n), s.lower), s.upper) for s, n in example.items()}
     if all(conditions.evaluate(guard.holds, point) for guard in guards):
         return point
@@ -127,15 +124,13 @@ def _nearest_allowed(captured: Captured, wanted: Point, example: Point) -> Point
     return point | {s: int(candidates[s][i]) for s, i in zip(guarded, best, strict=True)}
 
 
-def arguments_at(captured: Captured, point: Point) -> Arguments:
-    leaves, nesting = pytree.tree_flatten(captured.source.example)
+def inputs_at(model: Model, point: Point) -> Inputs:
     generator = torch.Generator().manual_seed(0)
-    for place, value in zip(captured.signature.taken, captured.graph.inputs, strict=True):
-        shape = [int(conditions.evaluate(size, point)) for size in value.shape]
-        if shape != list(np.shape(leaves[place])):
-            leaves[place] = resized(leaves[place], shape, generator)
-    arguments: Arguments = pytree.tree_unflatten(leaves, nesting)
-    return arguments
+    shapes = ([int(conditions.evaluate(n, point)) for n in x.shape] for x in model.graph.inputs)
+    return [
+        x if shape == list(x.shape) else resized(x, shape, generator)
+        for x, shape in zip(model.example, shapes, strict=True)
+    ]
 
 
 def describe_point(point: Point) -> str:

@@ -18,12 +18,11 @@ from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.quantised import BlockQuantisedLinear, Quantize, is_quantised
 from castiron._reference.answers import TOLERANCE, error, informative, units
 from castiron._reference.interpreter import after_call, interpret
-from castiron._reference.tensors import to_array, to_tensor
+from castiron._reference.tensors import comparable, to_array, to_tensor
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program
 from castiron._support.dtypes import HALVES, DType
 from castiron._support.errors import VerifyError
-from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild
 from castiron._verify.reference import Reference
 from castiron._verify.stepping import Stepper
@@ -61,7 +60,7 @@ class StepByStep(Reference):
 
     def check(self, program: Program, rebuild: Rebuild) -> dict[str, float]:
         if not self._exact_graph_agrees:
-            super().check(rebuild(self.captured), rebuild)  # it can tell ties from faults
+            super().check(rebuild(self.model), rebuild)  # it can tell ties from faults
         graph, ours = self.graph, _ProgramValues(program, self.graph)
         for call, answer in enumerate(self.runs(program)[:_MOST_CALLS]):
             ours.start(inputs := self.inputs(call))

@@ -2,24 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from castiron._frontends.torch.capture import Captured
-from castiron._frontends.torch.eager import Answer, answers_of, written_inputs
-from castiron._frontends.torch.float64 import run_in_float64
-from castiron._frontends.torch.sources import Arguments, copy_arguments
 from castiron._ir.flops import flops
 from castiron._ir.graph import Graph, Value
 from castiron._reference.answers import TOLERANCE, error
 from castiron._reference.interpreter import after_call, interpret
-from castiron._reference.tensors import to_tensor
+from castiron._reference.model import Answer, Inputs, Model
+from castiron._reference.tensors import comparable, to_tensor
 from castiron._runtime.program import Program, run_ports
 from castiron._support.errors import Error, VerifyError
-from castiron._verify.comparable import comparable
 from castiron._verify.decisions import Rebuild, with_own_decisions
 from castiron._verify.inputs import variations
 from castiron._verify.layers import first_difference
@@ -55,15 +50,15 @@ class Finding:
 
 @dataclass(frozen=True)
 class Call:
-    arguments: Arguments
+    inputs: Inputs
     where: str
     is_probe: bool = False  # we made it up, so it may be no valid input
 
 
 @dataclass(frozen=True)
 class Reference:
-    captured: Captured
-    arguments: Arguments
+    model: Model
+    first_inputs: Inputs
     where: str = "on the example inputs"
     advice: str = ""
     is_made_up: bool = False
@@ -92,19 +87,19 @@ class Reference:
             if any(x.complaint for x in findings):
                 if not self._is_excused(got, call, rebuild):
                     raise VerifyError(self._mismatch(program, findings, call))
-                if self.captured.graph.state:  # which now differs too
+                if self.model.graph.state:  # which now differs too
                     break
         return errors
 
     def runs(self, program: Program) -> list[Answer]:
         """The program's answers, up to any probe that it refuses. Its state is reset."""
-        answers, dtypes = [], [value.dtype for value in self.captured.graph.outputs]
+        answers, dtypes = [], [value.dtype for value in self.model.graph.outputs]
         calls = self.calls
         try:
             for call in calls:
-                inputs = self.tensors(copy_arguments(call.arguments))
+                inputs = [x.clone() for x in call.inputs]
                 results = map(to_tensor, run_ports(program, inputs), dtypes)
-                changed = (inputs[i] for i in written_inputs(self.captured.graph))
+                changed = (inputs[i] for i in self.model.written_inputs)
                 answers.append(list(map(comparable, [*results, *changed])))
         except Error as failure:
             if not call.is_probe:
@@ -113,27 +108,24 @@ class Reference:
             program.reset()
         return answers
 
-    def tensors(self, arguments: Arguments) -> list[torch.Tensor]:
-        return self.captured.tensors(arguments)
-
-    def inputs(self, call: int) -> list[torch.Tensor]:
-        return self.tensors(self.calls[call].arguments)
+    def inputs(self, call: int) -> Inputs:
+        return self.calls[call].inputs
 
     @property
     def names(self) -> list[str]:
-        signature, written = self.captured.signature, written_inputs(self.captured.graph)
+        signature, written = self.model.signature, self.model.written_inputs
         changed = (f"{signature.input_names[i]} (changed input)" for i in written)
         return [*signature.output_names, *changed]
 
     def results(self, graph: Graph) -> list[Value]:
         """What makes up an Answer, in the captured graph or in one made from it."""
         written = {write.target: write.value for write in graph.writes}
-        changed = (graph.inputs[i] for i in written_inputs(self.captured.graph))
+        changed = (graph.inputs[i] for i in self.model.written_inputs)
         return [*graph.outputs, *(written[value] for value in changed)]
 
     def findings(self, answer: Answer, call: int) -> Iterator[Finding]:
-        graph = self.captured.graph
-        values = [*graph.outputs, *(graph.inputs[i] for i in written_inputs(graph))]
+        graph = self.model.graph
+        values = [*graph.outputs, *(graph.inputs[i] for i in self.model.written_inputs)]
         for place, (name, value, got) in enumerate(zip(self.names, values, answer, strict=True)):
             want, complaint = self.answers[call][place], ""
             if (found := error(got, want)) <= TOLERANCE:
@@ -156,14 +148,14 @@ class Reference:
     def culprit(self, program: Program, call: int) -> str:
         calls = list(map(self.inputs, range(call + 1)))
         try:
-            return first_difference(program, self.captured.graph, calls)
+            return first_difference(program, self.model.graph, calls)
         except Exception as failure:  # the mismatch itself must still be told
             return f"The search for the first layer that differs failed: {failure!r}"
 
     @functools.cached_property
     def _answered(self) -> tuple[list[Call], list[Answer]]:
-        first = Call(self.arguments, self.where, self.is_made_up)
-        is_large = sum(map(flops, self.captured.graph.nodes)) > _MANY_FLOPS
+        first = Call(self.first_inputs, self.where, self.is_made_up)
+        is_large = sum(map(flops, self.model.graph.nodes)) > _MANY_FLOPS
         probes = self._probes()
         calls = [first, *itertools.islice(probes, 1 if is_large else None)]
         may_repeat = self.repeats
@@ -177,18 +169,17 @@ class Reference:
             calls += itertools.islice(probes, 1)
 
     def _probes(self) -> Iterator[Call]:
-        example, tried = self.tensors(self.arguments), list[list[torch.Tensor]]()
-        for words, arguments in variations(self.captured) if self.varies else ():
-            inputs = self.tensors(arguments)
-            if loops_end(self.captured.graph, example, [example, *tried, inputs]):
+        example, tried = self.first_inputs, list[Inputs]()
+        for words, inputs in variations(self.model) if self.varies else ():
+            if loops_end(self.model.graph, example, [example, *tried, inputs]):
                 tried.append(inputs)
-                yield Call(arguments, f"in a later call, on made-up inputs {words}", True)
+                yield Call(inputs, f"in a later call, on made-up inputs {words}", True)
 
     def _while_valid(self, calls: Sequence[Call]) -> list[Answer]:
         """PyTorch's answers, up to the first later call that it cannot answer."""
         answers: list[Answer] = []
         try:
-            for answer in self._run(self.captured.source.eager(), calls):
+            for answer in self.model.answers(call.inputs for call in calls):
                 if answers and calls[len(answers)].is_probe and left_domain(answer, answers[0]):
                     break
                 answers.append(answer)
@@ -197,24 +188,20 @@ class Reference:
                 raise ReferenceFails(f"PyTorch itself fails {self.where}: {failure}") from failure
         return answers
 
-    def _run(self, model: torch.nn.Module, calls: Sequence[Call]) -> Iterator[Answer]:
-        return answers_of(model, self.captured, (call.arguments for call in calls))
-
     @functools.cached_property
     def _precise(self) -> list[Answer]:
-        calls = (call.arguments for call in self.calls)
+        calls = [call.inputs for call in self.calls]
         try:
-            model = self.captured.source.eager()
-            again = itertools.chain(*self._run(model, self.calls))
+            again = itertools.chain(*self.model.answers(calls))
             if any(x > TOLERANCE for x in map(error, again, itertools.chain(*self.answers))):
                 return []  # chance would pass for rounding
-            return list(answers_of(model, self.captured, calls, run_in_float64))
+            return list(self.model.float64_answers(calls))
         except Exception:
             return []
 
     def _graph(self, call: int) -> Graph:
         """With the state that this call starts from."""
-        graph = self.captured.graph
+        graph = self.model.graph
         for earlier in range(call) if graph.state else ():
             graph = after_call(graph, interpret(graph, self.inputs(earlier), keep=()))
         return graph
@@ -232,7 +219,7 @@ class Reference:
             return False
         if not self._passes([comparable(tensors[value]) for value in results], call):
             return self.calls[call].is_probe and has_no_fixed_answer(graph, inputs)
-        own = with_own_decisions(replace(self.captured, graph=graph), rebuild, inputs, results)
+        own = with_own_decisions(replace(self.model, graph=graph), rebuild, inputs, results)
         return own is not None and all(x <= TOLERANCE for x in map(error, got, own))
 
     def _mismatch(self, program: Program, findings: Sequence[Finding], call: int) -> str:
@@ -248,20 +235,18 @@ class Reference:
         return "\n".join(lines)
 
     def _cause(self, call: int) -> str:
-        source = self.captured.source
-
-        def agrees(model: torch.nn.Module, start: int = 0) -> bool:
+        def agrees(answers: Callable[[Iterable[Inputs]], Iterator[Answer]], start: int = 0) -> bool:
             try:
-                *_, answer = self._run(model, self.calls[start : call + 1])
+                *_, answer = answers(map(self.inputs, range(start, call + 1)))
             except Exception:
                 return False
             return self._passes(answer, call)
 
-        if not agrees(source.eager()):
+        if not agrees(self.model.answers):
             return _NOT_DETERMINISTIC
-        if agrees(source.program.module()):
+        if agrees(self.model.traced_answers):
             return self.advice or "This is a fault in castiron."
-        if call and not agrees(source.eager(), start=call):
+        if call and not agrees(self.model.answers, start=call):
             return _FORGETS
         return self.advice or _WRONG_EXPORT
 

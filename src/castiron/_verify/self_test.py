@@ -13,11 +13,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from castiron._frontends.torch.eager import Answer, written_inputs
 from castiron._reference.answers import TOLERANCE, scales
+from castiron._reference.model import Answer
 from castiron._runtime.program import Program
 from castiron._verify.decisions import Rebuild
-from castiron._verify.inputs import is_ascending, seeded_values, with_tensors
+from castiron._verify.inputs import is_ascending, like_example, seeded_values
 from castiron._verify.loops import loops_end
 from castiron._verify.reference import Reference, ReferenceFails, left_domain
 
@@ -47,9 +47,9 @@ def record_trial(
     example: Reference, program: Program, rebuild: Rebuild, quantised: bool = False
 ) -> bytes | None:
     """Inputs and answers for one method, which has passed `example`; None if none would serve."""
-    captured, graph = example.captured, example.captured.graph
-    given = example.tensors(example.arguments)
-    for draws in seeded_values(captured):
+    model, graph = example.model, example.model.graph
+    given = example.first_inputs
+    for draws in seeded_values(model):
         stored = list(map(_stored_values, given, draws))
         if any(values.nbytes > _MOST_STORED_BYTES for values in stored):
             return None
@@ -61,7 +61,7 @@ def record_trial(
             continue
         seeded = replace(
             example,
-            arguments=with_tensors(captured, inputs),
+            first_inputs=like_example(model, inputs),
             where="on seeded inputs",
             is_made_up=True,
             varies=False,
@@ -103,14 +103,14 @@ def _trial(
     reference: Reference, stored: Sequence[torch.Tensor], program: Program, quantised: bool
 ) -> bytes | None:
     record = b""
-    for tensor, values in zip(reference.tensors(reference.arguments), stored, strict=True):
+    for tensor, values in zip(reference.first_inputs, stored, strict=True):
         record += struct.pack(f"<{tensor.ndim}qQ", *tensor.shape, len(values))
         raw = values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
         record += raw.numpy().tobytes()
 
-    graph = reference.captured.graph
+    graph = reference.model.graph
     ports = [len(graph.inputs) + place for place in range(len(graph.outputs))]
-    ports += written_inputs(graph)
+    ports += reference.model.written_inputs
     pairs = zip(reference.runs(program), reference.answers, strict=False)
     checks = [list(_checks(ports, got, want, quantised)) for got, want in pairs]
     record += struct.pack("<I", len(checks))

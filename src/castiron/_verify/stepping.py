@@ -17,9 +17,9 @@ from castiron._format.sections import allocate
 from castiron._format.step_map import Result, evaluate
 from castiron._runtime.delegates import Operand, run_on
 from castiron._runtime.opened import OpenedMethod
+from castiron._runtime.registry import loaded
 from castiron._runtime.results import Results, aligned_memory
 from castiron._support.dtypes import DType
-from castiron.delegates._interface import loaded
 
 _COUNT_TASKS = -1
 

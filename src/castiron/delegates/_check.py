@@ -10,8 +10,7 @@ from castiron._ir.quantised import Dequantize, Quantize, is_quantised
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._reference.answers import TOLERANCE, decibels, error, units
 from castiron._reference.interpreter import interpret
-from castiron._reference.tensors import to_array, to_tensor
-from castiron._verify.comparable import comparable
+from castiron._reference.tensors import comparable, to_array, to_tensor
 from castiron.delegates._region import Region
 
 # One value that rounds the other way changes all that follows, so two right implementations drift

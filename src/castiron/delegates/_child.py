@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from castiron._runtime.registry import describe_failure, loaded
 from castiron._support.child_process import ending, run_main, start_stage
 from castiron._support.errors import Error
-from castiron.delegates._interface import Delegate, describe_failure, loaded
+from castiron.delegates._interface import Delegate
 from castiron.delegates._region import Region
 
 _LONGEST_FAILURE = 600

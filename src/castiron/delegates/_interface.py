@@ -1,28 +1,14 @@
 """What a delegate is, and how one is found by its name."""
 
-import importlib.util
 import json
 import re
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
-from castiron._support.distribution import requirement
-from castiron._support.errors import CompileError, LoadError
+from castiron._runtime.registry import KINDS, Runner, kind_named, lacking
+from castiron._support.errors import CompileError
 from castiron.delegates._region import Region
-
-Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
-
-KINDS: dict[str, type["Delegate"]] = {}
-
-# That provide the modules of the built-in delegates.
-_DISTRIBUTIONS = {
-    module: module.replace("_", "-")
-    for module in ("torch", "executorch", "onnxruntime", "onnxruntime_qnn", "tensorrt")
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +56,8 @@ class Delegate:
 
     def check_machine(self) -> None:
         """Raises CompileError if it cannot compile here."""
-        if lacking := _lacking(self.packages):
-            raise CompileError(f"The delegate {self.name!r} needs {lacking}")
+        if missing := lacking(self.packages):
+            raise CompileError(f"The delegate {self.name!r} needs {missing}")
 
     def refusal(self, layer: Region) -> str | None:
         """Why it does not take this region of one operator, or None if it does."""
@@ -87,14 +73,6 @@ class Delegate:
         raise NotImplementedError
 
 
-def loaded(name: str, payload: bytes, threads: int) -> Runner:
-    if name not in KINDS:
-        raise LoadError("no delegate has that name. Import the module that defines it first.")
-    if lacking := _lacking(KINDS[name].packages):
-        raise LoadError(f"it needs {lacking}")
-    return KINDS[name].load(payload, threads)
-
-
 def resolve(given: Any) -> tuple[Delegate, ...]:
     """Each is a Delegate, a name, or a name with its options, as `xnnpack={"dry_run": true}`."""
     if not isinstance(given, list | tuple) or not all(isinstance(x, Delegate | str) for x in given):
@@ -102,27 +80,14 @@ def resolve(given: Any) -> tuple[Delegate, ...]:
     return tuple(_named(x) if isinstance(x, str) else x for x in given)
 
 
-def describe_failure(problem: BaseException) -> str:
-    return f"{type(problem).__name__}: {problem}".strip().rstrip(":")
-
-
 def _named(text: str) -> Delegate:
     name, _, options = text.partition("=")
-    if name not in KINDS:
+    if not (kind := kind_named(name)):
         raise CompileError(f"There is no delegate {name!r}. Choose from: {', '.join(KINDS)}.")
     try:
-        return KINDS[name](**json.loads(options or "{}"))
+        delegate: Delegate = kind(**json.loads(options or "{}"))
     except (TypeError, ValueError) as problem:
         raise CompileError(
             f"The options of {name!r} must be its own, in JSON: {problem}."
         ) from None
-
-
-def _lacking(packages: Sequence[str]) -> str | None:
-    missing = [name for name in packages if importlib.util.find_spec(name) is None]
-    if not missing:
-        return None
-    # Another delegate's module may come from a distribution of any name, so none is guessed.
-    known = [_DISTRIBUTIONS[name] for name in missing if name in _DISTRIBUTIONS]
-    command = f" Run: pip install {shlex.join(map(requirement, known))}" if known else ""
-    return f"{' and '.join(missing)}.{command}"
+    return delegate

@@ -7,10 +7,10 @@ from typing import Any
 
 from castiron._interop.onnx.packages import onnx_runtime, require_onnx
 from castiron._ir.graph import Graph, TensorType, Value
+from castiron._runtime.registry import Runner
 from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError, LoadError
 from castiron.delegates._from_onnx import FromOnnx
-from castiron.delegates._interface import Runner
 from castiron.delegates._region import Region
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from castiron._frontends.torch.capture import Captured
 from castiron._ir.delegated import Delegated
 from castiron._ir.flops import flops
 from castiron._ir.graph import Graph, Node, Op, Value
@@ -16,9 +15,10 @@ from castiron._ir.sizes import symbols
 from castiron._passes.strip import stripped
 from castiron._quantise.recipe import is_inside
 from castiron._reference.interpreter import interpret
+from castiron._reference.model import Model
 from castiron._reference.tensors import to_array
 from castiron._support.errors import CompileError
-from castiron._verify.probes import arguments_at, probe_points
+from castiron._verify.probes import inputs_at, probe_points
 from castiron.delegates._check import difference
 from castiron.delegates._child import try_all
 from castiron.delegates._interface import Delegate
@@ -42,9 +42,7 @@ def check_modules(delegates: Sequence[Delegate], graphs: Sequence[Graph]) -> Non
             )
 
 
-def place(
-    graph: Graph, captured: Captured, delegate: Delegate, strip: bool = False
-) -> tuple[Graph, str]:
+def place(graph: Graph, model: Model, delegate: Delegate, strip: bool = False) -> tuple[Graph, str]:
     """The graph with the delegate's regions as single nodes, and what to tell the user."""
     offered = [node for node in operators(graph) if not isinstance(node.op, Delegated)]
     kept: Reasons = {x: why for x in offered if (why := _refusal(graph, x, delegate))}
@@ -62,7 +60,7 @@ def place(
 
     done: dict[Cut, Op] = {}
     failed: Reasons = {}
-    regions = _with_examples(graph, captured, cuts, strip)
+    regions = _with_examples(graph, model, cuts, strip)
     for cut, region, trial in zip(cuts, regions, try_all(delegate, regions), strict=True):
         if why := trial.failure or difference(region, trial.results, delegate.is_exact):
             failed |= dict.fromkeys(cut.members, f"its region fell back: {why}")
@@ -95,17 +93,15 @@ def _insist(delegate: Delegate, kept: Reasons) -> None:
         raise CompileError("\n".join([head, *_reasons(kept)]))
 
 
-def _with_examples(
-    graph: Graph, captured: Captured, cuts: Sequence[Cut], strip: bool
-) -> list[Region]:
+def _with_examples(graph: Graph, model: Model, cuts: Sequence[Cut], strip: bool) -> list[Region]:
     preambles = tuple(node for cut in cuts for node in cut.preamble)
     wanted = {value for cut in cuts for value in cut.graph.inputs}
     graph = replace(graph, nodes=graph.nodes + preambles)
-    probes = (arguments_at(captured, x) for x in probe_points(captured) if all(x.values()))
+    probes = (inputs_at(model, x) for x in probe_points(model) if all(x.values()))
     calls: list[Mapping[Value, Tensor]] = []
-    for arguments in (captured.source.example, *probes) if cuts else ():
+    for inputs in (model.example, *probes) if cuts else ():
         try:
-            calls.append(interpret(graph, captured.tensors(arguments), keep=wanted))
+            calls.append(interpret(graph, inputs, keep=wanted))
         except (RuntimeError, IndexError) as problem:
             if not calls:
                 raise CompileError(f"The model fails on its example inputs: {problem}") from None

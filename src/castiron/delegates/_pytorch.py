@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from castiron._ir.delegated import PYTORCH
+from castiron._runtime.registry import Runner
 from castiron._support.errors import LoadError
-from castiron.delegates._interface import Delegate, Runner
+from castiron.delegates._interface import Delegate
 
 
 @dataclass(frozen=True, init=False)
 class PyTorch(Delegate):
     """It is offered no regions, and has no options: each such operator is one call."""
 
-    name = "torch"
+    name = PYTORCH
     packages = ("torch",)
 
     def __init__(self) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from castiron._runtime.registry import Runner
 from castiron._support.errors import CompileError, Error, LoadError, RunError
 from castiron.delegates._from_onnx import FromOnnx
-from castiron.delegates._interface import Runner
 from castiron.delegates._region import Region, port_names
 
 _DRIVER = "libcuda.so.1"

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from castiron.delegates._interface import Delegate, Runner
+from castiron._runtime.registry import Runner
+from castiron.delegates._interface import Delegate
 from castiron.delegates._region import Region
 
 _OPERATORS = frozenset(

@@ -14,11 +14,11 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-import castiron
+from castiron._driver.compile import compile
 from castiron._format.writer import write_bundle
 from castiron._frontends.torch.state import stored
 from castiron._frontends.torch.symbolic import limits
-from castiron._runtime.program import describe
+from castiron._runtime.program import Program, describe
 from castiron._verify.reference import ReferenceFails
 
 aten = torch.ops.aten
@@ -55,8 +55,8 @@ class CastironBackend(BackendDetails):  # type: ignore[misc]
         fakes = [(node.meta["val"], _order(node)) for node in inputs]
         shapes = tuple([_dim(fake.shape[axis]) for axis in order] for fake, order in fakes)
 
-        def compiled(integer: int) -> castiron.Program:
-            return castiron.compile(
+        def compiled(integer: int) -> Program:
+            return compile(
                 _as_module(graph, inputs, constants),
                 tuple(_example(*fake, seed, integer) for seed, fake in enumerate(fakes)),
                 dynamic_shapes=(shapes,) if any(map(any, shapes)) else None,

@@ -5,7 +5,6 @@ import itertools
 import pytest
 import torch
 from checking import assert_same
-from frontends.dynamic.sizing import agrees, compiled, saved
 from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
@@ -14,6 +13,7 @@ from torchvision.ops import batched_nms, nms
 
 import castiron
 from castiron import CompileError, InputError
+from frontends.dynamic.sizing import agrees, compiled, saved
 
 ROWS = ({0: Dim("rows", min=1, max=40)},)
 

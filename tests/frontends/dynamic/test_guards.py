@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from frontends.dynamic.sizing import agrees, compiled, module_of, saved
 from torch import nn
 from torch.export import Dim
 
 import castiron
 from castiron import CompileError, InputError, VerifyError
+from frontends.dynamic.sizing import agrees, compiled, module_of, saved
 
 
 def test_bounds_multiples_and_equalities():

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from checking import assert_same, eager, layers, net
 from interop.onnx.test_operators import run
-from frontends.dynamic.sizing import agrees, compiled, module_of, saved
 from torch import nn
 from torch.export import Dim
 
 import castiron
 from castiron import CompileError
 from castiron._reference.answers import decibels
+from frontends.dynamic.sizing import agrees, compiled, module_of, saved
 
 
 def between(low, high):

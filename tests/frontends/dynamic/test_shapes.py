@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import assert_same
-from frontends.dynamic.sizing import agrees, compiled, module_of, saved
 from torch import nn
 from torch.export import Dim
 
 import castiron
+from frontends.dynamic.sizing import agrees, compiled, module_of, saved
 
 
 class Image(nn.Module):

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from checking import assert_same, eager
-from frontends.dynamic.sizing import agrees, compiled, saved
 from torch import nn
 from torch.export import Dim
 
@@ -19,6 +18,7 @@ import castiron
 from benchmarks.seeding import seed_weights
 from castiron import CompileError
 from castiron._cli import main
+from frontends.dynamic.sizing import agrees, compiled, saved
 
 
 def pad_same(x: torch.Tensor, kernel: int, stride: int, value: float = 0.0) -> torch.Tensor:

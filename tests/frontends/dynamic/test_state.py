@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import assert_same, eager
-from frontends.dynamic.sizing import agrees, compiled, saved
 from stages import TARGETS, optimised
 from torch import nn
 from torch.export import Dim, export
@@ -19,6 +18,7 @@ from castiron._ir.sizes import product, upper
 from castiron._lower.plan import Nest
 from castiron._lower.scheduler import Options
 from castiron._runtime.program import describe
+from frontends.dynamic.sizing import agrees, compiled, saved
 
 
 class Keeps(nn.Module):

@@ -10,8 +10,8 @@ from torch.export import Dim
 from castiron._frontends.hub import pretrained
 from castiron._frontends.hub.lengths import longest_agreement, why_not_steppable
 from castiron._frontends.hub.stepper import Step, Stepper
-from castiron._frontends.torch.capture import Captured, capture
-from castiron._frontends.torch.signature import Signature
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.sources import open_source
 from castiron._ir.builder import Builder
 from castiron._ir.conditions import at_most
@@ -19,6 +19,7 @@ from castiron._ir.dynamic import Check
 from castiron._ir.graph import Graph, Node, State, Write
 from castiron._ir.sizes import symbols
 from castiron._passes.specialise_sizes import specialise_sizes
+from castiron._reference.model import Signature
 from castiron._reference.tensors import to_array
 from castiron._support.errors import CompileError
 from castiron.llm._contents import CACHE_TYPES
@@ -33,7 +34,7 @@ _OTHER_ANSWERS = (
 
 def capture_methods(
     source: str | os.PathLike[str], context: int | None, cache: str
-) -> tuple[dict[str, Captured], dict[str, bytes], list[str]]:
+) -> tuple[dict[str, TorchModel], dict[str, bytes], list[str]]:
     """The methods, the attachments that generating needs, and notes for the user."""
     if cache not in CACHE_TYPES:
         raise CompileError(f"cache must be {' or '.join(CACHE_TYPES)}; got {cache!r}.")
@@ -61,9 +62,9 @@ def capture_methods(
     traced = _capture(stepper, tokens, chunk, context)
     (count,) = symbols(traced.graph.inputs[0].shape[0])
 
-    def method(graph: Graph, *example: Any) -> Captured:
+    def method(graph: Graph, *example: Any) -> TorchModel:
         source = replace(traced.source, example=(example, {}), eager=lambda: stepper)
-        return Captured(source, traced.signature, graph)
+        return TorchModel(graph, traced.signature, source)
 
     methods = {
         # Verification also tries the longest chunk at this position.
@@ -73,7 +74,7 @@ def capture_methods(
     return methods, replace(contents, context=context).attachments(), notes
 
 
-def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, context: int) -> Captured:
+def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, context: int) -> TorchModel:
     """Exports the Step, and makes state of the cache that it takes and returns."""
     count, position = Dim.DYNAMIC(min=1, max=chunk), Dim.DYNAMIC(min=0, max=context - 1)
     sizes = ({0: count}, position, [None] * len(stepper.cache))
@@ -92,7 +93,7 @@ def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, context: int) -
     signature = Signature(
         old.parameters[:2], names, (0, 1), names, {"tensor": 0}, ("logits",), (0,)
     )
-    return Captured(step.source, signature, graph)
+    return TorchModel(graph, signature, step.source)
 
 
 def _by_own_path(node: Node) -> Node:

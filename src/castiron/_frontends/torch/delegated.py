@@ -1,4 +1,4 @@
-"""Leaves an operator to PyTorch itself, and gives every delegate's work its reference."""
+"""Leaves an operator to PyTorch itself."""
 
 import json
 from typing import Any
@@ -7,14 +7,11 @@ import torch
 from torch import Tensor, fx
 
 from castiron._frontends.torch.symbolic import Sizes
-from castiron._ir.delegated import Delegated
+from castiron._ir.delegated import PYTORCH, Delegated
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Symbolic
-from castiron._reference.operators import defines
-from castiron._reference.tensors import Unsupported, to_array, to_tensor, torch_dtype
+from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
-from castiron.delegates import PyTorch
-from castiron.delegates._interface import loaded
 
 
 def call_of_torch(sizes: Sizes, node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:
@@ -42,17 +39,6 @@ def call_of_torch(sizes: Sizes, node: fx.Node, target: Any, args: Any, kwargs: A
 
     name = f"{target.namespace}.{target.__name__}"
     call = [name, stored(args), {key: stored(item) for key, item in kwargs.items()}]
-    op = Delegated(
-        PyTorch.name, json.dumps(call).encode(), tuple(map(sizes.type, results)), (name,)
-    )
+    op = Delegated(PYTORCH, json.dumps(call).encode(), tuple(map(sizes.type, results)), (name,))
     made = c.add_many(op, *inputs)
     return list(made) if several else made[0]
-
-
-@defines(Delegated)
-def _reference(op: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-    if all(0 in x.shape for x in op.types):  # the runtime skips it too
-        return tuple(torch.empty(x.shape, dtype=torch_dtype(x.dtype)) for x in op.types)
-    run = loaded(op.delegate, op.payload, torch.get_num_threads())
-    arrays = run([to_array(x.contiguous()) for x in inputs])
-    return tuple(to_tensor(x.copy(), kind.dtype) for x, kind in zip(arrays, op.types, strict=True))

@@ -6,7 +6,6 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
-from torch._prims_common import suggest_memory_format
 from torch.export import Dim, ExportedProgram, dynamic_shapes
 from torch.export.exported_program import _get_shape_env
 from torch.utils import _pytree as pytree
@@ -15,6 +14,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from castiron._frontends.torch.frame import UNBOUNDED
 from castiron._frontends.torch.symbolic import limits
 from castiron._ir.sizes import Symbol
+from castiron._reference.tensors import tiled
 from castiron._support.errors import CompileError
 
 # What `dynamic_shapes` says, by an argument's place in flattened order and an axis.
@@ -79,16 +79,6 @@ def traceable(example: Any, declared: Declared) -> Any:
             shape[axis] = enough
             leaves[place] = tiled(leaves[place], shape)
     return pytree.tree_unflatten(leaves, nesting)
-
-
-def tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Repeated or cut to `shape`, so that indices and masks stay plausible."""
-    if not tensor.numel():
-        return tensor.new_zeros(shape)
-    layout = suggest_memory_format(tensor)  # PyTorch's resizing depends on it
-    for axis, size in enumerate(shape):
-        tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
-    return tensor.contiguous(memory_format=layout)
 
 
 def repair_loaded_sizes(program: ExportedProgram) -> None:

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from castiron._frontends.torch.capture import Captured
+from castiron._frontends.torch.model import TorchModel
 from castiron._ir.conditions import holds_at, points_of, select, spread
 from castiron._ir.graph import Graph, Guard
 from castiron._ir.sizes import symbols
 from castiron._reference.interpreter import interpret
-from castiron._verify.comparable import comparable
-from castiron._verify.probes import Point, arguments_at, example_point
+from castiron._reference.tensors import comparable
+from castiron._verify.probes import Point, example_point, inputs_at
 from castiron._verify.reference import Reference, ReferenceFails
 
 _VIEWS = frozenset(
@@ -23,7 +22,7 @@ _VIEWS = frozenset(
 )
 
 
-def without_idle_decisions(captured: Captured) -> Captured:
+def without_idle_decisions(captured: TorchModel) -> TorchModel:
     """Drops the guards that such questions left."""
     graph, example = captured.graph, example_point(captured)
 
@@ -43,7 +42,7 @@ def without_idle_decisions(captured: Captured) -> Captured:
     return replace(captured, graph=replace(graph, guards=tuple(kept)))
 
 
-def _same_at_one(captured: Captured, point: Point) -> bool:
+def _same_at_one(captured: TorchModel, point: Point) -> bool:
     """Whether the model makes the same calls as at 2, and the graph gives its answers."""
     larger = {s: min(max(size, 2), s.upper) for s, size in point.items()}
     seeded = torch.Generator().manual_seed(0)
@@ -54,13 +53,12 @@ def _same_at_one(captured: Captured, point: Point) -> bool:
     calls = []
     try:
         for sizes in (larger, point):
-            arguments = pytree.tree_map_only(torch.Tensor, varied, arguments_at(captured, sizes))
-            reference = Reference(captured, arguments)
+            reference = Reference(captured, list(map(varied, inputs_at(captured, sizes))))
             with _Calls() as made:
                 _ = reference.answers
             calls.append(made.calls)
         graph: Graph = captured.graph
-        values = interpret(graph, reference.tensors(arguments), keep=())
+        values = interpret(graph, reference.first_inputs, keep=())
     except (ReferenceFails, RuntimeError, IndexError):
         return False
     findings = reference.findings([comparable(values[x]) for x in reference.results(graph)], 0)

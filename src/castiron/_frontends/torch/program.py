@@ -17,7 +17,7 @@ from castiron._frontends.torch.importer import Importer, needed_for
 from castiron._frontends.torch.ranges import Ranges
 from castiron._frontends.torch.refusals import Refusals
 from castiron._frontends.torch.scalars import as_tensor
-from castiron._frontends.torch.signature import Signature, user_inputs
+from castiron._frontends.torch.signature import user_inputs
 from castiron._frontends.torch.sources import Source
 from castiron._frontends.torch.state import STATE_WRITES, States, stored
 from castiron._frontends.torch.symbolic import Sizes, limits
@@ -25,6 +25,7 @@ from castiron._ir.graph import Graph, TensorType, Value, Write
 from castiron._ir.requirements import fits, same
 from castiron._ir.rewrite import drop_dead_code
 from castiron._ir.sizes import Shape, symbols, upper
+from castiron._reference.model import Signature
 from castiron._reference.tensors import Unsupported, to_constant
 from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError

@@ -13,18 +13,8 @@ from torch.utils import _pytree as pytree
 
 from castiron._format.bundle import Parameter, Tree
 from castiron._frontends.torch.symbolic import SymNumber
+from castiron._reference.model import Signature
 from castiron._support.errors import CompileError
-
-
-@dataclass(frozen=True)
-class Signature:
-    parameters: tuple[Parameter, ...]
-    input_names: tuple[str, ...]
-    taken: tuple[int, ...]  # each input's place among the model's flattened arguments
-    argument_paths: tuple[str, ...]  # of all of those, fixed ones too
-    result: Tree
-    output_names: tuple[str, ...]
-    kept: tuple[int, ...]  # each output's place among the model's flattened results
 
 
 @dataclass(frozen=True)

@@ -12,20 +12,22 @@ from typing import Any
 from torch import nn
 from torch.fx.experimental import _config
 
-from castiron._frontends.torch.capture import Captured, capture
+from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.decisions import recording_decisions
 from castiron._frontends.torch.idle_decisions import without_idle_decisions
+from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.ranges import Ranges, declared_ranges
 from castiron._frontends.torch.sources import Arguments, Source, open_source
 from castiron._ir.conditions import Points, evaluate, holds_at, points_of, select, spread
 from castiron._ir.graph import Guard
 from castiron._ir.sizes import symbols
 from castiron._passes.merge_graphs import condition_of, merge_graphs
+from castiron._reference.model import Model
 from castiron._support.errors import CompileError
-from castiron._verify.probes import Point, arguments_at, describe_point, example_point
+from castiron._verify.probes import Point, describe_point, example_point, inputs_at
 from castiron._verify.reference import Reference, ReferenceFails
 
-Retrace = Callable[[Arguments, bool], Captured]
+Retrace = Callable[[Arguments, bool], TorchModel]
 
 _MOST_EXPORTS = 12
 _NARROW = "Narrow the range in dynamic_shapes, or derive the size, as in 32 * Dim(...)."
@@ -60,10 +62,10 @@ def capture_model(
     outputs: Sequence[str] | None,
     opened: Callable[[Source], object] = lambda _: None,
     **options: bool,
-) -> Captured:
+) -> TorchModel:
     """`opened` sees each export. `options` are those of `capture`."""
 
-    def trace(args: Any, kwargs: Any, shapes: Any, ranges: Ranges | None = None) -> Captured:
+    def trace(args: Any, kwargs: Any, shapes: Any, ranges: Ranges | None = None) -> TorchModel:
         with recording_decisions() as decisions:
             source = open_source(model, args, kwargs, shapes)
         opened(source)
@@ -82,7 +84,7 @@ def capture_model(
     if not ranges:
         raise failure or AssertionError
 
-    def retrace(arguments: Arguments, fix_ones: bool) -> Captured:
+    def retrace(arguments: Arguments, fix_ones: bool) -> TorchModel:
         # Slices then clamp, and strides and a size of 1 get no special treatment.
         with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             return trace(*arguments, ranges.unbounded(model, arguments, fix_ones), ranges)
@@ -94,7 +96,7 @@ def capture_model(
     return _filled(whole, retrace, failure)
 
 
-def covered(captured: Captured) -> Captured:
+def covered(captured: TorchModel) -> TorchModel:
     """An exported program refuses what its own guards rule out. The graph must take the rest."""
     if gap := next((x for x in gaps(captured) if x.is_declared and not x.guard.is_traced), None):
         raise gap.refusal(
@@ -104,7 +106,7 @@ def covered(captured: Captured) -> Captured:
     return captured
 
 
-def gaps(captured: Captured) -> Iterator[Gap]:
+def gaps(captured: Model) -> Iterator[Gap]:
     """At most one for each guard. An empty input is no gap: few models take one."""
     points, example = _points(captured), example_point(captured)
     for guard in captured.graph.guards if example else ():
@@ -116,20 +118,20 @@ def gaps(captured: Captured) -> Iterator[Gap]:
         points = select(points, holds)
 
 
-def _points(captured: Captured) -> Points:
+def _points(captured: Model) -> Points:
     graph = captured.graph
     used = {s for guard in graph.guards for s in symbols(guard.holds)}
     return points_of(used, [guard.holds for guard in graph.guards])
 
 
-def _works(captured: Captured, point: Point) -> bool:
+def _works(captured: Model, point: Point) -> bool:
     try:
-        return bool(Reference(captured, arguments_at(captured, point)).answers)
+        return bool(Reference(captured, inputs_at(captured, point)).answers)
     except ReferenceFails:
         return False
 
 
-def _filled(whole: Captured, retrace: Retrace, failure: CompileError | None) -> Captured:
+def _filled(whole: TorchModel, retrace: Retrace, failure: CompileError | None) -> TorchModel:
     """`failure` is why PyTorch would not make one export of it."""
     pinned, abandoned = 0, set[Guard]()
     for count in itertools.count(1):
@@ -158,11 +160,11 @@ def _filled(whole: Captured, retrace: Retrace, failure: CompileError | None) -> 
     return whole
 
 
-def _part(whole: Captured, gap: Gap, retrace: Retrace) -> Captured:
+def _part(whole: TorchModel, gap: Gap, retrace: Retrace) -> TorchModel:
     """An export that holds in the gap. Some operators see a size of 1 only if it is fixed."""
     for fix_ones in (False, True)[: 1 + (1 in gap.point.values())]:
         try:
-            part = retrace(arguments_at(whole, gap.point), fix_ones)
+            part = retrace(whole.arguments(inputs_at(whole, gap.point)), fix_ones)
         except CompileError as error:
             cause = f"There: {error}"
             continue
@@ -178,7 +180,7 @@ def _part(whole: Captured, gap: Gap, retrace: Retrace) -> Captured:
     raise gap.refusal(cause)
 
 
-def _interface(captured: Captured) -> list[Any]:
+def _interface(captured: TorchModel) -> list[Any]:
     graph = captured.graph
     results = [(value.dtype, value.rank) for value in graph.outputs]
     return [captured.signature, results, [(x.value.name, x.value.type) for x in graph.state]]

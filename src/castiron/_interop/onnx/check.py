@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from castiron._driver.prepare import Prepared
-from castiron._frontends.torch.eager import Answer
 from castiron._interop.onnx.exact import with_exact_sigmoids
 from castiron._interop.onnx.model import to_model
 from castiron._interop.onnx.packages import onnx_runtime
@@ -19,11 +17,12 @@ from castiron._ir import ops
 from castiron._ir.graph import Node, Value
 from castiron._ir.quantised import GROUP, BlockQuantisedLinear, Quantize, is_quantised
 from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._quantise.prepared import Prepared
 from castiron._reference.answers import decibels
 from castiron._reference.interpreter import interpret
-from castiron._reference.tensors import to_constant, to_tensor
+from castiron._reference.model import Answer
+from castiron._reference.tensors import comparable, to_constant, to_tensor
 from castiron._support.errors import VerifyError
-from castiron._verify.comparable import comparable
 from castiron._verify.quantised import StepByStep
 from castiron._verify.reference import Reference
 
@@ -35,16 +34,16 @@ Session = Callable[[Sequence[torch.Tensor]], Answer]
 
 def check_answers(prepared: Prepared, file: Path) -> list[str]:
     """Raises VerifyError, or returns what the user should know."""
-    captured, session, notes = prepared.captured, _open(file), list[str]()
-    stepped = _Stepped(prepared) if prepared.account or is_quantised(prepared.graph) else None
+    captured, session, notes = prepared.model, _open(file), list[str]()
+    stepped = _Stepped(prepared) if prepared.report else None
     exact = functools.cache(lambda: (copy := with_exact_sigmoids(file)) and _open(copy))
     rounded: dict[str, float] = {}
     for reference in references(captured, notes):
-        wanted, got = reference.answers[0], session(reference.tensors(reference.arguments))
+        wanted, got = reference.answers[0], session(reference.first_inputs)
         if not stepped:
             wrong = [x for x in reference.findings(got, 0) if x.complaint]
             if wrong and (second := exact()):
-                got = second(reference.tensors(reference.arguments))
+                got = second(reference.first_inputs)
                 rounded |= {x.name: max(x.error, rounded.get(x.name, 0)) for x in wrong}
             if wrong:
                 _compare(reference, got)
@@ -110,14 +109,14 @@ class _Stepped:
             self._session = _open(with_exact_sigmoids(file) or file, optimised=False)
 
     def check(self, reference: Reference) -> Answer:
-        exact, inputs = self.prepared.exact, reference.tensors(reference.arguments)
+        exact, inputs = self.prepared.exact, reference.first_inputs
         if not is_quantised(exact):
             tensors = interpret(exact, inputs, keep=())
             _compare(reference, [comparable(tensors[value]) for value in exact.outputs])
         graph, got = rewrite(self._exposing, _with_exact_input), self._session(inputs)
         theirs = dict(zip(graph.outputs, got, strict=True))
         steps = StepByStep(
-            reference.captured, reference.arguments, reference.where, exact=exact, graph=graph
+            reference.model, reference.first_inputs, reference.where, exact=exact, graph=graph
         )
 
         def follow(value: Value, want: torch.Tensor) -> torch.Tensor:

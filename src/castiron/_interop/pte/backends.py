@@ -35,7 +35,7 @@ class Backend:
         if not self.chip and self.target != "native":
             raise CompileError(f"A .pte for {self.name} runs on any CPU, so it takes no target.")
 
-    def quantiser(self, may_be_narrow: Callable[[fx.Node], bool]) -> Any:
+    def quantiser(self, may_quantise: Callable[[fx.Node], bool]) -> Any:
         raise NotImplementedError
 
     def lower(self, programs: Programs, etrecord: bool) -> Any:
@@ -45,13 +45,13 @@ class Backend:
 class Xnnpack(Backend):
     name, schemes = "xnnpack", (None, "int8", "int8-dynamic")
 
-    def quantiser(self, may_be_narrow: Callable[[fx.Node], bool]) -> Any:
+    def quantiser(self, may_quantise: Callable[[fx.Node], bool]) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
         is_dynamic = self.quantize == "int8-dynamic"
         config = xnnpack.get_symmetric_quantization_config(True, is_dynamic=is_dynamic)
         quantiser = xnnpack.XNNPACKQuantizer().set_global(config)
-        quantiser.set_filter_function(may_be_narrow)
+        quantiser.set_filter_function(may_quantise)
         return quantiser
 
     def lower(self, programs: Programs, etrecord: bool) -> Any:
@@ -78,7 +78,7 @@ class Qnn(Backend):
                 "SDK from Qualcomm, and set QNN_SDK_ROOT to its folder."
             )
 
-    def quantiser(self, may_be_narrow: Callable[[fx.Node], bool]) -> Any:
+    def quantiser(self, may_quantise: Callable[[fx.Node], bool]) -> Any:
         from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 
         quantiser = QnnQuantizer(soc_model=self._chipset())
@@ -121,7 +121,7 @@ class Nxp(Backend):
                 "Install it from NXP, as ExecuTorch's examples/nxp/setup.sh does."
             )
 
-    def quantiser(self, may_be_narrow: Callable[[fx.Node], bool]) -> Any:
+    def quantiser(self, may_quantise: Callable[[fx.Node], bool]) -> Any:
         from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
 
         return NeutronQuantizer(self._spec())

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from castiron._frontends.torch.eager import Answer
+from castiron._frontends.torch.model import TorchModel
 from castiron._interop.pte import runtime
 from castiron._interop.pte.child import Session
 from castiron._interop.pte.contents import Method, Port, read_contents
 from castiron._reference.answers import decibels
+from castiron._reference.model import Answer, Inputs
+from castiron._reference.tensors import comparable
 from castiron._support.errors import InputError, VerifyError
-from castiron._verify.comparable import comparable
-from castiron._verify.reference import Call, Reference
+from castiron._verify.reference import Reference
 
 
 def check(
@@ -25,7 +26,7 @@ def check(
     """Each output's error for each method's name and reference, or a VerifyError."""
     methods = {method.name: method for method in read_contents(os.fspath(path)).methods}
     sessions = [
-        Session(name, [_inputs(methods[name], call) for call in reference.calls])
+        Session(name, [_inputs(methods[name], reference, x.inputs) for x in reference.calls])
         for name, reference in references
     ]
     results = runtime.run(path, list(methods.values()), sessions)
@@ -35,8 +36,14 @@ def check(
     ]
 
 
-def _inputs(method: Method, call: Call) -> list[Any]:
-    leaves = pytree.tree_leaves(call.arguments)
+def _model(reference: Reference) -> TorchModel:
+    """A `.pte` takes and returns the leaves of a PyTorch model's own arguments and results."""
+    assert isinstance(reference.model, TorchModel)
+    return reference.model
+
+
+def _inputs(method: Method, reference: Reference, inputs: Inputs) -> list[Any]:
+    leaves = pytree.tree_leaves(_model(reference).arguments(inputs))
     return fitted(method, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
 
 
@@ -81,10 +88,10 @@ def _compare(reference: Reference, calls: list[list[Any]], advice: str) -> dict[
 
 def _answer(reference: Reference, results: list[Any]) -> Answer:
     """ExecuTorch returns the inputs that a method changes first, and its fixed results too."""
-    signature = reference.captured.signature
+    signature = reference.model.signature
     changed = len(reference.names) - len(signature.output_names)
     written, outputs = results[:changed], results[changed:]
-    in_all = reference.captured.source.program.call_spec.out_spec.num_leaves
+    in_all = _model(reference).source.program.call_spec.out_spec.num_leaves
     if len(signature.kept) < len(outputs) == in_all:
         outputs = [outputs[place] for place in signature.kept]
     if len(outputs) != len(signature.kept):

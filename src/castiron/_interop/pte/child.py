@@ -40,7 +40,7 @@ def installed() -> Installed:
 def run(path: str, sessions: Sequence[Session], with_castiron: bool) -> list[list[list[Any]]]:
     runtime, results = _runtime(), []
     if with_castiron:
-        from castiron.executorch import load_backend
+        from castiron._interop.pte.backend_library import load_backend
 
         load_backend()
     for session in sessions:

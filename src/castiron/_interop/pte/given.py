@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from castiron._frontends.torch.capture import Captured, capture
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.signature import read_signature
 from castiron._frontends.torch.sources import Source, open_source, quiet_torch
 from castiron._interop.pte import runtime
@@ -34,7 +35,7 @@ def compare(
 ) -> dict[str, float]:
     with quiet_torch():
         captured = _captured(open_source(model, tuple(arrays) or None, None), outputs)
-        reference = Reference(captured, captured.source.example, repeats=True)
+        reference = Reference(captured, captured.example, repeats=True)
         if arrays:
             reference = replace(reference, where="on these inputs")
         return check(path, [(method.name, reference)], _ADVICE)[0]
@@ -51,7 +52,7 @@ def run_alone(path: str, methods: Sequence[Method], arrays: Sequence[np.ndarray]
     runtime.run(path, methods, list(map(session, methods)))
 
 
-def _captured(source: Source, outputs: Sequence[str] | None) -> Captured:
+def _captured(source: Source, outputs: Sequence[str] | None) -> TorchModel:
     """Comparing needs only the signature, so castiron need not know the model's operators."""
     signature = read_signature(source.program, outputs)
     try:
@@ -59,7 +60,7 @@ def _captured(source: Source, outputs: Sequence[str] | None) -> Captured:
     except CompileError:
         unknown = Value(TensorType(DType.float32, ()))
         inputs, results = ((unknown,) * len(x) for x in (signature.taken, signature.kept))
-        return Captured(source, signature, Graph(inputs, (), results))
+        return TorchModel(Graph(inputs, (), results), signature, source)
 
 
 def _tensor(array: np.ndarray) -> Tensor:

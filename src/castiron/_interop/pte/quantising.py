@@ -14,8 +14,7 @@ from castiron._ir.graph import Graph, Node
 from castiron._quantise.noise import is_magnitude, loss_of
 from castiron._quantise.recipe import Recipe
 from castiron._quantise.schemes import is_layer, weight_of
-from castiron._support.errors import CompileError
-from castiron._verify.comparable import comparable
+from castiron._reference.tensors import comparable
 from castiron._verify.noise import WithinNoise, limit_for
 from castiron._verify.reference import Reference
 
@@ -34,41 +33,37 @@ def quantised(
 ) -> nn.Module:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    narrow = {x for x in _up_to_last_layers(graph) if not recipe.keeps_float(x.origin.module)}
+    chosen = {x for x in _up_to_last_layers(graph) if not recipe.keeps_float(x.origin.module)}
     # A mask's infinities would leave its scores no levels.
-    narrow = {node for node in narrow if not isinstance(node.op, Attention)}
+    chosen = {node for node in chosen if not isinstance(node.op, Attention)}
     if recipe.quantize == "int8-dynamic":
-        narrow = {node for node in narrow if isinstance(node.op, ops.Linear)}
-    unsuited = CompileError(
-        f"{recipe.name} suits no layer of this model, or keep_float names them all. "
-        "int8-dynamic is for linear layers; int8 takes convolutions too."
-    )
-    if not narrow:
-        raise unsuited
-    quantiser = backend.quantiser(lambda x: x.op != "call_function" or node_of(graph, x) in narrow)
+        chosen = {node for node in chosen if isinstance(node.op, ops.Linear)}
+    if not chosen:
+        raise recipe.suits_no_layer()
+    quantiser = backend.quantiser(lambda x: x.op != "call_function" or node_of(graph, x) in chosen)
     observed = prepare_pt2e(program.module(check_guards=False), quantiser)
     with torch.no_grad():
         for inputs in samples:
             observed(*inputs)
     converted: fx.GraphModule = convert_pt2e(observed)
     if not any("dequantize" in str(node.target) for node in converted.graph.nodes):
-        raise unsuited
+        raise recipe.suits_no_layer()
     return converted
 
 
 def within_noise(reference: Reference, module: nn.Module) -> tuple[Reference, dict[str, float]]:
     """A reference that allows what quantisation costs `module`, and each output's decibels."""
     with torch.no_grad():
-        results = map(comparable, module(*reference.tensors(reference.arguments)))
+        results = map(comparable, module(*reference.first_inputs))
     noise, limits = {}, {}
-    graph = reference.captured.graph
+    graph = reference.model.graph
     wanted = zip(reference.names, graph.outputs, reference.answers[0], strict=True)
     for got, (name, value, want) in zip(results, wanted, strict=True):
         loss = loss_of(got, want, of_magnitudes := is_magnitude(graph, value))
         limits[name] = limit_for(loss, _ALWAYS_ENOUGH, _SLACK_DECIBELS)
         if of_magnitudes:
             noise[name] = loss.decibels
-    loose = WithinNoise(reference.captured, reference.arguments, reference.where, limits=limits)
+    loose = WithinNoise(reference.model, reference.first_inputs, reference.where, limits=limits)
     return loose, noise
 
 

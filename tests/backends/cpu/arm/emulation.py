@@ -1,6 +1,7 @@
 """Makes tests compile for aarch64, and sends their calls to the runner under qemu.
 
-As a plugin, `pytest -p backends.cpu.arm.emulation`, it does so for any test whose model keeps no state.
+As a plugin, `pytest -p backends.cpu.arm.emulation`, it does so for any test whose model keeps
+no state.
 """
 
 import functools

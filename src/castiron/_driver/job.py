@@ -1,0 +1,63 @@
+"""One compile or export: what the user asked for, and what they are told of it."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm import tqdm
+
+from castiron._frontends.torch.sources import quiet_torch
+from castiron._quantise.recipe import Recipe
+from castiron._support.dump import Dump
+from castiron._support.notes import tell
+from castiron.delegates import Delegate
+from castiron.delegates._interface import resolve
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `castiron.compile`."""
+
+    source: Any
+    args: Sequence[Any] | None
+    kwargs: Mapping[str, Any] | None
+    dynamic_shapes: Any
+    outputs: Sequence[str] | None
+    target: str | Sequence[str]
+    precision: str
+    quantize: str | None
+    calibration: Any
+    keep_float: Sequence[str]
+    delegates: Sequence[Delegate | str]
+    strict_math: bool
+    verify: bool
+    strip: bool
+    context: int | None
+    cache: str | None
+
+
+@dataclass
+class Job:
+    request: Request
+    recipe: Recipe
+    delegates: Sequence[Delegate]
+    dump: Dump
+    progress: Callable[[str], object]
+    notes: list[str] = field(default_factory=list)  # for the user, if the job succeeds
+    attachments: dict[str, bytes] = field(default_factory=dict)  # for the file
+
+
+@contextlib.contextmanager
+def started(request: Request) -> Iterator[Job]:
+    """One line on stderr says what is happening, if stderr is a terminal."""
+    recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
+    delegates, dump = resolve(request.delegates), Dump(os.environ.get("CASTIRON_DUMP"))
+    for delegate in delegates:
+        if not delegate.dry_run:
+            delegate.check_machine()
+    line = tqdm(disable=None, leave=False, bar_format="castiron: {desc} [{elapsed}]")
+    with line, quiet_torch():
+        yield (job := Job(request, recipe, delegates, dump, line.set_description_str))
+    tell(job.notes)

@@ -1,0 +1,61 @@
+"""Quantises a job's models, between the passes that simplify them and those that finish them."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from castiron._backends.cpu.targets import Target
+from castiron._driver.job import Job
+from castiron._ir.dynamic import all_nodes
+from castiron._ir.graph import Graph
+from castiron._ir.quantised import is_quantised
+from castiron._quantise.prepared import Prepared
+from castiron._quantise.quantise import quantise
+from castiron._quantise.recipe import Recipe
+from castiron._quantise.samples import samples_for
+from castiron._quantise.schemes import Schemes
+from castiron._reference.model import Model
+from castiron._support.errors import CompileError
+
+
+def needs_headroom(targets: Sequence[Target]) -> bool:
+    """Without a dot instruction, the fastest way to multiply bytes adds in 16 bits."""
+    return not all(x.multiplies("unsigned bytes") or x.multiplies("signed bytes") for x in targets)
+
+
+def prepare(
+    job: Job,
+    models: Mapping[str, Model],
+    schemes: Schemes,
+    simplify: Callable[[Graph], Graph],
+    finish: Callable[[str, Graph], Graph],
+) -> dict[str, Prepared]:
+    """`finish` takes a method's name too."""
+    check_recipe(recipe := job.recipe, models)
+    is_exact = recipe.is_exact and all(x.is_exact or x.dry_run for x in job.delegates)
+
+    def prepared(name: str, model: Model) -> Prepared:
+        exact = simplify(model.graph)
+        if is_exact and not is_quantised(exact):
+            return Prepared(model, exact, finish(name, exact))
+        job.progress("quantising")
+        graph, report = quantise(exact, recipe, schemes, samples_for(name, models, recipe))
+        job.dump.stage("quantised", graph)
+        graph = finish(name, graph)
+        report = report.with_outputs(graph, model.signature.output_names)
+        return Prepared(model, exact, graph, report)
+
+    methods = {name: prepared(name, model) for name, model in models.items()}
+    if recipe.quantize and not any(x.report and x.report.noise for x in methods.values()):
+        raise recipe.suits_no_layer()
+    return methods
+
+
+def check_recipe(recipe: Recipe, models: Mapping[str, Model]) -> None:
+    graphs = [model.graph for model in models.values()]
+    recipe.check_paths(node.origin.module for graph in graphs for node in all_nodes(graph))
+    if recipe.quantize and any(map(is_quantised, graphs)):
+        raise CompileError("The model is quantised already, and keeps its scales. Drop quantize.")
+    if recipe.calibration is not None and len(graphs) > 1 and graphs[0].state:
+        raise CompileError(
+            f"{recipe.quantize} cannot calibrate methods that share state, since it does not know "
+            "in what order they are called. Use int8-dynamic, w8 or w4."
+        )

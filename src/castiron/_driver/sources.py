@@ -1,0 +1,82 @@
+"""Chooses the front end for what the user gave."""
+
+import os
+from collections.abc import Mapping
+
+from torch.export import ExportedProgram
+
+from castiron._driver.job import Job, Request
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.size_coverage import capture_model, covered
+from castiron._frontends.torch.sources import Source, open_source
+from castiron._quantise.recipe import CALIBRATED
+from castiron._reference.model import Model
+from castiron._support.distribution import require_transformers
+from castiron._support.errors import CompileError
+from castiron.delegates import PyTorch
+from castiron.llm._contents import is_language_model
+
+
+def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
+    """One for each method of the program."""
+    request = job.request
+    job.progress("exporting")
+    if is_language_model(request.source):
+        return _language_model(job)
+    if request.context is not None or request.cache is not None:
+        raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
+    calls_torch = any(isinstance(x, PyTorch) for x in job.delegates)
+
+    def opened(source: Source) -> None:
+        job.dump.stage("exported", source.program.graph)
+        job.progress("reading the graph")
+
+    if not isinstance(request.source, Mapping):
+        given = (request.source, request.args, request.kwargs, request.dynamic_shapes)
+        model = capture_model(
+            *given, request.outputs, opened, whole_resizes=whole_resizes, calls_torch=calls_torch
+        )
+        return {"forward": model}
+    sources = _open_methods(request)
+    for source in sources.values():
+        opened(source)
+    models = capture(sources.values(), None, whole_resizes, calls_torch)
+    return dict(zip(sources, map(covered, models), strict=True))
+
+
+def _language_model(job: Job) -> Mapping[str, Model]:
+    request = job.request
+    if _describes_calls(request):
+        raise CompileError("A language model takes no args, kwargs, dynamic_shapes or outputs.")
+    if job.recipe.quantize in CALIBRATED:
+        raise CompileError("A language model takes w4, w8 or int8-dynamic, with no calibration.")
+    require_transformers()
+    from castiron._frontends.hub.methods import capture_methods  # it imports transformers
+
+    cache = request.cache or ("float32" if job.recipe.is_exact else "float16")
+    models, attachments, notes = capture_methods(request.source, request.context, cache)
+    job.attachments |= attachments
+    job.notes += notes
+    return models
+
+
+def _open_methods(request: Request) -> dict[str, Source]:
+    methods, exported = request.source.items(), (ExportedProgram, str, os.PathLike)
+    if not methods or not all(
+        isinstance(k, str) and k and isinstance(v, exported) for k, v in methods
+    ):
+        raise CompileError(
+            "A dict gives methods by name, each an ExportedProgram or a .pt2 path, as in "
+            "castiron.compile({'encode': torch.export.export(encoder, (x,)), ...})."
+        )
+    if _describes_calls(request):
+        raise CompileError(
+            "Each method has its own inputs and results, so a dict of methods takes no args, "
+            "kwargs, dynamic_shapes or outputs."
+        )
+    return {name: open_source(source, None, None) for name, source in methods}
+
+
+def _describes_calls(request: Request) -> bool:
+    options = (request.args, request.kwargs, request.dynamic_shapes, request.outputs)
+    return any(option is not None for option in options)

@@ -1,0 +1,98 @@
+"""A captured PyTorch model, whose expected answers come from running a copy of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from castiron._format.bundle import Method
+from castiron._frontends.torch.float64 import run_in_float64
+from castiron._frontends.torch.sources import Arguments, Source, copy_arguments, copy_module
+from castiron._frontends.torch.strided_writes import reaches
+from castiron._reference.model import Answer, Inputs, Model
+from castiron._reference.tensors import comparable
+from castiron._support.errors import CompileError
+
+_Run = Callable[[nn.Module, Arguments], tuple[Any, Arguments]]
+
+
+@dataclass(frozen=True)
+class TorchModel(Model):
+    source: Source
+
+    @property
+    def example(self) -> Inputs:
+        return self._inputs(self.source.example)
+
+    def arguments(self, inputs: Inputs) -> Arguments:
+        """The example's nesting and fixed values, around these inputs."""
+        leaves, nesting = pytree.tree_flatten(self.source.example)
+        for place, new in zip(self.signature.taken, inputs, strict=True):
+            if torch.is_tensor(leaves[place]):
+                leaves[place] = new
+            elif new != leaves[place]:  # or else a Python float keeps its last digits
+                leaves[place] = new.item()
+        arguments: Arguments = pytree.tree_unflatten(leaves, nesting)
+        return arguments
+
+    def answers(self, calls: Iterable[Inputs]) -> Iterator[Answer]:
+        return self._answers(self.source.eager(), calls, _run_eagerly)
+
+    def float64_answers(self, calls: Iterable[Inputs]) -> Iterator[Answer]:
+        return self._answers(self.source.eager(), calls, run_in_float64)
+
+    def traced_answers(self, calls: Iterable[Inputs]) -> Iterator[Answer]:
+        return self._answers(self.source.program.module(), calls, _run_eagerly)
+
+    def method(self, name: str) -> Method:
+        assignments, reaching = tuple(self._assignments()), tuple(self._reaches())
+        return super().method(name)._replace(assignments=assignments, reaches=reaching)
+
+    def _inputs(self, arguments: Arguments) -> Inputs:
+        leaves = pytree.tree_leaves(arguments)
+        return [torch.as_tensor(leaves[place]).detach() for place in self.signature.taken]
+
+    def _answers(self, module: nn.Module, calls: Iterable[Inputs], run: _Run) -> Iterator[Answer]:
+        module = copy_module(module, not self._writes_parameters(module))
+        for inputs in calls:
+            result, after = run(module, copy_arguments(self.arguments(inputs)))
+            results, changed = pytree.tree_leaves(result), self._inputs(after)
+            kept = [results[i] for i in self.signature.kept]
+            kept += (changed[i] for i in self.written_inputs)
+            # A result may be a view of state, which the next call changes.
+            yield [comparable(x).copy() if torch.is_tensor(x) else np.array(x) for x in kept]
+
+    def _writes_parameters(self, module: nn.Module) -> bool:
+        known = {x for s in self.graph.state for x in (s.value.name, s.initial.ctypes.data)}
+        parameters = module.named_parameters(remove_duplicate=False)
+        return any(name in known or tensor.data_ptr() in known for name, tensor in parameters)
+
+    def _assignments(self) -> Iterator[dict[str, Any]]:
+        signature = self.signature
+        for edit in self.source.edits:
+            argument, *keys = edit.keys
+            name = argument if isinstance(argument, str) else signature.parameters[argument].name
+            where = {"parameter": name, "keys": keys}
+            if edit.result is None:
+                yield where | {"input": signature.taken.index(edit.argument)}
+            elif edit.result in signature.kept:
+                yield where | {"output": signature.kept.index(edit.result)}
+            elif edit.argument is not None:
+                raise CompileError(
+                    f"The model puts a result into its argument {name!r}, and `outputs` leaves "
+                    "that result out. Keep it, or have the model work on a copy of the argument."
+                )
+
+    def _reaches(self) -> Iterator[dict[str, Any]]:
+        for reach in reaches(self.source.program):
+            if (port := self.signature.taken.index(reach.argument)) in self.written_inputs:
+                yield {"input": port, "axes": list(reach.axes), "packed": reach.is_packed}
+
+
+def _run_eagerly(module: nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:
+    with torch.no_grad():
+        return module(*arguments[0], **arguments[1]), arguments

@@ -1,0 +1,65 @@
+"""Checks a compiled program against eager PyTorch."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from castiron._ir.quantised import is_quantised
+from castiron._quantise.prepared import Prepared
+from castiron._runtime.program import Program
+from castiron._verify import self_test
+from castiron._verify.decisions import Rebuild
+from castiron._verify.noise import WithinNoise, limits_for
+from castiron._verify.probes import Point, describe_point, inputs_at, probe_points
+from castiron._verify.quantised import StepByStep
+from castiron._verify.reference import Reference, ReferenceFails
+
+_ENOUGH_DESPITE_DRIFT = 15  # decibels
+_SMALL_SIZES = (
+    "PyTorch traces as if no dynamic size were 0 or 1, so it misses what a model does only then. "
+    "Give the Dim min=2, or make the model treat those sizes like any other."
+)
+
+
+class Verifier:
+    """Tries one method on its example and variations of it, and at each of `probe_points`."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        model, self._is_quantised = prepared.model, bool(prepared.report)
+        kind: Callable[..., Reference] = Reference
+        if prepared.report:
+            kind = functools.partial(StepByStep, exact=prepared.exact, graph=prepared.graph)
+
+        def reference_at(point: Point) -> Reference:
+            reference = kind(model, inputs_at(model, point), f"at {describe_point(point)}")
+            return replace(reference, advice=_SMALL_SIZES) if min(point.values()) < 2 else reference
+
+        self._example = kind(model, model.example, varies=True, repeats=True)
+        self._examples = [self._example]
+        if prepared.report and is_quantised(prepared.exact):  # no float graph vouches for it
+            limits = limits_for(prepared.report.outputs, _ENOUGH_DESPITE_DRIFT)
+            self._examples.append(WithinNoise(model, model.example, repeats=True, limits=limits))
+        self._probes = [(point, reference_at(point)) for point in probe_points(model)]
+        # Before there is a program, so that its weights and the model's are not in memory together.
+        for reference in (*self._examples, *(reference for _, reference in self._probes)):
+            with contextlib.suppress(ReferenceFails):  # `check` says so
+                reference.prepare()
+
+    def check(self, program: Program, rebuild: Rebuild) -> list[str]:
+        """Raise VerifyError, or return what could not be checked. The program's state is reset."""
+        for example in self._examples:
+            example.check(program, rebuild)
+        notes = []
+        for point, reference in self._probes:
+            try:
+                reference.check(program, rebuild)
+            except ReferenceFails as failure:
+                # A Dim starts at 0 unless told otherwise, and many models take no empty input.
+                if all(point.values()):
+                    notes.append(f"{str(failure).splitlines()[0]} So that size was not checked.")
+        return notes
+
+    def trial(self, program: Program, rebuild: Rebuild) -> bytes | None:
+        """This method's part of the self-test, once `check` has passed."""
+        return self_test.record_trial(self._example, program, rebuild, self._is_quantised)
