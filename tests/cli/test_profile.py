@@ -70,7 +70,7 @@ def test_inspect_shows_layers_weights_and_attachments(run):
     [target] = report["targets"]
     layers = target["methods"][0]["layers"]
     assert [layer["module"] for layer in layers] == STEPS
-    assert all(layer["source"].startswith("test_seeing_profile.py:") for layer in layers[1:])
+    assert all(layer["source"].startswith("test_profile.py:") for layer in layers[1:])
     assert layers[1]["weights_bytes"] == pytest.approx(4 * (32 * 32 + 32), rel=0.5)  # as packed
     assert sum(layer["weights_bytes"] for layer in layers) <= target["weights_bytes"]
     assert [each["name"] for each in report["attachments"]] == [f"steps/{target['name']}"]

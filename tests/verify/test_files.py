@@ -50,7 +50,7 @@ class Net(nn.Module):
 def place_of(function, text):
     lines, first = inspect.getsourcelines(function)
     [number] = [number for number, line in enumerate(lines, first) if text in line]
-    return f"test_seeing_verify.py:{number}"
+    return f"test_files.py:{number}"
 
 
 IN_A_BLOCK = place_of(Block.forward, "self.conv")
