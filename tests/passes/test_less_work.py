@@ -7,7 +7,6 @@ from checking import Function, assert_same, check, eager, layers
 from stages import captured
 from torch import nn
 
-from castiron._ir.flops import flops
 from castiron._passes.convolve_before_upsampling import convolve_before_upsampling
 from castiron._passes.cse import cse
 from castiron._passes.fuse_horizontally import fuse_horizontally
@@ -27,7 +26,7 @@ def before_and_after(transform, function, *args):
 
 
 def work(graph):
-    return sum(map(flops, graph.nodes))
+    return sum(node.flops for node in graph.nodes)
 
 
 def count(graph, name):

@@ -1,16 +1,17 @@
 """Attention as one operator, so that its scores never leave the cache."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
 from castiron._ir.graph import Op, TensorType, Value
 from castiron._ir.ops import broadcast
-from castiron._ir.sizes import Size
+from castiron._ir.requirements import Requirement, broadcasts, same
+from castiron._ir.sizes import Shape, Size, product
 from castiron._support.dtypes import DType
 
 MOST_BATCH_AXES = 3
 
 
-@dataclass(frozen=True)
 class Attention(Op):
     """softmax(scale * q k' + mask) v, for q [..., m, d], k [..., n, d], v [..., n, e].
 
@@ -21,6 +22,8 @@ class Attention(Op):
     key gives zeros if `zero_masked_rows`, and otherwise NaN, as a plain softmax does.
     """
 
+    is_matmul = True
+
     scale: float
     causal: bool
     zero_masked_rows: bool
@@ -30,6 +33,21 @@ class Attention(Op):
         q, _, v = inputs[:3]
         batch = broadcast(*(operand.shape[:-2] for operand in inputs))
         return replace(q, shape=(*batch, q.shape[-2], v.shape[-1]))
+
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        (*_, rows, width), keys, values, *masks = (x.shape for x in inputs)
+        yield from (same(width, keys[-1]), same(keys[-2], values[-2]))
+        for x in inputs:
+            yield from broadcasts(x.shape[:-2], result[:-2])
+        for shape in masks:
+            yield from broadcasts(shape[-2:], (rows, keys[-2]))
+
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return axis < inputs[0].rank - 2
+
+    def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
+        keys, channels = inputs[1].shape[-2:]
+        return product((*result[:-1], keys, channels + result[-1]))
 
 
 def can_fuse(*operands: Value) -> bool:

@@ -1,7 +1,7 @@
 """Work that another backend has compiled, and runs."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from castiron._ir.dynamic import nested_graphs
 from castiron._ir.graph import Graph, Op, TensorType
@@ -9,11 +9,11 @@ from castiron._ir.graph import Graph, Op, TensorType
 PYTORCH = "torch"  # the delegate that a front end may leave an operator to
 
 
-@dataclass(frozen=True)
 class Delegated(Op):
     """Only the delegate of that name understands `payload`."""
 
     folds = False
+    makes_non_finite = True
 
     delegate: str
     payload: bytes = field(repr=False)

@@ -1,21 +1,19 @@
 """Operators whose sizes, or whose work, depend on data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from castiron._ir.graph import Graph, Node, Op, TensorType
 from castiron._ir.sizes import Shape, Size
 from castiron._support.dtypes import DType
 
 
-@dataclass(frozen=True)
 class Effect(Op):
     """The base of operators that bind a symbol, or can refuse a call."""
 
     has_effect = True
 
 
-@dataclass(frozen=True)
 class Bind(Effect):
     """Gives `symbol` the value of an int64 number. One out of its bounds fails with `message`."""
 
@@ -30,7 +28,6 @@ class Bind(Effect):
         return inputs[0]
 
 
-@dataclass(frozen=True)
 class Check(Effect):
     """Refuses the call's inputs unless `holds` is nonzero."""
 
@@ -41,7 +38,6 @@ class Check(Effect):
         return TensorType(DType.bool, (0,))
 
 
-@dataclass(frozen=True)
 class CheckFinite(Effect):
     """Refuses the call's inputs if its operand holds a NaN or an infinity."""
 
@@ -51,7 +47,6 @@ class CheckFinite(Effect):
         return TensorType(DType.bool, (0,))
 
 
-@dataclass(frozen=True)
 class Selection(Effect):
     """The base of operators that give places along their input, and bind `count` to how many."""
 
@@ -65,12 +60,10 @@ class Selection(Effect):
         return TensorType(DType.int64, (self.count,))
 
 
-@dataclass(frozen=True)
 class Nonzero(Selection):
     """Where a bool vector is true, in order."""
 
 
-@dataclass(frozen=True)
 class NMS(Selection):
     """Non-maximum suppression: takes boxes [n, 4], int64 groups and a float64 threshold.
 
@@ -78,7 +71,6 @@ class NMS(Selection):
     """
 
 
-@dataclass(frozen=True)
 class Branch(Effect):
     """Takes a bool, and the inputs of both graphs. A size in which they differ binds a symbol."""
 
@@ -95,7 +87,6 @@ class Branch(Effect):
         return self.types
 
 
-@dataclass(frozen=True)
 class While(Effect):
     """While `condition` gives true, replaces the first of its inputs by the outputs of `body`."""
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
 
-from castiron._ir.sizes import Shape, Size
+from castiron._ir.requirements import Requirement
+from castiron._ir.sizes import Shape, Size, upper
 from castiron._support.dtypes import DType
 
 
@@ -19,6 +20,10 @@ from castiron._support.dtypes import DType
 class TensorType:
     dtype: DType
     shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -44,6 +49,11 @@ class Value:
     def rank(self) -> int:
         return len(self.type.shape)
 
+    @property
+    def number(self) -> float | None:
+        """The one element of a constant."""
+        return float(self.data.item()) if self.data is not None and self.data.size == 1 else None
+
     def __repr__(self) -> str:
         return f"Value({self.type})"
 
@@ -63,21 +73,39 @@ class Origin:
         return f"{self.module or 'forward'} ({self.source})" if self.source else self.module
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 @dataclass(frozen=True)
 class Op:
-    """An operator with its attributes. One that holds a nested Graph has it as an attribute."""
+    """An operator: a frozen dataclass of its attributes, which may be nested Graphs.
 
-    has_effect: ClassVar[bool] = False  # whether it must run even if nothing reads its results
-    folds: ClassVar[bool] = True  # whether known inputs make its results constants
+    A subclass gives its shape rule, and the traits in which it differs from these defaults.
+    """
 
-    @property
-    def binds(self) -> Shape:
-        """The symbols to which it gives a value."""
-        return ()
+    has_effect: ClassVar[bool] = False  # it must run even if nothing reads its results
+    folds: ClassVar[bool] = True  # known inputs make its results constants
+    is_view: ClassVar[bool] = False  # strides can usually stand for it
+    is_elementwise: ClassVar[bool] = False  # over operands that broadcast
+    is_matmul: ClassVar[bool] = False  # a GEMM kernel computes it
+    is_fusible: ClassVar[bool] = False  # its reader's loops can compute it, an element at a time
+    is_rowwise: ClassVar[bool] = False  # a slice of an axis that it keeps can go on its first input
+    is_quantised: ClassVar[bool] = False  # it rounds to integers, or multiplies in low precision
+    is_qdq: ClassVar[bool] = False  # it quantises or dequantises
+    has_weights: ClassVar[bool] = False  # its second input mixes the channels of its first
+    channel_axis: ClassVar[int] = 1
+    updates_input: ClassVar[bool] = False  # it gives its first input, with some elements changed
+    torch_name: ClassVar[str] = ""  # of the function that is its reference, if that is not `name`
+    onnx_name: ClassVar[str] = ""  # of ONNX's operator with the same inputs and attributes
+
+    def __init_subclass__(cls, **options: bool) -> None:
+        dataclass(frozen=True, **options)(cls)
 
     @property
     def name(self) -> str:
         return re.sub("(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
 
     def result(self, *inputs: TensorType) -> TensorType | tuple[TensorType, ...]:
         """The shape rule."""
@@ -86,6 +114,78 @@ class Op:
     def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         result = self.result(*inputs)
         return result if isinstance(result, tuple) else (result,)
+
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        """What its code relies on. A call checks whatever the compiler cannot prove."""
+        return ()
+
+    def accepts(self, *inputs: TensorType) -> bool:
+        """Whether it is defined for their dtypes."""
+        return True
+
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        """Whether each entry along the result's `axis` comes from that entry of the operands."""
+        return self.is_elementwise
+
+    def keeps_order(self, *inputs: TensorType) -> bool:
+        """Whether it gives all of its input's elements, in their order."""
+        return False
+
+    def source_index(self, index: Shape, *inputs: TensorType) -> Shape | None:
+        """For a view, the place in its input of the element at `index`, if that is affine."""
+        return None
+
+    def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
+        return 0
+
+    @property
+    def binds(self) -> Shape:
+        """The symbols to which it gives a value."""
+        return ()
+
+    @property
+    def ranked_axis(self) -> int | None:
+        """If its results are indices, chosen by comparing elements along one axis."""
+        return None
+
+    @property
+    def has_parameters(self) -> bool:
+        """Whether the inputs after its first serve all of a batch."""
+        return self.has_weights
+
+    @property
+    def is_quantisable(self) -> bool:
+        return self.is_matmul and self.has_weights and not self.is_quantised
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether an element costs so little that a kernel's epilogue should compute it."""
+        return self.is_view or self.is_elementwise
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether it changes at most its input's shape or dtype."""
+        return self.is_view
+
+    @property
+    def selects_elements(self) -> bool:
+        """Whether it only moves or picks elements, and so can work on quantised integers."""
+        return self.is_view
+
+    @property
+    def is_well_conditioned(self) -> bool:
+        """Whether a rounding error in its input stays small."""
+        return self.selects_elements
+
+    @property
+    def is_float16_safe(self) -> bool:
+        """Whether it needs no more range than its input has."""
+        return self.selects_elements
+
+    @property
+    def makes_non_finite(self) -> bool:
+        """Whether it may give NaN or infinity from finite numbers of ordinary size."""
+        return self.has_effect
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +204,11 @@ class Node:
     def types(self) -> tuple[TensorType, ...]:
         """Of the inputs."""
         return tuple(value.type for value in self.inputs)
+
+    @property
+    def flops(self) -> int:
+        """Of the plain algorithm, at the upper bound of each size."""
+        return 2 * upper(self.op.multiply_adds(self.outputs[0].shape, *self.types))
 
 
 @dataclass(frozen=True)
@@ -188,7 +293,7 @@ def _lines(graph: Graph) -> Iterator[str]:
     yield from (f"state {define(state.value)}" for state in graph.state)
     yield from (f"guard {guard.holds}" for guard in graph.guards)
     for node in graph.nodes:
-        shown = {f.name: getattr(node.op, f.name) for f in fields(node.op) if f.repr}
+        shown = node.op.attributes
         attributes = [f"{name}={x}" for name, x in shown.items() if not isinstance(x, Graph)]
         call = f"{node.op.name}({', '.join([*map(use, node.inputs), *attributes])})"
         comment = f"  # {node.origin}" if str(node.origin) else ""

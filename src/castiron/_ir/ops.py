@@ -1,28 +1,40 @@
-"""The Graph's operators, each with its shape rule.
+"""The Graph's operators, each with its shape rule and the traits that `Op` describes.
 
 Axes are never negative. Operands have one dtype unless an operator says otherwise: capture makes
 every promotion an explicit `Cast`. Images are [batch, channel, *space] as in PyTorch, whatever
 their layout in memory turns out to be.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
+from castiron._ir.conditions import either, equal
 from castiron._ir.graph import Op, TensorType
-from castiron._ir.sizes import Shape, Size
-from castiron._support.dtypes import DType
+from castiron._ir.requirements import Requirement, alike, broadcasts, fits, inside, same
+from castiron._ir.sizes import Shape, Size, dot, product
+from castiron._support.dtypes import FLOATS, DType
 
 PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # Any function that is in neither of these takes floats only.
-ANY_DTYPE_FUNCTIONS = PREDICATES | frozenset(
+_FOR_ANY_DTYPE = PREDICATES | frozenset(
     """where add sub mul neg abs pow relu maximum minimum clamp_min clamp_max floor_divide remainder
     fmod""".split()
 )
-INTEGER_FUNCTIONS = frozenset(
+_FOR_INTEGERS = frozenset(
     """bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift gcd
     trunc_divide""".split()
 )
+_FLOAT16_SAFE = frozenset(
+    "add sub mul relu silu sigmoid tanh hardswish clamp_min clamp_max".split()
+)
+_WELL_CONDITIONED = _FLOAT16_SAFE | {*"neg abs maximum minimum gelu gelu_tanh hardsigmoid".split()}
+_KEEP_FINITE = _WELL_CONDITIONED | {*"where erf sin cos floor ceil round trunc".split()}
+
+
+def _is_defined(function: str, dtype: DType) -> bool:
+    return function in _FOR_ANY_DTYPE or (dtype in FLOATS) != (function in _FOR_INTEGERS)
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -31,11 +43,16 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
+def broadcast_index(index: Shape, shape: Shape) -> Shape:
+    """The place, in an operand of this shape, that the result reads at `index`."""
+    own = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else at for at, size in zip(own, shape, strict=True))
+
+
 def with_axis(sizes: Sequence[Size], axis: int, size: Size) -> Shape:
     return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
-@dataclass(frozen=True)
 class SameType(Op):
     """The base of operators whose result is like their first input."""
 
@@ -43,12 +60,29 @@ class SameType(Op):
         return inputs[0]
 
 
+class AlongAxis(Op):
+    """The base of operators that move or mix elements along one axis only."""
+
+    axis: int
+
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return axis != self.axis
+
+
+class ForFloats(Op):
+    """The base of operators that take no integers."""
+
+    def accepts(self, *inputs: TensorType) -> bool:
+        return inputs[0].dtype in FLOATS
+
+
 # One element at a time.
 
 
-@dataclass(frozen=True)
 class Pointwise(Op):
     """Applies `function`, named as in torch, to broadcast operands. `where` leads with a bool."""
+
+    is_elementwise = is_fusible = True
 
     function: str = field(repr=False)
 
@@ -60,28 +94,51 @@ class Pointwise(Op):
         dtype = DType.bool if self.function in PREDICATES else inputs[-1].dtype
         return TensorType(dtype, broadcast(*(operand.shape for operand in inputs)))
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return (need for x in inputs for need in broadcasts(x.shape, result))
 
-@dataclass(frozen=True)
+    def accepts(self, *inputs: TensorType) -> bool:
+        return _is_defined(self.function, inputs[-1].dtype)
+
+    @property
+    def is_well_conditioned(self) -> bool:
+        return self.function in _WELL_CONDITIONED
+
+    @property
+    def is_float16_safe(self) -> bool:
+        return self.function in _FLOAT16_SAFE
+
+    @property
+    def makes_non_finite(self) -> bool:
+        return self.function not in _KEEP_FINITE
+
+
 class Cast(Op):
+    is_elementwise = keeps_values = True
+    torch_name = "to"
+
     dtype: DType
 
     def result(self, *inputs: TensorType) -> TensorType:
         return TensorType(self.dtype, inputs[0].shape)
 
 
-@dataclass(frozen=True)
 class Bitcast(Op):
     """The same bits as another dtype of the same size."""
 
+    makes_non_finite = True
+    torch_name = "view"
+
     dtype: DType
 
     def result(self, *inputs: TensorType) -> TensorType:
         return TensorType(self.dtype, inputs[0].shape)
 
 
-@dataclass(frozen=True)
 class Arange(Op):
     """The integers `start + i * step`. It is also how a size becomes a tensor."""
+
+    is_cheap = True
 
     start: Size
     length: Size
@@ -94,42 +151,75 @@ class Arange(Op):
 # The same elements in other places.
 
 
-@dataclass(frozen=True)
-class ViewOp(Op):
-    """The base of operators that strides can usually stand for."""
+class Reshape(Op):
+    is_view = True
 
-
-@dataclass(frozen=True)
-class Reshape(ViewOp):
     shape: Shape
 
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(inputs[0], shape=self.shape)
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return [same(product(inputs[0].shape), product(result))]
 
-@dataclass(frozen=True)
-class Expand(ViewOp):
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return self.shape[: axis + 1] == inputs[0].shape[: axis + 1]
+
+    def keeps_order(self, *inputs: TensorType) -> bool:
+        return True
+
+    def source_index(self, index: Shape, *inputs: TensorType) -> Shape | None:
+        before, after = ([n for n in shape if n != 1] for shape in (inputs[0].shape, self.shape))
+        if before != after:
+            return None
+        moving = (at for at, size in zip(index, self.shape, strict=True) if size != 1)
+        return tuple(0 if size == 1 else next(moving) for size in inputs[0].shape)
+
+
+class Expand(Op):
     """Repeats axes of size 1. The rank stays."""
 
+    is_view = True
+
     shape: Shape
 
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(inputs[0], shape=self.shape)
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return broadcasts(inputs[0].shape, result)
 
-@dataclass(frozen=True)
-class Permute(ViewOp):
+    def keeps_order(self, *inputs: TensorType) -> bool:
+        return self.shape == inputs[0].shape
+
+    def source_index(self, index: Shape, *inputs: TensorType) -> Shape:
+        return broadcast_index(index, inputs[0].shape)
+
+
+class Permute(Op):
+    is_view = True
+
     order: tuple[int, ...]
 
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(inputs[0], shape=tuple(inputs[0].shape[axis] for axis in self.order))
 
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return self.order[axis] == axis
 
-@dataclass(frozen=True)
-class Slice(ViewOp):
+    def keeps_order(self, *inputs: TensorType) -> bool:
+        moving = [axis for axis in self.order if inputs[0].shape[axis] != 1]
+        return moving == sorted(moving)
+
+    def source_index(self, index: Shape, *inputs: TensorType) -> Shape:
+        return tuple(index[self.order.index(axis)] for axis in range(len(index)))
+
+
+class Slice(AlongAxis):
     """Elements `start + i * step` along `axis`, all in range. The step may be negative."""
 
-    axis: int
+    is_view = True
+
     start: Size
     length: Size
     step: int = 1
@@ -137,8 +227,16 @@ class Slice(ViewOp):
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(inputs[0], shape=with_axis(inputs[0].shape, self.axis, self.length))
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return inside(self.start, self.length, self.step, inputs[0].shape[self.axis])
 
-@dataclass(frozen=True)
+    def keeps_order(self, *inputs: TensorType) -> bool:
+        return (self.start, self.length, self.step) == (0, inputs[0].shape[self.axis], 1)
+
+    def source_index(self, index: Shape, *inputs: TensorType) -> Shape:
+        return with_axis(index, self.axis, self.start + index[self.axis] * self.step)
+
+
 class AsStrided(Op):
     """The elements `start + dot(index, strides)` of a vector, all in range. They may repeat."""
 
@@ -149,28 +247,41 @@ class AsStrided(Op):
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(inputs[0], shape=self.shape)
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        last = self.start + dot((size - 1 for size in result), self.strides)
+        holds, text = fits(last + 1, inputs[0].shape[0])
+        yield either(equal(product(result), 0), holds), text
 
-@dataclass(frozen=True)
-class Concat(Op):
-    axis: int
+
+class Concat(AlongAxis):
+    selects_elements = True
+    onnx_name = "Concat"
 
     def result(self, *inputs: TensorType) -> TensorType:
         length = sum(piece.shape[self.axis] for piece in inputs)
         return replace(inputs[0], shape=with_axis(inputs[0].shape, self.axis, length))
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return (need for x in inputs for need in alike(x.shape, result, but=self.axis))
 
-@dataclass(frozen=True)
-class SliceScatter(SameType):
+
+class SliceScatter(SameType, AlongAxis):
     """The first input, with the second in the places `start + i * step` along `axis`."""
 
-    axis: int
+    is_fusible = updates_input = True
+
     start: Size
     step: int
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        yield from inside(self.start, inputs[1].shape[self.axis], self.step, result[self.axis])
+        yield from alike(inputs[1].shape, result, but=self.axis)
 
-@dataclass(frozen=True)
+
 class Pad(Op):
     """Pads every axis; a negative amount crops."""
+
+    is_fusible = is_well_conditioned = is_float16_safe = True
 
     before: Shape
     after: Shape
@@ -181,8 +292,21 @@ class Pad(Op):
         sides = zip(self.before, inputs[0].shape, self.after, strict=True)
         return replace(inputs[0], shape=tuple(a + size + b for a, size, b in sides))
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        for before, size, after in zip(self.before, inputs[0].shape, self.after, strict=True):
+            if self.mode == "reflect" and (before or after):
+                yield from (fits(before + 1, size), fits(after + 1, size))
+            elif self.mode != "constant" and (before or after):
+                yield fits(1, size)
 
-@dataclass(frozen=True)
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return self.before[axis] == self.after[axis] == 0
+
+    @property
+    def makes_non_finite(self) -> bool:
+        return not math.isfinite(self.fill)
+
+
 class Indexing(Op):
     """The base of operators that index `axes` of their first input, by int64 tensors of its rank.
 
@@ -194,42 +318,54 @@ class Indexing(Op):
     wraps: bool
 
 
-@dataclass(frozen=True)
 class Gather(Indexing):
     """Takes the source, and the indices."""
+
+    is_fusible = True
 
     def result(self, *inputs: TensorType) -> TensorType:
         source, *indices = inputs
         kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(source.shape))
         return replace(source, shape=broadcast(kept, *(index.shape for index in indices)))
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return (need for index in inputs[1:] for need in broadcasts(index.shape, result))
 
-@dataclass(frozen=True)
-class Scatter(Indexing):
+
+class Scatter(SameType, Indexing):
     """Takes a base, updates and indices, and puts each update where a gather would have read it.
 
     Updates that meet are taken in row-major order: each replaces the element, or is combined with
     it. Along an axis that is not indexed, the updates may be fewer than the base's elements.
     """
 
+    updates_input = True
+
     combine: Literal["add", "mul", "maximum", "minimum"] | None = None
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return inputs[0]
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        for axis, size in enumerate(inputs[1].shape):
+            if axis not in self.axes and result[axis] != 1:  # which broadcasts, as in a gather
+                yield fits(size, result[axis])
+        for index in inputs[2:]:
+            yield from broadcasts(index.shape, inputs[1].shape)
 
 
 # Reductions and normalisation.
 
 
-@dataclass(frozen=True)
 class Scan(SameType):
     """Each element combined with all that come before it along `axis`."""
+
+    makes_non_finite = True
 
     function: Literal["add", "mul", "maximum", "minimum", "logaddexp"]
     axis: int
 
+    def accepts(self, *inputs: TensorType) -> bool:
+        return _is_defined(self.function, inputs[0].dtype)
 
-@dataclass(frozen=True)
+
 class Argsort(Op):
     """The places of the first `count` elements in a stable sort, in which NaN is the greatest."""
 
@@ -240,10 +376,18 @@ class Argsort(Op):
     def result(self, *inputs: TensorType) -> TensorType:
         return TensorType(DType.int64, with_axis(inputs[0].shape, self.axis, self.count))
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return [fits(self.count, inputs[0].shape[self.axis])]
 
-@dataclass(frozen=True)
+    @property
+    def ranked_axis(self) -> int:
+        return self.axis
+
+
 class Reduce(Op):
     """Reduced axes stay, with size 1. `argmax` and `argmin` take one axis."""
+
+    is_fusible = is_rowwise = True
 
     kind: Literal["sum", "mean", "prod", "amax", "amin", "argmax", "argmin"] = field(repr=False)
     axes: tuple[int, ...]
@@ -256,41 +400,73 @@ class Reduce(Op):
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(inputs[0].shape))
         return TensorType(DType.int64 if self.kind.startswith("arg") else inputs[0].dtype, shape)
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        if self.kind.endswith(("max", "min")) and self.result(*inputs).dtype != DType.bool:
+            yield from (fits(1, inputs[0].shape[axis]) for axis in self.axes)
 
-@dataclass(frozen=True)
+    def accepts(self, *inputs: TensorType) -> bool:
+        return self.kind != "mean" or inputs[0].dtype in FLOATS
+
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return axis not in self.axes
+
+    @property
+    def ranked_axis(self) -> int | None:
+        return self.axes[0] if self.kind.startswith("arg") else None
+
+    @property
+    def is_well_conditioned(self) -> bool:
+        return self.kind in ("sum", "mean", "amax", "amin")
+
+
 class Variance(Reduce):
     """The sum of squared deviations from the mean over `count - correction`, or its root."""
+
+    makes_non_finite = True
 
     kind: Literal["var", "std"] = field(repr=False)  # type: ignore[assignment]
     correction: float
 
 
-@dataclass(frozen=True)
-class Softmax(SameType):
-    axis: int
+class Softmax(SameType, AlongAxis, ForFloats):
+    is_fusible = True
+
     log: bool = False
 
 
-@dataclass(frozen=True)
-class BatchNorm(SameType):
+class ChannelNorm(SameType, ForFloats):
+    """The base of norms that scale and shift each channel."""
+
+    has_parameters = is_cheap = is_well_conditioned = True
+
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return axis == 0
+
+
+class BatchNorm(ChannelNorm):
     """Takes x, mean, variance, weight and bias."""
+
+    is_float16_safe = True
 
     epsilon: float
 
 
-@dataclass(frozen=True)
-class GroupNorm(SameType):
+class GroupNorm(ChannelNorm):
     """Takes x, weight and bias."""
 
     groups: int
     epsilon: float
 
 
-@dataclass(frozen=True)
-class LayerNorm(SameType):
+class LayerNorm(SameType, ForFloats):
     """Takes x, weight and bias, and normalises as many trailing axes as the weight has."""
 
+    has_parameters = is_fusible = is_rowwise = True
+
     epsilon: float
+
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return axis < inputs[0].rank - inputs[1].rank
 
 
 # Windows over space.
@@ -316,11 +492,28 @@ class Window:
         )
 
 
-@dataclass(frozen=True)
-class Conv(Op):
-    """Takes x, a weight [out, in / groups, *kernel] and perhaps a bias."""
+class ImageOp(Op):
+    """The base of operators that treat each image of a batch alone, and take no empty one."""
+
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return (fits(1, size) for size in (*inputs[0].shape[2:], *result[2:]))
+
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return axis == 0
+
+
+class WindowOp(ImageOp):
+    pad_value: ClassVar[float | None] = None  # what its padding acts as, if that is a number
 
     window: Window
+
+
+class Conv(WindowOp):
+    """Takes x, a weight [out, in / groups, *kernel] and perhaps a bias."""
+
+    is_matmul = has_weights = True
+    pad_value = 0
+
     groups: int
 
     @property
@@ -333,12 +526,15 @@ class Conv(Op):
         x, weight = inputs[:2]
         return replace(x, shape=(x.shape[0], weight.shape[0], *self.window.positions(x.shape[2:])))
 
+    def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
+        return product((*result, *inputs[1].shape[1:]))
 
-@dataclass(frozen=True)
-class ConvTranspose(Op):
+
+class ConvTranspose(WindowOp):
     """Takes x, a weight [in, out / groups, *kernel] and perhaps a bias. The padding crops."""
 
-    window: Window
+    has_weights = True
+
     groups: int
 
     def result(self, *inputs: TensorType) -> TensorType:
@@ -351,21 +547,21 @@ class ConvTranspose(Op):
         return replace(x, shape=(x.shape[0], weight.shape[1] * self.groups, *space))
 
 
-@dataclass(frozen=True)
-class Pool(Op):
-    window: Window
+class Pool(WindowOp):
+    is_fusible = True
 
     def result(self, *inputs: TensorType) -> TensorType:
         (x,) = inputs
         return replace(x, shape=(*x.shape[:2], *self.window.positions(x.shape[2:])))
 
 
-@dataclass(frozen=True)
 class MaxPool(Pool):
     """Padding counts as minus infinity."""
 
+    selects_elements = True
+    pad_value = -math.inf
 
-@dataclass(frozen=True)
+
 class ArgmaxPool(Pool):
     """The row-major place in space of each window's first maximum, or of its last NaN."""
 
@@ -373,17 +569,19 @@ class ArgmaxPool(Pool):
         return replace(super().result(*inputs), dtype=DType.int64)
 
 
-@dataclass(frozen=True)
 class AvgPool(Pool):
     """Divides by `divisor` or else by the cells within `counted` of the image on each axis."""
+
+    is_well_conditioned = is_float16_safe = True
 
     counted: Shape
     divisor: int | None
 
 
-@dataclass(frozen=True)
-class Resample(Op):
+class Resample(ImageOp):
     """The base of operators that give an image the spatial sizes `space`."""
+
+    is_fusible = True
 
     space: Shape
 
@@ -391,32 +589,37 @@ class Resample(Op):
         return replace(inputs[0], shape=(*inputs[0].shape[:2], *self.space))
 
 
-@dataclass(frozen=True)
-class AdaptiveAvgPool(Resample):
-    pass
+class AdaptiveAvgPool(Resample, ForFloats):
+    is_well_conditioned = True
 
 
-@dataclass(frozen=True)
 class AdaptiveMaxPool(Resample):
     pass
 
 
-@dataclass(frozen=True)
 class AdaptiveArgmaxPool(Resample):
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(super().result(*inputs), dtype=DType.int64)
 
 
-@dataclass(frozen=True)
 class Resize(Resample):
     """`scales` are the factors that the user gave, if any: they differ from the sizes' ratio."""
+
+    is_well_conditioned = is_float16_safe = True
 
     mode: Literal["nearest", "nearest-exact", "linear"]
     align_corners: bool
     scales: tuple[float, ...] | None
 
+    @property
+    def is_cheap(self) -> bool:
+        return self.selects_elements
 
-@dataclass(frozen=True)
+    @property
+    def selects_elements(self) -> bool:
+        return self.mode.startswith("nearest")
+
+
 class FilteredResize(Resample):
     """Cubic or antialiased resizing. It has no lowering: capture gives it only to exporters."""
 
@@ -429,19 +632,41 @@ class FilteredResize(Resample):
 # Products.
 
 
-@dataclass(frozen=True)
 class Linear(Op):
     """Takes x [..., in], a weight [out, in] and perhaps a bias [out]."""
+
+    is_matmul = has_weights = is_rowwise = True
+    channel_axis = -1
 
     def result(self, *inputs: TensorType) -> TensorType:
         x, weight = inputs[:2]
         return replace(x, shape=(*x.shape[:-1], weight.shape[0]))
 
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return [same(inputs[0].shape[-1], inputs[1].shape[1])]
 
-@dataclass(frozen=True)
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return axis < inputs[0].rank - 1
+
+    def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
+        return product((*result, *inputs[1].shape[1:]))
+
+
 class Matmul(Op):
     """[*batch, m, k] times [*batch, k, n]."""
+
+    is_matmul = True
+    onnx_name = "MatMul"
 
     def result(self, *inputs: TensorType) -> TensorType:
         left, right = inputs
         return replace(left, shape=(*left.shape[:-1], right.shape[-1]))
+
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        return [same(inputs[0].shape[-1], inputs[1].shape[-2])]
+
+    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
+        return axis < inputs[0].rank - 2
+
+    def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
+        return product((*result, inputs[0].shape[-1]))

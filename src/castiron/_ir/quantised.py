@@ -6,7 +6,7 @@ pass then swaps each such layer for one that multiplies the integers themselves.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,12 +22,13 @@ _MOST_DEPTHWISE_LINES = 64  # as in depthwise.h
 _LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
 
 
-@dataclass(frozen=True)
 class Quantize(Op):
     """clamp(round(x * (1 / scale)) + zero_point, low, high), with ties to even and NaN as `low`.
 
     It takes x, the scale and the zero point, all float32. The last two broadcast.
     """
+
+    is_elementwise = is_qdq = is_quantised = True
 
     dtype: DType
     low: int
@@ -37,23 +38,24 @@ class Quantize(Op):
         return replace(inputs[0], dtype=self.dtype)
 
 
-@dataclass(frozen=True)
 class Dequantize(Op):
     """(q - zero_point) * scale. It takes q, and the float32 scale and zero point."""
 
+    is_elementwise = is_qdq = True
     folds = False  # quantised weights must stay integers
 
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(inputs[0], dtype=DType.float32)
 
 
-@dataclass(frozen=True, kw_only=True)
-class LowPrecision(Op):
+class LowPrecision(Op, kw_only=True):
     """The base of layers that give scale * layer(x - zero_point, weight) + bias in float32.
 
     They take x, a constant weight, and a float32 bias and scale for each output. The pairs of
     types are uint8 and int8, int16 and int8 within -8..7, two bfloat16s, and float32 and float16.
     """
+
+    is_quantised = True
 
     zero_point: int = 0
 
@@ -62,24 +64,23 @@ class LowPrecision(Op):
         return super().name.removeprefix("low_precision_")
 
 
-@dataclass(frozen=True)
 class LowPrecisionConv(ops.Conv, LowPrecision):
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(super().result(*inputs), dtype=DType.float32)
 
 
-@dataclass(frozen=True)
 class LowPrecisionLinear(ops.Linear, LowPrecision):
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(super().result(*inputs), dtype=DType.float32)
 
 
-@dataclass(frozen=True)
 class BlockQuantisedLinear(ops.Linear):
     """Takes x, an int8 weight that fits `bits`, a bias, and bfloat16 scales [out, in / GROUP].
 
     Each group of x is scaled to fill `input_limit`, and rounded, so that the sums are of integers.
     """
+
+    is_quantised = True
 
     bits: int
 
@@ -88,9 +89,10 @@ class BlockQuantisedLinear(ops.Linear):
         return 127 if self.bits == 4 else 32767
 
 
-@dataclass(frozen=True)
 class BlockQuantisedGather(ops.Gather):
     """Looks up rows of an 8-bit weight [rows, in]. It takes that, indices [n, 1] and the scales."""
+
+    is_quantised = True
 
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(super().result(*inputs[:2]), dtype=DType.float32)
@@ -135,16 +137,8 @@ def affine_parameters(
     return scale, b.apply("clamp_max", zero, high)
 
 
-def commutes_with_rounding(op: Op) -> bool:
-    """Whether it only moves or picks elements, and so can work on the integers themselves."""
-    if isinstance(op, ops.Resize):
-        return op.mode.startswith("nearest")
-    return isinstance(op, ops.ViewOp | ops.Concat | ops.MaxPool)
-
-
 def is_quantised(graph: Graph) -> bool:
-    kinds = Quantize | LowPrecision | BlockQuantisedLinear | BlockQuantisedGather
-    return any(isinstance(node.op, kinds) for node in graph.nodes)
+    return any(node.op.is_quantised for node in graph.nodes)
 
 
 def in_low_precision(layer: Op, zero_point: int = 0) -> Op:

@@ -26,7 +26,7 @@ Rule = Callable[[Rewriter, Node], Value | None]
 
 def rewrite_pass(rule: Rule) -> Pass:
     """Makes a pass of one rule."""
-    return functools.wraps(rule)(lambda graph: rewrite(graph, rule))  # type: ignore[return-value]
+    return functools.wraps(rule)(lambda graph: rewrite(graph, rule))
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:

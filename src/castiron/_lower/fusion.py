@@ -4,9 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from castiron._ir import ops
-from castiron._ir.attention import Attention
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import Dequantize, Quantize
 from castiron._support.dtypes import FLOATS, DType
 
 INTEGER_DIVISIONS = frozenset({"floor_divide", "trunc_divide", "remainder", "fmod"})
@@ -23,9 +21,8 @@ class _Use:
 
 
 def has_kernel(node: Node) -> bool:
-    is_product = isinstance(node.op, ops.Conv | ops.Linear | ops.Matmul | Attention)
     empty = any(0 in value.shape for value in (*node.inputs, *node.outputs))
-    return is_product and node.output.dtype == DType.float32 and not empty
+    return node.op.is_matmul and node.output.dtype == DType.float32 and not empty
 
 
 def find_roots(graph: Graph) -> dict[Value, Value]:
@@ -46,14 +43,16 @@ def find_roots(graph: Graph) -> dict[Value, Value]:
             if has_kernel(node):
                 joins = not (use.through or use.root in with_kernel or use.root in unfit_for_kernel)
             else:
-                joins = _is_light(node) or (_is_heavy(node) and use.root not in with_kernel)
+                joins = _suits_epilogue(node) or (
+                    node.op.is_fusible and use.root not in with_kernel
+                )
             if joins:
                 fused[value] = use
                 members[use.root] += 1
         root = fused[value].root if value in fused else value
         if has_kernel(node):
             with_kernel.add(root)
-        elif not _is_light(node):
+        elif not _suits_epilogue(node):
             unfit_for_kernel.add(root)
     return {value: use.root for value, use in fused.items()}
 
@@ -62,46 +61,18 @@ def _use(user: Node, value: Value, fused: dict[Value, _Use]) -> _Use | None:
     """How `user` reads `value`; None if it reads elements more than once, or needs memory."""
     op, result = user.op, user.outputs[0]
     own = fused.get(result, _Use(result))
-    if isinstance(op, ops.Pointwise | ops.Cast | Quantize | Dequantize):
+    if op.is_elementwise:
         return own if value.shape == result.shape else None
     if isinstance(op, ops.BatchNorm):
         return own if value not in user.inputs[1:] else None
-    if isinstance(op, ops.Reduce) and not op.kind.startswith("arg"):
+    if isinstance(op, ops.Reduce) and op.ranked_axis is None:
         return _Use(own.root, user)
-    if isinstance(op, ops.Permute | ops.Slice) or moves_only_unit_axes(user):
-        return _Use(own.root, user) if result in fused else None
+    if result in fused and op.source_index((0,) * result.rank, *user.types) is not None:
+        return None if isinstance(op, ops.Expand) else _Use(own.root, user)
     return None
 
 
-def moves_only_unit_axes(node: Node) -> bool:
-    if not isinstance(node.op, ops.Reshape):
-        return False
-    before, after = ([n for n in value.shape if n != 1] for value in (node.inputs[0], node.output))
-    return before == after
-
-
-def _is_light(node: Node) -> bool:
+def _suits_epilogue(node: Node) -> bool:
     """Whether it is cheap for one element, and cannot fail."""
-    op = node.op
-    if isinstance(op, ops.Pointwise):
-        return op.function not in INTEGER_DIVISIONS or node.output.dtype in FLOATS
-    if isinstance(op, ops.Resize):
-        return op.mode.startswith("nearest")
-    converts = isinstance(op, ops.Cast | Quantize | Dequantize)
-    return converts or isinstance(op, ops.BatchNorm | ops.GroupNorm | ops.Arange | ops.ViewOp)
-
-
-def _is_heavy(node: Node) -> bool:
-    """Whether it can join a loop nest, but would slow a kernel's epilogue or fail in it."""
-    return isinstance(
-        node.op,
-        ops.Pointwise
-        | ops.Pool
-        | ops.Resample
-        | ops.Reduce
-        | ops.Softmax
-        | ops.LayerNorm
-        | ops.Gather
-        | ops.Pad
-        | ops.SliceScatter,
-    )
+    may_fail = node.op.name in INTEGER_DIVISIONS and node.output.dtype not in FLOATS
+    return node.op.is_cheap and not may_fail

@@ -7,9 +7,8 @@ cannot write there writes elsewhere, and the concat or output then copies.
 from collections.abc import Sequence
 
 from castiron._ir import ops
-from castiron._ir.attention import Attention
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import LowPrecision, LowPrecisionConv
+from castiron._ir.quantised import LowPrecisionConv
 from castiron._ir.sizes import Size, product, upper
 from castiron._lower.memory import Order, View, inverse, row_major, temporary, with_innermost
 
@@ -27,7 +26,7 @@ def choose_orders(graph: Graph) -> dict[Value, Order]:
     for node in graph.nodes:
         for value in node.outputs:
             orders[value] = _order(node, value, orders)
-            if not isinstance(node.op, ops.ViewOp):
+            if not node.op.is_view:
                 for user in graph.users[value]:
                     if user and (axis := _axis_wanted_innermost(user, value)) is not None:
                         orders[value] = with_innermost(orders[value], axis)
@@ -104,9 +103,7 @@ def _innermost(value: Value, order: Order) -> list[int]:
 
 def _axis_wanted_innermost(user: Node, value: Value) -> int | None:
     if isinstance(user.op, ops.Conv) and value is user.inputs[0]:
-        return (
-            1 if isinstance(user.op, LowPrecision) or upper(value.shape[1]) > FEW_CHANNELS else None
-        )
+        return 1 if user.op.is_quantised or upper(value.shape[1]) > FEW_CHANNELS else None
     if isinstance(user.op, ops.Linear) and value is user.inputs[0]:
         return value.rank - 1
     if isinstance(user.op, ops.Conv) and value is user.inputs[1]:
@@ -124,7 +121,7 @@ def _order(node: Node, value: Value, orders: dict[Value, Order]) -> Order:
         if op.is_pointwise:
             return with_innermost(orders[node.inputs[0]], 1)
         return channels_last(value.rank)
-    if isinstance(op, ops.Linear | ops.Matmul | Attention):
+    if op.is_matmul:
         return row_major(value.rank)
     if isinstance(op, ops.Permute):
         return tuple(op.order.index(axis) for axis in orders[node.inputs[0]])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from castiron._ir import ops
+from castiron._ir.graph import Op
 from castiron._ir.sizes import Shape, Size, bounds, product, upper
 from castiron._support.dtypes import DType
 
@@ -119,7 +120,7 @@ class View:
                 taken = 1
         return View(self.memory, shape, tuple(reversed(strides))) if len(runs) <= 1 else None
 
-    def through(self, op: ops.ViewOp) -> View | None:
+    def through(self, op: Op) -> View | None:
         match op:
             case ops.Permute():
                 return self.permute(op.order)

@@ -8,8 +8,6 @@ import numpy as np
 
 from castiron._backends.cpu.targets import Target
 from castiron._format.bundle import Layer
-from castiron._ir import ops
-from castiron._ir.flops import flops
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import Shape, Size, upper
 from castiron._lower import loops
@@ -192,10 +190,8 @@ class Scheduler:
             return
         nodes = [*self._members.get(self.node.outputs[0], ()), self.node]
         main = next(filter(has_kernel, nodes), self.node)
-        names = (
-            (role,) if role else tuple(n.op.name for n in nodes if not isinstance(n.op, ops.ViewOp))
-        )
-        work_done = 0 if role else round(share * flops(main))
+        names = (role,) if role else tuple(n.op.name for n in nodes if not n.op.is_view)
+        work_done = 0 if role else round(share * main.flops)
         layer = Layer(kernel, names, main.origin.module, main.origin.source, work_done)
         self.steps.append(Step(work, layer, self.node.outputs))
 

@@ -4,28 +4,25 @@ The Graph says that such a write makes a new tensor, which then replaces the old
 row of a KV cache would copy the whole cache twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from types import UnionType
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value, Write
+from castiron._ir.graph import Graph, Node, Op, Value, Write
 from castiron._lower.fusion import find_roots
 from castiron._lower.memory import View, temporary
 
 
-@dataclass(frozen=True)
 class InPlace(ops.SameType):
     """`update`, done in the memory of its first input."""
 
-    update: ops.SliceScatter | ops.Scatter
+    update: Op
 
     @property
     def name(self) -> str:
         return self.update.name
 
 
-@dataclass(frozen=True)
 class SetAside(ops.SameType):
     """A copy, of what is still needed after an update has overwritten it."""
 
@@ -34,7 +31,7 @@ def update_in_place(graph: Graph) -> Graph:
     chosen = {node for write in graph.writes for node in _updates(graph, write)}
     if not chosen:
         return graph
-    nodes = (replace(n, op=InPlace(n.op)) if n in chosen else n for n in graph.nodes)  # type: ignore[arg-type]
+    nodes = (replace(n, op=InPlace(n.op)) if n in chosen else n for n in graph.nodes)
     graph = replace(graph, nodes=tuple(nodes))
     # A copy changes what is fused, and so when other values are read.
     while stale := _first_stale_use(graph):
@@ -48,7 +45,7 @@ def region(op: ops.SliceScatter, new: Value) -> ops.Slice:
 
 def _updates(graph: Graph, write: Write) -> list[Node]:
     """The updates that lead from the target to its new value, if all can be done in its memory."""
-    places = _places(graph, write.target, ops.SliceScatter | ops.Scatter)
+    places = _places(graph, write.target, lambda op: op.updates_input)
     if write.value not in places or not places[write.value].coincides(places[write.target]):
         return []
 
@@ -61,7 +58,7 @@ def _updates(graph: Graph, write: Write) -> list[Node]:
             value = node.inputs[0]
             if value is base and node.op == part:
                 break
-            if not isinstance(node.op, ops.ViewOp):
+            if not node.op.is_view:
                 found += [node, *inside(node)]
         return found
 
@@ -75,14 +72,14 @@ def _updates(graph: Graph, write: Write) -> list[Node]:
     return between(write.value, write.target, None) or []
 
 
-def _places(graph: Graph, target: Value, updates: type | UnionType) -> dict[Value, View]:
+def _places(graph: Graph, target: Value, updates: Callable[[Op], bool]) -> dict[Value, View]:
     """Where each value would be, if such `updates` stayed in the target's memory."""
     places = {target: temporary(target.dtype, target.shape)}
     for node in graph.nodes:
         if node.inputs and (place := places.get(node.inputs[0])):
-            if isinstance(node.op, updates):
+            if updates(node.op):
                 places[node.output] = place
-            elif isinstance(node.op, ops.ViewOp) and (seen := place.through(node.op)):
+            elif node.op.is_view and (seen := place.through(node.op)):
                 places[node.output] = seen
     return places
 
@@ -101,7 +98,7 @@ def _first_stale_use(graph: Graph) -> _StaleUse | None:
 
 def _stale_uses(graph: Graph, target: Value, roots: dict[Value, Value]) -> Iterator[_StaleUse]:
     """Reads that would come after an update has overwritten what they want. Earliest first."""
-    places = _places(graph, target, InPlace)
+    places = _places(graph, target, lambda op: isinstance(op, InPlace))
     position = {node.outputs[0]: number for number, node in enumerate(graph.nodes)}
     made = [graph.producers[value] for value in places if value is not target]
     updates = [node for node in made if isinstance(node.op, InPlace)]

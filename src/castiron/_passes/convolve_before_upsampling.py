@@ -24,9 +24,7 @@ def convolve_before_upsampling(b: Rewriter, conv: Node) -> Value | None:
         return None
     for place, piece in enumerate(pieces):
         resize = b.private_source(piece)
-        if not (
-            resize and isinstance(resize.op, ops.Resize) and resize.op.mode.startswith("nearest")
-        ):
+        if not (resize and isinstance(resize.op, ops.Resize) and resize.op.selects_elements):
             continue
         (small,) = resize.inputs
         if 2 * upper(product(small.shape)) > upper(product(piece.shape)):

@@ -45,7 +45,7 @@ def _unmask(known: Sequence[Size], b: Rewriter, node: Node) -> Value | None:
         return None
     shape = (*node.output.shape[:-1], k.shape[-2])
     index = tuple(0 if size == 1 else Symbol("index", 0, upper(size) - 1) for size in shape)
-    if (margins := _Element(b, mask, _broadcast(index, mask)).visible()) is None:
+    if (margins := _Element(b, mask, ops.broadcast_index(index, mask.shape)).visible()) is None:
         return None
     lasts = {at: size - 1 for at, size in zip(index, shape, strict=True) if isinstance(at, Symbol)}
     match list({margin for margin in margins if not _never_negative(margin, lasts, known)}):
@@ -79,7 +79,9 @@ class _Element:
     """The element of a tensor at a symbolic index, traced back through views."""
 
     def __init__(self, b: Rewriter, value: Value, index: Shape, depth: int = 0) -> None:
-        while (node := b.producers.get(value)) and (earlier := _viewed(node, index)) is not None:
+        while node := b.producers.get(value):
+            if (earlier := node.op.source_index(index, *node.types)) is None:
+                break
             value, index = node.inputs[0], earlier
         self._b, self._value, self._index, self._depth = b, value, index, depth
         self._node = node if depth < _DEEPEST else None
@@ -130,32 +132,10 @@ class _Element:
         if not self._node or not isinstance(self._node.op, ops.Pointwise):
             return ("",)
         operands = (
-            _Element(self._b, x, _broadcast(self._index, x), self._depth + 1)
+            _Element(self._b, x, ops.broadcast_index(self._index, x.shape), self._depth + 1)
             for x in self._node.inputs
         )
         return (self._node.op.name, *operands)
-
-
-def _broadcast(index: Shape, x: Value) -> Shape:
-    own = index[len(index) - x.rank :]
-    return tuple(0 if size == 1 else at for at, size in zip(own, x.shape, strict=True))
-
-
-def _viewed(node: Node, index: Shape) -> Shape | None:
-    """The place in a view's input of its element at `index`."""
-    match node.op:
-        case ops.Expand():
-            return _broadcast(index, node.inputs[0])
-        case ops.Permute(order):
-            return tuple(index[order.index(axis)] for axis in range(len(order)))
-        case ops.Slice(axis, start, _, step):
-            return ops.with_axis(index, axis, start + index[axis] * step)
-        case ops.Reshape(shape):
-            before = node.inputs[0].shape
-            if [size for size in before if size != 1] == [size for size in shape if size != 1]:
-                moving = (at for at, size in zip(index, shape, strict=True) if size != 1)
-                return tuple(0 if size == 1 else next(moving) for size in before)
-    return None
 
 
 def _negated(margins: Margins) -> Margins:

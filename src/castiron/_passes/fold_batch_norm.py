@@ -13,7 +13,7 @@ def fold_batch_norm(b: Rewriter, norm: Node) -> Value | None:
     if not isinstance(norm.op, ops.BatchNorm) or norm.output.dtype != DType.float32:
         return None
     layer = b.private_source(norm.inputs[0])
-    if layer is None or not _makes_channels(layer):
+    if not (layer and layer.op.has_weights and layer.op.channel_axis % layer.output.rank == 1):
         return None
     operands = (*norm.inputs[1:], *layer.inputs[1:])
     arrays = [value.data for value in operands if value.data is not None]
@@ -33,10 +33,3 @@ def fold_batch_norm(b: Rewriter, norm: Node) -> Value | None:
     weight = np.multiply(weight, scale, out=np.empty(weight.shape, np.float32), casting="unsafe")
     b.origin = layer.origin
     return b.add(layer.op, layer.inputs[0], constant(weight), constant(shift.astype(np.float32)))
-
-
-def _makes_channels(layer: Node) -> bool:
-    """Whether the layer's features lie along axis 1, where a batch norm looks for them."""
-    if isinstance(layer.op, ops.Linear):
-        return layer.output.rank == 2
-    return isinstance(layer.op, ops.Conv | ops.ConvTranspose)

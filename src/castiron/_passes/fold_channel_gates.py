@@ -13,7 +13,7 @@ _FEWEST_PIXELS_PER_OUTPUT = 12  # weights that are made in each call are slower 
 
 @rewrite_pass
 def fold_channel_gates(b: Rewriter, node: Node) -> Value | None:
-    if type(node.op) is not ops.Conv or not node.op.is_pointwise:
+    if not isinstance(node.op, ops.Conv) or node.op.is_quantised or not node.op.is_pointwise:
         return None
     gated, weight, *bias = node.inputs
     source = b.private_source(gated)

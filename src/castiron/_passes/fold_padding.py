@@ -1,6 +1,5 @@
 """Folds explicit padding into a convolution or max pool that would pad with the same value."""
 
-import math
 import operator
 from dataclasses import replace
 
@@ -12,13 +11,12 @@ from castiron._ir.sizes import lower
 
 @rewrite_pass
 def fold_padding(b: Rewriter, node: Node) -> Value | None:
-    if not isinstance(node.op, ops.Conv | ops.MaxPool):
+    if not isinstance(node.op, ops.WindowOp):
         return None
     source = b.producers.get(node.inputs[0])
     if source is None or not isinstance(pad := source.op, ops.Pad):
         return None
-    implicit = 0 if isinstance(node.op, ops.Conv) else -math.inf
-    if pad.mode != "constant" or pad.fill != implicit:
+    if pad.mode != "constant" or pad.fill != node.op.pad_value:
         return None
     if any(pad.before[:2] + pad.after[:2]) or min(map(lower, pad.before + pad.after)) < 0:
         return None

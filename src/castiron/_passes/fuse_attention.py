@@ -63,27 +63,18 @@ def _scores(b: Rewriter, scores: Value, room: int = 2) -> tuple[Node, float, lis
 def _before_regrouping(b: Rewriter, x: Value) -> Value:
     """Look through reshapes that only group the batch axes differently."""
     earliest = x
-    while (node := b.private_source(x)) and _keeps_order(node):
+    while (node := b.private_source(x)) and node.op.keeps_order(*node.types):
         x = node.inputs[0]
         earliest = x if x.shape[-2:] == earliest.shape[-2:] else earliest
     return earliest
-
-
-def _keeps_order(node: Node) -> bool:
-    if isinstance(node.op, ops.Permute):
-        moving = [axis for axis in node.op.order if node.inputs[0].shape[axis] != 1]
-        return moving == sorted(moving)
-    return isinstance(node.op, ops.Reshape)
 
 
 def _unscaled(b: Rewriter, x: Value) -> tuple[Value, float]:
     node = b.private_source(x)
     if node and node.op in (ops.Pointwise("mul"), ops.Pointwise("div")):
         value, factor = node.inputs
-        if factor.data is not None and factor.data.size == 1 and value.shape == x.shape:
-            number = float(factor.data.item())
-            if number and math.isfinite(number):
-                return value, number if node.op.name == "mul" else 1 / number
+        if (number := factor.number) and math.isfinite(number) and value.shape == x.shape:
+            return value, number if node.op.name == "mul" else 1 / number
     return x, 1.0
 
 

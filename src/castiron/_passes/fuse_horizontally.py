@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from castiron._ir import ops
-from castiron._ir.attention import Attention
 from castiron._ir.graph import Graph, Node, Op, Value, constant
 from castiron._ir.quantised import BlockQuantisedLinear
 from castiron._ir.rewrite import Rewriter, rewrite
@@ -53,7 +52,7 @@ def fuse_horizontally(graph: Graph) -> Graph:
                 *map(constant, joined, (x.dtype for x in layer.inputs[1:])),
             )
             whole = b.add(node.op, whole) if family[0].activation else whole
-            axis = 1 if isinstance(layer.op, ops.Conv) else whole.rank - 1
+            axis = layer.op.channel_axis % whole.rank
             start: Size = 0
             for sibling in family:
                 slices[sibling.result] = b.slice(whole, axis, start, sibling.result.shape[axis])
@@ -64,9 +63,7 @@ def fuse_horizontally(graph: Graph) -> Graph:
 
 
 def _sibling(graph: Graph, node: Node) -> _Sibling | None:
-    is_dense = isinstance(node.op, ops.Linear) or (
-        isinstance(node.op, ops.Conv) and node.op.groups == 1
-    )
+    is_dense = node.op.is_matmul and node.op.has_weights and getattr(node.op, "groups", 1) == 1
     if not is_dense or node.output.dtype != DType.float32:
         return None
     arrays = tuple(value.data for value in node.inputs[1:] if value.data is not None)
@@ -74,9 +71,8 @@ def _sibling(graph: Graph, node: Node) -> _Sibling | None:
     if len(arrays) < len(node.inputs) - 1 or len(graph.users[node.inputs[1]]) > 1:
         return None
     result, activation = node.output, None
-    if isinstance(
-        node.op, BlockQuantisedLinear
-    ):  # it rounds its input, and in decoding its step is short
+    # This one rounds its input, and in decoding its step is short.
+    if isinstance(node.op, BlockQuantisedLinear):
         return _Sibling(node, activation, result, arrays)
     match graph.users[result]:
         case [Node(op=ops.Pointwise(), inputs=[_]) as user]:
@@ -87,9 +83,9 @@ def _sibling(graph: Graph, node: Node) -> _Sibling | None:
 def _only_kernels_read(graph: Graph, value: Value, views: int = 4) -> bool:
     """Anything else would have been the layer's epilogue, or have given it a place to write."""
     for user in graph.users[value]:
-        if user and isinstance(user.op, ops.ViewOp) and views:
+        if user and user.op.is_view and views:
             if not _only_kernels_read(graph, user.output, views - 1):
                 return False
-        elif not (user and isinstance(user.op, ops.Conv | ops.Linear | ops.Matmul | Attention)):
+        elif not (user and user.op.is_matmul):
             return False
     return True

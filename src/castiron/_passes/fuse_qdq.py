@@ -18,7 +18,7 @@ def fuse_qdq(graph: Graph) -> Graph:
 
 
 def _swap(b: Rewriter, node: Node) -> Value | None:
-    if type(node.op) not in (ops.Conv, ops.Linear):
+    if not node.op.is_quantisable:
         return None
     x, weight = (b.source(operand, Dequantize) for operand in node.inputs[:2])
     if not x or not weight or not has_low_precision_kernel(node, x.inputs[0].dtype):
@@ -33,9 +33,9 @@ def _swap(b: Rewriter, node: Node) -> Value | None:
         return None
     whole, factors = whole.astype(np.int8, copy=False), by_output[:, 0]
 
-    if scale.data is not None and zero.data is not None and scale.data.size == zero.data.size == 1:
-        operands = map(constant, (whole, bias, factors * np.float32(scale.data.item())))
-        return b.add(in_low_precision(node.op, int(zero.data.item())), q, *operands)
+    if scale.number is not None and zero.number is not None:
+        operands = map(constant, (whole, bias, factors * np.float32(scale.number)))
+        return b.add(in_low_precision(node.op, int(zero.number)), q, *operands)
     if isinstance(node.op, ops.Conv) or {*scale.shape[-1:], *zero.shape[-1:]} - {1}:
         return None
     # Each row has a scale and a zero point of its own, known only during the call.

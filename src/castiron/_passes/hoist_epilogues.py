@@ -4,6 +4,7 @@ It can then be that kernel's epilogue, and the view costs nothing either way.
 """
 
 from castiron._ir import ops
+from castiron._ir.attention import Attention
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._ir.sizes import product
@@ -15,7 +16,8 @@ def hoist_epilogues(graph: Graph) -> Graph:
     def hoist(b: Rewriter, node: Node) -> Value | None:
         is_pointwise = isinstance(node.op, ops.Pointwise)
         alike = [x for x in node.inputs if is_pointwise and x.shape == node.output.shape]
-        if isinstance(node.op, ops.Conv | ops.Linear | ops.Matmul) or not fusable.isdisjoint(alike):
+        is_gemm = node.op.is_matmul and not isinstance(node.op, Attention)
+        if is_gemm or not fusable.isdisjoint(alike):
             fusable.add(node.output)
             return None
         for view in filter(None, map(b.producers.get, alike)):

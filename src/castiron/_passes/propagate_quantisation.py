@@ -10,7 +10,7 @@ import numpy as np
 
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Op, Value, constant
-from castiron._ir.quantised import Dequantize, Quantize, commutes_with_rounding
+from castiron._ir.quantised import Dequantize, Quantize
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._passes.cse import cse
 from castiron._support.dtypes import DType
@@ -29,10 +29,6 @@ def _rounds(node: Node) -> bool:
     if node.op == ops.Cast(DType.bfloat16):
         return node.inputs[0].dtype == DType.float32
     return isinstance(node.op, Quantize)
-
-
-def _number(value: Value) -> float | None:
-    return float(value.data.item()) if value.data is not None and value.data.size == 1 else None
 
 
 def _as_kernels_want(b: Rewriter, node: Node) -> Value | None:
@@ -56,7 +52,7 @@ def _as_kernels_want(b: Rewriter, node: Node) -> Value | None:
 
 
 def _round_early(b: Rewriter, node: Node) -> Value | None:
-    numbers = list(map(_number, node.inputs[1:]))
+    numbers = [x.number for x in node.inputs[1:]]
     if not _rounds(node) or None in numbers:
         return None
     parameters = [constant(np.array(number, np.float32)) for number in numbers]
@@ -64,7 +60,7 @@ def _round_early(b: Rewriter, node: Node) -> Value | None:
     def undone(x: Value) -> Value | None:
         source = b.source(x, Dequantize)
         first = source and b.producers.get(source.inputs[0])
-        if not source or not first or list(map(_number, source.inputs[1:])) != numbers:
+        if not source or not first or [x.number for x in source.inputs[1:]] != numbers:
             return None
         return first.output if _range(first) == node.op else None
 
@@ -72,7 +68,7 @@ def _round_early(b: Rewriter, node: Node) -> Value | None:
         if same := undone(x):
             return same
         if reach and (source := b.private_source(x)):
-            if commutes_with_rounding(source.op):
+            if source.op.selects_elements:
                 inputs = [rounded(operand, reach - 1) for operand in source.inputs]
                 b.origin = source.origin
                 return b.add(source.op, *inputs)
@@ -97,7 +93,7 @@ def _clamps_in_vain(node: Node, op: Op, numbers: list[float | None]) -> bool:
     if not isinstance(op, Quantize) or not isinstance(node.op, ops.Pointwise):
         return False
     function, (scale, zero) = node.op.function, np.array(numbers, np.float32)
-    bound = 0 if function == "relu" else _number(node.inputs[-1])
+    bound = 0 if function == "relu" else node.inputs[-1].number
     if bound is None or node.inputs[0].shape != node.output.shape:
         return False
     whole = np.round(np.float32(bound) * (1 / scale)) + zero

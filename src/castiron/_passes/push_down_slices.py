@@ -33,22 +33,22 @@ def push_down_slices(graph: Graph) -> Graph:
         asked = {user and _asked(user, value, wanted) for user in users}
         if len(asked) == 1 and (rows := asked.pop()) and _input_axes(node, rows.axis):
             wanted[value] = rows
-    narrowed: dict[Value, Value] = {}
+    sliced: dict[Value, Value] = {}
 
-    def narrow(b: Rewriter, node: Node) -> Value | None:
+    def push(b: Rewriter, node: Node) -> Value | None:
         if isinstance(node.op, ops.Slice):
-            return narrowed.get(node.inputs[0])
+            return sliced.get(node.inputs[0])
         if rows := wanted.get(node.outputs[0]):
             inputs = [
-                x if axis is None else narrowed.get(x) or b.slice(x, axis, rows.start, rows.length)
+                x if axis is None else sliced.get(x) or b.slice(x, axis, rows.start, rows.length)
                 for x, axis in zip(node.inputs, _input_axes(node, rows.axis), strict=True)
             ]
             shape = ops.with_axis(node.output.shape, rows.axis, rows.length)
             op = ops.Reshape(shape) if isinstance(node.op, ops.Reshape) else node.op
-            narrowed[node.output] = b.add(op, *inputs)
+            sliced[node.output] = b.add(op, *inputs)
         return None
 
-    return rewrite(graph, narrow)
+    return rewrite(graph, push)
 
 
 def _asked(user: Node, value: Value, wanted: dict[Value, _Rows]) -> _Rows | None:
@@ -72,15 +72,12 @@ def _input_axes(node: Node, axis: int) -> list[int | None]:
         own = axis - result.rank + x.rank
         return own if own >= 0 and x.shape[own] != 1 else None
 
-    if isinstance(op, ops.Pointwise | ops.Cast):
+    if op.is_elementwise and not op.is_qdq:
         return list(map(aligned, node.inputs))
-    if isinstance(op, ops.Linear | ops.LayerNorm):
-        mixed = 1 if isinstance(op, ops.Linear) else node.inputs[1].rank
-        return [axis, *[None] * (len(node.inputs) - 1)] if axis < result.rank - mixed else []
+    if op.is_rowwise and op.keeps_axis(axis, *node.types):
+        return [axis, *[None] * (len(node.inputs) - 1)]
     if isinstance(op, Attention) and not op.causal and axis == result.rank - 2:
         return [axis, None, None, *map(aligned, node.inputs[3:])]
-    if isinstance(op, ops.Reduce):
-        return [] if axis in op.axes else [axis]
     if isinstance(op, ops.Permute):
         return [op.order[axis]]
     if isinstance(op, ops.Reshape):

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from castiron._ir import ops
 from castiron._ir.conditions import always
 from castiron._ir.dynamic import Check, map_nested
 from castiron._ir.graph import Graph, Node, Value, Write
@@ -18,8 +17,8 @@ def specialise_sizes(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:
 
     @functools.cache
     def fixed(value: Value) -> Value:
-        narrower = specialise(value.type, sizes)
-        return value if narrower == value.type else replace(value, type=narrower)
+        known = specialise(value.type, sizes)
+        return value if known == value.type else replace(value, type=known)
 
     def each(values: tuple[Value, ...]) -> tuple[Value, ...]:
         return tuple(map(fixed, values))
@@ -41,7 +40,5 @@ def specialise_sizes(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:
 
 
 def _skip_idle_view(_: Rewriter, node: Node) -> Value | None:
-    keeps_order = isinstance(node.op, ops.Reshape | ops.Expand) or (
-        isinstance(node.op, ops.Slice) and (node.op.start, node.op.step) == (0, 1)
-    )
-    return node.inputs[0] if keeps_order and node.inputs[0].type == node.output.type else None
+    is_idle = node.op.keeps_order(*node.types) and node.types == (node.output.type,)
+    return node.inputs[0] if is_idle else None

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.quantised import Quantize
 from castiron._ir.rewrite import Rewriter, Rule, rewrite
@@ -83,7 +82,7 @@ class Calibration:
             if value in self._histograms:
                 self._histograms[value].add(tensor)
                 for layer in self._readers[value]:
-                    axis = 1 if isinstance(layer.op, ops.Conv) else tensor.ndim - 1
+                    axis = layer.op.channel_axis % tensor.ndim
                     others = [a for a in range(tensor.ndim) if a != axis]
                     means = torch.nan_to_num(tensor.mean(others) if others else tensor, 0, 0, 0)
                     self._sums[layer] = self._sums.get(layer, 0) + means

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from castiron._ir import ops
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, Node, Value
 from castiron._reference.answers import balanced_decibels, decibels, informative
@@ -62,7 +61,7 @@ def is_magnitude(graph: Graph, value: Value) -> bool:
     """As against a label. The pixels of an image are magnitudes, even as bytes."""
     while value.dtype not in FLOATS and value.dtype != DType.bool:
         node = graph.producers.get(value)
-        if not node or not isinstance(node.op, ops.ViewOp | ops.Cast):
+        if not node or not node.op.keeps_values:
             return False
         value = node.inputs[0]
     return value.dtype in FLOATS

@@ -10,15 +10,10 @@ import numpy as np
 
 from castiron._ir import dynamic, ops
 from castiron._ir.builder import Builder
-from castiron._ir.delegated import Delegated
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.quantised import Quantize
 from castiron._support.dtypes import FLOATS
 
-_KEEP_FINITE = frozenset(
-    """add sub mul neg abs where maximum minimum clamp_min clamp_max relu silu sigmoid tanh erf gelu
-    gelu_tanh hardswish hardsigmoid sin cos floor ceil round trunc""".split()
-)
 _MESSAGE = (
     "a NaN or an infinity reached a layer whose inputs are calibrated integers. Replace it first, "
     "as torch.nan_to_num does, or compile without int8 or 16a4w"
@@ -57,12 +52,5 @@ def refuse_non_finite(graph: Graph) -> Graph:
 
 def _may_make_one(node: Node) -> bool:
     """From finite numbers of ordinary size."""
-    match node.op:
-        case ops.Pointwise(function="div"):
-            divisor = node.inputs[1].data
-            return divisor is None or not divisor.all()
-        case ops.Pointwise(function=function):
-            return function not in _KEEP_FINITE
-        case ops.Pad(fill=fill):
-            return not np.isfinite(fill)
-    return isinstance(node.op, ops.Variance | ops.Bitcast | ops.Scan | dynamic.Effect | Delegated)
+    divisor = node.inputs[1].data if node.op.name == "div" else None
+    return node.op.makes_non_finite if divisor is None else not divisor.all()

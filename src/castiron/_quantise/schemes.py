@@ -39,7 +39,7 @@ _SMALLEST_TABLE = 4096
 
 def is_layer(node: Node) -> bool:
     """Whether it is a convolution, a linear layer or an embedding, with weights that are known."""
-    if type(node.op) in (ops.Conv, ops.Linear):
+    if node.op.is_quantisable:
         known = node.inputs[1:]
     elif isinstance(node.op, ops.Gather) and node.op.axes == (0,) and node.inputs[0].rank == 2:
         known = node.inputs[:1] if node.inputs[1].shape[1] == 1 else ()

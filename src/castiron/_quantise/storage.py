@@ -3,12 +3,8 @@
 from collections.abc import Callable, Collection
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Op, Value
-from castiron._ir.quantised import commutes_with_rounding
+from castiron._ir.graph import Graph, Node, Value
 from castiron._support.dtypes import DType
-
-_GENTLE_FUNCTIONS = """add sub mul neg abs maximum minimum clamp_min clamp_max relu silu sigmoid
-    tanh gelu gelu_tanh hardswish hardsigmoid""".split()
 
 
 def families(
@@ -38,7 +34,7 @@ def families(
             hold(node.inputs[0])
         elif keeps_float(node):
             continue
-        elif value in family_of and commutes_with_rounding(node.op):
+        elif value in family_of and node.op.selects_elements:
             for operand in node.inputs:
                 hold(operand, value)
         elif isinstance(node.op, ops.Pointwise) and (value in family_of or value in on_the_way):
@@ -65,17 +61,8 @@ def integer_readers(
         users = [user for value in node.outputs for user in graph.users[value]]
         if (
             not keeps_float(node)
-            and _bears_rounding(node.op)
+            and node.op.is_well_conditioned
             and any(user in readers for user in users)
         ):
             readers.add(node)
     return readers
-
-
-def _bears_rounding(op: Op) -> bool:
-    if isinstance(op, ops.Pointwise):
-        return op.function in _GENTLE_FUNCTIONS
-    if isinstance(op, ops.Reduce):
-        return op.kind in ("sum", "mean", "amax", "amin")
-    averages = ops.AvgPool | ops.AdaptiveAvgPool | ops.Resize | ops.BatchNorm | ops.GroupNorm
-    return commutes_with_rounding(op) or isinstance(op, averages | ops.Pad)

@@ -17,19 +17,11 @@ from castiron._ir.quantised import GROUP
 from castiron._ir.rotation import Rotate
 from castiron._reference.tensors import to_array, to_tensor, torch_dtype
 from castiron._runtime.registry import loaded
+from castiron._support.dtypes import DType
 
 _DEQUANTISED_AT_ONCE = 1 << 22  # weights
-_TORCH_NAMES: Mapping[str, Any] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
+_POINTWISE: Mapping[str, Any] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "hardswish": F.hardswish,
-    "hardsigmoid": F.hardsigmoid,
-    **{
-        name: getattr(torch.special, name)
-        for name in """erfcx ndtri zeta i0e i1e bessel_j0 bessel_j1 bessel_y0 bessel_y1
-            scaled_modified_bessel_k0 scaled_modified_bessel_k1""".split()
-    },
     "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
 }
 
@@ -41,7 +33,15 @@ def evaluate(op: Op, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 @functools.singledispatch
 def _reference(op: Op, *inputs: Tensor) -> Any:
-    raise NotImplementedError(op)
+    """Unless one is defined: torch's function of that name, given the inputs and the attributes."""
+    attributes = (torch_dtype(x) if isinstance(x, DType) else x for x in op.attributes.values())
+    return _torch_function(op.torch_name or op.name)(*inputs, *attributes)
+
+
+@functools.cache
+def _torch_function(name: str) -> Any:
+    owner = next((x for x in (torch, F, torch.special) if hasattr(x, name)), Tensor)
+    return _POINTWISE.get(name) or getattr(owner, name)
 
 
 def defines(kind: type[Op]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -58,21 +58,13 @@ def _pad_space(x: Tensor, before: Any, after: Any, *how: Any) -> Tensor:
     return F.pad(x, [amount for pair in pairs for amount in pair], *how)
 
 
-defines(ops.Pointwise)(
-    lambda op, *xs: (_TORCH_NAMES.get(op.function) or getattr(torch, op.function))(*xs)
-)
 defines(ops.Arange)(lambda op: _places(op.start, op.length, op.step))
-defines(ops.Cast)(lambda op, x: x.to(torch_dtype(op.dtype)))
-defines(ops.Bitcast)(lambda op, x: x.view(torch_dtype(op.dtype)))
 defines(ops.AsStrided)(lambda op, x: x.contiguous()[op.start :].as_strided(op.shape, op.strides))
 defines(ops.Argsort)(
     lambda op, x: x.argsort(dim=op.axis, descending=op.descending, stable=True).narrow(
         op.axis, 0, op.count
     )
 )
-defines(ops.Reshape)(lambda op, x: x.reshape(op.shape))
-defines(ops.Expand)(lambda op, x: x.expand(op.shape))
-defines(ops.Permute)(lambda op, x: x.permute(op.order))
 defines(ops.Slice)(lambda op, x: x.index_select(op.axis, _places(op.start, op.length, op.step)))
 defines(ops.Concat)(lambda op, *xs: torch.cat(xs, op.axis))
 defines(ops.SliceScatter)(
@@ -87,8 +79,6 @@ defines(ops.AdaptiveAvgPool)(
 )
 defines(ops.AdaptiveMaxPool)(lambda op, x: _adaptive_max_pool(op, x)[0])
 defines(ops.AdaptiveArgmaxPool)(lambda op, x: _adaptive_max_pool(op, x)[1])
-defines(ops.Linear)(lambda op, *xs: F.linear(*xs))
-defines(ops.Matmul)(lambda op, left, right: left @ right)
 defines(dynamic.Bind)(lambda op, number: number)
 
 

@@ -107,7 +107,7 @@ def _least_numbers(graph: Graph) -> Mapping[Value, int]:
 
 
 def _source(graph: Graph, value: Value) -> Value:
-    while (node := graph.producers.get(value)) and isinstance(node.op, ops.ViewOp | ops.Cast):
+    while (node := graph.producers.get(value)) and node.op.keeps_values:
         value = node.inputs[0]
     return value
 

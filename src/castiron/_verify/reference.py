@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from castiron._ir.flops import flops
 from castiron._ir.graph import Graph, Value
 from castiron._reference.answers import TOLERANCE, error
 from castiron._reference.interpreter import after_call, interpret
@@ -155,7 +154,7 @@ class Reference:
     @functools.cached_property
     def _answered(self) -> tuple[list[Call], list[Answer]]:
         first = Call(self.first_inputs, self.where, self.is_made_up)
-        is_large = sum(map(flops, self.model.graph.nodes)) > _MANY_FLOPS
+        is_large = sum(node.flops for node in self.model.graph.nodes) > _MANY_FLOPS
         probes = self._probes()
         calls = [first, *itertools.islice(probes, 1 if is_large else None)]
         may_repeat = self.repeats

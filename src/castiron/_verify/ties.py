@@ -75,7 +75,7 @@ def differs_only_at_ties(
 ) -> bool:
     """For a result that is the decision itself."""
     node = graph.producers.get(value)
-    while node and isinstance(node.op, ops.Reshape | ops.Cast):
+    while node and (node.op.keeps_order(*node.types) or isinstance(node.op, ops.Cast)):
         node = graph.producers.get(node.inputs[0])
     if node is None:
         return False
@@ -93,9 +93,8 @@ def differs_only_at_ties(
     deciders = [tensors[x].double().numpy(force=True) for x in node.inputs]
     shape = tensors[decided].shape
     got, want = got.reshape(shape), want.reshape(shape)
-    if isinstance(node.op, ops.Argsort | ops.Reduce) and node.op.name.startswith("arg"):
+    if (axis := node.op.ranked_axis) is not None:
         (scores,) = deciders
-        axis = node.op.axis if isinstance(node.op, ops.Argsort) else node.op.axes[0]
         fits = ops.with_axis(shape, axis, scores.shape[axis]) == scores.shape
         if not fits or got.min() < 0 or got.max() >= scores.shape[axis]:
             return False

@@ -6,7 +6,7 @@ import numpy as np
 
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import Dequantize, Quantize, is_quantised
+from castiron._ir.quantised import Dequantize, Quantize
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._reference.answers import TOLERANCE, decibels, error, units
 from castiron._reference.interpreter import interpret
@@ -22,7 +22,7 @@ _SLACK_DECIBELS, _LEAST_DECIBELS, _ENOUGH_DECIBELS = 6, 6, 30
 def difference(region: Region, answers: Sequence[Sequence[np.ndarray]], is_exact: bool) -> str:
     """What is wrong with the answers for the region's examples, if anything."""
     graph = region._graph
-    rounds = is_quantised(graph) or any(isinstance(x.op, Dequantize) for x in graph.nodes)
+    rounds = any(x.op.is_quantised or x.op.is_qdq for x in graph.nodes)
     for inputs, results in zip(region.examples, answers, strict=True):
         wanted = _results(graph, inputs)
         if [(x.dtype, x.shape) for x in results] != [(x.dtype, x.shape) for x in wanted]:

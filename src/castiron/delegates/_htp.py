@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import Dequantize, Quantize, commutes_with_rounding
+from castiron._ir.quantised import Dequantize, Quantize
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._ir.sizes import product
 from castiron._quantise.schemes import SHORTS, simulate
@@ -76,7 +76,7 @@ def _felt(graph: Graph, value: Value) -> Range:
         known = [x.data for x in others if x.data is not None]
         if isinstance(user.op, Quantize) and len(known) == 2:
             return _range_of(user.output, *known)
-        if commutes_with_rounding(user.op):
+        if user.op.selects_elements:
             return _felt(graph, user.output)
         match user.op.name, known:
             case "relu", _:

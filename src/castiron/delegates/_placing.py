@@ -8,7 +8,6 @@ from dataclasses import replace
 from torch import Tensor
 
 from castiron._ir.delegated import Delegated
-from castiron._ir.flops import flops
 from castiron._ir.graph import Graph, Node, Op, Value
 from castiron._ir.rewrite import drop_dead_code
 from castiron._ir.sizes import symbols
@@ -67,7 +66,7 @@ def place(graph: Graph, model: Model, delegate: Delegate, strip: bool = False) -
             continue
         types = tuple(value.type for value in cut.graph.outputs)
         names = tuple(dict.fromkeys(node.op.name for node in cut.members))
-        work = sum(map(flops, cut.members))
+        work = sum(node.flops for node in cut.members)
         done[cut] = Delegated(delegate.name, trial.payload, types, names, work)
     _insist(delegate, failed)
     lines = _report(delegate, "runs", list(done), failed, offered, is_full=False)
@@ -123,8 +122,8 @@ def _report(
     is_full: bool,
 ) -> Iterator[str]:
     taken = [node for cut in cuts for node in cut.members]
-    work = sum(map(flops, offered))
-    share = f", {sum(map(flops, taken)) / work:.0%} of the arithmetic" if work else ""
+    work = sum(node.flops for node in offered)
+    share = f", {sum(node.flops for node in taken) / work:.0%} of the arithmetic" if work else ""
     regions = f"{len(cuts)} region{'s' * (len(cuts) != 1)}"
     yield f"{delegate.name} {verb} {len(taken)} of {len(offered)} operators{share}, in {regions}."
     names = dict.fromkeys(node.op.name for node in offered)

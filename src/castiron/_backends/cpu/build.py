@@ -10,7 +10,6 @@ from castiron._backends.cpu.toolchain.clang import build_image, compile_command
 from castiron._format.bundle import Build
 from castiron._ir import ops
 from castiron._ir.dynamic import all_nodes
-from castiron._ir.flops import flops
 from castiron._ir.graph import Graph
 from castiron._lower.memory import Buffer
 from castiron._lower.plan import Plan
@@ -68,6 +67,6 @@ def _schedule_all(graphs: Sequence[Graph], options: Options) -> list[Plan]:
     packings = _Packings()
     gathers = (x for graph in graphs for x in all_nodes(graph) if isinstance(x.op, ops.Gather))
     options = replace(options, tables=frozenset(node.inputs[0] for node in gathers))
-    order = sorted(range(len(graphs)), key=lambda i: -sum(map(flops, graphs[i].nodes)))
+    order = sorted(range(len(graphs)), key=lambda i: -sum(node.flops for node in graphs[i].nodes))
     plans = {i: schedule(graphs[i], options, packings) for i in order}
     return [plans[i] for i in range(len(graphs))]

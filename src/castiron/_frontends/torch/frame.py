@@ -8,7 +8,7 @@ from castiron._frontends.torch.converters.registry import Context
 from castiron._ir import dynamic
 from castiron._ir.conditions import always
 from castiron._ir.graph import Guard, Node, Value
-from castiron._ir.requirements import Requirement, requirements
+from castiron._ir.requirements import Requirement, fits
 from castiron._ir.sizes import Size, Symbol, symbols, upper
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
@@ -39,7 +39,9 @@ class Frame(Context):
                     "a size comes from data and has no upper bound; give it one, as in "
                     "torch._check(n <= 100)"
                 )
-            for requirement in requirements(node):
+            result = node.outputs[0].shape
+            needs = node.op.requires(result, *node.types)
+            for requirement in (*(fits(0, size) for size in result), *needs):
                 self.need(requirement)
         return super().append(node)
 

@@ -8,11 +8,6 @@ from castiron._passes.optimise import run_passes
 from castiron._reference.interpreter import fold_constants
 from castiron._support.dtypes import DType
 
-_LAYERS = ops.Conv | ops.ConvTranspose | ops.Linear
-# These follow their input. The others, such as norms and softmax, need float32's range.
-_FOLLOWERS = ops.ViewOp | ops.Concat | ops.Pad | ops.Pool | ops.Resize | ops.BatchNorm
-_FUNCTIONS = frozenset("add sub mul relu silu sigmoid tanh hardswish clamp_min clamp_max".split())
-
 
 def in_half_precision(graph: Graph) -> Graph:
     return run_passes(graph, (_halve, fold_constants, cse))
@@ -26,9 +21,8 @@ def _halve(b: Rewriter, node: Node) -> Value | None:
 
     if any(value.dtype != DType.float32 for value in node.inputs):
         return None
-    follows = isinstance(node.op, _FOLLOWERS) or node.op.name in _FUNCTIONS
     are_halves = [bool(before_widening(x)) for x in node.inputs if x.data is None]
-    if not isinstance(node.op, _LAYERS) and not (follows and are_halves and all(are_halves)):
+    if not node.op.has_weights and not (node.op.is_float16_safe and are_halves and all(are_halves)):
         return None
     operands = (before_widening(x) or b.cast(x, DType.float16) for x in node.inputs)
     return b.cast(b.add(node.op, *operands), DType.float32)

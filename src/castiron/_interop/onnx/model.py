@@ -197,7 +197,7 @@ class _Spelling:
                 self.names[value] = self.new(f"{name}.output")
         attributes: dict[str, Any] = {
             key: self.graph(x, f"{name}.{key}") if isinstance(x, Graph) else x
-            for key, x in op.attributes.items()
+            for key, x in op.options.items()
         }
         outputs = [self.names[value] for value in node.outputs]
         source = _text(node.origin.source) or None

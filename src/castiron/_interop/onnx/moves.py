@@ -15,7 +15,6 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge",
 
 translates(ops.Expand)(lambda w, op, x: w.onnx("Expand", x, w.sizes(op.shape)))
 translates(ops.Permute)(lambda w, op, x: w.onnx("Transpose", x, perm=op.order))
-translates(ops.Concat)(lambda w, op, *pieces: w.onnx("Concat", *pieces, axis=op.axis))
 
 
 @translates(ops.Arange)

@@ -56,10 +56,6 @@ def _pointwise(w: Writer, op: ops.Pointwise, *operands: Value) -> Value:
     return _SPELLED[function](w, *operands)
 
 
-def _number(value: Value) -> float | None:
-    return float(value.data.item()) if value.data is not None and value.data.size == 1 else None
-
-
 def _operands_of(w: Writer, value: Value, function: str) -> tuple[Value, ...]:
     node = w.producers.get(value)
     return node.inputs if node and node.op == ops.Pointwise(function) else ()
@@ -67,9 +63,9 @@ def _operands_of(w: Writer, value: Value, function: str) -> tuple[Value, ...]:
 
 def _as_leaky_relu(w: Writer, condition: Value, x: Value, below: Value) -> Value | None:
     match _operands_of(w, condition, "gt"), _operands_of(w, below, "mul"):
-        case (tested, zero), (scaled, slope) if tested is x is scaled and _number(zero) == 0:
-            if x.type == w.result and x.dtype == DType.float32 and _number(slope) is not None:
-                return w.onnx("LeakyRelu", x, alpha=_number(slope))
+        case (tested, zero), (scaled, slope) if tested is x is scaled and zero.number == 0:
+            if x.type == w.result and x.dtype == DType.float32 and slope.number is not None:
+                return w.onnx("LeakyRelu", x, alpha=slope.number)
     return None
 
 

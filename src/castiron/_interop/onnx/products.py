@@ -12,11 +12,6 @@ from castiron._ir.sizes import product
 from castiron._support.dtypes import FLOATS, DType
 
 
-@translates(ops.Matmul)
-def _matmul(w: Writer, _: ops.Matmul, left: Value, right: Value) -> Value:
-    return w.onnx("MatMul", left, right)
-
-
 @translates(ops.Linear)
 def _linear(w: Writer, op: ops.Linear, x: Value, weight: Value, *bias: Value) -> Value:
     if x.rank == 2 and x.dtype in FLOATS:

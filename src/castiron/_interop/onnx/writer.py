@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -46,12 +46,11 @@ class Nibbles(Value):
     """An int8 constant that is stored in four bits."""
 
 
-@dataclass(frozen=True, eq=False)
-class Operator(Op):
+class Operator(Op, eq=False):
     """One of ONNX's. Its node's inputs past `arity` are those that its nested graphs read."""
 
     kind: str
-    attributes: Mapping[str, Any]
+    options: Mapping[str, Any]
     arity: int
 
 
@@ -71,6 +70,12 @@ def translates(*kinds: type[Op]) -> Callable[[F], F]:
     return register
 
 
+def _by_name(w: "Writer", op: Op, *inputs: Value) -> Value:
+    if not op.onnx_name:
+        raise Unsupported
+    return w.onnx(op.onnx_name, *inputs, **op.attributes)
+
+
 class Writer(Builder):
     """`nodes` are ONNX's, while `producers` keep what each value is in the Graph's own terms."""
 
@@ -87,11 +92,9 @@ class Writer(Builder):
     def append(self, node: Node) -> tuple[Value, ...]:
         if folded := fold(node):
             return folded
-        if type(node.op) not in _TRANSLATIONS:
-            raise Unsupported
         outer, self.results = self.results, tuple(value.type for value in node.outputs)
         try:
-            made = _TRANSLATIONS[type(node.op)](self, node.op, *node.inputs)
+            made = _TRANSLATIONS.get(type(node.op), _by_name)(self, node.op, *node.inputs)
         finally:
             self.results = outer
         if isinstance(made, tuple):

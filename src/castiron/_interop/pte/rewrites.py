@@ -44,7 +44,7 @@ def for_executorch(graph: Graph) -> Graph:
 @rewrite_pass
 def _in_planes(b: Rewriter, node: Node) -> Value | None:
     match node.op:
-        case ops.Conv() | ops.MaxPool() if node.output.rank == 5:
+        case ops.WindowOp() if node.op.pad_value is not None and node.output.rank == 5:
             return _window_by_depth(b, node, node.op.window)
         case ops.AvgPool() if node.output.rank == 5 and not node.op.divisor:
             return _average_by_depth(b, node.op, node.inputs[0])

@@ -3,13 +3,13 @@
 import itertools
 
 from castiron._ir import ops
-from castiron._ir.graph import Node, Value
+from castiron._ir.graph import Node, Op, Value
 from castiron._ir.sizes import Shape, Size, clamp, lower, maximum, minimum
 from castiron._lower import loops
 from castiron._lower.fusion import INTEGER_DIVISIONS
 from castiron._lower.loops import Expr, Literal, Reader, apply
 from castiron._lower.lowering.registry import lowers
-from castiron._lower.memory import Space, View, inverse, row_major, temporary
+from castiron._lower.memory import Space, View, row_major, temporary
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import FLOATS
 
@@ -18,9 +18,7 @@ def broadcast_reader(s: Scheduler, operand: Value, result: Value) -> Reader:
     """Reads `operand` at an index of `result`."""
     missing = result.rank - operand.rank
     read = s.read(operand, tuple(a - missing for a in s.order_of_step(result) if a >= missing))
-    return lambda index: read(
-        tuple(0 if size == 1 else i for size, i in zip(operand.shape, index[missing:], strict=True))
-    )
+    return lambda index: read(ops.broadcast_index(index, operand.shape))
 
 
 @lowers(ops.Pointwise)
@@ -55,11 +53,11 @@ def arange(s: Scheduler, op: ops.Arange, node: Node) -> None:
 
 
 @lowers(ops.Reshape, ops.Permute, ops.Slice, ops.Expand)
-def view(s: Scheduler, op: ops.ViewOp, node: Node) -> None:
+def view(s: Scheduler, op: Op, node: Node) -> None:
     (source,), result = node.inputs, node.output
     if s.is_fused(source):
         read = s.read(source)
-        return s.define(result, lambda index: read(_source_index(op, source, result, index)))
+        return s.define(result, lambda index: read(op.source_index(index, source.type) or ()))
     seen = s.view(source).through(op)
     if seen is None:
         seen = s.home(result)
@@ -69,15 +67,6 @@ def view(s: Scheduler, op: ops.ViewOp, node: Node) -> None:
         assert destination
         s.copy(s.view(source), destination)
     s.views[result] = seen
-
-
-def _source_index(op: ops.ViewOp, source: Value, result: Value, index: Shape) -> Shape:
-    if isinstance(op, ops.Permute):
-        return tuple(index[axis] for axis in inverse(op.order))
-    if isinstance(op, ops.Slice):
-        return ops.with_axis(index, op.axis, op.start + index[op.axis] * op.step)
-    moving = (i for i, size in zip(index, result.shape, strict=True) if size != 1)
-    return tuple(0 if size == 1 else next(moving) for size in source.shape)
 
 
 @lowers(ops.AsStrided)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from castiron._ir import ops
-from castiron._ir.attention import Attention
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.quantised import Quantize
 from castiron._support.dtypes import FLOATS
@@ -32,7 +31,7 @@ def _hides_rounding(node: Node) -> bool:
             return kind in ("sum", "mean")
         case ops.Pointwise(function=function):
             return function == "exp"  # activations divide by it, but it is not near zero
-    return isinstance(node.op, ops.Conv | ops.Linear | ops.Matmul | Attention | Quantize)
+    return node.op.is_matmul or isinstance(node.op, Quantize)
 
 
 def _magnifies(graph: Graph, node: Node, derived: set[Value]) -> bool:

@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
-from castiron._ir import ops
 from castiron._ir.graph import Node, TensorType, Value
 from castiron._ir.sizes import Size, Symbolic
 from castiron._reference.interpreter import FoldingBuilder
 from castiron._reference.tensors import Unsupported, dtype_of, torch_dtype
-from castiron._support.dtypes import FLOATS, HALVES, DType
+from castiron._support.dtypes import HALVES, DType
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,7 +37,7 @@ class Context(FoldingBuilder):
 
     def append(self, node: Node) -> tuple[Value, ...]:
         """Tracing accepts some dtypes that eager PyTorch rejects, and those have no code."""
-        if not _suits_dtype(node):
+        if not node.op.accepts(*node.types):
             raise Unsupported(f"it is not defined for {node.inputs[0].dtype}")
         return super().append(node)
 
@@ -59,19 +58,6 @@ class Context(FoldingBuilder):
 
     def combine(self, function: str, operands: Sequence[Value]) -> Value:
         return functools.reduce(functools.partial(self.apply, function), operands)
-
-
-def _suits_dtype(node: Node) -> bool:
-    match node.op:
-        case ops.Pointwise(function) | ops.Scan(function):
-            is_float = node.inputs[-1].dtype in FLOATS
-            is_for_integers = function in ops.INTEGER_FUNCTIONS
-            return function in ops.ANY_DTYPE_FUNCTIONS or is_float != is_for_integers
-        case ops.Softmax() | ops.BatchNorm() | ops.GroupNorm() | ops.LayerNorm():
-            return node.inputs[0].dtype in FLOATS
-        case ops.AdaptiveAvgPool() | ops.Reduce("mean"):
-            return node.inputs[0].dtype in FLOATS
-    return True
 
 
 @dataclass(frozen=True)
