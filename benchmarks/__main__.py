@@ -6,22 +6,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import cache, machine
+from benchmarks import files
 from benchmarks.answers import RoughAnswers
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import Setting, engines_at, enter, race_row, versions
-from benchmarks.options import (
-    DEFAULT_MODELS,
-    add_engine_options,
-    add_race_options,
-    add_save_option,
-    common_parser,
-    progress,
-    publish,
-)
+from benchmarks.entries import Setting, describe, engines_at, enter, race_row
+from benchmarks.options import DEFAULT_MODELS, add_engine_options, add_race_options, common_parser
 from benchmarks.quantisers import RECIPES
 from benchmarks.report import Report, Row
-from benchmarks.worker import WorkerError, Workers
+from harness import machine
+from harness.cli import progress, publish
+from harness.process import ChildError, Workers
 
 _QUANTISED_MODELS = {
     "int8": ["yolov8n", "yolo11n-pose", "resnet50", "mobilenetv2"],
@@ -32,15 +26,15 @@ _NO_BFLOAT16 = "this CPU has no bfloat16 instructions, so OpenVINO's default is 
 
 def main() -> int:
     options = _parse_options()
-    progress(f"Conversions, also failed ones, are kept in {cache.root()}")
+    progress(f"Conversions, also failed ones, are kept in {files.root()}")
     with Workers() as workers:
         rows = [row for model in options.models for row in _benchmark(model, options, workers)]
-    installed = versions(options.engines, options.precision)
+    setup = describe(options.target, options.engines, options.precision)
     caveat = (
         _NO_BFLOAT16 if options.precision == "bfloat16" and not machine.has_bfloat16() else None
     )
-    report = Report(machine.cpu_name(), options.target, installed, rows, options.precision, caveat)
-    publish(options, report.to_markdown(), report.to_json())
+    report = Report(setup, rows, options.precision, caveat)
+    publish(options, report.to_markdown(), report.to_record())
     return any(o.failure for row in rows for o in row.outcomes if o.engine == OURS)
 
 
@@ -56,7 +50,6 @@ def _parse_options() -> argparse.Namespace:
     )
     add_engine_options(parser, ENGINES)
     add_race_options(parser, seconds=5)
-    add_save_option(parser)
     options = parser.parse_args()
     options.precision = options.quantize or options.precision
     options.models = options.models or _QUANTISED_MODELS.get(options.precision, DEFAULT_MODELS)
@@ -70,8 +63,8 @@ def _parse_options() -> argparse.Namespace:
 def _benchmark(model: str, options: argparse.Namespace, workers: Workers) -> Iterator[Row]:
     progress(f"{model}: PyTorch's answers")
     try:
-        answers = cache.answers(model)
-    except WorkerError as error:
+        answers = files.answers(model)
+    except ChildError as error:
         sys.exit(f"{model} cannot be run in PyTorch: {error}")
     setting = Setting(options.target, options.precision, options.reuse)
     if options.precision != "float32":

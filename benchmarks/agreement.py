@@ -1,24 +1,24 @@
 """Measure how well trained models, quantised by castiron and by its peers, agree with float32."""
 
 import argparse
-import json
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import cache, machine, predictions, samples
+from benchmarks import files, predictions, samples
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import Setting, engines_at, enter, versions
-from benchmarks.markdown import describe_setting, table
-from benchmarks.options import add_engine_options, common_parser, progress
+from benchmarks.entries import Setting, describe, engines_at, enter
+from benchmarks.options import add_engine_options, common_parser
 from benchmarks.race import Entrant
 from benchmarks.samples import Inputs
-from benchmarks.worker import WorkerError
 from castiron._reference.answers import decibels
+from harness.cli import progress, publish
+from harness.markdown import table
+from harness.process import ChildError
 
 _TRIALS = {
     "resnet50": ("int8", samples.photographs),
@@ -62,15 +62,11 @@ def main() -> int:
     try:
         items = {model: _TRIALS[model][1](options.items) for model in options.models}
         trials = [_try(model, inputs, options) for model, inputs in items.items()]
-    except (FileNotFoundError, WorkerError) as error:
+    except (FileNotFoundError, ChildError) as error:
         sys.exit(str(error))
-    installed = versions(options.engines or engines_at("int8"), *(t.scheme for t in trials))
-    if options.json:
-        setting = {"cpu": machine.cpu_name(), "target": options.target, "versions": installed}
-        print(json.dumps(setting | {"trials": [asdict(trial) for trial in trials]}, indent=2))
-    else:
-        heading = describe_setting(machine.cpu_name(), options.target, installed)
-        print(heading, *(trial.to_markdown() for trial in trials), sep="\n\n")
+    engines = options.engines or engines_at("int8")
+    setup = describe(options.target, engines, *(trial.scheme for trial in trials))
+    publish(options, [setup, *map(Trial.to_markdown, trials)], vars(setup) | {"trials": trials})
     return any(s.failure for trial in trials for s in trial.scores if s.engine == OURS)
 
 
@@ -97,7 +93,7 @@ def _parse_options() -> argparse.Namespace:
 def _try(model: str, inputs: list[Inputs], options: argparse.Namespace) -> Trial:
     scheme = _TRIALS[model][0]
     progress(f"{model}: PyTorch's logits")
-    want = cache.float_logits(model, inputs)
+    want = files.float_logits(model, inputs)
     setting = Setting(options.target, scheme, options.reuse)
     scores = [
         found
@@ -120,9 +116,9 @@ def _score_routes(
                 if engine == OURS:
                     got = predictions.logits(entry, inputs)
                 else:
-                    got = cache.peer_logits(model, entry, inputs)
+                    got = files.peer_logits(model, entry, inputs)
                 yield score(engine, entry.route, got, want)
-            except WorkerError as error:
+            except ChildError as error:
                 yield Score(engine, entry.route, failure=f"fails to run (`{error}`)")
 
 

@@ -1,31 +1,22 @@
 """Time castiron on a batch against castiron on the same items one by one, and check both."""
 
 import argparse
-import json
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cache, machine, timing
+from benchmarks import files, race_worker
 from benchmarks.answers import Answers
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import compile_model, race_row, versions
-from benchmarks.markdown import describe_setting, table
-from benchmarks.options import (
-    add_race_options,
-    add_reuse_option,
-    add_save_option,
-    common_parser,
-    cpu_count,
-    progress,
-    publish,
-)
+from benchmarks.entries import compile_model, describe, race_row
+from benchmarks.options import add_race_options, add_reuse_option, common_parser
 from benchmarks.race import Entrant, Outcome
-from benchmarks.worker import WorkerError
+from harness.cli import progress, publish
+from harness.markdown import table
+from harness.process import ChildError, parallel_map
 
 
 @dataclass(frozen=True)
@@ -58,22 +49,19 @@ def main() -> int:
     parser.add_argument("--batch", type=int, default=8, help="default: 8")
     add_race_options(parser, seconds=3)
     add_reuse_option(parser)
-    add_save_option(parser)
     options = parser.parse_args()
     if options.batch < 2:
         parser.error("--batch must be at least 2")
 
     rows = list(_measure(options))
-    cpu, installed = machine.cpu_name(), versions([OURS])
+    setup = describe(options.target, [OURS])
     header = ["model", "threads", "batch 1", f"batch {options.batch}", "ratio"]
     parts = [
-        describe_setting(cpu, options.target, installed),
+        setup,
         "Median milliseconds for each item. A ratio under 1 means that the batch is quicker.",
         table(header, [row.cells() for row in rows]),
     ]
-    setting = {"cpu": cpu, "target": options.target, "versions": installed, "batch": options.batch}
-    record = setting | {"rows": [asdict(row) for row in rows]}
-    publish(options, "\n\n".join(parts), json.dumps(record, indent=2))
+    publish(options, parts, vars(setup) | {"batch": options.batch, "rows": rows})
     return any(row.failure for row in rows)
 
 
@@ -84,7 +72,11 @@ def one_by_one(entrant: Entrant, answers: Answers) -> Entrant:
     noise that every long call includes.
     """
     last = replace(answers, outputs=[output[-1:] for output in answers.outputs])
-    return replace(entrant, load=partial(timing.load_looping, entrant.load), answers=last)
+    return replace(entrant, load=partial(race_worker.load_looping, entrant.load), answers=last)
+
+
+def _enter_both(options: argparse.Namespace, folder: Path, model: str) -> list[Entrant | Outcome]:
+    return [_enter(options, folder, model, batch) for batch in (1, options.batch)]
 
 
 def _enter(options: argparse.Namespace, folder: Path, model: str, batch: int) -> Entrant | Outcome:
@@ -92,9 +84,9 @@ def _enter(options: argparse.Namespace, folder: Path, model: str, batch: int) ->
     progress(f"{model}: compiling for {route}")
     sizes = {"batch": batch} if batch > 1 else {}  # Batch 1 shares the other commands' file.
     try:
-        answers = cache.batch_answers(model, options.batch)
+        answers = files.batch_answers(model, options.batch)
         path = compile_model(model, options.target, options.reuse, path, **sizes)
-    except WorkerError as error:
+    except ChildError as error:
         return Outcome(OURS, route, failure="fails to compile", detail=str(error))
     entrant = Entrant(OURS, route, ENGINES[OURS].load, path, answers=answers)
     return entrant if sizes else one_by_one(entrant, answers)
@@ -102,12 +94,10 @@ def _enter(options: argparse.Namespace, folder: Path, model: str, batch: int) ->
 
 def _measure(options: argparse.Namespace) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        enter = partial(_enter, options, Path(folder))
-        with ThreadPoolExecutor(cpu_count()) as pool:
-            pairs = list(pool.map(lambda x: [enter(x, 1), enter(x, options.batch)], options.models))
+        pairs = parallel_map(partial(_enter_both, options, Path(folder)), options.models)
         for threads in options.threads:
             for model, pair in zip(options.models, pairs, strict=True):
-                row = race_row(model, pair, cache.answers(model), threads, options.seconds)
+                row = race_row(model, pair, files.answers(model), threads, options.seconds)
                 yield Row.of(model, threads, *row.outcomes, options.batch)
 
 

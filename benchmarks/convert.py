@@ -1,7 +1,6 @@
 """Turn a reference model into PyTorch's answers or an engine's file. Each runs in a worker."""
 
 import importlib
-import time
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from benchmarks.quantisers import Recipe
 from benchmarks.results import select
 from benchmarks.samples import MODELS, Inputs
 from castiron._reference.answers import error
+from harness.timing import timed
 
 # Engines are converted with seed 0, so one that bakes in its example cannot pass.
 _UNSEEN_SEED = 1
@@ -64,9 +64,7 @@ def write_peer(name: str, file_format: Format, folder: Path) -> float:
     with torch.no_grad():
         # As in Ultralytics' own exporter, a first call turns cached anchors into constants.
         model(*args)
-        start = time.perf_counter()
-        file_format.convert(model, args, folder)
-        return time.perf_counter() - start
+        return timed(lambda: file_format.convert(model, args, folder))[0]
 
 
 def write_quantised(name: str, recipe: Recipe, calibration: list[Inputs], folder: Path) -> None:
@@ -93,18 +91,16 @@ def write_castiron(
     model, args = reference.build(), (reference.draw((batch, *(shape or reference.shape)), 0),)
     if calibration := options.get("calibration"):
         options["calibration"] = [tuple(map(torch.from_numpy, inputs)) for inputs in calibration]
-    start = time.perf_counter()
-    castiron.compile(model, args, outputs=reference.outputs, target=target, **options).save(path)
-    return time.perf_counter() - start
+    options |= {"outputs": reference.outputs, "target": target}
+    return timed(lambda: castiron.compile(model, args, **options).save(path))[0]
 
 
 def time_after_export(name: str, target: str, path: Path) -> float:
     """Return the seconds that a compile takes from the exported program on."""
     reference = MODELS[name]
     exported = torch.export.export(reference.build(), reference.inputs())
-    start = time.perf_counter()
-    castiron.compile(exported, outputs=reference.outputs, target=target).save(path)
-    return time.perf_counter() - start
+    options = {"outputs": reference.outputs, "target": target}
+    return timed(lambda: castiron.compile(exported, **options).save(path))[0]
 
 
 def _import(*modules: str) -> None:

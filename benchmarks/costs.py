@@ -1,26 +1,29 @@
 """Measure what castiron costs besides a call's time: compiling, loading, the file and memory."""
 
 import json
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import convert, footprint, machine
-from benchmarks.engines import OURS, PTE, version
-from benchmarks.markdown import describe_setting, table
+from benchmarks import convert, footprint
+from benchmarks.engines import OURS, PTE
 from benchmarks.models import MODELS
-from benchmarks.options import add_save_option, common_parser, progress, publish
-from benchmarks.worker import Worker, WorkerError, in_fresh_process
+from benchmarks.options import common_parser
 from castiron._reference.answers import TOLERANCE, error
+from harness import machine
+from harness.cli import progress, publish
+from harness.markdown import listing, number, table
+from harness.process import ChildError, in_child, run
 
 _SCAN_MODEL = "segresnet"
 _SCAN_SHAPE = (4, 224, 224, 128)
+_SCAN = f"{_SCAN_MODEL} at {'x'.join(map(str, (1, *_SCAN_SHAPE)))}"
 
 
 @dataclass
@@ -51,7 +54,6 @@ class Scan:
 
 def main() -> int:
     parser = common_parser("benchmarks.costs", __doc__)
-    add_save_option(parser)
     parser.add_argument("--lowering", action="store_true", help="also time ExecuTorch's lowering")
     parser.add_argument("--no-scan", action="store_true", help="skip SegResNet at a scan's size")
     options = parser.parse_args()
@@ -59,12 +61,12 @@ def main() -> int:
     wants_scan = _SCAN_MODEL in options.models and not options.no_scan
     scan = _measure_scan(options.target) if wants_scan else None
 
-    versions = {package: version(package) for package in ("torch", "executorch", OURS)}
-    setting = {"cpu": machine.cpu_name(), "target": options.target, "versions": versions}
-    measured = {"rows": [asdict(row) for row in rows], "scan": scan and asdict(scan)}
-    parts = [describe_setting(machine.cpu_name(), options.target, versions), _costs_markdown(rows)]
-    parts += [_scan_markdown(scan)] if scan else []
-    publish(options, "\n\n".join(parts), json.dumps(setting | measured, indent=2))
+    setup = machine.describe(options.target, ["torch", "executorch", OURS])
+    parts = [setup, _costs_table(rows), *([_scan_table(scan)] if scan else [])]
+    failed = {row.model: row.failures for row in rows} | {_SCAN: scan.failures if scan else {}}
+    notes = [f"{x} fails in {name} (`{why}`)" for x in failed for name, why in failed[x].items()]
+    parts += listing("### Failures", notes)
+    publish(options, parts, vars(setup) | {"rows": rows, "scan": scan})
     return any(OURS in row.failures for row in rows) or bool(scan and scan.failures)
 
 
@@ -75,25 +77,22 @@ def _measure_costs(model: str, target: str, lowering: bool) -> Costs:
         if lowering:
             progress(f"{model}: lowering with ExecuTorch")
             with _noting_failure(costs.failures, "executorch"):
-                costs.executorch_seconds = in_fresh_process(convert.write_peer, model, PTE, folder)
+                costs.executorch_seconds = in_child(convert.write_peer, model, PTE, folder)
         progress(f"{model}: compiling with an empty cache, and then again")
         with _noting_failure(costs.failures, OURS):
             path = folder / "model.iron"
-            own_cache = {"CASTIRON_CACHE": str(folder / "cache")}
-            with Worker(environment=own_cache) as worker:
-                costs.compile_seconds = worker.call(convert.write_castiron, model, target, path)
-            with Worker(environment=own_cache) as worker:
-                costs.warm_seconds = worker.call(convert.time_after_export, model, target, path)
+            own_cache = partial(in_child, environment={"CASTIRON_CACHE": str(folder / "cache")})
+            costs.compile_seconds = own_cache(convert.write_castiron, model, target, path)
+            costs.warm_seconds = own_cache(convert.time_after_export, model, target, path)
             costs.file_bytes = path.stat().st_size
-            costs.load_seconds = in_fresh_process(footprint.load_seconds, path)
+            costs.load_seconds = in_child(footprint.load_seconds, path)
             costs.arena_bytes, costs.live_bytes = _arena_and_live_bytes(path)
     return costs
 
 
 def _arena_and_live_bytes(path: Path) -> tuple[int, int]:
-    command = [sys.executable, "-m", "castiron", "inspect", str(path), "--json"]
-    description = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    [target] = description["targets"]
+    inspected = run(sys.executable, "-m", "castiron", "inspect", path, "--json")
+    [target] = json.loads(inspected.output)["targets"]
     [routine] = target["methods"]
     return routine["arena_bytes"], routine["live_bytes"]
 
@@ -107,12 +106,12 @@ def _measure_scan(target: str) -> Scan:
         eager = None
         progress(f"{_SCAN_MODEL}: a scan in PyTorch")
         with _noting_failure(scan.failures, "PyTorch"):
-            eager = in_fresh_process(footprint.run_eager, _SCAN_MODEL, input_path)
+            eager = in_child(footprint.run_eager, _SCAN_MODEL, input_path)
             scan.eager_peak_bytes, scan.eager_seconds = eager.peak_bytes, eager.seconds
         progress(f"{_SCAN_MODEL}: a scan in castiron")
         with _noting_failure(scan.failures, OURS):
-            in_fresh_process(convert.write_castiron, _SCAN_MODEL, target, path, _SCAN_SHAPE)
-            ours = in_fresh_process(footprint.run_castiron, path, input_path)
+            in_child(convert.write_castiron, _SCAN_MODEL, target, path, _SCAN_SHAPE)
+            ours = in_child(footprint.run_castiron, path, input_path)
             scan.castiron_peak_bytes, scan.castiron_seconds = ours.peak_bytes, ours.seconds
             scan.error = error(ours.output, eager.output) if eager else None
     if scan.error is not None and scan.error > TOLERANCE:
@@ -124,11 +123,11 @@ def _measure_scan(target: str) -> Scan:
 def _noting_failure(failures: dict[str, str], engine: str) -> Iterator[None]:
     try:
         yield
-    except (WorkerError, subprocess.CalledProcessError) as problem:
+    except ChildError as problem:
         failures[engine] = str(problem)
 
 
-def _costs_markdown(rows: list[Costs]) -> str:
+def _costs_table(rows: list[Costs]) -> str:
     header = ["model", "cold compile, s", "ExecuTorch lowering, s", "cold / lowering"]
     header += ["warm after export, s", "load, ms"]
     header += ["file, MB", "arena, MB", "live set, MB", "arena / live set"]
@@ -145,28 +144,21 @@ def _costs_markdown(rows: list[Costs]) -> str:
         ]
         for row in rows
     ]
-    notes = [note for row in rows for note in _failure_notes(row.model, row.failures)]
-    return "\n".join([table(header, body), *([""] if notes else []), *notes])
+    return table(header, body)
 
 
-def _scan_markdown(scan: Scan) -> str:
-    name = f"{_SCAN_MODEL} at {'x'.join(map(str, (1, *_SCAN_SHAPE)))}"
-    ours_error = "-" if scan.error is None else f"{scan.error:.1e}"
-    header = [name, "peak resident memory, MB", "first call, s", "error"]
+def _scan_table(scan: Scan) -> str:
+    error = number(scan.error, ".1e")
+    header = [_SCAN, "peak resident memory, MB", "first call, s", "error"]
     body = [
-        [OURS, _number(scan.castiron_peak_bytes, 1e6), _number(scan.castiron_seconds), ours_error],
+        [OURS, _number(scan.castiron_peak_bytes, 1e6), _number(scan.castiron_seconds), error],
         ["eager PyTorch", _number(scan.eager_peak_bytes, 1e6), _number(scan.eager_seconds), ""],
     ]
-    notes = _failure_notes(name, scan.failures)
-    return "\n".join([table(header, body), *([""] if notes else []), *notes])
-
-
-def _failure_notes(subject: str, failures: dict[str, str]) -> list[str]:
-    return [f"- {subject} fails in {engine} (`{detail}`)" for engine, detail in failures.items()]
+    return table(header, body)
 
 
 def _number(value: float | None, unit: float = 1) -> str:
-    return "-" if value is None else f"{value / unit:.1f}"
+    return number(value, ".1f", unit)
 
 
 def _ratio(value: float | None, baseline: float | None) -> str:

@@ -1,31 +1,31 @@
 """Time ExecuTorch with castiron as its backend against ExecuTorch with XNNPACK."""
 
 import argparse
-import json
 import sys
 from dataclasses import replace
 from functools import partial
 
-from benchmarks import cache, convert, machine
+from benchmarks import convert, files
 from benchmarks.engines import OURS, PTE, executorch, executorch_castiron
-from benchmarks.markdown import table
-from benchmarks.options import common_parser, progress
+from benchmarks.options import add_race_options, common_parser
 from benchmarks.race import Entrant, Outcome, race, speed_up
-from benchmarks.worker import WorkerError, in_fresh_process
+from harness import machine
+from harness.cli import progress, publish
+from harness.markdown import table
+from harness.process import ChildError, in_child
 
 
 def main() -> int:
     parser = common_parser("benchmarks.delegate", __doc__, default_models=["yolov8n"])
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], metavar="N")
-    parser.add_argument("--seconds", type=float, default=5, help="for each row (default: 5)")
+    add_race_options(parser, seconds=5)
     parser.add_argument("--reuse", action="store_true", help="keep to the last run's castiron code")
     options = parser.parse_args()
 
     rows = []
     for model in options.models:
         try:
-            entrants, answers = _entrants(model, options), cache.answers(model)
-        except WorkerError as error:
+            entrants, answers = _entrants(model, options), files.answers(model)
+        except ChildError as error:
             sys.exit(f"{model} cannot be converted: {error}")
         for threads in options.threads:
             progress(f"{model}: timing with threads={threads}")
@@ -34,20 +34,20 @@ def main() -> int:
             rows.append(
                 {"model": model, "threads": threads, **results, "speed-up": speed_up(outcomes)}
             )
-    cells = [[f"{x:.2f}" if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
-    print(json.dumps(rows, indent=2) if options.json else table(list(rows[0]), cells))
+    cells = [[f"{x:.2f}" if isinstance(x, float) else x for x in row.values()] for row in rows]
+    publish(options, [table(rows[0], cells)], rows)
     return any(isinstance(row["castiron ms"], str) for row in rows)
 
 
 def _entrants(model: str, options: argparse.Namespace) -> list[Entrant]:
-    folder = cache.root() / model / f"delegate-{options.target}"
+    folder = files.root() / model / f"delegate-{options.target}"
     if not (options.reuse and (folder / PTE.file).exists()):
         progress(f"{model}: lowering to castiron")
         folder.mkdir(parents=True, exist_ok=True)
         lower = partial(executorch_castiron.convert, target=options.target)
-        in_fresh_process(convert.write_peer, model, replace(PTE, convert=lower), folder)
+        in_child(convert.write_peer, model, replace(PTE, convert=lower), folder)
     return [
-        Entrant("executorch", "XNNPACK ms", executorch.load, cache.peer_file(model, PTE)),
+        Entrant("executorch", "XNNPACK ms", executorch.load, files.peer_file(model, PTE)),
         Entrant(OURS, "castiron ms", executorch_castiron.load, folder / PTE.file),
     ]
 

@@ -1,25 +1,22 @@
 """Time one file with dynamic sizes against a static compile of each size."""
 
 import argparse
-import json
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch.export import Dim
 
 import castiron
-from benchmarks.markdown import table
 from benchmarks.models import MODELS
-from benchmarks.options import progress
+from benchmarks.options import common_parser
+from harness.cli import progress, publish
+from harness.markdown import table
+from harness.timing import medians
 
-_WARM_UP_CALLS = 3
-_TURNS = 10
+_ROUNDS = 10
 _TURN_SECONDS = 0.2
 
 
@@ -40,18 +37,12 @@ RANGES = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.dynamic", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=RANGES, default=list(RANGES))
+    parser = common_parser("benchmarks.dynamic", __doc__, RANGES, list(RANGES))
     parser.add_argument("--sizes", nargs="+", type=int, help="default: both bounds, and between")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--target", default="native", help="castiron's target (default: native)")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown")
     options = parser.parse_args()
 
     results = [row for name in options.models for row in _measure(name, options)]
-    if options.json:
-        print(json.dumps(results, indent=2))
-        return
     rows = [
         [
             row["model"],
@@ -62,7 +53,8 @@ def main() -> None:
         ]
         for row in results
     ]
-    print(table(["model", "size", "static ms", "dynamic ms", "slower by"], rows))
+    header = ["model", "size", "static ms", "dynamic ms", "slower by"]
+    publish(options, [table(header, rows)], results)
 
 
 def _measure(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -85,23 +77,10 @@ def _measure(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
         progress(f"{name}: compiling and timing at {size}")
         shape = [size if axis in span.dims else n for axis, n in enumerate((1, *reference.shape))]
         x = reference.draw(tuple(shape), 0)
-        static_ms, dynamic_ms = _medians([compiled(x), dynamic], x.numpy())
+        calls = [partial(program, x.numpy()) for program in (compiled(x), dynamic)]
+        static_ms, dynamic_ms = (1e3 * each for each in medians(calls, _TURN_SECONDS, _ROUNDS))
         rows.append({"model": name, "size": size, "static_ms": static_ms, "dynamic_ms": dynamic_ms})
     return rows
-
-
-def _medians(programs: Sequence[Callable[..., Any]], x: np.ndarray) -> list[float]:
-    """The programs take turns, so that a change in the machine's speed falls on both."""
-    times: list[list[float]] = [[] for _ in programs]
-    for _ in range(_TURNS):
-        for program, taken in zip(programs, times, strict=True):
-            for _ in range(_WARM_UP_CALLS):
-                program(x)
-            deadline = time.perf_counter() + _TURN_SECONDS
-            while (start := time.perf_counter()) < deadline:
-                program(x)
-                taken.append(time.perf_counter() - start)
-    return [1000 * statistics.median(taken) for taken in times]
 
 
 if __name__ == "__main__":

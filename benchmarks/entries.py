@@ -6,14 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import cache, convert, machine, samples
+from benchmarks import convert, files, samples
 from benchmarks.answers import Answers
-from benchmarks.engines import ENGINES, OURS, openvino, version
-from benchmarks.options import progress
+from benchmarks.engines import ENGINES, OURS, openvino
 from benchmarks.quantisers import RECIPES
 from benchmarks.race import Entrant, Outcome, race
 from benchmarks.report import Row
-from benchmarks.worker import WorkerError, Workers, in_fresh_process
+from harness import machine
+from harness.cli import progress
+from harness.machine import version
+from harness.process import ChildError, Workers, in_child
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,10 @@ def engines_at(precision: str) -> list[str]:
     return list(ENGINES)
 
 
-def versions(engines: list[str], *precisions: str) -> dict[str, str | None]:
+def describe(target: str, engines: list[str], *precisions: str) -> machine.Setup:
     recipes = [recipe for precision in precisions for recipe in RECIPES.get(precision, ())]
     tools = [name for recipe in recipes if recipe.engine in engines for name in recipe.packages]
-    return {package: version(package) for package in ("torch", *engines, *tools)}
+    return machine.describe(target, ["torch", *engines, *tools])
 
 
 def enter(model: str, engine: str, setting: Setting, folder: Path) -> Iterator[Entrant | Outcome]:
@@ -46,7 +48,7 @@ def enter(model: str, engine: str, setting: Setting, folder: Path) -> Iterator[E
         progress(f"{model}: compiling")
         try:
             yield Entrant(engine, "iron", load, _compile(model, setting, folder))
-        except WorkerError as error:
+        except ChildError as error:
             yield Outcome(engine, "iron", failure="fails to compile", detail=str(error))
         return
 
@@ -59,7 +61,7 @@ def enter(model: str, engine: str, setting: Setting, folder: Path) -> Iterator[E
         progress(f"{model}: {route} file for {engine}")
         try:
             yield Entrant(engine, route, load, fetch(), environment(engine, setting.target))
-        except WorkerError as error:
+        except ChildError as error:
             yield Outcome(engine, route, failure="fails to convert", detail=str(error))
 
 
@@ -90,12 +92,12 @@ def _routes(
     """Yield each route's name, the distributions that it needs, and what gets its file."""
     if precision not in RECIPES:
         for form in ENGINES[engine].formats:
-            yield form.name, form.packages, partial(cache.peer_file, model, form)
+            yield form.name, form.packages, partial(files.peer_file, model, form)
         return
     calibration = samples.calibration(model, precision)
     for recipe in RECIPES[precision]:
         if recipe.engine == engine:
-            fetch = partial(cache.quantised_file, model, recipe, calibration)
+            fetch = partial(files.quantised_file, model, recipe, calibration)
             yield recipe.route, recipe.format.packages + recipe.packages, fetch
 
 
@@ -111,6 +113,6 @@ def _compile(model: str, setting: Setting, folder: Path) -> Path:
 def compile_model(model: str, target: str, reuse: bool, path: Path, **options: Any) -> Path:
     """Return castiron's file, which is at `path` unless it is kept for reuse."""
     if reuse:
-        return cache.castiron_file(model, target, **options)
-    in_fresh_process(partial(convert.write_castiron, model, target, path, **options))
+        return files.castiron_file(model, target, **options)
+    in_child(partial(convert.write_castiron, model, target, path, **options))
     return path

@@ -1,6 +1,5 @@
 """Load time and peak memory. Each function needs a fresh process, with only its own imports."""
 
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 
 import castiron
 from benchmarks.first_result import peak_resident_bytes
+from harness.timing import timed
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,13 @@ class Run:
 
 
 def load_seconds(path: Path) -> float:
-    load = castiron.load
-    start = time.perf_counter()
-    load(path)
-    return time.perf_counter() - start
+    return timed(lambda: castiron.load(path))[0]
 
 
 def run_castiron(path: Path, input_path: Path) -> Run:
     program, x = castiron.load(path), np.load(input_path)
-    start = time.perf_counter()
-    output = program(x)
-    return Run(peak_resident_bytes(), time.perf_counter() - start, output)
+    seconds, output = timed(lambda: program(x))
+    return Run(peak_resident_bytes(), seconds, output)
 
 
 def run_eager(name: str, input_path: Path) -> Run:
@@ -37,7 +33,6 @@ def run_eager(name: str, input_path: Path) -> Run:
     from benchmarks.models import MODELS
 
     model, x = MODELS[name].build(), torch.from_numpy(np.load(input_path))
-    start = time.perf_counter()
     with torch.inference_mode():
-        output = model(x).numpy()
-    return Run(peak_resident_bytes(), time.perf_counter() - start, output)
+        seconds, output = timed(lambda: model(x).numpy())
+    return Run(peak_resident_bytes(), seconds, output)

@@ -8,32 +8,32 @@ from pathlib import Path
 import onnx
 
 import castiron
-from benchmarks import cache
+from benchmarks import files
 from benchmarks.engines import ONNX, onnxruntime, openvino
 from benchmarks.models import MODELS
-from benchmarks.worker import _NO_TELEMETRY
+from harness.markdown import table
+from harness.process import NO_TELEMETRY
 
 
-def check(name: str, path: Path) -> bool:
+def check(name: str, path: Path) -> tuple[bool, list[object]]:
     """The answers are for an input that the export never saw."""
-    reference, answers = MODELS[name], cache.answers(name)
+    reference, answers = MODELS[name], files.answers(name)
     model, args = reference.build(), reference.inputs()
     castiron.export(model, args, outputs=reference.outputs, to="onnx", path=path)
     onnx.checker.check_model(path, full_check=True)
-    ours, theirs = (len(onnx.load(x).graph.node) for x in (path, cache.peer_file(name, ONNX)))
+    ours, theirs = (len(onnx.load(x).graph.node) for x in (path, files.peer_file(name, ONNX)))
     verdicts = [
         answers.check(list(engine.load(path, 1)(*answers.inputs)))
         for engine in (onnxruntime, openvino)
     ]
     errors = (f"{error:.1e}{'' if is_right else ' (wrong)'}" for is_right, error in verdicts)
-    print(f"| {name} | {ours} | {theirs} | {' | '.join(errors)} |", flush=True)
-    return ours <= theirs and all(is_right for is_right, _ in verdicts)
+    return ours <= theirs and all(x for x, _ in verdicts), [name, ours, theirs, *errors]
 
 
 if __name__ == "__main__":
-    os.environ.update(_NO_TELEMETRY)
-    print("| model | nodes | with torch.onnx.export | error in ONNX Runtime | in OpenVINO |")
-    print("|---|---|---|---|---|")
+    os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory() as folder:
-        passed = [check(name, Path(folder, "model.onnx")) for name in sys.argv[1:] or MODELS]
-    sys.exit(not all(passed))
+        found = [check(name, Path(folder, "model.onnx")) for name in sys.argv[1:] or MODELS]
+    header = ["model", "nodes", "with torch.onnx.export", "error in ONNX Runtime", "in OpenVINO"]
+    print(table(header, [row for _, row in found]))
+    sys.exit(not all(passed for passed, _ in found))

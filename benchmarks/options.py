@@ -1,12 +1,11 @@
-"""The options, progress messages and output that the benchmark commands share."""
+"""The options that the benchmark commands share."""
 
 import argparse
-import os
-import sys
 from collections.abc import Collection
-from pathlib import Path
 
 from benchmarks.models import MODELS
+from harness.cli import add_output_options
+from harness.machine import cpu_count
 
 DEFAULT_MODELS = list(MODELS)
 
@@ -29,7 +28,7 @@ def common_parser(
         f"(default: {'all' if default_models == list(models) else default})",
     )
     parser.add_argument("--target", default="native", help="castiron's target (default: native)")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown")
+    add_output_options(parser)
     return parser
 
 
@@ -69,35 +68,9 @@ def add_race_options(parser: argparse.ArgumentParser, seconds: float) -> None:
     )
 
 
-def add_save_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--save", type=_new_file, metavar="FILE", help="also write the JSON here")
-
-
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def thread_count(text: str) -> int:
     if not 1 <= int(text) <= cpu_count():
         raise argparse.ArgumentTypeError(
             f"must be from 1 to {cpu_count()}, the CPUs that this process has"
         )
     return int(text)
-
-
-def publish(options: argparse.Namespace, markdown: str, as_json: str) -> None:
-    print(as_json if options.json else markdown, flush=True)
-    if options.save:
-        options.save.write_text(f"{as_json}\n")
-
-
-def progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
-def _new_file(text: str) -> Path:
-    """Refuse now what would fail after the long run."""
-    path = Path(text)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write {text}")
-    return path

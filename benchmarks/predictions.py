@@ -7,12 +7,11 @@ import numpy as np
 from benchmarks.engines import Loader
 from benchmarks.race import Entrant
 from benchmarks.results import flatten
-from benchmarks.worker import Worker
+from harness.process import in_child
 
 
 def logits(entrant: Entrant, calls: list[tuple[np.ndarray, ...]]) -> np.ndarray:
-    with Worker(environment=entrant.environment) as worker:
-        return worker.call(_predict, entrant.load, entrant.path, calls)
+    return in_child(_predict, entrant.load, entrant.path, calls, environment=entrant.environment)
 
 
 def _predict(load: Loader, path: Path, calls: list[tuple[np.ndarray, ...]]) -> np.ndarray:

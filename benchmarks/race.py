@@ -9,17 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import timing
+from benchmarks import race_worker
 from benchmarks.answers import Answers
 from benchmarks.engines import OURS, Loader
-from benchmarks.worker import Worker, WorkerError, Workers
+from harness.process import ChildError, Worker, Workers
+from harness.timing import rounds
 
 _TURN_SECONDS = 0.1
 # A race goes on to five rounds, unless three already take this long.
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _LONG_RACE_SECONDS = 3, 5, 15
-_CALL_TIMEOUT_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 # A peer whose best call is this many times the leader's median leaves its time to the others.
-_OUTCLASSED_AT_ONCE, _OUTCLASSED_LATER = 2.5, 1.5
+_DROPPED_AT_ONCE, _DROPPED_LATER = 2.5, 1.5
 
 
 @dataclass(frozen=True)
@@ -68,22 +69,20 @@ def race(
 ) -> list[Outcome]:
     """Check every entrant's answer, and time the right ones for about `seconds` in all."""
     with nullcontext(kept) if kept else Workers() as workers:
-        lanes = []
+        running = []
         for entrant in entrants:
-            worker = workers.get((entrant.engine, entrant.route), cpus, entrant.environment)
-            lanes.append((worker, _qualify(worker, entrant, entrant.answers or answers, len(cpus))))
-        outcomes = [outcome for _, outcome in lanes]
+            name = entrant.engine, entrant.route
+            worker = workers.get(name, cpus=cpus, environment=entrant.environment)
+            running.append((worker, _start(worker, entrant, entrant.answers or answers, len(cpus))))
+        outcomes = [outcome for _, outcome in running]
 
-        rounds, start = 0, time.monotonic()
-        while _goes_on(rounds, time.monotonic() - start, seconds):
-            lanes = [(worker, outcome) for worker, outcome in lanes if not outcome.failure]
-            lanes = [lane for lane in lanes if not _is_outclassed(lane[1], outcomes, rounds)]
-            if not lanes:
+        cutoff = time.monotonic() + max(seconds, _LONG_RACE_SECONDS)
+        for done, order in enumerate(rounds(running, _USUAL_ROUNDS, seconds)):
+            running = [x for x in order if x in running and _goes_on(x[1], outcomes, done)]
+            if not running or (done >= _FEWEST_ROUNDS and time.monotonic() > cutoff):
                 break
-            for worker, outcome in lanes:
+            for worker, outcome in running:
                 _take_turn(worker, outcome)
-            lanes.reverse()  # So that no engine always follows the same one.
-            rounds += 1
     return outcomes
 
 
@@ -102,12 +101,12 @@ def speed_up(outcomes: list[Outcome]) -> float | None:
     return peer.median / ours.median if ours and peer else None
 
 
-def _qualify(worker: Worker, entrant: Entrant, answers: Answers, threads: int) -> Outcome:
+def _start(worker: Worker, entrant: Entrant, answers: Answers, threads: int) -> Outcome:
     outcome = Outcome(entrant.engine, entrant.route)
     arguments = entrant.load, entrant.path, threads, answers.inputs
     try:
-        got = worker.call(timing.start, *arguments, timeout=_CALL_TIMEOUT_SECONDS)
-    except WorkerError as error:
+        got = worker.call(race_worker.start, *arguments, timeout=_TIMEOUT_SECONDS)
+    except ChildError as error:
         outcome.fail("fails to run", str(error))
         return outcome
     correct, outcome.error = answers.check(got)
@@ -119,19 +118,14 @@ def _qualify(worker: Worker, entrant: Entrant, answers: Answers, threads: int) -
 
 def _take_turn(worker: Worker, outcome: Outcome) -> None:
     try:
-        outcome.times += worker.call(timing.take_turn, _TURN_SECONDS, timeout=_CALL_TIMEOUT_SECONDS)
-    except WorkerError as error:
+        outcome.times += worker.call(race_worker.take_turn, _TURN_SECONDS, timeout=_TIMEOUT_SECONDS)
+    except ChildError as error:
         outcome.fail("fails to run", str(error))
 
 
-def _goes_on(rounds: int, elapsed: float, seconds: float) -> bool:
-    fewest = _USUAL_ROUNDS if elapsed < _LONG_RACE_SECONDS else _FEWEST_ROUNDS
-    return rounds < fewest or elapsed < seconds
-
-
-def _is_outclassed(outcome: Outcome, outcomes: list[Outcome], rounds: int) -> bool:
+def _goes_on(outcome: Outcome, outcomes: list[Outcome], rounds_done: int) -> bool:
     leader = fastest_peer(outcomes)
-    if leader is None or outcome.engine == OURS:
-        return False
-    factor = _OUTCLASSED_AT_ONCE if rounds < _FEWEST_ROUNDS else _OUTCLASSED_LATER
-    return min(outcome.times) > factor * leader.median
+    if outcome.failure or leader is None or outcome.engine == OURS:
+        return not outcome.failure
+    factor = _DROPPED_AT_ONCE if rounds_done < _FEWEST_ROUNDS else _DROPPED_LATER
+    return min(outcome.times) <= factor * leader.median

@@ -1,15 +1,16 @@
 """The results of a speed benchmark, as Markdown for the docs or as JSON."""
 
-import json
 import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from benchmarks.answers import BROKEN_DECIBELS
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.markdown import describe_setting, table
 from benchmarks.race import Outcome, fastest, fastest_peer, speed_up
+from harness.machine import Setup
+from harness.markdown import listing, number, table
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Report:
-    cpu: str
-    target: str
-    versions: dict[str, str | None]
+    setup: Setup
     rows: list[Row]
     precision: str = "float32"
     not_measured: str | None = None
     """Why a speed-up would mislead on this machine, in which case none is given."""
 
-    def to_markdown(self) -> str:
+    def to_markdown(self) -> list[str]:
         parts = [
-            describe_setting(self.cpu, self.target, self.versions),
+            str(self.setup),
             f"Median milliseconds per call, {self.precision}, batch 1, ± half the interquartile "
             "range. The fastest correct peer is in bold, and the speed-up is its median over "
             "castiron's. The FMA peak is in GFLOPS, before and after the row was timed.",
@@ -49,29 +48,19 @@ class Report:
             parts.append(f"**The speed-up is not measured:** {self.not_measured}")
         for threads, rows in self._by_threads().items():
             parts += [f"### {threads} thread{'s' * (threads > 1)}", self._table(rows)]
-        if failures := self._failures():
-            parts += ["### Failures", "\n".join(failures)]
-        return "\n\n".join(parts)
+        return parts + failures((row.model, x) for row in self.rows for x in row.outcomes)
 
-    def to_json(self) -> str:
+    def to_record(self) -> dict[str, Any]:
         means = {n: self._geometric_mean(rows) for n, rows in self._by_threads().items()}
         rows = [self._row_record(row) for row in self.rows]
-        return json.dumps({**vars(self), "rows": rows, "geometric_means": means}, indent=2)
+        precision = {"precision": self.precision, "not_measured": self.not_measured}
+        return {**vars(self.setup), "rows": rows, **precision, "geometric_means": means}
 
     def _by_threads(self) -> dict[int, list[Row]]:
         groups: dict[int, list[Row]] = {}
         for row in self.rows:
             groups.setdefault(row.threads, []).append(row)
         return groups
-
-    def _failures(self) -> list[str]:
-        lines = [
-            f"- {row.model}, {ENGINES[o.engine].title} from {o.route}: {o.failure} (`{o.detail}`)"
-            for row in self.rows
-            for o in row.outcomes
-            if o.failure
-        ]
-        return list(dict.fromkeys(lines))
 
     def _table(self, rows: list[Row]) -> str:
         engines = list(dict.fromkeys(outcome.engine for row in rows for outcome in row.outcomes))
@@ -117,8 +106,18 @@ class Report:
         return {**vars(row), "outcomes": outcomes, "speed_up": self._speed_up(row)}
 
 
+def failures(outcomes: Iterable[tuple[str, Any]]) -> list[str]:
+    """Return the section on those that failed, from pairs of a model and an outcome."""
+    lines = [
+        f"{model}, {ENGINES[x.engine].title} from {x.route}: {x.failure} (`{x.detail}`)"
+        for model, x in outcomes
+        if x.failure
+    ]
+    return listing("### Failures", lines)
+
+
 def _ratio(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}x"
+    return number(value, ".2f", suffix="x")
 
 
 def _outcome_record(outcome: Outcome) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import gc
 import os
 import pkgutil
 import random
-import resource
 import sys
 import tempfile
 from collections import Counter
@@ -20,12 +19,13 @@ import torch
 from torch import Tensor, nn
 
 import castiron
-from benchmarks import machine
-from benchmarks.engines import OURS, version
-from benchmarks.markdown import describe_setting, table
-from benchmarks.options import progress
+from benchmarks.engines import OURS
 from benchmarks.seeding import picture, seed_weights
-from benchmarks.worker import in_fresh_process
+from harness import machine
+from harness.cli import progress
+from harness.markdown import table
+from harness.process import in_child
+from harness.timing import cpu_seconds, timed
 
 YOLOV8N_CONVOLUTIONS = 64
 # Time is taken to grow as layers ** exponent. Ten times the layers may take 14 times as long.
@@ -97,19 +97,18 @@ def measure(convolutions: int) -> Measurement:
     seconds: Counter[str] = Counter()
     results = {}
 
-    def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def charged(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            start = _cpu_seconds()
-            results[stage] = function(*args, **kwargs)
-            seconds[stage] += _cpu_seconds() - start
+            taken, results[stage] = timed(lambda: function(*args, **kwargs), cpu_seconds)
+            seconds[stage] += taken
             return results[stage]
 
         return call
 
     with contextlib.ExitStack() as patches:
         for stage, name in _STAGES.items():
-            patches.enter_context(mock.patch(name, timed(stage, pkgutil.resolve_name(name))))
-        timed(_TOTAL, _compile_cold)(model, example)
+            patches.enter_context(mock.patch(name, charged(stage, pkgutil.resolve_name(name))))
+        charged(_TOTAL, _compile_cold)(model, example)
     return Measurement(convolutions, dict(seconds), len(results["clang and link"]))
 
 
@@ -135,10 +134,9 @@ def main() -> int:
     measurements = []
     for convolutions in (multiple * YOLOV8N_CONVOLUTIONS for multiple in multiples):
         progress(f"compiling {convolutions} convolutions")
-        measurements.append(in_fresh_process(measure, convolutions))
+        measurements.append(in_child(measure, convolutions))
 
-    versions = {package: version(package) for package in ("torch", "ziglang", OURS)}
-    print(describe_setting(machine.cpu_name(), "native", versions), end="\n\n")
+    print(machine.describe("native", ["torch", "ziglang", OURS]), end="\n\n")
     print("CPU seconds with an empty cache. An exponent of 1 is linear growth.")
     print("Deep networks magnify rounding, so verify then adds a run in float64.", end="\n\n")
     print(_markdown(measurements))
@@ -163,13 +161,5 @@ def _compile_cold(model: nn.Module, example: tuple[Tensor]) -> None:
         castiron.compile(model, example)
 
 
-def _cpu_seconds() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
-
-
 if __name__ == "__main__":
-    # A worker finds `measure` by its module's name, which here would be __main__.
-    from benchmarks import scaling
-
-    sys.exit(scaling.main())
+    sys.exit(main())

@@ -1,34 +1,27 @@
 """Measure a process that loads a model and calls it once: its time and its peak memory."""
 
 import argparse
-import json
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import cache, machine
+from benchmarks import files
 from benchmarks.answers import Answers
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import Setting, enter, versions
-from benchmarks.markdown import describe_setting, table
-from benchmarks.options import (
-    add_engine_options,
-    add_save_option,
-    common_parser,
-    cpu_count,
-    progress,
-    publish,
-    thread_count,
-)
+from benchmarks.entries import Setting, describe, enter
+from benchmarks.options import add_engine_options, common_parser, thread_count
 from benchmarks.race import Entrant
-from benchmarks.worker import child_environment, describe_exit
+from benchmarks.report import failures
+from harness import machine
+from harness.cli import progress, publish
+from harness.machine import cpu_count
+from harness.markdown import table
+from harness.process import ChildError, run
 
 _TIMEOUT_SECONDS = 300
 # A peer's route stops once it has had so many starts, and is so many times behind the best peer.
@@ -63,22 +56,15 @@ class Starts:
 def main() -> int:
     options = _parse_options()
     rows = {model: _measure(model, options) for model in options.models}
-    cpu, installed = machine.cpu_name(), versions(options.engines)
-    setting = {"cpu": cpu, "target": options.target, "versions": installed}
-    record = {model: [asdict(starts) for starts in row] for model, row in rows.items()}
-    heading = f"{describe_setting(cpu, options.target, installed)} Threads: {options.threads}."
-    publish(
-        options,
-        f"{heading}\n\n{to_markdown(rows)}",
-        json.dumps(setting | {"threads": options.threads, "models": record}, indent=2),
-    )
+    setup = describe(options.target, options.engines)
+    record = vars(setup) | {"threads": options.threads, "models": rows}
+    publish(options, [f"{setup} Threads: {options.threads}.", *to_markdown(rows)], record)
     return any(starts.failure for row in rows.values() for starts in row if starts.engine == OURS)
 
 
 def _parse_options() -> argparse.Namespace:
     parser = common_parser("benchmarks.startup", __doc__)
     add_engine_options(parser, ENGINES)
-    add_save_option(parser)
     threads = min(2, cpu_count())
     parser.add_argument("--threads", type=thread_count, default=threads, help="default: 2")
     parser.add_argument("--starts", type=int, default=9, help="to take the median of (default: 9)")
@@ -98,7 +84,7 @@ def _measure(model: str, options: argparse.Namespace) -> list[Starts]:
         progress(f"{model}: starting")
         entrants = [x for x in entries if isinstance(x, Entrant)]
         cpus = machine.pick_cpus(options.threads)
-        row = measure(entrants, cache.answers(model), cpus, options.starts)
+        row = measure(entrants, files.answers(model), cpus, options.starts)
     absent = [x for x in entries if not isinstance(x, Entrant)]
     row += (Starts(x.engine, x.route, failure=x.failure, detail=x.detail) for x in absent)
     return sorted(row, key=lambda starts: options.engines.index(starts.engine))
@@ -147,41 +133,28 @@ def _start(
     answers: Answers,
     scratch: Path,
 ) -> None:
-    command = [sys.executable, "-m", "benchmarks.first_result", *map(str, arguments)]
-    environment = child_environment(entrant.environment)
-    with machine.pinned(cpus):
-        begin = time.monotonic()
-        try:
-            done = subprocess.run(
-                command, capture_output=True, env=environment, timeout=_TIMEOUT_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            return starts.fail("fails to run", f"no answer in {_TIMEOUT_SECONDS} s")
-    if done.returncode:
-        return starts.fail("fails to run", describe_exit(done.returncode, done.stderr))
+    command = [sys.executable, "-m", "benchmarks.first_result", *arguments]
+    try:
+        done = run(*command, cpus=cpus, environment=entrant.environment, timeout=_TIMEOUT_SECONDS)
+    except ChildError as error:
+        return starts.fail("fails to run", str(error))
     with np.load(scratch / "result.npz") as saved:
         (end, peak), *outputs = saved.values()
     correct, error = answers.check(outputs)
     if not correct:
         return starts.fail("wrong result", f"error {error:.1e}")
-    starts.seconds.append(float(end) - begin)
+    starts.seconds.append(float(end) - done.started)
     starts.peak.append(int(peak))
 
 
-def to_markdown(rows: dict[str, list[Starts]]) -> str:
+def to_markdown(rows: dict[str, list[Starts]]) -> list[str]:
     engines = list(dict.fromkeys(starts.engine for row in rows.values() for starts in row))
     header = ["model", *(ENGINES[engine].title for engine in engines), "ratio"]
     parts = [_METHOD]
     for figure, (title, unit) in _FIGURES.items():
         body = [[model, *_cells(row, engines, figure, unit)] for model, row in rows.items()]
         parts += [f"### {title}", table(header, body)]
-    failures = [
-        f"- {model}, {ENGINES[x.engine].title} from {x.route}: {x.failure} (`{x.detail}`)"
-        for model, row in rows.items()
-        for x in row
-        if x.failure
-    ]
-    return "\n\n".join([*parts, *(["### Failures", "\n".join(failures)] if failures else [])])
+    return parts + failures((model, x) for model, row in rows.items() for x in row)
 
 
 def _cells(row: list[Starts], engines: list[str], figure: str, unit: float) -> list[str]:

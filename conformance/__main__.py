@@ -12,39 +12,32 @@ from torch.testing._internal.common_methods_invocations import op_db
 from conformance.exclusions import reason_to_exclude
 from conformance.judge import judge
 from conformance.report import DTYPES, page, totals
-from conformance.verdicts import FAULTS, Verdicts
-from conformance.worker import Worker
+from conformance.verdicts import FAULTS, Verdict, run
 
 _ROOT = Path(__file__).parent.parent
+_ENTRIES = {entry.full_name: entry for entry in op_db}
 
 
 def main() -> int:
     options = _parser().parse_args()
-    entries = {entry.full_name: entry for entry in op_db}
-    kept = Verdicts(options.results)
     chosen = [
         (name, dtype)
         for dtype in options.dtype or DTYPES
-        for name, entry in entries.items()
+        for name, entry in _ENTRIES.items()
         if not reason_to_exclude(name) and entry.supports_dtype(getattr(torch, dtype), "cpu")
         if any(fnmatchcase(name, pattern) for pattern in options.names or ["*"])
     ]
 
     gc.freeze()  # or each full collection would walk all of the samples' definitions
-    verdicts = {}
-    worker = Worker(lambda name, dtype: judge(entries[name], getattr(torch, dtype)))
-    for name, dtype in chosen:
-        verdict = kept.get(name, dtype) if options.resume else None
-        if verdict is None or verdict.outcome in FAULTS:
-            kept.put(name, dtype, verdict := worker.ask(name, dtype))
-            print(f"{name} {dtype}: {verdict.outcome} {verdict.detail}".strip(), flush=True)
-        verdicts[name, dtype] = verdict
-    worker.stop()
-
-    print("\n".join(totals(verdicts)))
+    verdicts = run(_judge, chosen, options.results, options.resume)
+    print(totals(verdicts))
     if not (options.names or options.dtype):
-        (_ROOT / "docs" / "operators.md").write_text(page(verdicts, entries))
+        (_ROOT / "docs" / "operators.md").write_text(page(verdicts, _ENTRIES))
     return any(verdict.outcome in FAULTS for verdict in verdicts.values())
+
+
+def _judge(name: str, dtype: str) -> Verdict:
+    return judge(_ENTRIES[name], getattr(torch, dtype))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,9 +1,12 @@
 """What became of each entry, kept in a file of its own so that a run can be resumed."""
 
 import enum
-import json
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
+
+from harness import cache
+from harness.process import ChildError, Workers
 
 
 class Outcome(enum.StrEnum):
@@ -16,30 +19,35 @@ class Outcome(enum.StrEnum):
 
 
 FAULTS = (Outcome.wrong, Outcome.crashed)
+_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: Outcome
+    outcome: str
     detail: str = ""
     samples: int = 0
 
 
-@dataclass(frozen=True)
-class Verdicts:
-    folder: Path
-
-    def get(self, name: str, dtype: str) -> Verdict | None:
-        path = self._path(name, dtype)
-        if not path.exists():
-            return None
-        fields = json.loads(path.read_text())
-        return Verdict(**fields | {"outcome": Outcome(fields["outcome"])})
-
-    def put(self, name: str, dtype: str, verdict: Verdict) -> None:
-        path = self._path(name, dtype)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(asdict(verdict)))
-
-    def _path(self, name: str, dtype: str) -> Path:
-        return self.folder / dtype / f"{name}.json"
+def run(
+    check: Callable[..., Verdict], chosen: Iterable[tuple[str, str]], folder: Path, resume: bool
+) -> dict[tuple[str, str], Verdict]:
+    """Check each name and dtype in a child process, so that a crash or a hang costs one entry."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (log := folder / "log.txt").write_text("")
+    verdicts = {}
+    with Workers() as workers:
+        for name, dtype in chosen:
+            path = folder / dtype / f"{name}.json"
+            verdict = cache.load_record(Verdict, path) if resume else None
+            if verdict is None or verdict.outcome in FAULTS:
+                # Forked, since importing the samples takes ten times as long as an entry.
+                worker = workers.get(check, fork=True, log=log)
+                try:
+                    verdict = worker.call(check, name, dtype, timeout=_TIMEOUT_SECONDS)
+                except ChildError as error:
+                    verdict = Verdict(Outcome.crashed, str(error))
+                cache.save_record(verdict, path)
+                print(f"{name} {dtype}: {verdict.outcome} {verdict.detail}".strip(), flush=True)
+            verdicts[name, dtype] = verdict
+    return verdicts

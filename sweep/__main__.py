@@ -1,14 +1,15 @@
 """Compile and check each architecture that has no result yet, or time those that pass."""
 
 import argparse
-import functools
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
+from harness.cli import progress
+from harness.process import ChildError, in_child
 from sweep import timing
 from sweep.catalogue import ENTRIES, Entry
-from sweep.isolation import in_child
 from sweep.records import LOG, Check, Outcome, Timing, folder_of, root
 
 _PAGE = Path(__file__).parent.parent / "docs" / "models.md"
@@ -68,10 +69,10 @@ def _check(entries: list[Entry], timeout: float) -> None:
         log.write_text("")
         Check.forget(entry)
         Timing.forget(entry)
-        trouble = in_child(functools.partial(_try, entry), log, timeout)
+        trouble = _isolated(_try, entry, timeout)
         check = Check.load(entry) or Check(Outcome.CRASHED, trouble or "")
         check.save(entry)
-        _progress(f"{entry.title}: {check.outcome}. {check.detail or trouble or ''}".rstrip())
+        progress(f"{entry.title}: {check.outcome}. {check.detail or trouble or ''}".rstrip())
 
 
 def _try(entry: Entry) -> None:
@@ -84,17 +85,21 @@ def _time(entries: list[Entry], timeout: float) -> bool:
     """Return whether all of them could be timed."""
     for entry in entries:
         Timing.forget(entry)
-        trouble = in_child(functools.partial(timing.run, entry), folder_of(entry) / LOG, timeout)
+        trouble = _isolated(timing.run, entry, timeout)
         if found := Timing.load(entry):
             ratio = f", speed-up {found.speed_up:.2f}" if found.speed_up else ""
-            _progress(f"{entry.title}: {found.castiron * 1e3:.2f} ms{ratio}")
+            progress(f"{entry.title}: {found.castiron * 1e3:.2f} ms{ratio}")
         else:
-            _progress(f"{entry.title}: not timed. {trouble}")
+            progress(f"{entry.title}: not timed. {trouble}")
     return all(map(Timing.load, entries))
 
 
-def _progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+def _isolated(job: Callable[[Entry], None], entry: Entry, timeout: float) -> str | None:
+    """Return what went wrong, if anything. A crash or a hang costs one row and not the sweep."""
+    try:
+        return in_child(job, entry, timeout=timeout, fork=True, log=folder_of(entry) / LOG)
+    except ChildError as error:
+        return str(error)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
 """The files that a race needs: PyTorch's answers, each peer's conversion and castiron's compile."""
 
-import hashlib
-import multiprocessing
 import resource
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,12 +11,14 @@ from pathlib import Path
 import torch
 
 import castiron
-from benchmarks import cache, machine
-from benchmarks.engines import Format, version
-from benchmarks.options import cpu_count, progress
+from benchmarks.engines import Format
+from harness import cache, machine
+from harness.cli import progress
+from harness.machine import version
+from harness.process import ChildError, ChildLostError, in_child, parallel_map
+from harness.timing import timed
 from sweep import peer, subjects
 from sweep.catalogue import Entry
-from sweep.isolation import in_child
 from sweep.judge import EXAMPLE_SEED, Judge
 from sweep.records import IRON, folder_of
 from sweep.subjects import Subject
@@ -28,7 +27,6 @@ from sweep.warm_up import warm_up
 CONVERSION_CPU_SECONDS = 150
 OUT_OF_TIME = f"stopped after {CONVERSION_CPU_SECONDS} CPU seconds"
 _HUNG_SECONDS = 3600
-_FAILURE = "failure.txt"
 
 
 @dataclass(frozen=True)
@@ -46,25 +44,22 @@ class Job:
 
     @property
     def failure(self) -> str | None:
-        note = self.folder / _FAILURE
-        return note.read_text() if note.exists() else None
+        return cache.failure(self.folder)
 
     def run(self) -> None:
-        start = time.monotonic()
-        cache.fill(self.folder, self._fill)
-        outcome = self.failure or f"{time.monotonic() - start:.0f} s"
-        progress(f"{self.entry.title}, {self.name}: {outcome}")
+        seconds, _ = timed(lambda: cache.fill(self.folder, self._fill, keep_failure=True))
+        progress(f"{self.entry.title}, {self.name}: {self.failure or f'{seconds:.0f} s'}")
 
     def _fill(self, folder: Path) -> None:
-        def write() -> None:
-            self.write(subjects.build(self.entry), folder)
-
         log = folder_of(self.entry) / f"{self.name.partition('-')[0]}.log"
         log.write_text("")
-        if trouble := in_child(write, log, _HUNG_SECONDS):
-            shutil.rmtree(folder)
-            folder.mkdir()
-            (folder / _FAILURE).write_text(OUT_OF_TIME if "SIGXCPU" in trouble else trouble)
+        try:
+            in_child(self._write, folder, timeout=_HUNG_SECONDS, fork=True, log=log)
+        except ChildLostError as error:
+            raise ChildError(OUT_OF_TIME if "SIGXCPU" in str(error) else str(error)) from None
+
+    def _write(self, folder: Path) -> None:
+        self.write(subjects.build(self.entry), folder)
 
 
 def answers(entry: Entry) -> Job:
@@ -78,8 +73,7 @@ def conversion(entry: Entry, file_format: Format) -> Job:
 
 def compilations(entries: Sequence[Entry], target: str, reuse: bool) -> dict[Entry, Job]:
     """The files are large, so this deletes those of any other source or target."""
-    facts = f"{cache.source_digest()} {machine.cpu_name()} {target}"
-    name = f"iron-{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
+    name = f"iron-{cache.digest(cache.source_digest(), machine.cpu_name(), target)}"
     for entry in entries:
         for folder in folder_of(entry).glob("iron-*"):
             if not reuse or folder.name != name:
@@ -92,8 +86,7 @@ def make(jobs: Sequence[Job]) -> None:
     if not (jobs := [job for job in jobs if not job.folder.exists()]):
         return
     warm_up({job.entry.library for job in jobs} | {name for job in jobs for name in job.imports})
-    with ProcessPoolExecutor(cpu_count(), multiprocessing.get_context("fork")) as pool:
-        list(pool.map(Job.run, jobs))
+    parallel_map(Job.run, jobs)
 
 
 def _write_answers(subject: Subject, folder: Path) -> None:

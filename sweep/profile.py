@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import castiron
-from benchmarks.markdown import table
 from castiron._runtime.program import describe, time_steps
+from harness.markdown import table
 
 _CALLS = 3
 

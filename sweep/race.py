@@ -4,20 +4,15 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from benchmarks import machine
 from benchmarks.answers import Answers
-from benchmarks.engines import ENGINES, ONNX, OURS, PNNX, PTE, version
-from benchmarks.entries import environment, race_row, versions
-from benchmarks.options import (
-    add_engine_options,
-    add_race_options,
-    add_save_option,
-    common_parser,
-    publish,
-)
+from benchmarks.engines import ENGINES, ONNX, OURS, PNNX, PTE
+from benchmarks.entries import describe, environment, race_row
+from benchmarks.options import add_engine_options, add_race_options, common_parser
 from benchmarks.race import Entrant, Outcome
 from benchmarks.report import Report, Row
-from benchmarks.worker import Workers
+from harness.cli import publish
+from harness.machine import version
+from harness.process import Workers
 from sweep import files
 from sweep.catalogue import DRAWN, Entry
 from sweep.files import Job
@@ -45,8 +40,8 @@ def main() -> int:
 
     with Workers() as workers:
         rows = [row for x in entries for row in _race(x, compilations[x], options, workers)]
-    report = Report(machine.cpu_name(), options.target, versions(options.engines), rows)
-    publish(options, report.to_markdown(), report.to_json())
+    report = Report(describe(options.target, options.engines), rows)
+    publish(options, report.to_markdown(), report.to_record())
     return any(o.failure for row in rows for o in row.outcomes if o.engine == OURS)
 
 
@@ -54,7 +49,6 @@ def _parse_options() -> argparse.Namespace:
     parser = common_parser("sweep.race", __doc__, _BY_NAME, list(_BY_NAME))
     add_engine_options(parser, ENGINES)
     add_race_options(parser, seconds=2)
-    add_save_option(parser)
     parser.add_argument(
         "--no-convert", action="store_true", help="report peers that have no file as not measured"
     )

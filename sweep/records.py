@@ -1,12 +1,11 @@
 """What the sweep learned about each model, kept in a folder beside that model's files."""
 
-import json
-import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
+from harness import cache
 from sweep.catalogue import Entry
 
 IRON = "model.iron"
@@ -26,7 +25,7 @@ class Outcome(StrEnum):
 
 
 def root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "castiron-sweep"
+    return cache.root("sweep")
 
 
 def folder_of(entry: Entry) -> Path:
@@ -41,18 +40,14 @@ class _Record:
 
     @classmethod
     def load(cls, entry: Entry) -> Self | None:
-        path = cls._path(entry)
-        return cls(**json.loads(path.read_text())) if path.exists() else None
+        return cache.load_record(cls, cls._path(entry))
 
     @classmethod
     def forget(cls, entry: Entry) -> None:
         cls._path(entry).unlink(missing_ok=True)
 
     def save(self, entry: Entry) -> None:
-        # An interrupted run must leave no half of a record.
-        partial = self._path(entry).with_suffix(".partial")
-        partial.write_text(json.dumps(asdict(self), indent=2))
-        partial.replace(self._path(entry))
+        cache.save_record(self, self._path(entry))
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.engines import version
-from benchmarks.machine import cpu_name
-from benchmarks.markdown import describe_setting, table
 from castiron._backends.cpu import targets
 from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE
+from harness import machine
+from harness.markdown import listing, number, paragraph, table
 from sweep import timing
 from sweep.catalogue import Entry
 from sweep.records import Check, Outcome, Peer, Timing
@@ -73,12 +72,12 @@ def page(entries: Sequence[Entry]) -> str:
         if (check := Check.load(entry))
     ]
     libraries = list(dict.fromkeys(row.entry.library for row in rows))
-    versions = {name: version(name) for name in ("castiron", "torch", *libraries, "onnxruntime")}
+    packages = ["castiron", "torch", *libraries, "onnxruntime"]
     parts = [
         "# Models",
-        _paragraph(f"{_headline(rows)} `python -m sweep` writes this page."),
+        paragraph(f"{_headline(rows)} `python -m sweep` writes this page."),
         _summary(rows, libraries),
-        _paragraph(describe_setting(cpu_name(), targets.native().name, versions)),
+        paragraph(machine.describe(targets.native().name, packages)),
         *_failures(rows),
         "## Commands",
         _COMMANDS,
@@ -121,11 +120,11 @@ def _summary(rows: list[_Row], libraries: list[str]) -> str:
 
 def _failures(rows: list[_Row]) -> list[str]:
     items = [
-        f"- **{row.entry.title}**, {row.check.outcome}: {_reason(row.check.detail)}"
+        f"**{row.entry.title}**, {row.check.outcome}: {_reason(row.check.detail)}"
         for row in rows
         if row.check.outcome != Outcome.PASSES
     ]
-    return ["## Models that do not pass", "\n".join(items)] if items else []
+    return listing("## Models that do not pass", items)
 
 
 def _reason(message: str) -> str:
@@ -147,26 +146,14 @@ def _cells(row: _Row) -> list[str]:
         check.shape,
         "trained" if row.entry.trained else "seeded",
         check.outcome,
-        _number(check.error, ".0e"),
-        _number(check.contrast, ".2g"),
-        _number(check.compile_seconds, ".1f"),
-        _milliseconds(found.castiron if found else None),
-        peer_failure or _milliseconds(found.onnxruntime if found else None),
-        _number(found.speed_up if found else None, ".2f"),
+        number(check.error, ".0e"),
+        number(check.contrast, ".2g"),
+        number(check.compile_seconds, ".1f"),
+        number(found and found.castiron, ".2f", 1e-3),
+        peer_failure or number(found and found.onnxruntime, ".2f", 1e-3),
+        number(found and found.speed_up, ".2f"),
     ]
 
 
 def _speed_ups(rows: list[_Row]) -> list[float]:
     return [row.timing.speed_up for row in rows if row.timing and row.timing.speed_up]
-
-
-def _number(value: float | None, spec: str) -> str:
-    return "" if value is None else format(value, spec)
-
-
-def _milliseconds(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1e3:.2f}"
-
-
-def _paragraph(text: str) -> str:
-    return textwrap.fill(text, 100, break_on_hyphens=False)

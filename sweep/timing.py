@@ -2,15 +2,13 @@
 
 import functools
 import os
-import statistics
-import time
-from collections.abc import Callable
 
 import castiron
 from benchmarks.answers import Answers
 from benchmarks.engines import onnxruntime
-from benchmarks.machine import pick_cpus
 from castiron._runtime.program import run_ports
+from harness.machine import pick_cpus
+from harness.timing import medians
 from sweep.catalogue import Entry
 from sweep.profile import write_profile
 from sweep.records import IRON, ONNX, PROFILE, Peer, Timing, folder_of
@@ -33,26 +31,6 @@ def run(entry: Entry) -> None:
         same, error = answers.check(call())
         if not same:
             raise ValueError(f"{engine} is now wrong by {error:.0e}; check {entry.title} again")
-    medians = _race(calls)
-    Timing(medians["castiron"], medians.get("onnxruntime")).save(entry)
+    ours, *theirs = medians(list(calls.values()), _TURN_SECONDS, MIN_ROUNDS, SECONDS)
+    Timing(ours, theirs[0] if theirs else None).save(entry)
     write_profile(folder / IRON, answers.inputs, folder / PROFILE)
-
-
-def _race(calls: dict[str, Callable[..., object]]) -> dict[str, float]:
-    times: dict[str, list[float]] = {engine: [] for engine in calls}
-    rounds, deadline = 0, time.perf_counter() + SECONDS
-    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
-        for engine, call in calls.items():
-            times[engine] += _take_turn(call)
-        rounds += 1
-    return {engine: statistics.median(found) for engine, found in times.items()}
-
-
-def _take_turn(call: Callable[[], object]) -> list[float]:
-    times: list[float] = []
-    while sum(times) < _TURN_SECONDS:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    # The first call found the other engine's data in the caches.
-    return times[1:] or times

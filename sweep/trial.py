@@ -1,6 +1,5 @@
 """Takes one model through castiron as a user would, and then through ONNX Runtime."""
 
-import os
 import traceback
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ import torch
 import castiron
 from benchmarks.results import flatten
 from castiron._frontends.torch.sources import copy_module
+from harness.timing import cpu_seconds, timed
 from sweep import peer, subjects
 from sweep.catalogue import Entry
 from sweep.judge import EXAMPLE_SEED, Judge
@@ -47,9 +47,8 @@ def run(entry: Entry) -> None:
 def _check(entry: Entry, subject: Subject, judge: Judge) -> Check:
     path = folder_of(entry) / IRON
     try:
-        start = _cpu_seconds()
-        castiron.compile(subject.model, *subject.arguments(subject.draw(EXAMPLE_SEED))).save(path)
-        seconds = _cpu_seconds() - start
+        call = subject.model, *subject.arguments(subject.draw(EXAMPLE_SEED))
+        seconds, _ = timed(lambda: castiron.compile(*call).save(path), cpu_seconds)
         args, kwargs = subject.arguments(judge.inputs)
         result = castiron.load(path)(*args, **kwargs)
     except castiron.VerifyError as failure:
@@ -81,8 +80,3 @@ def _failed(outcome: Outcome, failure: Exception) -> Check:
     traceback.print_exception(failure)
     kind = "" if isinstance(failure, castiron.Error) else f"{type(failure).__name__}: "
     return Check(outcome, f"{kind}{failure}")
-
-
-def _cpu_seconds() -> float:
-    times = os.times()
-    return times.user + times.system + times.children_user + times.children_system

@@ -50,13 +50,3 @@ ENGINES: dict[str, Engine] = {
     "ncnn": Engine("ncnn", ncnn.load, (PNNX,)),
     OURS: Engine("castiron", castiron.load),
 }
-
-
-def version(package: str) -> str | None:
-    """Return the installed version of a distribution, if any."""
-    from importlib import metadata  # Slow to import, and a process that is timed has no need of it.
-
-    try:
-        return metadata.version("castiron-compiler" if package == OURS else package)
-    except metadata.PackageNotFoundError:
-        return None

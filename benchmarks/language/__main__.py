@@ -1,13 +1,11 @@
 """Compare castiron with llama.cpp on one language model: speed, file size and perplexity."""
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +13,13 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from benchmarks import machine
-from benchmarks.engines import OURS, version
+from benchmarks.engines import OURS
 from benchmarks.language import llama_cpp, reading
-from benchmarks.markdown import describe_setting, table
-from benchmarks.options import progress
-from benchmarks.worker import Worker
+from harness import machine
+from harness.cli import add_output_options, progress, publish
+from harness.markdown import table
+from harness.process import Worker, run
+from harness.timing import rounds
 
 _MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 _PEER = "llama.cpp"
@@ -49,13 +48,10 @@ def main() -> None:
         pairs = [
             _compare(options, scheme, folder, tokens, Path(scratch)) for scheme in options.schemes
         ]
-    versions = {OURS: version(OURS), "llama-cpp-python": llama_cpp.PACKAGE.partition("==")[2]}
-    if options.json:
-        setting = {"cpu": machine.cpu_name(), "model": options.model, "versions": versions}
-        print(json.dumps(setting | {"rows": [asdict(e) for pair in pairs for e in pair]}, indent=2))
-    else:
-        print(describe_setting(machine.cpu_name(), "native", versions), end="\n\n")
-        print(_markdown(pairs))
+    setup = machine.describe("native", [OURS])
+    setup.versions["llama-cpp-python"] = llama_cpp.PACKAGE.partition("==")[2]
+    record = {"model": options.model, "rows": [entry for pair in pairs for entry in pair]}
+    publish(options, [setup, _markdown(pairs)], vars(setup) | record)
 
 
 def _parse() -> argparse.Namespace:
@@ -69,7 +65,7 @@ def _parse() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="timed turns for each engine (default: 5)")
     add("--text", type=Path, help="for perplexity (default: the start of Python's help topics)")
     add("--no-perplexity", action="store_false", dest="perplexity")
-    add("--json", action="store_true", help="print JSON instead of Markdown")
+    add_output_options(parser)
     return parser.parse_args()
 
 
@@ -129,8 +125,7 @@ def _compare(
 def _compile(folder: Path, scheme: str, file: Path) -> Path:
     progress(f"{scheme}: compiling")
     flags = ["--quantize", scheme, "--context", str(_CONTEXT), "-o", file]
-    command = [sys.executable, "-m", "castiron", "compile", folder, *flags]
-    subprocess.run(command, stdout=sys.stderr, check=True)
+    run(sys.executable, "-m", "castiron", "compile", folder, *flags)
     return file
 
 
@@ -141,7 +136,7 @@ def _perplexity(loader: tuple[Callable[..., reading.Read], ...], tokens: np.ndar
 
 
 def _race(
-    loaders: list[tuple[Entry, tuple[Any, ...]]], threads: int, tokens: np.ndarray, rounds: int
+    loaders: list[tuple[Entry, tuple[Any, ...]]], threads: int, tokens: np.ndarray, count: int
 ) -> Iterator[tuple[Entry, float, float]]:
     """Each loader's best speeds. The first round only warms up.
 
@@ -149,17 +144,16 @@ def _race(
     it far more than castiron, and a median would count that.
     """
     with ExitStack() as stack:
-        lanes = []
+        cpus, running = machine.pick_cpus(threads), []
         for entry, loader in loaders:
             environment = llama_cpp.ENVIRONMENT if entry.engine == _PEER else None
-            worker = stack.enter_context(Worker(machine.pick_cpus(threads), environment))
+            worker = stack.enter_context(Worker(cpus=cpus, environment=environment))
             worker.call(reading.start, *loader)
-            lanes.append((entry, worker, []))
-        for _ in range(1 + rounds):
-            for _, worker, times in lanes:
+            running.append((entry, worker, []))
+        for order in rounds(running, 1 + count):
+            for _, worker, times in order:
                 times.append(worker.call(reading.take_turn, tokens.ravel()))
-            lanes.reverse()  # So that no engine always follows the same one.
-    for entry, _, times in lanes:
+    for entry, _, times in running:
         prefill, decode = map(min, zip(*times[1:], strict=True))
         yield entry, reading.PROMPT / prefill, reading.GENERATED / decode
 

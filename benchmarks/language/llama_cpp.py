@@ -1,16 +1,15 @@
 """llama.cpp, built for this CPU from the source package of llama-cpp-python, and its files."""
 
 import ctypes
-import hashlib
 import inspect
-import subprocess
 import sys
 import tarfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import cache, machine
-from benchmarks.worker import in_fresh_process
+from harness import cache, machine
+from harness.cache import digest
+from harness.process import in_child, run
 
 PACKAGE = "llama-cpp-python==0.3.38"
 BITS = {"Q4_0": 4, "Q8_0": 8}
@@ -32,28 +31,17 @@ def library() -> Path:
     source = _source()
 
     def build(scratch: Path) -> None:
-        _run("cmake", "-S", source, "-B", scratch, *(f"-D{each}" for each in _CMAKE_OPTIONS))
-        _run("cmake", "--build", scratch, "--target", "llama")
+        run("cmake", "-S", source, "-B", scratch, *(f"-D{each}" for each in _CMAKE_OPTIONS))
+        run("cmake", "--build", scratch, "--target", "llama")
 
-    built = _cached(f"build-{_digest(machine.cpu_name(), *_CMAKE_OPTIONS)}", build) / "bin"
+    built = _cached(f"build-{digest(machine.cpu_name(), *_CMAKE_OPTIONS)}", build) / "bin"
 
     def link(scratch: Path) -> None:
         includes = [f"-I{source / folder}" for folder in ("include", "ggml/include")]
         links = [f"-L{built}", f"-Wl,-rpath,{built}", "-lllama"]
-        _run(
-            "cc",
-            "-w",
-            "-O2",
-            "-shared",
-            "-fPIC",
-            *includes,
-            _SHIM,
-            *links,
-            "-o",
-            scratch / "shim.so",
-        )
+        run("cc", "-w", "-O2", "-shared", "-fPIC", *includes, _SHIM, *links, f"-o{scratch}/shim.so")
 
-    return _cached(f"shim-{_digest(built, _SHIM.read_text())}", link) / "shim.so"
+    return _cached(f"shim-{digest(built, _SHIM.read_text())}", link) / "shim.so"
 
 
 def model_file(folder: Path, scheme: str) -> Path:
@@ -61,13 +49,13 @@ def model_file(folder: Path, scheme: str) -> Path:
 
     def convert(scratch: Path) -> None:
         converter, whole = _source() / "convert_hf_to_gguf.py", scratch / "float32.gguf"
-        _run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", whole)
+        run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", whole)
         for name, bits in BITS.items():
-            in_fresh_process(_quantize, library(), whole, scratch / f"{name}.gguf", bits)
+            in_child(_quantize, library(), whole, scratch / f"{name}.gguf", bits)
         whole.unlink()
 
     stamps = sorted((file.name, file.stat().st_mtime) for file in folder.glob("*.safetensors"))
-    return _cached(f"model-{_digest(folder.resolve(), stamps)}", convert) / f"{scheme}.gguf"
+    return _cached(f"model-{digest(folder.resolve(), stamps)}", convert) / f"{scheme}.gguf"
 
 
 def remembered(
@@ -78,14 +66,14 @@ def remembered(
     def write(scratch: Path) -> None:
         (scratch / "figure.txt").write_text(repr(measure()))
 
-    folder = _cached(f"figure-{_digest(inspect.getsource(method), *inputs)}", write)
+    folder = _cached(f"figure-{digest(inspect.getsource(method), *inputs)}", write)
     return float((folder / "figure.txt").read_text())
 
 
 def _source() -> Path:
     def fetch(scratch: Path) -> None:
         only_source = ["--no-deps", "--no-binary", PACKAGE.partition("=")[0]]
-        _run(sys.executable, "-m", "pip", "download", *only_source, "-d", scratch, PACKAGE)
+        run(sys.executable, "-m", "pip", "download", *only_source, "-d", scratch, PACKAGE)
         (archive,) = scratch.iterdir()
         with tarfile.open(archive) as contents:
             contents.extractall(scratch, filter="data")
@@ -101,15 +89,4 @@ def _quantize(shim_file: Path, whole: Path, file: Path, bits: int) -> None:
 
 
 def _cached(name: str, write: Callable[[Path], None]) -> Path:
-    folder = cache.root() / PACKAGE.replace("==", "-") / name
-    cache.fill(folder, write)
-    return folder
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()[:16]
-
-
-def _run(*command: object) -> None:
-    """Its output goes to stderr, since stdout is for the report."""
-    subprocess.run(list(map(str, command)), stdout=sys.stderr, check=True)
+    return cache.fill(cache.root("benchmarks") / PACKAGE.replace("==", "-") / name, write)

@@ -1,15 +1,14 @@
 """Measure the peak memory of compiling a seeded Llama of 1.2 billion parameters."""
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.markdown import table
-from benchmarks.worker import in_fresh_process
+from harness.cli import progress
+from harness.markdown import table
+from harness.process import ChildError, in_child, run
 
 
 def main() -> int:
@@ -23,16 +22,14 @@ def main() -> int:
     parser.add_argument("--vocabulary", type=int, default=128256, help="default: 128256")
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        # By name, since a worker cannot import this module as `__main__`.
-        from benchmarks.language.memory import save_model
-
-        parameters = in_fresh_process(save_model, folder, options.layers, options.vocabulary)
-        file, start = Path(folder, "llm.iron"), time.perf_counter()
-        command = [sys.executable, "-m", "castiron", "compile", folder, *flags, "-o", file]
-        _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
-        if status:
-            return 1
-        seconds, peak = time.perf_counter() - start, usage.ru_maxrss * 1024
+        parameters = in_child(save_model, folder, options.layers, options.vocabulary)
+        file = Path(folder, "llm.iron")
+        progress(f"compiling {parameters:,} parameters")
+        try:
+            done = run(sys.executable, "-m", "castiron", "compile", folder, *flags, "-o", file)
+        except ChildError as error:
+            sys.exit("\n".join([str(error), *error.__notes__]))
+        seconds, peak = time.monotonic() - done.started, done.peak_bytes
         sizes = [f"{size / 1e9:.2f}" for size in (4 * parameters, file.stat().st_size, peak)]
     header = ["parameters", "float32, GB", "file, GB", "peak, GB", "peak / float32", "compile, s"]
     row = [f"{parameters:,}", *sizes, f"{peak / (4 * parameters):.2f}", f"{seconds:.0f}"]

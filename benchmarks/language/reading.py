@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import castiron
+from harness.timing import timed
 
 # Takes tokens and the position of the first, and gives the logits after the last.
 Read = Callable[[np.ndarray, int], np.ndarray]
@@ -52,12 +52,13 @@ def start(load: Callable[..., Read], *arguments: Any) -> None:
 
 def take_turn(tokens: np.ndarray) -> tuple[float, float]:
     """The seconds for the prompt, and for generating greedily after it."""
-    begin = time.perf_counter()
-    logits = _read(tokens[:PROMPT], 0)
-    middle = time.perf_counter()
-    for position in range(PROMPT, PROMPT + GENERATED):
-        logits = _read(logits.argmax(keepdims=True), position)
-    return middle - begin, time.perf_counter() - middle
+
+    def decode(logits: np.ndarray) -> None:
+        for position in range(PROMPT, PROMPT + GENERATED):
+            logits = _read(logits.argmax(keepdims=True), position)
+
+    prefill_seconds, logits = timed(lambda: _read(tokens[:PROMPT], 0))
+    return prefill_seconds, timed(lambda: decode(logits))[0]
 
 
 def perplexity(passages: Sequence[np.ndarray]) -> float:

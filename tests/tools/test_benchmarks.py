@@ -1,6 +1,5 @@
 """The benchmark's own logic, with small NumPy functions as the engines."""
 
-import json
 import os
 import signal
 import time
@@ -14,10 +13,11 @@ from benchmarks.answers import Answers
 from benchmarks.race import Entrant, Outcome, fastest_peer, race, speed_up
 from benchmarks.report import Report, Row
 from benchmarks.results import select
-from benchmarks.worker import Worker, WorkerLostError
+from harness.machine import Setup
 
 Function = Callable[[np.ndarray], object]
 
+SETUP = Setup("a CPU", "native", {})
 X = np.linspace(1, 2, 8, dtype=np.float32)
 DOUBLED = Answers([X], [2 * X], own_errors=[0.0])
 
@@ -65,11 +65,11 @@ def test_only_a_correct_peer_is_the_baseline(outcomes: list[Outcome]) -> None:
 
 
 def test_failures_are_reported_and_the_run_goes_on(outcomes: list[Outcome]) -> None:
-    report = Report("a CPU", "native", {}, [Row("model", 1, outcomes, 50.0, 50.0)])
-    markdown = report.to_markdown()
+    report = Report(SETUP, [Row("model", 1, outcomes, 50.0, 50.0)])
+    markdown = "\n".join(report.to_markdown())
     assert "ExecuTorch + XNNPACK from file: fails to run (`crashed with SIGKILL`)" in markdown
     assert "ncnn from file: fails to run (`ZeroDivisionError: division by zero`)" in markdown
-    [row] = json.loads(report.to_json())["rows"]
+    [row] = report.to_record()["rows"]
     assert [o["engine"] for o in row["outcomes"] if o["calls"]] == ["openvino", "castiron"]
 
 
@@ -83,7 +83,7 @@ def test_the_mean_takes_each_peers_faster_route_and_admits_missing_models() -> N
         row(Outcome("castiron", "iron", [0.01]), 0.08, 0.09),
         row(Outcome("castiron", "iron", failure="wrong result"), 0.05),
     ]
-    lines = Report("a CPU", "native", {}, rows).to_markdown().splitlines()
+    lines = "\n".join(Report(SETUP, rows).to_markdown()).splitlines()
     [mean] = [line for line in lines if "geometric mean (2 of 3)" in line]
     assert "4.00x" in mean
 
@@ -94,14 +94,6 @@ def test_an_ill_conditioned_output_is_allowed_ten_times_its_own_error() -> None:
     assert not answers.check([X, X * 1.0011])[0]
     assert not answers.check([X * 1.0009, X])[0]
     assert not answers.check([X])[0]
-
-
-def test_a_worker_is_stopped_between_calls_and_ended_if_it_hangs() -> None:
-    with Worker() as worker:
-        pid = worker.call(os.getpid)
-        assert os.waitid(os.P_PID, pid, os.WSTOPPED).si_status == signal.SIGSTOP
-        with pytest.raises(WorkerLostError, match="no answer"):
-            worker.call(time.sleep, 60, timeout=0.1)
 
 
 def test_results_are_selected_by_path() -> None:

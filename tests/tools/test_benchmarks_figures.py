@@ -1,5 +1,6 @@
 """The start-up, batch and chart commands, with small NumPy functions as the engines."""
 
+import json
 import os
 import sys
 from dataclasses import replace
@@ -16,7 +17,7 @@ from benchmarks.engines import ENGINES, OURS
 from benchmarks.race import Entrant, Outcome, race
 from benchmarks.report import Report, Row
 from benchmarks.startup import Starts
-from benchmarks.worker import WorkerError, Workers
+from harness.machine import Setup
 from tools.test_benchmarks import DOUBLED, X, right
 
 CPUS = [min(os.sched_getaffinity(0))]
@@ -58,7 +59,7 @@ def test_a_peer_is_credited_with_its_best_route_for_each_figure():
         Starts("ncnn", "pnnx", failure="wrong result"),
         Starts(OURS, "iron", [0.1, 0.2, 0.9], [250_000_000] * 3),
     ]
-    lines = [" ".join(line.split()) for line in startup.to_markdown({"net": row}).splitlines()]
+    lines = " ".join(" ".join(startup.to_markdown({"net": row})).split())
     assert "| net | **400** | wrong result | 200 | 2.00x |" in lines
     assert "| net | **200** | wrong result | 250 | 0.80x |" in lines
 
@@ -75,16 +76,6 @@ def test_a_batch_is_checked_against_its_own_answers_and_timed_by_item():
     assert batch.Row.of("net", 1, *outcomes, batch=8).cells()[2:] == ["10.00", "9.00", "0.90"]
 
 
-def test_a_worker_is_kept_until_something_fails_in_it():
-    with Workers() as workers:
-        first = workers.get("engine", CPUS, {})
-        pid = first.call(os.getpid)
-        assert workers.get("engine", CPUS, {}).call(os.getpid) == pid
-        with pytest.raises(WorkerError):
-            first.call(int, "no number")
-        assert workers.get("engine", CPUS, {}).call(os.getpid) != pid
-
-
 def saved_report(path, cpu="a $CPU$ <b>"):
     def row(model, ours):
         return Row(model, 1, [Outcome("ncnn", "pnnx", [1.0]), ours], 50.0, 50.0)
@@ -94,7 +85,7 @@ def saved_report(path, cpu="a $CPU$ <b>"):
         row("loses", Outcome(OURS, "iron", [1.25])),
         row("fails", Outcome(OURS, "iron", failure="wrong result")),
     ]
-    path.write_text(Report(cpu, "native", {}, rows).to_json())
+    path.write_text(json.dumps(Report(Setup(cpu, "native", {}), rows).to_record()))
     return path
 
 

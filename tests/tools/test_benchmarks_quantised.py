@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import castiron
-from benchmarks import agreement, cache, samples
+from benchmarks import agreement, files, samples
 from benchmarks.answers import RoughAnswers
 from benchmarks.quantisers.decoding import after_last_layers
 from benchmarks.race import Outcome
 from benchmarks.report import Report, Row
+from tools.test_benchmarks import SETUP
 
 # Like a detector's: a channel of pixel coordinates, and one of probabilities.
 DETECTIONS = np.stack([np.linspace(1, 640, 32), np.linspace(0.1, 0.9, 32)])[np.newaxis]
@@ -41,21 +42,21 @@ def report(precision: str, not_measured: str | None = None) -> Report:
         Outcome("openvino", "fast", [0.03], error=0.2, decibels=21.5),
         Outcome("castiron", "iron", [0.02], error=0.0, decibels=np.inf),
     ]
-    return Report("a CPU", "native", {}, [Row("model", 1, outcomes, 9, 9)], precision, not_measured)
+    return Report(SETUP, [Row("model", 1, outcomes, 9, 9)], precision, not_measured)
 
 
 def test_a_time_is_shown_with_the_noise_of_the_same_route() -> None:
-    markdown = report("int8").to_markdown()
+    markdown = " ".join(report("int8").to_markdown())
     assert "**30.0**, 21.5 dB, 2.0e-01, fast" in markdown
     assert "1.50x" in markdown
-    assert "dB" not in report("float32").to_markdown()
+    assert "dB" not in " ".join(report("float32").to_markdown())
 
 
 def test_no_speed_up_is_given_where_it_would_mislead() -> None:
     unmeasured = report("bfloat16", "the CPU lacks it.")
-    assert "not measured:** the CPU lacks it." in unmeasured.to_markdown()
-    assert "1.50x" not in unmeasured.to_markdown()
-    document = json.loads(unmeasured.to_json(), parse_constant=pytest.fail)
+    assert "not measured:** the CPU lacks it." in " ".join(unmeasured.to_markdown())
+    assert "1.50x" not in " ".join(unmeasured.to_markdown())
+    document = json.loads(json.dumps(unmeasured.to_record(), allow_nan=False))
     assert document["geometric_means"] == {"1": None}
     assert document["rows"][0]["speed_up"] is None
 
@@ -96,12 +97,12 @@ def test_a_compiled_file_is_reused_until_its_makings_change(
     compiles = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(castiron, "__file__", str(tmp_path / "castiron" / "__init__.py"))
-    monkeypatch.setattr(cache, "in_fresh_process", lambda write, path: compiles.append(path))
-    monkeypatch.setattr(cache, "version", lambda package: "1")
+    monkeypatch.setattr(files, "in_child", lambda write, path: compiles.append(path))
+    monkeypatch.setattr(files, "version", lambda package: "1")
 
     def compiles_again(target: str = "native", **options: Any) -> bool:
         compiles.clear()
-        cache.castiron_file("model", target, **options)
+        files.castiron_file("model", target, **options)
         return bool(compiles)
 
     assert compiles_again(calibration=[(DETECTIONS,)])

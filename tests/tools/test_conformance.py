@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from conformance.judge import judge
-from conformance.verdicts import Outcome, Verdict
-from conformance.worker import Worker
+from conformance.verdicts import Outcome, Verdict, run
 
 
 def entry(function):
@@ -35,11 +34,18 @@ def test_outcomes(function, outcome):
     assert judge(entry(function), torch.float32).outcome == outcome
 
 
-def test_a_crash_costs_one_entry():
-    def answer(dies):
-        return os.kill(os.getpid(), signal.SIGKILL) if dies else Verdict(Outcome.passed)
+def dies_in_int64(name, dtype):
+    return os.kill(os.getpid(), signal.SIGKILL) if dtype == "int64" else Verdict(Outcome.passed)
 
-    worker = Worker(answer)
-    outcomes = [worker.ask(dies).outcome for dies in (False, True, False)]
-    worker.stop()
-    assert outcomes == [Outcome.passed, Outcome.crashed, Outcome.passed]
+
+def refuses(name, dtype):
+    return Verdict(Outcome.refused)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_crash_costs_one_entry_and_only_that_is_resumed(tmp_path):
+    chosen = [("max.binary", dtype) for dtype in ("float32", "int64", "bool")]
+    first = run(dies_in_int64, chosen, tmp_path, resume=False)
+    assert [x.outcome for x in first.values()] == ["passed", "crashed", "passed"]
+    second = run(refuses, chosen, tmp_path, resume=True)
+    assert [x.outcome for x in second.values()] == ["passed", "refused", "passed"]

@@ -1,8 +1,6 @@
 """The sweep keeps its outcomes apart, so that its counts can be trusted."""
 
 import os
-import signal
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +14,6 @@ from benchmarks import scaling
 from benchmarks.engines import PNNX, PTE
 from sweep import files, peer, race, report, subjects, timing, trial
 from sweep.catalogue import ENTRIES, Entry
-from sweep.isolation import in_child
 from sweep.records import PROFILE, Check, Outcome, Peer, Timing, folder_of
 
 ENTRY = Entry("timm", "small")
@@ -106,22 +103,6 @@ def test_a_program_that_is_right_only_on_the_example_is_wrong(
     assert run_trial(lambda x: x - x.max()).outcome == Outcome.WRONG
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize(
-    ("job", "timeout", "trouble"),
-    [
-        (lambda: None, 60, None),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), 60, "It was killed by SIGKILL."),
-        (lambda: time.sleep(60), 0.2, "It did not finish in 0.2 s."),
-        (lambda: os._exit(3), 60, "Exit code 3."),
-    ],
-)
-def test_a_child_may_die_or_hang(
-    job: Callable[[], None], timeout: float, trouble: str | None, tmp_path: Path
-) -> None:
-    assert in_child(job, tmp_path / "log", timeout) == trouble
-
-
 def test_scaling_tells_linear_growth_from_quadratic() -> None:
     measurements = [scaling.Measurement(n, {"a": 3 * n, "b": n * n}, 0) for n in (64, 128, 640)]
     assert scaling.exponent(measurements, "a") == pytest.approx(1)
@@ -139,17 +120,19 @@ def test_scaling_times_every_stage_of_the_real_compile() -> None:
     assert 0.7 * total < sum(seconds.values()) <= total
 
 
+def spin(*_: object) -> None:
+    while True:
+        pass
+
+
+def refuse(*_: object) -> None:
+    raise ValueError("no such operator")
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_the_race_tells_why_a_peer_has_no_file(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    def spin(*_: object) -> None:
-        while True:
-            pass
-
-    def refuse(*_: object) -> None:
-        raise ValueError("no such operator")
-
     monkeypatch.setattr("sweep.records.root", lambda: tmp_path)
     monkeypatch.setattr(subjects, "build", lambda _: subjects.Subject(Function(torch.neg), draw))
     monkeypatch.setattr(files, "CONVERSION_CPU_SECONDS", 1)

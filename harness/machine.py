@@ -1,22 +1,49 @@
-"""The CPU that a benchmark runs on: its name, its cores and its peak speed right now."""
+"""The machine that a figure comes from: its CPU, its packages and its peak speed right now."""
 
-import contextlib
 import ctypes
 import functools
 import os
 import platform
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
+
+from harness.process import run
 
 _PROBE_SECONDS = 0.15
 _PROBE_STEPS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every report starts with."""
+
+    cpu: str
+    target: str
+    versions: dict[str, str | None]
+
+    def __str__(self) -> str:
+        installed = ", ".join(f"{name} {found}" for name, found in self.versions.items() if found)
+        return f"{self.cpu}; castiron's target: {self.target}. {installed}."
+
+
+def describe(target: str, packages: Iterable[str]) -> Setup:
+    return Setup(cpu_name(), target, {package: version(package) for package in packages})
+
+
+def version(package: str) -> str | None:
+    """Return the installed version of a distribution, if any."""
+    try:
+        return metadata.version("castiron-compiler" if package == "castiron" else package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def cpu_name() -> str:
@@ -35,6 +62,10 @@ def has_bfloat16() -> bool:
     return any(flag in flags for flag in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def pick_cpus(count: int) -> list[int]:
     """Return `count` of this process's CPUs, on as many physical cores as possible."""
     taken: Counter[str] = Counter()
@@ -45,17 +76,6 @@ def pick_cpus(count: int) -> list[int]:
         ranked.append((taken[core], cpu))
         taken[core] += 1
     return [cpu for _, cpu in sorted(ranked)[:count]]
-
-
-@contextlib.contextmanager
-def pinned(cpus: list[int]) -> Iterator[None]:
-    """Keep this thread, and any process that it starts meanwhile, on `cpus`."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cpus)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
 
 
 def fma_peak(cpus: list[int]) -> float:
@@ -79,8 +99,7 @@ def _probe() -> Callable[[int], float]:
     flags = ["-O2", "-mcpu=native", "-ffp-contract=fast", "-fno-stack-protector", "-nostdlib"]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/fma_peak.so"
-        compiler = [sys.executable, "-m", "ziglang", "cc"]
-        subprocess.run([*compiler, *flags, "-shared", source, "-o", library], check=True)
+        run(sys.executable, "-m", "ziglang", "cc", *flags, "-shared", source, "-o", library)
         function = ctypes.CDLL(library).multiply_add
     function.argtypes, function.restype = [ctypes.c_long], ctypes.c_double
     return function
