@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import gc
 import os
-import pkgutil
 import random
 import sys
 import tempfile
@@ -16,11 +15,18 @@ from unittest import mock
 
 import numpy as np
 import torch
+from castiron._driver.quantising import prepare
 from torch import Tensor, nn
 
 import castiron
 from benchmarks.engines import OURS
 from benchmarks.seeding import picture, seed_weights
+from castiron._backends.cpu.codegen import write_code
+from castiron._backends.cpu.schedule import schedule
+from castiron._backends.cpu.toolchain.clang import build_image
+from castiron._frontends.torch.capture import capture
+from castiron._frontends.torch.sources import open_source
+from castiron._verify.verifier import Verifier
 from harness import machine
 from harness.cli import progress
 from harness.markdown import table
@@ -35,14 +41,14 @@ _IMAGE = (3, 20, 20)
 _WIDTHS = range(16, 97)
 _CONVOLUTIONS_PER_BLOCK = 4
 _STAGES = {
-    "torch.export": "castiron._driver.pipeline.open_source",
-    "capture": "castiron._driver.pipeline.capture",
-    "passes": "castiron._driver.pipeline.prepare",
-    "eager PyTorch": "castiron._verify.Verifier.__init__",
-    "schedule": "castiron._backends.cpu.build.schedule",
-    "generate C": "castiron._backends.cpu.build.generate",
-    "clang and link": "castiron._backends.cpu.build.build_image",
-    "verify": "castiron._verify.Verifier.check",
+    "torch.export": open_source,
+    "capture": capture,
+    "passes": prepare,
+    "eager PyTorch": Verifier.__init__,
+    "schedule": schedule,
+    "generate C": write_code,
+    "clang and link": build_image,
+    "verify": Verifier.check,
 }
 _TOTAL = "all"
 
@@ -106,8 +112,9 @@ def measure(convolutions: int) -> Measurement:
         return call
 
     with contextlib.ExitStack() as patches:
-        for stage, name in _STAGES.items():
-            patches.enter_context(mock.patch(name, charged(stage, pkgutil.resolve_name(name))))
+        for stage, function in _STAGES.items():
+            for owner, name in _bindings(function):
+                patches.enter_context(mock.patch.object(owner, name, charged(stage, function)))
         charged(_TOTAL, _compile_cold)(model, example)
     return Measurement(convolutions, dict(seconds), len(results["clang and link"]))
 
@@ -141,6 +148,13 @@ def main() -> int:
     print("Deep networks magnify rounding, so verify then adds a run in float64.", end="\n\n")
     print(_markdown(measurements))
     return int(exponent(measurements, _TOTAL) > MOST_EXPONENT)
+
+
+def _bindings(function: object) -> list[tuple[object, str]]:
+    """Every name that castiron has for `function`, so that it is timed whoever calls it."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("castiron.")]
+    classes = {x for module in modules for x in vars(module).values() if type(x) is type}
+    return [(x, name) for x in (*modules, *classes) for name, y in vars(x).items() if y is function]
 
 
 def _markdown(measurements: list[Measurement]) -> str:

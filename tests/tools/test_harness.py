@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import select
 import signal
 import sys
 import time
@@ -49,12 +50,12 @@ def test_a_worker_has_its_settings_and_is_stopped_between_calls(fork, tmp_path):
 @either_start
 def test_a_hung_worker_is_ended_with_what_it_started(fork, tmp_path):
     os.mkfifo(fifo := tmp_path / "fifo")
-    with Worker(fork=fork) as worker:
-        worker.call(os.system, f"sleep 600 > {fifo} &")
-        with fifo.open() as held_by_sleep:
-            with pytest.raises(ChildLostError, match="no answer"):
-                worker.call(time.sleep, 600, timeout=0.1)
-            assert held_by_sleep.read() == ""
+    with Worker(fork=fork) as worker, open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        worker.call(os.system, f"exec > {fifo}; sleep 600 &")
+        assert not select.select([pipe], [], [], 0)[0]
+        with pytest.raises(ChildLostError, match="no answer"):
+            worker.call(time.sleep, 600, timeout=0.1)
+        assert select.select([pipe], [], [], 60)[0], "sleep still holds the pipe open"
 
 
 def test_a_worker_is_kept_until_something_fails_in_it():
