@@ -15,7 +15,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from castiron._driver.quantising import prepare
 from torch import Tensor, nn
 
 import castiron
@@ -24,6 +23,7 @@ from benchmarks.seeding import picture, seed_weights
 from castiron._backends.cpu.codegen import write_code
 from castiron._backends.cpu.schedule import schedule
 from castiron._backends.cpu.toolchain.clang import build_image
+from castiron._driver.quantising import prepare
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.sources import open_source
 from castiron._verify.verifier import Verifier
