@@ -189,7 +189,7 @@ def test_all_that_onnx_cannot_express_is_listed(path):
     with pytest.raises(castiron.CompileError) as refusal:
         exported(path, nn.Sequential(Counting()).eval(), torch.rand(3))
     for what in ("a write to the state '0.total'", "lgamma", "scan: ONNX has running sums"):
-        assert re.search(rf"{what}.*\n    in 0 \(test_onnx.py:\d+\)", str(refusal.value))
+        assert re.search(rf"{what}.*\n    in 0 \(test_export.py:\d+\)", str(refusal.value))
     assert not path.exists()
 
 

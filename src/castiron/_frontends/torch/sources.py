@@ -21,14 +21,14 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from castiron._frontends.torch.argument_edits import Edit
 from castiron._frontends.torch.assignments import refuse_wrong_assignments
 from castiron._frontends.torch.dimensions import Declared
 from castiron._frontends.torch.examples import fitted, refuse_merged_inputs
 from castiron._frontends.torch.exporting import export
 from castiron._frontends.torch.files import load
-from castiron._frontends.torch.isolation import isolate, isolation_of
-from castiron._frontends.torch.memory import export_with_memory
+from castiron._frontends.torch.side_effects.argument_edits import Edit
+from castiron._frontends.torch.side_effects.export import export_with_side_effects
+from castiron._frontends.torch.side_effects.isolation import isolate, isolation_of
 from castiron._frontends.torch.signature import user_inputs
 from castiron._frontends.torch.strided_writes import written_through_copies
 from castiron._support.dtypes import DType
@@ -99,7 +99,7 @@ def open_source(
 
 def _from_module(module: nn.Module, example: Arguments, dynamic_shapes: Any) -> Source:
     copy = functools.partial(_returning_dicts, module)
-    found = export_with_memory(copy, lambda: copy_arguments(example), dynamic_shapes)
+    found = export_with_side_effects(copy, lambda: copy_arguments(example), dynamic_shapes)
     leaves, nesting = pytree.tree_flatten(example)
     if strided := [
         x for x in written_through_copies(found.program) if not leaves[x].is_contiguous()

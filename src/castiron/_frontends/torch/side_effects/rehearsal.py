@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from castiron._frontends.torch.dataflow import Dataflow, Flow, joined, memory_of
-from castiron._frontends.torch.holders import is_a
-from castiron._frontends.torch.isolation import isolation_of
-from castiron._frontends.torch.slots import Slot, slots_of
+from castiron._frontends.torch.side_effects.dataflow import Dataflow, Flow, joined, memory_of
+from castiron._frontends.torch.side_effects.holders import is_a
+from castiron._frontends.torch.side_effects.isolation import isolation_of
+from castiron._frontends.torch.side_effects.slots import Slot, slots_of
 
 MOST_PHASES = 32
 _ARGUMENT = "argument "

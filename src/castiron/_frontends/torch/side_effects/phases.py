@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import _pytree as pytree
 
-from castiron._frontends.torch.branches import each_way
-from castiron._frontends.torch.holders import is_a
-from castiron._frontends.torch.isolation import isolation_of
-from castiron._frontends.torch.rehearsal import Kept, Memory, Unsettled
-from castiron._frontends.torch.slots import Slot, has_slots, slots_of
-from castiron._frontends.torch.tracing import Trace
+from castiron._frontends.torch.side_effects.branches import each_way
+from castiron._frontends.torch.side_effects.holders import is_a
+from castiron._frontends.torch.side_effects.isolation import isolation_of
+from castiron._frontends.torch.side_effects.rehearsal import Kept, Memory, Unsettled
+from castiron._frontends.torch.side_effects.slots import Slot, has_slots, slots_of
+from castiron._frontends.torch.side_effects.tracing import Trace
 from castiron._reference.tensors import apart_from, describe, fits
 
 _PHASE = Kept((), torch.int64, "<phase>")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from castiron._frontends.torch.holders import (
+from castiron._frontends.torch.side_effects.holders import (
     entries,
     is_a,
     is_container,
@@ -21,8 +21,8 @@ from castiron._frontends.torch.holders import (
     rebind,
     tuple_like,
 )
-from castiron._frontends.torch.isolation import Isolation
-from castiron._frontends.torch.reachable import Place, reachable
+from castiron._frontends.torch.side_effects.isolation import Isolation
+from castiron._frontends.torch.side_effects.reachable import Place, reachable
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 # A recurrent layer refreshes its list of weights whenever the tracer swaps them.

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from castiron._frontends.torch.holders import (
+from castiron._frontends.torch.side_effects.holders import (
     entries,
     is_a,
     is_container,

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from castiron._frontends.torch.holders import (
+from castiron._frontends.torch.side_effects.holders import (
     differences,
     entries,
     is_a,
@@ -29,7 +29,7 @@ from castiron._frontends.torch.holders import (
     rebind,
     tuple_like,
 )
-from castiron._frontends.torch.reachable import LRU_CACHE, Place, reachable
+from castiron._frontends.torch.side_effects.reachable import LRU_CACHE, Place, reachable
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _SELF_CONTAINED = (torch.Tensor, torch.Generator, np.random.Generator, np.random.RandomState)

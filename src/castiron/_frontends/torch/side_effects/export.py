@@ -18,16 +18,21 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.aliases import base_of, writes
-from castiron._frontends.torch.argument_edits import BadEdit, Edit, leaves_by_keys, trace_edits
 from castiron._frontends.torch.assignments import assignments_as_writes, ignoring_assignments
-from castiron._frontends.torch.dataflow import memory_of
 from castiron._frontends.torch.dimensions import Declared
 from castiron._frontends.torch.exporting import export, summary
-from castiron._frontends.torch.holders import is_a
-from castiron._frontends.torch.phases import Phases, traced_numbers
-from castiron._frontends.torch.rehearsal import Memory, Rehearsal, Unsettled
-from castiron._frontends.torch.slots import has_slots, line_that_changes
-from castiron._frontends.torch.tracing import Trace
+from castiron._frontends.torch.side_effects.argument_edits import (
+    BadEdit,
+    Edit,
+    leaves_by_keys,
+    trace_edits,
+)
+from castiron._frontends.torch.side_effects.dataflow import memory_of
+from castiron._frontends.torch.side_effects.holders import is_a
+from castiron._frontends.torch.side_effects.phases import Phases, traced_numbers
+from castiron._frontends.torch.side_effects.rehearsal import Memory, Rehearsal, Unsettled
+from castiron._frontends.torch.side_effects.slots import has_slots, line_that_changes
+from castiron._frontends.torch.side_effects.tracing import Trace
 from castiron._support.errors import CompileError
 
 Copier = Callable[[bool], nn.Module]  # given whether the copy may share the parameters' memory
@@ -44,7 +49,7 @@ class Exported:
     sizes: set[str] = field(default_factory=set)  # and those that hold a dynamic size
 
 
-def export_with_memory(copy: Copier, example: Callable[[], Any], shapes: Any) -> Exported:
+def export_with_side_effects(copy: Copier, example: Callable[[], Any], shapes: Any) -> Exported:
     """`example` makes a copy of the arguments."""
     try:
         first = _first_call(copy(True), example(), shapes)
