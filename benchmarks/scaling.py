@@ -20,8 +20,8 @@ from torch import Tensor, nn
 import castiron
 from benchmarks.engines import OURS
 from benchmarks.seeding import picture, seed_weights
+from castiron._backends.cpu.build import schedule
 from castiron._backends.cpu.codegen import write_code
-from castiron._backends.cpu.schedule import schedule
 from castiron._backends.cpu.toolchain.clang import build_image
 from castiron._driver.quantising import prepare
 from castiron._frontends.torch.capture import capture

@@ -161,7 +161,7 @@ def matrices():
         return [d.randint(2, 45) for _ in range(count)]
 
     def product(function, *shapes):
-        return Case(f"product of {shapes}", function, tuple(map(torch.randn, shapes)), "matrix")
+        return Case(f"product of {shapes}", function, tuple(map(torch.randn, shapes)), "gemm")
 
     def pointwise(kernel_name, space, **options):
         return convolution(kernel_name, *sizes(2), space, (1,) * len(space), **options)
@@ -173,11 +173,11 @@ def matrices():
             linear((2, m), 1, n, bias=False),
             linear((m,), k, 1),
             linear((m,), *sizes(2), run_time_weights=True),
-            pointwise("matrix", sizes(2), batch=2),
-            pointwise("matrix", (2, 3, 5), run_time_weights=True),
-            pointwise("matrix", (2, 3), planar=True),
+            pointwise("gemm", sizes(2), batch=2),
+            pointwise("gemm", (2, 3, 5), run_time_weights=True),
+            pointwise("gemm", (2, 3), planar=True),
             product(torch.matmul, (2, 3, m, k), (2, 3, k, n)),
-            pointwise("transposed matrix", (7, d.randint(5, 12)), batch=2, planar=True),
+            pointwise("transposed gemm", (7, d.randint(5, 12)), batch=2, planar=True),
             product(lambda a, b: a @ b.mT, (3, m, k), (3, n, k)),
             product(lambda a, b: a.mT @ b, (2, 1, k, m), (3, k, 32)),
         ]
@@ -194,7 +194,7 @@ def transposed_convolutions():
         convolve = getattr(F, f"conv_transpose{len(space)}d")
         x = torch.randn(d.choice([1, 2]), inputs, *space)
         name = f"transposed {tuple(x.shape)} by {tuple(weight.shape)}, {options}"
-        kernel_name = "matrix" if kernel == stride else "direct"
+        kernel_name = "gemm" if kernel == stride else "direct"
         return Case(name, lambda x: convolve(x, weight, bias, *options), (x,), kernel_name, 1)
 
     return with_each_ending(

@@ -76,7 +76,7 @@ def linear(rows, inputs, outputs, *, bias=True, run_time_weights=False):
     name = ", ".join(f"{key}={value}" for key, value in locals().items())
     weight, shift = weights(outputs, inputs), torch.randn(outputs) if bias else None
     args = (torch.randn(*rows, inputs), weight)[: 1 + run_time_weights]
-    return Case(name, lambda x, weight=weight: F.linear(x, weight, shift), args, "matrix")
+    return Case(name, lambda x, weight=weight: F.linear(x, weight, shift), args, "gemm")
 
 
 def with_silu(case):

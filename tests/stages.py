@@ -8,12 +8,11 @@ from checking import Function, assert_same
 from torch import nn
 
 from castiron._backends.cpu import targets
-from castiron._backends.cpu.build import generate, link
-from castiron._backends.cpu.schedule import schedule
+from castiron._backends.cpu.build import generate, link, schedule
+from castiron._backends.cpu.targets import Options
 from castiron._format.bundle import Bundle
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.sources import open_source, quiet_torch
-from castiron._lower.scheduler import Options
 from castiron._passes.optimise import optimise
 from castiron._runtime.program import from_bundle, poison
 from castiron._support.dump import Dump
@@ -36,13 +35,17 @@ def optimised(capture):
     return optimise(capture.graph, Dump())
 
 
+def plan_of(graph, target, strict_math=False):
+    return schedule([graph], Options(target, strict_math))[0]
+
+
 def planned(model, *args, target=TARGETS[1], strict_math=False):
-    return schedule(optimised(captured(model, *args)), Options(target, strict_math))
+    return plan_of(optimised(captured(model, *args)), target, strict_math)
 
 
 def runnable(target):
     """The target itself, or its plans and vector width in instructions that this CPU has."""
-    return target if targets.runs_here(target) else target.carried_by(targets.native())
+    return target if targets.runs_here(target) else target.emulated_on(targets.native())
 
 
 def bundled(capture, target, strict_math=False):

@@ -28,7 +28,7 @@ def _replace_everywhere(monkeypatch, name, value):
     modules = [
         module
         for path, module in sys.modules.items()
-        if path.startswith(("castiron._lower", "castiron._backends.cpu")) and hasattr(module, name)
+        if path.startswith("castiron._backends.cpu") and hasattr(module, name)
     ]
     assert modules, f"the scheduler has no {name}"
     for module in modules:

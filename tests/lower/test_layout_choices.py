@@ -54,7 +54,7 @@ def test_a_planar_volume_of_few_channels_is_interleaved_for_winograd():
     assert stem.kernel.startswith("winograd")
 
 
-@pytest.mark.parametrize(("outputs", "kernel"), [(3, "matrix"), (40, "transposed matrix")])
+@pytest.mark.parametrize(("outputs", "kernel"), [(3, "gemm"), (40, "transposed gemm")])
 def test_a_planar_head_rearranges_the_smaller_of_its_input_and_result(outputs, kernel):
     model = nn.Sequential(nn.Conv2d(3, 24, 3), nn.Conv2d(24, outputs, 1)).eval()
     steps = layers(check(model, torch.randn(2, 3, 9, 11)))

@@ -24,8 +24,8 @@ from castiron._runtime.program import describe
 def test_winograd_from_taps(place, lanes, monkeypatch):
     """With 16 lanes come enough registers for the taps to be transformed there."""
     force_scheme(monkeypatch, SCHEMES[place])
-    monkeypatch.setattr(winograd, "_FEWEST_WEIGHED", 1)
-    monkeypatch.setattr(winograd, "_MOST_WEIGHED_PATCHES", 1000)
+    monkeypatch.setattr(winograd, "_FEWEST_ON_THE_FLY", 1)
+    monkeypatch.setattr(winograd, "_MOST_ON_THE_FLY_PATCHES", 1000)
     dice("from taps", place)
     cases = [
         convolution("winograd", 39, 41, (9, 14), (3, 3), padding=1),
@@ -38,7 +38,7 @@ def test_winograd_from_taps(place, lanes, monkeypatch):
 def test_a_large_layer_on_a_small_image_keeps_the_size_of_its_weights():
     model = nn.Conv2d(256, 256, 3, padding=1).eval()
     program = check(model, torch.randn(1, 256, 8, 8))
-    assert any("from taps" in layer.kernel for layer in layers(program))
+    assert any("filter transform" in layer.kernel for layer in layers(program))
     assert describe(program).file_bytes < 1.1 * model.weight.nbytes
 
 
@@ -49,7 +49,7 @@ def test_a_deep_product_goes_in_parts_that_share_its_arithmetic():
         return F.gelu(wide(x)) + skip, wide(x[:, :1]), F.silu(strided(image))
 
     program = check(model, torch.randn(2, 7, 4100), torch.randn(70), torch.randn(1, 1000, 7, 9))
-    for kernel, pixels, weight in [("matrix", 16, wide.weight), ("direct", 4, strided.weight)]:
+    for kernel, pixels, weight in [("gemm", 16, wide.weight), ("direct", 4, strided.weight)]:
         steps = [layer for layer in layers(program) if layer.kernel.startswith(kernel)]
         assert len(steps) > 2
         assert sum(x.flops for x in steps) == pytest.approx(2 * pixels * weight.numel(), abs=9)

@@ -135,7 +135,7 @@ def test_pointwise_work_behind_a_view_joins_the_kernel():
 
     args = torch.randn(2, 3, 5, 8), torch.randn(2, 12, 3, 5)
     before_and_after(hoist_epilogues, model, *args)
-    kernels = [layer.operators for layer in layers(check(model, *args)) if "matrix" in layer.kernel]
+    kernels = [layer.operators for layer in layers(check(model, *args)) if "gemm" in layer.kernel]
     assert sorted(kernels) == [("linear", "add", "sigmoid", "mul"), ("linear", "mul", "add")]
 
 

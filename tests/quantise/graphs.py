@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from stages import bundle_of
 
+from castiron._backends.cpu.targets import Options
 from castiron._format.bundle import Dim, Method, Port
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, TensorType, Value
-from castiron._lower.scheduler import Options
 from castiron._reference.tensors import dtype_of, to_array, to_constant
 from castiron._runtime.program import from_bundle, poison, run_ports
 

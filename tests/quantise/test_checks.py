@@ -7,7 +7,7 @@ from stages import captured
 from torch import nn
 
 import castiron
-from castiron._backends.cpu.kernels import narrow
+from castiron._backends.cpu.kernels import low_precision
 from castiron._quantise.noise import Loss, loss_of
 from castiron._verify import quantised
 from castiron._verify.noise import WithinNoise, limit_for
@@ -83,12 +83,12 @@ def test_a_sparse_step_may_not_be_blank():
 
 @pytest.fixture
 def shifted_zero_point(monkeypatch):
-    scaled = narrow._scaled
+    scaled = low_precision._scaled
 
-    def wrong(s, node, axis, zero_point, finish):
-        return scaled(s, node, axis, zero_point + 16, finish)
+    def wrong(s, request, axis, zero_point, epilogue):
+        return scaled(s, request, axis, zero_point + 16, epilogue)
 
-    return lambda: monkeypatch.setattr(narrow, "_scaled", wrong)
+    return lambda: monkeypatch.setattr(low_precision, "_scaled", wrong)
 
 
 def test_a_fault_far_below_an_8_bit_step_is_found_in_16_bits(shifted_zero_point):

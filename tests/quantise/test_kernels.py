@@ -8,14 +8,12 @@ import torch
 import torch.nn.functional as F
 from backends.cpu.arm import emulation
 from sanitized import run_sanitized
-from stages import name_of, runnable
+from stages import name_of, plan_of, runnable
 
 from castiron._backends.cpu import targets
-from castiron._backends.cpu.schedule import schedule
 from castiron._ir import ops
 from castiron._ir.quantised import GROUP, BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
 from castiron._ir.rotation import rotation_for
-from castiron._lower.scheduler import Options
 from castiron._reference.answers import error
 from quantise.graphs import Handmade
 
@@ -169,7 +167,7 @@ def test_real_dot_instructions_compile(name, opcodes):
 def test_narrow_kernels_stay_in_bounds(tmp_path):
     g, target = all_layers(), TARGETS[1]
     args = [x.view(torch.uint16) if x.dtype == torch.bfloat16 else x for x in g.given.values()]
-    assert_exact(g, run_sanitized(schedule(g.graph, Options(target)), target.lanes, args, tmp_path))
+    assert_exact(g, run_sanitized(plan_of(g.graph, target), target.lanes, args, tmp_path))
 
 
 @pytest.mark.parametrize("bits", [4, 8])

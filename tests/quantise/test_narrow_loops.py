@@ -12,13 +12,11 @@ from stages import (
     captured,
     name_of,
     optimised,
+    plan_of,
     run_at_every_thread_count,
     runnable,
 )
 from torch import nn
-
-from castiron._backends.cpu.schedule import schedule
-from castiron._lower.scheduler import Options
 
 quantize = torch.ops.quantized_decomposed.quantize_per_tensor
 dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor
@@ -84,10 +82,10 @@ def test_one_query_in_each_head(target):
     bundle = bundled(captured(model, *args), runnable(target))
     assert_each_same(run_at_every_thread_count(bundle, args), eager(model, *args), "abc")
     kernels = [layer.kernel for layer in bundle.builds[0].routines[0].layers]
-    assert kernels.count("attention for one query") == 3
+    assert kernels.count("decode attention") == 3
 
 
 def test_one_query_stays_in_bounds(tmp_path):
     (model, args), target = decoding(), TARGETS[1]
-    plan = schedule(optimised(captured(model, *args)), Options(target))
+    plan = plan_of(optimised(captured(model, *args)), target)
     assert_each_same(run_sanitized(plan, target.lanes, args, tmp_path), eager(model, *args), "abc")

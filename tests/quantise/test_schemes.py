@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import castiron
-from castiron._backends.cpu.kernels import narrow
+from castiron._backends.cpu.kernels import low_precision
 from castiron._cli import main
 from castiron._ir.quantised import fits_16_bits
 from castiron._quantise import rounding
@@ -182,12 +182,13 @@ def test_verify_checks_the_integers_and_shapes_of_a_quantised_file():
 
 
 def test_a_faulty_kernel_is_found_in_its_step(monkeypatch):
-    scaled = narrow._scaled
+    scaled = low_precision._scaled
 
-    def wrong(s, node, axis, zero_point, finish):
-        return scaled(s, node, axis, zero_point + (node.origin.module == "branch"), finish)
+    def wrong(s, request, axis, zero_point, epilogue):
+        (layer,) = s.graph.users[request.weight]
+        return scaled(s, request, axis, zero_point + (layer.origin.module == "branch"), epilogue)
 
-    monkeypatch.setattr(narrow, "_scaled", wrong)
+    monkeypatch.setattr(low_precision, "_scaled", wrong)
     with pytest.raises(castiron.VerifyError, match=r"differs from the quantised graph.*models.py"):
         castiron.compile(Detector(), *images(1), quantize="int8", calibration=images(4))
 

@@ -45,7 +45,7 @@ def test_a_model_and_its_program_are_never_in_memory_together(
     settings = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 8192}
     size = 4 * save_model(tmp_path, "llama", initializer_range=0.02, **settings).num_parameters()
     save_tokenizer(tmp_path)
-    schedule, start = build._schedule_all, []
+    schedule, start = build.schedule, []
 
     def measure_from_here(*arguments):
         """What the stages before leave in memory, as PyTorch's caches, would drown the weights."""
@@ -56,6 +56,6 @@ def test_a_model_and_its_program_are_never_in_memory_together(
         start.append(memory("VmRSS"))
         return schedule(*arguments)
 
-    monkeypatch.setattr(build, "_schedule_all", measure_from_here)
+    monkeypatch.setattr(build, "schedule", measure_from_here)
     castiron.compile(tmp_path, context=8)
     assert 0.9 * size < memory("VmHWM") - start[0] < 1.7 * size

@@ -32,7 +32,7 @@ def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -
         generated[:] = [code]
 
     is_foreign = not targets.runs_here(target)
-    checked = target.carried_by(targets.native()) if is_foreign else target
+    checked = target.emulated_on(targets.native()) if is_foreign else target
     with started(request) as job:
         methods = describe(run(job, [checked], keep)).methods
         write_folder(path, files(name, methods, generated[0], target))

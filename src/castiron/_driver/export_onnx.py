@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from castiron._backends.cpu import targets
+from castiron._backends.cpu.kernels.microkernels import needs_headroom
 from castiron._driver.job import Request, started
-from castiron._driver.quantising import needs_headroom, prepare
+from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
 from castiron._interop.onnx.check import check_answers
 from castiron._interop.onnx.files import drafted
@@ -44,7 +45,7 @@ def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
     with started(request) as job:
         models = read_models(job, whole_resizes=True)
         job.notes += unchecked_conditions(models["forward"], "ONNX")
-        methods = prepare(job, models, Schemes(headroom, has_winograd=False), simplified, finished)
+        methods = prepare(job, models, Schemes(headroom), simplified, finished)
         (method,), signature = methods.values(), models["forward"].signature
         graph = stripped(method.graph) if request.strip else method.graph
         onnx_model = to_model(graph, signature.input_names, signature.output_names)

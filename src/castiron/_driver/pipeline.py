@@ -9,16 +9,16 @@ import torch
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.build import generate, link
 from castiron._backends.cpu.codegen import Code
-from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.kernels.convolution import beats_bfloat16
+from castiron._backends.cpu.kernels.microkernels import needs_headroom, without_idle_extensions
+from castiron._backends.cpu.targets import Options, Target
 from castiron._driver.job import Job, Request, started
-from castiron._driver.quantising import needs_headroom, prepare
+from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
 from castiron._format.bundle import Bundle
 from castiron._format.step_map import as_attachment
 from castiron._ir.delegated import regions_of
 from castiron._ir.graph import Graph
-from castiron._ir.quantised import low_precision_types
-from castiron._lower.scheduler import Options
 from castiron._passes.deduplicate_constants import deduplicate_constants
 from castiron._passes.optimise import finish, optimise, simplify
 from castiron._passes.strip import stripped
@@ -64,7 +64,8 @@ def run(
     methods = _optimised(job, models, chosen)
     reports = {name: method.report for name, method in methods.items() if method.report}
     job.attachments |= noise_attachment({name: x.outputs for name, x in reports.items()})
-    chosen = targets.best_first(_without_idle_extensions(x, methods) for x in chosen)
+    graphs = [method.graph for method in methods.values()]
+    chosen = targets.best_first(without_idle_extensions(x, graphs) for x in chosen)
 
     job.progress("running PyTorch")
     verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
@@ -88,7 +89,7 @@ def run(
         job.notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
 
     if request.precision == "bfloat16":
-        for name in (target.name for target in chosen if not target.multiplies("bfloat16")):
+        for name in (target.name for target in chosen if not target.has(targets.Feature.BF16_DOT)):
             job.notes.append(f"{name} has no bfloat16 instructions, so float32 is faster there.")
     if reports:
         scheme = job.recipe.name or "float16" * any(not x.is_exact for x in job.delegates)
@@ -116,19 +117,14 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
             graph = refuse_non_finite(graph)
         return finish(stripped(graph) if request.strip else graph, job.dump)
 
-    schemes = Schemes(needs_headroom(chosen), has_winograd=not request.strict_math)
+    options = [Options(target, request.strict_math) for target in chosen]
+    schemes = Schemes(needs_headroom(chosen), lambda x: any(beats_bfloat16(x, o) for o in options))
     methods = prepare(job, models, schemes, lambda graph: simplify(graph, job.dump), finished)
     if len(methods) > 1:  # the passes made each method its own copy of some weights
         shared = deduplicate_constants([method.graph for method in methods.values()])
         for name, graph in zip(methods, shared, strict=True):
             methods[name] = replace(methods[name], graph=graph)
     return methods
-
-
-def _without_idle_extensions(target: Target, methods: Methods) -> Target:
-    """A file should not ask for instructions that its code never uses."""
-    used = {x for method in methods.values() for x in low_precision_types(method.graph)}
-    return target.extended(x for x in target.extensions if x.multiplies.split()[-1] in used)
 
 
 def _bundle(
@@ -163,7 +159,7 @@ def _check(
                 f"This CPU cannot run {target.name} code, so the same plan was built for this "
                 "CPU and checked."
             )
-            options = replace(options, target=target.carried_by(targets.native()))
+            options = replace(options, target=target.emulated_on(targets.native()))
             bundle = _bundle(methods, options, Dump(), job.progress)
         job.progress("checking against PyTorch")
         program, rebuild = from_bundle(bundle), functools.partial(rebuilt, options)

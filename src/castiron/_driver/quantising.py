@@ -1,8 +1,7 @@
 """Quantises a job's models, between the passes that simplify them and those that finish them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from castiron._backends.cpu.targets import Target
 from castiron._driver.job import Job
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph
@@ -14,11 +13,6 @@ from castiron._quantise.samples import samples_for
 from castiron._quantise.schemes import Schemes
 from castiron._reference.model import Model
 from castiron._support.errors import CompileError
-
-
-def needs_headroom(targets: Sequence[Target]) -> bool:
-    """Without a dot instruction, the fastest way to multiply bytes adds in 16 bits."""
-    return not all(x.multiplies("unsigned bytes") or x.multiplies("signed bytes") for x in targets)
 
 
 def prepare(

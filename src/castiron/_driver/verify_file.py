@@ -9,12 +9,12 @@ import numpy as np
 from torch.utils import _pytree as pytree
 
 from castiron._backends.cpu import targets
+from castiron._backends.cpu.targets import Options
 from castiron._driver.pipeline import rebuilt
 from castiron._format.bundle import Method
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.sources import copy_arguments, open_source, quiet_torch
-from castiron._lower.scheduler import Options
 from castiron._reference.model import Model
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program, describe

@@ -5,7 +5,6 @@ pass then swaps each such layer for one that multiplies the integers themselves.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from castiron._support.dtypes import FLOATS, DType
 
 GROUP = 32  # neighbouring weights that share a scale
 MOST_IN_16_BITS = 128  # times 255
-_MOST_DEPTHWISE_LINES = 64  # as in depthwise.h
+MOST_DEPTHWISE_LINES = 64  # rows of taps in a depthwise filter
 _LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
 
 
@@ -104,7 +103,7 @@ def is_depthwise(op: Op, weight: Value) -> bool:
 
 def has_few_lines(weight: Value) -> bool:
     """Whether the depthwise kernel can take filters of this shape."""
-    return math.prod(map(upper, weight.shape[2:-1])) <= _MOST_DEPTHWISE_LINES
+    return math.prod(map(upper, weight.shape[2:-1])) <= MOST_DEPTHWISE_LINES
 
 
 def by_16_bit_sums(weight: np.ndarray, words: int) -> np.ndarray:
@@ -157,16 +156,6 @@ def has_low_precision_kernel(layer: Node, dtype: DType) -> bool:
     # Only integers may be multiplied by a zero weight: what lies beside a float may be a NaN.
     fills_words = weight.shape[1] * dtype.itemsize % 4 == 0
     return fills_words or (dtype not in FLOATS and getattr(op, "groups", 1) == 1)
-
-
-def low_precision_types(graph: Graph) -> Iterator[str]:
-    """What its layers multiply, where a CPU may have instructions for that."""
-    names = {DType.uint8: "bytes", DType.bfloat16: "bfloat16"}
-    for node in graph.nodes:
-        if isinstance(node.op, LowPrecision) and node.inputs[0].dtype in names:
-            yield names[node.inputs[0].dtype]
-        elif node.op == BlockQuantisedLinear(4):
-            yield "bytes"
 
 
 def sums_fit(dtype: DType, weight: np.ndarray) -> bool:

@@ -10,6 +10,9 @@ from castiron._lower.memory import Memory, View
 class Control:
     scratch_bytes = 0
 
+    def __str__(self) -> str:
+        return type(self).__name__
+
     @property
     def tasks(self) -> Size:
         return 1
@@ -31,7 +34,7 @@ class Assign(Control):
 
 
 @dataclass(frozen=True)
-class Demand(Control):
+class Assert(Control):
     holds: Size
     message: str
 
@@ -55,7 +58,7 @@ class Jump(Control):
 
 
 @dataclass(frozen=True)
-class HandOver(Control):
+class DelegateCall(Control):
     """Has a delegate run a region, on dense operands."""
 
     region: tuple[str, bytes]

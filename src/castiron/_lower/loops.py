@@ -87,7 +87,7 @@ class Reload(Load):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
-    """A Graph function, `cast`, `bitcast`, `mul_add`, or `narrow`: a cast that loses nothing."""
+    """A Graph function, `cast`, `bitcast`, `mul_add`, or `exact_cast`, which loses nothing."""
 
     function: str
     arguments: tuple[Expr, ...]
@@ -111,10 +111,10 @@ class Require(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Fold(Expr):
+class Reduce(Expr):
     """Combines `body` over `0 <= index < count` with `add`, `mul`, `maximum` or `minimum`.
 
-    Folds that have one index share a loop. A float64 sum may have float32 terms: it then adds a few
+    Those that have one index share a loop. A float64 sum may have float32 terms: it then adds a few
     of them in pairs before it widens, which is exact for equal terms, and as fast as a float32 sum.
     """
 
@@ -138,7 +138,7 @@ class Fold(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Sums(Expr):
+class Accumulator(Expr):
     """What a kernel hands to its epilogue."""
 
     channel: Symbol
@@ -228,22 +228,22 @@ def if_within(index: Size, count: Size, inside: Expr, outside: Expr) -> Expr:
     return inside
 
 
-def fold(function: str, count: Size, body: Callable[[Size], Expr]) -> Expr:
-    return folds(function, count, lambda index: [body(index)])[0]
+def reduce(function: str, count: Size, body: Callable[[Size], Expr]) -> Expr:
+    return reduce_each(function, count, lambda index: [body(index)])[0]
 
 
-def folds(
+def reduce_each(
     function: str, count: Size, bodies: Callable[[Size], Sequence[Expr]], dtype: DType | None = None
 ) -> list[Expr]:
     """Several in one loop. The bodies must depend on the same indices."""
     if count == 1:
         return [cast(body, dtype or body.dtype) for body in bodies(0)]
     index = loop_index(count)
-    return [Fold(dtype or body.dtype, function, index, count, body) for body in bodies(index)]
+    return [Reduce(dtype or body.dtype, function, index, count, body) for body in bodies(index)]
 
 
 def identity(function: str, dtype: DType) -> Literal:
-    """The element that a fold starts from."""
+    """The element that a reduction starts from."""
     if function in ("add", "mul"):
         return Literal(dtype, int(function == "mul"))
     if dtype in FLOATS:
@@ -296,7 +296,7 @@ def substitute(stores: Iterable[Store], values: Mapping[Symbol, Size]) -> tuple[
                 return replace(expr, arguments=tuple(map(visit, expr.arguments)))
             case Require():
                 return replace(expr, value=visit(expr.value), condition=visit(expr.condition))
-            case Fold():
+            case Reduce():
                 return replace(expr, body=visit(expr.body))
         raise NotImplementedError(expr)
 

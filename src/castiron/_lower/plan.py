@@ -1,145 +1,30 @@
 """The Plan: a method as a list of steps over placed memory."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol
 
 from castiron._format.bundle import Layer
 from castiron._ir.graph import Graph, Value
-from castiron._ir.sizes import Size, Symbol, ceil_div, product
-from castiron._lower.control import Control
-from castiron._lower.loops import Load, Store, walk
+from castiron._ir.sizes import Size
 from castiron._lower.memory import Buffer, Memory, View
 
-Parameters: TypeAlias = Mapping[str, "Size | float | Parameters"]
 
-
-@dataclass(frozen=True)
-class Loop:
-    index: Symbol
-    count: Size
-    chunk: int  # iterations in one task
-
-
-@dataclass(frozen=True)
-class Nest:
-    """Loops, outermost first, around stores. A task runs one chunk of each loop."""
-
-    loops: tuple[Loop, ...]
-    stores: tuple[Store, ...]
-    vectorised: bool  # whether the last loop steps by vectors
-    transposing: bool  # whether the one before it steps by squares, to feed loads that run along it
-    ordered: bool = False  # whether iterations depend on earlier ones, so that its chunks must stay
+class Work(Protocol):
+    """A `Control`, or what a back end has made of a request."""
 
     @property
-    def tasks(self) -> Size:
-        return product(ceil_div(loop.count, loop.chunk) for loop in self.loops)
+    def tasks(self) -> Size: ...
 
     @property
-    def scratch_bytes(self) -> int:
-        return 0
+    def scratch_bytes(self) -> int: ...
 
-    def memories(self) -> Iterator[Memory]:
-        return (x.memory for x in walk(self.stores) if isinstance(x, Load))
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    group: Symbol
-    pixel: Symbol
-    channel: Symbol
-    store: Store
-    far: frozenset[Buffer]  # those that it should fetch ahead
-
-
-@dataclass(frozen=True)
-class RowWindow:
-    """Which input rows each output row reads."""
-
-    images: int
-    input_height: int
-    output_height: int
-    span: int
-    stride: int
-    padding: int
-
-    @staticmethod
-    def of_single_rows(rows: int) -> RowWindow:
-        return RowWindow(1, rows, rows, 1, 1, 0)
-
-    @property
-    def input_rows(self) -> int:
-        return self.images * self.input_height
-
-    @property
-    def output_rows(self) -> int:
-        return self.images * self.output_height
-
-
-@dataclass(frozen=True)
-class ByRows:
-    """How a kernel can be part of a band."""
-
-    pixels: int
-    # Whether the first operand's n-th part is all that the n-th pixel, or input row, stands for.
-    reads_evenly: bool
-    # The parameters to change, from the pixels in a row and the rows in the input's ring, if any.
-    parameters: Callable[[int, int], Parameters]
-    window: RowWindow | None = None
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A call of `<name>_task` in `<name>.h`, with a `<name>` struct of `parameters`."""
-
-    name: str
-    parameters: Parameters
-    operands: tuple[Memory, ...]
-    epilogue: Epilogue | None  # without one, it writes its last operand itself
-    tasks: Size
-    scratch_bytes: int = 0
-    by_rows: ByRows | None = None
-
-    def memories(self) -> Iterator[Memory]:
-        yield from self.operands
-        if self.epilogue:
-            yield from (x.memory for x in walk([self.epilogue.store]) if isinstance(x, Load))
-
-
-@dataclass(frozen=True)
-class RowBuffer:
-    """Where in scratch a band keeps `rows` rows of a tensor, each of `length` elements."""
-
-    offset: int
-    length: int
-    rows: int
-    is_ring: bool  # whether the window reads it, and so finds its rows by itself
-
-
-@dataclass(frozen=True)
-class Band:
-    """Stages with one task for each row: `before` the window, and the window and those `after`."""
-
-    before: tuple[Nest | Kernel, ...]
-    after: tuple[Nest | Kernel, ...]
-    window: RowWindow
-    buffers: Mapping[Buffer, RowBuffer]
-    scratch_bytes: int
-
-    @property
-    def tasks(self) -> Size:
-        return self.window.output_rows
-
-    def memories(self) -> Iterator[Memory]:
-        used = (memory for work in self.before + self.after for memory in work.memories())
-        return (memory for memory in used if memory.buffer not in self.buffers)
+    def memories(self) -> Iterator[Memory]: ...
 
 
 @dataclass(frozen=True)
 class Step:
-    work: Nest | Kernel | Band | Control
+    work: Work
     layer: Layer
     values: tuple[Value, ...] = ()  # those that it works towards
 
@@ -162,13 +47,7 @@ class Plan:
             lines.append(
                 f"{number}. {layer.kernel}: {' + '.join(layer.operators)}  # {layer.module}"
             )
-            if isinstance(work, Kernel):
-                lines.append(f"    {work.parameters}")
-            elif isinstance(work, Band):
-                lines.append(f"    {work.window}, {work.scratch_bytes} bytes of scratch")
-            elif isinstance(work, Nest):
-                lines.append("    " + ", ".join(f"{x.count} by {x.chunk}" for x in work.loops))
             buffers = dict.fromkeys(memory.buffer for memory in work.memories())
             places = (f"{b.space.name}[{self.offsets.get(b, '')}:+{b.bytes}]" for b in buffers)
-            lines.append(f"    {work.tasks} tasks over {' '.join(places)}")
+            lines.append(f"    {work}\n    {work.tasks} tasks over {' '.join(places)}")
         return "\n".join(lines)

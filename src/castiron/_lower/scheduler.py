@@ -1,72 +1,56 @@
 """The state that lowering works on: what each value is so far, and the steps made."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
 
-from castiron._backends.cpu.targets import Target
 from castiron._format.bundle import Layer
+from castiron._ir import ops
+from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.sizes import Shape, Size, upper
+from castiron._ir.sizes import Shape, upper
 from castiron._lower import loops
-from castiron._lower.control import Control
+from castiron._lower.backend import Backend
 from castiron._lower.fusion import find_roots, has_kernel
-from castiron._lower.layout import choose_homes, choose_orders, own_home
-from castiron._lower.loops import Expr, Reader
+from castiron._lower.layout import choose_destinations, choose_orders
+from castiron._lower.loops import Expr, Reader, Store
 from castiron._lower.memory import Buffer, Order, View, dense, stored_weights, temporary
-from castiron._lower.nests import shape_nest
-from castiron._lower.plan import Kernel, Nest, Step
+from castiron._lower.plan import Step, Work
+from castiron._lower.requests import Epilogue, Nest, Request
 from castiron._support.dtypes import DType
+from castiron._support.spill import SpillStore
+
+Bias = Callable[[Shape, Expr], Expr]  # adds to a kernel's accumulator at an index
 
 
-@dataclass(frozen=True)
-class Options:
-    target: Target
-    strict_math: bool = False
-    tables: frozenset[Value] = frozenset()  # what any of the methods picks rows from
+class Packings(dict[Hashable, Buffer]):
+    """The packed weights that methods share."""
+
+    def __init__(self, graphs: Sequence[Graph]) -> None:
+        gathers = (x for graph in graphs for x in all_nodes(graph) if isinstance(x.op, ops.Gather))
+        self.tables = frozenset(node.inputs[0] for node in gathers)
+        self.spill = SpillStore()
 
 
-@dataclass(frozen=True)
-class Finish:
-    """What a kernel is to do with its sums: compute `value` from them, and store that.
-
-    `value` takes an index and the kernel's own result there. The kernel writes to `home` if it
-    can, or else to memory of its own choice.
-    """
-
-    value: Callable[[Shape, Expr], Expr]
-    dtype: DType
-    home: View
-
-
-Launch = Callable[[Finish], View]
-
-
-class Scheduler:
+class Scheduler(Backend):
     def __init__(
-        self,
-        graph: Graph,
-        options: Options,
-        outputs: Sequence[View],
-        packings: dict[Hashable, Buffer] | None = None,
+        self, graph: Graph, outputs: Sequence[View], options: object, packings: Packings
     ) -> None:
-        self.options = options
-        self.target = options.target
+        self.options = options  # the back end's own
+        self.packings = packings
         self.steps: list[Step] = []
-        self.orders = choose_orders(graph)
-        self.homes = choose_homes(graph, self.orders, outputs)
+        self.orders = choose_orders(graph, self.few_channels)
+        self.destinations = choose_destinations(graph, self.orders, outputs)
         self.views: dict[Value, View] = {}
         self.node: Node | None = None  # the one being lowered
         self.graph = graph
         self._roots = find_roots(graph)
         self._readers: dict[Value, Reader] = {}
         self._members: dict[Value, list[Node]] = {}
-        self._waiting: dict[Value, Launch] = {}
+        self._waiting: dict[Value, tuple[Request, Bias]] = {}
         self._result: Expr | None = None
         self._copies: dict[tuple[Value, Order], View] = {}
-        self.packings = {} if packings is None else packings  # graphs may share these
         for value, root in reversed(self._roots.items()):
             self._members.setdefault(root, []).append(graph.producers[value])
 
@@ -103,7 +87,7 @@ class Scheduler:
     ) -> Buffer:
         """Layers that give the same key share one packing."""
         if key not in self.packings:
-            self.packings[key] = stored_weights(pack(), dtype)
+            self.packings[key] = stored_weights(self.packings.spill.put(pack()), dtype)
         return self.packings[key]
 
     # Making values.
@@ -114,24 +98,24 @@ class Scheduler:
     def order_of_step(self, value: Value) -> Order:
         """The order in which the step that computes `value` most likely walks it."""
         root = self._roots.get(value, value)
-        return self.home(root).order if root.shape == value.shape else self.orders[value]
+        return self.destination(root).order if root.shape == value.shape else self.orders[value]
 
-    def home(self, value: Value) -> View:
-        if value not in self.homes:
-            self.homes[value] = own_home(self.graph, value, self.orders[value])
-        return self.homes[value]
+    def destination(self, value: Value) -> View:
+        if value not in self.destinations:
+            self.destinations[value] = self.allocate(value, self.orders[value])
+        return self.destinations[value]
 
     def define(self, value: Value, reader: Reader) -> None:
         """Give `value` its elements. They are stored now, unless a later step computes them."""
         if self.is_fused(value):
             self._readers[value] = functools.cache(reader)
         elif value in self._waiting:
-            self._launch(value, self._waiting.pop(value), reader)
+            self._launch(value, *self._waiting.pop(value), reader)
         else:
-            self.views[value] = self.home(value)
-            self.fill([self.home(value)], lambda index: [reader(index)])
+            self.views[value] = self.destination(value)
+            self.fill([self.destination(value)], lambda index: [reader(index)])
 
-    def define_by_kernel(self, value: Value, launch: Launch) -> None:
+    def define_by_kernel(self, value: Value, request: Request, bias: Bias = lambda _, x: x) -> None:
         """A kernel that has an epilogue waits until all of that is known."""
 
         def own_result(_: Shape) -> Expr:
@@ -140,16 +124,16 @@ class Scheduler:
 
         if self.is_fused(value):
             self._readers[value] = own_result
-            self._waiting[self._roots[value]] = launch
+            self._waiting[self._roots[value]] = request, bias
         else:
-            self._launch(value, launch, own_result)
+            self._launch(value, request, bias, own_result)
 
-    def _launch(self, root: Value, launch: Launch, reader: Reader) -> None:
-        def finished(index: Shape, result: Expr) -> Expr:
-            self._result = result
+    def _launch(self, root: Value, request: Request, bias: Bias, reader: Reader) -> None:
+        def value(index: Shape, accumulator: Expr) -> Expr:
+            self._result = bias(index, accumulator)
             return reader(index)
 
-        self.views[root] = launch(Finish(finished, root.dtype, self.home(root)))
+        self.views[root] = self.add_kernel(request, Epilogue(value, self.destination(root)))
 
     # Making steps.
 
@@ -157,33 +141,35 @@ class Scheduler:
         self, views: Sequence[View], elements: Callable[[Shape], Sequence[Expr]], role: str = ""
     ) -> None:
         """Add a loop nest that writes `views`, which have one shape. `role` names a side job."""
-        shape = views[0].shape
+
+        def stores(index: Shape) -> list[Store]:
+            return [loops.store(v, index, x) for v, x in zip(views, elements(index), strict=True)]
+
+        self.loop_over(views[0].shape, views[0].order, stores, role)
+
+    def loop_over(
+        self,
+        shape: Shape,
+        order: Order,
+        stores: Callable[[Shape], Sequence[Store]],
+        role: str = "",
+        serial: Collection[int] | None = None,
+    ) -> None:
+        """The `serial` axes are walked one element after another, in row-major order."""
         if any(upper(size) <= 0 for size in shape):
             return
-        indices = {
-            axis: loops.loop_index(shape[axis]) for axis in views[0].order if shape[axis] != 1
-        }
-        index: tuple[Size, ...] = tuple(indices.get(axis, 0) for axis in range(len(shape)))
-        stores = [loops.store(v, index, x) for v, x in zip(views, elements(index), strict=True)]
-        nest = shape_nest(
-            [(i, shape[axis]) for axis, i in indices.items()], stores, self.target.lanes
+        indices = {axis: loops.loop_index(shape[axis]) for axis in order if shape[axis] != 1}
+        body = tuple(stores(tuple(indices.get(axis, 0) for axis in range(len(shape)))))
+        chain = (
+            None if serial is None else tuple(indices[a] for a in sorted(indices) if a in serial)
         )
-        kind = (
-            "transposing loops"
-            if nest.transposing
-            else "vector loops"
-            if nest.vectorised
-            else "loops"
-        )
-        self.add_step(nest, kind, role)
+        self.add_nest(Nest({i: shape[axis] for axis, i in indices.items()}, body, chain), role)
 
     def copy(self, source: View, destination: View) -> None:
         if not source.coincides(destination):
             self.fill([destination], lambda index: [loops.load(source, index)], "copy")
 
-    def add_step(
-        self, work: Nest | Kernel | Control, kernel: str, role: str = "", share: float = 1
-    ) -> None:
+    def add_step(self, work: Work, kernel: str, role: str = "", share: float = 1) -> None:
         """`share` is the part of the layer's arithmetic that it does."""
         if self.node is None:
             self.steps.append(Step(work, Layer(kernel, (role,), "", "", 0)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from castiron._ir import ops
 from castiron._ir.builder import Builder
-from castiron._ir.graph import Node, Op, Value, constant
+from castiron._ir.graph import Node, Value, constant
 from castiron._ir.quantised import (
     GROUP,
     BlockQuantisedGather,
@@ -70,8 +70,10 @@ class Calibrated:
 class Schemes:
     """Remembers the weights that it has rounded, since layers and methods share them."""
 
-    def __init__(self, needs_headroom: bool, has_winograd: bool) -> None:
-        self._needs_headroom, self._has_winograd = needs_headroom, has_winograd
+    def __init__(
+        self, needs_headroom: bool, beats_bfloat16: Callable[[Node], bool] = lambda _: False
+    ) -> None:
+        self._needs_headroom, self._beats_bfloat16 = needs_headroom, beats_bfloat16
         self._rounded: dict[Hashable, tuple[np.ndarray, tuple[Value, ...]]] = {}
 
     def suits(self, scheme: str, layer: Node) -> bool:
@@ -91,7 +93,7 @@ class Schemes:
             dtype, limit = (DType.uint8, 127) if scheme == "int8" else (DType.int16, 7)
             whole = _tensor(self._by_channel(layer, limit)[0]).numpy()
             return has_low_precision_kernel(layer, dtype) and sums_fit(dtype, whole)
-        if scheme == "bfloat16" and self._has_winograd and _suits_winograd(op):
+        if scheme == "bfloat16" and self._beats_bfloat16(layer):
             return False
         dtype = DType.bfloat16 if scheme == "bfloat16" else DType.float32
         return has_low_precision_kernel(layer, dtype) and self._fits(scheme, weight)
@@ -153,13 +155,6 @@ class Schemes:
             rounded = method(_tensor(weight), *options)
             self._rounded[key] = data, tuple(map(to_constant, rounded))
         return self._rounded[key][1]
-
-
-def _suits_winograd(op: Op) -> bool:
-    """Winograd in float32 does less work than the bfloat16 instructions, and is more precise."""
-    if not isinstance(op, ops.Conv):
-        return False
-    return op.window.kernel[-2:] == (3, 3) and set(op.window.stride) == {1}
 
 
 def _rotated(weight: Tensor, rotation: Rotate, needs_headroom: bool) -> rounding.Rounded:

@@ -96,7 +96,7 @@ def test_spelled_out_attention_is_fused(name):
     mask[2] = -math.inf  # a plain softmax gives NaN here, and so must the kernel
     found = kernels(check(SPELLINGS[name], *operands(13, 21), mask))
     assert "attention" in found
-    assert "matrix" not in found
+    assert "gemm" not in found
 
 
 NEAR_MISSES = {
@@ -122,9 +122,9 @@ def test_projections_merge_and_heads_are_never_copied():
             return x + self.out(attend(*heads).transpose(1, 2).flatten(2))
 
     assert kernels(check(Block().eval(), torch.randn(2, 11, 24))) == [
-        "matrix",
+        "gemm",
         "attention",
-        "matrix",
+        "gemm",
     ]
 
 

@@ -7,12 +7,19 @@ import torch.nn.functional as F
 from checking import eager
 from random_layers import Case, Together
 from sanitized import run_sanitized
-from stages import TARGETS, assert_each_same, bundled, captured, name_of, optimised, planned
+from stages import (
+    TARGETS,
+    assert_each_same,
+    bundled,
+    captured,
+    name_of,
+    optimised,
+    plan_of,
+    planned,
+)
 from steering import cramped, force_scheme
 
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
-from castiron._backends.cpu.schedule import schedule
-from castiron._lower.scheduler import Options
 
 AVX512 = TARGETS[0]
 
@@ -28,7 +35,7 @@ def loop_nests():
 
 def check_sanitized(cases, target, folder):
     model = Together(cases)
-    plan = schedule(optimised(captured(model, *model.args)), Options(target))
+    plan = plan_of(optimised(captured(model, *model.args)), target)
     got = run_sanitized(plan, target.lanes, model.args, folder)
     assert_each_same(got, eager(model, *model.args), [case.name for case in cases])
 

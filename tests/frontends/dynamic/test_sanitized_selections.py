@@ -24,5 +24,5 @@ def test_none_some_and_all_stay_in_bounds(tmp_path):
     boxes = torch.cat([corners, corners + 5 + 20 * torch.rand(37, 2)], 1)
     args = (boxes, torch.rand(37), torch.randint(2, (37,)))
     plan = planned(function, *args)
-    assert {"sort", "suppress", "true_places"} <= {getattr(x.work, "name", "") for x in plan.steps}
+    assert {"sort", "nms", "nonzero"} <= {getattr(x.work, "name", "") for x in plan.steps}
     assert_same(tuple(run_sanitized(plan, TARGETS[1].lanes, args, tmp_path)), function(*args))

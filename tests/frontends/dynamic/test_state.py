@@ -6,17 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import assert_same, eager
-from stages import TARGETS, optimised
+from stages import TARGETS, optimised, plan_of
 from torch import nn
 from torch.export import Dim, export
 
 import castiron
-from castiron._backends.cpu.schedule import schedule
+from castiron._backends.cpu.work import TiledNest
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.sources import open_source
 from castiron._ir.sizes import product, upper
-from castiron._lower.plan import Nest
-from castiron._lower.scheduler import Options
 from castiron._runtime.program import describe
 from frontends.dynamic.sizing import agrees, compiled, saved
 
@@ -109,10 +107,8 @@ def test_a_partial_write_persists_and_touches_only_its_part(step):
     program = castiron.compile(source.program, verify=False)
     for args in calls:
         agrees(program, model, *args)
-    for work in (
-        x.work for x in schedule(optimised(capture([source], None)[0]), Options(TARGETS[1])).steps
-    ):
-        if isinstance(work, Nest):
+    for work in (x.work for x in plan_of(optimised(capture([source], None)[0]), TARGETS[1]).steps):
+        if isinstance(work, TiledNest):
             assert upper(product(loop.count for loop in work.loops)) <= 2 * 12 * 4
 
 

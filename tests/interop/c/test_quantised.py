@@ -33,7 +33,7 @@ class Decoder(nn.Module):
 @pytest.mark.parametrize(
     ("make", "shape", "scheme", "kernels"),
     [
-        (Decoder, (1, 2, 1, 32), "w4", ["4-bit groups", "one query"]),
+        (Decoder, (1, 2, 1, 32), "w4", ["block-quantised 4-bit", "decode attention"]),
         (lambda: nn.Conv2d(8, 8, 3), (1, 8, 4, 4), "int8", ["int8"]),
     ],
     ids=["w4", "int8"],

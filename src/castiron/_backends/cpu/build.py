@@ -1,21 +1,21 @@
 """The stages after the passes, for one target: schedule, generate C, compile it."""
 
 import shlex
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
+from castiron._backends.cpu.backend import CpuBackend
 from castiron._backends.cpu.codegen import Code, write_code
-from castiron._backends.cpu.schedule import schedule
+from castiron._backends.cpu.targets import Options
 from castiron._backends.cpu.toolchain.clang import build_image, compile_command
 from castiron._format.bundle import Build
-from castiron._ir import ops
-from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph
-from castiron._lower.memory import Buffer
 from castiron._lower.plan import Plan
-from castiron._lower.scheduler import Options
+from castiron._lower.planning import plan_methods
 from castiron._support.dump import Dump
-from castiron._support.spill import SpillStore, release
+
+
+def schedule(graphs: Sequence[Graph], options: Options) -> list[Plan]:
+    return plan_methods(CpuBackend, options, graphs)
 
 
 def generate(
@@ -24,7 +24,7 @@ def generate(
     """Return the C and weights of methods that share their state."""
     target = options.target
     report(f"scheduling for {target.name}")
-    plans = _schedule_all(graphs, options)
+    plans = schedule(graphs, options)
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
     code = write_code(plans, target.lanes)
@@ -48,25 +48,3 @@ def link(code: Code, options: Options, report: Callable[[str], object]) -> Build
         code.routines,
         options.strict_math,
     )
-
-
-class _Packings(dict[Hashable, Buffer]):
-    """Spills each weight as soon as it is packed."""
-
-    def __init__(self) -> None:
-        self._spill = SpillStore()
-
-    def __setitem__(self, key: Hashable, buffer: Buffer) -> None:
-        assert buffer.data is not None
-        super().__setitem__(key, replace(buffer, data=self._spill.put(buffer.data)))
-
-
-def _schedule_all(graphs: Sequence[Graph], options: Options) -> list[Plan]:
-    """The method with the most arithmetic goes first, and so chooses how weights are packed."""
-    release()  # all that the stages before have read
-    packings = _Packings()
-    gathers = (x for graph in graphs for x in all_nodes(graph) if isinstance(x.op, ops.Gather))
-    options = replace(options, tables=frozenset(node.inputs[0] for node in gathers))
-    order = sorted(range(len(graphs)), key=lambda i: -sum(node.flops for node in graphs[i].nodes))
-    plans = {i: schedule(graphs[i], options, packings) for i in order}
-    return [plans[i] for i in range(len(graphs))]

@@ -1,24 +1,30 @@
 """The CPUs that castiron writes code for."""
 
+import enum
 import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from castiron._support.errors import CompileError
 
-Product = Literal["unsigned bytes", "signed bytes", "bfloat16"]
+
+class Feature(enum.Enum):
+    """A kind of instruction that a microkernel needs, whatever each CPU calls it."""
+
+    U8S8_DOT = enum.auto()
+    S8S8_DOT = enum.auto()
+    BF16_DOT = enum.auto()
 
 
 @dataclass(frozen=True)
 class Extension:
-    """Instructions for narrow numbers, which only some CPUs of a target have."""
+    """Low-precision instructions that only some CPUs of a target have."""
 
     name: str
-    feature: str  # as /proc/cpuinfo spells it
+    cpuinfo: str  # its name in /proc/cpuinfo
     flag: str  # for GCC and clang
-    multiplies: Product
+    feature: Feature
 
 
 @dataclass(frozen=True)
@@ -35,29 +41,35 @@ class Target:
     flags: tuple[str, ...] = ()  # for GCC and clang
     extensions: tuple[Extension, ...] = ()
 
-    def multiplies(self, numbers: Product) -> bool:
-        return any(extension.multiplies == numbers for extension in self.extensions)
+    def has(self, feature: Feature) -> bool:
+        return any(extension.feature is feature for extension in self.extensions)
 
     def extended(self, extensions: Iterable[Extension]) -> "Target":
         """The same CPUs with these extensions, and no others."""
         wanted, old = tuple(extensions), self.extensions
-        features = [x for x in self.features if x not in {extension.feature for extension in old}]
+        features = [x for x in self.features if x not in {extension.cpuinfo for extension in old}]
         flags = [x for x in self.flags if x not in {extension.flag for extension in old}]
-        is_carried = not {extension.flag for extension in old} <= set(self.flags)
-        added = () if is_carried else wanted
+        is_emulated = not {extension.flag for extension in old} <= set(self.flags)
+        added = () if is_emulated else wanted
         return replace(
             self,
             name="+".join([self.name.partition("+")[0], *(x.name for x in wanted)]),
-            features=(*features, *(extension.feature for extension in added)),
+            features=(*features, *(extension.cpuinfo for extension in added)),
             flags=(*flags, *(extension.flag for extension in added)),
             extensions=wanted,
         )
 
-    def carried_by(self, host: "Target") -> "Target":
+    def emulated_on(self, host: "Target") -> "Target":
         """This target's plans, in instructions that `host` has."""
         return replace(
             self, architecture=host.architecture, features=host.features, flags=host.flags
         )
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    strict_math: bool = False
 
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm")
@@ -76,11 +88,11 @@ _TARGETS = (
 _BASES = {target.name: target for target in _TARGETS}
 _EXTENSIONS = {
     "x86_64-v4": (
-        Extension("vnni", "avx512_vnni", "-mavx512vnni", "unsigned bytes"),
-        Extension("bf16", "avx512_bf16", "-mavx512bf16", "bfloat16"),
+        Extension("vnni", "avx512_vnni", "-mavx512vnni", Feature.U8S8_DOT),
+        Extension("bf16", "avx512_bf16", "-mavx512bf16", Feature.BF16_DOT),
     ),
-    "x86_64-v3": (Extension("vnni", "avx_vnni", "-mavxvnni", "unsigned bytes"),),
-    "aarch64": (Extension("dotprod", "asimddp", "-march=armv8.2-a+dotprod", "signed bytes"),),
+    "x86_64-v3": (Extension("vnni", "avx_vnni", "-mavxvnni", Feature.U8S8_DOT),),
+    "aarch64": (Extension("dotprod", "asimddp", "-march=armv8.2-a+dotprod", Feature.S8S8_DOT),),
 }
 
 # No runtime loads its code, so it is for `export` alone.

@@ -47,7 +47,7 @@ function bytes(count) {
 
 // ---- The kinds of kernel that take the most time get the colours
 
-const kindOf = (layer) => (/^(?!band).*loops/.test(layer.kernel) ? "loops" : layer.kernel.split(" ")[0]);
+const kindOf = (layer) => (/^(?!line-buffered).*loops/.test(layer.kernel) ? "loops" : layer.kernel.split(" ")[0]);
 const kindShares = new Map();
 for (const layer of layers) kindShares.set(kindOf(layer), (kindShares.get(kindOf(layer)) ?? 0) + layer.share);
 const kinds = [...kindShares.keys()].sort((a, b) => kindShares.get(b) - kindShares.get(a));

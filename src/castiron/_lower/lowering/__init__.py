@@ -1,31 +1,7 @@
-"""Turns each Graph operator into loop-form expressions or a kernel call."""
+"""Turns each Graph operator into loops or a kernel request. Each module here registers its own."""
 
-from castiron._lower.lowering import (
-    elements,
-    indexing,
-    moments,
-    norms,
-    ordered,
-    products,
-    quantised,
-    reductions,
-    rotation,
-    sorting,
-    windows,
-)
-from castiron._lower.lowering.registry import LOWERINGS
+import importlib
+import pkgutil
 
-__all__ = [
-    "LOWERINGS",
-    "elements",
-    "indexing",
-    "moments",
-    "norms",
-    "ordered",
-    "products",
-    "quantised",
-    "reductions",
-    "rotation",
-    "sorting",
-    "windows",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

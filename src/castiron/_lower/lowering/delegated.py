@@ -3,7 +3,7 @@
 from castiron._format.bundle import Layer
 from castiron._ir.delegated import Delegated
 from castiron._ir.graph import Node, Value
-from castiron._lower.control import HandOver
+from castiron._lower.control import DelegateCall
 from castiron._lower.lowering.dynamic import dense_memory
 from castiron._lower.lowering.registry import lowers
 from castiron._lower.memory import View, dense, temporary
@@ -14,9 +14,9 @@ from castiron._lower.scheduler import Scheduler
 @lowers(Delegated)
 def delegated(s: Scheduler, op: Delegated, node: Node) -> None:
     def result(value: Value) -> View:
-        own, home = temporary(value.dtype, value.shape), s.homes.get(value)
-        fits = home and home.coincides(View(home.memory, value.shape, own.strides))
-        return home if home and fits else own
+        own, to = temporary(value.dtype, value.shape), s.destinations.get(value)
+        fits = to and to.coincides(View(to.memory, value.shape, own.strides))
+        return to if to and fits else own
 
     def operand(value: Value) -> View:
         memory = dense_memory(s, value)
@@ -26,4 +26,5 @@ def delegated(s: Scheduler, op: Delegated, node: Node) -> None:
     s.views.update(zip(node.outputs, outputs, strict=True))
     origin = node.origin
     layer = Layer(f"delegate {op.delegate}", op.operators, origin.module, origin.source, op.flops)
-    s.steps.append(Step(HandOver((op.delegate, op.payload), inputs, outputs), layer, node.outputs))
+    call = DelegateCall((op.delegate, op.payload), inputs, outputs)
+    s.steps.append(Step(call, layer, node.outputs))

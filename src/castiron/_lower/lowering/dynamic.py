@@ -6,12 +6,12 @@ from castiron._ir import dynamic
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import Shape, Size
 from castiron._lower import loops
-from castiron._lower.control import Assign, Demand, Jump, Label
+from castiron._lower.control import Assert, Assign, Jump, Label
 from castiron._lower.lowering.graphs import lower_graph
 from castiron._lower.lowering.reductions import reduction
 from castiron._lower.lowering.registry import lowers
 from castiron._lower.memory import Memory, View, dense, row_major, temporary
-from castiron._lower.plan import Kernel
+from castiron._lower.requests import Select
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import DType
 
@@ -24,7 +24,7 @@ def bind(s: Scheduler, op: dynamic.Bind, node: Node) -> None:
 
 @lowers(dynamic.Check)
 def check(s: Scheduler, op: dynamic.Check, _: Node) -> None:
-    s.add_step(Demand(op.holds, op.message), "check sizes")
+    s.add_step(Assert(op.holds, op.message), "check sizes")
 
 
 @lowers(dynamic.CheckFinite)
@@ -44,22 +44,10 @@ def check_finite(s: Scheduler, op: dynamic.CheckFinite, node: Node) -> None:
     s.fill([temporary(x.dtype, (1,) * len(axes))], checked, "check_finite")
 
 
-@lowers(dynamic.Nonzero)
-def true_places(s: Scheduler, op: dynamic.Nonzero, node: Node) -> None:
-    _select(s, op, node, "true_places", room=1)
-
-
-@lowers(dynamic.NMS)
-def suppress(s: Scheduler, op: dynamic.NMS, node: Node) -> None:
-    _select(s, op, node, "suppress", room=5)
-
-
-def _select(s: Scheduler, op: dynamic.Selection, node: Node, kernel: str, room: int) -> None:
-    """The kernel writes a count and then places, into `room` numbers for each candidate."""
-    length = node.inputs[0].shape[0]
-    result = temporary(DType.int64, (room * length + 1,))
-    operands = (*(dense_memory(s, value) for value in node.inputs), result.memory)
-    s.add_step(Kernel(kernel, {"length": length}, operands, None, 1), kernel.replace("_", " "))
+@lowers(dynamic.Nonzero, dynamic.NMS)
+def select(s: Scheduler, op: dynamic.Selection, node: Node) -> None:
+    operands = tuple(dense_memory(s, value) for value in node.inputs)
+    result = s.add_index_kernel(Select(op, operands, node.inputs[0].shape[0]))
     s.add_step(Assign(op.count, result.memory), "bind a size", "count")
     s.views[node.output] = result.slice(0, 1, op.count)
 
@@ -104,8 +92,8 @@ def while_loop(s: Scheduler, op: dynamic.While, node: Node) -> None:
         [temporary(value.dtype, value.shape) for value in node.outputs] for _ in range(2)
     )
     s.views.update(zip(node.outputs, carried, strict=True))
-    for first, home in zip(operands, carried, strict=False):
-        s.copy(first, home)
+    for first, destination in zip(operands, carried, strict=False):
+        s.copy(first, destination)
     operands[: len(carried)] = carried
 
     start, end, holds = Label(), Label(), temporary(DType.bool, ())
@@ -113,14 +101,14 @@ def while_loop(s: Scheduler, op: dynamic.While, node: Node) -> None:
     _inline(s, op.condition, operands, [holds])
     s.add_step(Jump(end, unless=holds.memory), "branch")
     _inline(s, op.body, operands, following)
-    for new, home in zip(following, carried, strict=True):
-        s.copy(new, home)
+    for new, destination in zip(following, carried, strict=True):
+        s.copy(new, destination)
     s.add_step(Jump(start), "jump")
     s.add_step(end, "label")
 
 
 def _inline(s: Scheduler, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
-    inner = Scheduler(graph, s.options, outputs, s.packings)
+    inner = type(s)(graph, outputs, s.options, s.packings)
     inner.views.update(zip(graph.inputs, inputs, strict=True))
     lower_graph(inner, graph, outputs)
     s.steps += inner.steps

@@ -60,12 +60,12 @@ def view(s: Scheduler, op: Op, node: Node) -> None:
         return s.define(result, lambda index: read(op.source_index(index, source.type) or ()))
     seen = s.view(source).through(op)
     if seen is None:
-        seen = s.home(result)
-        if not (destination := seen.reshape(source.shape)):
+        seen = s.destination(result)
+        if not (target := seen.reshape(source.shape)):
             seen = temporary(result.dtype, result.shape, row_major(result.rank))
-            destination = seen.reshape(source.shape)
-        assert destination
-        s.copy(s.view(source), destination)
+            target = seen.reshape(source.shape)
+        assert target
+        s.copy(s.view(source), target)
     s.views[result] = seen
 
 
@@ -85,7 +85,7 @@ def concat(s: Scheduler, op: ops.Concat, node: Node) -> None:
         return [whole.slice(op.axis, *span) for span in zip(starts, lengths, strict=True)]
 
     # The pieces may already lie side by side, inside a longer concat that comes later.
-    whole = s.home(node.output)
+    whole = s.destination(node.output)
     pieces = [s.view(piece, whole.order) for piece in node.inputs]
     spanning = pieces[0].slice(op.axis, 0, node.output.shape[op.axis])
     stays = spanning.memory.buffer.space == Space.arena  # state and inputs may be written later

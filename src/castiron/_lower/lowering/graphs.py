@@ -16,9 +16,9 @@ def lower_graph(s: Scheduler, graph: Graph, outputs: Sequence[View]) -> None:
     for s.node in graph.nodes:
         # A place in a concat can depend on a size that data gives only later.
         for value in s.node.outputs if unknown else ():
-            home = s.homes.get(value)
-            if home and any(symbols(x) & unknown for x in (home.memory.offset, *home.strides)):
-                del s.homes[value]
+            to = s.destinations.get(value)
+            if to and any(symbols(x) & unknown for x in (to.memory.offset, *to.strides)):
+                del s.destinations[value]
         LOWERINGS[type(s.node.op)](s, s.node.op, s.node)
         unknown.difference_update(s.node.op.binds)
     s.node = None

@@ -16,11 +16,11 @@ def in_place(s: Scheduler, op: InPlace, node: Node) -> None:
         s.copy(s.view(new), part)
         s.views[node.output] = whole
     else:
-        s.homes[node.output] = whole
+        s.destinations[node.output] = whole
         LOWERINGS[type(update)](s, update, node)
 
 
 @lowers(SetAside)
 def set_aside(s: Scheduler, _: SetAside, node: Node) -> None:
-    s.views[node.output] = s.home(node.output)
+    s.views[node.output] = s.destination(node.output)
     s.copy(s.view(node.inputs[0]), s.views[node.output])

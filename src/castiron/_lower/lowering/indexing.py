@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from castiron._backends.cpu.kernels import tied
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
 from castiron._ir.sizes import Shape, upper
@@ -52,7 +51,7 @@ class Places:
 @lowers(ops.Gather)
 def gather(s: Scheduler, op: ops.Gather, node: Node) -> None:
     source, *indices = node.inputs
-    read = tied.reader(s, source) or s.read(source)
+    read = s.read_table(source)
     places = Places(s, op, source, indices, node.output)
     is_empty = any(upper(size) <= 0 for size in source.shape)
 

@@ -26,7 +26,7 @@ class Moments:
     def __init__(
         self, s: Scheduler, read: Reader, shape: Shape, order: Order, axes: Sequence[int]
     ) -> None:
-        self._read, self._chunks = read, cut(read, shape, order, axes)
+        self._read, self._chunks = read, cut(s, read, shape, order, axes)
         self.count = product(shape[axis] for axis in axes)
         self._s, self._order = s, order
 
@@ -52,8 +52,10 @@ class Moments:
                 weighted = offset * loops.number(chunks.elements(chunk), _WIDE)
                 return [weighted, weighted * offset + load(squares, index)]
 
-            sums = loops.folds(
-                "add", chunks.count, lambda j: loops.folds("add", places, lambda i: terms(i, j))
+            sums = loops.reduce_each(
+                "add",
+                chunks.count,
+                lambda j: loops.reduce_each("add", places, lambda i: terms(i, j)),
             )
             return _centred(pivot, sums, places * self.count)
 
@@ -62,7 +64,7 @@ class Moments:
     def _of_chunk(self, index: Shape) -> list[Expr]:
         chunks = self._chunks
         # A loop of at most one turn, since there may be no element to read.
-        first = loops.fold(
+        first = loops.reduce(
             "add", minimum(self.count, 1), lambda i: self._read(chunks.element(index, i))
         )
         pivot = loops.cast(first, _WIDE)
@@ -71,7 +73,7 @@ class Moments:
             offset = loops.cast(self._read(index), _WIDE) - pivot
             return [offset, offset * offset]
 
-        sums = chunks.folds("add", terms, index)
+        sums = chunks.reduce_each("add", terms, index)
         return _centred(pivot, sums, chunks.elements(index[chunks.axis]))
 
 

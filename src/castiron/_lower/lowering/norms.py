@@ -21,14 +21,14 @@ def softmax(s: Scheduler, op: ops.Softmax, node: Node) -> None:
     (x,) = node.inputs
     read, order = s.read(x), s.view(x).order
     top, scale = (temporary(x.dtype, ops.with_axis(x.shape, op.axis, 1), order) for _ in range(2))
-    rows = cut(read, x.shape, order, [op.axis])
+    rows = cut(s, read, x.shape, order, [op.axis])
 
     def finish(total: Expr) -> Expr:
         return apply("log" if op.log else "reciprocal", total)
 
     def statistics(index: Shape) -> list[Expr]:
-        peak = rows.fold("maximum", read, index)
-        return [peak, finish(rows.fold("add", lambda i: apply("exp", read(i) - peak), index))]
+        peak = rows.reduce("maximum", read, index)
+        return [peak, finish(rows.reduce("add", lambda i: apply("exp", read(i) - peak), index))]
 
     def shifted(index: Shape) -> Expr:
         return read(index) - load(top, index)

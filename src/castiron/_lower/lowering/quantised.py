@@ -1,6 +1,5 @@
-"""Quantisation, and the layers with grouped weights."""
+"""Quantisation, and lookups in block-quantised tables."""
 
-from castiron._backends.cpu.kernels import grouped
 from castiron._ir.graph import Node
 from castiron._ir.quantised import BlockQuantisedGather, Dequantize, Quantize
 from castiron._ir.sizes import Shape
@@ -24,7 +23,7 @@ def quantize(s: Scheduler, op: Quantize, node: Node) -> None:
         # With the bound first, a NaN becomes the bound.
         x = apply("clamp_min", apply("sub", op.low, zero), x * apply("reciprocal", scale))
         x = apply("clamp_max", x, apply("sub", op.high, zero))
-        return loops.Apply(op.dtype, "narrow", (x + _ROUNDER - apply("sub", _ROUNDER, zero),))
+        return loops.Apply(op.dtype, "exact_cast", (x + _ROUNDER - apply("sub", _ROUNDER, zero),))
 
     s.define(node.output, element)
 
@@ -42,9 +41,9 @@ def dequantize(s: Scheduler, _: Dequantize, node: Node) -> None:
 
 
 @lowers(BlockQuantisedGather)
-def grouped_rows(s: Scheduler, op: BlockQuantisedGather, node: Node) -> None:
+def block_quantised_gather(s: Scheduler, op: BlockQuantisedGather, node: Node) -> None:
     table, indices, scales = node.inputs
-    read, places = grouped.reader(s, table, scales), Places(s, op, table, [indices], node.output)
+    read, places = s.read_table(table, scales), Places(s, op, table, [indices], node.output)
 
     def element(index: Shape) -> Expr:
         place, checked = places.at(index)

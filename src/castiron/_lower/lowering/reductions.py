@@ -16,10 +16,6 @@ from castiron._support.dtypes import DType
 
 _COMBINED_BY = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
-# Elements in a chunk: when the reduced axes are innermost, and when other axes lie inside them.
-_CONTIGUOUS_CHUNK = 4096
-_FEWEST_STRIDED, _MOST_STRIDED = 64, 256
-
 _MOST_IN_FLOAT32 = 4  # terms of a sum. A longer one is gathered in float64.
 
 
@@ -55,11 +51,11 @@ class Chunks:
         """The index `step` places into the chunk that `index`, into `shape`, stands for."""
         return _at(index, self.source, self.runs[0], index[self.axis] * self.length + step)
 
-    def fold(self, function: str, body: Reader, index: Shape, dtype: DType | None = None) -> Expr:
+    def reduce(self, function: str, body: Reader, index: Shape, dtype: DType | None = None) -> Expr:
         """Combine `body` over the chunk that `index` stands for."""
-        return self.folds(function, lambda i: [body(i)], index, dtype)[0]
+        return self.reduce_each(function, lambda i: [body(i)], index, dtype)[0]
 
-    def folds(
+    def reduce_each(
         self,
         function: str,
         bodies: Callable[[Shape], Sequence[Expr]],
@@ -70,12 +66,12 @@ class Chunks:
             if depth == len(self.runs):
                 return bodies(index)
             run, count = self.runs[depth], self._span(depth)
-            return loops.folds(
+            return loops.reduce_each(
                 function, count, lambda i: over(depth + 1, _at(index, self.source, run, i)), dtype
             )
 
         steps = self._steps(index[self.axis])
-        return loops.folds(function, steps, lambda i: over(1, self.element(index, i)), dtype)
+        return loops.reduce_each(function, steps, lambda i: over(1, self.element(index, i)), dtype)
 
     def _span(self, depth: int) -> Size:
         return product(self.source[axis] for axis in self.runs[depth])
@@ -91,7 +87,7 @@ def _at(index: Shape, shape: Shape, run: Sequence[int], flat: Size) -> Shape:
     return tuple(places.get(axis, i) for axis, i in enumerate(index))
 
 
-def cut(read: Reader, shape: Shape, order: Order, axes: Sequence[int]) -> Chunks:
+def cut(s: Scheduler, read: Reader, shape: Shape, order: Order, axes: Sequence[int]) -> Chunks:
     def walks_evenly(run: Sequence[int]) -> bool:
         flat = loops.loop_index(product(shape[axis] for axis in run))
         element = read(_at((0,) * len(shape), shape, run, flat))
@@ -102,16 +98,7 @@ def cut(read: Reader, shape: Shape, order: Order, axes: Sequence[int]) -> Chunks
         runs.append((*runs.pop(), axis) if runs and walks_evenly((*runs[-1], axis)) else (axis,))
     span, *inner = (product(shape[axis] for axis in run) for run in runs)
     inside = upper(product(shape[axis] for axis in order[order.index(runs[-1][-1]) + 1 :]))
-    limit = _CONTIGUOUS_CHUNK
-    if inside > 1:
-        limit = min(max(_CONTIGUOUS_CHUNK // inside, _FEWEST_STRIDED), _MOST_STRIDED)
-        # With an image's rows as chunks, the reduction can join the band that makes them.
-        row = shape[runs[-1][-1]]
-        limit = (
-            row
-            if isinstance(row, int) and _FEWEST_STRIDED // 2 <= row <= 2 * _MOST_STRIDED
-            else limit
-        )
+    limit = s.reduction_chunk(inside, shape[runs[-1][-1]])
     length = max(limit // max(upper(product(inner)), 1), 1)
     return Chunks(shape, tuple(runs), span if upper(span) <= 2 * length else length)
 
@@ -126,11 +113,11 @@ def reduction(
     dtype: DType | None = None,
 ) -> Reader:
     """Reads the result, whose reduced axes have size 1. May add steps for partial results."""
-    chunks = cut(read, shape, order, axes)
+    chunks = cut(s, read, shape, order, axes)
     if chunks.count == 1:
-        return lambda index: chunks.fold(function, read, index, dtype)
+        return lambda index: chunks.reduce(function, read, index, dtype)
     partial = temporary(dtype or read((0,) * len(shape)).dtype, chunks.shape, order)
-    s.fill([partial], lambda i: [chunks.fold(function, read, i, dtype)], "partial_reduction")
+    s.fill([partial], lambda i: [chunks.reduce(function, read, i, dtype)], "partial_reduction")
     return reduction(
         s, function, functools.partial(loops.load, partial), chunks.shape, order, [chunks.axis]
     )
@@ -167,7 +154,7 @@ def _first_extreme(read: Reader, kind: str, axis: int, count: Size) -> Reader:
             found = apply("bitwise_or", apply("eq", x, extreme), apply("ne", x, x))
             return apply("where", found, loops.number(i), loops.identity("minimum", DType.int64))
 
-        extreme = loops.fold("maximum" if kind == "argmax" else "minimum", count, along)
-        return loops.fold("minimum", count, place_if_extreme)
+        extreme = loops.reduce("maximum" if kind == "argmax" else "minimum", count, along)
+        return loops.reduce("minimum", count, place_if_extreme)
 
     return element

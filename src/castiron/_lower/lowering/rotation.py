@@ -12,7 +12,7 @@ from castiron._lower.scheduler import Scheduler
 
 @lowers(Rotate)
 def rotate(s: Scheduler, op: Rotate, node: Node) -> None:
-    read, home = s.read(node.inputs[0]), s.home(node.output)
+    read, to = s.read(node.inputs[0]), s.destination(node.output)
     axis, length = node.output.rank - 1, node.output.shape[-1] // op.parts
     starts = [part * length for part in range(op.parts)]
 
@@ -21,8 +21,8 @@ def rotate(s: Scheduler, op: Rotate, node: Node) -> None:
         signed = zip(parts, op.signs, strict=True)
         return _butterflies([x if sign > 0 else apply("neg", x) for x, sign in signed])
 
-    s.views[node.output] = home
-    s.fill([home.slice(axis, start, length) for start in starts], elements)
+    s.views[node.output] = to
+    s.fill([to.slice(axis, start, length) for start in starts], elements)
 
 
 def _butterflies(terms: Sequence[Expr]) -> list[Expr]:

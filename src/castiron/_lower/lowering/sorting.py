@@ -2,16 +2,15 @@
 
 from castiron._ir import ops
 from castiron._ir.graph import Node
-from castiron._ir.sizes import ceil_div, product, upper
+from castiron._ir.sizes import product, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr, apply
 from castiron._lower.lowering.registry import lowers
-from castiron._lower.memory import row_major, temporary, with_innermost
-from castiron._lower.plan import Kernel
+from castiron._lower.memory import inverse, row_major, temporary, with_innermost
+from castiron._lower.requests import Sort
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import FLOATS, DType
 
-_TASK_KEYS = 1024
 _LARGEST_KEY = 2**63 - 1
 
 
@@ -20,17 +19,13 @@ def argsort(s: Scheduler, op: ops.Argsort, node: Node) -> None:
     (x,), read = node.inputs, s.read(node.inputs[0])
     order = with_innermost(row_major(x.rank), op.axis)
     keys = temporary(DType.int64, x.shape, order)
-    places = s.views[node.output] = temporary(DType.int64, node.output.shape, order)
-    if upper(product(places.shape)) <= 0:
+    if upper(product(node.output.shape)) <= 0:
+        s.views[node.output] = temporary(DType.int64, node.output.shape, order)
         return
     flip = -1 if op.descending else 0
     s.fill([keys], lambda index: [apply("bitwise_xor", _key(read(index)), flip)], "sort keys")
-
-    rows, length = product(ops.with_axis(x.shape, op.axis, 1)), x.shape[op.axis]
-    per_task = max(_TASK_KEYS // upper(length), 1)
-    parameters = {"rows": rows, "length": length, "count": op.count, "rows_per_task": per_task}
-    operands = (keys.memory, places.memory)
-    s.add_step(Kernel("sort", parameters, operands, None, ceil_div(rows, per_task)), "heap sort")
+    places = s.add_index_kernel(Sort(keys.permute(order), op.count))
+    s.views[node.output] = places.permute(inverse(order))
 
 
 def _key(x: Expr) -> Expr:

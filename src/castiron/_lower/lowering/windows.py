@@ -18,13 +18,13 @@ from castiron._support.dtypes import FLOATS, DType
 Cells = tuple[Size, Size, int]  # along one axis: the first, how many, and the step between them
 
 
-def fold_cells(function: str, cells: Sequence[Cells], body: Reader, index: Shape = ()) -> Expr:
+def reduce_cells(function: str, cells: Sequence[Cells], body: Reader, index: Shape = ()) -> Expr:
     """Combine `body` over a box of cells, whose places extend `index`."""
     if not cells:
         return body(index)
     (first, count, step), *rest = cells
-    return loops.fold(
-        function, count, lambda i: fold_cells(function, rest, body, (*index, first + i * step))
+    return loops.reduce(
+        function, count, lambda i: reduce_cells(function, rest, body, (*index, first + i * step))
     )
 
 
@@ -54,7 +54,7 @@ def max_pool(s: Scheduler, op: ops.Pool | ops.Resample, node: Node) -> None:
             cells = list(map(_share, index[2:], space, op.space))
         else:
             cells = [cells_inside(op.window, a, index[a + 2], n) for a, n in enumerate(space)]
-        peak = fold_cells("maximum", cells, read, index[:2])
+        peak = reduce_cells("maximum", cells, read, index[:2])
         if isinstance(op, ops.MaxPool | ops.AdaptiveMaxPool):
             return peak
 
@@ -64,7 +64,7 @@ def max_pool(s: Scheduler, op: ops.Pool | ops.Resample, node: Node) -> None:
                 nowhere = loops.identity(function, DType.int64)
                 return apply("where", matches(read(cell)), number(flat), nowhere)
 
-            return fold_cells(function, cells, place, index[:2])
+            return reduce_cells(function, cells, place, index[:2])
 
         last_nan = search("maximum", lambda x: apply("ne", x, x))
         first_peak = search("minimum", lambda x: apply("eq", x, peak))
@@ -84,7 +84,7 @@ def _max_pool_by_axes(s: Scheduler, window: ops.Window, node: Node) -> None:
     def pooled(read: Reader, axis: int) -> Reader:
         def element(index: Shape) -> Expr:
             cells = cells_inside(window, axis - 2, index[axis], x.shape[axis])
-            return fold_cells("maximum", [cells], lambda i: read(ops.with_axis(index, axis, *i)))
+            return reduce_cells("maximum", [cells], lambda i: read(ops.with_axis(index, axis, *i)))
 
         return element
 
@@ -111,7 +111,7 @@ def avg_pool(s: Scheduler, op: ops.AvgPool, node: Node) -> None:
     def element(index: Shape) -> Expr:
         cells = [cells_inside(w, axis, index[axis + 2], size) for axis, size in enumerate(space)]
         divisor = op.divisor or product(map(counted, range(len(space)), index[2:]))
-        total = fold_cells("add", cells, read, index[:2])
+        total = reduce_cells("add", cells, read, index[:2])
         divide = "div" if total.dtype in FLOATS else "trunc_divide"
         return apply(divide, total, number(divisor, total.dtype))
 
@@ -125,7 +125,7 @@ def adaptive_avg_pool(s: Scheduler, op: ops.AdaptiveAvgPool, node: Node) -> None
     def element(index: Shape) -> Expr:
         cells = list(map(_share, index[2:], space, op.space))
         divisor = number(product(count for _, count, _ in cells), node.output.dtype)
-        return fold_cells("add", cells, read, index[:2]) / divisor
+        return reduce_cells("add", cells, read, index[:2]) / divisor
 
     s.define(node.output, element)
 

@@ -7,20 +7,22 @@ from string import Template
 import numpy as np
 import xxhash
 
-from castiron._backends.cpu.codegen.bands import write_band
 from castiron._backends.cpu.codegen.binding import Slots, write_binding, write_output_sizes
 from castiron._backends.cpu.codegen.control import write_control
 from castiron._backends.cpu.codegen.expressions import Writer
+from castiron._backends.cpu.codegen.line_buffering import write_line_buffered
 from castiron._backends.cpu.codegen.spelling import block, memory_type
 from castiron._backends.cpu.codegen.step_map import map_steps
 from castiron._backends.cpu.codegen.steps import Function, write_function
+from castiron._backends.cpu.kernels.constants import SUPPLIED
+from castiron._backends.cpu.work import Kernel, LineBuffered, TiledNest
 from castiron._format.bundle import Blob, Layer, Routine
 from castiron._format.step_map import StepMap
 from castiron._ir.delegated import regions_of
 from castiron._lower.arena import ALIGNMENT
 from castiron._lower.control import Assign, Control, Label
 from castiron._lower.memory import Buffer, Memory, Space
-from castiron._lower.plan import Band, Kernel, Nest, Plan
+from castiron._lower.plan import Plan, Work
 
 # Files are cut by count, not by the number of cores, so that every machine gives the same bytes.
 _FUNCTIONS_PER_FILE = 8
@@ -92,7 +94,7 @@ def _write_method(
         shift = f" + ({slots.spell(memory.offset)})" if memory.offset != 0 else ""
         return f"({memory_type(buffer.dtype)} *){base}{shift}"
 
-    def call(work: Nest | Kernel, task: str, pointer: Callable[[Memory], str]) -> str:
+    def call(work: TiledNest | Kernel, task: str, pointer: Callable[[Memory], str]) -> str:
         unnamed = write_function(work, "${name}", lanes, faults)
         if unnamed.text not in functions:
             name = f"{work.name if isinstance(work, Kernel) else 'loops'}_{len(functions)}"
@@ -100,11 +102,12 @@ def _write_method(
         arguments = [*map(pointer, unnamed.memories), *map(slots.spell, unnamed.sizes)]
         return f"{functions[unnamed.text][0]}(context, {task}, {', '.join(arguments)})"
 
-    def run(work: Nest | Kernel | Band | Control) -> list[str]:
+    def run(work: Work) -> list[str]:
         if isinstance(work, Control):
             return write_control(work, slots, address, writer.fault, labels, regions)
-        if isinstance(work, Band):
-            return write_band(work, call, address)
+        if isinstance(work, LineBuffered):
+            return write_line_buffered(work, call, address)
+        assert isinstance(work, TiledNest | Kernel)
         return [f"return {call(work, 'task', address)};"]
 
     first_step, layers = len(cases), [_BINDING, *(step.layer for step in plan.steps)]
@@ -162,9 +165,10 @@ def _entry_file(functions: Sequence[Function], cases: Sequence[_Case], lanes: in
     head = "int64_t entry(const castiron_context *context, int64_t step, int64_t task)"
     body = [*block("if (task == CASTIRON_COUNT_TASKS)", switch(counts)), *switch(runs)]
     prototypes = "\n".join(f"{function.prototype};" for function in functions)
-    return _file(lanes, ["band.h"], [prototypes, "\n".join(block(head, body))])
+    return _file(lanes, ["line_buffer.h"], [prototypes, "\n".join(block(head, body))])
 
 
 def _file(lanes: int, headers: Sequence[str], parts: Iterable[str]) -> str:
     includes = (f'#include "{h}"' for h in ("call.h", "special_math.h", "vector_math.h", *headers))
-    return "\n\n".join(["\n".join([f"#define LANES {lanes}", *includes]), *parts]) + "\n"
+    constants = (f"#define {name} {n}" for name, n in {"LANES": lanes, **SUPPLIED}.items())
+    return "\n\n".join(["\n".join([*constants, *includes]), *parts]) + "\n"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from castiron._backends.cpu.codegen.binding import Slots
 from castiron._backends.cpu.codegen.spelling import literal
 from castiron._ir.sizes import bounds
-from castiron._lower.control import Assign, Control, Demand, HandOver, Jump
+from castiron._lower.control import Assert, Assign, Control, DelegateCall, Jump
 from castiron._lower.memory import Memory, View
 from castiron._support.dtypes import DType
 
@@ -36,9 +36,9 @@ def write_control(
             if message:
                 lowest, highest = (literal(bound, DType.int64) for bound in bounds(symbol))
                 lines.append(refusal(f"{slot} < {lowest} || {slot} > {highest}", message))
-        case Demand():
+        case Assert():
             lines.append(refusal(f"!({slots.spell(control.holds)})", control.message))
-        case HandOver(region, inputs, outputs):
+        case DelegateCall(region, inputs, outputs):
             arguments = f"{regions.index(region)}, operands, {len(inputs)}, {len(outputs)}"
             return [
                 "const castiron_call_operand operands[] = {",

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from castiron._backends.cpu.codegen import spelling
-from castiron._backends.cpu.codegen.folds import write_folds
+from castiron._backends.cpu.vectors import has_vector_form
 from castiron._ir.sizes import Atom, Operation, Size, Symbol, lower, render, slope
 from castiron._lower import loops
 from castiron._lower.loops import Expr
 from castiron._lower.memory import Memory
-from castiron._lower.vectors import has_vector_form
 from castiron._support.dtypes import DType
 
 _REALS = (DType.float32, DType.float64)
@@ -35,9 +34,9 @@ class Scope:
             return Scope(self, {index: name}, self.vector, self.lanes)
         return Scope(self, {index: name}, index, lanes)
 
-    def home_of(self, symbols: frozenset[Symbol]) -> Scope:
+    def outermost_with(self, symbols: frozenset[Symbol]) -> Scope:
         is_here = self.parent is None or not symbols.isdisjoint(self.indices)
-        return self if is_here or self.parent is None else self.parent.home_of(symbols)
+        return self if is_here or self.parent is None else self.parent.outermost_with(symbols)
 
     def is_vector(self, expr: Expr) -> bool:
         return self.vector in expr.free
@@ -52,7 +51,6 @@ class Writer:
         self.written: set[Memory] = set()
         self.sizes: dict[Symbol, str] = {}
         self.prefix = ""  # put before each of those, where they come in a struct
-        self.folds: dict[Symbol, list[loops.Fold]] = {}  # those that share each loop
         self._faults = faults
         self._numbers = itertools.count()
 
@@ -73,7 +71,7 @@ class Writer:
     def value(self, expr: Expr, scope: Scope) -> str:
         if isinstance(expr, loops.Literal):
             return spelling.literal(expr.value, expr.dtype)
-        scope = scope.home_of(expr.free)
+        scope = scope.outermost_with(expr.free)
         if expr not in scope.known:
             scope.known[expr] = self._computed(expr, scope)
         return scope.known[expr]
@@ -111,7 +109,7 @@ class Writer:
                 function = "quotient"
             return f"{function}({self.size(atom.left, scope)}, {self.size(atom.right, scope)})"
         assert isinstance(atom, Symbol)
-        if name := scope.home_of(atom.symbols).indices.get(atom):
+        if name := scope.outermost_with(atom.symbols).indices.get(atom):
             return name
         return self.prefix + self.sizes.setdefault(atom, f"s{len(self.sizes)}")
 
@@ -127,11 +125,7 @@ class Writer:
             is_arithmetic = expr.dtype in _REALS and not isinstance(expr, loops.Load)
             if is_arithmetic and has_vector_form(expr, scope.parent.vector):
                 return f"{self.value(expr, scope.parent)}[{scope.lane}]"
-        if isinstance(expr, loops.Fold):
-            together = self.folds.get(expr.index, [expr])
-            scope.known.update(zip(together, write_folds(self, together, scope), strict=True))
-            return scope.known[expr]
-        return self._named(expr, scope)
+        return self._defined(expr, scope)
 
     def _lane_by_lane(self, expr: Expr, scope: Scope) -> str:
         """A vector or a mask from scalar code, so that one such operation spares the others."""
@@ -156,7 +150,7 @@ class Writer:
         head = f"LANEWISE for (int64_t {lane} = 0; {lane} < min({scope.lanes}, LANES); {lane}++)"
         scope.lines += spelling.block(head, body.lines)
 
-    def _named(self, expr: Expr, scope: Scope) -> str:
+    def _defined(self, expr: Expr, scope: Scope) -> str:
         declaration = f"const {self._type(expr, scope)} {{}} = {self._text(expr, scope)};"
         if declaration not in scope.known:
             scope.known[declaration] = self.fresh("v")
@@ -167,7 +161,7 @@ class Writer:
         match expr:
             case loops.Number():
                 return self.size(expr.size, scope)
-            case loops.Sums():
+            case loops.Accumulator():
                 return "sums[i]"
             case loops.Load():
                 return self._load(expr, scope)
@@ -177,9 +171,11 @@ class Writer:
                 return self.value(expr.value, scope)
             case loops.Apply(function="bitcast", arguments=(x,)):
                 return spelling.bitcast(self.value(x, scope), x.dtype, expr.dtype)
-            case loops.Apply(function="cast" | "narrow", arguments=(x,)) if scope.is_vector(expr):
+            case loops.Apply(function="cast" | "exact_cast", arguments=(x,)) if scope.is_vector(
+                expr
+            ):
                 return spelling.vector_cast(self.vector(x, scope), x.dtype, expr.dtype)
-            case loops.Apply(function="cast" | "narrow", arguments=(x,)):
+            case loops.Apply(function="cast" | "exact_cast", arguments=(x,)):
                 return spelling.cast(self.value(x, scope), x.dtype, expr.dtype)
             case loops.Apply() if scope.is_vector(expr):
                 vectors = (self.vector(x, scope) for x in expr.arguments)

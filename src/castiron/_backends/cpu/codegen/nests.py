@@ -3,17 +3,18 @@
 from collections.abc import Callable
 
 from castiron._backends.cpu.codegen.expressions import Scope, Writer
+from castiron._backends.cpu.codegen.reductions import ReducingWriter
 from castiron._backends.cpu.codegen.spelling import block
+from castiron._backends.cpu.vectors import transposed_loads
+from castiron._backends.cpu.work import Loop, TiledNest
 from castiron._ir.sizes import Size, Symbol, ceil_div, minimum, unflatten, upper
-from castiron._lower.loops import Fold, walk
-from castiron._lower.plan import Loop, Nest
-from castiron._lower.vectors import transposed_loads
+from castiron._lower.loops import Reduce, walk
 
 
-def write_nest(nest: Nest, writer: Writer) -> list[str]:
+def write_nest(nest: TiledNest, writer: ReducingWriter) -> list[str]:
     for expr in walk(nest.stores):
-        if isinstance(expr, Fold):
-            writer.folds.setdefault(expr.index, []).append(expr)
+        if isinstance(expr, Reduce):
+            writer.reductions.setdefault(expr.index, []).append(expr)
     task = Symbol("task", 0, max(upper(nest.tasks) - 1, 0))
     scope = Scope(indices={task: "task"})
     chunks = unflatten(task, [ceil_div(loop.count, loop.chunk) for loop in nest.loops])
@@ -39,7 +40,7 @@ class _Span:
 
 
 class _NestWriter:
-    def __init__(self, nest: Nest, writer: Writer) -> None:
+    def __init__(self, nest: TiledNest, writer: Writer) -> None:
         self.nest, self.writer = nest, writer
 
     def loops(self, spans: list[_Span], scope: Scope) -> None:
@@ -91,9 +92,9 @@ class _NestWriter:
             rows = block(f"for (int64_t {row} = 0; {row} < {height}; {row}++)", body.lines)
             outer.lines += [*corner.lines, *rows]
 
-        band = Scope(scope)
-        self._by_vectors(span, band, fill)
+        strip = Scope(scope)
+        self._by_vectors(span, strip, fill)
         scope.lines += block(
             f"for (int64_t {top} = {partner.start}; {top} < {partner.stop}; {top} += LANES)",
-            band.lines,
+            strip.lines,
         )

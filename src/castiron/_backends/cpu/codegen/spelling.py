@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from castiron._backends.cpu.vectors import VECTOR_FUNCTIONS
 from castiron._ir.ops import PREDICATES
-from castiron._lower.vectors import VECTOR_FUNCTIONS
 from castiron._support.dtypes import FLOATS, HALVES, DType
 
 # One float32 takes these from the vector code too, so that its bits never depend on the layout.
@@ -79,7 +79,7 @@ def vector_cast(text: str, source: DType, dtype: DType) -> str:
     if source == dtype:
         return text
     if DType.float64 in (source, dtype):
-        return f"{'WIDE' if dtype == DType.float64 else 'NARROW'}({text})"
+        return f"{'WIDE' if dtype == DType.float64 else 'TO_FLOATS'}({text})"
     if dtype == DType.bool or dtype in HALVES:
         return f"vec_to_{dtype}({text})"
     return f"vec_from_bool({text})" if source == DType.bool else text

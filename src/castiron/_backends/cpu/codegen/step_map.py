@@ -26,7 +26,7 @@ def map_steps(
             return
         node, view = graph.producers[value], plan.views[value]
         buffer = view.memory.buffer
-        if buffer.space != Space.port and buffer not in offsets:  # it never leaves a band
+        if buffer.space != Space.port and buffer not in offsets:  # it lives only in a line buffer
             return
         offset = offsets.get(buffer, 0) + view.memory.offset * value.dtype.itemsize
         known = all(symbols(x) <= slots.keys() for x in (offset, *view.shape, *view.strides))

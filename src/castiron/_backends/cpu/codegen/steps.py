@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from castiron._backends.cpu.codegen.expressions import Scope, Writer
 from castiron._backends.cpu.codegen.nests import write_nest
+from castiron._backends.cpu.codegen.reductions import ReducingWriter
 from castiron._backends.cpu.codegen.spelling import block, literal, memory_type
+from castiron._backends.cpu.kernels.constants import BATCHED_ACTIVATIONS
+from castiron._backends.cpu.work import Kernel, KernelEpilogue, Parameters, TiledNest
 from castiron._ir.sizes import Size, Symbol, slope
-from castiron._lower.loops import Apply, Expr, Load, Sums, walk
+from castiron._lower.loops import Accumulator, Apply, Expr, Load, walk
 from castiron._lower.memory import Memory
-from castiron._lower.plan import Epilogue, Kernel, Nest, Parameters
 from castiron._support.dtypes import DType
-
-_TAKEN_TOGETHER = ("sigmoid", "silu", "erf", "gelu", "gelu_tanh")  # as in vector_math.h
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Function:
     sizes: tuple[Symbol, ...]
 
 
-def write_function(work: Nest | Kernel, name: str, lanes: int, faults: list[str]) -> Function:
-    writer = Writer(lanes, faults)
+def write_function(work: TiledNest | Kernel, name: str, lanes: int, faults: list[str]) -> Function:
+    writer = ReducingWriter(lanes, faults)
     preamble: list[str]
-    if isinstance(work, Nest):
+    if isinstance(work, TiledNest):
         preamble, body, header = [], write_nest(work, writer), None
     else:
         preamble, body = _write_kernel(work, name, writer)
@@ -56,18 +56,18 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
     if kernel.epilogue is None:
         return [], _write_bare_call(kernel, writer)
     writer.prefix = "o->"
-    finishing = _write_epilogue(kernel.epilogue, writer)
+    body = _write_epilogue(kernel.epilogue, writer)
     writer.prefix = ""
     members = ", ".join([*writer.memories.values(), *writer.sizes.values()])
     fields = block(f"struct {name}_operands", (f"{field};" for field in _declarations(writer)))
     head = (
-        f"INLINE void {name}_finish(const void *operands, const vec sums[], int count, "
+        f"INLINE void {name}_epilogue(const void *operands, const vec sums[], int count, "
         "int64_t group, int64_t first_pixel, int64_t channel, int64_t lanes)"
     )
     preamble = [
         *fields[:-1],
         "};",
-        *block(head, [f"const struct {name}_operands *o = operands;", *finishing]),
+        *block(head, [f"const struct {name}_operands *o = operands;", *body]),
     ]
 
     shape = _initialiser(kernel.parameters, writer)
@@ -81,7 +81,7 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
         *map(writer.pointer, kernel.operands),
         *scratch,
         "task",
-        f"{name}_finish",
+        f"{name}_epilogue",
     ]
     return preamble, [
         f"{'' if writer.sizes else 'static '}const {kernel.name} shape = {shape};",
@@ -98,7 +98,7 @@ def _write_bare_call(kernel: Kernel, writer: Writer) -> list[str]:
     ]
 
 
-def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
+def _write_epilogue(epilogue: KernelEpilogue, writer: Writer) -> list[str]:
     """An activation gets all the pixels at once, between a loop before it and one after."""
     known: dict[Expr | str, str] = {}
 
@@ -110,7 +110,7 @@ def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
         return block("UNROLL for (int i = 0; i < count; i++)", scope.lines + body.lines)
 
     def fetch(body: Scope) -> None:
-        for x in _far_tensors(epilogue):
+        for x in _prefetched_loads(epilogue):
             place = f"{writer.pointer(x.memory)} + ({writer.size(x.index, body)})"
             body.lines.append(f"__builtin_prefetch({place});")
 
@@ -119,7 +119,7 @@ def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
         assert isinstance(call, Apply)
         argument = call.arguments[0]
         lines += [
-            "vec active[MOST_FINISHED];",
+            "vec active[MOST_EPILOGUE_ROWS];",
             *for_each_pixel(lambda x: x.lines.append(f"active[i] = {writer.vector(argument, x)};")),
             f"in_turns(each_{call.function}, active, count);",
         ]
@@ -127,30 +127,28 @@ def _write_epilogue(epilogue: Epilogue, writer: Writer) -> list[str]:
     return lines + for_each_pixel(lambda body: writer.store(epilogue.store, body))
 
 
-def _far_tensors(epilogue: Epilogue) -> list[Load]:
+def _prefetched_loads(epilogue: KernelEpilogue) -> list[Load]:
     loads = (x for x in walk([epilogue.store]) if isinstance(x, Load))
     return [
         x
         for x in loads
-        if x.memory.buffer in epilogue.far and epilogue.pixel in x.free
+        if x.memory.buffer in epilogue.prefetched and epilogue.pixel in x.free
         if slope(x.index, epilogue.channel) == 1
     ]
 
 
 def _is_activation(expr: Expr) -> bool:
-    if not isinstance(expr, Apply) or expr.function not in _TAKEN_TOGETHER:
+    if not isinstance(expr, Apply) or expr.function not in BATCHED_ACTIVATIONS:
         return False
-    return expr.dtype == DType.float32 and any(isinstance(x, Sums) for x in walk([expr]))
+    return expr.dtype == DType.float32 and any(isinstance(x, Accumulator) for x in walk([expr]))
 
 
 def _initialiser(parameters: Parameters, writer: Writer) -> str:
-    def spell(value: Size | float | Parameters) -> str:
+    def spell(value: Size | float | str | Parameters) -> str:
         if isinstance(value, Mapping):
             return _initialiser(value, writer)
-        return (
-            literal(value, DType.float32)
-            if isinstance(value, float)
-            else writer.size(value + 0, Scope())
-        )
+        if isinstance(value, float):
+            return literal(value, DType.float32)
+        return value if isinstance(value, str) else writer.size(value + 0, Scope())
 
     return "{" + ", ".join(f".{name} = {spell(value)}" for name, value in parameters.items()) + "}"

@@ -79,7 +79,7 @@ INLINE void attention_tile(const attention *a, int rows, int vectors, float *to,
   UNROLL for (int m = 0; m < rows; m++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       float *place = to + m * width + n * LANES;
-      store(place, adds ? t.sums[m][n] + load(place) : t.sums[m][n]);
+      store(place, adds ? t.acc[m][n] + load(place) : t.acc[m][n]);
     }
   }
 }
@@ -201,7 +201,7 @@ INLINE void copy_head(const attention *a, const float *k, const float *v, float 
 // For the epilogue, a head is a group and a query is a pixel.
 INLINE void attention_task(const attention *a, const float *q, const float *k, const float *v,
                            const float *bias, float *scratch, int64_t previous, int64_t task,
-                           epilogue finish, const void *operands) {
+                           epilogue_fn epilogue, const void *operands) {
   int64_t width = a->vectors * LANES, blocks = ceil_div(a->queries, width);
   int64_t head = task / blocks, first = task % blocks * width,
           count = min(a->queries - first, width);
@@ -231,7 +231,7 @@ INLINE void attention_task(const attention *a, const float *q, const float *k, c
       int64_t lanes = a->outputs % LANES ? min(a->outputs - channel, LANES) : LANES;
       load_transposed(square, b.channels + channel * width + query, width, lanes, LANES);
       ROLLED for (int64_t i = 0; i < min(count - query, LANES); i++) {
-        finish(operands, &square[i], 1, head, first + query + i, channel, lanes);
+        epilogue(operands, &square[i], 1, head, first + query + i, channel, lanes);
       }
     }
   }

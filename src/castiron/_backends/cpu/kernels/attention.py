@@ -2,25 +2,24 @@
 
 from collections.abc import Sequence
 
-from castiron._backends.cpu.kernels.common import destination, epilogue, zeros
+from castiron._backends.cpu.kernels.common import CpuScheduler, fuse, zeros
 from castiron._backends.cpu.kernels.tiles import choose_tile, typical
+from castiron._backends.cpu.work import Kernel, Parameters
 from castiron._ir.attention import MOST_BATCH_AXES, Attention
-from castiron._ir.graph import Node
-from castiron._ir.sizes import Size, ceil_div, product, unflatten, upper
+from castiron._ir.sizes import Size, ceil_div, product, upper
 from castiron._lower import loops
 from castiron._lower.memory import Memory, View, row_major, temporary
-from castiron._lower.plan import Kernel, Parameters
-from castiron._lower.scheduler import Finish, Scheduler
+from castiron._lower.requests import Epilogue, FusedAttention
 from castiron._support.dtypes import DType
 
 _FEWEST_SHARING_BLOCKS = 8
 _AXES = ("outer", "middle", "inner", "row", "column")
 
 
-def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
-    *batch, queries, outputs = node.output.shape
-    keys, channels = node.inputs[1].shape[-2:]
-    views = [_in_float32(s, s.view(operand)) for operand in node.inputs]
+def launch(s: CpuScheduler, request: FusedAttention, epilogue: Epilogue) -> View:
+    *batch, queries, outputs = epilogue.destination.shape
+    keys, channels = request.operands[1].shape[-2:]
+    views = [_in_float32(s, s.view(operand)) for operand in request.operands]
     tile = choose_tile(outputs, queries, s.target)
     if tile.vectors == 1 and upper(queries) > tile.lanes:  # the softmax would wait on one chain
         tile = choose_tile(outputs, queries, s.target, 2 * tile.lanes)
@@ -30,7 +29,7 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
     copies &= typical(queries) >= _FEWEST_SHARING_BLOCKS * tile.width
     copies &= all(x.strides[-1] == 1 and isinstance(x.shape[-1], int) for x in views[1:3])
     parameters: Parameters = {
-        **operand_parameters(op, views, batch),
+        **operand_parameters(request.op, views, batch),
         "queries": queries,
         "copies_heads": copies,
         "rows": tile.rows,
@@ -39,17 +38,14 @@ def launch(s: Scheduler, op: Attention, node: Node, finish: Finish) -> View:
         "short_outputs": tile.parameters(outputs, queries)["short_rows"],
         "short_vectors": spare % tile.vectors if isinstance(spare, int) else tile.vectors - 1,
     }
-    heads, to = product(batch), destination(finish, row_major(node.output.rank))
-    finished = epilogue(
-        s, finish, to, (heads, queries, outputs), lambda h, i, c: (*unflatten(h, batch), i, c)
-    )
+    fused = fuse(s, epilogue, row_major(len(batch) + 2), (-2, -1))
     scratch = 4 * tile.width * (max(upper(channels), upper(outputs)) + upper(keys))
     if copies:
         scratch += 4 * upper(keys * (channels + outputs + tile.rows))
-    tasks = heads * ceil_div(queries, tile.width)
-    kernel = Kernel("attention", parameters, with_mask(s, views), finished, tasks, scratch)
+    tasks = product(batch) * ceil_div(queries, tile.width)
+    kernel = Kernel("attention", parameters, with_mask(s, views), fused, tasks, scratch)
     s.add_step(kernel, f"attention {tile.rows}x{tile.width}")
-    return to
+    return fused.to
 
 
 def operand_parameters(op: Attention, views: Sequence[View], batch: Sequence[Size]) -> Parameters:
@@ -69,11 +65,11 @@ def operand_parameters(op: Attention, views: Sequence[View], batch: Sequence[Siz
     }
 
 
-def with_mask(s: Scheduler, views: Sequence[View]) -> tuple[Memory, ...]:
+def with_mask(s: CpuScheduler, views: Sequence[View]) -> tuple[Memory, ...]:
     return (*(view.memory for view in views), *([] if len(views) > 3 else [zeros(s, 1)]))
 
 
-def _in_float32(s: Scheduler, view: View) -> View:
+def _in_float32(s: CpuScheduler, view: View) -> View:
     """Many queries read each key, so widening it once costs little."""
     if view.dtype == DType.float32:
         return view

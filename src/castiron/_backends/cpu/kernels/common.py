@@ -1,18 +1,30 @@
 """What the kernels' set-ups share: the window's geometry, the epilogue and packed weights."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from castiron._backends.cpu.kernels.prefetch import is_far
+from castiron._backends.cpu.kernels.prefetch import exceeds_l2
+from castiron._backends.cpu.targets import Options, Target
+from castiron._backends.cpu.work import KernelEpilogue, Parameters
 from castiron._ir import ops
-from castiron._ir.sizes import Shape, Size, product, upper
+from castiron._ir.graph import Value
+from castiron._ir.sizes import Size, product, unflatten, upper
 from castiron._lower import loops
-from castiron._lower.memory import Memory, Order, View, temporary
-from castiron._lower.plan import Epilogue, Parameters
-from castiron._lower.scheduler import Finish, Scheduler
+from castiron._lower.memory import Memory, Order, View, inverse, temporary
+from castiron._lower.requests import Epilogue
+from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import DType
+
+
+class CpuScheduler(Scheduler):
+    options: Options
+
+    @property
+    def target(self) -> Target:
+        return self.options.target
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,10 @@ class Geometry:
     z: Axis = Axis()
     batch: Size = 1
     batch_pitch: Size = 0
+
+    @staticmethod
+    def of_rows(count: Size, pitch: Size) -> "Geometry":
+        return Geometry(Axis(count, pitch, count))
 
     @property
     def pixels(self) -> Size:
@@ -86,37 +102,53 @@ def geometry_of(x: View, w: ops.Window) -> Geometry:
     return Geometry(width, height, depth, x.shape[0], x.strides[0])
 
 
-def as_rows(view: View, order: Order) -> View | None:
-    """As [pixel, channel], with the last axis of `order` as the channels, if strides allow."""
-    *space, channels = (view.shape[axis] for axis in order)
-    return view.permute(order).reshape((product(space), channels))
+def flattened(view: View, *cuts: int) -> View | None:
+    """With the axes between the `cuts` merged, if strides allow."""
+    spans = itertools.pairwise((0, *cuts, None))
+    return view.reshape(tuple(product(view.shape[start:stop]) for start, stop in spans))
 
 
-def destination(finish: Finish, order: Order) -> View:
-    """The result's home, if vectors along the last axis of `order` can be stored there."""
-    if finish.home.is_contiguous_along(order[-1]):
-        return finish.home
-    return temporary(finish.dtype, finish.home.shape, order)
+def as_matrices(s: CpuScheduler, x: Value, order: Order, batch: int = 0, few: int = 0) -> View:
+    """As [group, row, depth], from a copy if need be. A depth of `few` may have any stride."""
+    rows = flattened(s.view(x).permute(order), batch, -1)
+    if not rows or not (rows.is_contiguous_along(2) or upper(rows.shape[2]) <= few):
+        rows = flattened(s.copy_of(x, order).permute(order), batch, -1)
+    assert rows
+    return rows
 
 
-def epilogue(
-    s: Scheduler,
-    finish: Finish,
-    to: View,
-    counts: Shape,
-    place: Callable[[Size, Size, Size], Shape],
-) -> Epilogue:
-    """`place` gives the result's index for a group, pixel and channel; `counts` bounds those."""
+def fuse(
+    s: CpuScheduler,
+    epilogue: Epilogue,
+    order: Order,
+    cuts: Sequence[int] = (0, -1),
+    groups: Size = 1,
+) -> KernelEpilogue:
+    """`cuts` part the result's axes, taken in `order`, into a kernel's group, pixel and channel.
+
+    A convolution's `groups` divide the channels instead. Vectors run along the last axis.
+    """
+    to = epilogue.destination
+    if not to.is_contiguous_along(order[-1]):
+        to = temporary(to.dtype, to.shape, order)
+    sizes = to.permute(order).shape
+    batch, space, channels = (sizes[a:b] for a, b in itertools.pairwise((0, *cuts, None)))
+    outputs = product(channels) // groups
+    counts = (groups * product(batch), product(space), outputs)
     group, pixel, channel = map(loops.loop_index, counts)
-    index = place(0 if counts[0] == 1 else group, pixel, channel)
-    value = finish.value(index, loops.Sums(DType.float32, channel))
-    store = loops.store(to, index, value)
+    column = channel if groups == 1 else group * outputs + channel
+    image = unflatten(0 if counts[0] == 1 else group, batch)
+    place = (*image, *unflatten(pixel, space), *unflatten(column, channels))
+    index = tuple(place[axis] for axis in inverse(order))
+    store = loops.store(to, index, epilogue.value(index, loops.Accumulator(DType.float32, channel)))
     touched = (x.memory.buffer for x in loops.walk([store]) if isinstance(x, loops.Load))
-    far = frozenset(buffer for buffer in touched if is_far(buffer, s.target))
-    return Epilogue(group, pixel, channel, store, far)
+    prefetched = frozenset(buffer for buffer in touched if exceeds_l2(buffer, s.target))
+    return KernelEpilogue(group, pixel, channel, store, to, prefetched)
 
 
-def zeros(s: Scheduler, count: Size, dtype: DType = DType.float32, zero_point: int = 0) -> Memory:
+def zeros(
+    s: CpuScheduler, count: Size, dtype: DType = DType.float32, zero_point: int = 0
+) -> Memory:
     length = 1 << max(upper(count), 1024 if dtype == DType.float32 else 32).bit_length()
     key = ("zeros", length, dtype, zero_point)
     return Memory(s.weights(key, lambda: np.full(length, zero_point, dtype.numpy), dtype))

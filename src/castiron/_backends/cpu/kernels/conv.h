@@ -1,16 +1,16 @@
-// Direct convolution, and with a window of one cell, every matrix product.
+// Direct convolution, and with a window of one cell, every GEMM.
 //
 // A panel is the weights of `vectors * LANES` output channels: for each tap and input channel,
 // one row of that many floats. Whole vectors are read even where the last panel has fewer channels.
-// With narrow numbers, read "word" for "float" and "input channel": see word_tile.h.
+// In low precision, read "word" for "float" and "input channel": see microkernel.h.
 #ifndef CASTIRON_CONV_H
 #define CASTIRON_CONV_H
 
+#include "microkernel.h"
 #include "window.h"
-#include "word_tile.h"
 
 typedef struct {
-  numbers numbers;
+  microkernel microkernel;
   window window;
   int64_t groups, group_pitch;
   int64_t channels, channel_pitch;  // of one group's input
@@ -29,6 +29,9 @@ typedef struct {
   int64_t prefetch_count, prefetch_pitch;
 } conv;
 
+// An integer's padding is its zero point, and so cannot be left out.
+INLINE bool skips_padding(const conv *c) { return !is_integer(c->microkernel); }
+
 // All the tile's pixels lie in one row and read no padding at its ends, so every address is a
 // constant apart. Lines in the padding are left out.
 INLINE void conv_interior(const conv *c, tile *t, int rows, int vectors, const float *x,
@@ -39,7 +42,7 @@ INLINE void conv_interior(const conv *c, tile *t, int rows, int vectors, const f
   x += at.image * w->batch_pitch;
   ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
     ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++) {
-      if (!is_integer(c->numbers) && !(is_inside(&w->z, at.z, kz) && is_inside(&w->y, at.y, ky))) {
+      if (skips_padding(c) && !(is_inside(&w->z, at.z, kz) && is_inside(&w->y, at.y, ky))) {
         panel += runs * depth * c->weight_row_pitch;
         continue;
       }
@@ -47,7 +50,8 @@ INLINE void conv_interior(const conv *c, tile *t, int rows, int vectors, const f
       for (int64_t kx = 0; kx < runs; kx++, panel += depth * c->weight_row_pitch) {
         tile_rows a = even_rows(rows, row + tap(&w->x, at.x, kx) * w->x.pitch,
                                 w->x.stride * w->x.pitch, c->channel_pitch);
-        word_accumulate(c->numbers, t, rows, vectors, &a, panel, c->weight_row_pitch, depth, ahead);
+        word_accumulate(c->microkernel, t, rows, vectors, &a, panel, c->weight_row_pitch, depth,
+                        ahead);
       }
     }
   }
@@ -82,9 +86,9 @@ INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const flo
           a.start[m] = inside ? x + (corner[m] + line + column * w->x.pitch) : zeros;
           a.pitch[m] = inside || c->channel_pitch == 1 ? c->channel_pitch : 0;
         }
-        if (any_inside || is_integer(c->numbers)) {
-          word_accumulate(c->numbers, t, rows, vectors, &a, panel, c->weight_row_pitch, c->channels,
-                          ahead);
+        if (any_inside || !skips_padding(c)) {
+          word_accumulate(c->microkernel, t, rows, vectors, &a, panel, c->weight_row_pitch,
+                          c->channels, ahead);
         }
         panel += c->channels * c->weight_row_pitch;
       }
@@ -100,19 +104,18 @@ typedef struct {
 } conv_block;
 
 INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int64_t pixel,
-                      int64_t panel, epilogue finish) {
+                      int64_t panel, epilogue_fn epilogue) {
   const window *w = &c->window;
   int vectors = is_short ? c->short_vectors : c->vectors;
   const float *weights = b->weights + panel * c->weight_panel_pitch;
   bool is_one_row = w->batch == 1 && w->z.output == 1 && w->y.output == 1;
   position at = is_one_row ? (position){.x = pixel} : locate(w, pixel);
   int64_t width = c->vectors * LANES, filled = is_short ? c->outputs % width : width;
-  prefetch_for(finish, b->operands, rows, b->group, pixel, panel * width, vectors);
+  prefetch_for(epilogue, b->operands, rows, b->group, pixel, panel * width, vectors);
   tile t;
   tile_clear(&t, rows, vectors);
-  // An integer's padding is its zero point, and so cannot be left out.
   bool has_all_lines = is_interior(&w->z, at.z, at.z) && is_interior(&w->y, at.y, at.y);
-  if ((is_one_row || at.x + rows <= w->x.output) && (has_all_lines || !is_integer(c->numbers)) &&
+  if ((is_one_row || at.x + rows <= w->x.output) && (has_all_lines || skips_padding(c)) &&
       is_interior(&w->x, at.x, at.x + rows - 1)) {
     conv_interior(c, &t, rows, vectors, b->x, at, weights, &b->ahead);
   } else {
@@ -122,40 +125,43 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   UNROLL for (int n = 0; n < vectors; n++) {
     if (n * LANES >= filled) continue;
     vec sums[MOST_ROWS];
-    UNROLL for (int m = 0; m < rows; m++) { sums[m] = word_sums(c->numbers, t.sums[m][n]); }
-    finish(b->operands, sums, rows, b->group, pixel, panel * width + n * LANES,
-           min(filled - n * LANES, LANES));
+    UNROLL for (int m = 0; m < rows; m++) {
+      sums[m] = accumulated_floats(c->microkernel, t.acc[m][n]);
+    }
+    epilogue(b->operands, sums, rows, b->group, pixel, panel * width + n * LANES,
+             min(filled - n * LANES, LANES));
   }
 }
 
-INLINE void conv_rows(const conv *c, conv_block *b, int rows, int64_t pixel, epilogue finish) {
+INLINE void conv_rows(const conv *c, conv_block *b, int rows, int64_t pixel, epilogue_fn epilogue) {
   int64_t full = c->outputs / (c->vectors * LANES);
   if (full) {
     ROLLED for (int64_t panel = b->first_panel; panel < min(b->last_panel, full); panel++) {
-      conv_tile(c, b, rows, false, pixel, panel, finish);
+      conv_tile(c, b, rows, false, pixel, panel, epilogue);
     }
   }
-  if (c->short_vectors && b->last_panel > full) conv_tile(c, b, rows, true, pixel, full, finish);
+  if (c->short_vectors && b->last_panel > full) conv_tile(c, b, rows, true, pixel, full, epilogue);
 }
 
 // Computes pixels `pixel` up to `end` for the block's panels.
-INLINE void conv_pixels(const conv *c, conv_block *b, int64_t pixel, int64_t end, epilogue finish) {
+INLINE void conv_pixels(const conv *c, conv_block *b, int64_t pixel, int64_t end,
+                        epilogue_fn epilogue) {
   ROLLED for (; pixel + c->rows <= end; pixel += c->rows)
-    conv_rows(c, b, c->rows, pixel, finish);
+    conv_rows(c, b, c->rows, pixel, epilogue);
   if (c->short_rows) {
     ROLLED for (; pixel + c->short_rows <= end; pixel += c->short_rows) {
-      conv_rows(c, b, c->short_rows, pixel, finish);
+      conv_rows(c, b, c->short_rows, pixel, epilogue);
     }
   }
   if (c->single_rows) {
     ROLLED for (; pixel < end; pixel++)
-      conv_rows(c, b, 1, pixel, finish);
+      conv_rows(c, b, 1, pixel, epilogue);
   }
 }
 
 // `zeros` holds one group's input channels, each at its zero point.
 INLINE void conv_task(const conv *c, const void *x, const void *weights, const void *zeros,
-                      int64_t task, epilogue finish, const void *operands) {
+                      int64_t task, epilogue_fn epilogue, const void *operands) {
   int64_t pixels = pixel_count(&c->window), panels = ceil_div(c->outputs, c->vectors * LANES);
   int64_t pixel_blocks = ceil_div(pixels, c->block_pixels);
   int64_t panel_blocks = ceil_div(panels, c->block_panels);
@@ -174,7 +180,7 @@ INLINE void conv_task(const conv *c, const void *x, const void *weights, const v
   uintptr_t next = c->prefetches_input ? beyond(b.x, (pixel + 3 * c->rows) * c->window.x.pitch)
                                        : beyond(b.weights, b.last_panel * c->weight_panel_pitch);
   b.ahead = (prefetcher){next, c->prefetch_count, c->prefetch_pitch};
-  conv_pixels(c, &b, pixel, min(pixel + c->block_pixels, pixels), finish);
+  conv_pixels(c, &b, pixel, min(pixel + c->block_pixels, pixels), epilogue);
 }
 
 #endif

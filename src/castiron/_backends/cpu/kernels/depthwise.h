@@ -4,10 +4,10 @@
 #ifndef CASTIRON_DEPTHWISE_H
 #define CASTIRON_DEPTHWISE_H
 
-#include "narrow.h"
+#include "small_types.h"
 #include "window.h"
 
-enum { MOST_COLUMNS = 16, MOST_LINES = 64, MOST_UNROLLED_TAPS = 9 };
+enum { MOST_COLUMNS = 16, MOST_UNROLLED_TAPS = 9 };
 
 typedef struct {
   window window;
@@ -19,8 +19,8 @@ typedef struct {
 
   // A task is a block of output rows times a block of channels.
   int64_t block_rows, block_channels;
-  bool far_input, far_output;  // whether they have probably left the cache
-  int64_t ring_rows;           // if not 0, the input is a ring of this many rows
+  bool prefetches_input, prefetches_output;  // where they exceed L2
+  int64_t ring_rows;                         // if not 0, the input is a ring of this many rows
 } depthwise;
 
 // One output row, and the input lines under its window that are not padding.
@@ -72,7 +72,7 @@ INLINE void depthwise_line_by_taps(const depthwise *d, vec sums[], const char *l
 }
 
 INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t column,
-                             bool checked, int64_t channel, int64_t lanes, epilogue finish) {
+                             bool checked, int64_t channel, int64_t lanes, epilogue_fn epilogue) {
   const window *w = &d->window;
   int64_t filter = channel * w->z.kernel * w->y.kernel * w->x.kernel;
   vec sums[MOST_COLUMNS];
@@ -87,12 +87,12 @@ INLINE void depthwise_vector(const depthwise *d, const depthwise_row *r, int64_t
     }
   }
   if (!checked || w->x.output % d->columns == 0) {
-    finish(r->operands, sums, d->columns, 0, r->first_pixel + column, channel, lanes);
+    epilogue(r->operands, sums, d->columns, 0, r->first_pixel + column, channel, lanes);
     return;
   }
   UNROLL for (int out = 0; out < d->columns; out++) {
     if (column + out >= w->x.output) continue;
-    finish(r->operands, &sums[out], 1, 0, r->first_pixel + column + out, channel, lanes);
+    epilogue(r->operands, &sums[out], 1, 0, r->first_pixel + column + out, channel, lanes);
   }
 }
 
@@ -110,36 +110,37 @@ INLINE void prefetch_below(const depthwise *d, const depthwise_row *r, int64_t c
 }
 
 INLINE void depthwise_strip(const depthwise *d, const depthwise_row *r, int64_t column,
-                            bool checked, epilogue finish) {
+                            bool checked, epilogue_fn epilogue) {
   int64_t channel = r->first_channel, spare = d->channels % LANES;
   ROLLED for (; channel + LANES <= r->last_channel; channel += LANES) {
-    if (d->far_input && !d->ring_rows && r->line_count && channel * d->input_bytes % 64 == 0) {
+    if (d->prefetches_input && !d->ring_rows && r->line_count &&
+        channel * d->input_bytes % 64 == 0) {
       prefetch_below(d, r, column, channel);
     }
-    if (d->far_output && channel % FLOATS_IN_LINE == 0) {
-      prefetch_for(finish, r->operands, d->columns, 0, r->first_pixel + column + d->columns,
+    if (d->prefetches_output && channel % FLOATS_IN_LINE == 0) {
+      prefetch_for(epilogue, r->operands, d->columns, 0, r->first_pixel + column + d->columns,
                    channel, 1);
     }
-    depthwise_vector(d, r, column, checked, channel, LANES, finish);
+    depthwise_vector(d, r, column, checked, channel, LANES, epilogue);
   }
   if (spare && channel < r->last_channel) {
-    depthwise_vector(d, r, column, checked, channel, spare, finish);
+    depthwise_vector(d, r, column, checked, channel, spare, epilogue);
   }
 }
 
 // With a static width, the checks in the first and last strip fold away.
-INLINE void depthwise_whole_row(const depthwise *d, const depthwise_row *r, epilogue finish) {
+INLINE void depthwise_whole_row(const depthwise *d, const depthwise_row *r, epilogue_fn epilogue) {
   const axis *x = &d->window.x;
   int64_t last = (x->output - 1) / d->columns * d->columns;
-  if (last > 0) depthwise_strip(d, r, 0, true, finish);
+  if (last > 0) depthwise_strip(d, r, 0, true, epilogue);
   ROLLED for (int64_t column = d->columns; column < last; column += d->columns) {
     if (d->padding_at_ends || is_interior(x, column, column + d->columns - 1)) {
-      depthwise_strip(d, r, column, false, finish);
+      depthwise_strip(d, r, column, false, epilogue);
     } else {
-      depthwise_strip(d, r, column, true, finish);
+      depthwise_strip(d, r, column, true, epilogue);
     }
   }
-  depthwise_strip(d, r, last, true, finish);
+  depthwise_strip(d, r, last, true, epilogue);
 }
 
 INLINE int64_t depthwise_find_lines(const depthwise *d, const char *x, const float *weights,
@@ -161,14 +162,14 @@ INLINE int64_t depthwise_find_lines(const depthwise *d, const char *x, const flo
 }
 
 INLINE void depthwise_task(const depthwise *d, const void *x, const float *weights, int64_t task,
-                           epilogue finish, const void *operands) {
+                           epilogue_fn epilogue, const void *operands) {
   const window *w = &d->window;
   int64_t channel_blocks = ceil_div(d->channels, d->block_channels);
   int64_t row = task / channel_blocks * d->block_rows;
   int64_t end = min(row + d->block_rows, w->batch * w->z.output * w->y.output);
   int64_t channel = task % channel_blocks * d->block_channels;
-  const char *lines[MOST_LINES];
-  const float *taps[MOST_LINES];
+  const char *lines[MOST_DEPTHWISE_LINES];
+  const float *taps[MOST_DEPTHWISE_LINES];
   ROLLED for (; row < end; row++) {
     int64_t pixel = row * w->x.output;
     int64_t count = depthwise_find_lines(d, x, weights, locate(w, pixel), lines, taps);
@@ -179,7 +180,7 @@ INLINE void depthwise_task(const depthwise *d, const void *x, const float *weigh
                        pixel,
                        channel,
                        min(channel + d->block_channels, d->channels)};
-    depthwise_whole_row(d, &r, finish);
+    depthwise_whole_row(d, &r, epilogue);
   }
 }
 

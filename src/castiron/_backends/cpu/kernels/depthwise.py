@@ -1,35 +1,34 @@
 """Sets up depthwise.h."""
 
-from castiron._backends.cpu.kernels.common import Axis, Geometry, panels
-from castiron._backends.cpu.kernels.prefetch import is_far, is_very_far
+from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, Geometry, panels
+from castiron._backends.cpu.kernels.constants import LIMITS
+from castiron._backends.cpu.kernels.prefetch import exceeds_l2, far_exceeds_l2
 from castiron._backends.cpu.kernels.tiles import even_blocks
+from castiron._backends.cpu.nests import TASK_CYCLES
+from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Parameters, RowWindow
 from castiron._ir.graph import Value
 from castiron._ir.sizes import ceil_div, lower, upper
-from castiron._lower.memory import Memory
-from castiron._lower.nests import TASK_CYCLES
-from castiron._lower.plan import ByRows, Epilogue, Kernel, Parameters, RowWindow
-from castiron._lower.scheduler import Scheduler
+from castiron._lower.memory import Memory, View
 
-_MOST_COLUMNS = 16  # as in depthwise.h
-
-_WINDOW_BYTES = 24 << 10  # the input rows that one output row reads should stay in the first cache
+_WINDOW_BYTES = 24 << 10  # the input rows that one output row reads should stay in L1
 
 
 def add_step(
-    s: Scheduler,
+    s: CpuScheduler,
     x: Memory,
     geometry: Geometry,
     weight: Value,
-    epilogue: Epilogue,
+    fused: KernelEpilogue,
     zero_point: int = 0,
-) -> None:
+) -> View:
     assert weight.data is not None
     data, lanes = weight.data, s.target.lanes
     channels, width = len(data), upper(geometry.x.output)
     packed = s.weights((weight, "depthwise"), lambda: panels(data[None].astype("float32"), lanes))
     # Arm's arithmetic reads no memory, so its inputs and taps need more of the registers.
     columns = even_blocks(width, s.target.registers // (4 if s.target.multiplies_by_lane else 2))
-    columns = min(columns, _MOST_COLUMNS) if isinstance(geometry.x.output, int) else min(width, 8)
+    is_static = isinstance(geometry.x.output, int)
+    columns = min(columns, LIMITS["MOST_COLUMNS"]) if is_static else min(width, 8)
 
     rows = geometry.batch * geometry.z.output * geometry.y.output
     line_bytes = (
@@ -46,15 +45,16 @@ def add_step(
         "zero_point": zero_point,
         "columns": columns,
         "padding_at_ends": _padding_at_ends(geometry.x, columns),
-        "far_input": slides and is_far(x.buffer, s.target),
-        "far_output": is_very_far(epilogue.store.memory.buffer, s.target),
+        "prefetches_input": slides and exceeds_l2(x.buffer, s.target),
+        "prefetches_output": far_exceeds_l2(fused.store.memory.buffer, s.target),
         "block_rows": block_rows,
         "block_channels": block_channels,
     }
     tasks = ceil_div(rows, block_rows) * ceil_div(channels, block_channels)
     by_rows = _by_rows(x, geometry, channels)
-    kernel = Kernel("depthwise", parameters, (x, Memory(packed)), epilogue, tasks, 0, by_rows)
+    kernel = Kernel("depthwise", parameters, (x, Memory(packed)), fused, tasks, 0, by_rows)
     s.add_step(kernel, "depthwise")
+    return fused.to
 
 
 def _by_rows(x: Memory, g: Geometry, channels: int) -> ByRows | None:

@@ -1,32 +1,31 @@
-"""Sets up conv.h, for direct convolutions and matrix products."""
+"""Sets up conv.h, for direct convolutions and GEMMs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from castiron._backends.cpu.kernels.common import Axis, Geometry, panels, zeros
-from castiron._backends.cpu.kernels.numbers import FLOATS, Numbers
-from castiron._backends.cpu.kernels.parts import Part
+from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, panels, zeros
+from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel
 from castiron._backends.cpu.kernels.prefetch import (
     NO_PREFETCHING,
-    is_far,
+    exceeds_l2,
     prefetching,
     prefetching_at,
 )
+from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks
+from castiron._backends.cpu.nests import TASK_CYCLES
 from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Parameters
 from castiron._ir.graph import Value
-from castiron._ir.sizes import Size, ceil_div, lower, minimum, product, round_up, upper
+from castiron._ir.sizes import Size, ceil_div, lower, minimum, round_up, upper
 from castiron._lower.memory import Memory, View, temporary
-from castiron._lower.nests import TASK_CYCLES
-from castiron._lower.plan import ByRows, Epilogue, Kernel, Parameters
-from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmProblem:
     """For each group, [pixels, taps * channels] times [taps * channels, outputs]."""
 
     x: Memory
@@ -36,12 +35,12 @@ class Product:
     outputs: Size
     groups: Size = 1
     group_pitch: Size = 0
-    numbers: Numbers = FLOATS
+    microkernel: Microkernel = FLOAT32
     zero_point: int = 0
 
     @property
     def words(self) -> Size:
-        return self.channels // self.numbers.per_word
+        return self.channels // self.microkernel.per_word
 
     @property
     def depth(self) -> Size:
@@ -51,7 +50,7 @@ class Product:
     def is_flat(self) -> bool:
         """Whether the input is a matrix, with a row for each pixel."""
         g = self.geometry
-        return g == Geometry(Axis(g.pixels, g.x.pitch, g.pixels))
+        return g == Geometry.of_rows(g.pixels, g.x.pitch)
 
     @property
     def is_dense(self) -> bool:
@@ -73,20 +72,16 @@ class Panels:
 Packer = Callable[[Tile], Panels]
 
 
-def constant_panels(
-    s: Scheduler,
-    weight: Value,
-    arrange: Callable[[np.ndarray], np.ndarray],
-    groups: int,
-    part: Part | None = None,
-) -> Packer:
-    """`arrange` turns the weight's data into [group, output, *depth]."""
+def by_tap(weights: np.ndarray, groups: int) -> np.ndarray:
+    """[output, channel, *taps] as [group, output, *taps, channel]."""
+    return np.moveaxis(weights.reshape(groups, -1, *weights.shape[1:]), 2, -1)
 
+
+def constant_panels(s: CpuScheduler, weight: Value, some: KSlice, groups: int = 1) -> Packer:
     def pack(tile: Tile) -> Panels:
         assert weight.data is not None
-        some = part or Part(0, weight.shape[1])
-        data = arrange(weight.data[:, some.first : some.first + upper(some.count)])
-        buffer = s.weights((weight, data.strides, groups, some), lambda: panels(data, tile.width))
+        data = by_tap(weight.data[:, some.first : some.first + upper(some.count)], groups)
+        buffer = s.weights((weight, groups, some), lambda: panels(data, tile.width))
         assert buffer.data is not None
         width = buffer.data.shape[-1]
         panel_pitch = data[0, 0].size * width
@@ -95,23 +90,17 @@ def constant_panels(
     return pack
 
 
-def run_time_panels(s: Scheduler, matrix: View, groups: int = 1, depth: int = 1) -> Packer:
-    """The last axis of `matrix` is the outputs; `groups` axes and then `depth` axes precede it."""
-
-    def flattened(view: View) -> View | None:
-        sizes = (view.shape[:groups], view.shape[groups : groups + depth], view.shape[-1:])
-        return view.reshape(tuple(map(product, sizes)))
+def run_time_panels(s: CpuScheduler, matrix: View, batch: int = 1) -> Packer:
+    """The last axis of `matrix` is the outputs. `batch` axes and then the depth's precede it."""
 
     def pack(tile: Tile) -> Panels:
-        outputs, rows = matrix.shape[-1], flattened(matrix)
+        (*depth, outputs), rows = matrix.shape, flattened(matrix, batch, -1)
         if not (rows and rows.strides[2] == 1 and _whole_vectors(outputs, tile)):
             # An odd number of cache lines spreads a panel's rows over the whole cache.
             pitch = round_up(round_up(outputs, tile.width), 32) + 16
-            copy = temporary(DType.float32, (*matrix.shape[:-1], pitch)).slice(
-                groups + depth, 0, outputs
-            )
+            copy = temporary(DType.float32, (*depth, pitch)).slice(len(depth), 0, outputs)
             s.copy(matrix, copy)
-            rows = flattened(copy)
+            rows = flattened(copy, batch, -1)
         assert rows
         return Panels(rows.memory, rows.strides[0], tile.width, rows.strides[1], False, tile.width)
 
@@ -119,19 +108,24 @@ def run_time_panels(s: Scheduler, matrix: View, groups: int = 1, depth: int = 1)
 
 
 def add_step(
-    s: Scheduler, p: Product, pack: Packer, epilogue: Epilogue, name: str, share: float = 1
-) -> None:
+    s: CpuScheduler,
+    p: GemmProblem,
+    pack: Packer,
+    fused: KernelEpilogue,
+    name: str,
+    share: float = 1,
+) -> View:
     pixels, strided = p.geometry.pixels, p.channel_pitch != 1
-    tile = choose_tile(pixels, p.outputs, s.target, None, strided, p.numbers)
+    tile = choose_tile(pixels, p.outputs, s.target, None, strided, p.microkernel)
     weights = pack(tile)
     if weights.width != tile.width:
-        tile = choose_tile(pixels, p.outputs, s.target, weights.width, strided, p.numbers)
+        tile = choose_tile(pixels, p.outputs, s.target, weights.width, strided, p.microkernel)
     panel_count = upper(ceil_div(p.outputs, tile.width))
     depth, cache = upper(p.depth), s.target.l2_bytes
-    panel_bytes = p.numbers.weight_bytes * depth * tile.width
+    panel_bytes = p.microkernel.weight_bytes * depth * tile.width
     tile_cycles = tile.cycles(tile.rows, tile.width) * (depth + 16)
 
-    # A block of pixels and a block of panels meet in the second cache. The larger operand is
+    # A block of pixels and a block of panels meet in L2. The larger operand is
     # walked once, by the outer loop; the other is read again for each of its blocks.
     pixel_bytes = (
         4 * upper(p.words) * min(p.geometry.taps, p.geometry.x.stride * p.geometry.y.stride)
@@ -154,11 +148,11 @@ def add_step(
         fetching = prefetching(tile, minimum(pixels, block_pixels))
     else:
         fetching = NO_PREFETCHING
-    parameters = {
-        "numbers": p.numbers.code,
-        "window": p.geometry.in_words(p.numbers.per_word).parameters,
+    parameters: Parameters = {
+        "microkernel": p.microkernel.enumerator,
+        "window": p.geometry.in_words(p.microkernel.per_word).parameters,
         "groups": p.groups,
-        "group_pitch": p.group_pitch // p.numbers.per_word,
+        "group_pitch": p.group_pitch // p.microkernel.per_word,
         "channels": p.words,
         "channel_pitch": p.channel_pitch,
         "outputs": p.outputs,
@@ -174,22 +168,23 @@ def add_step(
     blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
     operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
     by_rows = _by_rows(p, tile, s.target)
-    kernel = Kernel("conv", parameters, operands, epilogue, p.groups * blocks, 0, by_rows)
+    kernel = Kernel("conv", parameters, operands, fused, p.groups * blocks, 0, by_rows)
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}", share=share)
+    return fused.to
 
 
-def _prefetching_input(p: Product, tile: Tile, target: Target) -> Parameters:
+def _prefetching_input(p: GemmProblem, tile: Tile, target: Target) -> Parameters:
     """A tile reads several rows at once, which the core does not recognise as a stream."""
-    pitch, turns = p.geometry.x.pitch, upper(p.words) // tile.words_in_a_turn
+    pitch, turns = p.geometry.x.pitch, upper(p.words) // tile.microkernel.unroll
     is_stream = p.is_flat and p.is_dense and isinstance(pitch, int)
-    if not (is_stream and turns and is_far(p.x.buffer, target)):
+    if not (is_stream and turns and exceeds_l2(p.x.buffer, target)):
         return {"prefetches_input": False, **NO_PREFETCHING}
     turns *= -(-upper(p.outputs) // tile.width)
     tile_bytes = tile.rows * pitch * p.x.buffer.dtype.itemsize
     return {"prefetches_input": True, **prefetching_at(ceil_div(tile_bytes, turns))}
 
 
-def _by_rows(p: Product, tile: Tile, target: Target) -> ByRows | None:
+def _by_rows(p: GemmProblem, tile: Tile, target: Target) -> ByRows | None:
     g = p.geometry
     if p.groups != 1 or not isinstance(g.pixels, int):
         return None

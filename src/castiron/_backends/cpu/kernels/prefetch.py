@@ -4,19 +4,19 @@ import math
 
 from castiron._backends.cpu.kernels.tiles import Tile
 from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.work import Parameters
 from castiron._ir.sizes import Size, ceil_div, maximum, upper
 from castiron._lower.memory import Buffer
-from castiron._lower.plan import Parameters
 
 NO_PREFETCHING: Parameters = {"prefetch_count": 0, "prefetch_pitch": 0}
 
 
-def is_far(buffer: Buffer, target: Target) -> bool:
-    """Whether it has probably left the second cache."""
+def exceeds_l2(buffer: Buffer, target: Target) -> bool:
+    """Whether it has probably left L2, which it shares with other tensors."""
     return buffer.bytes >= target.l2_bytes // 2
 
 
-def is_very_far(buffer: Buffer, target: Target) -> bool:
+def far_exceeds_l2(buffer: Buffer, target: Target) -> bool:
     """Whether it is sure to have, and so repays even prefetching that has loops of its own."""
     return buffer.bytes >= 2 * target.l2_bytes
 
@@ -26,7 +26,7 @@ def prefetching(tile: Tile, rows: Size, share: float = 1) -> Parameters:
 
     `share` is the part of them that is read from memory.
     """
-    used = math.ceil(tile.words_in_a_turn * tile.numbers.weight_bytes * tile.width * share)
+    used = math.ceil(tile.microkernel.unroll * tile.microkernel.weight_bytes * tile.width * share)
     return prefetching_at(ceil_div(used, maximum(rows // tile.rows, 1)))
 
 

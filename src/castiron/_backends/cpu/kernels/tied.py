@@ -1,7 +1,9 @@
 """Lets an embedding read its rows from the packed weights of a linear layer that is tied to it."""
 
-from castiron._backends.cpu.kernels import direct, narrow
-from castiron._backends.cpu.kernels.numbers import FLOATS
+from castiron._backends.cpu.kernels import direct, low_precision
+from castiron._backends.cpu.kernels.common import CpuScheduler
+from castiron._backends.cpu.kernels.microkernels import FLOAT32, choose_microkernel
+from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._backends.cpu.kernels.tiles import choose_tile
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
@@ -10,10 +12,9 @@ from castiron._ir.sizes import Shape, product
 from castiron._lower import loops
 from castiron._lower.fusion import has_kernel
 from castiron._lower.loops import Expr, Reader
-from castiron._lower.scheduler import Scheduler
 
 
-def reader(s: Scheduler, table: Value) -> Reader | None:
+def reader(s: CpuScheduler, table: Value) -> Reader | None:
     def multiplies(node: Node | None) -> bool:
         is_linear = node and isinstance(node.op, ops.Linear) and has_kernel(node)
         return bool(node and is_linear and node.inputs[1] is table)
@@ -22,14 +23,14 @@ def reader(s: Scheduler, table: Value) -> Reader | None:
     if table.data is None or layer is None:
         return None
     if isinstance(layer.op, LowPrecisionLinear):
-        kind = narrow.numbers_for(layer.inputs[0].dtype, table.data, s.target)
-        pack = narrow.packer(s, table, 1, kind)
+        kind = choose_microkernel(layer.inputs[0].dtype, table.data, s.target)
+        pack = low_precision.packer(s, table, 1, kind)
     else:
-        kind, pack = FLOATS, direct.constant_panels(s, table, lambda data: data[None], 1)
+        kind, pack = FLOAT32, direct.constant_panels(s, table, KSlice.whole(table))
     if kind.weight_bytes != kind.per_word * table.dtype.itemsize:
         return None
     rows = product(layer.inputs[0].shape[:-1])
-    packed = pack(choose_tile(rows, table.shape[0], s.target, numbers=kind))
+    packed = pack(choose_tile(rows, table.shape[0], s.target, microkernel=kind))
     width, together = packed.width, kind.per_word
     panel = packed.panel_pitch * 4 // table.dtype.itemsize
 

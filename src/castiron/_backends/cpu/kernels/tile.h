@@ -1,4 +1,4 @@
-// The register tile under every matrix product: `rows` rows of one operand, each element
+// The register tile under every GEMM: `rows` rows of one operand, each element
 // broadcast, times `vectors` vectors of the other. Both counts must be constants at the call.
 #ifndef CASTIRON_TILE_H
 #define CASTIRON_TILE_H
@@ -8,7 +8,7 @@
 enum { MOST_ROWS = 14, MOST_VECTORS = 5 };
 
 typedef struct {
-  vec sums[MOST_ROWS][MOST_VECTORS];
+  vec acc[MOST_ROWS][MOST_VECTORS];  // the accumulators
 } tile;
 
 // Where each row starts, and how far apart its elements are.
@@ -47,7 +47,7 @@ INLINE void fetch_next(prefetcher *ahead) {
 INLINE void tile_clear(tile *t, int rows, int vectors) {
   UNROLL for (int m = 0; m < rows; m++) {
     UNROLL for (int n = 0; n < vectors; n++)
-      t->sums[m][n] = splat(0);
+      t->acc[m][n] = splat(0);
   }
 }
 
@@ -85,7 +85,7 @@ INLINE void tile_step(tile *t, int rows, int vectors, const tile_rows *a, int64_
   UNROLL for (int m = 0; m < rows; m++) {
     vec element = splat(a->start[m][k * a->pitch[m]]);
     UNROLL for (int n = 0; n < vectors; n++)
-      t->sums[m][n] += element * columns[n];
+      t->acc[m][n] += element * columns[n];
   }
 }
 
@@ -106,7 +106,7 @@ INLINE void tile_steps_by_lane(tile *t, int rows, int vectors, const tile_rows *
   UNROLL for (int i = 0; i < 4; i++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       vec column = load(b + i * b_pitch + n * LANES);
-      UNROLL for (int m = 0; m < rows; m++) { t->sums[m][n] += splat(elements[m][i]) * column; }
+      UNROLL for (int m = 0; m < rows; m++) { t->acc[m][n] += splat(elements[m][i]) * column; }
     }
   }
 }

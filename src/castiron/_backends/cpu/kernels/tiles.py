@@ -1,13 +1,12 @@
-"""Chooses the register tile of a matrix product, from a simple model of a core."""
+"""Chooses the register tile of a GEMM, from a simple model of a core."""
 
 from dataclasses import dataclass
 
-from castiron._backends.cpu.kernels.numbers import FLOATS, Numbers
+from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel
 from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.work import Parameters
 from castiron._ir.sizes import Size, lower, substitute, symbols, upper
-from castiron._lower.plan import Parameters
 
-_MOST_ROWS, _MOST_VECTORS = 12, 5
 _FEWEST_DYNAMIC_ROWS = 4
 _MOST_STRIDED_ROWS_BY_LANE = 5  # each takes a register for every element, and two for its address
 _LOAD_PORTS = 2
@@ -23,21 +22,16 @@ class Tile:
     vectors: int
     lanes: int
     by_lane: bool = False  # whether each row keeps its next four elements in a register
-    numbers: Numbers = FLOATS
+    microkernel: Microkernel = FLOAT32
 
     @property
     def registers(self) -> int:
-        operands = self.vectors * self.numbers.vector_registers + (self.rows if self.by_lane else 1)
-        return self.rows * self.vectors + operands + self.numbers.spare_registers
+        others = self.microkernel.spare_registers + (self.rows if self.by_lane else 1)
+        return (self.rows + self.microkernel.vector_registers) * self.vectors + others
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
-
-    @property
-    def words_in_a_turn(self) -> int:
-        """Of the loop along the depth."""
-        return 4 if self.numbers is FLOATS else 2
 
     def cycles(self, rows: int, columns: int) -> float:
         """For one step along the depth of a product with this many rows and columns."""
@@ -78,9 +72,9 @@ class Tile:
     def _step_cycles(self, rows: int, vectors: int) -> float:
         row_loads = rows / 4 if self.by_lane else rows
         loading = (row_loads + vectors) / _LOAD_PORTS
-        n = self.numbers
-        unpacking = vectors * n.vector_cycles + rows * n.row_cycles
-        busiest = max(rows * vectors * n.product_cycles + unpacking, loading, n.latency)
+        cost = self.microkernel.cost
+        unpacking = vectors * cost.vector + rows * cost.row
+        busiest = max(rows * vectors * cost.product + unpacking, loading, cost.latency)
         return busiest + _CYCLES_PER_ROW[self.lanes] * rows + _CYCLES_PER_VECTOR * vectors
 
 
@@ -90,16 +84,17 @@ def choose_tile(
     target: Target,
     width: int | None = None,
     strided: bool = False,
-    numbers: Numbers = FLOATS,
+    microkernel: Microkernel = FLOAT32,
 ) -> Tile:
     """`strided` says that the elements of a row do not lie side by side."""
-    by_lane = target.multiplies_by_lane and numbers is FLOATS
-    most_rows = _MOST_STRIDED_ROWS_BY_LANE if strided and by_lane else _MOST_ROWS
+    by_lane = target.multiplies_by_lane and microkernel is FLOAT32
+    most_rows = _MOST_STRIDED_ROWS_BY_LANE if strided and by_lane else microkernel.most_rows
     vectors = -(-upper(columns) // target.lanes)
-    # The widest panels of the widest vectors pay only where they leave no remainder.
-    most_vectors = _MOST_VECTORS - (target.lanes == 16 and vectors > _MOST_VECTORS and not width)
+    most_vectors = microkernel.most_vectors
+    # The widest panel of the widest vectors pays only where it is the whole width.
+    most_vectors -= target.lanes == 16 and vectors > most_vectors and not width
     tiles = [
-        Tile(m, n, target.lanes, by_lane, numbers)
+        Tile(m, n, target.lanes, by_lane, microkernel)
         for n in range(1, min(most_vectors, vectors) + 1)
         for m in range(min(most_rows, upper(rows)), 0, -1)
         if width in (None, n * target.lanes)

@@ -3,8 +3,8 @@
 #ifndef CASTIRON_VECTOR_MATH_H
 #define CASTIRON_VECTOR_MATH_H
 
-#include "narrow.h"
 #include "scalar_math.h"
+#include "small_types.h"
 #include "vector.h"
 #include "wide.h"
 
@@ -282,23 +282,25 @@ INLINE wide wide_log2(vec x) {
 }
 
 // To 5e-11 before it is rounded.
-INLINE vec narrow_exp2(wide x) {
+INLINE vec exp2_of_wide(wide x) {
   wide rounded = x + WIDE_ROUNDER, r = x - (rounded - WIDE_ROUNDER);
   wide p = (1.5314949307742603e-5 * r + 1.5467110148853193e-4) * r + 0.0013333430776898652;
   p = (p * r + 0.0096180369115775703) * r + 0.055504109625828406;
   p = (p * r + 0.24022651075846946) * r + 0.69314718054165203;
-  vec power = NARROW((p * r + 1) * (wide)((wide_bits)rounded << 52)), rough = NARROW(x);
+  vec power = TO_FLOATS((p * r + 1) * (wide)((wide_bits)rounded << 52)), rough = TO_FLOATS(x);
   return vec_where(vec_abs(rough) > 200, vec_from_bool(rough > 0) / vec_from_bool(rough < 0),
                    power);
 }
 
-INLINE vec vec_exp2(vec x) { return narrow_exp2(WIDE(x)); }
-INLINE vec vec_log2(vec x) { return with_log_edges(x, NARROW(wide_log2(x))); }
-INLINE vec vec_log10(vec x) { return with_log_edges(x, NARROW(wide_log2(x) * 0.3010299956639812)); }
+INLINE vec vec_exp2(vec x) { return exp2_of_wide(WIDE(x)); }
+INLINE vec vec_log2(vec x) { return with_log_edges(x, TO_FLOATS(wide_log2(x))); }
+INLINE vec vec_log10(vec x) {
+  return with_log_edges(x, TO_FLOATS(wide_log2(x) * 0.3010299956639812));
+}
 
 INLINE vec vec_pow(vec x, vec y) {
   vec size = vec_abs(x);
-  vec power = narrow_exp2((wide_log2(size) + WIDE(with_log_edges(size, splat(0)))) * WIDE(y));
+  vec power = exp2_of_wide((wide_log2(size) + WIDE(with_log_edges(size, splat(0)))) * WIDE(y));
   power = vec_where((size == 1) & ((x > 0) | (y == y)), splat(1), power);
   mask whole = vec_round(y) == y, odd = whole & (vec_round(0.5f * y) != 0.5f * y);
   mask complex = (x < 0) & (size < __builtin_inff()) & ~whole;
@@ -309,7 +311,7 @@ INLINE vec vec_pow(vec x, vec y) {
 // sin(x + turn pi), for a turn of 0 or 1/2, with relative error 2e-7.
 INLINE vec turned_sine(vec x, double turn, double exact(double)) {
   wide rounded = (WIDE(x) * 0.3183098861837907 + turn) + 0x1.8p52, n = rounded - 0x1.8p52 - turn;
-  vec r = NARROW(WIDE(x) - n * 3.1415926218032837 - n * 3.178650954705639e-8), z = r * r;
+  vec r = TO_FLOATS(WIDE(x) - n * 3.1415926218032837 - n * 3.178650954705639e-8), z = r * r;
   vec p = ((-2.38877485e-8f * z + 2.752532e-6f) * z - 1.9840867e-4f) * z + 0.0083333311f;
   bits sign = __builtin_convertvector((wide_bits)rounded, bits) << 31;
   vec sine = (vec)((bits)(r * ((p * z - 0.166666666f) * z + 1)) ^ sign);

@@ -8,7 +8,7 @@ typedef double wide __attribute__((vector_size(8 * LANES)));
 typedef uint64_t wide_bits __attribute__((vector_size(8 * LANES)));
 
 #define WIDE(x) __builtin_convertvector(x, wide)
-#define NARROW(x) __builtin_convertvector(x, vec)
+#define TO_FLOATS(x) __builtin_convertvector(x, vec)
 
 INLINE wide wide_splat(double x) {
 #define FOUR_TIMES(lane) x, x, x, x

@@ -20,19 +20,19 @@ typedef struct {
   int64_t image, z, y, x;
 } position;
 
-enum { MOST_FINISHED = 16, FLOATS_IN_LINE = 16 };
+enum { MOST_EPILOGUE_ROWS = 16, FLOATS_IN_LINE = 16 };
 
-// Finishes and stores the sums of `count` consecutive pixels, each for `lanes` consecutive
+// Finishes and stores the accumulators of `count` consecutive pixels, each for `lanes` consecutive
 // channels. It is generated for each layer: bias, activation and residual happen here, before the
 // only store. `count` must be a constant at the call. Without `sums`, it only starts to fetch the
 // lines that it will touch.
-typedef void epilogue(const void *operands, const vec sums[], int count, int64_t group,
-                      int64_t first_pixel, int64_t channel, int64_t lanes);
+typedef void epilogue_fn(const void *operands, const vec sums[], int count, int64_t group,
+                         int64_t first_pixel, int64_t channel, int64_t lanes);
 
-INLINE void prefetch_for(epilogue finish, const void *operands, int count, int64_t group,
+INLINE void prefetch_for(epilogue_fn epilogue, const void *operands, int count, int64_t group,
                          int64_t first_pixel, int64_t channel, int vectors) {
   UNROLL for (int more = 0; more < vectors * LANES; more += FLOATS_IN_LINE) {
-    finish(operands, 0, count, group, first_pixel, channel + more, LANES);
+    epilogue(operands, 0, count, group, first_pixel, channel + more, LANES);
   }
 }
 

@@ -5,7 +5,7 @@
 // Under dilation, a patch's outputs lie that far apart, and neighbouring patches interleave.
 //
 // The input's channels are contiguous. The weights are [group][panel][point][depth tap][channel]
-// rows of `vectors * LANES` floats. See winograd_taps.h for another way to store them.
+// rows of `vectors * LANES` floats. See winograd_filters.h for another way to store them.
 //
 // Scratch holds the ring, [depth tap][point][patch][channel]; one panel's products,
 // [patch][point][vectors * LANES]; and the weights just transformed, for one row of points.
@@ -14,14 +14,15 @@
 
 #include "tile.h"
 #include "winograd_fallback.h"
+#include "winograd_filters.h"
 #include "winograd_patches.h"
-#include "winograd_taps.h"
 #include "winograd_transforms.h"
 
 // Transforms one vector of channels. A patch at the border comes as `cells`, a pointer to each
 // of its inputs; any other as its `corner`.
-INLINE void spread_vector(const winograd *c, const float *corner, const float *const *cells,
-                          float *to, int64_t channel, int64_t lanes) {
+INLINE void transform_input_vector(const winograd *c, const float *corner,
+                                   const float *const *cells, float *to, int64_t channel,
+                                   int64_t lanes) {
   const window *w = &c->window;
   int down = points_along(c, &w->y), across = points_along(c, &w->x);
   vec half[MOST_POINTS][MOST_POINTS], d[MOST_POINTS], v[MOST_POINTS];
@@ -30,28 +31,28 @@ INLINE void spread_vector(const winograd *c, const float *corner, const float *c
       const float *cell = cells ? cells[i * across + j] : corner + cell_offset(w, i, j);
       d[j] = load_lanes(cell + channel, lanes);
     }
-    winograd_spread(across, half[i], d);
+    input_transform(across, half[i], d);
   }
   UNROLL for (int j = 0; j < across; j++) {
     UNROLL for (int i = 0; i < down; i++) { d[i] = half[i][j]; }
-    winograd_spread(down, v, d);
+    input_transform(down, v, d);
     UNROLL for (int i = 0; i < down; i++) {
       store(to + (i * across + j) * c->point_pitch + channel, v[i]);
     }
   }
 }
 
-INLINE void spread_channels(const winograd *c, const float *corner, const float *const *cells,
-                            float *to) {
+INLINE void transform_input_channels(const winograd *c, const float *corner,
+                                     const float *const *cells, float *to) {
   int64_t spare = c->groups * c->channels % LANES, whole = c->groups * c->channels - spare;
   ROLLED for (int64_t channel = 0; channel < whole; channel += LANES) {
-    spread_vector(c, corner, cells, to, channel, LANES);
+    transform_input_vector(c, corner, cells, to, channel, LANES);
   }
-  if (spare) spread_vector(c, corner, cells, to, whole, spare);
+  if (spare) transform_input_vector(c, corner, cells, to, whole, spare);
 }
 
-INLINE void spread_patch(const winograd *c, const float *x, const float *zeros, position at,
-                         float *to) {
+INLINE void transform_input_patch(const winograd *c, const float *x, const float *zeros,
+                                  position at, float *to) {
   const window *w = &c->window;
   int down = points_along(c, &w->y), across = points_along(c, &w->x);
   int64_t top = tap(&w->y, at.y, 0), left = tap(&w->x, at.x, 0);
@@ -59,7 +60,7 @@ INLINE void spread_patch(const winograd *c, const float *x, const float *zeros, 
       at.image * w->batch_pitch + at.z * w->z.pitch + top * w->y.pitch + left * w->x.pitch;
   if (top >= 0 && left >= 0 && tap(&w->y, at.y, down - 1) < w->y.input &&
       tap(&w->x, at.x, across - 1) < w->x.input) {
-    return spread_channels(c, x + corner, 0, to);
+    return transform_input_channels(c, x + corner, 0, to);
   }
   const float *cells[MOST_POINTS * MOST_POINTS];
   ROLLED for (int i = 0; i < down; i++) {
@@ -71,7 +72,7 @@ INLINE void spread_patch(const winograd *c, const float *x, const float *zeros, 
       cells[i * across + j] = inside ? x + (corner + cell_offset(w, i, j)) : outside;
     }
   }
-  spread_channels(c, 0, cells, to);
+  transform_input_channels(c, 0, cells, to);
 }
 
 // The points along an axis that have weights of their own.
@@ -82,7 +83,8 @@ INLINE int64_t stored_along(const winograd *c, const axis *a) {
 // The rows of weights that a panel has for each depth tap and channel.
 INLINE int64_t stored_rows(const winograd *c) {
   const window *w = &c->window;
-  return c->from_taps ? w->y.kernel * w->x.kernel : stored_along(c, &w->y) * stored_along(c, &w->x);
+  return c->transforms_filters ? w->y.kernel * w->x.kernel
+                               : stored_along(c, &w->y) * stored_along(c, &w->x);
 }
 
 INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int vectors,
@@ -100,7 +102,7 @@ INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int ve
   UNROLL for (int m = 0; m < rows; m++) {
     float *to = b->products + ((patch + m) * points_in_patch(c) + point) * width;
     UNROLL for (int n = 0; n < vectors; n++, to += LANES) {
-      store(to, c->from_taps ? t.sums[m][n] * b->scale : t.sums[m][n]);
+      store(to, c->transforms_filters ? t.acc[m][n] * b->scale : t.acc[m][n]);
     }
   }
 }
@@ -131,37 +133,38 @@ INLINE void multiply_point(const winograd *c, winograd_block *b, int vectors, co
 INLINE int64_t panel_count(const winograd *c) { return ceil_div(c->outputs, c->vectors * LANES); }
 
 INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors, const float *x,
-                              int64_t panel, epilogue finish, const void *operands) {
+                              int64_t panel, epilogue_fn epilogue, const void *operands) {
   int across = points_along(c, &c->window.x);
   int64_t stored_across = stored_along(c, &c->window.x);
   ROLLED for (int64_t i = 0; i < points_along(c, &c->window.y); i++) {
     const float *row = b->panel + weights_of_point(c->points, i) * stored_across * weight_pitch(c);
-    if (c->from_taps) {
-      row = b->weighed;
+    if (c->transforms_filters) {
+      row = b->filters;
       if (is_end_row(c, i)) {
-        weigh_row(c, b->panel, b->weighed, i, true);
+        transform_filter_row(c, b->panel, b->filters, i, true);
       } else {
-        weigh_row(c, b->panel, b->weighed, i, false);
+        transform_filter_row(c, b->panel, b->filters, i, false);
       }
     }
     ROLLED for (int64_t j = 0; j < across; j++) {
       const float *weights = row + weights_of_point(c->points, j) * weight_pitch(c);
-      if (c->from_taps) {  // they are fetched a whole panel ahead
+      if (c->transforms_filters) {  // they are fetched a whole panel ahead
         b->scale = missing_scale(c, i, j);
       } else {  // points may share weights, so each starts anew
         b->ahead.next = beyond(weights, max(weight_pitch(c), 2048));
       }
       part own = {i * across + j, points_in_patch(c)};
       part of_all = {panel * own.count + own.index, panel_count(c) * own.count};
-      if (c->far_input) prefetch_inputs(c, x, b->first_patch, b->z, of_all);
-      if (c->far_output) prefetch_outputs(c, b->first_patch, b->z, panel, own, finish, operands);
+      if (c->prefetches_input) prefetch_inputs(c, x, b->first_patch, b->z, of_all);
+      if (c->prefetches_output)
+        prefetch_outputs(c, b->first_patch, b->z, panel, own, epilogue, operands);
       multiply_point(c, b, vectors, weights, i * across + j);
     }
   }
 }
 
 // Sets a patch's outputs, [down][across].
-INLINE void gather_outputs(const winograd *c, const float *products, vec y[]) {
+INLINE void transform_outputs(const winograd *c, const float *products, vec y[]) {
   const window *w = &c->window;
   int down = points_along(c, &w->y), across = points_along(c, &w->x);
   vec half[MOST_OUTPUTS][MOST_POINTS], m[MOST_POINTS], column[MOST_OUTPUTS];
@@ -169,52 +172,53 @@ INLINE void gather_outputs(const winograd *c, const float *products, vec y[]) {
     UNROLL for (int i = 0; i < down; i++) {
       m[i] = load(products + (i * across + j) * c->vectors * LANES);
     }
-    winograd_gather(down, side(c, &w->y), column, m);
+    output_transform(down, side(c, &w->y), column, m);
     UNROLL for (int i = 0; i < side(c, &w->y); i++) { half[i][j] = column[i]; }
   }
   UNROLL for (int i = 0; i < side(c, &w->y); i++) {
-    winograd_gather(across, side(c, &w->x), y + i * side(c, &w->x), half[i]);
+    output_transform(across, side(c, &w->x), y + i * side(c, &w->x), half[i]);
   }
 }
 
-INLINE void gather_vector(const winograd *c, winograd_sources from, const float *products,
-                          position at, int64_t group, int64_t channel, int64_t lanes,
-                          epilogue finish, const void *operands) {
+INLINE void store_output_vector(const winograd *c, winograd_sources from, const float *products,
+                                position at, int64_t group, int64_t channel, int64_t lanes,
+                                epilogue_fn epilogue, const void *operands) {
   const window *w = &c->window;
   int down = side(c, &w->y), across = side(c, &w->x);
   vec y[MOST_PIXELS];
-  gather_outputs(c, products, y);
+  transform_outputs(c, products, y);
   check_patch(c, from, products, at, y);
   int64_t pixel = first_output(w, at);
   ROLLED for (int64_t i = 0; i < down && is_output(c, &w->y, at.y, i); i++) {
     if (w->x.dilation == 1 && w->x.output % across == 0) {
-      finish(operands, y + i * across, across, group, pixel, channel, lanes);
+      epilogue(operands, y + i * across, across, group, pixel, channel, lanes);
     } else {
       UNROLL for (int j = 0; j < across; j++) {
         if (!is_output(c, &w->x, at.x, j)) continue;
-        finish(operands, y + i * across + j, 1, group, pixel + j * w->x.dilation, channel, lanes);
+        epilogue(operands, y + i * across + j, 1, group, pixel + j * w->x.dilation, channel, lanes);
       }
     }
     pixel += w->y.dilation * w->x.output;
   }
 }
 
-INLINE void gather_patch(const winograd *c, winograd_sources from, const float *products,
-                         position at, int64_t group, int64_t channel, epilogue finish,
-                         const void *operands) {
+INLINE void store_output_patch(const winograd *c, winograd_sources from, const float *products,
+                               position at, int64_t group, int64_t channel, epilogue_fn epilogue,
+                               const void *operands) {
   int64_t spare = c->outputs % LANES, end = min(channel + c->vectors * LANES, c->outputs);
   ROLLED for (; channel + LANES <= end; channel += LANES, products += LANES) {
-    gather_vector(c, from, products, at, group, channel, LANES, finish, operands);
+    store_output_vector(c, from, products, at, group, channel, LANES, epilogue, operands);
     from.weights += LANES;
   }
   if (spare && channel < end)
-    gather_vector(c, from, products, at, group, channel, spare, finish, operands);
+    store_output_vector(c, from, products, at, group, channel, spare, epilogue, operands);
 }
 
 // What the `previous` task left in the ring is used again.
 INLINE void winograd_task(const winograd *c, const float *x, const float *weights,
                           const float *zeros, const float *recovery, float *scratch,
-                          int64_t previous, int64_t task, epilogue finish, const void *operands) {
+                          int64_t previous, int64_t task, epilogue_fn epilogue,
+                          const void *operands) {
   const window *w = &c->window;
   int64_t width = c->vectors * LANES, group_panels = panel_count(c);
   int64_t panels = c->groups * group_panels, panel_blocks = ceil_div(panels, c->block_panels);
@@ -228,7 +232,7 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
                       .first_patch = first,
                       .patches = min(c->block_patches, patches - first)};
 
-  b.weighed = b.products + c->block_patches * points_in_patch(c) * width;
+  b.filters = b.products + c->block_patches * points_in_patch(c) * width;
 
   bool ring_is_warm = previous >= 0 && previous / per_block == task / per_block;
   int64_t ring_start = tap(&w->z, previous / panel_blocks % w->z.output, 0);
@@ -237,7 +241,8 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     if (!within(z, w->z.input) || (ring_is_warm && within(z - ring_start, w->z.kernel))) continue;
     ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
       float *to = ring_slice(c, b.ring, z) + patch * c->patch_pitch;
-      spread_patch(c, x + first_group * c->channels, zeros, locate_patch(c, first + patch, z), to);
+      transform_input_patch(c, x + first_group * c->channels, zeros,
+                            locate_patch(c, first + patch, z), to);
     }
   }
 
@@ -251,15 +256,15 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     if (c->in_registers) {
       multiply_in_registers(c, &b);
     } else if (c->short_vectors && own == group_panels - 1) {
-      winograd_multiply(c, &b, c->short_vectors, x, panel, finish, operands);
+      winograd_multiply(c, &b, c->short_vectors, x, panel, epilogue, operands);
     } else {
-      winograd_multiply(c, &b, c->vectors, x, panel, finish, operands);
+      winograd_multiply(c, &b, c->vectors, x, panel, epilogue, operands);
     }
     winograd_sources from = {x + (first_group + group) * c->channels, b.panel, zeros, recovery};
     ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
-      gather_patch(c, from, b.products + patch * points_in_patch(c) * width,
-                   locate_patch(c, first + patch, b.z), first_group + group, own * width, finish,
-                   operands);
+      store_output_patch(c, from, b.products + patch * points_in_patch(c) * width,
+                         locate_patch(c, first + patch, b.z), first_group + group, own * width,
+                         epilogue, operands);
     }
   }
 }

@@ -6,39 +6,38 @@ from enum import Enum, auto
 import numpy as np
 
 from castiron._backends.cpu.kernels import winograd_precision as precision
-from castiron._backends.cpu.kernels.common import Axis, panels, zeros
-from castiron._backends.cpu.kernels.direct import Product
-from castiron._backends.cpu.kernels.numbers import FLOATS
+from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, panels, zeros
+from castiron._backends.cpu.kernels.direct import GemmProblem
+from castiron._backends.cpu.kernels.microkernels import FLOAT32
 from castiron._backends.cpu.kernels.prefetch import (
     NO_PREFETCHING,
-    is_very_far,
+    far_exceeds_l2,
     prefetching,
     prefetching_at,
 )
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks, typical
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES, Scheme
-from castiron._backends.cpu.targets import Target
-from castiron._ir.graph import Node, Value
+from castiron._backends.cpu.nests import TASK_CYCLES
+from castiron._backends.cpu.targets import Options, Target
+from castiron._backends.cpu.work import Kernel, KernelEpilogue
+from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, lower, minimum, upper
-from castiron._lower.memory import Memory
-from castiron._lower.nests import TASK_CYCLES
-from castiron._lower.plan import Epilogue, Kernel
-from castiron._lower.scheduler import Scheduler
+from castiron._lower.memory import Memory, View
 
 # Measured costs, in cycles: for one vector at one point of a patch or of the weights, and for one
 # byte of weights that must come from memory.
-_SPREAD_CYCLES, _GATHER_CYCLES, _WEIGH_CYCLES = 3.0, 2.5, 3.0
-_WEIGH_IN_TILE = 3.0  # the same, for each tile that does so in its registers
+_INPUT_CYCLES, _OUTPUT_CYCLES, _FILTER_CYCLES = 3.0, 2.5, 3.0
+_FILTER_CYCLES_IN_TILE = 3.0  # the same, for each tile that does so in its registers
 _BYTE_CYCLES = 0.15
 # An input with planes has few channels, and must first be interleaved. Its layer is then bound by
 # memory, and takes about this many times the estimate.
 _PLANAR_COST = 2
 
-_WEIGHING_REGISTERS = 8  # beside the sums
+_FILTER_REGISTERS = 8  # beside the accumulators
 _MOST_BLOCK_LANES = 192  # patches times lanes, where the weights stay in the cache
 _BUNDLE_CHANNELS = 64
-_FEWEST_WEIGHED = 1 << 16  # inputs times outputs
-_MOST_WEIGHED_PATCHES = 30  # they form one block
+_FEWEST_ON_THE_FLY = 1 << 16  # inputs times outputs
+_MOST_ON_THE_FLY_PATCHES = 30  # they form one block
 
 
 class _Transformed(Enum):
@@ -49,21 +48,21 @@ class _Transformed(Enum):
     in_registers = auto()
 
 
-def choose(s: Scheduler, p: Product, node: Node) -> Scheme | None:
-    g, weight = p.geometry, node.inputs[1]
+def choose(p: GemmProblem, weight: Value, options: Options) -> Scheme | None:
+    g, target = p.geometry, options.target
     fitting = [scheme for scheme in SCHEMES if scheme.fits(g)]
     if not fitting or g.z.dilation != 1:
         return None
-    if s.options.strict_math or weight.data is None or not np.isfinite(weight.data).all():
+    if options.strict_math or weight.data is None or not np.isfinite(weight.data).all():
         return None
-    if precision.is_magnified(s.graph, node.output) or precision.are_integers(weight.data):
+    if precision.are_integers(weight.data):
         return None
-    lanes, wide = s.target.lanes, widened(p, s.target.lanes)
+    lanes, wide = target.lanes, widened(p, target.lanes)
     if precision.swamped_lanes(_by_group(weight, wide), lanes) == 1:  # no lanes to vote
         return None
 
-    def multiplying(p: Product, rows: Size, products: float, stored: int) -> float:
-        step = choose_tile(rows, p.outputs, s.target).cycles(typical(rows), upper(p.outputs))
+    def multiplying(p: GemmProblem, rows: Size, products: float, stored: int) -> float:
+        step = choose_tile(rows, p.outputs, target).cycles(typical(rows), upper(p.outputs))
         depth = upper(p.groups * p.channels) * g.z.kernel
         return depth * (products * step + stored * _BYTE_CYCLES * 4 * upper(p.outputs))
 
@@ -75,17 +74,17 @@ def choose(s: Scheduler, p: Product, node: Node) -> Scheme | None:
             return multiplying(p, g.pixels, taps * inside, taps)
         patches, points = scheme.patches(g), scheme.points_in_patch(g)
         vectors = typical(wide.groups * ceil_div(wide.outputs, lanes) * g.z.output)
-        spread = _SPREAD_CYCLES * typical(ceil_div(p.groups * p.channels, lanes) * g.z.input)
-        transforming = typical(patches) * (spread + _GATHER_CYCLES * vectors)
+        inputs = _INPUT_CYCLES * typical(ceil_div(p.groups * p.channels, lanes) * g.z.input)
+        transforming = typical(patches) * (inputs + _OUTPUT_CYCLES * vectors)
         stored = scheme.stored_points(g)
-        transformed, tile = _tiling(wide, scheme, s.target)
+        transformed, tile = _tiling(wide, scheme, target)
         if transformed is _Transformed.in_registers:
             count = typical(patches)
-            each = count * FLOATS.product_cycles + -(-count // tile.rows) * _WEIGH_IN_TILE
+            each = count * FLOAT32.cost.product + -(-count // tile.rows) * _FILTER_CYCLES_IN_TILE
             depth = upper(wide.channels) * g.z.kernel
             return points * (transforming + each * vectors * depth)
         if transformed is _Transformed.in_scratch:
-            transforming += _WEIGH_CYCLES * vectors * upper(wide.channels) * g.z.kernel
+            transforming += _FILTER_CYCLES * vectors * upper(wide.channels) * g.z.kernel
             stored = taps
         products = points * typical(g.z.output)
         estimate = multiplying(wide, patches, products, stored) + points * transforming
@@ -94,7 +93,7 @@ def choose(s: Scheduler, p: Product, node: Node) -> Scheme | None:
     return min([None, *fitting], key=cycles)
 
 
-def _tiling(p: Product, scheme: Scheme, target: Target) -> tuple[_Transformed, Tile]:
+def _tiling(p: GemmProblem, scheme: Scheme, target: Target) -> tuple[_Transformed, Tile]:
     """Transforming taps in each call spares most of a large layer's memory.
 
     Into scratch, that is about a tenth slower on one core. In registers it is faster, where each
@@ -103,21 +102,23 @@ def _tiling(p: Product, scheme: Scheme, target: Target) -> tuple[_Transformed, T
     g, patches, outputs = p.geometry, scheme.patches(p.geometry), upper(p.outputs)
     if scheme.stride == 1 and min(g.y.kernel, g.x.kernel) > 1:
         pairs, count = upper(p.groups * p.channels * outputs), upper(patches)
-        is_large = pairs >= _FEWEST_WEIGHED and count * upper(g.z.output) <= _MOST_WEIGHED_PATCHES
+        is_large = (
+            pairs >= _FEWEST_ON_THE_FLY and count * upper(g.z.output) <= _MOST_ON_THE_FLY_PATCHES
+        )
         streams = 4 * pairs * g.z.kernel * scheme.stored_points(g) > target.l2_bytes
         # A tile in registers takes a row of points at once, and transforms taps beside it.
-        rows = (target.registers - _WEIGHING_REGISTERS) // scheme.points
+        rows = (target.registers - _FILTER_REGISTERS) // scheme.points
         has_registers = rows >= 4 and not target.multiplies_by_lane
         if has_registers and (is_large or (streams and count <= 2 * rows)):
             return _Transformed.in_registers, Tile(min(rows, count), 1, target.lanes)
         if is_large:
-            # A narrow panel stays in the second cache while it is read for each row of points.
+            # A thin panel stays in L2 while it is read for each row of points.
             width = 2 * target.lanes if outputs > target.lanes else None
             return _Transformed.in_scratch, choose_tile(patches, outputs, target, width)
     return _Transformed.stored, choose_tile(patches, outputs, target)
 
 
-def widened(p: Product, lanes: int) -> Product:
+def widened(p: GemmProblem, lanes: int) -> GemmProblem:
     """Join groups whose outputs fill part of a vector, with zeros for the weights between them."""
     groups = upper(p.groups)
     joined = max(n for n in range(1, max(lanes // upper(p.outputs), 1) + 1) if groups % n == 0)
@@ -130,18 +131,20 @@ def widened(p: Product, lanes: int) -> Product:
     )
 
 
-def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: Epilogue) -> None:
+def add_step(
+    s: CpuScheduler, p: GemmProblem, weight: Value, scheme: Scheme, fused: KernelEpilogue
+) -> View:
     """`p` has been `widened`."""
     g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
     patches, points = scheme.patches(g), scheme.points_in_patch(g)
     transformed, tile = _tiling(p, scheme, s.target)
-    from_taps = transformed is not _Transformed.stored
+    on_the_fly = transformed is not _Transformed.stored
     in_registers = transformed is _Transformed.in_registers
-    key = (weight, scheme, from_taps, tile.width, groups, inputs)
-    packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width, from_taps))
+    key = (weight, scheme, on_the_fly, tile.width, groups, inputs)
+    packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width, on_the_fly))
     bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
 
-    # The ring should stay in the second cache. Weights that do not fit beside it stream through
+    # The ring should stay in L2. Weights that do not fit beside it stream through
     # once for each block, and then a block must be large enough to hide that.
     cache = s.target.l2_bytes
     patch_pitch = -(-bundled * inputs // tile.lanes) * tile.lanes
@@ -152,7 +155,7 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         wanted = min(max(fitting, 3.5 * unit), 5 * unit)
     else:
         wanted = min(2 * tile.rows, _MOST_BLOCK_LANES / tile.lanes)
-    block_patches = even_blocks(upper(patches), upper(patches) if from_taps else wanted, tile.rows)
+    block_patches = even_blocks(upper(patches), upper(patches) if on_the_fly else wanted, tile.rows)
     # An odd number of cache lines spreads the points over the whole cache.
     point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
@@ -163,7 +166,7 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         turns = scheme.points * ceil_div(patches, tile.rows)
         fetching = prefetching_at(ceil_div(4 * g.y.kernel * g.x.kernel * tile.width, turns))
     elif streams:
-        share = g.y.kernel * g.x.kernel / points if from_taps else 1
+        share = g.y.kernel * g.x.kernel / points if on_the_fly else 1
         fetching = prefetching(tile, minimum(patches, block_patches), share)
     assert weight.data is not None
     by_group, terms = _by_group(weight, p), scheme.recovery(g)
@@ -180,10 +183,10 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
         "block_panels": block_panels,
         "patch_pitch": patch_pitch,
         "point_pitch": point_pitch,
-        "from_taps": from_taps,
+        "transforms_filters": on_the_fly,
         "in_registers": in_registers,
-        "far_input": p.is_dense and is_very_far(p.x.buffer, s.target),
-        "far_output": groups == 1 and is_very_far(epilogue.store.memory.buffer, s.target),
+        "prefetches_input": p.is_dense and far_exceeds_l2(p.x.buffer, s.target),
+        "prefetches_output": groups == 1 and far_exceeds_l2(fused.store.memory.buffer, s.target),
         **fetching,
         "joined": inputs // upper(weight.shape[1]),
         "swamped_lanes": max(precision.swamped_lanes(by_group, tile.lanes), 2),
@@ -202,9 +205,10 @@ def add_step(s: Scheduler, p: Product, weight: Value, scheme: Scheme, epilogue: 
     if transformed is _Transformed.in_scratch:
         scratch += 4 * scheme.points * (g.z.kernel * inputs + 1) * tile.width
     operands = (p.x, Memory(packed), zeros(s, bundled * inputs), Memory(recovery))
-    kernel = Kernel("winograd", parameters, operands, epilogue, tasks, scratch)
+    kernel = Kernel("winograd", parameters, operands, fused, tasks, scratch)
     name = f"winograd {scheme.name(g)} {tile.rows}x{tile.width}"
-    s.add_step(kernel, f"{name} from taps" if from_taps else name)
+    s.add_step(kernel, f"{name} with filter transform" if on_the_fly else name)
+    return fused.to
 
 
 def _is_unpadded(a: Axis) -> bool:
@@ -212,7 +216,7 @@ def _is_unpadded(a: Axis) -> bool:
     return a.padding == 0 and lower(a.input - reach) > 0
 
 
-def _by_group(weight: Value, p: Product) -> np.ndarray:
+def _by_group(weight: Value, p: GemmProblem) -> np.ndarray:
     """[group, output, channel, depth tap, tap], for the groups of `p`, which may be joined."""
     assert weight.data is not None
     g, groups, inputs = p.geometry, upper(p.groups), upper(p.channels)
@@ -224,9 +228,11 @@ def _by_group(weight: Value, p: Product) -> np.ndarray:
     return data
 
 
-def _packed(weight: Value, p: Product, scheme: Scheme, width: int, from_taps: bool) -> np.ndarray:
+def _packed(
+    weight: Value, p: GemmProblem, scheme: Scheme, width: int, on_the_fly: bool
+) -> np.ndarray:
     g, data = p.geometry, _by_group(weight, p)
-    if from_taps:
+    if on_the_fly:
         return panels(data.transpose(0, 1, 3, 2, 4), width)
     both_axes = np.kron(*(scheme.weight_transform(axis.kernel) for axis in (g.y, g.x)))
     taps = panels(data.transpose(0, 1, 4, 3, 2), width)

@@ -83,7 +83,7 @@ INLINE void recover_taps(const direct_patch *p, vec taps[], int64_t place, int64
   int64_t width = c->vectors * LANES, point_pitch = w->z.kernel * c->channels * width;
   const float *terms = p->from.recovery + 2 * place * c->recovery_terms;
   ROLLED for (int64_t k = 0; k < count; k++) {
-    if (c->from_taps) {
+    if (c->transforms_filters) {
       taps[k] = load(p->from.weights + ((first + k) * w->y.kernel * w->x.kernel + place) * width);
       continue;
     }
@@ -96,7 +96,7 @@ INLINE void recover_taps(const direct_patch *p, vec taps[], int64_t place, int64
       rounding += vec_abs(stored * (terms[n] * 0x1p-23f));
     }
     // A tap that was zero must be so again, since it may meet 1e20.
-    taps[k] = vec_where(vec_abs(NARROW(sum)) <= rounding, splat(0), NARROW(sum));
+    taps[k] = vec_where(vec_abs(TO_FLOATS(sum)) <= rounding, splat(0), TO_FLOATS(sum));
   }
 }
 
@@ -122,7 +122,7 @@ INLINE void add_tap(const direct_patch *p, vec y[], const float *const inputs[],
       tile_clear(&t, DIRECT_ROWS, 1);
       tile_accumulate(&t, DIRECT_ROWS, 1, &a, (const float *)taps, LANES, count, &nothing);
       UNROLL for (int m = 0; m < DIRECT_ROWS; m++) {
-        y[pixel + m] += vec_where(own, t.sums[m][0], splat(0));
+        y[pixel + m] += vec_where(own, t.acc[m][0], splat(0));
       }
     }
   }
@@ -216,7 +216,7 @@ INLINE mask swamped_alone(const winograd *c, position at, const vec y[], vec mag
   return votes >= (down * across > 8 ? 3 : 2);
 }
 
-// Mends the outputs y that were gathered from `products`, where they need it.
+// Mends the outputs y that came from `products`, where they need it.
 INLINE void check_patch(const winograd *c, winograd_sources from, const float *products,
                         position at, vec y[MOST_PIXELS]) {
   int down = side(c, &c->window.y), across = side(c, &c->window.x), pixels = down * across;

@@ -18,10 +18,10 @@ typedef struct {
   // A task is a block of patches, at one depth, times a block of one bundle's panels.
   int64_t block_patches, block_panels;
   int64_t patch_pitch, point_pitch;  // in the ring
-  bool from_taps;                    // whether each call transforms the weights
+  bool transforms_filters;           // whether each call transforms the weights
   bool in_registers;                 // if so, whether each tile does, rather than into scratch
   int64_t prefetch_count, prefetch_pitch;
-  bool far_input, far_output;  // whether they may have left all caches
+  bool prefetches_input, prefetches_output;  // where they far exceed L2
 
   // For winograd_fallback.h.
   int64_t joined;          // the model's groups in each of these, with zeros between them
@@ -49,7 +49,7 @@ INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
 }
 
 typedef struct {
-  float *ring, *products, *weighed;
+  float *ring, *products, *filters;
   const float *panel;
   int64_t z, first_patch, patches, first_channel;
   prefetcher ahead;
@@ -91,7 +91,7 @@ INLINE int64_t first_output(const window *w, position at) {
   return ((at.image * w->z.output + at.z) * w->y.output + at.y) * w->x.output + at.x;
 }
 
-// A far tensor is fetched a small part at a time, while products keep the core busy.
+// A tensor that exceeds L2 is fetched a little at a time, while products keep the core busy.
 typedef struct {
   int64_t index, count;
 } part;
@@ -122,13 +122,13 @@ INLINE void prefetch_inputs(const winograd *c, const float *x, int64_t first, in
 
 // The same for what the epilogue will touch, for one panel of this block.
 INLINE void prefetch_outputs(const winograd *c, int64_t first, int64_t z, int64_t panel, part p,
-                             epilogue finish, const void *operands) {
+                             epilogue_fn epilogue, const void *operands) {
   const window *w = &c->window;
   int64_t rows = side(c, &w->y), all = c->block_patches * rows;
   ROLLED for (int64_t i = part_start(p, all); i < part_end(p, all); i++) {
     position at = locate_patch(c, first + quotient(i, rows), z);
     at.y += i - quotient(i, rows) * rows;
-    prefetch_for(finish, operands, side(c, &w->x), 0, first_output(w, at),
+    prefetch_for(epilogue, operands, side(c, &w->x), 0, first_output(w, at),
                  panel * c->vectors * LANES, c->vectors);
   }
 }

@@ -1,6 +1,6 @@
-// Winograd's transforms along one axis. `spread` turns as many inputs as there are points into
-// factors, and `gather` turns the products into outputs: the fewer taps, the more outputs. The
-// weights meet the same points in the same order, at compile time or in `winograd_weigh`.
+// Winograd's transforms along one axis. The input transform turns as many inputs as there are
+// points into factors, and the output transform turns the products into outputs: the fewer taps,
+// the more outputs. The filter transform meets the same points in the same order.
 #ifndef CASTIRON_WINOGRAD_TRANSFORMS_H
 #define CASTIRON_WINOGRAD_TRANSFORMS_H
 
@@ -11,12 +11,12 @@ enum { MOST_POINTS = 9, MOST_OUTPUTS = 7 };
 #define ROOT_2 1.41421356f
 
 // At 0, +-1 and infinity.
-INLINE void spread_4(vec *v, const vec *d) {
+INLINE void input_transform_4(vec *v, const vec *d) {
   v[0] = d[2] - d[0], v[1] = d[2] + d[1], v[2] = d[2] - d[1], v[3] = d[3] - d[1];
 }
 
 // At 0, +-sqrt(2), +-1/sqrt(2) and infinity, which lose less precision than whole numbers.
-INLINE void spread_6(vec *v, const vec *d) {
+INLINE void input_transform_6(vec *v, const vec *d) {
   vec even_far = d[4] - 0.5f * d[2], odd_far = d[3] - 0.5f * d[1];
   vec even_near = d[4] - 2.0f * d[2], odd_near = d[3] - 2.0f * d[1];
   v[0] = d[0] + d[4] - 2.5f * d[2];
@@ -26,17 +26,17 @@ INLINE void spread_6(vec *v, const vec *d) {
 }
 
 // The factors at +-point, where the other points' polynomial is x^4 + middle x^2 + low.
-INLINE void spread_pair(vec *v, const vec *d, float point, float middle, float low) {
+INLINE void input_transform_pair(vec *v, const vec *d, float point, float middle, float low) {
   vec even = low * d[2] + (middle * d[4] + d[6]), odd = low * d[1] + (middle * d[3] + d[5]);
   v[0] = even + point * odd, v[1] = even - point * odd;
 }
 
 // At 0, +-1, +-2, +-1/2 and infinity.
-INLINE void spread_8(vec *v, const vec *d) {
+INLINE void input_transform_8(vec *v, const vec *d) {
   v[0] = d[6] - d[0] + 5.25f * (d[2] - d[4]);
-  spread_pair(v + 1, d, 1, -4.25f, 1);
-  spread_pair(v + 3, d, 2, -1.25f, 0.25f);
-  spread_pair(v + 5, d, 0.5f, -5, 4);
+  input_transform_pair(v + 1, d, 1, -4.25f, 1);
+  input_transform_pair(v + 3, d, 2, -1.25f, 0.25f);
+  input_transform_pair(v + 5, d, 0.5f, -5, 4);
   v[7] = d[7] - d[1] + 5.25f * (d[3] - d[5]);
 }
 
@@ -51,7 +51,7 @@ INLINE float square_of_pair(int points, int64_t pair) {
 }
 
 // Output i is the sum of each product times the i-th power of its point.
-INLINE void gather_pairs(int points, int outputs, vec *y, const vec *m) {
+INLINE void output_transform_pairs(int points, int outputs, vec *y, const vec *m) {
   UNROLL for (int i = 0; i < outputs; i++) {
     y[i] = i == 0 ? m[0] : i == outputs - 1 ? m[points - 1] : splat(-0.0f);
   }
@@ -74,7 +74,7 @@ INLINE vec polynomial(const vec *g, int first, int step, int end, float at) {
 }
 
 // The taps' polynomial at each point. It is not yet divided by the `lagrange_denominator`.
-INLINE void winograd_weigh(int points, int taps, vec *v, const vec *g) {
+INLINE void filter_transform(int points, int taps, vec *v, const vec *g) {
   v[0] = g[0], v[points - 1] = g[taps - 1];
   UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
     float point = point_of_pair(points, pair), square = square_of_pair(points, pair);
@@ -95,7 +95,7 @@ INLINE float lagrange_denominator(int points, int64_t place) {
 
 // Three taps at a stride of two. The outer taps form a two-tap kernel over the even inputs, at
 // 0, 1, -1, 2 and infinity. The middle tap meets the odd inputs as they are.
-INLINE void spread_strided(vec *v, const vec *d) {
+INLINE void input_transform_strided(vec *v, const vec *d) {
   vec odd = d[6] - d[2];
   v[0] = 2.0f * (d[0] - d[4]) + odd;
   v[1] = d[6] - d[4] - 2.0f * d[2];
@@ -105,7 +105,7 @@ INLINE void spread_strided(vec *v, const vec *d) {
   v[5] = d[1], v[6] = d[3], v[7] = d[5], v[8] = d[7];
 }
 
-INLINE void gather_strided(vec *y, const vec *m) {
+INLINE void output_transform_strided(vec *y, const vec *m) {
   vec even = m[1] + m[2], odd = m[1] - m[2];
   y[0] = m[0] + even + (m[3] + m[5]);
   y[1] = 2.0f * m[3] + (odd + m[6]);
@@ -119,16 +119,17 @@ INLINE int64_t weights_of_point(int points, int64_t point) {
 }
 
 // An axis with one tap has one point, and needs no transform.
-INLINE void winograd_spread(int points, vec *v, const vec *d) {
+INLINE void input_transform(int points, vec *v, const vec *d) {
   if (points == 1) v[0] = d[0];
-  if (points == 4) spread_4(v, d);
-  if (points == 6) spread_6(v, d);
-  if (points == 8) spread_8(v, d);
-  if (points == 9) spread_strided(v, d);
+  if (points == 4) input_transform_4(v, d);
+  if (points == 6) input_transform_6(v, d);
+  if (points == 8) input_transform_8(v, d);
+  if (points == 9) input_transform_strided(v, d);
 }
 
-INLINE void winograd_gather(int points, int outputs, vec *y, const vec *m) {
-  return points == 9 ? gather_strided(y, m) : gather_pairs(points, outputs, y, m);
+INLINE void output_transform(int points, int outputs, vec *y, const vec *m) {
+  return points == 9 ? output_transform_strided(y, m)
+                     : output_transform_pairs(points, outputs, y, m);
 }
 
 #endif

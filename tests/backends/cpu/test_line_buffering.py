@@ -17,7 +17,7 @@ from stages import (
 )
 from torch import nn
 
-from castiron._lower.plan import Band
+from castiron._backends.cpu.work import LineBuffered
 
 
 class Block(nn.Module):
@@ -80,7 +80,7 @@ def test_bands_give_the_same_bits_however_threads_split_them(target, batch):
     banded = {
         layer.module.split(".")[1]
         for layer in bundle.builds[0].routines[0].layers
-        if "band" in layer.kernel
+        if "line-buffered" in layer.kernel
     }
     assert len(banded) == len(BLOCKS)
     names = [name for name in BLOCKS for _ in range(2)]
@@ -89,11 +89,11 @@ def test_bands_give_the_same_bits_however_threads_split_them(target, batch):
 
 def test_the_expanded_tensors_take_no_arena():
     plan = planned(Block().eval(), torch.randn(1, 96, 96, 8))
-    (band,) = (step.work for step in plan.steps if isinstance(step.work, Band))
+    (band,) = (step.work for step in plan.steps if isinstance(step.work, LineBuffered))
     assert sorted(buffer.rows for buffer in band.buffers.values()) == [1, 3]
     assert plan.arena_bytes < 96 * 96 * 27
 
 
 def test_tensors_that_fit_the_cache_are_left_whole():
     plan = planned(Block().eval(), torch.randn(1, 16, 16, 8))
-    assert not any(isinstance(step.work, Band) for step in plan.steps)
+    assert not any(isinstance(step.work, LineBuffered) for step in plan.steps)

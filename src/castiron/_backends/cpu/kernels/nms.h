@@ -1,14 +1,14 @@
 // Non-maximum suppression, with torchvision's arithmetic. Boxes are dense [length][4] corners, best
-// first. The result is how many are kept, and then their places. It has room for 5 * length + 1,
-// and the part that places cannot reach holds the boxes kept so far. One task.
-#ifndef CASTIRON_SUPPRESS_H
-#define CASTIRON_SUPPRESS_H
+// first. The result is how many are kept, and then their places. It has room for
+// NMS_ROOM * length + 1, and what the places cannot reach holds the boxes kept so far. One task.
+#ifndef CASTIRON_NMS_H
+#define CASTIRON_NMS_H
 
 #include "vector.h"
 
 typedef struct {
   int64_t length;
-} suppress;
+} nms;
 
 typedef struct {
   int64_t *group;
@@ -16,16 +16,19 @@ typedef struct {
 } kept_boxes;
 
 // Boxes are compared this many at a time with no branch, so that the loop runs by vectors.
-enum { SUPPRESS_BLOCK = 64 };
+enum { NMS_BLOCK = 64 };
+
+// In int64s for each box: its place, its group and five floats.
+enum { NMS_ROOM = 5 };
 
 INLINE float greater_or_first(float a, float b) { return a < b ? b : a; }
 INLINE float lesser_or_first(float a, float b) { return b < a ? b : a; }
 
 INLINE bool is_suppressed(const kept_boxes *kept, int64_t count, const float *box, float area,
                           int64_t group, double threshold) {
-  for (int64_t first = 0; first < count; first += SUPPRESS_BLOCK) {
+  for (int64_t first = 0; first < count; first += NMS_BLOCK) {
     int found = 0;
-    for (int64_t i = first; i < min(first + SUPPRESS_BLOCK, count); i++) {
+    for (int64_t i = first; i < min(first + NMS_BLOCK, count); i++) {
       float width =
           lesser_or_first(kept->right[i], box[2]) - greater_or_first(kept->left[i], box[0]);
       float height =
@@ -39,8 +42,8 @@ INLINE bool is_suppressed(const kept_boxes *kept, int64_t count, const float *bo
   return false;
 }
 
-INLINE void suppress_task(const suppress *s, const float *boxes, const int64_t *groups,
-                          const double *threshold, int64_t *result, int64_t task) {
+INLINE void nms_task(const nms *s, const float *boxes, const int64_t *groups,
+                     const double *threshold, int64_t *result, int64_t task) {
   (void)task;
   int64_t n = s->length, count = 0;
   float *columns = (float *)(void *)(result + 1 + 2 * n);

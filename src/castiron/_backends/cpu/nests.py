@@ -1,11 +1,12 @@
-"""Shapes a loop nest: merges loops, picks the one to vectorise, and cuts it into tasks."""
+"""Tiles a loop nest: merges loops, picks the one to vectorise, and cuts it into tasks."""
 
 from collections.abc import Iterator, Sequence
 
-from castiron._ir.sizes import Size, Symbol, slope, upper
+from castiron._backends.cpu.vectors import can_vectorise, estimate_cycles, transposed_loads
+from castiron._backends.cpu.work import Loop, TiledNest
+from castiron._ir.sizes import Size, Symbol, product, slope, upper
 from castiron._lower.loops import Load, Store, loop_index, substitute, walk
-from castiron._lower.plan import Loop, Nest
-from castiron._lower.vectors import can_vectorise, estimate_cycles, transposed_loads
+from castiron._lower.requests import Nest
 
 # About what a task should take. Claiming one costs tens of cycles; waiting for the last costs one.
 TASK_CYCLES = 16_000
@@ -13,12 +14,15 @@ TASK_CYCLES = 16_000
 # A transposing task covers this many vectors, so that the lines that it reads stay in the cache.
 _TRANSPOSED_RUN = 16
 
+_ORDERED_TASK_ELEMENTS = 8192
+
 Loops = list[tuple[Symbol, Size]]
 
 
-def shape_nest(loops: Loops, stores: Sequence[Store], lanes: int) -> Nest:
-    """`loops` are each an index and its count, in the order of the memory written."""
-    loops, stores = _merged(loops, stores)
+def tile_nest(nest: Nest, lanes: int) -> TiledNest:
+    if nest.serial is not None:
+        return _in_order(nest, nest.serial, lanes)
+    loops, stores = _merged(list(nest.counts.items()), nest.stores)
     loops, vectorised, transposing = min(
         _candidates(loops, stores, lanes), key=lambda way: estimate_cycles(stores, lanes, *way)
     )
@@ -38,7 +42,22 @@ def shape_nest(loops: Loops, stores: Sequence[Store], lanes: int) -> Nest:
     shaped = (
         Loop(index, count, chunk) for (index, count), chunk in zip(loops, chunks, strict=True)
     )
-    return Nest(tuple(shaped), tuple(stores), vectorised, transposing)
+    return TiledNest(tuple(shaped), tuple(stores), vectorised, transposing)
+
+
+def _in_order(nest: Nest, serial: Sequence[Symbol], lanes: int) -> TiledNest:
+    """Every task walks the `serial` loops whole."""
+    inner = [index for index in list(nest.counts)[-1:] if index not in serial]
+    outer = [index for index in nest.counts if index not in (*serial, *inner)]
+    chunks = {index: upper(count) for index, count in nest.counts.items()}
+    room = _ORDERED_TASK_ELEMENTS // upper(product(nest.counts[index] for index in serial))
+    for index in reversed(outer + inner):
+        unit = 4 * lanes if index in inner else 1
+        chunks[index] = -(-max(min(room, chunks[index]), 1) // unit) * unit
+        room //= chunks[index]
+    loops = tuple(Loop(i, nest.counts[i], chunks[i]) for i in (*outer, *serial, *inner))
+    vectorised = any(can_vectorise(nest.stores, index) for index in inner)
+    return TiledNest(loops, nest.stores, vectorised, transposing=False, ordered=True)
 
 
 def _candidates(

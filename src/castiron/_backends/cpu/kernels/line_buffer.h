@@ -1,6 +1,6 @@
-// For steps that take several layers through an image together, one output row in each task.
-#ifndef CASTIRON_BAND_H
-#define CASTIRON_BAND_H
+// Line-buffered fusion: several layers go through an image together, one output row in each task.
+#ifndef CASTIRON_LINE_BUFFER_H
+#define CASTIRON_LINE_BUFFER_H
 
 #include "call.h"
 #include "vector.h"

@@ -1,7 +1,7 @@
-// Vectors of the types that are narrower than a float. A register holds them as floats, which is
+// Vectors of the types that are smaller than a float. A register holds them as floats, which is
 // exact. Loads and stores touch no memory past their lanes.
-#ifndef CASTIRON_NARROW_H
-#define CASTIRON_NARROW_H
+#ifndef CASTIRON_SMALL_TYPES_H
+#define CASTIRON_SMALL_TYPES_H
 
 #include "scalar_math.h"
 #include "vector.h"
@@ -14,7 +14,7 @@ typedef uint16_t uint16_lanes __attribute__((vector_size(2 * LANES)));
 // Adding this rounds a small float to an integer, and leaves that in the lowest bits.
 #define INTEGER_ROUNDER 0x1.8p23f
 
-#define NARROW_ACCESS(type)                                                                \
+#define RAW_ACCESS(type)                                                                   \
   INLINE type##_lanes read_##type(const type##_t *from, int64_t pitch, int64_t lanes) {    \
     type##_lanes raw = {0};                                                                \
     if (pitch == 1 && (lanes >= LANES || __builtin_constant_p(lanes))) {                   \
@@ -35,10 +35,10 @@ typedef uint16_t uint16_lanes __attribute__((vector_size(2 * LANES)));
       if (lane < lanes) to[lane * pitch] = raw[lane];                                      \
     }                                                                                      \
   }
-NARROW_ACCESS(uint8)
-NARROW_ACCESS(int8)
-NARROW_ACCESS(int16)
-NARROW_ACCESS(uint16)
+RAW_ACCESS(uint8)
+RAW_ACCESS(int8)
+RAW_ACCESS(int16)
+RAW_ACCESS(uint16)
 
 // Bytes that lie a word apart, as a picture's colours do, are where their lanes are already.
 INLINE bool stored_low_bytes(void *to, int64_t pitch, mask whole, int64_t lanes) {
@@ -83,7 +83,7 @@ INLINE vec widen_float16(uint16_lanes raw) {
   return value;
 }
 
-INLINE uint16_lanes narrow_float16(vec value) {
+INLINE uint16_lanes round_to_float16(vec value) {
   uint16_lanes raw = {0};
 #if (LANES == 8 && defined(__F16C__)) || (LANES == 16 && defined(__AVX512F__))
   __asm__("vcvtps2ph $0, %1, %0" : "=v"(raw) : "v"(value));
@@ -99,7 +99,7 @@ INLINE vec widen_bfloat16(uint16_lanes raw) {
   return (vec)(__builtin_convertvector(raw, bits) << 16);
 }
 
-INLINE uint16_lanes narrow_bfloat16(vec value) {
+INLINE uint16_lanes round_to_bfloat16(vec value) {
   bits word = (bits)value, rounded = word + 0x7fff + (word >> 16 & 1);
   vec kept = vec_where(value == value, (vec)rounded, splat(__builtin_nanf("")));
   return __builtin_convertvector((bits)kept >> 16, uint16_lanes);
@@ -110,9 +110,9 @@ INLINE uint16_lanes narrow_bfloat16(vec value) {
     return widen_##type(read_uint16(from, pitch, lanes));                           \
   }                                                                                 \
   INLINE void store_##type(uint16_t *to, int64_t pitch, vec value, int64_t lanes) { \
-    write_uint16(to, pitch, narrow_##type(value), lanes);                           \
+    write_uint16(to, pitch, round_to_##type(value), lanes);                         \
   }                                                                                 \
-  INLINE vec vec_to_##type(vec value) { return widen_##type(narrow_##type(value)); }
+  INLINE vec vec_to_##type(vec value) { return widen_##type(round_to_##type(value)); }
 HALF_ACCESS(float16)
 HALF_ACCESS(bfloat16)
 

@@ -1,16 +1,15 @@
 // Where a dense vector of bools is true. The result is how many there are, and then their places;
 // it has room for `length + 1`. One task.
-#ifndef CASTIRON_TRUE_PLACES_H
-#define CASTIRON_TRUE_PLACES_H
+#ifndef CASTIRON_NONZERO_H
+#define CASTIRON_NONZERO_H
 
 #include "vector.h"
 
 typedef struct {
   int64_t length;
-} true_places;
+} nonzero;
 
-INLINE void true_places_task(const true_places *t, const uint8_t *flags, int64_t *result,
-                             int64_t task) {
+INLINE void nonzero_task(const nonzero *t, const uint8_t *flags, int64_t *result, int64_t task) {
   (void)task;
   int64_t count = 0;
   for (int64_t place = 0; place < t->length; place++) {

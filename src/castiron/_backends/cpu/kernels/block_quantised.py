@@ -1,50 +1,47 @@
-"""Sets up grouped.h."""
+"""Sets up block_quantised.h."""
 
 import numpy as np
 
-from castiron._backends.cpu.kernels.common import as_rows, destination, epilogue, panels
+from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, fuse, panels
+from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.tiles import even_blocks
-from castiron._ir.graph import Node, Value
-from castiron._ir.quantised import GROUP, BlockQuantisedLinear
-from castiron._ir.sizes import Shape, Size, ceil_div, product, unflatten, upper
+from castiron._backends.cpu.targets import Feature
+from castiron._backends.cpu.work import Kernel
+from castiron._ir.graph import Value
+from castiron._ir.quantised import GROUP
+from castiron._ir.sizes import Shape, Size, ceil_div, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr, Reader, apply
 from castiron._lower.memory import Memory, View, row_major
-from castiron._lower.plan import Kernel
-from castiron._lower.scheduler import Finish, Scheduler
+from castiron._lower.requests import BlockQuantisedGemm, Epilogue
 from castiron._support.dtypes import DType
 
-_BLOCK_PIXELS = 64  # so many rounded rows stay in the second cache, and pay for unpacking a panel
+_BLOCK_PIXELS = 64  # so many rounded rows stay in L2, and pay for unpacking a panel
 _MOST_ROWS = 6
-_MOST_STREAMS = 2  # as in grouped.h
 _TASK_BYTES = 48 << 10  # of weights
 
 
-def launch(s: Scheduler, op: BlockQuantisedLinear, node: Node, finish: Finish) -> View:
-    x, weight, _, scales = node.inputs
-    *batch, channels = x.shape
-    pixels, outputs, order = product(batch), upper(weight.shape[0]), row_major(x.rank)
-    matrix = as_rows(s.view(x), order)
-    if not matrix or not matrix.is_contiguous_along(1):
-        matrix = as_rows(s.copy_of(x, order), order)
-    assert matrix
-
-    packed, width = _packed(s, weight, scales, op.bits), _width(s)
+def launch(s: CpuScheduler, request: BlockQuantisedGemm, epilogue: Epilogue) -> View:
+    op, weight, order = request.op, request.weight, row_major(request.x.rank)
+    matrix = as_matrices(s, request.x, order)
+    (_, pixels, channels), outputs = matrix.shape, upper(weight.shape[0])
+    packed, width = _packed(s, weight, request.scales, op.bits), _width(s)
     rows = min(even_blocks(upper(pixels), _MOST_ROWS), _MOST_ROWS)
     block_pixels = even_blocks(upper(pixels), _BLOCK_PIXELS, rows)
     unpacks = block_pixels > 2 * rows
     panel_count, groups = -(-outputs // width), -(-upper(channels) // GROUP)
-    streams = min(_MOST_STREAMS, panel_count) if upper(pixels) == 1 else 1
+    streams = min(LIMITS["MOST_STREAMS"], panel_count) if upper(pixels) == 1 else 1
     apart = -(-panel_count // streams)
     block_panels = even_blocks(apart, _TASK_BYTES * apart / packed.buffer.bytes)
     parameters = {
         "pixels": pixels,
-        "pitch": matrix.strides[0],
+        "pitch": matrix.strides[1],
         "channels": channels,
         "outputs": outputs,
         "bits": op.bits,
-        "unsigned_dots": s.target.multiplies("unsigned bytes"),
-        "signed_dots": s.target.multiplies("signed bytes"),
+        "input_limit": op.input_limit,
+        "unsigned_dots": s.target.has(Feature.U8S8_DOT),
+        "signed_dots": s.target.has(Feature.S8S8_DOT),
         "rows": rows,
         "vectors": width // s.target.lanes,
         "block_pixels": block_pixels,
@@ -54,16 +51,13 @@ def launch(s: Scheduler, op: BlockQuantisedLinear, node: Node, finish: Finish) -
     }
     scratch = groups * (block_pixels * (8 + 8 * op.bits) + unpacks * 4 * width * (2 * op.bits + 1))
     tasks = ceil_div(pixels, block_pixels) * -(-apart // block_panels)
-    to = destination(finish, order)
-    finished = epilogue(
-        s, finish, to, (1, pixels, outputs), lambda _, m, n: (*unflatten(m, batch), n)
-    )
-    kernel = Kernel("grouped", parameters, (matrix.memory, packed), finished, tasks, scratch)
-    s.add_step(kernel, f"{op.bits}-bit groups {rows}x{width}")
-    return to
+    fused = fuse(s, epilogue, order)
+    kernel = Kernel("block_quantised", parameters, (matrix.memory, packed), fused, tasks, scratch)
+    s.add_step(kernel, f"block-quantised {op.bits}-bit {rows}x{width}")
+    return fused.to
 
 
-def reader(s: Scheduler, weight: Value, scales: Value) -> Reader:
+def reader(s: CpuScheduler, weight: Value, scales: Value) -> Reader:
     """Reads an 8-bit weight from the packing that a linear layer uses, so that they share it."""
     packed, width = _packed(s, weight, scales, 8), _width(s)
     group_bytes, groups = width * (2 + GROUP), scales.shape[1]
@@ -82,12 +76,12 @@ def reader(s: Scheduler, weight: Value, scales: Value) -> Reader:
     return element
 
 
-def _width(s: Scheduler) -> int:
+def _width(s: CpuScheduler) -> int:
     """It does not depend on the layer, so that prefill and decode share one packing."""
     return s.target.lanes * s.target.registers // 8
 
 
-def _packed(s: Scheduler, weight: Value, scales: Value, bits: int) -> Memory:
+def _packed(s: CpuScheduler, weight: Value, scales: Value, bits: int) -> Memory:
     def pack() -> np.ndarray:
         assert weight.data is not None and scales.data is not None
         outputs, groups = scales.data.shape

@@ -1,4 +1,4 @@
-// Linear layers whose weights have 4 or 8 bits, and a bfloat16 scale for each GROUP of inputs.
+// Block-quantised GEMM: weights have 4 or 8 bits, and a bfloat16 scale for each GROUP of inputs.
 //
 // A panel is `vectors * LANES` outputs. For each group it holds their scales, and then rows with
 // an entry for each output. With 4 bits, entry j has inputs 4j.. in the low nibbles of its four
@@ -6,26 +6,27 @@
 //
 // Each task rounds its rows of the input to 8 or 16 bits, unless the task before it left them in
 // scratch. So sums within a group are of integers, and rounding needs no step of its own.
-#ifndef CASTIRON_GROUPED_H
-#define CASTIRON_GROUPED_H
+#ifndef CASTIRON_BLOCK_QUANTISED_H
+#define CASTIRON_BLOCK_QUANTISED_H
 
 #include "dots.h"
-#include "narrow.h"
+#include "small_types.h"
 #include "tile.h"
 #include "vector_math.h"
 #include "window.h"
 
-enum { GROUP = 32, MOST_STREAMS = 2, PREFETCH_BYTES = 1024 };
+enum { MOST_STREAMS = 2, PREFETCH_BYTES = 1024 };
 
 typedef struct {
   int64_t pixels, pitch, channels, outputs;
   int bits;
+  float input_limit;                // each group of a row is scaled to fill it
   bool unsigned_dots, signed_dots;  // whether one instruction sums four products of bytes
   int rows, vectors;
   int64_t block_pixels, block_panels;  // one task's
   bool unpacks;                        // whether a panel is widened once, in scratch
   int streams;                         // if not, how many panels are read at once
-} grouped;
+} block_quantised;
 
 // One group of one row. The integers follow it.
 typedef struct {
@@ -33,20 +34,22 @@ typedef struct {
   int32_t offset;  // undoes the 8 that each nibble has too much
 } group_head;
 
-INLINE int64_t input_words(const grouped *g) { return 2 * g->bits; }
-INLINE int64_t input_bytes(const grouped *g) { return 8 + 4 * input_words(g); }
-INLINE int64_t group_bytes(const grouped *g) { return g->vectors * LANES * (2 + 4 * g->bits); }
+INLINE int64_t input_words(const block_quantised *g) { return 2 * g->bits; }
+INLINE int64_t input_bytes(const block_quantised *g) { return 8 + 4 * input_words(g); }
+INLINE int64_t group_bytes(const block_quantised *g) {
+  return g->vectors * LANES * (2 + 4 * g->bits);
+}
 
 INLINE vec larger_size(vec a, vec b) { return vec_where((mask)a > (mask)b, a, b); }
 
 // A NaN or an infinity ends up in the scale, and so in every sum.
-INLINE void round_group(const grouped *g, char *to, const float *x, int64_t count) {
+INLINE void round_group(const block_quantised *g, char *to, const float *x, int64_t count) {
   vec values[GROUP / LANES], top = {0}, total = {0};
   UNROLL for (int i = 0; i < GROUP / LANES; i++) {
     values[i] = count > i * LANES ? load_lanes(x + i * LANES, count - i * LANES) : splat(0);
     top = larger_size(top, vec_abs(values[i]));
   }
-  float limit = g->bits == 4 ? 127 : 32767, size = across_lanes(top, larger_size);
+  float limit = g->input_limit, size = across_lanes(top, larger_size);
   float factor = size > 0x1p-100f ? limit / size : 0;
   UNROLL for (int i = 0; i < GROUP / LANES; i++) {
     vec scaled = values[i] * factor;
@@ -64,7 +67,7 @@ INLINE void round_group(const grouped *g, char *to, const float *x, int64_t coun
 }
 
 // Scratch holds [tile][group][row]. A last tile that is not full repeats its last row.
-INLINE void round_rows(const grouped *g, char *to, const float *x, int64_t count) {
+INLINE void round_rows(const block_quantised *g, char *to, const float *x, int64_t count) {
   int64_t groups = ceil_div(g->channels, GROUP), pitch = g->rows * input_bytes(g);
   ROLLED for (int64_t row = 0; row < ceil_div(count, g->rows) * g->rows; row++) {
     const float *from = x + min(row, count - 1) * g->pitch;
@@ -77,7 +80,7 @@ INLINE void round_rows(const grouped *g, char *to, const float *x, int64_t count
 }
 
 // Row `word` of a group as it is multiplied; one past the last is the scales.
-INLINE bits unpack(const grouped *g, const char *group, int word, int vector) {
+INLINE bits unpack(const block_quantised *g, const char *group, int word, int vector) {
   int64_t width = g->vectors * LANES;
   if (word == input_words(g)) {
     return (bits)load_bfloat16((const uint16_t *)(const void *)group + vector * LANES, 1, LANES);
@@ -89,13 +92,14 @@ INLINE bits unpack(const grouped *g, const char *group, int word, int vector) {
   return widen_bytes(group + 2 * width + 2 * (word * width + vector * LANES));
 }
 
-INLINE bits weights_at(const grouped *g, const char *panel, int64_t group, int word, int vector) {
+INLINE bits weights_at(const block_quantised *g, const char *panel, int64_t group, int word,
+                       int vector) {
   if (!g->unpacks) return unpack(g, panel + group * group_bytes(g), word, vector);
   int64_t row = group * (input_words(g) + 1) + word;
   return load_words(panel + (row * g->vectors + vector) * 4 * LANES);
 }
 
-INLINE void unpack_panel(const grouped *g, float *to, const char *panel) {
+INLINE void unpack_panel(const block_quantised *g, float *to, const char *panel) {
   ROLLED for (int64_t i = 0; i < ceil_div(g->channels, GROUP); i++, panel += group_bytes(g)) {
     UNROLL for (int word = 0; word <= input_words(g); word++) {
       UNROLL for (int n = 0; n < g->vectors; n++, to += LANES) {
@@ -106,15 +110,15 @@ INLINE void unpack_panel(const grouped *g, float *to, const char *panel) {
 }
 
 // Eight pairs of a nibble and a byte fit 16 bits, so those are widened only once for each group.
-INLINE bits grouped_product(const grouped *g, bits sums, bits x, bits weights) {
+INLINE bits block_product(const block_quantised *g, bits sums, bits x, bits weights) {
   if (g->bits == 8) return sums + short_pairs((shorts)x, (shorts)weights);
   if (g->unsigned_dots) return dot_bytes(sums, weights, x);
   if (g->signed_dots) return dot_signed_bytes(sums, weights, x);
   return (bits)((shorts)sums + byte_pairs(weights, x));
 }
 
-INLINE void grouped_group(const grouped *g, tile *t, const char *x, const char *panel,
-                          int64_t group) {
+INLINE void multiply_group(const block_quantised *g, tile *t, const char *x, const char *panel,
+                           int64_t group) {
   bits sums[MOST_ROWS][MOST_VECTORS], columns[MOST_VECTORS];
   UNROLL for (int i = 0; i < input_words(g); i++) {
     int word = g->bits == 4 ? i / 2 + i % 2 * 4 : i;
@@ -124,7 +128,7 @@ INLINE void grouped_group(const grouped *g, tile *t, const char *x, const char *
     UNROLL for (int m = 0; m < g->rows; m++) {
       bits element = splat_word(x + m * input_bytes(g) + sizeof(group_head) + 4 * word);
       UNROLL for (int n = 0; n < g->vectors; n++) {
-        sums[m][n] = in_order(grouped_product(g, i ? sums[m][n] : (bits){0}, element, columns[n]));
+        sums[m][n] = in_order(block_product(g, i ? sums[m][n] : (bits){0}, element, columns[n]));
       }
     }
   }
@@ -135,7 +139,7 @@ INLINE void grouped_group(const grouped *g, tile *t, const char *x, const char *
       if (g->bits == 4 && !g->unsigned_dots && !g->signed_dots) whole = add_pairs((shorts)whole);
       if (g->bits == 4) whole += splat_word(head + sizeof(float));
       vec scales = (vec)weights_at(g, panel, group, (int)input_words(g), n) * (vec)splat_word(head);
-      t->sums[m][n] += __builtin_convertvector((mask)whole, vec) * scales;
+      t->acc[m][n] += __builtin_convertvector((mask)whole, vec) * scales;
     }
   }
 }
@@ -146,42 +150,44 @@ typedef struct {
   float *unpacked;
   const void *operands;
   int64_t first, count;  // of its rows
-} grouped_block;
+} task_rows;
 
-INLINE int64_t panel_count(const grouped *g) { return ceil_div(g->outputs, g->vectors * LANES); }
+INLINE int64_t panel_count(const block_quantised *g) {
+  return ceil_div(g->outputs, g->vectors * LANES);
+}
 
-INLINE const char *panel_at(const grouped *g, const grouped_block *b, int64_t panel) {
+INLINE const char *panel_at(const block_quantised *g, const task_rows *b, int64_t panel) {
   return b->weights + panel * ceil_div(g->channels, GROUP) * group_bytes(g);
 }
 
-INLINE void finish_rows(const grouped *g, const grouped_block *b, const vec sums[], int64_t row,
-                        int64_t channel, int64_t lanes, epilogue finish) {
+INLINE void epilogue_rows(const block_quantised *g, const task_rows *b, const vec sums[],
+                          int64_t row, int64_t channel, int64_t lanes, epilogue_fn epilogue) {
   if (row + g->rows <= b->count) {
-    finish(b->operands, sums, g->rows, 0, b->first + row, channel, lanes);
+    epilogue(b->operands, sums, g->rows, 0, b->first + row, channel, lanes);
     return;
   }
   ROLLED for (int64_t m = 0; g->rows > 1 && m < b->count - row; m++) {
-    finish(b->operands, &sums[m], 1, 0, b->first + row + m, channel, lanes);
+    epilogue(b->operands, &sums[m], 1, 0, b->first + row + m, channel, lanes);
   }
 }
 
-INLINE void grouped_finish(const grouped *g, const grouped_block *b, const tile *t, int64_t row,
-                           int64_t panel, epilogue finish) {
+INLINE void block_epilogue(const block_quantised *g, const task_rows *b, const tile *t, int64_t row,
+                           int64_t panel, epilogue_fn epilogue) {
   UNROLL for (int n = 0; n < g->vectors; n++) {
     int64_t channel = (panel * g->vectors + n) * LANES;
     vec sums[MOST_ROWS];
-    UNROLL for (int m = 0; m < g->rows; m++) { sums[m] = t->sums[m][n]; }
+    UNROLL for (int m = 0; m < g->rows; m++) { sums[m] = t->acc[m][n]; }
     if (g->outputs % (g->vectors * LANES) == 0 || channel + LANES <= g->outputs) {
-      finish_rows(g, b, sums, row, channel, LANES, finish);
+      epilogue_rows(g, b, sums, row, channel, LANES, epilogue);
     } else if (g->outputs % LANES && channel < g->outputs) {
-      finish_rows(g, b, sums, row, channel, g->outputs % LANES, finish);
+      epilogue_rows(g, b, sums, row, channel, g->outputs % LANES, epilogue);
     }
   }
 }
 
 // Weights that serve many rows are widened once, while the next panel is fetched.
-INLINE void grouped_panel(const grouped *g, const grouped_block *b, int64_t panel,
-                          epilogue finish) {
+INLINE void multiply_panel(const block_quantised *g, const task_rows *b, int64_t panel,
+                           epilogue_fn epilogue) {
   int64_t groups = ceil_div(g->channels, GROUP);
   uintptr_t ahead = (uintptr_t)panel_at(g, b, panel + 1);
   unpack_panel(g, b->unpacked, panel_at(g, b, panel));
@@ -193,16 +199,16 @@ INLINE void grouped_panel(const grouped *g, const grouped_block *b, int64_t pane
       UNROLL for (int line = 0; line < g->bits / 4; line++, ahead += 64) {
         __builtin_prefetch((const void *)ahead, 0, 2);
       }
-      grouped_group(g, &t, x, (const char *)b->unpacked, i);
+      multiply_group(g, &t, x, (const char *)b->unpacked, i);
       __asm__("" : "+m"(t));  // the registers are for the integers
     }
-    grouped_finish(g, b, &t, row, panel, finish);
+    block_epilogue(g, b, &t, row, panel, epilogue);
   }
 }
 
 // Weights that serve few rows wait for memory, which delivers most when it has several streams.
-INLINE void grouped_streams(const grouped *g, const grouped_block *b, int64_t panel, int64_t apart,
-                            epilogue finish) {
+INLINE void multiply_streams(const block_quantised *g, const task_rows *b, int64_t panel,
+                             int64_t apart, epilogue_fn epilogue) {
   int64_t groups = ceil_div(g->channels, GROUP), last = panel_count(g) - 1;
   ROLLED for (int64_t row = 0; row < b->count; row += g->rows) {
     const char *x = b->rounded + row * groups * input_bytes(g);
@@ -215,35 +221,36 @@ INLINE void grouped_streams(const grouped *g, const grouped_block *b, int64_t pa
           uintptr_t ahead = (uintptr_t)(i * group_bytes(g) + line + PREFETCH_BYTES);
           __builtin_prefetch((const void *)((uintptr_t)packed + ahead), 0, 3);
         }
-        grouped_group(g, &t[s], x, packed, i);
+        multiply_group(g, &t[s], x, packed, i);
       }
     }
     UNROLL for (int s = 0; s < g->streams; s++) {
-      if (panel + s * apart <= last) grouped_finish(g, b, &t[s], row, panel + s * apart, finish);
+      if (panel + s * apart <= last) block_epilogue(g, b, &t[s], row, panel + s * apart, epilogue);
     }
   }
 }
 
-INLINE void grouped_task(const grouped *g, const float *x, const void *weights, float *scratch,
-                         int64_t previous, int64_t task, epilogue finish, const void *operands) {
+INLINE void block_quantised_task(const block_quantised *g, const float *x, const void *weights,
+                                 float *scratch, int64_t previous, int64_t task,
+                                 epilogue_fn epilogue, const void *operands) {
   int64_t apart = ceil_div(panel_count(g), g->streams), blocks = ceil_div(apart, g->block_panels);
   int64_t unpacked = ceil_div(g->channels, GROUP) * (input_words(g) + 1) * g->vectors * LANES;
   int64_t first = task / blocks * g->block_pixels;
-  grouped_block b = {.weights = weights,
-                     .rounded = (char *)(scratch + (g->unpacks ? unpacked : 0)),
-                     .unpacked = scratch,
-                     .operands = operands,
-                     .first = first,
-                     .count = min(g->pixels - first, g->block_pixels)};
+  task_rows b = {.weights = weights,
+                 .rounded = (char *)(scratch + (g->unpacks ? unpacked : 0)),
+                 .unpacked = scratch,
+                 .operands = operands,
+                 .first = first,
+                 .count = min(g->pixels - first, g->block_pixels)};
   if (previous < 0 || previous / blocks != task / blocks) {
     round_rows(g, b.rounded, x + first * g->pitch, b.count);
   }
   int64_t panel = task % blocks * g->block_panels, end = min(panel + g->block_panels, apart);
   ROLLED for (; panel < end; panel++) {
     if (g->unpacks) {
-      grouped_panel(g, &b, panel, finish);
+      multiply_panel(g, &b, panel, epilogue);
     } else {
-      grouped_streams(g, &b, panel, apart, finish);
+      multiply_streams(g, &b, panel, apart, epilogue);
     }
   }
 }

@@ -1,36 +1,44 @@
 """Writes the loops of reductions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from castiron._backends.cpu.codegen import spelling
-from castiron._ir.sizes import Size, upper
-from castiron._lower.loops import Fold, identity
-from castiron._lower.vectors import folds_by_vectors
+from castiron._backends.cpu.codegen.expressions import Scope, Writer
+from castiron._backends.cpu.vectors import reduces_by_vectors
+from castiron._ir.sizes import Size, Symbol, upper
+from castiron._lower.loops import Expr, Reduce, identity
 from castiron._support.dtypes import DType
-
-if TYPE_CHECKING:
-    from castiron._backends.cpu.codegen.expressions import Scope, Writer
 
 _FEWEST_TURNS = 2  # of an unrolled loop
 
 
-def write_folds(writer: Writer, folds: Sequence[Fold], scope: Scope) -> list[str]:
-    """The folds share a loop. Returns the names of their results."""
-    if scope.is_vector(folds[0]):
-        return _VectorLoop(writer, folds, scope, across_lanes=False).write()
-    if folds_by_vectors(folds[0], writer.lanes):
-        return _VectorLoop(writer, folds, scope, across_lanes=True).write()
-    totals, index, steps = [writer.fresh("total") for _ in folds], writer.fresh("k"), []
-    body = scope.inner(folds[0].index, index)
-    for fold, total in zip(folds, totals, strict=True):
-        term = writer.value(fold.body, body)
-        steps.append(f"{total} = {spelling.scalar_call(fold.function, [total, term], fold.dtype)};")
-        start = writer.value(identity(fold.function, fold.dtype), scope)
-        scope.lines.append(f"{spelling.value_type(fold.dtype)} {total} = {start};")
-    head = f"for (int64_t {index} = 0; {index} < {writer.size(folds[0].count, scope)}; {index}++)"
+class ReducingWriter(Writer):
+    def __init__(self, lanes: int, faults: list[str]) -> None:
+        super().__init__(lanes, faults)
+        self.reductions: dict[Symbol, list[Reduce]] = {}  # those that share each loop
+
+    def _defined(self, expr: Expr, scope: Scope) -> str:
+        if not isinstance(expr, Reduce):
+            return super()._defined(expr, scope)
+        together = self.reductions.get(expr.index, [expr])
+        scope.known.update(zip(together, _write_loop(self, together, scope), strict=True))
+        return scope.known[expr]
+
+
+def _write_loop(writer: Writer, group: Sequence[Reduce], scope: Scope) -> list[str]:
+    """Returns the names of the results."""
+    if scope.is_vector(group[0]):
+        return _VectorLoop(writer, group, scope, across_lanes=False).write()
+    if reduces_by_vectors(group[0], writer.lanes):
+        return _VectorLoop(writer, group, scope, across_lanes=True).write()
+    totals, index, steps = [writer.fresh("total") for _ in group], writer.fresh("k"), []
+    body = scope.inner(group[0].index, index)
+    for x, total in zip(group, totals, strict=True):
+        term = writer.value(x.body, body)
+        steps.append(f"{total} = {spelling.scalar_call(x.function, [total, term], x.dtype)};")
+        start = writer.value(identity(x.function, x.dtype), scope)
+        scope.lines.append(f"{spelling.value_type(x.dtype)} {total} = {start};")
+    head = f"for (int64_t {index} = 0; {index} < {writer.size(group[0].count, scope)}; {index}++)"
     scope.lines += spelling.block(head, body.lines + steps)
     return totals
 
@@ -39,11 +47,11 @@ class _VectorLoop:
     """Either each lane has a result of its own, or else the lanes share the terms of one."""
 
     def __init__(
-        self, writer: Writer, folds: Sequence[Fold], scope: Scope, across_lanes: bool
+        self, writer: Writer, group: Sequence[Reduce], scope: Scope, across_lanes: bool
     ) -> None:
-        self.writer, self.folds, self.scope, self.across_lanes = writer, folds, scope, across_lanes
-        self.totals, self.index = [writer.fresh("total") for _ in folds], writer.fresh("k")
-        self.first, self.step = folds[0], writer.lanes if across_lanes else 1
+        self.writer, self.group, self.scope, self.across_lanes = writer, group, scope, across_lanes
+        self.totals, self.index = [writer.fresh("total") for _ in group], writer.fresh("k")
+        self.first, self.step = group[0], writer.lanes if across_lanes else 1
         self.type = spelling.vector_type(self.first.dtype)
         self.start = writer.vector(identity(self.first.function, self.first.dtype), scope)
 
@@ -75,14 +83,14 @@ class _VectorLoop:
     def _turn(self, spare: Size | None = None) -> list[str]:
         lanes = "LANES" if spare is None else self.writer.size(spare, self.scope)
         body, steps = self._body(self.index, lanes), []
-        for fold, total in zip(self.folds, self.totals, strict=True):
-            term = self.writer.vector(fold.body, body)
-            term = spelling.vector_cast(term, fold.body.dtype, fold.dtype)
-            if spare is not None and fold.dtype == DType.float64:
+        for x, total in zip(self.group, self.totals, strict=True):
+            term = self.writer.vector(x.body, body)
+            term = spelling.vector_cast(term, x.body.dtype, x.dtype)
+            if spare is not None and x.dtype == DType.float64:
                 term = f"wide_first_lanes({term}, {lanes})"
             elif spare is not None:
                 term = f"vec_where(first_lanes({lanes}), {term}, {self.start})"
-            steps.append(f"{total} = {self._call(fold.function, total, term)};")
+            steps.append(f"{total} = {self._call(x.function, total, term)};")
         return body.lines + steps
 
     def _unrolled(self, ways: int, count: str) -> list[str]:
@@ -90,12 +98,12 @@ class _VectorLoop:
         k, way = self.index, self.writer.fresh("way")
         body = self._body(f"({k} + {way} * {self.step})")
         before, inside, each_turn, after = [], [], [], []
-        for fold, total in zip(self.folds, self.totals, strict=True):
-            parts, term = self.writer.fresh("parts"), self.writer.vector(fold.body, body)
+        for x, total in zip(self.group, self.totals, strict=True):
+            parts, term = self.writer.fresh("parts"), self.writer.vector(x.body, body)
             names = [f"{parts}[{n}]" for n in range(ways)]
             while len(names) > 1:
-                names = [*names[2:], spelling.vector_call("add", names[:2], fold.body.dtype)]
-            if fold.dtype == fold.body.dtype:
+                names = [*names[2:], spelling.vector_call("add", names[:2], x.body.dtype)]
+            if x.dtype == x.body.dtype:
                 before.append(f"{self.type} {parts}[] = {{{', '.join([self.start] * ways)}}};")
                 inside.append(f"{parts}[{way}] = {self._call('add', f'{parts}[{way}]', term)};")
                 after.append(f"{total} = {names[0]};")

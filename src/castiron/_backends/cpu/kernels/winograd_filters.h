@@ -1,7 +1,7 @@
-// Where few patches would share many weights, the weights are stored as they are, and transformed
-// in each call. They are [group][panel][depth tap][channel][tap] rows of `vectors * LANES` floats.
-#ifndef CASTIRON_WINOGRAD_TAPS_H
-#define CASTIRON_WINOGRAD_TAPS_H
+// The on-the-fly filter transform. Where few patches would share many weights, those are stored as
+// they are: [group][panel][depth tap][channel][tap] rows of `vectors * LANES` floats.
+#ifndef CASTIRON_WINOGRAD_FILTERS_H
+#define CASTIRON_WINOGRAD_FILTERS_H
 
 #include "winograd_patches.h"
 #include "winograd_transforms.h"
@@ -18,8 +18,8 @@ INLINE int64_t tap_floats(const winograd *c) {
 INLINE bool is_end_row(const winograd *c, int64_t i) { return i == 0 || i == c->points - 1; }
 
 // Transforms one vector of one channel's taps, for the i-th row of points.
-INLINE void weigh_vector(const winograd *c, vec weights[], const float *taps, int64_t i,
-                         bool is_end) {
+INLINE void transform_filter_vector(const winograd *c, vec weights[], const float *taps, int64_t i,
+                                    bool is_end) {
   int down = (int)c->window.y.kernel, across = (int)c->window.x.kernel, lines = is_end ? 1 : down;
   int64_t width = c->vectors * LANES;
   float at = point_of_pair(c->points, (i - 1) / 2) * (i % 2 ? 1 : -1);
@@ -31,25 +31,26 @@ INLINE void weigh_vector(const winograd *c, vec weights[], const float *taps, in
     }
     row[kx] = polynomial(column, 0, 1, lines, at);
   }
-  winograd_weigh(c->points, across, weights, row);
+  filter_transform(c->points, across, weights, row);
 }
 
-// What the weights of a point still lack after `weigh_vector`.
+// What the weights of a point still lack after `transform_filter_vector`.
 INLINE float missing_scale(const winograd *c, int64_t i, int64_t j) {
   return 1 / lagrange_denominator(c->points, i) * (1 / lagrange_denominator(c->points, j));
 }
 
 // Between two points' weights. One more row keeps those just transformed out of each other's sets.
 INLINE int64_t weight_pitch(const winograd *c) {
-  return (c->window.z.kernel * c->channels + (c->from_taps ? 1 : 0)) * c->vectors * LANES;
+  return (c->window.z.kernel * c->channels + (c->transforms_filters ? 1 : 0)) * c->vectors * LANES;
 }
 
 // Transforms a whole panel for the i-th row of points, into scratch.
-INLINE void weigh_row(const winograd *c, const float *taps, float *to, int64_t i, bool is_end) {
+INLINE void transform_filter_row(const winograd *c, const float *taps, float *to, int64_t i,
+                                 bool is_end) {
   ROLLED for (int64_t channel = 0; channel < c->window.z.kernel * c->channels; channel++) {
     UNROLL for (int n = 0; n < c->vectors; n++, to += LANES) {
       vec weights[MOST_POINTS];
-      weigh_vector(c, weights, taps + channel * tap_floats(c) + n * LANES, i, is_end);
+      transform_filter_vector(c, weights, taps + channel * tap_floats(c) + n * LANES, i, is_end);
       UNROLL for (int j = 0; j < c->points; j++) { store(to + j * weight_pitch(c), weights[j]); }
     }
   }
@@ -71,7 +72,7 @@ INLINE void multiply_held_row(const winograd *c, winograd_block *b, held_channel
   }
   ROLLED for (int64_t k = 0; k < held.count; k++, inputs = unindexed(inputs + 1)) {
     UNROLL for (int request = 0; request < c->prefetch_count; request++) { fetch_next(&b->ahead); }
-    weigh_vector(c, weights, held.taps + k * tap_floats(c), i, is_end);
+    transform_filter_vector(c, weights, held.taps + k * tap_floats(c), i, is_end);
     UNROLL for (int j = 0; j < c->points; j++) {
       UNROLL for (int m = 0; m < rows; m++) {
         sums[j][m] += weights[j] * splat(inputs[j * c->point_pitch + m * c->patch_pitch]);

@@ -1,31 +1,36 @@
-"""Schedule: from a Graph to a Plan, by choosing layouts, fusion, algorithms, tiles and places."""
+"""From Graphs to Plans: lowers each method for a back end, and lays out its arena."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from castiron._backends.cpu.bands import join_into_bands
 from castiron._ir.graph import Graph, Value
 from castiron._ir.sizes import Size, product, symbols, upper
 from castiron._lower import arena
 from castiron._lower.control import Jump, Label
-from castiron._lower.lowering import delegated, dynamic, in_place  # noqa: F401
 from castiron._lower.lowering.graphs import lower_graph
 from castiron._lower.memory import Buffer, Space, View, dense, temporary
 from castiron._lower.plan import Plan, Step
-from castiron._lower.scheduler import Options, Scheduler
+from castiron._lower.scheduler import Packings, Scheduler
 from castiron._lower.updates import update_in_place
 from castiron._support.errors import CompileError
+from castiron._support.spill import release
 
 _MOST_ARENA_BYTES = 1 << 44  # an eighth of a process's addresses on x86-64
 
 
-def schedule(
-    graph: Graph, options: Options, packings: dict[Hashable, Buffer] | None = None
-) -> Plan:
-    """Methods that are given the same `packings` share their packed weights."""
+def plan_methods(backend: type[Scheduler], options: object, graphs: Sequence[Graph]) -> list[Plan]:
+    """The method with the most arithmetic goes first, and so chooses how weights are packed."""
+    release()  # all that the stages before have read
+    packings = Packings(graphs)
+    order = sorted(range(len(graphs)), key=lambda i: -sum(node.flops for node in graphs[i].nodes))
+    plans = {i: _plan(backend, options, graphs[i], packings) for i in order}
+    return [plans[i] for i in range(len(graphs))]
+
+
+def _plan(backend: type[Scheduler], options: object, graph: Graph, packings: Packings) -> Plan:
     graph = update_in_place(graph)
     ports = [_port(value, number) for number, value in enumerate(graph.inputs + graph.outputs)]
     outputs = ports[len(graph.inputs) :]
-    s = Scheduler(graph, options, outputs, packings)
+    s = backend(graph, outputs, options, packings)
     s.views.update(zip(graph.inputs, ports, strict=False))
     for state in graph.state:
         buffer = Buffer(Space.state, state.value.dtype, state.initial.size, state.initial)
@@ -34,7 +39,7 @@ def schedule(
     lower_graph(s, graph, outputs)
     _write_back(s, graph)
 
-    steps = join_into_bands(s.steps, options.target)
+    steps = s.fuse_steps(s.steps)
     lifetimes = _lifetimes(steps)
     offsets, size = arena.place(list(lifetimes.values()))
     if size > _MOST_ARENA_BYTES:

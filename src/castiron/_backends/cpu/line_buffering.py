@@ -1,8 +1,8 @@
-"""Joins neighbouring steps into one that goes through an image row by row.
+"""Line-buffered fusion: joins neighbouring steps into one that goes through an image row by row.
 
-A tensor too large for the second cache then never exists whole: the next layer takes each row
-while it is hot. One layer in a band may be a depthwise convolution. The layers before it fill a
-ring with the rows that its window covers.
+A tensor that exceeds L2 then never exists whole: the next layer takes each row while it is hot.
+One of the layers may be a depthwise convolution. Those before it fill a ring with the rows that
+its window covers.
 """
 
 import math
@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.work import Kernel, LineBuffered, RowBuffer, RowWindow, TiledNest
 from castiron._format.bundle import Layer
 from castiron._ir.sizes import Size, Symbol, bounds, slope, substitute
 from castiron._lower.loops import Load, Store, walk
 from castiron._lower.memory import Buffer, Space
-from castiron._lower.plan import Band, Kernel, Nest, RowBuffer, RowWindow, Step
+from castiron._lower.plan import Step
 
 _MOST_STAGES = 6
 _SMALLEST_ROW_BYTES = 16 << 10  # where no window fixes what a row is
@@ -26,7 +27,7 @@ class _Stage:
     """A step whose work divides into `units`, each of which stands alone."""
 
     step: Step
-    work: Nest | Kernel
+    work: TiledNest | Kernel
     units: int
     written: tuple[Buffer, ...]
     touched: frozenset[Buffer]
@@ -34,8 +35,8 @@ class _Stage:
     window: RowWindow | None = None
 
 
-def join_into_bands(steps: Sequence[Step], target: Target) -> list[Step]:
-    """Of all ways to cut the steps into bands, take the one that spares the most traffic."""
+def fuse_by_lines(steps: Sequence[Step], target: Target) -> list[Step]:
+    """Of all ways to group the steps, take the one that spares the most traffic."""
     stages = list(map(_stage, steps))
     users = Counter(b for step in steps for b in {m.buffer for m in step.work.memories()})
     best: list[tuple[int, int, Step | None]] = [(0, 0, None)]  # bytes spared, start, last step
@@ -43,7 +44,7 @@ def join_into_bands(steps: Sequence[Step], target: Target) -> list[Step]:
         ways = [(best[stop - 1][0], stop - 1, steps[stop - 1])]
         for start in reversed(range(max(stop - _MOST_STAGES, 0), stop - 1)):
             run = [stage for stage in stages[start:stop] if stage]
-            if len(run) == stop - start and (found := _band(run, users, target)):
+            if len(run) == stop - start and (found := _fused(run, users, target)):
                 ways.append((best[start][0] + found[0], start, found[1]))
         best.append(max(ways, key=lambda way: way[0]))
 
@@ -54,8 +55,10 @@ def join_into_bands(steps: Sequence[Step], target: Target) -> list[Step]:
     return joined[::-1]
 
 
-def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tuple[int, Step] | None:
-    """The bytes that a band of these stages spares, and its step, if they can form one."""
+def _fused(
+    run: Sequence[_Stage], users: Counter[Buffer], target: Target
+) -> tuple[int, Step] | None:
+    """The bytes that fusing these stages spares, and their step, if they can be fused."""
     inside = Counter(buffer for stage in run for buffer in stage.touched)
     passed = [b for stage in run for b in stage.written if inside[b] > 1]
     local = [b for b in dict.fromkeys(passed) if b.space == Space.arena and inside[b] == users[b]]
@@ -80,12 +83,12 @@ def _band(run: Sequence[_Stage], users: Counter[Buffer], target: Target) -> tupl
         work = _in_rows(stage, rows, window.span if split else 0, target)
         if work is None:
             return None
-        works.append(_with_near(work, local))
+        works.append(_without_prefetching(work, local))
 
-    band = Band(
+    fused = LineBuffered(
         tuple(works[:split]), tuple(works[split:]), window, *_scratch(local, ringed, window)
     )
-    step = Step(band, _layer(run), tuple(value for stage in run for value in stage.step.values))
+    step = Step(fused, _layer(run), tuple(value for stage in run for value in stage.step.values))
     return sum(buffer.bytes * (2 if buffer in local else 1) for buffer in large), step
 
 
@@ -117,7 +120,7 @@ def _layer(run: Sequence[_Stage]) -> Layer:
     layers = [stage.step.layer for stage in run]
     return replace(
         max(layers, key=lambda layer: layer.flops),
-        kernel=f"band of {', '.join(layer.kernel for layer in layers)}",
+        kernel=f"line-buffered {', '.join(layer.kernel for layer in layers)}",
         operators=tuple(name for layer in layers for name in layer.operators),
         flops=sum(layer.flops for layer in layers),
     )
@@ -129,7 +132,7 @@ def _free_rows(run: Sequence[_Stage], large: set[Buffer]) -> int:
     return next(rows for rows in range(min(most, common), 0, -1) if common % rows == 0)
 
 
-def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> Nest | Kernel | None:
+def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> TiledNest | Kernel | None:
     """The same work, with one task for each row."""
     work, (per_row, rest) = stage.work, divmod(stage.units, rows)
     if rest or rows < 8:  # fewer would starve the threads
@@ -145,11 +148,12 @@ def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> Nest |
     return replace(work, loops=(replace(outer, chunk=per_row), *whole))
 
 
-def _with_near(work: Nest | Kernel, local: Sequence[Buffer]) -> Nest | Kernel:
-    """What a band keeps in scratch needs no fetching."""
-    if isinstance(work, Nest) or not work.epilogue:
+def _without_prefetching(work: TiledNest | Kernel, local: Sequence[Buffer]) -> TiledNest | Kernel:
+    """What stays in scratch needs no fetching."""
+    if isinstance(work, TiledNest) or not work.epilogue:
         return work
-    return replace(work, epilogue=replace(work.epilogue, far=work.epilogue.far.difference(local)))
+    prefetched = work.epilogue.prefetched.difference(local)
+    return replace(work, epilogue=replace(work.epilogue, prefetched=prefetched))
 
 
 def _stage(step: Step) -> _Stage | None:
@@ -160,7 +164,7 @@ def _stage(step: Step) -> _Stage | None:
         stores: Sequence[Store] = [work.epilogue.store]
         uneven = {m.buffer for m in work.operands[work.by_rows.reads_evenly :]}
         window = work.by_rows.window
-    elif isinstance(work, Nest) and work.loops and not (work.transposing or work.ordered):
+    elif isinstance(work, TiledNest) and work.loops and not (work.transposing or work.ordered):
         unit, units = work.loops[0].index, work.loops[0].count
         stores, uneven, window = work.stores, set(), None
     else:

@@ -1,10 +1,10 @@
-// The register tile for numbers other than float32. What is broadcast is still one 32-bit word,
+// The GEMM microkernels for types other than float32. What is broadcast is still one 32-bit word,
 // and pitches still count words, so the kernels above it need not know what a word holds.
-#ifndef CASTIRON_WORD_TILE_H
-#define CASTIRON_WORD_TILE_H
+#ifndef CASTIRON_MICROKERNEL_H
+#define CASTIRON_MICROKERNEL_H
 
 #include "dots.h"
-#include "narrow.h"
+#include "small_types.h"
 #include "tile.h"
 
 // What a word of the input holds, and what it is multiplied with.
@@ -17,11 +17,11 @@ typedef enum {
   BYTES_IN_FOURS,  // the same, where that holds together with the next word's too
   SIGNED_BYTES,    // the same as BYTES, with 128 taken from each input
   NIBBLES,         // two int16s, and a byte with two signed nibbles, the low one first
-} numbers;
+} microkernel;
 
-INLINE bool is_integer(numbers kind) { return kind >= BYTES; }
+INLINE bool is_integer(microkernel kind) { return kind >= BYTES; }
 
-INLINE bits word_weights(numbers kind, const float *row, int vector) {
+INLINE bits word_weights(microkernel kind, const float *row, int vector) {
   if (kind == HALF_WEIGHTS) {
     return (bits)load_float16((const uint16_t *)(const void *)row + vector * LANES, 1, LANES);
   }
@@ -33,7 +33,7 @@ INLINE bits word_weights(numbers kind, const float *row, int vector) {
   return load_words(row + vector * LANES);
 }
 
-INLINE vec word_product(numbers kind, vec sums, bits x, bits weights) {
+INLINE vec word_product(microkernel kind, vec sums, bits x, bits weights) {
   switch (kind) {
     case BFLOATS:
       return dot_bfloats(sums, x, weights);
@@ -51,14 +51,14 @@ INLINE vec word_product(numbers kind, vec sums, bits x, bits weights) {
   }
 }
 
-INLINE void word_step(numbers kind, tile *t, int rows, int vectors, const tile_rows *a, int64_t k,
-                      const float *b) {
+INLINE void word_step(microkernel kind, tile *t, int rows, int vectors, const tile_rows *a,
+                      int64_t k, const float *b) {
   bits columns[MOST_VECTORS];
   UNROLL for (int n = 0; n < vectors; n++) { columns[n] = word_weights(kind, b, n); }
   UNROLL for (int m = 0; m < rows; m++) {
     bits x = splat_word(a->start[m] + k * a->pitch[m]);
     UNROLL for (int n = 0; n < vectors; n++) {
-      t->sums[m][n] = word_product(kind, t->sums[m][n], x, columns[n]);
+      t->acc[m][n] = word_product(kind, t->acc[m][n], x, columns[n]);
     }
   }
 }
@@ -75,13 +75,13 @@ INLINE void double_word_step(tile *t, int rows, int vectors, const tile_rows *a,
     bits y = splat_word(a->start[m] + (k + 1) * a->pitch[m]);
     UNROLL for (int n = 0; n < vectors; n++) {
       bits fours = add_pairs(byte_pairs(x, first[n]) + byte_pairs(y, second[n]));
-      t->sums[m][n] = (vec)((bits)t->sums[m][n] + fours);
+      t->acc[m][n] = (vec)((bits)t->acc[m][n] + fours);
     }
   }
 }
 
 // As tile_accumulate. BYTES_IN_FOURS needs an even depth.
-INLINE void word_accumulate(numbers kind, tile *t, int rows, int vectors, const tile_rows *a,
+INLINE void word_accumulate(microkernel kind, tile *t, int rows, int vectors, const tile_rows *a,
                             const float *b, int64_t b_pitch, int64_t depth, prefetcher *ahead) {
   if (kind == FLOATS) {
     tile_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
@@ -102,7 +102,7 @@ INLINE void word_accumulate(numbers kind, tile *t, int rows, int vectors, const 
   if (depth % 2) word_step(kind, t, rows, vectors, a, k, b + k * b_pitch);
 }
 
-INLINE vec word_sums(numbers kind, vec sums) {
+INLINE vec accumulated_floats(microkernel kind, vec sums) {
   return is_integer(kind) ? __builtin_convertvector((mask)sums, vec) : sums;
 }
 

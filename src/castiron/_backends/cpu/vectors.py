@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from castiron._ir.ops import PREDICATES
 from castiron._ir.sizes import Size, Symbol, slope, symbols, upper
-from castiron._lower.loops import Apply, Expr, Fold, Load, Store, Sums, walk
+from castiron._lower.loops import Accumulator, Apply, Expr, Load, Reduce, Store, walk
 from castiron._support.dtypes import HALVES, DType
 
 # The functions that vector_math.h has, with about the cycles that each takes.
@@ -18,9 +18,9 @@ VECTOR_FUNCTIONS: Mapping[str, int] = {
     "pow": 50,
 }
 
-# narrow.h loads and stores these. In a vector they are floats, so comparing them needs nothing new.
-NARROW_DTYPES = frozenset({DType.uint8, DType.int8, DType.int16, *HALVES})
-_IN_VECTORS = NARROW_DTYPES | {DType.float32}
+# small_types.h loads and stores these. In a vector they are floats, and compare as those do.
+_SMALL_DTYPES = frozenset({DType.uint8, DType.int8, DType.int16, *HALVES})
+_IN_VECTORS = _SMALL_DTYPES | {DType.float32}
 _CHOOSING = ("maximum", "minimum", "where")
 _WIDE_FUNCTIONS = ("add", "sub", "mul", "div", "sqrt", "rsqrt")  # on float64, in wide.h
 _SUMMED = (DType.float32, DType.float64)
@@ -35,26 +35,26 @@ def can_vectorise(roots: Iterable[Store | Expr], index: Symbol) -> bool:
     return any(has_vector_form(x, index) for x in walk(roots) if index in x.free)
 
 
-def folds_by_vectors(fold: Fold, lanes: int) -> bool:
-    """Whether a fold that gives one number should step through its terms by vectors."""
-    if not (fold.dtype == DType.float32 or _is_wide_sum(fold)) or upper(fold.count) < lanes:
+def reduces_by_vectors(x: Reduce, lanes: int) -> bool:
+    """Whether a reduction that gives one number should step through its terms by vectors."""
+    if not (x.dtype == DType.float32 or _is_wide_sum(x)) or upper(x.count) < lanes:
         return False
-    loads = [x for x in walk([fold.body]) if isinstance(x, Load) and fold.index in x.free]
-    return any(slope(x.index, fold.index) == 1 and x.dtype in _SUMMED for x in loads)
+    loads = [y for y in walk([x.body]) if isinstance(y, Load) and x.index in y.free]
+    return any(slope(y.index, x.index) == 1 and y.dtype in _SUMMED for y in loads)
 
 
-def _is_wide_sum(fold: Fold) -> bool:
-    return fold.dtype == DType.float64 and fold.function == "add"
+def _is_wide_sum(x: Reduce) -> bool:
+    return x.dtype == DType.float64 and x.function == "add"
 
 
 def transposed_loads(stores: Sequence[Store], index: Symbol, partner: Symbol) -> list[Load]:
     """The loads to read in squares: those that run along `partner`, and not along `index`."""
     exprs = list(walk(store.value for store in stores))
-    folded = {x.index for x in exprs if isinstance(x, Fold)}
+    reduced = {x.index for x in exprs if isinstance(x, Reduce)}
     return [
         x
         for x in exprs
-        if isinstance(x, Load) and x.free.isdisjoint(folded) and has_vector_form(x, index)
+        if isinstance(x, Load) and x.free.isdisjoint(reduced) and has_vector_form(x, index)
         if x.dtype == DType.float32
         if slope(x.index, partner) == 1 and slope(x.index, index) not in (0, 1)
     ]
@@ -82,13 +82,13 @@ def estimate_cycles(
 
     cycles = 0.0
     squares = transposed_loads(stores, indices[-1], indices[-2]) if transposing else []
-    for expr in _folds_first(stores):
+    for expr in _reductions_first(stores):
         trips, active = scope(expr)
         is_vector = active is not None and active in expr.free
         if active and is_vector and not has_vector_form(expr, active):
             trips, active, is_vector = trips * lanes * _LANE_BY_LANE, None, False
-        if isinstance(expr, Fold):
-            if not is_vector and folds_by_vectors(expr, lanes):
+        if isinstance(expr, Reduce):
+            if not is_vector and reduces_by_vectors(expr, lanes):
                 scopes[expr.index] = (trips * -(-upper(expr.count) // lanes), expr.index)
                 cycles += trips * _ACROSS_LANES
             else:
@@ -103,10 +103,10 @@ def estimate_cycles(
     return cycles
 
 
-def _folds_first(stores: Sequence[Store]) -> list[Expr]:
-    """An outer fold's index is older than an inner one's, so this opens loops from the outside."""
+def _reductions_first(stores: Sequence[Store]) -> list[Expr]:
+    """An outer reduction has the older index, so this opens loops from the outside."""
     return sorted(
-        walk(stores), key=lambda x: x.index.serial if isinstance(x, Fold) else float("inf")
+        walk(stores), key=lambda x: x.index.serial if isinstance(x, Reduce) else float("inf")
     )
 
 
@@ -116,20 +116,20 @@ def has_vector_form(expr: Expr, index: Symbol) -> bool:
         case Load():
             is_held = expr.dtype in _IN_VECTORS or expr.dtype == DType.float64
             return is_held and slope(expr.index, index) is not None
-        case Fold():
+        case Reduce():
             dtypes = _IN_VECTORS if expr.function in _CHOOSING else {DType.float32}
             return (expr.dtype in dtypes or _is_wide_sum(expr)) and index not in symbols(expr.count)
         case Apply(function="cast", arguments=(x,)):
             if expr.dtype == DType.float32:
-                return x.dtype in (*NARROW_DTYPES, DType.bool, DType.float64)
+                return x.dtype in (*_SMALL_DTYPES, DType.bool, DType.float64)
             return x.dtype == DType.float32 and expr.dtype in (DType.bool, DType.float64, *HALVES)
         case Apply(dtype=DType.float64, function=function):
             return function in _WIDE_FUNCTIONS
-        case Apply(function="narrow"):
-            return expr.dtype in NARROW_DTYPES
+        case Apply(function="exact_cast"):
+            return expr.dtype in _SMALL_DTYPES
         case Apply(function=function) if function in _CHOOSING:
             return expr.dtype in _IN_VECTORS
         case Apply(function=function) if function in VECTOR_FUNCTIONS:
             wanted = DType.bool if function.startswith("bitwise") else DType.float32
             return expr.arguments[-1].dtype == wanted
-    return isinstance(expr, Sums)
+    return isinstance(expr, Accumulator)

@@ -1,14 +1,14 @@
-// Attention for one query in each head, as when a language model decodes. Vectors run along the
+// Decode attention: one query in each head, as when a language model writes. Vectors run along the
 // channels, which are contiguous and fill whole vectors. Keys and values may be float16.
 //
 // Heads that share keys are the rows of a tile, so that those are read once. A task takes CHUNK
 // keys, and writes for each row the weighted sum of the values, the top score, and the weights'
 // sum.
-#ifndef CASTIRON_LONE_QUERY_H
-#define CASTIRON_LONE_QUERY_H
+#ifndef CASTIRON_DECODE_ATTENTION_H
+#define CASTIRON_DECODE_ATTENTION_H
 
 #include "attention.h"
-#include "narrow.h"
+#include "small_types.h"
 
 enum { CHUNK = 128, MOST_SHARING = 4, KEYS_AT_ONCE = 2 };
 
@@ -16,19 +16,20 @@ typedef struct {
   attention all;  // its queries are the heads that share keys
   bool halves;
   int64_t chunks;  // that the result has room for
-} lone_query;
+} decode_attention;
 
-INLINE const char *cache_at(const lone_query *l, const void *cache, int64_t index) {
+INLINE const char *cache_at(const decode_attention *l, const void *cache, int64_t index) {
   return (const char *)cache + index * (l->halves ? 2 : 4);
 }
 
-INLINE vec load_cache(const lone_query *l, const void *cache, int64_t index) {
+INLINE vec load_cache(const decode_attention *l, const void *cache, int64_t index) {
   const void *from = cache_at(l, cache, index);
   return l->halves ? load_float16(from, 1, LANES) : load(from);
 }
 
 // Fetches the row that is `index` elements on, which need not exist.
-INLINE void prefetch_row(const lone_query *l, const void *cache, int64_t index, int64_t count) {
+INLINE void prefetch_row(const decode_attention *l, const void *cache, int64_t index,
+                         int64_t count) {
   int64_t size = l->halves ? 2 : 4;
   UNROLL for (int64_t byte = 0; byte < count * size; byte += 64) {
     __builtin_prefetch((const void *)((uintptr_t)cache + (uintptr_t)(index * size + byte)), 0, 2);
@@ -36,8 +37,8 @@ INLINE void prefetch_row(const lone_query *l, const void *cache, int64_t index, 
 }
 
 // Sets each row's scores for LANES keys. Those from `count` on repeat the last.
-INLINE void score_keys(const lone_query *l, vec scores[], const float *const q[], const void *k,
-                       const void *v, int64_t first, int64_t count) {
+INLINE void score_keys(const decode_attention *l, vec scores[], const float *const q[],
+                       const void *k, const void *v, int64_t first, int64_t count) {
   const attention *a = &l->all;
   float partial[MOST_SHARING][LANES * LANES];
   ROLLED for (int64_t i = 0; i < LANES; i += KEYS_AT_ONCE) {
@@ -50,12 +51,12 @@ INLINE void score_keys(const lone_query *l, vec scores[], const float *const q[]
     for (int64_t channel = 0; channel < a->channels; channel += LANES) {
       UNROLL for (int n = 0; n < KEYS_AT_ONCE; n++) {
         vec key = load_cache(l, k, min(first + i + n, count - 1) * a->k.row + channel);
-        UNROLL for (int m = 0; m < a->rows; m++) { t.sums[m][n] += load(q[m] + channel) * key; }
+        UNROLL for (int m = 0; m < a->rows; m++) { t.acc[m][n] += load(q[m] + channel) * key; }
       }
     }
     UNROLL for (int m = 0; m < a->rows; m++) {
       UNROLL for (int n = 0; n < KEYS_AT_ONCE; n++) {
-        store(partial[m] + (i + n) * LANES, t.sums[m][n]);
+        store(partial[m] + (i + n) * LANES, t.acc[m][n]);
       }
     }
   }
@@ -83,7 +84,7 @@ INLINE void weigh_keys(float *scores, int64_t count, float *statistics) {
   statistics[1] = across_lanes(total, vec_add);
 }
 
-INLINE void sum_values(const lone_query *l, float *const to[], float weights[][CHUNK],
+INLINE void sum_values(const decode_attention *l, float *const to[], float weights[][CHUNK],
                        const void *k, const void *v, int64_t count) {
   const attention *a = &l->all;
   ROLLED for (int64_t channel = 0; channel < a->outputs; channel += a->vectors * LANES) {
@@ -93,20 +94,20 @@ INLINE void sum_values(const lone_query *l, float *const to[], float weights[][C
       if (channel == 0) prefetch_row(l, k, (CHUNK + key) * a->k.row, a->channels);
       UNROLL for (int n = 0; n < a->vectors; n++) {
         vec value = load_cache(l, v, key * a->v.row + channel + n * LANES);
-        UNROLL for (int m = 0; m < a->rows; m++) { t.sums[m][n] += weights[m][key] * value; }
+        UNROLL for (int m = 0; m < a->rows; m++) { t.acc[m][n] += weights[m][key] * value; }
       }
     }
     UNROLL for (int m = 0; m < a->rows; m++) {
       UNROLL for (int n = 0; n < a->vectors; n++) {
-        store(to[m] + channel + n * LANES, t.sums[m][n]);
+        store(to[m] + channel + n * LANES, t.acc[m][n]);
       }
     }
   }
 }
 
 // The result is [head][query][chunk][outputs + LANES].
-INLINE void lone_query_task(const lone_query *l, const float *q, const void *k, const void *v,
-                            const float *bias, float *result, int64_t task) {
+INLINE void decode_attention_task(const decode_attention *l, const float *q, const void *k,
+                                  const void *v, const float *bias, float *result, int64_t task) {
   const attention *a = &l->all;
   int64_t chunks = ceil_div(a->keys, CHUNK), blocks = ceil_div(a->queries, a->rows);
   int64_t head = task / (chunks * blocks), chunk = task / blocks % chunks;

@@ -1,0 +1,17 @@
+"""What Python and the headers must agree on. Each has one source, on one side or the other."""
+
+import re
+from pathlib import Path
+
+from castiron._ir.quantised import GROUP, MOST_DEPTHWISE_LINES
+
+# Those that are part of an operator's definition. Each generated file starts with them.
+SUPPLIED = {"GROUP": GROUP, "MOST_DEPTHWISE_LINES": MOST_DEPTHWISE_LINES}
+
+_HEADERS = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("*.h"))
+
+# The headers' enumerators that are plain numbers.
+LIMITS = {name: int(n) for name, n in re.findall(r"\b([A-Z_]+) = (\d+)(?=,| })", _HEADERS)}
+
+# The activations that take several vectors at once.
+BATCHED_ACTIVATIONS = frozenset(re.findall(r"INLINE void each_(\w+)\(", _HEADERS))

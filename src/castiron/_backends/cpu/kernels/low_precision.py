@@ -1,0 +1,94 @@
+"""Sets up conv.h and depthwise.h for layers on integers, or in half precision."""
+
+import numpy as np
+
+from castiron._backends.cpu.kernels import depthwise, direct
+from castiron._backends.cpu.kernels.common import (
+    CpuScheduler,
+    Geometry,
+    flattened,
+    fuse,
+    geometry_of,
+    panels,
+)
+from castiron._backends.cpu.kernels.microkernels import Microkernel, choose_microkernel
+from castiron._backends.cpu.kernels.tiles import Tile
+from castiron._ir.graph import Value, constant
+from castiron._ir.quantised import LowPrecisionConv, is_depthwise
+from castiron._ir.sizes import round_up, upper
+from castiron._lower.loops import apply
+from castiron._lower.memory import Memory, Order, Space, View, row_major, temporary, with_innermost
+from castiron._lower.requests import Epilogue, LowPrecisionLayer
+
+
+def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> View:
+    op, x, weight = request.op, request.x, request.weight
+    assert weight.data is not None
+    axis, groups = (1, op.groups) if isinstance(op, LowPrecisionConv) else (x.rank - 1, 1)
+    order = with_innermost(row_major(x.rank), axis)
+    view = _in_whole_words(s, x, order)
+    if isinstance(op, LowPrecisionConv) and not op.is_pointwise:
+        geometry = geometry_of(view, op.window)
+    else:
+        if not (rows := flattened(view.permute(order), -1)):
+            rows = flattened((view := _copied(s, x, order)).permute(order), -1)
+        assert rows
+        geometry = Geometry.of_rows(rows.shape[0], rows.strides[0])
+    if is_depthwise(op, weight):
+        fused = fuse(s, _scaled(s, request, axis, 0, epilogue), order)
+        return depthwise.add_step(s, view.memory, geometry, weight, fused, op.zero_point)
+
+    kind, zero = choose_microkernel(x.dtype, weight.data, s.target), op.zero_point
+    outputs, depth = len(weight.data) // groups, upper(round_up(weight.shape[1], kind.per_word))
+    p = direct.GemmProblem(view.memory, geometry, depth, 1, outputs, groups, depth, kind, zero)
+    scaled = _scaled(s, request, axis, zero - kind.input_offset, epilogue)
+    pack, fused = packer(s, weight, groups, kind), fuse(s, scaled, order, groups=groups)
+    name = f"{kind.name} {'gemm' if geometry.taps == 1 else 'direct'}"
+    return direct.add_step(s, p, pack, fused, name)
+
+
+def _scaled(
+    s: CpuScheduler, request: LowPrecisionLayer, axis: int, zero_point: int, epilogue: Epilogue
+) -> Epilogue:
+    """The kernel sums x * weight, so the zero point's share comes off the bias."""
+    weight, bias, scale = request.weight.data, request.bias.data, request.scale.data
+    assert weight is not None and bias is not None and scale is not None
+    if zero_point:
+        totals = weight.reshape(len(weight), -1).sum(axis=1, dtype=np.float64)
+        bias = (bias - zero_point * totals * scale).astype(np.float32)
+    factor, offset = s.read(request.scale), s.read(constant(bias), (0,))
+    return epilogue.after(lambda i, x: apply("mul_add", x, factor((i[axis],)), offset((i[axis],))))
+
+
+def _in_whole_words(s: CpuScheduler, x: Value, order: Order) -> View:
+    """A pixel's last word may hold more than its channels: their weights are zero."""
+    view, per_word = s.view(x), 4 // x.dtype.itemsize
+    places = [view.memory.offset, *(view.strides[a] for a in order[:-1] if x.shape[a] != 1)]
+    is_aligned = per_word == 1 or view.memory.buffer.space != Space.port
+    is_aligned &= all(place % per_word == 0 for place in places)
+    return view if is_aligned and view.is_contiguous_along(order[-1]) else _copied(s, x, order)
+
+
+def _copied(s: CpuScheduler, x: Value, order: Order) -> View:
+    shape, axis = list(x.shape), order[-1]
+    shape[axis] = round_up(shape[axis], 4 // x.dtype.itemsize)
+    copy = temporary(x.dtype, tuple(shape), order).slice(axis, 0, x.shape[axis])
+    s.copy(s.view(x), copy)
+    return copy
+
+
+def packer(s: CpuScheduler, weight: Value, groups: int, kind: Microkernel) -> direct.Packer:
+    def pack(tile: Tile) -> direct.Panels:
+        def packed() -> np.ndarray:
+            assert weight.data is not None
+            entries = kind.packed(direct.by_tap(weight.data, groups))
+            return panels(entries, tile.width).view(weight.dtype.numpy)
+
+        buffer = s.weights((weight, groups, "words"), packed, weight.dtype)
+        assert buffer.data is not None
+        width = buffer.data.shape[-1] * weight.dtype.itemsize // kind.weight_bytes
+        words = buffer.bytes // 4 // groups
+        pitches = words, words // buffer.data.shape[1], width * kind.weight_bytes // 4
+        return direct.Panels(Memory(buffer), *pitches, True, width)
+
+    return pack

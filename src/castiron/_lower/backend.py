@@ -1,0 +1,42 @@
+"""What a back end implements, in a subclass of `Scheduler`, to reuse all of this package."""
+
+from abc import ABC, abstractmethod
+
+from castiron._ir.graph import Value
+from castiron._ir.sizes import Size
+from castiron._lower.loops import Reader
+from castiron._lower.memory import Order, View
+from castiron._lower.plan import Step
+from castiron._lower.requests import Epilogue, Nest, Request, Select, Sort
+
+
+class Backend(ABC):
+    few_channels: int  # a convolution reads this many well from any layout
+
+    @abstractmethod
+    def add_nest(self, nest: Nest, role: str) -> None:
+        """Add the step that runs these loops."""
+
+    @abstractmethod
+    def add_kernel(self, request: Request, epilogue: Epilogue) -> View:
+        """Add the steps that serve the request, and return where its result lies."""
+
+    @abstractmethod
+    def add_index_kernel(self, request: Sort | Select) -> View:
+        """The same, for a result of dense int64 indices."""
+
+    @abstractmethod
+    def allocate(self, value: Value, order: Order) -> View:
+        """Memory of the value's own, with any padding that kernels want."""
+
+    @abstractmethod
+    def read_table(self, table: Value, scales: Value | None = None) -> Reader:
+        """Read a gather's source, perhaps from a GEMM's packing. `scales` dequantise its blocks."""
+
+    @abstractmethod
+    def reduction_chunk(self, inside: int, row: Size) -> int:
+        """The terms in a partial sum, along an axis of length `row` with `inside` elements each."""
+
+    @abstractmethod
+    def fuse_steps(self, steps: list[Step]) -> list[Step]:
+        """A last chance to join a method's steps, before its arena is laid out."""

@@ -1,0 +1,99 @@
+"""What lowering asks of a back end: loop nests, and kernels with their epilogues."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from castiron._ir import dynamic, ops
+from castiron._ir.attention import Attention
+from castiron._ir.graph import Value
+from castiron._ir.quantised import BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
+from castiron._ir.sizes import Shape, Size, Symbol
+from castiron._lower.loops import Expr, Store
+from castiron._lower.memory import Memory, View
+
+
+@dataclass(frozen=True)
+class Nest:
+    counts: dict[Symbol, Size]  # of each loop's index, in the order of the memory written
+    stores: tuple[Store, ...]
+    # In a scan or scatter: the loops, outermost first, whose iterations depend on earlier ones.
+    serial: tuple[Symbol, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What a kernel stores: the `value` of an index and the kernel's accumulator there."""
+
+    value: Callable[[Shape, Expr], Expr]
+    destination: View  # a kernel that cannot write there chooses other memory
+
+    def after(self, first: Callable[[Shape, Expr], Expr]) -> Epilogue:
+        return replace(self, value=lambda index, x: self.value(index, first(index, x)))
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """Multiplies `x` along `axis` by `weight`, which is [outputs, inputs] and perhaps some ones."""
+
+    x: Value
+    axis: int
+    weight: Value
+
+
+@dataclass(frozen=True)
+class BatchedGemm:
+    left: Value
+    right: Value
+
+
+@dataclass(frozen=True)
+class Convolution:
+    op: ops.Conv
+    x: Value
+    weight: Value
+    result: Value
+
+
+@dataclass(frozen=True)
+class LowPrecisionLayer:
+    op: LowPrecisionConv | LowPrecisionLinear
+    x: Value
+    weight: Value
+    bias: Value
+    scale: Value
+
+
+@dataclass(frozen=True)
+class BlockQuantisedGemm:
+    op: BlockQuantisedLinear
+    x: Value
+    weight: Value
+    scales: Value
+
+
+@dataclass(frozen=True)
+class FusedAttention:
+    op: Attention
+    operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Sort:
+    """Gives the places of the `count` smallest int64 keys in each dense row. Ties keep order."""
+
+    keys: View
+    count: Size
+
+
+@dataclass(frozen=True)
+class Select:
+    """Nonzero or NMS, on dense operands. Gives how many places it keeps, and then those."""
+
+    op: dynamic.Selection
+    operands: tuple[Memory, ...]
+    length: Size
+
+
+Request = Gemm | BatchedGemm | Convolution | LowPrecisionLayer | BlockQuantisedGemm | FusedAttention
