@@ -1,4 +1,4 @@
-"""Checks castiron's ONNX of the reference models: `python -m benchmarks.onnx_files [MODEL...]`."""
+"""Export the reference models to ONNX, and check the files in ONNX Runtime and OpenVINO."""
 
 import os
 import sys
@@ -11,6 +11,7 @@ import castiron
 from benchmarks import files
 from benchmarks.engines import ONNX, onnxruntime, openvino
 from benchmarks.models import MODELS
+from benchmarks.options import parse_models
 from harness.markdown import table
 from harness.process import NO_TELEMETRY
 
@@ -31,9 +32,10 @@ def check(name: str, path: Path) -> tuple[bool, list[object]]:
 
 
 if __name__ == "__main__":
+    names = parse_models("benchmarks.onnx_files", __doc__, MODELS)
     os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory() as folder:
-        found = [check(name, Path(folder, "model.onnx")) for name in sys.argv[1:] or MODELS]
+        found = [check(name, Path(folder, "model.onnx")) for name in names]
     header = ["model", "nodes", "with torch.onnx.export", "error in ONNX Runtime", "in OpenVINO"]
     print(table(header, [row for _, row in found]))
     sys.exit(not all(passed for passed, _ in found))

@@ -32,6 +32,16 @@ def common_parser(
     return parser
 
 
+def parse_models(command: str, description: str | None, models: Collection[str]) -> list[str]:
+    """For a command that takes nothing but the names of models."""
+    parser = argparse.ArgumentParser(f"python -m {command}", description=description)
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(models)} (default: all)")
+    chosen = parser.parse_args().models
+    if unknown := [name for name in chosen if name not in models]:
+        parser.error(f"{unknown[0]!r} is not one of {', '.join(models)}")
+    return chosen or list(models)
+
+
 def add_engine_options(parser: argparse.ArgumentParser, engines: Collection[str]) -> None:
     parser.add_argument(
         "--engines",

@@ -1,4 +1,4 @@
-"""Checks the QNN delegate on this host: `python -m benchmarks.qnn [mobilenetv2] [llama]`.
+"""Check the QNN delegate on this host.
 
 It needs `pip install onnxruntime-qnn`, whose libraries have Qualcomm's own licence.
 """
@@ -9,6 +9,7 @@ import torch
 
 import castiron
 from benchmarks.models import MODELS
+from benchmarks.options import parse_models
 from castiron._reference.answers import decibels
 from castiron._runtime.program import describe, run_ports
 from castiron.delegates import Qnn
@@ -29,9 +30,12 @@ def llama():
     return model, [(torch.randint(256, (1, 16)),) for _ in range(6)], "16a4w"
 
 
+_BUILDERS = {"mobilenetv2": mobilenetv2, "llama": llama}
+
+
 def check(name: str) -> bool:
     """Two right implementations drift apart by about the quantisation's own noise."""
-    model, (unseen, *data), scheme = {"mobilenetv2": mobilenetv2, "llama": llama}[name]()
+    model, (unseen, *data), scheme = _BUILDERS[name]()
     options = {"quantize": scheme, "calibration": data}
     delegated = castiron.compile(model, data[0], delegates=[Qnn()], **options)
     plain = castiron.compile(model, data[0], verify=False, **options)
@@ -51,5 +55,5 @@ def check(name: str) -> bool:
 
 
 if __name__ == "__main__":
-    passed = list(map(check, sys.argv[1:] or ["mobilenetv2", "llama"]))
+    passed = list(map(check, parse_models("benchmarks.qnn", __doc__, _BUILDERS)))
     sys.exit(not all(passed))

@@ -19,7 +19,10 @@ _ENTRIES = {entry.full_name: entry for entry in op_db}
 
 
 def main() -> int:
-    options = _parser().parse_args()
+    options = (parser := _parser()).parse_args()
+    for dtype in options.dtype or ():
+        if not isinstance(getattr(torch, dtype, None), torch.dtype):
+            parser.error(f"torch has no dtype {dtype!r}")
     chosen = [
         (name, dtype)
         for dtype in options.dtype or DTYPES
@@ -27,6 +30,8 @@ def main() -> int:
         if not reason_to_exclude(name) and entry.supports_dtype(getattr(torch, dtype), "cpu")
         if any(fnmatchcase(name, pattern) for pattern in options.names or ["*"])
     ]
+    if not chosen:
+        parser.error("no entry that is not excluded has such a name and dtype")
 
     gc.freeze()  # or each full collection would walk all of the samples' definitions
     verdicts = run(_judge, chosen, options.results, options.resume)

@@ -16,9 +16,6 @@ from sweep.profile import write_profile
 from sweep.records import IRON, PROFILE, Check, Outcome, Peer, folder_of
 from sweep.subjects import Subject
 
-# Some faults inside castiron are CompileErrors too, and must not count as clear refusals.
-_ADMISSION = "a fault in castiron"
-
 
 def run(entry: Entry) -> None:
     """Save each record as soon as it is known, since what follows may kill the process."""
@@ -53,9 +50,9 @@ def _check(entry: Entry, subject: Subject, judge: Judge) -> Check:
         result = castiron.load(path)(*args, **kwargs)
     except castiron.VerifyError as failure:
         return _failed(Outcome.CRASHED if failure.__cause__ else Outcome.WRONG, failure)
+    except castiron.InternalError as failure:
+        return _failed(Outcome.CRASHED, failure)
     except castiron.CompileError as failure:
-        if _ADMISSION in str(failure):
-            return _failed(Outcome.CRASHED, failure)
         exports = failure.__cause__ is None or _exports(subject)
         return _failed(Outcome.REFUSED if exports else Outcome.EXPORT_FAILS, failure)
     except Exception as failure:

@@ -88,6 +88,16 @@ def test_a_refusal_names_the_operator(run_trial: Trial) -> None:
     assert "0 (0%) compile" in " ".join(report.page([ENTRY]).split())
 
 
+def test_a_fault_of_the_compiler_is_not_a_refusal(
+    run_trial: Trial, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def fail(*_: object) -> None:
+        raise castiron.InternalError("A pass", "KeyError")
+
+    monkeypatch.setattr(castiron, "compile", fail)
+    assert run_trial(torch.neg).outcome == Outcome.CRASHED
+
+
 def test_an_export_failure_is_not_a_refusal(run_trial: Trial) -> None:
     assert run_trial(lambda x: x if x.sum() > 0 else -x).outcome == Outcome.EXPORT_FAILS
 
