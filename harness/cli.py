@@ -4,9 +4,12 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+
+from harness.process import ChildError
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +27,15 @@ def publish(options: argparse.Namespace, markdown: Iterable[object], record: obj
 
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def exit_on_child_error() -> Iterator[None]:
+    """End the command with the child's own output, in place of this process's traceback."""
+    try:
+        yield
+    except ChildError as error:
+        sys.exit("\n".join([*getattr(error, "__notes__", ()), str(error)]))
 
 
 def _new_file(text: str) -> Path:

@@ -3,15 +3,18 @@
 import argparse
 import filecmp
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from harness.cli import exit_on_child_error, progress
+from harness.process import run
 
 _ROOT = Path(__file__).parent.parent
 _DUMPS = _ROOT / "build" / "replay"
 
 
+@exit_on_child_error()
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m replay", description=__doc__)
     parser.add_argument("old", nargs="?", default="HEAD", help="a commit (default: HEAD)")
@@ -41,25 +44,20 @@ def _dumped(commit: str | None, only: str) -> Path:
     """A commit's dumps are kept, so that it is compiled once."""
     if commit is None:
         return _dump(_ROOT, _DUMPS / "working-tree", only, "--again")
-    name = _run("git", "rev-parse", "--short", "--verify", f"{commit}^{{commit}}").strip()
+    found = run("git", "-C", _ROOT, "rev-parse", "--short", "--verify", f"{commit}^{{commit}}")
+    name = found.output.split()[-1]
     with tempfile.TemporaryDirectory() as checkout:
-        _run("git", "archive", f"--output={checkout}/tree.tar", name)
-        _run("tar", "-xf", "tree.tar", cwd=checkout)
-        _run(sys.executable, "hatch_build.py", cwd=checkout)
+        run("git", "-C", _ROOT, "archive", f"--output={checkout}/tree.tar", name)
+        run("tar", "-C", checkout, "-xf", f"{checkout}/tree.tar")
+        run(sys.executable, f"{checkout}/hatch_build.py")
         return _dump(Path(checkout), _DUMPS / name, only)
 
 
 def _dump(checkout: Path, folder: Path, only: str, *flags: str) -> Path:
-    environment = os.environ | {"PYTHONPATH": str(checkout / "src")}
-    _run(sys.executable, "-m", "replay.dump", str(folder), only, *flags, env=environment)
+    progress(f"compiling into {folder}")
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, (checkout / "src", _ROOT)))}
+    run(sys.executable, "-m", "replay.dump", folder, only, *flags, environment=paths)
     return folder
-
-
-def _run(*command: str, cwd: str | Path = _ROOT, env: dict[str, str] | None = None) -> str:
-    done = subprocess.run(command, cwd=cwd, env=env, stdout=subprocess.PIPE, text=True)
-    if done.returncode:
-        sys.exit(f"This failed: {' '.join(command)}")
-    return done.stdout
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
 import castiron
 from replay.models import MODELS
@@ -54,5 +53,6 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)  # folded constants round by the number of threads
     wanted = [x for x in MODELS if only in x and (again or not Path(root, x).exists())]
-    for name in tqdm(wanted, Path(root).name, disable=None):
+    for name in wanted:
+        print(name, flush=True)  # so that a failure shows which model it was
         dump(name, Path(root, name))

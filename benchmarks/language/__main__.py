@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from benchmarks.engines import OURS
 from benchmarks.language import llama_cpp, reading
 from harness import machine
-from harness.cli import add_output_options, progress, publish
+from harness.cli import add_output_options, exit_on_child_error, progress, publish
 from harness.markdown import table
 from harness.process import Worker, run
 from harness.timing import rounds
@@ -40,6 +40,7 @@ class Entry:
     decode: dict[int, float] = field(default_factory=dict)
 
 
+@exit_on_child_error()
 def main() -> None:
     options = _parse()
     folder = _folder(options.model)

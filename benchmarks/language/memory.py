@@ -6,11 +6,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.cli import progress
+from harness.cli import exit_on_child_error, progress
 from harness.markdown import table
-from harness.process import ChildError, in_child, run
+from harness.process import in_child, run
 
 
+@exit_on_child_error()
 def main() -> int:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.language.memory",
@@ -25,10 +26,7 @@ def main() -> int:
         parameters = in_child(save_model, folder, options.layers, options.vocabulary)
         file = Path(folder, "llm.iron")
         progress(f"compiling {parameters:,} parameters")
-        try:
-            done = run(sys.executable, "-m", "castiron", "compile", folder, *flags, "-o", file)
-        except ChildError as error:
-            sys.exit("\n".join([str(error), *error.__notes__]))
+        done = run(sys.executable, "-m", "castiron", "compile", folder, *flags, "-o", file)
         seconds, peak = time.monotonic() - done.started, done.peak_bytes
         sizes = [f"{size / 1e9:.2f}" for size in (4 * parameters, file.stat().st_size, peak)]
     header = ["parameters", "float32, GB", "file, GB", "peak, GB", "peak / float32", "compile, s"]
