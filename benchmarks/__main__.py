@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import files
-from benchmarks.answers import RoughAnswers
+from benchmarks.answers import LowPrecisionAnswers
+from benchmarks.candidates import Setting, candidates_for, describe, engines_at, measure_row
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import Setting, describe, engines_at, enter, race_row
-from benchmarks.options import DEFAULT_MODELS, add_engine_options, add_race_options, common_parser
+from benchmarks.options import DEFAULT_MODELS, add_engine_options, add_timing_options, common_parser
 from benchmarks.quantisers import RECIPES
 from benchmarks.report import Report, Row
 from harness import machine
@@ -49,7 +49,7 @@ def _parse_options() -> argparse.Namespace:
         help="bfloat16 is compared with OpenVINO's default precision",
     )
     add_engine_options(parser, ENGINES)
-    add_race_options(parser, seconds=5)
+    add_timing_options(parser, seconds=5)
     options = parser.parse_args()
     options.precision = options.quantize or options.precision
     options.models = options.models or _QUANTISED_MODELS.get(options.precision, DEFAULT_MODELS)
@@ -68,15 +68,15 @@ def _benchmark(model: str, options: argparse.Namespace, workers: Workers) -> Ite
         sys.exit(f"{model} cannot be run in PyTorch: {error}")
     setting = Setting(options.target, options.precision, options.reuse)
     if options.precision != "float32":
-        answers = RoughAnswers(**vars(answers))
+        answers = LowPrecisionAnswers(**vars(answers))
     with tempfile.TemporaryDirectory() as folder:
         entries = [
             entry
             for engine in options.engines
-            for entry in enter(model, engine, setting, Path(folder))
+            for entry in candidates_for(model, engine, setting, Path(folder))
         ]
         for threads in options.threads:
-            yield race_row(model, entries, answers, threads, options.seconds, workers)
+            yield measure_row(model, entries, answers, threads, options.seconds, workers)
 
 
 if __name__ == "__main__":

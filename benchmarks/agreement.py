@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import files, predictions, samples
+from benchmarks.candidates import Setting, candidates_for, describe, engines_at
+from benchmarks.comparison import Candidate
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import Setting, describe, engines_at, enter
 from benchmarks.options import add_engine_options, common_parser
-from benchmarks.race import Entrant
 from benchmarks.samples import Inputs
 from castiron._reference.answers import decibels
 from harness.cli import progress, publish
 from harness.markdown import table
 from harness.process import ChildError
 
-_TRIALS = {
+_TASKS = {
     "resnet50": ("int8", samples.photographs),
     samples.SENTIMENT: ("int8-dynamic", samples.sentences),
 }
@@ -37,7 +37,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Evaluation:
     model: str
     scheme: str
     items: int
@@ -60,14 +60,14 @@ class Trial:
 def main() -> int:
     options = _parse_options()
     try:
-        items = {model: _TRIALS[model][1](options.items) for model in options.models}
-        trials = [_try(model, inputs, options) for model, inputs in items.items()]
+        items = {model: _TASKS[model][1](options.items) for model in options.models}
+        runs = [_evaluate(model, inputs, options) for model, inputs in items.items()]
     except (FileNotFoundError, ChildError) as error:
         sys.exit(str(error))
     engines = options.engines or engines_at("int8")
-    setup = describe(options.target, engines, *(trial.scheme for trial in trials))
-    publish(options, [setup, *map(Trial.to_markdown, trials)], vars(setup) | {"trials": trials})
-    return any(s.failure for trial in trials for s in trial.scores if s.engine == OURS)
+    setup = describe(options.target, engines, *(run.scheme for run in runs))
+    publish(options, [setup, *map(Evaluation.to_markdown, runs)], vars(setup) | {"trials": runs})
+    return any(s.failure for run in runs for s in run.scores if s.engine == OURS)
 
 
 def score(engine: str, route: str, got: np.ndarray, want: np.ndarray) -> Score:
@@ -79,7 +79,7 @@ def score(engine: str, route: str, got: np.ndarray, want: np.ndarray) -> Score:
 
 
 def _parse_options() -> argparse.Namespace:
-    parser = common_parser("benchmarks.agreement", __doc__, list(_TRIALS), list(_TRIALS))
+    parser = common_parser("benchmarks.agreement", __doc__, list(_TASKS), list(_TASKS))
     add_engine_options(parser, engines_at("int8"))
     parser.add_argument(
         "--items", type=int, default=200, metavar="N", help="most inputs to test on (default: 200)"
@@ -90,8 +90,8 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
-def _try(model: str, inputs: list[Inputs], options: argparse.Namespace) -> Trial:
-    scheme = _TRIALS[model][0]
+def _evaluate(model: str, inputs: list[Inputs], options: argparse.Namespace) -> Evaluation:
+    scheme = _TASKS[model][0]
     progress(f"{model}: PyTorch's logits")
     want = files.float_logits(model, inputs)
     setting = Setting(options.target, scheme, options.reuse)
@@ -101,15 +101,15 @@ def _try(model: str, inputs: list[Inputs], options: argparse.Namespace) -> Trial
         if not options.engines or engine in options.engines
         for found in _score_routes(model, engine, setting, inputs, want)
     ]
-    return Trial(model, scheme, len(inputs), scores)
+    return Evaluation(model, scheme, len(inputs), scores)
 
 
 def _score_routes(
     model: str, engine: str, setting: Setting, inputs: list[Inputs], want: np.ndarray
 ) -> Iterator[Score]:
     with tempfile.TemporaryDirectory() as folder:
-        for entry in enter(model, engine, setting, Path(folder)):
-            if not isinstance(entry, Entrant):
+        for entry in candidates_for(model, engine, setting, Path(folder)):
+            if not isinstance(entry, Candidate):
                 yield Score(engine, entry.route, failure=f"{entry.failure} (`{entry.detail}`)")
                 continue
             try:

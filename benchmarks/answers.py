@@ -45,7 +45,7 @@ class Answers:
             return cls(list(inputs.values()), list(outputs.values()), own_errors)
 
 
-class RoughAnswers(Answers):
+class LowPrecisionAnswers(Answers):
     """For less than float32, where an answer counts unless it is plainly broken."""
 
     def check(self, got: list[np.ndarray]) -> tuple[bool, float]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import files, race_worker
+from benchmarks import files, in_worker
 from benchmarks.answers import Answers
+from benchmarks.candidates import compile_model, describe, measure_row
+from benchmarks.comparison import Candidate, Outcome
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import compile_model, describe, race_row
-from benchmarks.options import add_race_options, add_reuse_option, common_parser
-from benchmarks.race import Entrant, Outcome
+from benchmarks.options import add_reuse_option, add_timing_options, common_parser
 from harness.cli import progress, publish
 from harness.markdown import table
 from harness.process import ChildError, parallel_map
@@ -47,7 +47,7 @@ class Row:
 def main() -> int:
     parser = common_parser("benchmarks.batch", __doc__)
     parser.add_argument("--batch", type=int, default=8, help="default: 8")
-    add_race_options(parser, seconds=3)
+    add_timing_options(parser, seconds=3)
     add_reuse_option(parser)
     options = parser.parse_args()
     if options.batch < 2:
@@ -65,21 +65,25 @@ def main() -> int:
     return any(row.failure for row in rows)
 
 
-def one_by_one(entrant: Entrant, answers: Answers) -> Entrant:
-    """An entrant for single items that takes the batch in `answers`, and is checked on its last.
+def one_by_one(candidate: Candidate, answers: Answers) -> Candidate:
+    """A candidate for single items that takes the batch in `answers`, and is checked on its last.
 
     Both sides are then timed over equal spans. A median of shorter calls would miss the bursts of
     noise that every long call includes.
     """
     last = replace(answers, outputs=[output[-1:] for output in answers.outputs])
-    return replace(entrant, load=partial(race_worker.load_looping, entrant.load), answers=last)
+    return replace(candidate, load=partial(in_worker.load_looping, candidate.load), answers=last)
 
 
-def _enter_both(options: argparse.Namespace, folder: Path, model: str) -> list[Entrant | Outcome]:
-    return [_enter(options, folder, model, batch) for batch in (1, options.batch)]
+def _candidate_pair(
+    options: argparse.Namespace, folder: Path, model: str
+) -> list[Candidate | Outcome]:
+    return [_candidate(options, folder, model, batch) for batch in (1, options.batch)]
 
 
-def _enter(options: argparse.Namespace, folder: Path, model: str, batch: int) -> Entrant | Outcome:
+def _candidate(
+    options: argparse.Namespace, folder: Path, model: str, batch: int
+) -> Candidate | Outcome:
     route, path = f"batch {batch}", folder / f"{model}-{batch}.iron"
     progress(f"{model}: compiling for {route}")
     sizes = {"batch": batch} if batch > 1 else {}  # Batch 1 shares the other commands' file.
@@ -88,16 +92,16 @@ def _enter(options: argparse.Namespace, folder: Path, model: str, batch: int) ->
         path = compile_model(model, options.target, options.reuse, path, **sizes)
     except ChildError as error:
         return Outcome(OURS, route, failure="fails to compile", detail=str(error))
-    entrant = Entrant(OURS, route, ENGINES[OURS].load, path, answers=answers)
-    return entrant if sizes else one_by_one(entrant, answers)
+    candidate = Candidate(OURS, route, ENGINES[OURS].load, path, answers=answers)
+    return candidate if sizes else one_by_one(candidate, answers)
 
 
 def _measure(options: argparse.Namespace) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        pairs = parallel_map(partial(_enter_both, options, Path(folder)), options.models)
+        pairs = parallel_map(partial(_candidate_pair, options, Path(folder)), options.models)
         for threads in options.threads:
             for model, pair in zip(options.models, pairs, strict=True):
-                row = race_row(model, pair, files.answers(model), threads, options.seconds)
+                row = measure_row(model, pair, files.answers(model), threads, options.seconds)
                 yield Row.of(model, threads, *row.outcomes, options.batch)
 
 

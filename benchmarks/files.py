@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks import convert, models, predictions, results, seeding
 from benchmarks.answers import Answers
+from benchmarks.comparison import Candidate
 from benchmarks.engines import Format
 from benchmarks.quantisers import Recipe, decoding
-from benchmarks.race import Entrant
 from benchmarks.samples import Inputs
 from harness import cache, machine
 from harness.machine import version
@@ -78,11 +78,11 @@ def float_logits(model: str, calls: list[Inputs]) -> np.ndarray:
     return np.load(folder / _LOGITS)
 
 
-def peer_logits(model: str, entrant: Entrant, calls: list[Inputs]) -> np.ndarray:
+def peer_logits(model: str, candidate: Candidate, calls: list[Inputs]) -> np.ndarray:
     # Whether sums saturate depends on the CPU.
-    facts = entrant.path.parent.name, machine.cpu_name(), entrant.environment, _digest(calls)
-    folder = _folder(model, "logits", [entrant.engine], [entrant.load, predictions], *facts)
-    cache.fill(folder, lambda new: np.save(new / _LOGITS, predictions.logits(entrant, calls)))
+    facts = candidate.path.parent.name, machine.cpu_name(), candidate.environment, _digest(calls)
+    folder = _folder(model, "logits", [candidate.engine], [candidate.load, predictions], *facts)
+    cache.fill(folder, lambda new: np.save(new / _LOGITS, predictions.logits(candidate, calls)))
     return np.load(folder / _LOGITS)
 
 

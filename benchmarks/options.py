@@ -61,7 +61,7 @@ def add_reuse_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_race_options(parser: argparse.ArgumentParser, seconds: float) -> None:
+def add_timing_options(parser: argparse.ArgumentParser, seconds: float) -> None:
     parser.add_argument(
         "--threads",
         nargs="+",

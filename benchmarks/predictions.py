@@ -4,14 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.comparison import Candidate
 from benchmarks.engines import Loader
-from benchmarks.race import Entrant
 from benchmarks.results import flatten
 from harness.process import in_child
 
 
-def logits(entrant: Entrant, calls: list[tuple[np.ndarray, ...]]) -> np.ndarray:
-    return in_child(_predict, entrant.load, entrant.path, calls, environment=entrant.environment)
+def logits(candidate: Candidate, calls: list[tuple[np.ndarray, ...]]) -> np.ndarray:
+    return in_child(
+        _predict, candidate.load, candidate.path, calls, environment=candidate.environment
+    )
 
 
 def _predict(load: Loader, path: Path, calls: list[tuple[np.ndarray, ...]]) -> np.ndarray:

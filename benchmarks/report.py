@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from benchmarks.answers import BROKEN_DECIBELS
+from benchmarks.comparison import Outcome, fastest, fastest_peer, speed_up
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.race import Outcome, fastest, fastest_peer, speed_up
 from harness.machine import Setup
 from harness.markdown import listing, number, table
 

@@ -23,7 +23,7 @@ _SENTENCE_TOKENS = 20
 _FORTUNES = Path("/usr/share/games/fortunes")
 _FORTUNE_FILES = ("humorists", "literature", "love", "men-women", "people", "politics", "wisdom")
 
-# The race's example has seed 0, and its test input seed 1.
+# The benchmark's example has seed 0, and its test input seed 1.
 _CALIBRATION_SEEDS = range(2, 10)
 _CALIBRATION_CROPS = 16
 _CALIBRATION_PHOTOGRAPHS = (

@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks import files
 from benchmarks.answers import Answers
+from benchmarks.candidates import Setting, candidates_for, describe
+from benchmarks.comparison import Candidate
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.entries import Setting, describe, enter
 from benchmarks.options import add_engine_options, common_parser, thread_count
-from benchmarks.race import Entrant
 from benchmarks.report import failures
 from harness import machine
 from harness.cli import progress, publish
@@ -79,18 +79,22 @@ def _measure(model: str, options: argparse.Namespace) -> list[Starts]:
     setting = Setting(options.target, "float32", options.reuse)
     with tempfile.TemporaryDirectory() as folder:
         entries = [
-            x for engine in options.engines for x in enter(model, engine, setting, Path(folder))
+            x
+            for engine in options.engines
+            for x in candidates_for(model, engine, setting, Path(folder))
         ]
         progress(f"{model}: starting")
-        entrants = [x for x in entries if isinstance(x, Entrant)]
+        candidates = [x for x in entries if isinstance(x, Candidate)]
         cpus = machine.pick_cpus(options.threads)
-        row = measure(entrants, files.answers(model), cpus, options.starts)
-    absent = [x for x in entries if not isinstance(x, Entrant)]
+        row = measure(candidates, files.answers(model), cpus, options.starts)
+    absent = [x for x in entries if not isinstance(x, Candidate)]
     row += (Starts(x.engine, x.route, failure=x.failure, detail=x.detail) for x in absent)
     return sorted(row, key=lambda starts: options.engines.index(starts.engine))
 
 
-def measure(entrants: list[Entrant], answers: Answers, cpus: list[int], count: int) -> list[Starts]:
+def measure(
+    candidates: list[Candidate], answers: Answers, cpus: list[int], count: int
+) -> list[Starts]:
     """A first round fills every cache, and does not count.
 
     The order changes each round, since a start depends on the memory that the last one freed.
@@ -99,18 +103,18 @@ def measure(entrants: list[Entrant], answers: Answers, cpus: list[int], count: i
         scratch = Path(name)
         for number, array in enumerate(answers.inputs):
             np.save(scratch / f"input-{number}.npy", array)
-        lanes = []
-        for entrant in entrants:
-            arguments = [entrant.engine, entrant.path, len(cpus), scratch]
-            lanes.append((Starts(entrant.engine, entrant.route), entrant, arguments))
-            if ENGINES[entrant.engine].caches:
-                cached = Starts(entrant.engine, f"{entrant.route}, cached")
-                lanes.append((cached, entrant, [*arguments, tempfile.mkdtemp(dir=scratch)]))
-        row = [starts for starts, *_ in lanes]
+        runs = []
+        for candidate in candidates:
+            arguments = [candidate.engine, candidate.path, len(cpus), scratch]
+            runs.append((Starts(candidate.engine, candidate.route), candidate, arguments))
+            if ENGINES[candidate.engine].caches:
+                cached = Starts(candidate.engine, f"{candidate.route}, cached")
+                runs.append((cached, candidate, [*arguments, tempfile.mkdtemp(dir=scratch)]))
+        row = [starts for starts, *_ in runs]
         for number in range(1 + count):
-            for starts, entrant, arguments in random.Random(number).sample(lanes, len(lanes)):
+            for starts, candidate, arguments in random.Random(number).sample(runs, len(runs)):
                 if not starts.failure and not is_far_behind(starts, row):
-                    _start(starts, entrant, arguments, cpus, answers, scratch)
+                    _start(starts, candidate, arguments, cpus, answers, scratch)
     for starts in row:
         del starts.seconds[:1], starts.peak[:1]
     return row
@@ -127,7 +131,7 @@ def is_far_behind(starts: Starts, row: list[Starts]) -> bool:
 
 def _start(
     starts: Starts,
-    entrant: Entrant,
+    candidate: Candidate,
     arguments: list[object],
     cpus: list[int],
     answers: Answers,
@@ -135,7 +139,7 @@ def _start(
 ) -> None:
     command = [sys.executable, "-m", "benchmarks.first_result", *arguments]
     try:
-        done = run(*command, cpus=cpus, environment=entrant.environment, timeout=_TIMEOUT_SECONDS)
+        done = run(*command, cpus=cpus, environment=candidate.environment, timeout=_TIMEOUT_SECONDS)
     except ChildError as error:
         return starts.fail("fails to run", str(error))
     with np.load(scratch / "result.npz") as saved:

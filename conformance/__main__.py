@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
+from conformance.check import check_entry
 from conformance.exclusions import reason_to_exclude
-from conformance.judge import judge
 from conformance.report import DTYPES, page, totals
 from conformance.verdicts import FAULTS, Verdict, run
 
@@ -34,15 +34,15 @@ def main() -> int:
         parser.error("no entry that is not excluded has such a name and dtype")
 
     gc.freeze()  # or each full collection would walk all of the samples' definitions
-    verdicts = run(_judge, chosen, options.results, options.resume)
+    verdicts = run(_check, chosen, options.results, options.resume)
     print(totals(verdicts))
     if not (options.names or options.dtype):
         (_ROOT / "docs" / "operators.md").write_text(page(verdicts, _ENTRIES))
     return any(verdict.outcome in FAULTS for verdict in verdicts.values())
 
 
-def _judge(name: str, dtype: str) -> Verdict:
-    return judge(_ENTRIES[name], getattr(torch, dtype))
+def _check(name: str, dtype: str) -> Verdict:
+    return check_entry(_ENTRIES[name], getattr(torch, dtype))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -60,41 +60,41 @@ def _outcome(entry: Entry) -> str | None:
 def _check(entries: list[Entry], timeout: float) -> None:
     if not entries:
         return
-    from sweep.warm_up import warm_up
+    from sweep.preload import preload
 
-    warm_up(entry.library for entry in entries)
+    preload(entry.library for entry in entries)
     for entry in entries:
         log = folder_of(entry) / LOG
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_text("")
         Check.forget(entry)
         Timing.forget(entry)
-        trouble = _isolated(_try, entry, timeout)
-        check = Check.load(entry) or Check(Outcome.CRASHED, trouble or "")
+        failure = _run_isolated(_check_one, entry, timeout)
+        check = Check.load(entry) or Check(Outcome.CRASHED, failure or "")
         check.save(entry)
-        progress(f"{entry.title}: {check.outcome}. {check.detail or trouble or ''}".rstrip())
+        progress(f"{entry.title}: {check.outcome}. {check.detail or failure or ''}".rstrip())
 
 
-def _try(entry: Entry) -> None:
-    from sweep import trial
+def _check_one(entry: Entry) -> None:
+    from sweep import correctness
 
-    trial.run(entry)
+    correctness.run(entry)
 
 
 def _time(entries: list[Entry], timeout: float) -> bool:
     """Return whether all of them could be timed."""
     for entry in entries:
         Timing.forget(entry)
-        trouble = _isolated(timing.run, entry, timeout)
+        failure = _run_isolated(timing.run, entry, timeout)
         if found := Timing.load(entry):
             ratio = f", speed-up {found.speed_up:.2f}" if found.speed_up else ""
             progress(f"{entry.title}: {found.castiron * 1e3:.2f} ms{ratio}")
         else:
-            progress(f"{entry.title}: not timed. {trouble}")
+            progress(f"{entry.title}: not timed. {failure}")
     return all(map(Timing.load, entries))
 
 
-def _isolated(job: Callable[[Entry], None], entry: Entry, timeout: float) -> str | None:
+def _run_isolated(job: Callable[[Entry], None], entry: Entry, timeout: float) -> str | None:
     """Return what went wrong, if anything. A crash or a hang costs one row and not the sweep."""
     try:
         return in_child(job, entry, timeout=timeout, fork=True, log=folder_of(entry) / LOG)

@@ -61,4 +61,4 @@ _REFERENCE_MODELS = {
     "transformers/distilbert-base-uncased",
 }
 DRAWN = tuple(random.Random(0).sample([e for e in ENTRIES if e.title not in _REFERENCE_MODELS], 30))
-"""The architectures that race every peer. The first seed tried chose them, and it stays."""
+"""The architectures timed against every peer. The first seed tried chose them, and it stays."""

@@ -1,4 +1,4 @@
-"""The files that a race needs: PyTorch's answers, each peer's conversion and castiron's compile."""
+"""What `sweep.race` needs: PyTorch's answers, each peer's conversion and castiron's compile."""
 
 import resource
 import shutil
@@ -17,12 +17,12 @@ from harness.cli import progress
 from harness.machine import version
 from harness.process import ChildError, ChildLostError, in_child, parallel_map
 from harness.timing import timed
-from sweep import peer, subjects
+from sweep import peer, workloads
 from sweep.catalogue import Entry
-from sweep.judge import EXAMPLE_SEED, Judge
+from sweep.oracle import EXAMPLE_SEED, Oracle
+from sweep.preload import preload
 from sweep.records import IRON, folder_of
-from sweep.subjects import Subject
-from sweep.warm_up import warm_up
+from sweep.workloads import Workload
 
 CONVERSION_CPU_SECONDS = 150
 OUT_OF_TIME = f"stopped after {CONVERSION_CPU_SECONDS} CPU seconds"
@@ -35,7 +35,7 @@ class Job:
 
     entry: Entry
     name: str
-    write: Callable[[Subject, Path], None]
+    write: Callable[[Workload, Path], None]
     imports: tuple[str, ...] = ()
 
     @property
@@ -59,7 +59,7 @@ class Job:
             raise ChildError(OUT_OF_TIME if "SIGXCPU" in str(error) else str(error)) from None
 
     def _write(self, folder: Path) -> None:
-        self.write(subjects.build(self.entry), folder)
+        self.write(workloads.build(self.entry), folder)
 
 
 def answers(entry: Entry) -> Job:
@@ -85,18 +85,18 @@ def make(jobs: Sequence[Job]) -> None:
     """Run those that have no folder yet, one on each CPU."""
     if not (jobs := [job for job in jobs if not job.folder.exists()]):
         return
-    warm_up({job.entry.library for job in jobs} | {name for job in jobs for name in job.imports})
+    preload({job.entry.library for job in jobs} | {name for job in jobs for name in job.imports})
     parallel_map(Job.run, jobs)
 
 
-def _write_answers(subject: Subject, folder: Path) -> None:
-    judge = Judge(subject)
-    judge.allow_for_rounding()
-    judge.save(folder)
+def _write_answers(workload: Workload, folder: Path) -> None:
+    oracle = Oracle(workload)
+    oracle.allow_for_rounding()
+    oracle.save(folder)
 
 
-def _convert(file_format: Format, subject: Subject, folder: Path) -> None:
-    model, example = peer.flat_call(subject)
+def _convert(file_format: Format, workload: Workload, folder: Path) -> None:
+    model, example = peer.flat_call(workload)
     limit = round(time.process_time()) + CONVERSION_CPU_SECONDS
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (limit, limit + 10))  # SIGXCPU, then SIGKILL
@@ -104,6 +104,6 @@ def _convert(file_format: Format, subject: Subject, folder: Path) -> None:
         file_format.convert(model, example, folder)
 
 
-def _compile(target: str, subject: Subject, folder: Path) -> None:
-    arguments = subject.arguments(subject.draw(EXAMPLE_SEED))
-    castiron.compile(subject.model, *arguments, target=target).save(folder / IRON)
+def _compile(target: str, workload: Workload, folder: Path) -> None:
+    arguments = workload.arguments(workload.draw(EXAMPLE_SEED))
+    castiron.compile(workload.model, *arguments, target=target).save(folder / IRON)

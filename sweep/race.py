@@ -1,14 +1,14 @@
-"""Race castiron against every peer on the thirty drawn architectures, and check their answers."""
+"""Time castiron against every peer on the thirty drawn architectures, and check their answers."""
 
 import argparse
 import sys
 from collections.abc import Iterator
 
 from benchmarks.answers import Answers
+from benchmarks.candidates import describe, environment, measure_row
+from benchmarks.comparison import Candidate, Outcome
 from benchmarks.engines import ENGINES, ONNX, OURS, PNNX, PTE
-from benchmarks.entries import describe, environment, race_row
-from benchmarks.options import add_engine_options, add_race_options, common_parser
-from benchmarks.race import Entrant, Outcome
+from benchmarks.options import add_engine_options, add_timing_options, common_parser
 from benchmarks.report import Report, Row
 from harness.cli import publish
 from harness.machine import version
@@ -39,7 +39,7 @@ def main() -> int:
     files.make(jobs)
 
     with Workers() as workers:
-        rows = [row for x in entries for row in _race(x, compilations[x], options, workers)]
+        rows = [row for x in entries for row in _measure(x, compilations[x], options, workers)]
     report = Report(describe(options.target, options.engines), rows)
     publish(options, report.to_markdown(), report.to_record())
     return any(o.failure for row in rows for o in row.outcomes if o.engine == OURS)
@@ -48,7 +48,7 @@ def main() -> int:
 def _parse_options() -> argparse.Namespace:
     parser = common_parser("sweep.race", __doc__, _BY_NAME, list(_BY_NAME))
     add_engine_options(parser, ENGINES)
-    add_race_options(parser, seconds=2)
+    add_timing_options(parser, seconds=2)
     parser.add_argument(
         "--no-convert", action="store_true", help="report peers that have no file as not measured"
     )
@@ -61,21 +61,21 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
-def _race(
+def _measure(
     entry: Entry, compilation: Job, options: argparse.Namespace, workers: Workers
 ) -> Iterator[Row]:
     if failure := files.answers(entry).failure:
         sys.exit(f"{entry.title} cannot be run in PyTorch: {failure}")
     answers = Answers.load(files.answers(entry).folder)
-    entries = list(enter(entry, options.engines, options.target, compilation))
+    entries = list(candidates_for(entry, options.engines, options.target, compilation))
     for threads in options.threads:
-        yield race_row(entry.name, entries, answers, threads, options.seconds, workers)
+        yield measure_row(entry.name, entries, answers, threads, options.seconds, workers)
 
 
-def enter(
+def candidates_for(
     entry: Entry, engines: list[str], target: str, compilation: Job
-) -> Iterator[Entrant | Outcome]:
-    """Yield an entrant for each engine, or the reason why there is none."""
+) -> Iterator[Candidate | Outcome]:
+    """Yield a candidate for each engine, or the reason why there is none."""
     for engine in engines:
         form = _FORMATS.get(engine)
         route, file = (form.name, form.file) if form else ("iron", IRON)
@@ -95,7 +95,7 @@ def enter(
             yield Outcome(engine, route, failure="not measured", detail="not converted")
         else:
             load = ENGINES[engine].load
-            yield Entrant(engine, route, load, folder / file, environment(engine, target))
+            yield Candidate(engine, route, load, folder / file, environment(engine, target))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from benchmarks.engines import OURS
-from benchmarks.language import llama_cpp, reading
+from benchmarks.language import in_worker, llama_cpp
 from harness import machine
 from harness.cli import add_output_options, exit_on_child_error, progress, publish
 from harness.markdown import table
@@ -29,7 +29,7 @@ _PASSAGES, _PASSAGE_TOKENS = 5, 512  # three quarters of them are scored
 
 
 @dataclass
-class Entry:
+class Result:
     """One engine's file. Speeds are in tokens a second, by the count of threads."""
 
     engine: str
@@ -51,7 +51,7 @@ def main() -> None:
         ]
     setup = machine.describe("native", [OURS])
     setup.versions["llama-cpp-python"] = llama_cpp.PACKAGE.partition("==")[2]
-    record = {"model": options.model, "rows": [entry for pair in pairs for entry in pair]}
+    record = {"model": options.model, "rows": [result for pair in pairs for result in pair]}
     publish(options, [setup, _markdown(pairs)], vars(setup) | record)
 
 
@@ -91,35 +91,35 @@ def _tokens(folder: Path, file: Path | None) -> np.ndarray:
 
 def _compare(
     options: argparse.Namespace, scheme: str, folder: Path, tokens: np.ndarray, scratch: Path
-) -> tuple[Entry, Entry]:
+) -> tuple[Result, Result]:
     iron = getattr(options, scheme) or _compile(folder, scheme, scratch / f"{scheme}.iron")
     progress(f"{_SCHEMES[scheme]}: building {_PEER} and its file, unless they are cached")
     shim, gguf = llama_cpp.library(), llama_cpp.model_file(folder, _SCHEMES[scheme])
-    ours = Entry(OURS, scheme, iron.stat().st_size)
-    theirs = Entry(_PEER, _SCHEMES[scheme], gguf.stat().st_size)
+    ours = Result(OURS, scheme, iron.stat().st_size)
+    theirs = Result(_PEER, _SCHEMES[scheme], gguf.stat().st_size)
 
-    def loaders(threads: int) -> list[tuple[Entry, tuple[Any, ...]]]:
-        peer = (reading.load_llama_cpp, shim, gguf, threads, _CONTEXT)
+    def loaders(threads: int) -> list[tuple[Result, tuple[Any, ...]]]:
+        peer = (in_worker.load_llama_cpp, shim, gguf, threads, _CONTEXT)
         settings = [(theirs, (*peer, *setting)) for setting in llama_cpp.SETTINGS]
-        return [(ours, (reading.load_castiron, iron, threads)), *settings]
+        return [(ours, (in_worker.load_castiron, iron, threads)), *settings]
 
     if options.perplexity:
         progress(f"{scheme}: perplexity")
         (_, our_loader), (_, their_loader), _ = loaders(1)
         ours.perplexity = _perplexity(our_loader, tokens)
-        theirs.perplexity = llama_cpp.remembered(
+        theirs.perplexity = llama_cpp.cached_figure(
             lambda: _perplexity(their_loader, tokens),
-            reading.perplexity,
+            in_worker.perplexity,
             shim,
             gguf,
             tokens.tolist(),
         )
     for threads in options.threads:
         progress(f"{scheme}: timing on {threads} of this machine's cores")
-        for entry, prefill, decode in _race(loaders(threads), threads, tokens, options.rounds):
+        for result, prefill, decode in _measure(loaders(threads), threads, tokens, options.rounds):
             # Each of llama.cpp's two figures comes from the setting that is best for it.
-            entry.prefill[threads] = max(prefill, entry.prefill.get(threads, 0))
-            entry.decode[threads] = max(decode, entry.decode.get(threads, 0))
+            result.prefill[threads] = max(prefill, result.prefill.get(threads, 0))
+            result.decode[threads] = max(decode, result.decode.get(threads, 0))
     return ours, theirs
 
 
@@ -130,15 +130,15 @@ def _compile(folder: Path, scheme: str, file: Path) -> Path:
     return file
 
 
-def _perplexity(loader: tuple[Callable[..., reading.Read], ...], tokens: np.ndarray) -> float:
+def _perplexity(loader: tuple[Callable[..., in_worker.Forward], ...], tokens: np.ndarray) -> float:
     with Worker() as worker:
-        worker.call(reading.start, *loader)
-        return worker.call(reading.perplexity, tokens)
+        worker.call(in_worker.start, *loader)
+        return worker.call(in_worker.perplexity, tokens)
 
 
-def _race(
-    loaders: list[tuple[Entry, tuple[Any, ...]]], threads: int, tokens: np.ndarray, count: int
-) -> Iterator[tuple[Entry, float, float]]:
+def _measure(
+    loaders: list[tuple[Result, tuple[Any, ...]]], threads: int, tokens: np.ndarray, count: int
+) -> Iterator[tuple[Result, float, float]]:
     """Each loader's best speeds. The first round only warms up.
 
     llama.cpp's threads wait for each other at every operator, so other work on the machine slows
@@ -146,34 +146,34 @@ def _race(
     """
     with ExitStack() as stack:
         cpus, running = machine.pick_cpus(threads), []
-        for entry, loader in loaders:
-            environment = llama_cpp.ENVIRONMENT if entry.engine == _PEER else None
+        for result, loader in loaders:
+            environment = llama_cpp.ENVIRONMENT if result.engine == _PEER else None
             worker = stack.enter_context(Worker(cpus=cpus, environment=environment))
-            worker.call(reading.start, *loader)
-            running.append((entry, worker, []))
+            worker.call(in_worker.start, *loader)
+            running.append((result, worker, []))
         for order in rounds(running, 1 + count):
             for _, worker, times in order:
-                times.append(worker.call(reading.take_turn, tokens.ravel()))
-    for entry, _, times in running:
+                times.append(worker.call(in_worker.take_turn, tokens.ravel()))
+    for result, _, times in running:
         prefill, decode = map(min, zip(*times[1:], strict=True))
-        yield entry, reading.PROMPT / prefill, reading.GENERATED / decode
+        yield result, in_worker.PROMPT / prefill, in_worker.GENERATED / decode
 
 
-def _markdown(pairs: list[tuple[Entry, Entry]]) -> str:
-    def figures(entry: Entry) -> dict[str, tuple[float, int]]:
+def _markdown(pairs: list[tuple[Result, Result]]) -> str:
+    def figures(result: Result) -> dict[str, tuple[float, int]]:
         """Each with its count of decimals."""
-        found = {"file, MB": (entry.file_bytes / 1e6, 1)}
-        if entry.perplexity:
-            found["perplexity"] = (entry.perplexity, 3)
-        for phase, speeds in (("prefill", entry.prefill), ("decode", entry.decode)):
+        found = {"file, MB": (result.file_bytes / 1e6, 1)}
+        if result.perplexity:
+            found["perplexity"] = (result.perplexity, 3)
+        for phase, speeds in (("prefill", result.prefill), ("decode", result.decode)):
             found |= {f"{phase} on {n}, tokens/s": (speed, 0) for n, speed in speeds.items()}
         return found
 
     rows = []
     for pair in pairs:
-        ours, theirs = (figures(entry).values() for entry in pair)
-        for entry, own in zip(pair, (ours, theirs), strict=True):
-            rows.append([f"{entry.engine} {entry.scheme}", *(f"{x:.{n}f}" for x, n in own)])
+        ours, theirs = (figures(result).values() for result in pair)
+        for result, own in zip(pair, (ours, theirs), strict=True):
+            rows.append([f"{result.engine} {result.scheme}", *(f"{x:.{n}f}" for x, n in own)])
         rows.append(
             ["ratio", *(f"{a / b:.3f}" for (a, _), (b, _) in zip(ours, theirs, strict=True))]
         )

@@ -58,7 +58,7 @@ def model_file(folder: Path, scheme: str) -> Path:
     return _cached(f"model-{digest(folder.resolve(), stamps)}", convert) / f"{scheme}.gguf"
 
 
-def remembered(
+def cached_figure(
     measure: Callable[[], float], method: Callable[..., object], *inputs: object
 ) -> float:
     """A figure that depends only on the code of `method` and on `inputs`."""

@@ -31,7 +31,7 @@ int32_t shim_vocabulary(struct llama_context *context) {
 }
 
 // The logits after `tokens`, which continue the last call's unless `position` is 0.
-float *shim_read(struct llama_context *context, llama_token *tokens, int count, int position) {
+float *shim_decode(struct llama_context *context, llama_token *tokens, int count, int position) {
   if (position == 0) llama_memory_clear(llama_get_memory(context), false);
   if (llama_decode(context, llama_batch_get_one(tokens, count))) return NULL;
   return llama_get_logits_ith(context, -1);

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.answers import Answers
-from benchmarks.race import Entrant, Outcome, fastest_peer, race, speed_up
+from benchmarks.comparison import Candidate, Outcome, compare, fastest_peer, speed_up
 from benchmarks.report import Report, Row
 from benchmarks.results import select
 from harness.machine import Setup
@@ -52,8 +52,8 @@ def outcomes() -> list[Outcome]:
         "ncnn": failing_once_timed,
         "castiron": right,
     }
-    entrants = [Entrant(engine, "file", load, Path()) for engine, load in loaders.items()]
-    return race(entrants, DOUBLED, [min(os.sched_getaffinity(0))], seconds=0)
+    candidates = [Candidate(engine, "file", load, Path()) for engine, load in loaders.items()]
+    return compare(candidates, DOUBLED, [min(os.sched_getaffinity(0))], seconds=0)
 
 
 def test_only_a_correct_peer_is_the_baseline(outcomes: list[Outcome]) -> None:

@@ -13,8 +13,8 @@ import torch
 import castiron
 from benchmarks import batch, chart, startup
 from benchmarks.answers import Answers
+from benchmarks.comparison import Candidate, Outcome, compare
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.race import Entrant, Outcome, race
 from benchmarks.report import Report, Row
 from benchmarks.startup import Starts
 from harness.machine import Setup
@@ -26,11 +26,11 @@ CPUS = [min(os.sched_getaffinity(0))]
 def test_a_start_counts_only_with_the_right_answer(tmp_path):
     for name, module in (("right", torch.nn.ReLU()), ("wrong", torch.nn.Tanh())):
         castiron.compile(module.eval(), (X,), verify=False).save(tmp_path / name)
-    entrants = [
-        Entrant(OURS, name, ENGINES[OURS].load, tmp_path / name)
+    candidates = [
+        Candidate(OURS, name, ENGINES[OURS].load, tmp_path / name)
         for name in ("right", "wrong", "missing")
     ]
-    good, wrong, missing = startup.measure(entrants, Answers([X], [X], [0.0]), CPUS, count=1)
+    good, wrong, missing = startup.measure(candidates, Answers([X], [X], [0.0]), CPUS, count=1)
     assert len(good.seconds) == 1
     # This process holds torch, and the measured one must not be charged for that.
     assert 10e6 < good.peak[0] < 150e6
@@ -66,10 +66,10 @@ def test_a_peer_is_credited_with_its_best_route_for_each_figure():
 
 def test_a_batch_is_checked_against_its_own_answers_and_timed_by_item():
     many = np.stack([X, -X])
-    entrant = Entrant(OURS, "single", right, Path())
-    single = batch.one_by_one(entrant, Answers([many], [2 * many], [0.0]))
-    wrong = replace(entrant, route="batch", answers=Answers([many], [2 * many[::-1]], [0.0]))
-    outcomes = race([single, wrong], DOUBLED, CPUS, seconds=0)
+    candidate = Candidate(OURS, "single", right, Path())
+    single = batch.one_by_one(candidate, Answers([many], [2 * many], [0.0]))
+    wrong = replace(candidate, route="batch", answers=Answers([many], [2 * many[::-1]], [0.0]))
+    outcomes = compare([single, wrong], DOUBLED, CPUS, seconds=0)
     assert "batch: wrong result" in batch.Row.of("net", 1, *outcomes, batch=2).cells()[-1]
 
     outcomes = Outcome(OURS, "single", [0.080]), Outcome(OURS, "batch", [0.072])

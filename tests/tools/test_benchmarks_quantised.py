@@ -9,15 +9,15 @@ import pytest
 
 import castiron
 from benchmarks import agreement, files, samples
-from benchmarks.answers import RoughAnswers
+from benchmarks.answers import LowPrecisionAnswers
+from benchmarks.comparison import Outcome
 from benchmarks.quantisers.decoding import after_last_layers
-from benchmarks.race import Outcome
 from benchmarks.report import Report, Row
 from tools.test_benchmarks import SETUP
 
 # Like a detector's: a channel of pixel coordinates, and one of probabilities.
 DETECTIONS = np.stack([np.linspace(1, 640, 32), np.linspace(0.1, 0.9, 32)])[np.newaxis]
-ROUGH = RoughAnswers([], [DETECTIONS], own_errors=[0.0])
+ROUGH = LowPrecisionAnswers([], [DETECTIONS], own_errors=[0.0])
 
 
 def test_a_rough_answer_counts_and_its_noise_is_measured() -> None:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from conformance.judge import judge
+from conformance.check import check_entry
 from conformance.verdicts import Outcome, Verdict, run
 
 
@@ -31,7 +31,7 @@ def wrong_in_one_sample(x):
     ],
 )
 def test_outcomes(function, outcome):
-    assert judge(entry(function), torch.float32).outcome == outcome
+    assert check_entry(entry(function), torch.float32).outcome == outcome
 
 
 def dies_in_int64(name, dtype):

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 import castiron
 from benchmarks import scaling
 from benchmarks.engines import PNNX, PTE
-from sweep import files, peer, race, report, subjects, timing, trial
+from sweep import correctness, files, peer, race, report, timing, workloads
 from sweep.catalogue import ENTRIES, Entry
 from sweep.records import PROFILE, Check, Outcome, Peer, Timing, folder_of
 
 ENTRY = Entry("timm", "small")
-Trial = Callable[[Callable[[Tensor], Tensor]], Check]
+CheckModel = Callable[[Callable[[Tensor], Tensor]], Check]
 
 
 class Function(nn.Module):
@@ -43,15 +43,17 @@ def draw(seed: int) -> list[Tensor]:
 
 
 @pytest.fixture
-def run_trial(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Trial:
+def check_model(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> CheckModel:
     monkeypatch.setattr("sweep.records.root", lambda: tmp_path)
     # ONNX Runtime is no part of the test extra.
     monkeypatch.setattr(peer, "convert", lambda *_: Peer(failure="left out"))
     folder_of(ENTRY).mkdir(parents=True)
 
     def run(function: Callable[[Tensor], Tensor]) -> Check:
-        monkeypatch.setattr(subjects, "build", lambda _: subjects.Subject(Function(function), draw))
-        trial.run(ENTRY)
+        monkeypatch.setattr(
+            workloads, "build", lambda _: workloads.Workload(Function(function), draw)
+        )
+        correctness.run(ENTRY)
         check = Check.load(ENTRY)
         assert check
         return check
@@ -64,9 +66,9 @@ def test_the_list_has_a_hundred_different_models() -> None:
 
 
 def test_a_pass_is_profiled_timed_and_reported(
-    run_trial: Trial, monkeypatch: pytest.MonkeyPatch
+    check_model: CheckModel, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    check = run_trial(torch.sigmoid)
+    check = check_model(torch.sigmoid)
     assert check.outcome == Outcome.PASSES
     assert check.error < 1e-5 < check.contrast
     assert "sigmoid" in (folder_of(ENTRY) / PROFILE).read_text()
@@ -81,36 +83,36 @@ def test_a_pass_is_profiled_timed_and_reported(
     assert "geometric mean is 2.50" in text
 
 
-def test_a_refusal_names_the_operator(run_trial: Trial) -> None:
-    check = run_trial(lambda x: opaque(x))
+def test_a_refusal_names_the_operator(check_model: CheckModel) -> None:
+    check = check_model(lambda x: opaque(x))
     assert check.outcome == Outcome.REFUSED
     assert "sweep_test.opaque" in check.detail
     assert "0 (0%) compile" in " ".join(report.page([ENTRY]).split())
 
 
 def test_a_fault_of_the_compiler_is_not_a_refusal(
-    run_trial: Trial, monkeypatch: pytest.MonkeyPatch
+    check_model: CheckModel, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     def fail(*_: object) -> None:
         raise castiron.InternalError("A pass", "KeyError")
 
     monkeypatch.setattr(castiron, "compile", fail)
-    assert run_trial(torch.neg).outcome == Outcome.CRASHED
+    assert check_model(torch.neg).outcome == Outcome.CRASHED
 
 
-def test_an_export_failure_is_not_a_refusal(run_trial: Trial) -> None:
-    assert run_trial(lambda x: x if x.sum() > 0 else -x).outcome == Outcome.EXPORT_FAILS
+def test_an_export_failure_is_not_a_refusal(check_model: CheckModel) -> None:
+    assert check_model(lambda x: x if x.sum() > 0 else -x).outcome == Outcome.EXPORT_FAILS
 
 
 def test_a_program_that_is_right_only_on_the_example_is_wrong(
-    run_trial: Trial, monkeypatch: pytest.MonkeyPatch
+    check_model: CheckModel, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     (example,) = draw(0)
     assert example.max() != draw(1)[0].max()
     peak = example.max().item()
     baked = castiron.compile(Function(lambda x: x - peak), (example,))
     monkeypatch.setattr(castiron, "compile", lambda *_: baked)
-    assert run_trial(lambda x: x - x.max()).outcome == Outcome.WRONG
+    assert check_model(lambda x: x - x.max()).outcome == Outcome.WRONG
 
 
 def test_scaling_tells_linear_growth_from_quadratic() -> None:
@@ -144,13 +146,13 @@ def test_the_race_tells_why_a_peer_has_no_file(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr("sweep.records.root", lambda: tmp_path)
-    monkeypatch.setattr(subjects, "build", lambda _: subjects.Subject(Function(torch.neg), draw))
+    monkeypatch.setattr(workloads, "build", lambda _: workloads.Workload(Function(torch.neg), draw))
     monkeypatch.setattr(files, "CONVERSION_CPU_SECONDS", 1)
     [compilation] = files.compilations([ENTRY], "native", reuse=False).values()
     files.conversion(ENTRY, replace(PTE, convert=spin)).run()
     files.conversion(ENTRY, replace(PNNX, convert=refuse)).run()
     engines = ["executorch", "ncnn", "openvino", "castiron"]
-    assert [x.failure for x in race.enter(ENTRY, engines, "native", compilation)] == [
+    assert [x.failure for x in race.candidates_for(ENTRY, engines, "native", compilation)] == [
         "out of time",
         "fails to convert",
         "fails to convert",

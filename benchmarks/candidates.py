@@ -1,4 +1,4 @@
-"""Get each engine's files for a model, at one precision, and race them."""
+"""Get each engine's files for a model, at one precision, and time them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from typing import Any
 
 from benchmarks import convert, files, samples
 from benchmarks.answers import Answers
+from benchmarks.comparison import Candidate, Outcome, compare
 from benchmarks.engines import ENGINES, OURS, openvino
 from benchmarks.quantisers import RECIPES
-from benchmarks.race import Entrant, Outcome, race
 from benchmarks.report import Row
 from harness import machine
 from harness.cli import progress
@@ -41,13 +41,15 @@ def describe(target: str, engines: list[str], *precisions: str) -> machine.Setup
     return machine.describe(target, ["torch", *engines, *tools])
 
 
-def enter(model: str, engine: str, setting: Setting, folder: Path) -> Iterator[Entrant | Outcome]:
-    """Yield an entrant for each of the engine's routes, or the reason why there is none."""
+def candidates_for(
+    model: str, engine: str, setting: Setting, folder: Path
+) -> Iterator[Candidate | Outcome]:
+    """Yield a candidate for each of the engine's routes, or the reason why there is none."""
     load = ENGINES[engine].load
     if engine == OURS:
         progress(f"{model}: compiling")
         try:
-            yield Entrant(engine, "iron", load, _compile(model, setting, folder))
+            yield Candidate(engine, "iron", load, _compile(model, setting, folder))
         except ChildError as error:
             yield Outcome(engine, "iron", failure="fails to compile", detail=str(error))
         return
@@ -60,7 +62,7 @@ def enter(model: str, engine: str, setting: Setting, folder: Path) -> Iterator[E
             continue
         progress(f"{model}: {route} file for {engine}")
         try:
-            yield Entrant(engine, route, load, fetch(), environment(engine, setting.target))
+            yield Candidate(engine, route, load, fetch(), environment(engine, setting.target))
         except ChildError as error:
             yield Outcome(engine, route, failure="fails to convert", detail=str(error))
 
@@ -69,9 +71,9 @@ def environment(engine: str, target: str) -> dict[str, str]:
     return openvino.AVX2_ONLY if engine == "openvino" and target.startswith("x86_64-v3") else {}
 
 
-def race_row(
+def measure_row(
     model: str,
-    entries: list[Entrant | Outcome],
+    entries: list[Candidate | Outcome],
     answers: Answers,
     threads: int,
     seconds: float,
@@ -80,9 +82,9 @@ def race_row(
     progress(f"{model}: timing with threads={threads}")
     cpus = machine.pick_cpus(threads)
     peak_before = machine.fma_peak(cpus)
-    entrants = [x for x in entries if isinstance(x, Entrant)]
-    raced = iter(race(entrants, answers, cpus, seconds, kept))
-    outcomes = [next(raced) if isinstance(x, Entrant) else x for x in entries]
+    candidates = [x for x in entries if isinstance(x, Candidate)]
+    measured = iter(compare(candidates, answers, cpus, seconds, kept))
+    outcomes = [next(measured) if isinstance(x, Candidate) else x for x in entries]
     return Row(model, threads, outcomes, peak_before, machine.fma_peak(cpus))
 
 

@@ -12,14 +12,14 @@ import castiron
 from harness.timing import timed
 
 # Takes tokens and the position of the first, and gives the logits after the last.
-Read = Callable[[np.ndarray, int], np.ndarray]
+Forward = Callable[[np.ndarray, int], np.ndarray]
 
 PROMPT, GENERATED = 512, 128
 
-_read: Read
+_forward: Forward
 
 
-def load_castiron(file: Path, threads: int) -> Read:
+def load_castiron(file: Path, threads: int) -> Forward:
     program = castiron.load(file, threads)
     prefill, decode = program.method("prefill"), program.method("decode")
     return lambda tokens, position: (decode if len(tokens) == 1 else prefill)(tokens, position)
@@ -27,27 +27,27 @@ def load_castiron(file: Path, threads: int) -> Read:
 
 def load_llama_cpp(
     shim_file: Path, file: Path, threads: int, context: int, flash_attention: bool, batch: int
-) -> Read:
+) -> Forward:
     shim = ctypes.CDLL(str(shim_file))
-    shim.shim_open.restype = shim.shim_read.restype = ctypes.c_void_p
+    shim.shim_open.restype = shim.shim_decode.restype = ctypes.c_void_p
     handle = ctypes.c_void_p(shim.shim_open(bytes(file), threads, context, flash_attention, batch))
     if not handle:
         raise RuntimeError(f"llama.cpp cannot load {file}")
     logits_type = ctypes.c_float * shim.shim_vocabulary(handle)
 
-    def read(tokens: np.ndarray, position: int) -> np.ndarray:
-        narrow = tokens.astype(np.int32)
-        address = shim.shim_read(handle, narrow.ctypes, len(narrow), position)
+    def forward(tokens: np.ndarray, position: int) -> np.ndarray:
+        ids = tokens.astype(np.int32)
+        address = shim.shim_decode(handle, ids.ctypes, len(ids), position)
         if not address:
             raise RuntimeError(f"llama.cpp failed at position {position}")
         return np.frombuffer(logits_type.from_address(address), np.float32)
 
-    return read
+    return forward
 
 
-def start(load: Callable[..., Read], *arguments: Any) -> None:
-    global _read
-    _read = load(*arguments)
+def start(load: Callable[..., Forward], *arguments: Any) -> None:
+    global _forward
+    _forward = load(*arguments)
 
 
 def take_turn(tokens: np.ndarray) -> tuple[float, float]:
@@ -55,9 +55,9 @@ def take_turn(tokens: np.ndarray) -> tuple[float, float]:
 
     def decode(logits: np.ndarray) -> None:
         for position in range(PROMPT, PROMPT + GENERATED):
-            logits = _read(logits.argmax(keepdims=True), position)
+            logits = _forward(logits.argmax(keepdims=True), position)
 
-    prefill_seconds, logits = timed(lambda: _read(tokens[:PROMPT], 0))
+    prefill_seconds, logits = timed(lambda: _forward(tokens[:PROMPT], 0))
     return prefill_seconds, timed(lambda: decode(logits))[0]
 
 
@@ -67,7 +67,7 @@ def perplexity(passages: Sequence[np.ndarray]) -> float:
     for tokens in passages:
         start = 0
         for end in range(len(tokens) // 4, len(tokens)):
-            logits = _read(tokens[start:end], start).astype(np.float64)
+            logits = _forward(tokens[start:end], start).astype(np.float64)
             logits -= logits.max()
             losses.append(math.log(np.exp(logits).sum()) - logits[tokens[end]])
             start = end

@@ -1,4 +1,4 @@
-"""The worker's side of a race: it holds one loaded model, and times calls to it."""
+"""The worker's side of a comparison: it holds one loaded model, and times calls to it."""
 
 import time
 from collections.abc import Callable

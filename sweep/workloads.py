@@ -21,7 +21,7 @@ _SCAN_PATCH = (1, 96, 96, 96)
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     model: nn.Module
     draw: Callable[[int], list[Tensor]]
     """From a seed to the tensors of one call, at batch 1."""
@@ -34,13 +34,13 @@ class Subject:
         return tuple(tensors), {}
 
 
-def build(entry: Entry) -> Subject:
+def build(entry: Entry) -> Workload:
     """Return the model in eval mode, with the same weights every time."""
     torch.manual_seed(0)
     return _BUILDERS[entry.library](entry)
 
 
-def _torchvision(entry: Entry) -> Subject:
+def _torchvision(entry: Entry) -> Workload:
     from torchvision import models
 
     # The weights' description gives the size that they were trained for, and downloads nothing.
@@ -52,14 +52,14 @@ def _torchvision(entry: Entry) -> Subject:
     return _vision(entry, model, (3, side, side), _normalised_picture)
 
 
-def _timm(entry: Entry) -> Subject:
+def _timm(entry: Entry) -> Workload:
     import timm
 
     model = timm.create_model(entry.name, pretrained=entry.trained)
     return _vision(entry, model, model.pretrained_cfg["input_size"], _normalised_picture)
 
 
-def _ultralytics(entry: Entry) -> Subject:
+def _ultralytics(entry: Entry) -> Workload:
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
     from ultralytics import YOLO
 
@@ -68,7 +68,7 @@ def _ultralytics(entry: Entry) -> Subject:
     return _vision(entry, wrapper.model, (3, side, side), picture)
 
 
-def _monai(entry: Entry) -> Subject:
+def _monai(entry: Entry) -> Workload:
     from monai.networks import nets
 
     settings = {
@@ -79,7 +79,7 @@ def _monai(entry: Entry) -> Subject:
     return _vision(entry, model, _SCAN_PATCH, _normalised_picture)
 
 
-def _transformers(entry: Entry) -> Subject:
+def _transformers(entry: Entry) -> Workload:
     import transformers as library
 
     config = library.AutoConfig.from_pretrained(entry.name)
@@ -112,7 +112,7 @@ def _transformers(entry: Entry) -> Subject:
     }
     kind, inputs = recipes[config.model_type]
     model = kind.from_pretrained(entry.name, config=config, dtype=torch.float32).eval()
-    return Subject(model, lambda seed: [draw(seed) for draw in inputs.values()], tuple(inputs))
+    return Workload(model, lambda seed: [draw(seed) for draw in inputs.values()], tuple(inputs))
 
 
 _BUILDERS = {
@@ -129,11 +129,11 @@ def _vision(
     model: nn.Module,
     shape: tuple[int, ...],
     draw: Callable[[tuple[int, ...], int], Tensor],
-) -> Subject:
+) -> Workload:
     if not entry.trained:
         seed_weights(model, [draw((_STATISTICS_BATCH, *shape), _STATISTICS_SEED)])
         _balance_gains(model)
-    return Subject(model.eval(), lambda seed: [draw((1, *shape), seed)])
+    return Workload(model.eval(), lambda seed: [draw((1, *shape), seed)])
 
 
 @torch.no_grad()

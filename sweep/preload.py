@@ -11,7 +11,7 @@ _MODULES = {"transformers": "transformers.modeling_utils", "monai": "monai.netwo
 _INTRUSIVE = "ultralytics"
 
 
-def warm_up(libraries: Iterable[str]) -> None:
+def preload(libraries: Iterable[str]) -> None:
     # A pool of threads does not survive a fork.
     torch.set_num_threads(1)
     for library in sorted(set(libraries) - {_INTRUSIVE}):

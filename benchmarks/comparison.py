@@ -9,22 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import race_worker
+from benchmarks import in_worker
 from benchmarks.answers import Answers
 from benchmarks.engines import OURS, Loader
 from harness.process import ChildError, Worker, Workers
 from harness.timing import rounds
 
 _TURN_SECONDS = 0.1
-# A race goes on to five rounds, unless three already take this long.
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _LONG_RACE_SECONDS = 3, 5, 15
+# Timing goes on to five rounds, unless three already take this long.
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _LONG_RUN_SECONDS = 3, 5, 15
 _TIMEOUT_SECONDS = 300
 # A peer whose best call is this many times the leader's median leaves its time to the others.
 _DROPPED_AT_ONCE, _DROPPED_LATER = 2.5, 1.5
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     engine: str
     route: str
     load: Loader
@@ -60,23 +60,25 @@ class Outcome:
         self.failure, self.detail, self.times = failure, detail, []
 
 
-def race(
-    entrants: Iterable[Entrant],
+def compare(
+    candidates: Iterable[Candidate],
     answers: Answers,
     cpus: list[int],
     seconds: float,
     kept: Workers | None = None,
 ) -> list[Outcome]:
-    """Check every entrant's answer, and time the right ones for about `seconds` in all."""
+    """Check every candidate's answer, and time the right ones for about `seconds` in all."""
     with nullcontext(kept) if kept else Workers() as workers:
         running = []
-        for entrant in entrants:
-            name = entrant.engine, entrant.route
-            worker = workers.get(name, cpus=cpus, environment=entrant.environment)
-            running.append((worker, _start(worker, entrant, entrant.answers or answers, len(cpus))))
+        for candidate in candidates:
+            name = candidate.engine, candidate.route
+            worker = workers.get(name, cpus=cpus, environment=candidate.environment)
+            running.append(
+                (worker, _start(worker, candidate, candidate.answers or answers, len(cpus)))
+            )
         outcomes = [outcome for _, outcome in running]
 
-        cutoff = time.monotonic() + max(seconds, _LONG_RACE_SECONDS)
+        cutoff = time.monotonic() + max(seconds, _LONG_RUN_SECONDS)
         for done, order in enumerate(rounds(running, _USUAL_ROUNDS, seconds)):
             running = [x for x in order if x in running and _goes_on(x[1], outcomes, done)]
             if not running or (done >= _FEWEST_ROUNDS and time.monotonic() > cutoff):
@@ -101,11 +103,11 @@ def speed_up(outcomes: list[Outcome]) -> float | None:
     return peer.median / ours.median if ours and peer else None
 
 
-def _start(worker: Worker, entrant: Entrant, answers: Answers, threads: int) -> Outcome:
-    outcome = Outcome(entrant.engine, entrant.route)
-    arguments = entrant.load, entrant.path, threads, answers.inputs
+def _start(worker: Worker, candidate: Candidate, answers: Answers, threads: int) -> Outcome:
+    outcome = Outcome(candidate.engine, candidate.route)
+    arguments = candidate.load, candidate.path, threads, answers.inputs
     try:
-        got = worker.call(race_worker.start, *arguments, timeout=_TIMEOUT_SECONDS)
+        got = worker.call(in_worker.start, *arguments, timeout=_TIMEOUT_SECONDS)
     except ChildError as error:
         outcome.fail("fails to run", str(error))
         return outcome
@@ -118,7 +120,7 @@ def _start(worker: Worker, entrant: Entrant, answers: Answers, threads: int) -> 
 
 def _take_turn(worker: Worker, outcome: Outcome) -> None:
     try:
-        outcome.times += worker.call(race_worker.take_turn, _TURN_SECONDS, timeout=_TIMEOUT_SECONDS)
+        outcome.times += worker.call(in_worker.take_turn, _TURN_SECONDS, timeout=_TIMEOUT_SECONDS)
     except ChildError as error:
         outcome.fail("fails to run", str(error))
 

@@ -11,16 +11,16 @@ from benchmarks.results import flatten
 from castiron._frontends.torch.float64 import run_in_float64
 from castiron._frontends.torch.sources import copy_module
 from castiron._reference.answers import error
-from sweep.subjects import Subject
+from sweep.workloads import Workload
 
 EXAMPLE_SEED = 0
 _UNSEEN_SEED = 1
 
 
-class Judge:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self.inputs = subject.draw(_UNSEEN_SEED)
+class Oracle:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self.inputs = workload.draw(_UNSEEN_SEED)
         outputs = self._answer(self.inputs)
         self._answers = Answers([x.numpy() for x in self.inputs], outputs, [0.0] * len(outputs))
         self._ran_in_float64 = False
@@ -41,21 +41,21 @@ class Judge:
 
     def contrast(self) -> float:
         """Return the error of answering this input with the example's answer."""
-        return self._answers.check(self._answer(self._subject.draw(EXAMPLE_SEED)))[1]
+        return self._answers.check(self._answer(self._workload.draw(EXAMPLE_SEED)))[1]
 
     def save(self, folder: Path) -> None:
         """Keep the answers for the timing, which has no PyTorch."""
         self._answers.save(folder)
 
     def _answer(self, tensors: list[torch.Tensor]) -> list[np.ndarray]:
-        args, kwargs = self._subject.arguments(tensors)
+        args, kwargs = self._workload.arguments(tensors)
         # A call may leave caches in the model, and the compiler should meet it fresh.
         with torch.no_grad():
-            result = copy_module(self._subject.model)(*args, **kwargs)
+            result = copy_module(self._workload.model)(*args, **kwargs)
         return [tensor.numpy(force=True) for tensor in flatten(result)]
 
     def _own_errors(self) -> list[float]:
-        model, arguments = copy_module(self._subject.model), self._subject.arguments(self.inputs)
+        model, arguments = copy_module(self._workload.model), self._workload.arguments(self.inputs)
         exact = [tensor.numpy() for tensor in flatten(run_in_float64(model, arguments)[0])]
         errors = map(error, self._answers.outputs, exact)
         return [found if np.isfinite(found) else 0.0 for found in errors]

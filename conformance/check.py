@@ -31,15 +31,15 @@ _FREE_AT_TIES = {
 }
 
 
-def judge(entry: Any, dtype: torch.dtype) -> Verdict:
+def check_entry(entry: Any, dtype: torch.dtype) -> Verdict:
     with quiet_torch(), torch.no_grad():
         samples = draw_samples(entry, dtype)
         if not samples:
             return Verdict(Outcome.unsampled)
-        verdict = _judge(entry.name, samples)
+        verdict = _check_samples(entry.name, samples)
         if verdict.outcome in (Outcome.refused, Outcome.unexported):
             # The entry cannot pass, but that must not hide a wrong answer to another sample.
-            alone = (_judge(entry.name, [sample]) for sample in samples)
+            alone = (_check_samples(entry.name, [sample]) for sample in samples)
             verdict = next((found for found in alone if found.outcome in FAULTS), verdict)
         return replace(verdict, samples=len(samples))
 
@@ -57,7 +57,7 @@ def _runs_in_pytorch(samples: Sequence[Sample], exported: ExportedProgram) -> bo
     return True
 
 
-def _judge(name: str, samples: Sequence[Sample]) -> Verdict:
+def _check_samples(name: str, samples: Sequence[Sample]) -> Verdict:
     try:
         exported = _export(samples)
     except Exception as failure:
