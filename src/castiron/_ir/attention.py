@@ -23,6 +23,7 @@ class Attention(Op):
     """
 
     is_matmul = True
+    core_axes = 2
 
     scale: float
     causal: bool
@@ -41,9 +42,6 @@ class Attention(Op):
             yield from broadcasts(x.shape[:-2], result[:-2])
         for shape in masks:
             yield from broadcasts(shape[-2:], (rows, keys[-2]))
-
-    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
-        return axis < inputs[0].rank - 2
 
     def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
         keys, channels = inputs[1].shape[-2:]

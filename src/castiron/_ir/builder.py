@@ -1,5 +1,6 @@
 """Appends nodes to a graph in the making, leaving out those that would change nothing."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -44,6 +45,9 @@ class Builder:
         dtype = [operand for operand in operands if isinstance(operand, Value)][-1].dtype
         values = (x if isinstance(x, Value) else self.scalar(x, dtype) for x in operands)
         return self.add(ops.Pointwise(function), *values)
+
+    def combine(self, function: str, operands: Iterable[Value]) -> Value:
+        return functools.reduce(functools.partial(self.apply, function), operands)
 
     def cast(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype == dtype else self.add(ops.Cast(dtype), x)

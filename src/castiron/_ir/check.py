@@ -1,6 +1,5 @@
 """Checks that a Graph is well formed."""
 
-from castiron._ir.dynamic import nested_graphs
 from castiron._ir.graph import Graph, Node, TensorType, Value
 from castiron._ir.sizes import lower, upper
 
@@ -34,7 +33,7 @@ def _check_node(node: Node) -> None:
     for value, wanted in zip(node.outputs, node.op.results(*node.types), strict=True):
         if _differ(value.type, wanted):
             raise ValueError(f"{node.op.name} gives {wanted} by its shape rule, not {value.type}")
-    for nested in nested_graphs(node.op).values():
+    for nested in node.op.subgraphs.values():
         check_graph(nested)
         given = node.types[len(node.inputs) - len(nested.inputs) :]
         if any(_differ(x.type, kind) for x, kind in zip(nested.inputs, given, strict=True)):

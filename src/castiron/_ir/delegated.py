@@ -1,9 +1,9 @@
 """Work that another backend has compiled, and runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import field
 
-from castiron._ir.dynamic import nested_graphs
+from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Op, TensorType
 
 PYTORCH = "torch"  # the delegate that a front end may leave an operator to
@@ -27,12 +27,5 @@ class Delegated(Op):
 
 def regions_of(graphs: Iterable[Graph]) -> tuple[tuple[str, bytes], ...]:
     """Each delegate's name with a payload, in the order by which a file's code numbers them."""
-    return tuple(sorted({(op.delegate, op.payload) for graph in graphs for op in _within(graph)}))
-
-
-def _within(graph: Graph) -> Iterator[Delegated]:
-    for node in graph.nodes:
-        if isinstance(node.op, Delegated):
-            yield node.op
-        for nested in nested_graphs(node.op).values():
-            yield from _within(nested)
+    ops = (node.op for graph in graphs for node in all_nodes(graph))
+    return tuple(sorted({(op.delegate, op.payload) for op in ops if isinstance(op, Delegated)}))

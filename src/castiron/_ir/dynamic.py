@@ -11,7 +11,7 @@ from castiron._support.dtypes import DType
 class Effect(Op):
     """The base of operators that bind a symbol, or can refuse a call."""
 
-    has_effect = True
+    has_effect = makes_non_finite = True
 
 
 class Bind(Effect):
@@ -23,9 +23,6 @@ class Bind(Effect):
     @property
     def binds(self) -> Shape:
         return (self.symbol,)
-
-    def result(self, *inputs: TensorType) -> TensorType:
-        return inputs[0]
 
 
 class Check(Effect):
@@ -101,15 +98,11 @@ def bound_symbols(graph: Graph) -> list[Size]:
     return [symbol for node in graph.nodes for symbol in node.op.binds]
 
 
-def nested_graphs(op: Op) -> dict[str, Graph]:
-    return {name: part for name, part in vars(op).items() if isinstance(part, Graph)}
-
-
 def all_nodes(graph: Graph) -> Iterator[Node]:
     """Those inside branches and loops too."""
     for node in graph.nodes:
         yield node
-        for nested in nested_graphs(node.op).values():
+        for nested in node.op.subgraphs.values():
             yield from all_nodes(nested)
 
 
@@ -117,7 +110,7 @@ def map_nested(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
     """Transform each graph that a node of `graph` holds."""
     nodes = (
         replace(node, op=replace(node.op, **{name: transform(g) for name, g in nested.items()}))
-        if (nested := nested_graphs(node.op))
+        if (nested := node.op.subgraphs)
         else node
         for node in graph.nodes
     )

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import numpy as np
 
 from castiron._ir.requirements import Requirement
 from castiron._ir.sizes import Shape, Size, upper
-from castiron._support.dtypes import DType
+from castiron._support.dtypes import FLOATS, DType
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class Value:
         return f"Value({self.type})"
 
 
+def without_repeats(data: np.ndarray) -> np.ndarray:
+    """With one element along each axis that is only broadcast."""
+    return data[(*(slice(None) if stride else slice(1) for stride in data.strides), ...)]
+
+
 def constant(data: np.ndarray, dtype: DType | None = None) -> Value:
     return Value(TensorType(dtype or DType[data.dtype.name], data.shape), data)
 
@@ -78,23 +83,36 @@ class Origin:
 class Op:
     """An operator: a frozen dataclass of its attributes, which may be nested Graphs.
 
-    A subclass gives its shape rule, and the traits in which it differs from these defaults.
+    A subclass gives its shape rule, and the traits in which it differs from these defaults. A trait
+    that depends on an attribute is a property.
     """
 
-    has_effect: ClassVar[bool] = False  # it must run even if nothing reads its results
-    folds: ClassVar[bool] = True  # known inputs make its results constants
-    is_view: ClassVar[bool] = False  # strides can usually stand for it
-    is_elementwise: ClassVar[bool] = False  # over operands that broadcast
-    is_matmul: ClassVar[bool] = False  # a GEMM kernel computes it
-    is_fusible: ClassVar[bool] = False  # its reader's loops can compute it, an element at a time
-    is_rowwise: ClassVar[bool] = False  # a slice of an axis that it keeps can go on its first input
-    is_quantised: ClassVar[bool] = False  # it rounds to integers, or multiplies in low precision
-    is_qdq: ClassVar[bool] = False  # it quantises or dequantises
-    has_weights: ClassVar[bool] = False  # its second input mixes the channels of its first
-    channel_axis: ClassVar[int] = 1
-    updates_input: ClassVar[bool] = False  # it gives its first input, with some elements changed
-    torch_name: ClassVar[str] = ""  # of the function that is its reference, if that is not `name`
-    onnx_name: ClassVar[str] = ""  # of ONNX's operator with the same inputs and attributes
+    has_effect = False  # it must run even if nothing reads its results
+    folds = True  # known inputs make its results constants
+    needs_floats = False
+    is_view = False  # strides can usually stand for it
+    is_elementwise = False  # over operands that broadcast
+    keeps_values = False  # it changes at most its input's shape or dtype
+    selects_elements = False  # it only moves or picks them, and so can work on quantised integers
+    updates_input = False  # it gives its first input, with some elements changed
+
+    is_matmul = False  # a GEMM kernel computes it
+    has_weights = False  # its second input mixes the first one's `channel_axis`
+    channel_axis = 1
+    has_parameters = False  # the inputs after its first serve all of a batch
+    core_axes = 0  # if it works on this many last axes, and is batched over the others
+    is_rowwise = False  # a slice of an axis that it keeps can be taken of its first input instead
+    is_fusible = False  # its reader's loops can compute it, an element at a time
+    is_cheap = False  # even a kernel's epilogue can
+
+    is_quantised = False  # it rounds to integers, or multiplies in low precision
+    is_qdq = False  # it quantises or dequantises
+    is_well_conditioned = False  # a rounding error in its input stays small
+    is_float16_safe = False  # it needs no more range than its input has
+    makes_non_finite = False  # it may give NaN or infinity from finite numbers of ordinary size
+
+    torch_name = ""  # of the function that is its reference, if that is not `name`
+    onnx_name = ""  # of ONNX's operator with the same inputs and attributes
 
     def __init_subclass__(cls, **options: bool) -> None:
         dataclass(frozen=True, **options)(cls)
@@ -107,9 +125,13 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
 
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Graph)}
+
     def result(self, *inputs: TensorType) -> TensorType | tuple[TensorType, ...]:
         """The shape rule."""
-        raise NotImplementedError
+        return inputs[0]
 
     def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         result = self.result(*inputs)
@@ -121,11 +143,11 @@ class Op:
 
     def accepts(self, *inputs: TensorType) -> bool:
         """Whether it is defined for their dtypes."""
-        return True
+        return not self.needs_floats or inputs[0].dtype in FLOATS
 
     def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
         """Whether each entry along the result's `axis` comes from that entry of the operands."""
-        return self.is_elementwise
+        return self.is_elementwise or 0 < self.core_axes < inputs[0].rank - axis
 
     def keeps_order(self, *inputs: TensorType) -> bool:
         """Whether it gives all of its input's elements, in their order."""
@@ -149,43 +171,8 @@ class Op:
         return None
 
     @property
-    def has_parameters(self) -> bool:
-        """Whether the inputs after its first serve all of a batch."""
-        return self.has_weights
-
-    @property
     def is_quantisable(self) -> bool:
         return self.is_matmul and self.has_weights and not self.is_quantised
-
-    @property
-    def is_cheap(self) -> bool:
-        """Whether an element costs so little that a kernel's epilogue should compute it."""
-        return self.is_view or self.is_elementwise
-
-    @property
-    def keeps_values(self) -> bool:
-        """Whether it changes at most its input's shape or dtype."""
-        return self.is_view
-
-    @property
-    def selects_elements(self) -> bool:
-        """Whether it only moves or picks elements, and so can work on quantised integers."""
-        return self.is_view
-
-    @property
-    def is_well_conditioned(self) -> bool:
-        """Whether a rounding error in its input stays small."""
-        return self.selects_elements
-
-    @property
-    def is_float16_safe(self) -> bool:
-        """Whether it needs no more range than its input has."""
-        return self.selects_elements
-
-    @property
-    def makes_non_finite(self) -> bool:
-        """Whether it may give NaN or infinity from finite numbers of ordinary size."""
-        return self.has_effect
 
 
 @dataclass(frozen=True, eq=False)
@@ -293,13 +280,11 @@ def _lines(graph: Graph) -> Iterator[str]:
     yield from (f"state {define(state.value)}" for state in graph.state)
     yield from (f"guard {guard.holds}" for guard in graph.guards)
     for node in graph.nodes:
-        shown = node.op.attributes
-        attributes = [f"{name}={x}" for name, x in shown.items() if not isinstance(x, Graph)]
+        attributes = [f"{k}={x}" for k, x in node.op.attributes.items() if not isinstance(x, Graph)]
         call = f"{node.op.name}({', '.join([*map(use, node.inputs), *attributes])})"
         comment = f"  # {node.origin}" if str(node.origin) else ""
         yield f"{', '.join(map(define, node.outputs))} = {call}{comment}"
-        for name, nested in shown.items():
-            if isinstance(nested, Graph):
-                yield from (f"  {name}:", *(f"    {line}" for line in _lines(nested)))
+        for name, nested in node.op.subgraphs.items():
+            yield from (f"  {name}:", *(f"    {line}" for line in _lines(nested)))
     yield from (f"write {use(write.target)} = {use(write.value)}" for write in graph.writes)
     yield f"return {', '.join(map(use, graph.outputs))}"

@@ -53,13 +53,6 @@ def with_axis(sizes: Sequence[Size], axis: int, size: Size) -> Shape:
     return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
-class SameType(Op):
-    """The base of operators whose result is like their first input."""
-
-    def result(self, *inputs: TensorType) -> TensorType:
-        return inputs[0]
-
-
 class AlongAxis(Op):
     """The base of operators that move or mix elements along one axis only."""
 
@@ -69,20 +62,13 @@ class AlongAxis(Op):
         return axis != self.axis
 
 
-class ForFloats(Op):
-    """The base of operators that take no integers."""
-
-    def accepts(self, *inputs: TensorType) -> bool:
-        return inputs[0].dtype in FLOATS
-
-
 # One element at a time.
 
 
 class Pointwise(Op):
     """Applies `function`, named as in torch, to broadcast operands. `where` leads with a bool."""
 
-    is_elementwise = is_fusible = True
+    is_elementwise = is_cheap = is_fusible = True
 
     function: str = field(repr=False)
 
@@ -101,20 +87,20 @@ class Pointwise(Op):
         return _is_defined(self.function, inputs[-1].dtype)
 
     @property
-    def is_well_conditioned(self) -> bool:
+    def is_well_conditioned(self) -> bool:  # type: ignore[override]
         return self.function in _WELL_CONDITIONED
 
     @property
-    def is_float16_safe(self) -> bool:
+    def is_float16_safe(self) -> bool:  # type: ignore[override]
         return self.function in _FLOAT16_SAFE
 
     @property
-    def makes_non_finite(self) -> bool:
+    def makes_non_finite(self) -> bool:  # type: ignore[override]
         return self.function not in _KEEP_FINITE
 
 
 class Cast(Op):
-    is_elementwise = keeps_values = True
+    is_elementwise = is_cheap = keeps_values = True
     torch_name = "to"
 
     dtype: DType
@@ -151,9 +137,12 @@ class Arange(Op):
 # The same elements in other places.
 
 
-class Reshape(Op):
-    is_view = True
+class ViewOp(Op):
+    is_view = is_cheap = keeps_values = selects_elements = True
+    is_well_conditioned = is_float16_safe = True
 
+
+class Reshape(ViewOp):
     shape: Shape
 
     def result(self, *inputs: TensorType) -> TensorType:
@@ -176,10 +165,8 @@ class Reshape(Op):
         return tuple(0 if size == 1 else next(moving) for size in inputs[0].shape)
 
 
-class Expand(Op):
+class Expand(ViewOp):
     """Repeats axes of size 1. The rank stays."""
-
-    is_view = True
 
     shape: Shape
 
@@ -196,9 +183,7 @@ class Expand(Op):
         return broadcast_index(index, inputs[0].shape)
 
 
-class Permute(Op):
-    is_view = True
-
+class Permute(ViewOp):
     order: tuple[int, ...]
 
     def result(self, *inputs: TensorType) -> TensorType:
@@ -215,10 +200,8 @@ class Permute(Op):
         return tuple(index[self.order.index(axis)] for axis in range(len(index)))
 
 
-class Slice(AlongAxis):
+class Slice(ViewOp, AlongAxis):
     """Elements `start + i * step` along `axis`, all in range. The step may be negative."""
-
-    is_view = True
 
     start: Size
     length: Size
@@ -254,7 +237,7 @@ class AsStrided(Op):
 
 
 class Concat(AlongAxis):
-    selects_elements = True
+    selects_elements = is_well_conditioned = is_float16_safe = True
     onnx_name = "Concat"
 
     def result(self, *inputs: TensorType) -> TensorType:
@@ -265,7 +248,7 @@ class Concat(AlongAxis):
         return (need for x in inputs for need in alike(x.shape, result, but=self.axis))
 
 
-class SliceScatter(SameType, AlongAxis):
+class SliceScatter(AlongAxis):
     """The first input, with the second in the places `start + i * step` along `axis`."""
 
     is_fusible = updates_input = True
@@ -303,7 +286,7 @@ class Pad(Op):
         return self.before[axis] == self.after[axis] == 0
 
     @property
-    def makes_non_finite(self) -> bool:
+    def makes_non_finite(self) -> bool:  # type: ignore[override]
         return not math.isfinite(self.fill)
 
 
@@ -332,7 +315,7 @@ class Gather(Indexing):
         return (need for index in inputs[1:] for need in broadcasts(index.shape, result))
 
 
-class Scatter(SameType, Indexing):
+class Scatter(Indexing):
     """Takes a base, updates and indices, and puts each update where a gather would have read it.
 
     Updates that meet are taken in row-major order: each replaces the element, or is combined with
@@ -354,7 +337,7 @@ class Scatter(SameType, Indexing):
 # Reductions and normalisation.
 
 
-class Scan(SameType):
+class Scan(Op):
     """Each element combined with all that come before it along `axis`."""
 
     makes_non_finite = True
@@ -415,7 +398,7 @@ class Reduce(Op):
         return self.axes[0] if self.kind.startswith("arg") else None
 
     @property
-    def is_well_conditioned(self) -> bool:
+    def is_well_conditioned(self) -> bool:  # type: ignore[override]
         return self.kind in ("sum", "mean", "amax", "amin")
 
 
@@ -428,16 +411,16 @@ class Variance(Reduce):
     correction: float
 
 
-class Softmax(SameType, AlongAxis, ForFloats):
-    is_fusible = True
+class Softmax(AlongAxis):
+    needs_floats = is_fusible = True
 
     log: bool = False
 
 
-class ChannelNorm(SameType, ForFloats):
+class ChannelNorm(Op):
     """The base of norms that scale and shift each channel."""
 
-    has_parameters = is_cheap = is_well_conditioned = True
+    needs_floats = has_parameters = is_cheap = is_well_conditioned = True
 
     def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
         return axis == 0
@@ -458,10 +441,10 @@ class GroupNorm(ChannelNorm):
     epsilon: float
 
 
-class LayerNorm(SameType, ForFloats):
+class LayerNorm(Op):
     """Takes x, weight and bias, and normalises as many trailing axes as the weight has."""
 
-    has_parameters = is_fusible = is_rowwise = True
+    needs_floats = has_parameters = is_fusible = is_rowwise = True
 
     epsilon: float
 
@@ -511,7 +494,7 @@ class WindowOp(ImageOp):
 class Conv(WindowOp):
     """Takes x, a weight [out, in / groups, *kernel] and perhaps a bias."""
 
-    is_matmul = has_weights = True
+    is_matmul = has_weights = has_parameters = True
     pad_value = 0
 
     groups: int
@@ -533,7 +516,7 @@ class Conv(WindowOp):
 class ConvTranspose(WindowOp):
     """Takes x, a weight [in, out / groups, *kernel] and perhaps a bias. The padding crops."""
 
-    has_weights = True
+    has_weights = has_parameters = True
 
     groups: int
 
@@ -558,7 +541,7 @@ class Pool(WindowOp):
 class MaxPool(Pool):
     """Padding counts as minus infinity."""
 
-    selects_elements = True
+    selects_elements = is_well_conditioned = is_float16_safe = True
     pad_value = -math.inf
 
 
@@ -589,8 +572,8 @@ class Resample(ImageOp):
         return replace(inputs[0], shape=(*inputs[0].shape[:2], *self.space))
 
 
-class AdaptiveAvgPool(Resample, ForFloats):
-    is_well_conditioned = True
+class AdaptiveAvgPool(Resample):
+    needs_floats = is_well_conditioned = True
 
 
 class AdaptiveMaxPool(Resample):
@@ -612,11 +595,11 @@ class Resize(Resample):
     scales: tuple[float, ...] | None
 
     @property
-    def is_cheap(self) -> bool:
+    def is_cheap(self) -> bool:  # type: ignore[override]
         return self.selects_elements
 
     @property
-    def selects_elements(self) -> bool:
+    def selects_elements(self) -> bool:  # type: ignore[override]
         return self.mode.startswith("nearest")
 
 
@@ -635,8 +618,8 @@ class FilteredResize(Resample):
 class Linear(Op):
     """Takes x [..., in], a weight [out, in] and perhaps a bias [out]."""
 
-    is_matmul = has_weights = is_rowwise = True
-    channel_axis = -1
+    is_matmul = has_weights = has_parameters = is_rowwise = True
+    channel_axis, core_axes = -1, 1
 
     def result(self, *inputs: TensorType) -> TensorType:
         x, weight = inputs[:2]
@@ -644,9 +627,6 @@ class Linear(Op):
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return [same(inputs[0].shape[-1], inputs[1].shape[1])]
-
-    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
-        return axis < inputs[0].rank - 1
 
     def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
         return product((*result, *inputs[1].shape[1:]))
@@ -656,6 +636,7 @@ class Matmul(Op):
     """[*batch, m, k] times [*batch, k, n]."""
 
     is_matmul = True
+    core_axes = 2
     onnx_name = "MatMul"
 
     def result(self, *inputs: TensorType) -> TensorType:
@@ -664,9 +645,6 @@ class Matmul(Op):
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return [same(inputs[0].shape[-1], inputs[1].shape[-2])]
-
-    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
-        return axis < inputs[0].rank - 2
 
     def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
         return product((*result, inputs[0].shape[-1]))

@@ -27,7 +27,7 @@ class Quantize(Op):
     It takes x, the scale and the zero point, all float32. The last two broadcast.
     """
 
-    is_elementwise = is_qdq = is_quantised = True
+    is_elementwise = is_cheap = is_qdq = is_quantised = True
 
     dtype: DType
     low: int
@@ -40,7 +40,7 @@ class Quantize(Op):
 class Dequantize(Op):
     """(q - zero_point) * scale. It takes q, and the float32 scale and zero point."""
 
-    is_elementwise = is_qdq = True
+    is_elementwise = is_cheap = is_qdq = True
     folds = False  # quantised weights must stay integers
 
     def result(self, *inputs: TensorType) -> TensorType:

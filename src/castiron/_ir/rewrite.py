@@ -47,14 +47,20 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         assert better.type == node.output.type, f"{node.op.name} changed its type in {node.origin}"
         replaced[node.output] = better
         rewriter.uses[better] = rewriter.uses.get(better, 0) + rewriter.uses.get(node.output, 0)
-    return drop_dead_code(
-        replace(
-            graph,
-            nodes=tuple(rewriter.nodes),
-            outputs=tuple(map(current, graph.outputs)),
-            writes=tuple(Write(write.target, current(write.value)) for write in graph.writes),
-        )
-    )
+    ends = map_values(replace(graph, nodes=()), current)
+    return drop_dead_code(replace(ends, nodes=tuple(rewriter.nodes)))
+
+
+def map_values(graph: Graph, swap: Callable[[Value], Value]) -> Graph:
+    """Swaps each value wherever it stands, except in the list of state and in nested graphs."""
+
+    def each(*values: Value) -> tuple[Value, ...]:
+        return tuple(map(swap, values))
+
+    nodes = tuple(Node(x.op, each(*x.inputs), each(*x.outputs), x.origin) for x in graph.nodes)
+    writes = tuple(Write(*each(write.target, write.value)) for write in graph.writes)
+    inputs, outputs = each(*graph.inputs), each(*graph.outputs)
+    return replace(graph, inputs=inputs, nodes=nodes, outputs=outputs, writes=writes)
 
 
 def drop_dead_code(graph: Graph) -> Graph:

@@ -7,15 +7,16 @@ import math
 
 import numpy as np
 
-from castiron._ir import ops
-from castiron._ir.graph import TensorType
+from castiron._ir.graph import Op
 
 _MOST_PARTS = 128
 _SHORTEST_PART = 8  # so that a part fills a vector
 
 
-class Rotate(ops.SameType):
+class Rotate(Op):
     """Cuts the last axis into equal parts, and multiplies the column of them by `matrix`."""
+
+    core_axes = 1
 
     parts: int  # a power of two
 
@@ -30,9 +31,6 @@ class Rotate(ops.SameType):
         places = range(self.parts)
         plain = [[(-1) ** (i & j).bit_count() for j in places] for i in places]
         return np.array(plain, np.float32) * np.array(self.signs, np.float32)
-
-    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
-        return axis < inputs[0].rank - 1
 
 
 def rotation_for(channels: int) -> Rotate:

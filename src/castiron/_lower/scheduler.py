@@ -8,7 +8,7 @@ import numpy as np
 from castiron._format.bundle import Layer
 from castiron._ir import ops
 from castiron._ir.dynamic import all_nodes
-from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.graph import Graph, Node, Value, without_repeats
 from castiron._ir.sizes import Shape, upper
 from castiron._lower import loops
 from castiron._lower.backend import Backend
@@ -60,7 +60,7 @@ class Scheduler(Backend):
         """A constant is laid out in `order`, to suit its reader."""
         if value in self._readers:
             return self._readers[value]
-        if value.data is not None and (distinct := _without_repeats(value.data)).size == 1:
+        if value.data is not None and (distinct := without_repeats(value.data)).size == 1:
             if value.dtype == DType.bfloat16:
                 distinct = (distinct.astype(np.uint32) << 16).astype(np.uint32).view(np.float32)
             return lambda _: loops.Literal(value.dtype, distinct.item())
@@ -69,7 +69,7 @@ class Scheduler(Backend):
     def view(self, value: Value, order: Order | None = None) -> View:
         if value.data is None:
             return self.views[value]
-        data = _without_repeats(value.data)
+        data = without_repeats(value.data)
         order = self.orders[value] if order is None else order
         moving = tuple(axis for axis in order if data.shape[axis] != 1)
         buffer = self.weights((value, moving), lambda: data.transpose(order), value.dtype)
@@ -180,7 +180,3 @@ class Scheduler(Backend):
         work_done = 0 if role else round(share * main.flops)
         layer = Layer(kernel, names, main.origin.module, main.origin.source, work_done)
         self.steps.append(Step(work, layer, self.node.outputs))
-
-
-def _without_repeats(data: np.ndarray) -> np.ndarray:
-    return data[(*(slice(None) if stride else slice(1) for stride in data.strides), ...)]

@@ -13,7 +13,7 @@ from castiron._lower.fusion import find_roots
 from castiron._lower.memory import View, temporary
 
 
-class InPlace(ops.SameType):
+class InPlace(Op):
     """`update`, done in the memory of its first input."""
 
     update: Op
@@ -23,7 +23,7 @@ class InPlace(ops.SameType):
         return self.update.name
 
 
-class SetAside(ops.SameType):
+class Snapshot(Op):
     """A copy, of what is still needed after an update has overwritten it."""
 
 
@@ -35,7 +35,7 @@ def update_in_place(graph: Graph) -> Graph:
     graph = replace(graph, nodes=tuple(nodes))
     # A copy changes what is fused, and so when other values are read.
     while stale := _first_stale_use(graph):
-        graph = _set_aside(graph, stale)
+        graph = _insert_snapshot(graph, stale)
     return graph
 
 
@@ -137,7 +137,7 @@ def _puts_back(node: Node, places: dict[Value, View]) -> bool:
     return part is not None and part.coincides(places[new])
 
 
-def _set_aside(graph: Graph, use: _StaleUse) -> Graph:
+def _insert_snapshot(graph: Graph, use: _StaleUse) -> Graph:
     copy, nodes = Value(use.value.type), list(graph.nodes)
 
     def swapped(values: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -151,6 +151,6 @@ def _set_aside(graph: Graph, use: _StaleUse) -> Graph:
         writes = tuple(Write(w.target, *swapped((w.value,))) for w in graph.writes)
         graph = replace(graph, outputs=swapped(graph.outputs), writes=writes)
     nodes.insert(
-        use.copied_at, Node(SetAside(), (use.value,), (copy,), nodes[use.copied_at].origin)
+        use.copied_at, Node(Snapshot(), (use.value,), (copy,), nodes[use.copied_at].origin)
     )
     return replace(graph, nodes=tuple(nodes))

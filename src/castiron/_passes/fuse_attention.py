@@ -1,6 +1,5 @@
 """Finds attention that a model spells as matmul, softmax and matmul. Rounding changes slightly."""
 
-import functools
 import math
 
 from castiron._ir import ops
@@ -37,7 +36,7 @@ def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
         return None
     operands = [q, _transposed(b, k), b.reshape(v, q.shape[:-2] + v.shape[-2:])]
     if masks:
-        operands.append(functools.reduce(functools.partial(b.apply, "add"), masks))
+        operands.append(b.combine("add", masks))
     y = b.add(Attention(scale, causal=False, zero_masked_rows=False), *operands)
     return b.reshape(y, weights.shape[:-2] + y.shape[-2:])
 

@@ -9,6 +9,7 @@ from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value, constant
 from castiron._ir.quantised import Dequantize, has_low_precision_kernel, in_low_precision, sums_fit
 from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._reference.interpreter import fold
 
 
 def fuse_qdq(graph: Graph) -> Graph:
@@ -48,16 +49,9 @@ def _swap(b: Rewriter, node: Node) -> Value | None:
 
 def _known(b: Rewriter, value: Value) -> np.ndarray | None:
     source = b.source(value, Dequantize)
-    return _dequantised(source) if source else value.data
-
-
-def _dequantised(node: Node) -> np.ndarray | None:
-    q, scale, zero = (value.data for value in node.inputs)
-    if q is None or scale is None or zero is None:
-        return None
-    return np.asarray((q.astype(np.float32) - zero) * scale)
+    return ((source and _fold(b, source)) or value).data
 
 
 def _fold(_: Rewriter, node: Node) -> Value | None:
-    data = _dequantised(node) if isinstance(node.op, Dequantize) else None
-    return None if data is None else constant(data)
+    folded = fold(node, always=True) if isinstance(node.op, Dequantize) else None
+    return folded[0] if folded else None

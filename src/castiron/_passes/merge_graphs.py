@@ -8,7 +8,7 @@ and can be quantised.
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -19,8 +19,8 @@ from castiron._ir import ops
 from castiron._ir.builder import Builder
 from castiron._ir.conditions import Points, always, both, either, evaluate, holds_at, select
 from castiron._ir.dynamic import Branch
-from castiron._ir.graph import Graph, Guard, Node, Origin, TensorType, Value, Write
-from castiron._ir.rewrite import drop_dead_code
+from castiron._ir.graph import Graph, Guard, Node, Origin, TensorType, Value, Write, without_repeats
+from castiron._ir.rewrite import drop_dead_code, map_values
 from castiron._ir.sizes import Size, Symbol, Symbolic, product, symbols, upper
 from castiron._passes.deduplicate_constants import deduplicate_constants
 from castiron._support.dtypes import DType
@@ -34,28 +34,19 @@ def condition_of(graph: Graph) -> Size:
 
 def merge_graphs(first: Graph, second: Graph, points: Points, origin: Origin) -> Graph:
     """They have the same symbols, and results of the same ranks and dtypes, at all of `points`."""
-    first, second = deduplicate_constants([first, _on_ports_of(first, second)])
+    ports = dict(zip(_ports(second), _ports(first), strict=True))
+    second = map_values(replace(second, state=first.state), lambda value: ports.get(value, value))
+    first, second = deduplicate_constants([first, second])
     in_first, in_second = (holds_at(condition_of(graph), points) for graph in (first, second))
     relaxed = (replace(g, holds=either(g.holds, condition_of(second))) for g in first.guards)
     guards = tuple(guard for guard in relaxed if not always(guard.holds))
 
-    twins = _Twins(first, second, select(points, in_second & ~in_first))
-    if twins.are_all:
+    numbering = _ValueNumbering(first, second, select(points, in_second & ~in_first))
+    if numbering.are_equivalent:
         return replace(first, guards=guards)
-    if _Twins(second, first, select(points, in_first & ~in_second)).are_all:
+    if _ValueNumbering(second, first, select(points, in_first & ~in_second)).are_equivalent:
         return replace(second, guards=guards)
-    return _branched(first, second, twins, guards, origin)
-
-
-def _on_ports_of(first: Graph, second: Graph) -> Graph:
-    ports = dict(zip(_ports(second), _ports(first), strict=True))
-
-    def each(values: Iterable[Value]) -> tuple[Value, ...]:
-        return tuple(ports.get(value, value) for value in values)
-
-    nodes = tuple(replace(node, inputs=each(node.inputs)) for node in second.nodes)
-    writes = tuple(Write(*each((write.target, write.value))) for write in second.writes)
-    return Graph(first.inputs, nodes, each(second.outputs), first.state, writes, second.guards)
+    return _branched(first, second, numbering, guards, origin)
 
 
 def _ports(graph: Graph) -> list[Value]:
@@ -71,7 +62,7 @@ def _results(graph: Graph, targets: Sequence[Value]) -> list[Value]:
     return [*graph.outputs, *(written.get(target, target) for target in targets)]
 
 
-class _Twins:
+class _ValueNumbering:
     """Numbers the values of two graphs, so that those that are equal at `points` get one number."""
 
     def __init__(self, kept: Graph, other: Graph, points: Points) -> None:
@@ -93,11 +84,11 @@ class _Twins:
         targets = _targets(kept, other)
         ours, others = (list(map(self.key, _results(graph, targets))) for graph in (kept, other))
         has_effects = any(node.op.has_effect for node in (*kept.nodes, *other.nodes))
-        self.are_all = ours == others and not has_effects
+        self.are_equivalent = ours == others and not has_effects
 
     def key(self, value: Value) -> Hashable:
-        if value.data is not None and 0 in value.data.strides:  # `share_constants` leaves these
-            once = value.data[tuple(slice(None if step else 1) for step in value.data.strides)]
+        if value.data is not None and 0 in value.data.strides:  # these are not deduplicated
+            once = without_repeats(value.data)
             return once.shape, once.tobytes(), value.type
         return self._contents.get(value, value), self._attribute(value.type)
 
@@ -173,62 +164,70 @@ class _Twins:
 
 
 def _tail(
-    first: Graph, second: Graph, twins: _Twins, results: Sequence[Pair]
+    first: Graph, second: Graph, numbering: _ValueNumbering, results: Sequence[Pair]
 ) -> dict[Node, list[Pair]]:
     """The last nodes of `first` that can do the work of `second` too, each with its operands."""
     tail: dict[Node, list[Pair]] = {}
-    partners: dict[Value, set[Value]] = defaultdict(set)
+    counterparts: dict[Value, set[Value]] = defaultdict(set)
     in_arm: set[Value] = set()
 
     def operands(node: Node) -> Sequence[Value] | None:
-        wanted = [(place, x) for place, made in enumerate(node.outputs) for x in partners[made]]
-        if not wanted or node in twins.shared_nodes or in_arm.intersection(node.outputs):
+        wanted = [(place, x) for place, made in enumerate(node.outputs) for x in counterparts[made]]
+        if not wanted or node in numbering.shared_nodes or in_arm.intersection(node.outputs):
             return None
-        if twins.is_identity(node):
+        if numbering.is_identity(node):
             return [wanted[0][1]] if len(wanted) == 1 else None
-        twin = second.producers.get(wanted[0][1])
-        if twin and twins.do_alike(node, twin) and all(twin.outputs[i] is x for i, x in wanted):
-            return twin.inputs
+        same = second.producers.get(wanted[0][1])
+        if same and numbering.do_alike(node, same) and all(same.outputs[i] is x for i, x in wanted):
+            return same.inputs
         return None
 
     def source(value: Value) -> Value:
         node = second.producers.get(value)
-        return source(node.inputs[0]) if node and twins.is_identity(node) else value
+        return source(node.inputs[0]) if node and numbering.is_identity(node) else value
 
     for ours, theirs in results:
-        partners[ours].add(source(theirs))
+        counterparts[ours].add(source(theirs))
     for node in reversed(first.nodes):
         if (found := operands(node)) is None:
             in_arm.update(node.inputs)
             continue
         tail[node] = list(zip(node.inputs, map(source, found), strict=True))
         for ours, theirs in tail[node]:
-            partners[ours].add(theirs)
+            counterparts[ours].add(theirs)
     return dict(reversed(tail.items()))
 
 
 def _branched(
-    first: Graph, second: Graph, twins: _Twins, guards: tuple[Guard, ...], origin: Origin
+    first: Graph,
+    second: Graph,
+    numbering: _ValueNumbering,
+    guards: tuple[Guard, ...],
+    origin: Origin,
 ) -> Graph:
     targets = _targets(first, second)
     results = list(zip(_results(first, targets), _results(second, targets), strict=True))
-    tail = _tail(first, second, twins, results)
+    tail = _tail(first, second, numbering, results)
     early = [
         pair
         for pair in dict.fromkeys(itertools.chain(results, *tail.values()))
         if first.producers.get(pair[0]) not in tail
     ]
     # Where only their checks differ, the Branch still needs a result.
-    chosen = [pair for pair in early if not twins.is_common(*pair)] or early[:1]
-    own = {value: value for node in twins.shared_nodes for value in node.outputs}
-    lent = {x: twins.shared[key] for x in second.producers if (key := twins.key(x)) in twins.shared}
+    chosen = [pair for pair in early if not numbering.is_common(*pair)] or early[:1]
+    own = {value: value for node in numbering.shared_nodes for value in node.outputs}
+    lent = {
+        x: numbering.shared[key]
+        for x in second.producers
+        if (key := numbering.key(x)) in numbering.shared
+    }
     arms = [_arm(first, own, [x for x, _ in chosen]), _arm(second, lent, [x for _, x in chosen])]
     operands = tuple(dict.fromkeys(value for arm in arms for value in arm.inputs))
     arms = [replace(arm, inputs=operands) for arm in arms]
     merged: list[Size] = []
 
     def size(ours: Size, theirs: Size) -> Size:
-        if twins.size(ours) == twins.size(theirs):
+        if numbering.size(ours) == numbering.size(theirs):
             return ours
         merged.append(Symbol(f"size{len(merged)}", 0, max(upper(ours), upper(theirs))))
         return merged[-1]
@@ -238,7 +237,7 @@ def _branched(
         for ours, theirs in zip(arms[0].outputs, arms[1].outputs, strict=True)
     )
     b = Builder()
-    for node in twins.shared_nodes:
+    for node in numbering.shared_nodes:
         b.append(node)
     b.origin = origin
     test = b.scalar(condition_of(first), DType.bool)
@@ -258,8 +257,8 @@ def _arm(graph: Graph, outside: dict[Value, Value], results: Sequence[Value]) ->
 
     @functools.cache
     def current(value: Value) -> Value:
-        twin = outside.get(value, value)
-        return b.reshape(twin, value.shape) if twin.type != value.type else twin
+        same = outside.get(value, value)
+        return b.reshape(same, value.shape) if same.type != value.type else same
 
     for node in graph.nodes:
         if node.outputs[0] not in outside:

@@ -1,7 +1,7 @@
 """Keeps activations quantised between layers. It changes no value.
 
 Rounding moves back through concats, views and max pooling, to the layer that makes the value or to
-a `Dequantize` that it undoes. Each reader then widens for itself, so that no float is stored.
+a `Dequantize` that it undoes. Each reader then dequantises for itself, so that no float is stored.
 """
 
 from dataclasses import replace
@@ -21,8 +21,8 @@ _FURTHEST = 32  # operators that one rounding moves through
 def propagate_quantisation(graph: Graph) -> Graph:
     if not any(map(_rounds, graph.nodes)):
         return graph
-    graph = cse(rewrite(graph, _as_kernels_want))
-    return _widened_by_each_reader(cse(rewrite(graph, _round_early)))
+    graph = cse(rewrite(graph, _canonical_integers))
+    return _duplicate_dequantize(cse(rewrite(graph, _hoist_quantize)))
 
 
 def _rounds(node: Node) -> bool:
@@ -31,7 +31,7 @@ def _rounds(node: Node) -> bool:
     return isinstance(node.op, Quantize)
 
 
-def _as_kernels_want(b: Rewriter, node: Node) -> Value | None:
+def _canonical_integers(b: Rewriter, node: Node) -> Value | None:
     """Integers that only a Dequantize sees can be shifted into uint8 or int16."""
     source = b.source(node.inputs[0], Quantize) if isinstance(node.op, Dequantize) else None
     if not source or not isinstance(op := source.op, Quantize):
@@ -51,7 +51,7 @@ def _as_kernels_want(b: Rewriter, node: Node) -> Value | None:
     return b.add(node.op, q, node.inputs[1], shifted(node.inputs[2]))
 
 
-def _round_early(b: Rewriter, node: Node) -> Value | None:
+def _hoist_quantize(b: Rewriter, node: Node) -> Value | None:
     numbers = [x.number for x in node.inputs[1:]]
     if not _rounds(node) or None in numbers:
         return None
@@ -72,7 +72,7 @@ def _round_early(b: Rewriter, node: Node) -> Value | None:
                 inputs = [rounded(operand, reach - 1) for operand in source.inputs]
                 b.origin = source.origin
                 return b.add(source.op, *inputs)
-            if _clamps_in_vain(source, node.op, numbers):
+            if _is_redundant_clamp(source, node.op, numbers):
                 return rounded(source.inputs[0], reach - 1)
         b.origin = b.producers[x].origin if x in b.producers else node.origin
         return b.add(node.op, x, *parameters)
@@ -88,7 +88,7 @@ def _range(node: Node) -> Op:
     return Quantize(node.output.dtype, info.min, info.max)
 
 
-def _clamps_in_vain(node: Node, op: Op, numbers: list[float | None]) -> bool:
+def _is_redundant_clamp(node: Node, op: Op, numbers: list[float | None]) -> bool:
     """Whether rounding saturates before this ReLU or clamp matters."""
     if not isinstance(op, Quantize) or not isinstance(node.op, ops.Pointwise):
         return False
@@ -102,8 +102,8 @@ def _clamps_in_vain(node: Node, op: Op, numbers: list[float | None]) -> bool:
     return function == "clamp_max" and bool(whole >= op.high)
 
 
-def _widened_by_each_reader(graph: Graph) -> Graph:
-    def widen(b: Rewriter, node: Node) -> Value | None:
+def _duplicate_dequantize(graph: Graph) -> Graph:
+    def duplicate(b: Rewriter, node: Node) -> Value | None:
         if len(node.outputs) != 1 or node.op.has_effect:
             return None
         sources = {x: b.source(x, Dequantize) for x in node.inputs}
@@ -114,4 +114,4 @@ def _widened_by_each_reader(graph: Graph) -> Graph:
         }
         return b.add(node.op, *(own.get(x, x) for x in node.inputs)) if own else None
 
-    return rewrite(graph, widen)
+    return rewrite(graph, duplicate)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from castiron._ir.conditions import always
 from castiron._ir.dynamic import Check, map_nested
-from castiron._ir.graph import Graph, Node, Value, Write
-from castiron._ir.rewrite import Rewriter, rewrite
+from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.rewrite import Rewriter, map_values, rewrite
 from castiron._ir.sizes import Size, Symbol
 from castiron._ir.symbols import specialise
 
@@ -20,23 +20,11 @@ def specialise_sizes(graph: Graph, sizes: Mapping[Symbol, Size]) -> Graph:
         known = specialise(value.type, sizes)
         return value if known == value.type else replace(value, type=known)
 
-    def each(values: tuple[Value, ...]) -> tuple[Value, ...]:
-        return tuple(map(fixed, values))
-
-    graph = map_nested(graph, lambda nested: specialise_sizes(nested, sizes))
-    nodes = (
-        Node(specialise(node.op, sizes), each(node.inputs), each(node.outputs), node.origin)
-        for node in graph.nodes
-    )
-    graph = Graph(
-        each(graph.inputs),
-        tuple(node for node in nodes if not (isinstance(node.op, Check) and always(node.op.holds))),
-        each(graph.outputs),
-        graph.state,
-        tuple(Write(fixed(write.target), fixed(write.value)) for write in graph.writes),
-        tuple(guard for guard in specialise(graph.guards, sizes) if not always(guard.holds)),
-    )
-    return rewrite(graph, _skip_idle_view)
+    graph = map_values(map_nested(graph, lambda nested: specialise_sizes(nested, sizes)), fixed)
+    nodes = (replace(node, op=specialise(node.op, sizes)) for node in graph.nodes)
+    kept = tuple(x for x in nodes if not (isinstance(x.op, Check) and always(x.op.holds)))
+    guards = tuple(guard for guard in specialise(graph.guards, sizes) if not always(guard.holds))
+    return rewrite(replace(graph, nodes=kept, guards=guards), _skip_idle_view)
 
 
 def _skip_idle_view(_: Rewriter, node: Node) -> Value | None:

@@ -42,7 +42,7 @@ def split_transposed_convs(b: Rewriter, node: Node) -> Value | None:
 
     has_few_outputs = upper(outputs) <= _FEW_OUTPUTS < upper(inputs)
     if (has_few_outputs or math.prod(window.stride) > _MOST_PHASES) and _phases_are_alike(window):
-        y = _all_phases_at_once(b, node.op, x, weight, bias)
+        y = _conv_and_pixel_shuffle(b, node.op, x, weight, bias)
         for axis, (start, size) in enumerate(zip(window.before, space, strict=True), 2):
             y = b.slice(y, axis, start, size)
         return y
@@ -90,7 +90,7 @@ def _phases_are_alike(w: ops.Window) -> bool:
     return divides and set(w.dilation) == {1} and min(map(lower, w.before + w.after)) >= 0
 
 
-def _all_phases_at_once(
+def _conv_and_pixel_shuffle(
     b: Rewriter, op: ops.ConvTranspose, x: Value, weight: Value, bias: Sequence[Value]
 ) -> Value:
     """One convolution with a channel for each phase, shuffled into the uncropped result."""

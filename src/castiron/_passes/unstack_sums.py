@@ -1,7 +1,5 @@
 """Turns `stack(terms).sum(axis)` into additions, which fuse and need no stack in memory."""
 
-import functools
-
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite
@@ -25,7 +23,7 @@ def _unstack(b: Rewriter, node: Node) -> Value | None:
     if node.op != ops.Reduce("sum", (axis,)) or any(x.shape[axis] != 1 for x in stack.inputs):
         return None
     terms = [b.reshape(x, shape[:axis] + shape[axis + 1 :]) for x in stack.inputs]
-    return b.reshape(functools.reduce(functools.partial(b.apply, "add"), terms), shape)
+    return b.reshape(b.combine("add", terms), shape)
 
 
 def _cancel_reshapes(b: Rewriter, node: Node) -> Value | None:

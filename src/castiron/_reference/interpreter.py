@@ -47,10 +47,10 @@ def after_call(graph: Graph, tensors: Mapping[Value, Tensor]) -> Graph:
     return replace(graph, state=tuple(state))
 
 
-def fold(node: Node) -> tuple[Value, ...] | None:
-    """The node's results as constants, if they are known now."""
+def fold(node: Node, always: bool = False) -> tuple[Value, ...] | None:
+    """The node's results as constants, if they are known now. `always` overrules `Op.folds`."""
     tensors = [to_tensor(x.data, x.dtype) for x in node.inputs if x.data is not None]
-    if len(tensors) < len(node.inputs) or not (node.op.folds and is_static(node.op)):
+    if len(tensors) < len(node.inputs) or not ((always or node.op.folds) and is_static(node.op)):
         return None
     try:
         return tuple(map(to_constant, evaluate(node.op, tensors)))

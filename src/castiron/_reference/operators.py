@@ -44,9 +44,7 @@ def _torch_function(name: str) -> Any:
     return _POINTWISE.get(name) or getattr(owner, name)
 
 
-def defines(kind: type[Op]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers an operator's reference, which takes the operator and its inputs."""
-    return _reference.register(kind)
+defines = _reference.register  # a reference takes the operator and its inputs
 
 
 def _places(start: int, length: int, step: int) -> Tensor:
@@ -218,19 +216,13 @@ def _avg_pool(op: Any, x: Tensor) -> Any:
 
 
 @defines(ops.FilteredResize)
-def _filtered_resize(op: ops.FilteredResize, x: Tensor) -> Any:
-    size: Any = {"scale_factor": op.scales} if op.scales else {"size": op.space}
-    options = {"align_corners": op.align_corners, "antialias": op.antialias}
-    return F.interpolate(x, mode=f"bi{op.mode}", **options, **size)
-
-
 @defines(ops.Resize)
-def _resize(op: ops.Resize, x: Tensor) -> Any:
-    size = {"scale_factor": op.scales} if op.scales else {"size": op.space}
-    if op.mode != "linear":
-        return F.interpolate(_exactly_float(x), mode=op.mode, **size).to(x.dtype)
-    mode = ("linear", "bilinear", "trilinear")[len(op.space) - 1]
-    return F.interpolate(x, mode=mode, align_corners=op.align_corners, **size)
+def _resize(op: Any, x: Tensor) -> Any:
+    options: Any = {"scale_factor": op.scales} if op.scales else {"size": op.space}
+    if op.selects_elements:
+        return F.interpolate(_exactly_float(x), mode=op.mode, **options).to(x.dtype)
+    options |= {"align_corners": op.align_corners, "antialias": getattr(op, "antialias", False)}
+    return F.interpolate(x, mode=("", "bi", "tri")[len(op.space) - 1] + op.mode, **options)
 
 
 @defines(Attention)

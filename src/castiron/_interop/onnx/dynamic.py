@@ -17,22 +17,22 @@ def _bind(w: Writer, op: dynamic.Bind, number: Value) -> Value:
 
 
 @translates(dynamic.Nonzero)
-def _true_places(w: Writer, op: dynamic.Nonzero, flags: Value) -> Value:
+def _nonzero(w: Writer, op: dynamic.Nonzero, flags: Value) -> Value:
     places = w.onnx("NonZero", flags, like=TensorType(DType.int64, (1, op.count)))
     return w.onnx("Squeeze", places, integers(0))
 
 
 @translates(dynamic.NMS)
-def _suppress(w: Writer, op: dynamic.NMS, boxes: Value, groups: Value, threshold: Value) -> Value:
+def _nms(w: Writer, op: dynamic.NMS, boxes: Value, groups: Value, threshold: Value) -> Value:
     """Each group is one of ONNX's classes, in which only its own boxes score above zero."""
     count, kinds = boxes.shape[0], Symbol("groups", 0, upper(boxes.shape[0]))
     classes = w.onnx("Unique", groups, like=TensorType(DType.int64, (kinds,)))
     members = w.apply("eq", w.reshape(classes, (1, kinds, 1)), groups)
-    merits = w.cast(w.apply("sub", count, counting(w, count)), DType.float32)
+    scores = w.cast(w.apply("sub", count, counting(w, count)), DType.float32)
     chosen = w.onnx(
         "NonMaxSuppression",
         w.with_rank(w.cast(boxes, DType.float32), 3),
-        w.apply("where", members, merits, 0),
+        w.apply("where", members, scores, 0),
         w.size(count),
         w.reshape(w.cast(threshold, DType.float32), (1,)),
         w.reshape(w.scalar(0.5, DType.float32), (1,)),

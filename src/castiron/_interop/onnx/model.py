@@ -12,7 +12,7 @@ import onnx
 import xxhash
 from onnx import TensorProto, helper
 
-from castiron._interop.onnx import (
+from castiron._interop.onnx import (  # noqa: F401 - importing them registers them
     dynamic,
     moves,
     pointwise,
@@ -35,9 +35,6 @@ from castiron._ir.graph import Graph, Node, Origin, Value
 from castiron._ir.sizes import Size, Symbol, render
 from castiron._support.distribution import version
 from castiron._support.errors import CompileError
-
-# Importing these registers their translations.
-_TRANSLATIONS = (dynamic, moves, pointwise, products, quantised, reductions, resize, windows)
 
 MOST_INLINE_BYTES = (2 << 30) - (16 << 20)  # a protobuf holds 2 GiB, nodes included
 _SMALLEST_EXTERNAL = 1024  # shape inference must see the small constants

@@ -38,7 +38,7 @@ def _attention(
     w: Writer, op: Attention, q: Value, k: Value, v: Value, mask: Value | None = None
 ) -> Value:
     last, batch = q.rank - 1, w.result.shape[:-2]
-    may_be_blind = mask is not None and op.zero_masked_rows
+    may_mask_rows = mask is not None and op.zero_masked_rows
     if op.causal:
         latest = w.apply("add", counting(w, q.shape[-2], 1), op.past)
         visible = w.apply("le", counting(w, k.shape[-2]), latest)
@@ -48,8 +48,8 @@ def _attention(
     if mask and (mask.data is None or mask.data.any()):
         scores = w.apply("add", scores, mask)
     y = w.add(ops.Matmul(), w.add(ops.Softmax(last), scores), v)
-    if mask and may_be_blind:
-        blind = w.apply("eq", w.add(ops.Reduce("amax", (last,)), mask), -math.inf)
-        if blind.data is None or blind.data.any():
-            return w.apply("where", blind, 0, y)
+    if mask and may_mask_rows:
+        is_masked = w.apply("eq", w.add(ops.Reduce("amax", (last,)), mask), -math.inf)
+        if is_masked.data is None or is_masked.data.any():
+            return w.apply("where", is_masked, 0, y)
     return y

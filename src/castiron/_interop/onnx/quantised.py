@@ -18,7 +18,7 @@ from castiron._ir.rotation import Rotate
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
-_SHORTS = Quantize(DType.int16, -32768, 32767)
+_INT16 = Quantize(DType.int16, -32768, 32767)
 
 
 def _parameters(
@@ -41,10 +41,10 @@ def _quantize(w: Writer, op: Quantize, x: Value, scale: Value, zero: Value) -> V
     if same := _rounded_already(w, op, x, scale, zero):
         return same
     if op.dtype.itemsize > 2:  # PT2E holds 16 unsigned bits in int32
-        shift = _SHORTS.low - op.low
-        if op.high + shift > _SHORTS.high:
+        shift = _INT16.low - op.low
+        if op.high + shift > _INT16.high:
             raise Unsupported("its range needs more than 16 bits")
-        q = w.add(replace(_SHORTS, high=op.high + shift), x, scale, w.apply("add", zero, shift))
+        q = w.add(replace(_INT16, high=op.high + shift), x, scale, w.apply("add", zero, shift))
         return w.apply("sub", w.cast(q, op.dtype), shift)
     limits = np.iinfo(op.dtype.numpy)
     for function, end, most in (("min", op.low, limits.min), ("max", op.high, limits.max)):
@@ -55,11 +55,11 @@ def _quantize(w: Writer, op: Quantize, x: Value, scale: Value, zero: Value) -> V
 
 
 def _rounded_already(w: Writer, op: Quantize, x: Value, *parameters: Value) -> Value | None:
-    widening = w.source(x, Dequantize)
-    rounding = widening and w.producers.get(widening.inputs[0])
-    if not widening or not rounding or rounding.op != op:
+    dequantize = w.source(x, Dequantize)
+    rounding = dequantize and w.producers.get(dequantize.inputs[0])
+    if not dequantize or not rounding or rounding.op != op:
         return None
-    pairs = zip(widening.inputs[1:], parameters, strict=True)
+    pairs = zip(dequantize.inputs[1:], parameters, strict=True)
     is_same = all(
         a.data is not None and np.array_equal(a.data, np.asarray(b.data)) for a, b in pairs
     )
@@ -68,8 +68,8 @@ def _rounded_already(w: Writer, op: Quantize, x: Value, *parameters: Value) -> V
 
 @translates(Dequantize)
 def _dequantize(w: Writer, op: Dequantize, q: Value, scale: Value, zero: Value) -> Value:
-    if shorts := _before_widening(w, q):
-        return w.add(op, shorts[0], scale, w.apply("add", zero, w.cast(shorts[1], zero.dtype)))
+    if int16s := _before_widening(w, q):
+        return w.add(op, int16s[0], scale, w.apply("add", zero, w.cast(int16s[1], zero.dtype)))
     if q.dtype.itemsize > 2 and (zero.data is None or zero.data.any()):
         return w.apply("mul", w.apply("sub", w.cast(q, zero.dtype), zero), scale)
     scale, zero, options = _parameters(w, q, q.dtype, scale, zero)
@@ -101,7 +101,7 @@ def _rotate(w: Writer, op: Rotate, x: Value) -> Value:
     return w.reshape(w.onnx("MatMul", matrix, parts, like=parts.type), x.shape)
 
 
-def _widened(w: Writer, q: Value, scales: Value, axis: int) -> Value:
+def _block_dequantised(w: Writer, q: Value, scales: Value, axis: int) -> Value:
     like, scales = TensorType(DType.float32, q.shape), w.cast(scales, DType.float32)
     return w.onnx("DequantizeLinear", q, scales, like=like, axis=axis, block_size=GROUP)
 
@@ -112,7 +112,7 @@ def _block_quantised_linear(
 ) -> Value:
     """Whether to round `x` too is left to the runtime."""
     (columns,) = _smallest(w.transpose(weight, 0, 1))
-    y = w.add(ops.Matmul(), x, _widened(w, columns, w.transpose(scales, 0, 1), 0))
+    y = w.add(ops.Matmul(), x, _block_dequantised(w, columns, w.transpose(scales, 0, 1), 0))
     return w.apply("add", y, bias) if bias.data is None or bias.data.any() else y
 
 
@@ -122,4 +122,4 @@ def _block_quantised_gather(
 ) -> Value:
     parts = (table, w.cast(scales, DType.float32))
     rows, scales = (w.add(ops.Gather(op.axes, op.wraps), part, places) for part in parts)
-    return _widened(w, rows, scales, 1)
+    return _block_dequantised(w, rows, scales, 1)

@@ -1,6 +1,5 @@
 """A builder whose nodes come out as ONNX operators, and the table of translations that it uses."""
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +11,7 @@ from onnx import TensorProto, defs
 
 from castiron._ir import ops, sizes
 from castiron._ir.builder import Builder
-from castiron._ir.graph import Graph, Node, Op, Origin, TensorType, Value, constant
+from castiron._ir.graph import Graph, Node, Op, Origin, TensorType, Value, constant, without_repeats
 from castiron._ir.rewrite import drop_dead_code
 from castiron._ir.sizes import Operation, Size, Symbol, lower, slope, substitute, symbols
 from castiron._reference.interpreter import fold
@@ -154,10 +153,7 @@ class Writer(Builder):
 
     def _compact(self, value: Value) -> Value:
         data = value.data
-        if data is None or data.size <= _MOST_REPEATS:
-            return value
-        once = data[tuple(slice(None) if stride else slice(1) for stride in data.strides)]
-        if once.size == data.size:
+        if data is None or data.size <= max((once := without_repeats(data)).size, _MOST_REPEATS):
             return value
         return self.onnx("Expand", constant(once, value.dtype), integers(*data.shape), like=value)
 
@@ -202,9 +198,6 @@ class Writer(Builder):
     def _term(self, atoms: Sequence[Size], factor: int) -> Value:
         parts = atoms if atoms and factor == 1 else (*atoms, factor)
         return self.combine("mul", map(self.size, parts))
-
-    def combine(self, function: str, operands: Iterable[Value]) -> Value:
-        return functools.reduce(functools.partial(self.apply, function), operands)
 
 
 def _with_splits(nodes: Sequence[Node], producers: Mapping[Value, Node]) -> tuple[Node, ...]:

@@ -3,7 +3,6 @@
 Its kernels and its XNNPACK backend know windows of one and two dimensions only.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -112,7 +111,7 @@ def _join_taps(
     b: Rewriter, node: Node, w: ops.Window, function: str, term: Callable[[int], Value]
 ) -> Value:
     batch, channels, depth, *plane = node.output.shape
-    y = functools.reduce(functools.partial(b.apply, function), map(term, range(w.kernel[0])))
+    y = b.combine(function, map(term, range(w.kernel[0])))
     for bias in node.inputs[2:]:
         y = b.apply("add", y, b.reshape(bias, (1, channels, 1, 1)))
     return b.permute(b.reshape(y, (batch, depth, channels, *plane)), _SWAP_DEPTH)

@@ -4,7 +4,7 @@ from castiron._ir import ops
 from castiron._ir.graph import Node
 from castiron._lower.lowering.registry import LOWERINGS, lowers
 from castiron._lower.scheduler import Scheduler
-from castiron._lower.updates import InPlace, SetAside
+from castiron._lower.updates import InPlace, Snapshot
 
 
 @lowers(InPlace)
@@ -20,7 +20,7 @@ def in_place(s: Scheduler, op: InPlace, node: Node) -> None:
         LOWERINGS[type(update)](s, update, node)
 
 
-@lowers(SetAside)
-def set_aside(s: Scheduler, _: SetAside, node: Node) -> None:
+@lowers(Snapshot)
+def snapshot(s: Scheduler, _: Snapshot, node: Node) -> None:
     s.views[node.output] = s.destination(node.output)
     s.copy(s.view(node.inputs[0]), s.views[node.output])

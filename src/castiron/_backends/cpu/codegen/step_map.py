@@ -7,7 +7,7 @@ from castiron._ir.graph import Graph, Value
 from castiron._ir.sizes import Operation, Polynomial, Size, Symbol, symbols
 from castiron._lower.memory import Buffer, Space
 from castiron._lower.plan import Plan
-from castiron._lower.updates import SetAside
+from castiron._lower.updates import Snapshot
 
 
 def map_steps(
@@ -17,7 +17,7 @@ def map_steps(
     graph = plan.graph
     finished_at = {value: n for n, step in enumerate(plan.steps, 1) for value in step.values}
     sources, from_inputs = _sources(graph, finished_at), _from_inputs(graph)
-    own = (value for value, node in graph.producers.items() if not isinstance(node.op, SetAside))
+    own = (value for value, node in graph.producers.items() if not isinstance(node.op, Snapshot))
     numbers = {value: number for number, value in enumerate(own)}
 
     def result(value: Value) -> Iterator[Result]:

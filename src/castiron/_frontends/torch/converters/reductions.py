@@ -35,13 +35,13 @@ def reduce(kind: str, c: Context, x: Value, dims: Dims = None, *_: Any, **__: An
     return c.reshape(reduced(c, kind, x, axes_of(x, dims)), c.result.shape)
 
 
-def find(kind: str, c: Context, x: Value, dim: int | None, *_: Any) -> Value:
+def arg_reduce(kind: str, c: Context, x: Value, dim: int | None, *_: Any) -> Value:
     if dim is None or not x.rank:
         x, dim = c.reshape(x, (product(x.shape),)), 0
     return c.reshape(reduced(c, kind, x, (axis_of(x, dim),)), c.result.shape)
 
 
-def truth(kind: str, c: Context, x: Value, dims: Dims = None, *_: Any) -> Value:
+def any_or_all(kind: str, c: Context, x: Value, dims: Dims = None, *_: Any) -> Value:
     axes = () if dims == [] else axes_of(x, dims)
     return c.reshape(reduced(c, kind, c.cast(x, DType.bool), axes), c.result.shape)
 
@@ -54,15 +54,19 @@ for _kind, _names in {
     "amin": "amin min",
 }.items():
     converts(_names)(functools.partial(reduce, _kind))
-converts("argmax")(functools.partial(find, "argmax"))
-converts("argmin")(functools.partial(find, "argmin"))
-converts("any any.dim any.dims")(functools.partial(truth, "amax"))
-converts("all all.dim all.dims")(functools.partial(truth, "amin"))
-converts("max.dim")(lambda c, x, dim, _: (reduce("amax", c, x, dim), find("argmax", c, x, dim)))
-converts("min.dim")(lambda c, x, dim, _: (reduce("amin", c, x, dim), find("argmin", c, x, dim)))
+converts("argmax")(functools.partial(arg_reduce, "argmax"))
+converts("argmin")(functools.partial(arg_reduce, "argmin"))
+converts("any any.dim any.dims")(functools.partial(any_or_all, "amax"))
+converts("all all.dim all.dims")(functools.partial(any_or_all, "amin"))
+converts("max.dim")(
+    lambda c, x, dim, _: (reduce("amax", c, x, dim), arg_reduce("argmax", c, x, dim))
+)
+converts("min.dim")(
+    lambda c, x, dim, _: (reduce("amin", c, x, dim), arg_reduce("argmin", c, x, dim))
+)
 
 
-def spread(kind: Any, c: Context, x: Value, dims: Dims, correction: Any, keepdim: bool) -> Value:
+def variance(kind: Any, c: Context, x: Value, dims: Dims, correction: Any, keepdim: bool) -> Value:
     if not isinstance(correction, int | float | None):
         raise Unsupported("the correction must not be dynamic")
     x = c.with_rank(x, 1)
@@ -70,14 +74,14 @@ def spread(kind: Any, c: Context, x: Value, dims: Dims, correction: Any, keepdim
     return c.reshape(c.add(op, x), c.result.shape)
 
 
-def spread_and_mean(kind: str, c: Context, x: Value, dims: Dims, **options: Any) -> list[Value]:
+def variance_and_mean(kind: str, c: Context, x: Value, dims: Dims, **options: Any) -> list[Value]:
     mean = c.reshape(reduced(c, "mean", x, axes_of(x, dims)), c.result.shape)
-    return [spread(kind, c, x, dims, **options), mean]
+    return [variance(kind, c, x, dims, **options), mean]
 
 
 for _kind in ("var", "std"):
-    converts(f"{_kind}.correction")(functools.partial(spread, _kind))
-    converts(f"{_kind}_mean.correction")(functools.partial(spread_and_mean, _kind))
+    converts(f"{_kind}.correction")(functools.partial(variance, _kind))
+    converts(f"{_kind}_mean.correction")(functools.partial(variance_and_mean, _kind))
 
 
 def softmax(log: bool, c: Context, x: Value, dim: int, *_: Any) -> Value:

@@ -1,6 +1,5 @@
 """The table of converters, and what each one is given."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -55,9 +54,6 @@ class Context(FoldingBuilder):
             return 1 if isinstance(operand, Symbolic) else operand
 
         return dtype_of(torch.result_type(example(left), example(right)))
-
-    def combine(self, function: str, operands: Sequence[Value]) -> Value:
-        return functools.reduce(functools.partial(self.apply, function), operands)
 
 
 @dataclass(frozen=True)
