@@ -1,8 +1,8 @@
 """Attention as one operator, so that its scores never leave the cache."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
+from castiron._ir.builder import Builder
 from castiron._ir.graph import Op, TensorType, Value
 from castiron._ir.ops import broadcast
 from castiron._ir.requirements import Requirement, broadcasts, same
@@ -30,10 +30,10 @@ class Attention(Op):
     zero_masked_rows: bool
     past: Size = 0
 
-    def result(self, *inputs: TensorType) -> TensorType:
+    def result_shape(self, *inputs: TensorType) -> Shape:
         q, _, v = inputs[:3]
         batch = broadcast(*(operand.shape[:-2] for operand in inputs))
-        return replace(q, shape=(*batch, q.shape[-2], v.shape[-1]))
+        return (*batch, q.shape[-2], v.shape[-1])
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         (*_, rows, width), keys, values, *masks = (x.shape for x in inputs)
@@ -53,3 +53,10 @@ def can_fuse(*operands: Value) -> bool:
         x.dtype == DType.float32 and x.rank <= MOST_BATCH_AXES + 2 and 0 not in x.shape
         for x in operands
     )
+
+
+def split_heads(b: Builder, x: Value, groups: Size) -> Value:
+    """Into groups, over whose members the keys and values broadcast."""
+    *batch, heads, rows, columns = x.shape
+    split = (1, 1) if heads == 1 else (groups, heads // groups)
+    return b.reshape(x, (*batch, *split, rows, columns))

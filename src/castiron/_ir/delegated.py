@@ -13,7 +13,7 @@ class Delegated(Op):
     """Only the delegate of that name understands `payload`."""
 
     folds = False
-    makes_non_finite = True
+    makes_non_finite = rounds_input = True
 
     delegate: str
     payload: bytes = field(repr=False)
@@ -21,7 +21,7 @@ class Delegated(Op):
     operators: tuple[str, ...]
     flops: int = field(default=0, repr=False)
 
-    def result(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+    def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return self.types
 
 

@@ -38,10 +38,9 @@ class Check(Effect):
 class CheckFinite(Effect):
     """Refuses the call's inputs if its operand holds a NaN or an infinity."""
 
-    message: str = field(repr=False)
+    dtype, shape = DType.bool, (0,)
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return TensorType(DType.bool, (0,))
+    message: str = field(repr=False)
 
 
 class Selection(Effect):
@@ -80,7 +79,7 @@ class Branch(Effect):
     def binds(self) -> Shape:
         return self.merged_sizes
 
-    def result(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+    def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return self.types
 
 
@@ -90,7 +89,7 @@ class While(Effect):
     condition: Graph
     body: Graph
 
-    def result(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+    def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return inputs[: len(self.body.outputs)]
 
 

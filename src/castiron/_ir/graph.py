@@ -101,11 +101,13 @@ class Op:
     channel_axis = 1
     has_parameters = False  # the inputs after its first serve all of a batch
     core_axes = 0  # if it works on this many last axes, and is batched over the others
+    is_per_image = False  # it is batched over its first axis
     is_rowwise = False  # a slice of an axis that it keeps can be taken of its first input instead
     is_fusible = False  # its reader's loops can compute it, an element at a time
     is_cheap = False  # even a kernel's epilogue can
 
     is_quantised = False  # it rounds to integers, or multiplies in low precision
+    rounds_input = False  # it may round its input to 8 bits, out of the Graph's sight
     is_qdq = False  # it quantises or dequantises
     is_well_conditioned = False  # a rounding error in its input stays small
     is_float16_safe = False  # it needs no more range than its input has
@@ -129,13 +131,16 @@ class Op:
     def subgraphs(self) -> dict[str, Graph]:
         return {name: part for name, part in vars(self).items() if isinstance(part, Graph)}
 
-    def result(self, *inputs: TensorType) -> TensorType | tuple[TensorType, ...]:
-        """The shape rule."""
-        return inputs[0]
+    def result_shape(self, *inputs: TensorType) -> Shape:
+        """The shape rule. By default, its own `shape` if it has one, or its first input's."""
+        return getattr(self, "shape", inputs[0].shape)
+
+    def result(self, *inputs: TensorType) -> TensorType:
+        """By default, of its own `dtype` if it has one, or its first input's."""
+        return TensorType(getattr(self, "dtype", inputs[0].dtype), self.result_shape(*inputs))
 
     def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        result = self.result(*inputs)
-        return result if isinstance(result, tuple) else (result,)
+        return (self.result(*inputs),)
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         """What its code relies on. A call checks whatever the compiler cannot prove."""
@@ -147,7 +152,8 @@ class Op:
 
     def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
         """Whether each entry along the result's `axis` comes from that entry of the operands."""
-        return self.is_elementwise or 0 < self.core_axes < inputs[0].rank - axis
+        is_batch = 0 < self.core_axes < inputs[0].rank - axis or (self.is_per_image and axis == 0)
+        return self.is_elementwise or is_batch
 
     def keeps_order(self, *inputs: TensorType) -> bool:
         """Whether it gives all of its input's elements, in their order."""

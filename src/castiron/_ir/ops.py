@@ -7,15 +7,16 @@ their layout in memory turns out to be.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from castiron._ir.conditions import either, equal
-from castiron._ir.graph import Op, TensorType
+from castiron._ir.graph import Op, TensorType, Value
 from castiron._ir.requirements import Requirement, alike, broadcasts, fits, inside, same
-from castiron._ir.sizes import Shape, Size, dot, product
+from castiron._ir.sizes import Shape, Size, dot, product, upper
 from castiron._support.dtypes import FLOATS, DType
 
+MOST_DEPTHWISE_LINES = 64  # rows of taps in a depthwise filter
 PREDICATES = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # Any function that is in neither of these takes floats only.
 _FOR_ANY_DTYPE = PREDICATES | frozenset(
@@ -105,9 +106,6 @@ class Cast(Op):
 
     dtype: DType
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return TensorType(self.dtype, inputs[0].shape)
-
 
 class Bitcast(Op):
     """The same bits as another dtype of the same size."""
@@ -116,9 +114,6 @@ class Bitcast(Op):
     torch_name = "view"
 
     dtype: DType
-
-    def result(self, *inputs: TensorType) -> TensorType:
-        return TensorType(self.dtype, inputs[0].shape)
 
 
 class Arange(Op):
@@ -145,9 +140,6 @@ class ViewOp(Op):
 class Reshape(ViewOp):
     shape: Shape
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(inputs[0], shape=self.shape)
-
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return [same(product(inputs[0].shape), product(result))]
 
@@ -170,9 +162,6 @@ class Expand(ViewOp):
 
     shape: Shape
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(inputs[0], shape=self.shape)
-
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return broadcasts(inputs[0].shape, result)
 
@@ -186,8 +175,8 @@ class Expand(ViewOp):
 class Permute(ViewOp):
     order: tuple[int, ...]
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(inputs[0], shape=tuple(inputs[0].shape[axis] for axis in self.order))
+    def result_shape(self, *inputs: TensorType) -> Shape:
+        return tuple(inputs[0].shape[axis] for axis in self.order)
 
     def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
         return self.order[axis] == axis
@@ -207,8 +196,8 @@ class Slice(ViewOp, AlongAxis):
     length: Size
     step: int = 1
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(inputs[0], shape=with_axis(inputs[0].shape, self.axis, self.length))
+    def result_shape(self, *inputs: TensorType) -> Shape:
+        return with_axis(inputs[0].shape, self.axis, self.length)
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return inside(self.start, self.length, self.step, inputs[0].shape[self.axis])
@@ -227,9 +216,6 @@ class AsStrided(Op):
     shape: Shape
     strides: Shape
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(inputs[0], shape=self.shape)
-
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         last = self.start + dot((size - 1 for size in result), self.strides)
         holds, text = fits(last + 1, inputs[0].shape[0])
@@ -240,9 +226,9 @@ class Concat(AlongAxis):
     selects_elements = is_well_conditioned = is_float16_safe = True
     onnx_name = "Concat"
 
-    def result(self, *inputs: TensorType) -> TensorType:
+    def result_shape(self, *inputs: TensorType) -> Shape:
         length = sum(piece.shape[self.axis] for piece in inputs)
-        return replace(inputs[0], shape=with_axis(inputs[0].shape, self.axis, length))
+        return with_axis(inputs[0].shape, self.axis, length)
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return (need for x in inputs for need in alike(x.shape, result, but=self.axis))
@@ -271,9 +257,9 @@ class Pad(Op):
     mode: Literal["constant", "reflect", "replicate", "circular"]
     fill: float = 0
 
-    def result(self, *inputs: TensorType) -> TensorType:
+    def result_shape(self, *inputs: TensorType) -> Shape:
         sides = zip(self.before, inputs[0].shape, self.after, strict=True)
-        return replace(inputs[0], shape=tuple(a + size + b for a, size, b in sides))
+        return tuple(a + size + b for a, size, b in sides)
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         for before, size, after in zip(self.before, inputs[0].shape, self.after, strict=True):
@@ -306,10 +292,10 @@ class Gather(Indexing):
 
     is_fusible = True
 
-    def result(self, *inputs: TensorType) -> TensorType:
+    def result_shape(self, *inputs: TensorType) -> Shape:
         source, *indices = inputs
         kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(source.shape))
-        return replace(source, shape=broadcast(kept, *(index.shape for index in indices)))
+        return broadcast(kept, *(index.shape for index in indices))
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return (need for index in inputs[1:] for need in broadcasts(index.shape, result))
@@ -417,25 +403,19 @@ class Softmax(AlongAxis):
     log: bool = False
 
 
-class ChannelNorm(Op):
-    """The base of norms that scale and shift each channel."""
-
-    needs_floats = has_parameters = is_cheap = is_well_conditioned = True
-
-    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
-        return axis == 0
-
-
-class BatchNorm(ChannelNorm):
+class BatchNorm(Op):
     """Takes x, mean, variance, weight and bias."""
 
-    is_float16_safe = True
+    needs_floats = has_parameters = is_per_image = is_cheap = True
+    is_well_conditioned = is_float16_safe = True
 
     epsilon: float
 
 
-class GroupNorm(ChannelNorm):
+class GroupNorm(Op):
     """Takes x, weight and bias."""
+
+    needs_floats = has_parameters = is_per_image = is_cheap = is_well_conditioned = True
 
     groups: int
     epsilon: float
@@ -476,13 +456,12 @@ class Window:
 
 
 class ImageOp(Op):
-    """The base of operators that treat each image of a batch alone, and take no empty one."""
+    """The base of operators that neither take nor give an empty image."""
+
+    is_per_image = True
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return (fits(1, size) for size in (*inputs[0].shape[2:], *result[2:]))
-
-    def keeps_axis(self, axis: int, *inputs: TensorType) -> bool:
-        return axis == 0
 
 
 class WindowOp(ImageOp):
@@ -505,12 +484,21 @@ class Conv(WindowOp):
         w = self.window
         return set(w.kernel + w.stride) == {1} and not any(w.before + w.after) and self.groups == 1
 
-    def result(self, *inputs: TensorType) -> TensorType:
+    def result_shape(self, *inputs: TensorType) -> Shape:
         x, weight = inputs[:2]
-        return replace(x, shape=(x.shape[0], weight.shape[0], *self.window.positions(x.shape[2:])))
+        return (x.shape[0], weight.shape[0], *self.window.positions(x.shape[2:]))
 
     def multiply_adds(self, result: Shape, *inputs: TensorType) -> Size:
         return product((*result, *inputs[1].shape[1:]))
+
+
+def is_depthwise(op: Op, weight: Value) -> bool:
+    return isinstance(op, Conv) and op.groups > 1 and weight.shape[:2] == (op.groups, 1)
+
+
+def has_few_lines(weight: Value) -> bool:
+    """Whether the depthwise kernel can take filters of this shape."""
+    return math.prod(map(upper, weight.shape[2:-1])) <= MOST_DEPTHWISE_LINES
 
 
 class ConvTranspose(WindowOp):
@@ -520,22 +508,21 @@ class ConvTranspose(WindowOp):
 
     groups: int
 
-    def result(self, *inputs: TensorType) -> TensorType:
+    def result_shape(self, *inputs: TensorType) -> Shape:
         x, weight = inputs[:2]
         w = self.window
         space = (
             (size - 1) * w.stride[axis] + w.span(axis) - w.before[axis] - w.after[axis]
             for axis, size in enumerate(x.shape[2:])
         )
-        return replace(x, shape=(x.shape[0], weight.shape[1] * self.groups, *space))
+        return (x.shape[0], weight.shape[1] * self.groups, *space)
 
 
 class Pool(WindowOp):
     is_fusible = True
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        (x,) = inputs
-        return replace(x, shape=(*x.shape[:2], *self.window.positions(x.shape[2:])))
+    def result_shape(self, *inputs: TensorType) -> Shape:
+        return (*inputs[0].shape[:2], *self.window.positions(inputs[0].shape[2:]))
 
 
 class MaxPool(Pool):
@@ -548,8 +535,7 @@ class MaxPool(Pool):
 class ArgmaxPool(Pool):
     """The row-major place in space of each window's first maximum, or of its last NaN."""
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(super().result(*inputs), dtype=DType.int64)
+    dtype = DType.int64
 
 
 class AvgPool(Pool):
@@ -568,8 +554,8 @@ class Resample(ImageOp):
 
     space: Shape
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(inputs[0], shape=(*inputs[0].shape[:2], *self.space))
+    def result_shape(self, *inputs: TensorType) -> Shape:
+        return (*inputs[0].shape[:2], *self.space)
 
 
 class AdaptiveAvgPool(Resample):
@@ -581,8 +567,7 @@ class AdaptiveMaxPool(Resample):
 
 
 class AdaptiveArgmaxPool(Resample):
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(super().result(*inputs), dtype=DType.int64)
+    dtype = DType.int64
 
 
 class Resize(Resample):
@@ -621,9 +606,8 @@ class Linear(Op):
     is_matmul = has_weights = has_parameters = is_rowwise = True
     channel_axis, core_axes = -1, 1
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        x, weight = inputs[:2]
-        return replace(x, shape=(*x.shape[:-1], weight.shape[0]))
+    def result_shape(self, *inputs: TensorType) -> Shape:
+        return (*inputs[0].shape[:-1], inputs[1].shape[0])
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return [same(inputs[0].shape[-1], inputs[1].shape[1])]
@@ -639,9 +623,8 @@ class Matmul(Op):
     core_axes = 2
     onnx_name = "MatMul"
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        left, right = inputs
-        return replace(left, shape=(*left.shape[:-1], right.shape[-1]))
+    def result_shape(self, *inputs: TensorType) -> Shape:
+        return (*inputs[0].shape[:-1], inputs[1].shape[-1])
 
     def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
         return [same(inputs[0].shape[-1], inputs[1].shape[-2])]

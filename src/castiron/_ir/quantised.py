@@ -4,7 +4,6 @@ A quantised graph first says what it means: float layers between `Quantize` and 
 pass then swaps each such layer for one that multiplies the integers themselves.
 """
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +11,11 @@ import numpy as np
 from castiron._ir import ops
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, Node, Op, TensorType, Value
-from castiron._ir.sizes import upper
+from castiron._ir.ops import has_few_lines, is_depthwise
 from castiron._support.dtypes import FLOATS, DType
 
 GROUP = 32  # neighbouring weights that share a scale
 MOST_IN_16_BITS = 128  # times 255
-MOST_DEPTHWISE_LINES = 64  # rows of taps in a depthwise filter
 _LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
 
 
@@ -33,18 +31,13 @@ class Quantize(Op):
     low: int
     high: int
 
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(inputs[0], dtype=self.dtype)
-
 
 class Dequantize(Op):
     """(q - zero_point) * scale. It takes q, and the float32 scale and zero point."""
 
     is_elementwise = is_cheap = is_qdq = True
     folds = False  # quantised weights must stay integers
-
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(inputs[0], dtype=DType.float32)
+    dtype = DType.float32
 
 
 class LowPrecision(Op, kw_only=True):
@@ -55,6 +48,7 @@ class LowPrecision(Op, kw_only=True):
     """
 
     is_quantised = True
+    dtype = DType.float32
 
     zero_point: int = 0
 
@@ -64,13 +58,11 @@ class LowPrecision(Op, kw_only=True):
 
 
 class LowPrecisionConv(ops.Conv, LowPrecision):
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(super().result(*inputs), dtype=DType.float32)
+    pass
 
 
 class LowPrecisionLinear(ops.Linear, LowPrecision):
-    def result(self, *inputs: TensorType) -> TensorType:
-        return replace(super().result(*inputs), dtype=DType.float32)
+    pass
 
 
 class BlockQuantisedLinear(ops.Linear):
@@ -79,7 +71,7 @@ class BlockQuantisedLinear(ops.Linear):
     Each group of x is scaled to fill `input_limit`, and rounded, so that the sums are of integers.
     """
 
-    is_quantised = True
+    is_quantised = rounds_input = True
 
     bits: int
 
@@ -95,15 +87,6 @@ class BlockQuantisedGather(ops.Gather):
 
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(super().result(*inputs[:2]), dtype=DType.float32)
-
-
-def is_depthwise(op: Op, weight: Value) -> bool:
-    return isinstance(op, ops.Conv) and op.groups > 1 and weight.shape[:2] == (op.groups, 1)
-
-
-def has_few_lines(weight: Value) -> bool:
-    """Whether the depthwise kernel can take filters of this shape."""
-    return math.prod(map(upper, weight.shape[2:-1])) <= MOST_DEPTHWISE_LINES
 
 
 def by_16_bit_sums(weight: np.ndarray, words: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Grouped-query attention: query heads share a head of keys and values that the model repeats."""
 
 from castiron._ir import ops
-from castiron._ir.attention import Attention, can_fuse
+from castiron._ir.attention import Attention, can_fuse, split_heads
 from castiron._ir.graph import Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite_pass
 
@@ -14,14 +14,8 @@ def fuse_gqa(b: Rewriter, node: Node) -> Value | None:
     own_k, own_v = _before_repeating(b, k), _before_repeating(b, v)
     if not (own_k and own_v and own_k.shape[-4] == own_v.shape[-4]):
         return None
-    groups = own_k.shape[-4]
-
-    def by_group(x: Value) -> Value:
-        *batch, heads, rows, columns = x.shape
-        split = (1, 1) if heads == 1 else (groups, heads // groups)
-        return b.reshape(x, (*batch, *split, rows, columns))
-
-    operands = (by_group(q), _cast_last(b, own_k), _cast_last(b, own_v), *map(by_group, masks))
+    grouped, *masks = (split_heads(b, x, own_k.shape[-4]) for x in (q, *masks))
+    operands = (grouped, _cast_last(b, own_k), _cast_last(b, own_v), *masks)
     if q.shape[-3] != k.shape[-3] or not can_fuse(*operands):
         return None
     return b.reshape(b.add(node.op, *operands), node.output.shape)

@@ -11,7 +11,6 @@ import numpy as np
 
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Op, Value, constant
-from castiron._ir.quantised import BlockQuantisedLinear
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._ir.sizes import Size
 from castiron._support.dtypes import DType
@@ -46,11 +45,8 @@ def fuse_horizontally(graph: Graph) -> Graph:
             layer = b.producers[node.inputs[0]] if family[0].activation else node
             b.origin = layer.origin
             joined = (np.concatenate(x) for x in zip(*(s.arrays for s in family), strict=True))
-            whole = b.add(
-                layer.op,
-                layer.inputs[0],
-                *map(constant, joined, (x.dtype for x in layer.inputs[1:])),
-            )
+            parameters = map(constant, joined, (x.dtype for x in layer.inputs[1:]))
+            whole = b.add(layer.op, layer.inputs[0], *parameters)
             whole = b.add(node.op, whole) if family[0].activation else whole
             axis = layer.op.channel_axis % whole.rank
             start: Size = 0
@@ -71,8 +67,7 @@ def _sibling(graph: Graph, node: Node) -> _Sibling | None:
     if len(arrays) < len(node.inputs) - 1 or len(graph.users[node.inputs[1]]) > 1:
         return None
     result, activation = node.output, None
-    # This one rounds its input, and in decoding its step is short.
-    if isinstance(node.op, BlockQuantisedLinear):
+    if node.op.rounds_input:  # once for all of them, and in decoding its step is short
         return _Sibling(node, activation, result, arrays)
     match graph.users[result]:
         case [Node(op=ops.Pointwise(), inputs=[_]) as user]:

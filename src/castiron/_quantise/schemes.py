@@ -11,6 +11,7 @@ from torch import Tensor
 from castiron._ir import ops
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Node, Value, constant
+from castiron._ir.ops import is_depthwise
 from castiron._ir.quantised import (
     GROUP,
     BlockQuantisedGather,
@@ -20,7 +21,6 @@ from castiron._ir.quantised import (
     affine_parameters,
     has_low_precision_kernel,
     in_low_precision,
-    is_depthwise,
     sums_fit,
 )
 from castiron._ir.rotation import Rotate, rotation_for

@@ -131,12 +131,11 @@ def _scatter(op: ops.Scatter, base: Tensor, updates: Tensor, *indices: Tensor) -
 
 
 @defines(ops.Scan)
-def _scan(op: ops.Scan, x: Tensor) -> Tensor:
+def _scan(op: ops.Scan, x: Tensor) -> Any:
     if op.function in ("maximum", "minimum"):
         return (x.cummax if op.function == "maximum" else x.cummin)(op.axis).values
     scan = {"add": x.cumsum, "mul": x.cumprod, "logaddexp": x.logcumsumexp}[op.function]
-    scanned: Tensor = scan(op.axis)
-    return scanned.to(x.dtype)
+    return scan(op.axis).to(x.dtype)
 
 
 @defines(ops.Variance)
@@ -145,10 +144,9 @@ def _variance(op: ops.Variance, x: Tensor) -> Any:
 
 
 @defines(ops.Reduce)
-def _reduce(op: ops.Reduce, x: Tensor) -> Tensor:
+def _reduce(op: ops.Reduce, x: Tensor) -> Any:
     if op.kind in ("sum", "mean", "amax", "amin"):
-        reduced: Tensor = getattr(torch, op.kind)(x, op.axes, keepdim=True)
-        return reduced.to(x.dtype)
+        return getattr(torch, op.kind)(x, op.axes, keepdim=True).to(x.dtype)
     dtype = x.dtype if op.kind == "prod" else torch.int64
     for axis in op.axes:
         x = getattr(torch, op.kind)(x, axis, keepdim=True)

@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from castiron._ir.delegated import Delegated
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import BlockQuantisedLinear, Quantize, is_quantised
+from castiron._ir.quantised import Quantize, is_quantised
 from castiron._reference.answers import TOLERANCE, error, informative, units
 from castiron._reference.interpreter import after_call, interpret
 from castiron._reference.tensors import comparable, to_array, to_tensor
@@ -128,7 +127,7 @@ def _rounds_coarsely(node: Node) -> bool:
     if isinstance(node.op, Quantize):
         return node.op.dtype.itemsize == 1
     is_half = any(value.dtype in HALVES for value in node.outputs)
-    return is_half or isinstance(node.op, BlockQuantisedLinear | Delegated)
+    return is_half or node.op.rounds_input
 
 
 def _difference(got: np.ndarray, want: np.ndarray, allowed: _Allowed) -> str | None:

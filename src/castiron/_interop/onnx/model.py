@@ -203,8 +203,8 @@ class _Spelling:
     def _input(self, value: Value, name: str) -> str:
         if value not in self.names:
             key = (
-                value.type,
                 isinstance(value, Nibbles),
+                value.type,
                 xxhash.xxh3_128_digest(_stored(value).data),
             )
             first = self.weights.setdefault(key, value)

@@ -6,7 +6,8 @@ import numpy as np
 
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value, constant
-from castiron._ir.quantised import MOST_IN_16_BITS, Dequantize, is_depthwise
+from castiron._ir.ops import is_depthwise
+from castiron._ir.quantised import MOST_IN_16_BITS, Dequantize
 from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._support.dtypes import DType
 

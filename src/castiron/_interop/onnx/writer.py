@@ -108,9 +108,8 @@ class Writer(Builder):
         for node in graph.nodes:
             self.origin = node.origin
             try:
-                made = self.append(
-                    replace(node, inputs=tuple(values.get(x, x) for x in node.inputs))
-                )
+                operands = tuple(values.get(x, x) for x in node.inputs)
+                made = self.append(replace(node, inputs=operands))
             except Unsupported as reason:
                 what = f"{node.op.name}: {reason}" if str(reason) else node.op.name
                 self.refusals.setdefault(what, {})[node.origin] = None

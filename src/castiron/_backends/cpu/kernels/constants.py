@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from castiron._ir.quantised import GROUP, MOST_DEPTHWISE_LINES
+from castiron._ir.ops import MOST_DEPTHWISE_LINES
+from castiron._ir.quantised import GROUP
 
 # Those that are part of an operator's definition. Each generated file starts with them.
 SUPPLIED = {"GROUP": GROUP, "MOST_DEPTHWISE_LINES": MOST_DEPTHWISE_LINES}

@@ -9,7 +9,7 @@ from castiron._backends.cpu.kernels.winograd_precision import is_magnified
 from castiron._backends.cpu.targets import Options
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
-from castiron._ir.quantised import has_few_lines, is_depthwise
+from castiron._ir.ops import has_few_lines, is_depthwise
 from castiron._ir.sizes import upper
 from castiron._lower.layout import channels_last
 from castiron._lower.memory import View, temporary

@@ -14,7 +14,8 @@ from castiron._backends.cpu.kernels.common import (
 from castiron._backends.cpu.kernels.microkernels import Microkernel, choose_microkernel
 from castiron._backends.cpu.kernels.tiles import Tile
 from castiron._ir.graph import Value, constant
-from castiron._ir.quantised import LowPrecisionConv, is_depthwise
+from castiron._ir.ops import is_depthwise
+from castiron._ir.quantised import LowPrecisionConv
 from castiron._ir.sizes import round_up, upper
 from castiron._lower.loops import apply
 from castiron._lower.memory import Memory, Order, Space, View, row_major, temporary, with_innermost

@@ -5,7 +5,7 @@ from typing import Any
 
 from castiron._frontends.torch.converters.registry import Context, converts
 from castiron._ir import ops
-from castiron._ir.attention import Attention, can_fuse
+from castiron._ir.attention import Attention, can_fuse, split_heads
 from castiron._ir.graph import Value
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
@@ -35,19 +35,12 @@ def attention(
     operands = [q, k, v, *([c.cast(mask, q.dtype)] if mask else [])]
     operands = [c.with_rank(x, len(c.result.shape)) for x in operands]
     if enable_gqa and k.shape[-3] != q.shape[-3]:
-        operands = [_by_group(c, x, q.shape[-3], k.shape[-3]) for x in operands]
+        if any(x.shape[-3] not in (1, k.shape[-3], q.shape[-3]) for x in operands):
+            raise Unsupported("its keys and values must have the same number of heads")
+        operands = [split_heads(c, x, k.shape[-3]) for x in operands]
     op = Attention(scale, causal, zero_masked_rows=True)
     y = c.add(op, *operands) if can_fuse(*operands) else _spelled_out(c, op, *operands)
     return c.reshape(y, c.result.shape)
-
-
-def _by_group(c: Context, x: Value, heads: Any, groups: Any) -> Value:
-    """Split the heads into groups, over whose members the keys and values broadcast."""
-    *batch, own, rows, columns = x.shape
-    if own not in (1, groups, heads):
-        raise Unsupported("its keys and values must have the same number of heads")
-    split = (groups, heads // groups) if own == heads else (own, 1)
-    return c.reshape(x, (*batch, *split, rows, columns))
 
 
 def _spelled_out(

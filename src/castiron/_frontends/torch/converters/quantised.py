@@ -5,11 +5,7 @@ from typing import Any
 
 from castiron._frontends.torch.converters.registry import Context, axis_of, converts, moves
 from castiron._ir.graph import Value
-from castiron._ir.quantised import (
-    Dequantize,
-    Quantize,
-    affine_parameters,
-)
+from castiron._ir.quantised import Dequantize, Quantize, affine_parameters
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 

@@ -133,18 +133,8 @@ def affine(c: Context, weight: Value | None, bias: Value | None, shape: Shape) -
 
 
 @converts("batch_norm")
-def batch_norm(
-    c: Context,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    mean: Value | None,
-    variance: Value | None,
-    training: bool,
-    _: float,
-    epsilon: float,
-    *__: Any,
-) -> Value:
+def batch_norm(c: Context, x: Value, *args: Any) -> Value:
+    weight, bias, mean, variance, training, _, epsilon = args[:7]
     if mean is None or variance is None:
         axes = (0, *range(2, x.rank))
         statistics = (ops.Reduce("mean", axes), ops.Variance("var", axes, 0))
@@ -193,8 +183,5 @@ def layer_norm(
 def weight_norm(c: Context, direction: Value, length: Value, dim: int) -> Value:
     """PyTorch's decomposition takes a vector's norm as a whole, and its kernel by element."""
     axes = tuple(x for x in range(direction.rank) if dim == -1 or x != dim % direction.rank)
-    squares = c.apply("mul", direction, direction)
-    if axes:
-        shape = tuple(1 if x in axes else size for x, size in enumerate(direction.shape))
-        squares = c.reshape(c.add(ops.Reduce("sum", axes), squares), shape)
+    squares = reduced(c, "sum", c.apply("mul", direction, direction), axes)
     return c.apply("mul", direction, c.apply("div", length, c.apply("sqrt", squares)))
