@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from castiron._interop.onnx.halves import in_half_precision
 from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.graph import TensorType
@@ -82,3 +83,13 @@ def test_attention_reads_a_float16_cache_itself():
 @pytest.mark.parametrize("values", [DType.float32, DType.bfloat16])
 def test_a_cache_of_other_types_is_still_cast(values):
     assert_unchanged(fuse_kv_casts, attention_over(DType.float16, values))
+
+
+@pytest.mark.parametrize(("pool", "dtype"), [(ops.MaxPool, "float16"), (ops.ArgmaxPool, "float32")])
+def test_a_pool_follows_its_layer_into_float16_unless_it_gives_indices(pool, dtype):
+    def body(b, x):
+        return b.add(pool(window(2, 2)), b.add(ops.Conv(window(1), 1), x, random(2, 2, 1, 1)))
+
+    after = in_half_precision(built(body, (1, 2, 4, 4)))
+    (node,) = (node for node in after.nodes if isinstance(node.op, pool))
+    assert node.inputs[0].dtype.name == dtype

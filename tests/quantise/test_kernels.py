@@ -12,8 +12,13 @@ from stages import name_of, plan_of, runnable
 
 from castiron._backends.cpu import targets
 from castiron._ir import ops
-from castiron._ir.quantised import GROUP, BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
-from castiron._ir.rotation import rotation_for
+from castiron._ir.quantised import (
+    GROUP,
+    BlockQuantisedLinear,
+    LowPrecisionConv,
+    LowPrecisionLinear,
+    rotation_for,
+)
 from castiron._reference.answers import error
 from quantise.graphs import Handmade
 

@@ -4,6 +4,7 @@ A quantised graph first says what it means: float layers between `Quantize` and 
 pass then swaps each such layer for one that multiplies the integers themselves.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,8 @@ from castiron._support.dtypes import FLOATS, DType
 
 GROUP = 32  # neighbouring weights that share a scale
 MOST_IN_16_BITS = 128  # times 255
+_MOST_PARTS = 128
+_SHORTEST_PART = 8  # so that a part fills a vector
 _LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
 
 
@@ -87,6 +90,36 @@ class BlockQuantisedGather(ops.Gather):
 
     def result(self, *inputs: TensorType) -> TensorType:
         return replace(super().result(*inputs[:2]), dtype=DType.float32)
+
+
+class Rotate(Op):
+    """Cuts the last axis into equal parts, and multiplies the column of them by `matrix`.
+
+    That spreads an outlier over many channels. A linear layer's weights must be rotated alike.
+    """
+
+    core_axes = 1
+
+    parts: int  # a power of two
+
+    @property
+    def signs(self) -> list[int]:
+        """Rudin and Shapiro's. Without them, a row's mean would all go to the first part."""
+        return [(-1) ** (i & i >> 1).bit_count() for i in range(self.parts)]
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """Hadamard's, with `signs` on its columns. It lengthens a row by the root of `parts`."""
+        places = range(self.parts)
+        plain = [[(-1) ** (i & j).bit_count() for j in places] for i in places]
+        return np.array(plain, np.float32) * np.array(self.signs, np.float32)
+
+
+def rotation_for(channels: int) -> Rotate:
+    parts = math.gcd(channels, _MOST_PARTS)
+    while parts > 1 and channels < parts * _SHORTEST_PART:
+        parts //= 2
+    return Rotate(parts)
 
 
 def by_16_bit_sums(weight: np.ndarray, words: int) -> np.ndarray:

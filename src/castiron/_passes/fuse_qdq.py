@@ -13,7 +13,7 @@ from castiron._reference.interpreter import fold
 
 
 def fuse_qdq(graph: Graph) -> Graph:
-    if not any(isinstance(node.op, Dequantize) for node in graph.nodes):
+    if not any(node.op.is_qdq for node in graph.nodes):
         return graph
     return rewrite(rewrite(graph, _swap), _fold)
 
@@ -49,7 +49,8 @@ def _swap(b: Rewriter, node: Node) -> Value | None:
 
 def _known(b: Rewriter, value: Value) -> np.ndarray | None:
     source = b.source(value, Dequantize)
-    return ((source and _fold(b, source)) or value).data
+    folded = source and _fold(b, source)
+    return (folded or value).data
 
 
 def _fold(_: Rewriter, node: Node) -> Value | None:

@@ -111,14 +111,11 @@ class _ValueNumbering:
         )
         sizes = (size for value in ours.inputs for size in value.shape)
         are_known = all(symbols(size) <= self._points.keys() for size in sizes)
-        return (
-            are_known
-            and left == right
-            and all(
-                self.key(a) == self.key(b) or (a.data is None and b.data is None)
-                for a, b in zip(ours.inputs, theirs.inputs, strict=True)
-            )
+        pairs = zip(ours.inputs, theirs.inputs, strict=True)
+        agree = (
+            self.key(a) == self.key(b) or (a.data is None and b.data is None) for a, b in pairs
         )
+        return are_known and left == right and all(agree)
 
     def _number(self, node: Node) -> None:
         if self._is_view(node):

@@ -18,12 +18,13 @@ from castiron._ir.quantised import (
     BlockQuantisedLinear,
     Dequantize,
     Quantize,
+    Rotate,
     affine_parameters,
     has_low_precision_kernel,
     in_low_precision,
+    rotation_for,
     sums_fit,
 )
-from castiron._ir.rotation import Rotate, rotation_for
 from castiron._ir.sizes import upper
 from castiron._quantise import rounding
 from castiron._reference.operators import evaluate

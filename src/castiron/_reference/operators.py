@@ -14,7 +14,6 @@ from castiron._ir.attention import Attention
 from castiron._ir.delegated import Delegated
 from castiron._ir.graph import Op
 from castiron._ir.quantised import GROUP
-from castiron._ir.rotation import Rotate
 from castiron._reference.tensors import to_array, to_tensor, torch_dtype
 from castiron._runtime.registry import loaded
 from castiron._support.dtypes import DType
@@ -67,6 +66,9 @@ defines(ops.Slice)(lambda op, x: x.index_select(op.axis, _places(op.start, op.le
 defines(ops.Concat)(lambda op, *xs: torch.cat(xs, op.axis))
 defines(ops.SliceScatter)(
     lambda op, x, new: x.index_copy(op.axis, _places(op.start, new.shape[op.axis], op.step), new)
+)
+defines(ops.Variance)(
+    lambda op, x: getattr(torch, op.kind)(x, op.axes, correction=op.correction, keepdim=True)
 )
 defines(ops.Softmax)(lambda op, x: (torch.log_softmax if op.log else torch.softmax)(x, op.axis))
 defines(ops.BatchNorm)(lambda op, x, m, v, w, b: F.batch_norm(x, m, v, w, b, eps=op.epsilon))
@@ -136,11 +138,6 @@ def _scan(op: ops.Scan, x: Tensor) -> Any:
         return (x.cummax if op.function == "maximum" else x.cummin)(op.axis).values
     scan = {"add": x.cumsum, "mul": x.cumprod, "logaddexp": x.logcumsumexp}[op.function]
     return scan(op.axis).to(x.dtype)
-
-
-@defines(ops.Variance)
-def _variance(op: ops.Variance, x: Tensor) -> Any:
-    return getattr(torch, op.kind)(x, op.axes, correction=op.correction, keepdim=True)
 
 
 @defines(ops.Reduce)
@@ -259,8 +256,8 @@ def _quantize(op: Any, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return whole.clamp_(op.low, op.high).to(torch_dtype(op.dtype))
 
 
-@defines(Rotate)
-def _rotate(op: Rotate, x: Tensor) -> Any:
+@defines(quantised.Rotate)
+def _rotate(op: Any, x: Tensor) -> Any:
     return (torch.from_numpy(op.matrix) @ x.unflatten(-1, (op.parts, -1))).flatten(-2)
 
 

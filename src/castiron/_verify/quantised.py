@@ -21,7 +21,7 @@ from castiron._reference.tensors import comparable, to_array, to_tensor
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program
 from castiron._support.dtypes import HALVES, DType
-from castiron._support.errors import VerifyError
+from castiron._support.errors import OUR_FAULT, VerifyError
 from castiron._verify.decisions import Rebuild
 from castiron._verify.reference import Reference
 from castiron._verify.stepping import Stepper
@@ -106,7 +106,7 @@ class StepByStep(Reference):
         if problem := _difference(got, comparable(tensor), self._allowed(value)):
             raise VerifyError(
                 f"The program differs from the quantised graph {self.calls[call].where}, first in "
-                f"{place or 'forward'}, a {value.type}: {problem}. This is a fault in castiron."
+                f"{place or 'forward'}, a {value.type}: {problem}. {OUR_FAULT}"
             )
         self._followed.add(value)
 

@@ -13,7 +13,7 @@ from castiron._reference.interpreter import after_call, interpret
 from castiron._reference.model import Answer, Inputs, Model
 from castiron._reference.tensors import comparable, to_tensor
 from castiron._runtime.program import Program, run_ports
-from castiron._support.errors import Error, VerifyError
+from castiron._support.errors import OUR_FAULT, Error, VerifyError
 from castiron._verify.decisions import Rebuild, with_own_decisions
 from castiron._verify.inputs import variations
 from castiron._verify.layers import first_difference
@@ -244,7 +244,7 @@ class Reference:
         if not agrees(self.model.answers):
             return _NOT_DETERMINISTIC
         if agrees(self.model.traced_answers):
-            return self.advice or "This is a fault in castiron."
+            return self.advice or OUR_FAULT
         if call and not agrees(self.model.answers, start=call):
             return _FORGETS
         return self.advice or _WRONG_EXPORT

@@ -54,11 +54,7 @@ class Model:
 
     @property
     def is_large(self) -> bool:
-        sizes = (
-            x.data.nbytes // (1 + isinstance(x, Nibbles))
-            for x in self.weights
-            if x.data is not None
-        )
+        sizes = (np.asarray(x.data).nbytes // (1 + isinstance(x, Nibbles)) for x in self.weights)
         return sum(sizes) + int(self.skeleton.ByteSize()) > MOST_INLINE_BYTES
 
     def serialised(self) -> bytes:

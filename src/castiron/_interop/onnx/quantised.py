@@ -5,16 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from castiron._interop.onnx.writer import Nibbles, Writer, translates
-from castiron._ir import ops
+from castiron._ir import ops, quantised
 from castiron._ir.graph import TensorType, Value, constant
-from castiron._ir.quantised import (
-    GROUP,
-    BlockQuantisedGather,
-    BlockQuantisedLinear,
-    Dequantize,
-    Quantize,
-)
-from castiron._ir.rotation import Rotate
+from castiron._ir.quantised import GROUP, Dequantize, Quantize, Rotate
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
@@ -106,9 +99,14 @@ def _block_dequantised(w: Writer, q: Value, scales: Value, axis: int) -> Value:
     return w.onnx("DequantizeLinear", q, scales, like=like, axis=axis, block_size=GROUP)
 
 
-@translates(BlockQuantisedLinear)
+@translates(quantised.BlockQuantisedLinear)
 def _block_quantised_linear(
-    w: Writer, _: BlockQuantisedLinear, x: Value, weight: Value, bias: Value, scales: Value
+    w: Writer,
+    _: quantised.BlockQuantisedLinear,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    scales: Value,
 ) -> Value:
     """Whether to round `x` too is left to the runtime."""
     (columns,) = _smallest(w.transpose(weight, 0, 1))
@@ -116,9 +114,9 @@ def _block_quantised_linear(
     return w.apply("add", y, bias) if bias.data is None or bias.data.any() else y
 
 
-@translates(BlockQuantisedGather)
+@translates(quantised.BlockQuantisedGather)
 def _block_quantised_gather(
-    w: Writer, op: BlockQuantisedGather, table: Value, places: Value, scales: Value
+    w: Writer, op: quantised.BlockQuantisedGather, table: Value, places: Value, scales: Value
 ) -> Value:
     parts = (table, w.cast(scales, DType.float32))
     rows, scales = (w.add(ops.Gather(op.axes, op.wraps), part, places) for part in parts)

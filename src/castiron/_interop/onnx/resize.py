@@ -79,16 +79,12 @@ def _scales(factor: float, lengths: Lengths | None) -> Iterator[np.float32]:
     """The nearest that give the right lengths, whichever precision a runtime multiplies in."""
     nearest = np.float32(factor)
     for scale in (nearest, *np.nextafter(nearest, np.array([np.inf, 0], np.float32))):
-        if float(scale) == factor or (
-            lengths is not None
-            and all(
-                np.array_equal(
-                    np.floor(np.multiply(lengths[:, 0], scale, dtype=kind)), lengths[:, 1]
-                )
-                for kind in (np.float32, np.float64)
-            )
-        ):
+        if float(scale) == factor:
             yield scale
+        elif lengths is not None:
+            scaled = (np.multiply(lengths[:, 0], scale, dtype=x) for x in (np.float32, np.float64))
+            if all(np.array_equal(np.floor(x), lengths[:, 1]) for x in scaled):
+                yield scale
 
 
 def _same_cells(op: Any, lengths: Lengths | None, factor: Any, scale: np.float32 | None) -> bool:

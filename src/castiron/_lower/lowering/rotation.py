@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from castiron._ir.graph import Node
-from castiron._ir.rotation import Rotate
+from castiron._ir.quantised import Rotate
 from castiron._ir.sizes import Shape
 from castiron._lower.loops import Expr, apply
 from castiron._lower.lowering.registry import lowers

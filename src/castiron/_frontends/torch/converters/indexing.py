@@ -34,11 +34,6 @@ class _Aligned:
     order: list[int]  # of the original axes in `source`
     picked: Shape  # as PyTorch gives it
 
-    @property
-    def gathered(self) -> Shape:
-        types = (value.type for value in (self.source, *self.indices))
-        return ops.Gather(self.axes, True).result(*types).shape
-
 
 def _align(c: Context, x: Value, indices: Indices) -> _Aligned:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
@@ -105,7 +100,8 @@ def put(
 ) -> Value:
     x = c.cast(x, widened(x.dtype)) if combine else x
     a = _align(c, x, indices)
-    updates = c.reshape(_fitted(c, c.cast(values, x.dtype), a.picked), a.gathered)
+    gathered = ops.Gather(a.axes, True).result_shape(a.source.type, *(i.type for i in a.indices))
+    updates = c.reshape(_fitted(c, c.cast(values, x.dtype), a.picked), gathered)
     y = c.add(ops.Scatter(a.axes, wraps, combine), a.source, updates, *a.indices)
     y = c.reshape(y, (x.shape[axis] for axis in a.order))
     return c.permute(y, map(a.order.index, range(x.rank)))

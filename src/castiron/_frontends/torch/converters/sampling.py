@@ -51,9 +51,8 @@ def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: A
         size, factor = x.shape[axis], scales[axis - 2] if scales else None
         if (antialias or in_bytes) and size == resized:
             continue
-        step = _step(
-            c, DType.float64 if in_bytes else c.dtype, size, resized, align_corners, factor
-        )
+        dtype = DType.float64 if in_bytes else c.dtype
+        step = _step(c, dtype, size, resized, align_corners, factor)
         if antialias or in_bytes:  # PyTorch skips an axis that keeps its size, whatever the factor
             step = c.apply("where", c.scalar(equal(size, resized), DType.bool), 1, step)
         if antialias:
@@ -76,10 +75,8 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     }.items():
         converts(f"{_name} {_name}.vec")(functools.partial(resize, _mode, False))
 converts("upsample_bicubic2d upsample_bicubic2d.vec")(functools.partial(resize, "cubic", False))
-for _name, _mode in {
-    "_upsample_bilinear2d_aa": "linear",
-    "_upsample_bicubic2d_aa": "cubic",
-}.items():
+for _mode in ("linear", "cubic"):
+    _name = f"_upsample_bi{_mode}2d_aa"
     converts(f"{_name} {_name}.vec")(functools.partial(resize, _mode, True))
 
 

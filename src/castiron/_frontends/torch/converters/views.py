@@ -80,9 +80,7 @@ def slice_(c: Context, x: Value, dim: int, start: Size | None, _: Any, step: Siz
     return c.slice(x, axis, first, c.result.shape[axis], step)
 
 
-@moves("narrow narrow_copy")
-def narrow(c: Context, x: Value, dim: int, start: Size, _: Size) -> Value:
-    return slice_(c, x, dim, start, None, 1)
+moves("narrow narrow_copy")(lambda c, x, dim, start, _: slice_(c, x, dim, start, None, 1))
 
 
 @moves("select.int select_copy.int")
