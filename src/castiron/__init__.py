@@ -24,7 +24,7 @@ else:
 
     def __getattr__(name):
         """A process that only runs a model should not wait for these to be imported."""
-        if name in ("delegates", "llm"):
+        if name in ("delegates", "executorch", "llm"):
             return importlib.import_module(f"castiron.{name}")
         raise AttributeError(f"module 'castiron' has no attribute {name!r}")
 

@@ -94,7 +94,7 @@ def test_a_loop_is_never_given_inputs_that_could_keep_it_going():
 
         return torch.while_loop(lambda at: (at < len(links)).all(), follow, (links[:1] * 0,))[0]
 
-    castiron.compile(Function(steps_to_the_end), (torch.arange(1, 1101),)).save("model.iron")
+    castiron.compile(Function(steps_to_the_end), (torch.arange(100, 1200),)).save("model.iron")
     assert "forward has no self-test" in complaint_of("--self-test")
 
 

@@ -20,7 +20,8 @@ SOURCES = {str(n): f"int step_{n}(int x) {{ return x * {n}; }}" for n in range(8
 SOURCES["entry"] = '__attribute__((section(".text.entry"))) int entry(void) { return 7; }'
 BUILD = f"""
 import sys
-from castiron._backends.cpu.toolchain import clang, targets
+from castiron._backends.cpu import targets
+from castiron._backends.cpu.toolchain import clang
 def build():
     return clang.build_image({SOURCES!r}, targets.native(), lambda *_: None).hex()
 """

@@ -95,8 +95,8 @@ def _refuse_unsuited(models: Mapping[str, Model], recipe: Recipe, backend: Backe
         if node := next((node for node in graph.nodes if node.op.has_effect), None):
             raise CompileError(
                 f"{node.origin or 'The model'} has a size, a branch or a check that depends on "
-                f"data, which castiron cannot write into a .pte. {_INSTEAD}, or leave out that "
-                "result with `outputs`."
+                f"data or on a dynamic size, which castiron cannot write into a .pte. {_INSTEAD}, "
+                "or leave out that result with `outputs`."
             )
         if backend.chip and dynamic_shapes(graph):
             raise CompileError(f"The {backend.name} backend takes no dynamic sizes.")

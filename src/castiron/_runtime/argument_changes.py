@@ -7,6 +7,7 @@ import numpy as np
 
 from castiron._format.methods import Method
 from castiron._runtime.tensors import is_torch
+from castiron._support.errors import InputError
 
 
 def with_copies(values: Sequence[Any], ports: Sequence[int]) -> list[Any]:
@@ -16,7 +17,13 @@ def with_copies(values: Sequence[Any], ports: Sequence[int]) -> list[Any]:
 
 def out_of_reach(method: Method, values: Sequence[Any]) -> list[int]:
     """The ports whose strides would have made the model write to a copy."""
-    return [x["input"] for x in method.reaches if not _is_reached(values[x["input"]], x)]
+    missed = [x for x in method.reaches if not _is_reached(values[x["input"]], x)]
+    for name in (method.inputs[x["input"]].name for x in missed if x["required"]):
+        raise InputError(
+            f"{name!r} must be contiguous. The model writes to the result of its contiguous() or "
+            "reshape(), and then uses it again, so its strides change the answer"
+        )
+    return [x["input"] for x in missed]
 
 
 def assign(method: Method, given: Mapping[str, Any], ports: Mapping[str, Sequence[Any]]) -> None:

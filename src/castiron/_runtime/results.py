@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import mmap
 import weakref
 from collections import deque
 
@@ -18,6 +17,8 @@ def aligned_memory(size: int) -> np.ndarray:
     try:
         wide = np.empty(size + _CACHE_LINE, np.uint8)
     except MemoryError:
+        import mmap
+
         with contextlib.suppress(OSError):
             return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
         raise

@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-import shlex
 
 from castiron._support.errors import CompileError, Error
 
@@ -18,6 +17,7 @@ def version() -> str:
 
 def install_hint(*extras: str) -> str:
     """Names the packages themselves, so that it works wherever castiron came from."""
+    import shlex
     from importlib import metadata
 
     stated = (line.partition(";") for line in metadata.requires(NAME) or ())
@@ -65,7 +65,7 @@ def require_transformers() -> None:
         have = f", and {found} is installed" if found else ""
         raise CompileError(
             f"Compiling a language model needs {_TRANSFORMERS}{have}. "
-            f"{install_hint('llm')} {shlex.quote(_TRANSFORMERS)}"
+            f"{install_hint('llm')} '{_TRANSFORMERS}'"
         )
 
 

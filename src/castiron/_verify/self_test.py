@@ -5,10 +5,12 @@ drawn from a few values, and a large result is kept as digests of runs of elemen
 `_runtime/runner/self_test.c` reads it.
 """
 
+import contextlib
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,22 +39,25 @@ _QUANTISED_TOLERANCES = (1 / 256, 1 / 8)
 _ELEMENTS_FOR_A_TIE = 50_000
 
 
+class Candidate(NamedTuple):
+    reference: Reference
+    stored: Sequence[torch.Tensor]  # for each input, the values that it is drawn from
+
+
 def attachments(trials: Sequence[bytes | None]) -> dict[str, bytes]:
     """The record for a file, from the trial of each of its methods."""
     sized = b"".join(struct.pack("<Q", len(each or b"")) + (each or b"") for each in trials)
     return {"self-test": struct.pack("<I", _VERSION) + sized} if trials else {}
 
 
-def record_trial(
-    example: Reference, program: Program, rebuild: Rebuild, quantised: bool = False
-) -> bytes | None:
-    """Inputs and answers for one method, which has passed `example`; None if none would serve."""
+def candidates(example: Reference) -> Iterator[Candidate]:
+    """Seeded inputs that the model takes, with its answers. The most varied come first."""
     model, graph = example.model, example.model.graph
     given = example.first_inputs
     for draws in seeded_values(model):
         stored = list(map(_stored_values, given, draws))
         if any(values.nbytes > _MOST_STORED_BYTES for values in stored):
-            return None
+            return
         inputs = [
             _drawn(values, x.shape, port)
             for port, (values, x) in enumerate(zip(stored, given, strict=True))
@@ -67,14 +72,20 @@ def record_trial(
             varies=False,
             repeats=bool(graph.state),
         )
-        try:
-            if not seeded.runs(program) or left_domain(seeded.answers[0], example.answers[0]):
-                continue
-        except ReferenceFails:  # as when offsets must start at zero
-            continue
-        seeded.check(program, rebuild)
-        if trial := _trial(seeded, stored, program, quantised):
-            return trial
+        with contextlib.suppress(ReferenceFails):  # as when offsets must start at zero
+            if not left_domain(seeded.answers[0], example.answers[0]):
+                yield Candidate(seeded, stored)
+
+
+def record_trial(
+    candidates: Iterable[Candidate], program: Program, rebuild: Rebuild, quantised: bool
+) -> bytes | None:
+    """Inputs and answers for one method; None if none would serve."""
+    for reference, stored in candidates:
+        if reference.runs(program):
+            reference.check(program, rebuild)
+            if trial := _trial(reference, stored, program, quantised):
+                return trial
     return None
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from castiron._ir.quantised import is_quantised
@@ -41,10 +42,13 @@ class Verifier:
             limits = limits_for(prepared.report.outputs, _ENOUGH_DESPITE_DRIFT)
             self._examples.append(WithinNoise(model, model.example, repeats=True, limits=limits))
         self._probes = [(point, reference_at(point)) for point in probe_points(model)]
+        self._seeded = self_test.candidates(self._example)
         # Before there is a program, so that its weights and the model's are not in memory together.
         for reference in (*self._examples, *(reference for _, reference in self._probes)):
             with contextlib.suppress(ReferenceFails):  # `check` says so
                 reference.prepare()
+        for first in itertools.islice(self._candidates(), 1):
+            first.reference.prepare()
 
     def check(self, program: Program, rebuild: Rebuild) -> list[str]:
         """Raise VerifyError, or return what could not be checked. The program's state is reset."""
@@ -62,4 +66,9 @@ class Verifier:
 
     def trial(self, program: Program, rebuild: Rebuild) -> bytes | None:
         """This method's part of the self-test, once `check` has passed."""
-        return self_test.record_trial(self._example, program, rebuild, self._is_quantised)
+        return self_test.record_trial(self._candidates(), program, rebuild, self._is_quantised)
+
+    def _candidates(self) -> Iterator[self_test.Candidate]:
+        """From the start each time, though PyTorch answers each only once."""
+        self._seeded, again = itertools.tee(self._seeded)
+        return again

@@ -271,6 +271,10 @@ def test_a_write_after_a_possible_copy_follows_the_strides(view):
         assert np.array_equal(program(array.numpy()), want) and array.equal(theirs)
 
 
-def test_a_result_that_depends_on_strides_is_refused():
-    with pytest.raises(castiron.CompileError, match=r"contiguous\(\).*clone\(\)"):
-        castiron.compile(net(lambda self, x: x.contiguous().div_(4) + x), (torch.ones(2, 3),))
+def test_a_result_that_depends_on_strides_needs_a_contiguous_input():
+    model = net(lambda self, x: x.contiguous().div_(4) + x)
+    program, x = castiron.compile(model, (torch.ones(2, 3),)), torch.arange(6.0)
+    assert torch.equal(program(x.clone().view(2, 3)), x.view(2, 3) / 2)
+    with pytest.raises(castiron.InputError, match="must be contiguous"):
+        program(x.view(3, 2).T)
+    assert torch.equal(x, torch.arange(6.0))

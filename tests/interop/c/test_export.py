@@ -94,7 +94,7 @@ class Application:
         unexpected, too_long, out_of_range = (text.decode() for text in io["messages"])
         assert unexpected == ""
         assert too_long == "input 'ids' needs shape [2..7]"
-        assert re.fullmatch(rf"{re.escape(LAYER)} \(test_c.py:\d+\): .*range.*", out_of_range)
+        assert re.fullmatch(rf"{re.escape(LAYER)} \(test_export.py:\d+\): .*range.*", out_of_range)
         assert_same(torch.tensor(io["features"]), eager(self.picture, self.image))
 
         step, first = copy.deepcopy(self.step), self.step.total

@@ -133,11 +133,12 @@ def test_quantising_keeps_a_dynamic_size(tmp_path):
     assert 25 < decibels(run(path, [x])[0][0].numpy(), eager(model, x).numpy()) < 70
 
 
-def test_a_size_at_which_the_file_is_wrong_is_told(tmp_path, caplog):
+def test_a_branch_on_a_size_is_refused(tmp_path):
     model = Function(lambda x: x + 1 if x.shape[0] != 5 else x - 1)
     options = {"backend": "portable", "dynamic_shapes": (({0: Dim.DYNAMIC(max=8)},),)}
-    castiron.export(model, (torch.randn(3),), to="pte", path=tmp_path / "model.pte", **options)
-    assert "ExecuTorch cannot refuse a call" in caplog.text and "!= 5" in caplog.text
+    with pytest.raises(castiron.CompileError, match="depends on data or on a dynamic size"):
+        castiron.export(model, (torch.randn(3),), to="pte", path=tmp_path / "model.pte", **options)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_wrong_program_is_not_written(tmp_path, monkeypatch):

@@ -90,7 +90,8 @@ class TorchModel(Model):
     def _reaches(self) -> Iterator[dict[str, Any]]:
         for reach in reaches(self.source.program):
             if (port := self.signature.taken.index(reach.argument)) in self.written_inputs:
-                yield {"input": port, "axes": list(reach.axes), "packed": reach.is_packed}
+                flags = {"packed": reach.is_packed, "required": reach.is_required}
+                yield {"input": port, "axes": list(reach.axes), **flags}
 
 
 def _run_eagerly(module: nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:

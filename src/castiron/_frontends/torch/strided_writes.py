@@ -16,8 +16,6 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from castiron._frontends.torch.aliases import base_of, may_alias, writes
-from castiron._frontends.torch.origins import origin_of
-from castiron._support.errors import CompileError
 
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
@@ -29,6 +27,7 @@ class Reach:
     argument: int
     axes: tuple[int, ...]
     is_packed: bool  # nor between their elements
+    is_required: bool  # for the results to be right, since the model reads the argument again
 
 
 def written_through_copies(program: ExportedProgram) -> set[int]:
@@ -42,10 +41,11 @@ def reaches(program: ExportedProgram) -> list[Reach]:
         given = base_of(write)
         runs = [run for step in steps for run in _runs(step)]
         if runs and given.meta["val"].is_contiguous() and all(map(_is_dense, runs)):
-            _refuse_other_uses(given, steps[-1], write)
-            found |= {
-                Reach(place, _axes(given.meta["val"], run), run.is_packed): None for run in runs
-            }
+            is_required = _has_other_uses(given, steps[-1], write)
+            for run in runs:
+                found[Reach(place, _axes(given.meta["val"], run), run.is_packed, is_required)] = (
+                    None
+                )
     return list(found)
 
 
@@ -111,19 +111,15 @@ def _axes(given: torch.Tensor, run: _Run) -> tuple[int, ...]:
     return tuple(axis for axis, (n, stride) in axes if n > 1 and low < stride * n and stride < high)
 
 
-def _refuse_other_uses(given: fx.Node, step: fx.Node, write: fx.Node) -> None:
+def _has_other_uses(given: fx.Node, step: fx.Node, write: fx.Node) -> bool:
     """They would see the write for some strides and not for others."""
     for node in given.graph.nodes:
         is_late = node > write and isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
         if is_late or node.op == "output" or (writes(node.target) and node is not write):
-            for operand in node.all_input_nodes[: None if node > write else 1]:
-                if base_of(operand) is given and step not in _aliased(operand):
-                    name = str(getattr(step.target, "_opname", ""))
-                    raise CompileError(
-                        f"{origin_of(write)}: the model writes to the result of {name}(), which "
-                        f"is the input {given.name!r} or a copy of it, as the caller's strides "
-                        "decide. It also uses that input. Call clone() before the write."
-                    )
+            operands = node.all_input_nodes[: None if node > write else 1]
+            if any(base_of(x) is given and step not in _aliased(x) for x in operands):
+                return True
+    return False
 
 
 def _hints(sizes: Any) -> list[int]:

@@ -59,7 +59,7 @@ class _VectorLoop:
         first, k = self.first, self.index
         count = self.writer.size(first.count, self.scope)
         lines = [f"{self.type} {total} = {self.start};" for total in self.totals]
-        lines.append(f"int64_t {k} = 0;")
+        lines += [f"int64_t {k} = 0;"] if upper(first.count) else []
         left = first.count
         # Each addition waits for the one before it, so a long sum takes several terms in a turn.
         ways = 2 if first.body.dtype == DType.float64 else 4
