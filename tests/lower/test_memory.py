@@ -41,7 +41,7 @@ def test_the_arena_is_close_to_what_is_alive_at_one_step():
     for seed in range(200):
         lifetimes = random_lifetimes(seed)
         alive = (sum(x.size for x in lifetimes if x.first <= n <= x.last) for n in range(120))
-        assert arena.most_alive(lifetimes) == (most := max(alive))
+        assert arena.peak(lifetimes)[1] == (most := max(alive))
         assert most <= arena.place(lifetimes)[1] <= 1.2 * most, seed
 
 

@@ -21,7 +21,7 @@ from castiron._runtime.program import describe
 @pytest.mark.parametrize(
     ("place", "lanes"), [(0, 4), (1, 8), (0, 16), (1, 16)], ids=lambda number: str(number)
 )
-def test_winograd_from_taps(place, lanes, monkeypatch):
+def test_winograd_with_the_filter_transform_in_each_call(place, lanes, monkeypatch):
     """With 16 lanes come enough registers for the taps to be transformed there."""
     force_scheme(monkeypatch, SCHEMES[place])
     monkeypatch.setattr(winograd, "_FEWEST_ON_THE_FLY", 1)
@@ -35,14 +35,15 @@ def test_winograd_from_taps(place, lanes, monkeypatch):
     check_cases(cases, [x for x in cramped(monkeypatch, TARGETS) if x.lanes == lanes])
 
 
-def test_a_large_layer_on_a_small_image_keeps_the_size_of_its_weights():
+@pytest.mark.parametrize(("side", "target"), [(8, "native"), (14, "x86_64-v3")])
+def test_a_large_layer_on_a_small_image_keeps_the_size_of_its_weights(side, target):
     model = nn.Conv2d(256, 256, 3, padding=1).eval()
-    program = check(model, torch.randn(1, 256, 8, 8))
+    program = check(model, torch.randn(1, 256, side, side), target=target)
     assert any("filter transform" in layer.kernel for layer in layers(program))
     assert describe(program).file_bytes < 1.1 * model.weight.nbytes
 
 
-def test_a_deep_product_goes_in_parts_that_share_its_arithmetic():
+def test_split_k_slices_share_a_deep_gemms_arithmetic():
     wide, strided = nn.Linear(4100, 70), nn.Conv2d(1000, 40, 4, 4, 1, groups=2)
 
     def model(x, skip, image):

@@ -68,11 +68,12 @@ def test_16a4w_has_few_weights_and_fine_activations():
     ],
     ids=lambda x: "+".join(x.values()) if isinstance(x, dict) else "",
 )
-def test_size_and_noise_with_a_tied_embedding(options, least_decibels, most_bytes):
-    # Its widths leave little of a panel empty on any CPU, so the sizes count the weights alone.
-    model, count = Tagger(630, 64, 192), {1: Dim("count", min=1, max=70)}
+@pytest.mark.parametrize(("sizes", "target"), [((630, 64, 192), "native"), ((), "x86_64-v3")])
+def test_size_and_noise_with_a_tied_embedding(options, least_decibels, most_bytes, sizes, target):
+    # The widths leave little of a panel empty on their target, so the bytes are the weights alone.
+    model, count = Tagger(*sizes), {1: Dim("count", min=1, max=70)}
     tokens = torch.randint(600, (2, 9))
-    program = castiron.compile(model, (tokens,), dynamic_shapes=[count], **options)
+    program = castiron.compile(model, (tokens,), dynamic_shapes=[count], target=target, **options)
     tokens = torch.randint(600, (2, 67))
     assert decibels(program(tokens).numpy(), eager(model, tokens).numpy()) > least_decibels
     assert weight_bytes(program) < most_bytes * sum(x.numel() for x in model.parameters())

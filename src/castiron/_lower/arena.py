@@ -17,10 +17,6 @@ class Lifetime:
     last: int  # the last step that uses it
 
 
-def most_alive(lifetimes: Sequence[Lifetime]) -> int:
-    return peak(lifetimes)[1]
-
-
 def peak(lifetimes: Sequence[Lifetime]) -> tuple[int, int]:
     """A step at which the most bytes are alive, and how many."""
     changes = sorted(
@@ -33,7 +29,7 @@ def peak(lifetimes: Sequence[Lifetime]) -> tuple[int, int]:
 
 def place(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
     """Return each buffer's offset, and the arena's size: the best of a few greedy orders."""
-    least = most_alive(lifetimes)
+    _, least = peak(lifetimes)
     neighbours = _neighbours(lifetimes)
     orders = (
         lambda x: (-x.size, x.first),

@@ -37,6 +37,6 @@ class Backend(ABC):
     def reduction_chunk(self, inside: int, row: Size) -> int:
         """The terms in a partial sum, along an axis of length `row` with `inside` elements each."""
 
-    @abstractmethod
     def fuse_steps(self, steps: list[Step]) -> list[Step]:
         """A last chance to join a method's steps, before its arena is laid out."""
+        return steps

@@ -8,14 +8,11 @@ from castiron._lower.memory import Memory, View
 
 
 class Control:
+    tasks: Size = 1
     scratch_bytes = 0
 
     def __str__(self) -> str:
         return type(self).__name__
-
-    @property
-    def tasks(self) -> Size:
-        return 1
 
     def memories(self) -> Iterator[Memory]:
         return iter(())
@@ -43,9 +40,7 @@ class Assert(Control):
 class Label(Control):
     """A place to jump to. Steps are joined after lowering, so their numbers are not known yet."""
 
-    @property
-    def tasks(self) -> Size:
-        return 0
+    tasks = 0
 
 
 @dataclass(frozen=True)

@@ -174,10 +174,7 @@ def loop_index(count: Size) -> Symbol:
 
 
 def load(view: View, index: Shape) -> Load:
-    moving = (
-        0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True)
-    )
-    return Load(view.dtype, view.memory, sizes.dot(index, moving))
+    return Load(view.dtype, view.memory, sizes.dot(index, view.pitches))
 
 
 def reload(view: View, index: Shape, after: Iterable[Size]) -> Reload:

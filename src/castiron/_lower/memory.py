@@ -70,6 +70,15 @@ class View:
             ranks.append(rank)
         return tuple(sorted(range(len(ranks)), key=lambda axis: -ranks[axis]))
 
+    @property
+    def pitches(self) -> Shape:
+        """The strides, with 0 along an axis of size 1."""
+        return tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
+
+    def is_dense(self) -> bool:
+        """Whether it is row-major, with no gaps."""
+        return self.pitches == dense(self.memory.buffer, self.shape).pitches
+
     def is_contiguous_along(self, axis: int) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == 1
 
@@ -156,7 +165,3 @@ def dense(buffer: Buffer, shape: Shape, order: Order | None = None) -> View:
 def temporary(dtype: DType, shape: Shape, order: Order | None = None) -> View:
     used = product(shape)
     return dense(Buffer(Space.arena, dtype, max(upper(used), 0), used=used), shape, order)
-
-
-def stored_weights(data: np.ndarray, dtype: DType = DType.float32) -> Buffer:
-    return Buffer(Space.weights, dtype, data.size, data)

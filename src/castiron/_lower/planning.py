@@ -6,7 +6,7 @@ from castiron._ir.graph import Graph, Value
 from castiron._ir.sizes import Size, product, symbols, upper
 from castiron._lower import arena
 from castiron._lower.control import Jump, Label
-from castiron._lower.lowering.graphs import lower_graph
+from castiron._lower.lowering.registry import lower_graph
 from castiron._lower.memory import Buffer, Space, View, dense, temporary
 from castiron._lower.plan import Plan, Step
 from castiron._lower.scheduler import Packings, Scheduler
@@ -36,7 +36,7 @@ def _plan(backend: type[Scheduler], options: object, graph: Graph, packings: Pac
         buffer = Buffer(Space.state, state.value.dtype, state.initial.size, state.initial)
         s.views[state.value] = dense(buffer, state.value.shape)
 
-    lower_graph(s, graph, outputs)
+    lower_graph(s, outputs)
     _write_back(s, graph)
 
     steps = s.fuse_steps(s.steps)
@@ -46,7 +46,7 @@ def _plan(backend: type[Scheduler], options: object, graph: Graph, packings: Pac
         raise _too_large(size, steps)
     placed = dict(zip(lifetimes, offsets, strict=True))
     kept = tuple(s.views[state.value].memory.buffer for state in graph.state)
-    live_bytes = arena.most_alive(list(lifetimes.values()))
+    _, live_bytes = arena.peak(list(lifetimes.values()))
     working_bytes = _working_bytes(graph, steps, lifetimes)
     return Plan(graph, tuple(steps), kept, placed, size, live_bytes, working_bytes, s.views)
 

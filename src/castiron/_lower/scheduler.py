@@ -15,7 +15,7 @@ from castiron._lower.backend import Backend
 from castiron._lower.fusion import find_roots, has_kernel
 from castiron._lower.layout import choose_destinations, choose_orders
 from castiron._lower.loops import Expr, Reader, Store
-from castiron._lower.memory import Buffer, Order, View, dense, stored_weights, temporary
+from castiron._lower.memory import Buffer, Order, Space, View, dense, row_major, temporary
 from castiron._lower.plan import Step, Work
 from castiron._lower.requests import Epilogue, Nest, Request
 from castiron._support.dtypes import DType
@@ -82,12 +82,17 @@ class Scheduler(Backend):
             self.copy(self.view(value), copy)
         return self._copies[value, order]
 
+    def dense_view(self, value: Value) -> View:
+        view = self.view(value, order := row_major(value.rank))
+        return view if view.is_dense() else self.copy_of(value, order)
+
     def weights(
         self, key: Hashable, pack: Callable[[], np.ndarray], dtype: DType = DType.float32
     ) -> Buffer:
         """Layers that give the same key share one packing."""
         if key not in self.packings:
-            self.packings[key] = stored_weights(self.packings.spill.put(pack()), dtype)
+            data = self.packings.spill.put(pack())
+            self.packings[key] = Buffer(Space.weights, dtype, data.size, data)
         return self.packings[key]
 
     # Making values.

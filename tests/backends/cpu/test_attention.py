@@ -12,7 +12,7 @@ attend = F.scaled_dot_product_attention
 
 
 def kernels(program):
-    return [layer.kernel.split()[0] for layer in layers(program)]
+    return [layer.kernel.removeprefix("decode ").split()[0] for layer in layers(program)]
 
 
 def operands(queries, keys, channels=12, outputs=None, batch=(2, 3), kv_batch=None):

@@ -74,23 +74,23 @@ def with_small_cache(target):
 
 
 @pytest.mark.parametrize(("target", "batch"), list(zip(TARGETS, (3, 1, 3), strict=True)))
-def test_bands_give_the_same_bits_however_threads_split_them(target, batch):
+def test_line_buffers_give_the_same_bits_however_threads_split_them(target, batch):
     model, x = Blocks().eval(), torch.randn(batch, 37, 35, 8)
     bundle = bundled(captured(model, x), with_small_cache(target))
-    banded = {
+    fused = {
         layer.module.split(".")[1]
         for layer in bundle.builds[0].routines[0].layers
         if "line-buffered" in layer.kernel
     }
-    assert len(banded) == len(BLOCKS)
+    assert len(fused) == len(BLOCKS)
     names = [name for name in BLOCKS for _ in range(2)]
     assert_each_same(run_at_every_thread_count(bundle, (x,)), eager(model, x), names)
 
 
 def test_the_expanded_tensors_take_no_arena():
     plan = planned(Block().eval(), torch.randn(1, 96, 96, 8))
-    (band,) = (step.work for step in plan.steps if isinstance(step.work, LineBuffered))
-    assert sorted(buffer.rows for buffer in band.buffers.values()) == [1, 3]
+    (fused,) = (step.work for step in plan.steps if isinstance(step.work, LineBuffered))
+    assert sorted(buffer.rows for buffer in fused.buffers.values()) == [1, 3]
     assert plan.arena_bytes < 96 * 96 * 27
 
 

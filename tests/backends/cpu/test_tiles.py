@@ -5,18 +5,17 @@ from random_layers import check_cases, convolution, dice, in_concat, linear
 from stages import TARGETS, name_of
 from steering import force_scheme, force_tile
 
+from castiron._backends.cpu.kernels.microkernels import FLOAT32
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
-
-MOST_ROWS, MOST_VECTORS = 12, 5
 
 
 def tallest(vectors, target):
     """A tile's code depends on its own rows and vectors alone, so the remainders of the tallest
     tile of each width are all the shorter tiles."""
-    return min((target.registers - vectors - 1) // vectors, MOST_ROWS)
+    return min((target.registers - vectors - 1) // vectors, FLOAT32.most_rows)
 
 
-@pytest.mark.parametrize("vectors", range(1, MOST_VECTORS + 1))
+@pytest.mark.parametrize("vectors", range(1, FLOAT32.most_vectors + 1))
 @pytest.mark.parametrize("target", TARGETS, ids=name_of)
 def test_matrix_tile(target, vectors, monkeypatch):
     d, rows, lanes = dice("tile", vectors), tallest(vectors, target), target.lanes

@@ -150,3 +150,11 @@ def test_a_layer_is_direct_only_where_its_rounding_would_show():
     kernels(F.normalize)
     assert not kernels(torch.relu, torch.randint(-2, 3, (32, 32, 3, 3)) / 4)
     assert kernels(lambda y: F.leaky_relu(y).softmax(1) + torch.where(y > 0, y, 0.1 * y))
+
+
+@pytest.mark.parametrize(("is_whole", "kernel"), [(False, "winograd"), (True, "bfloat16")])
+def test_bfloat16_spares_only_the_layers_that_winograd_takes(is_whole, kernel):
+    model = torch.nn.Conv2d(32, 32, 3, padding=1).eval()
+    model.weight.data = (model.weight * 99).round() if is_whole else model.weight
+    program = castiron.compile(model, (randn(1, 32, 24, 24),), precision="bfloat16")
+    assert [x.kernel.split()[0] for x in layers(program) if x.flops] == [kernel]

@@ -47,9 +47,9 @@ class CpuBackend(CpuScheduler):
                 return low_precision.launch(self, request, epilogue)
             case requests.BlockQuantisedGemm():
                 return block_quantised.launch(self, request, epilogue)
-        kernel = decode_attention if decode_attention.suits(self, request) else attention
-        result: View = kernel.launch(self, request, epilogue)
-        return result
+        if decode_attention.suits(self, request):
+            return decode_attention.launch(self, request, epilogue)
+        return attention.launch(self, request, epilogue)
 
     def add_index_kernel(self, request: requests.Sort | requests.Select) -> View:
         if isinstance(request, requests.Sort):

@@ -77,7 +77,7 @@ def _fused(
     if windowed and not _only_the_window_reads(ringed, passed, run[split:]):
         return None
 
-    window, works = run[split].window or RowWindow.of_single_rows(_free_rows(run, large)), []
+    window, works = run[split].window or _free_rows(run, large), []
     for place, stage in enumerate(run):
         rows = window.input_rows if place < split else window.output_rows
         work = _in_rows(stage, rows, window.span if split else 0, target)
@@ -126,10 +126,11 @@ def _layer(run: Sequence[_Stage]) -> Layer:
     )
 
 
-def _free_rows(run: Sequence[_Stage], large: set[Buffer]) -> int:
+def _free_rows(run: Sequence[_Stage], large: set[Buffer]) -> RowWindow:
     common = math.gcd(*(stage.units for stage in run))
     most = max(max(buffer.bytes for buffer in large) // _SMALLEST_ROW_BYTES, 1)
-    return next(rows for rows in range(min(most, common), 0, -1) if common % rows == 0)
+    rows = next(rows for rows in range(min(most, common), 0, -1) if common % rows == 0)
+    return RowWindow(1, rows, rows)
 
 
 def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> TiledNest | Kernel | None:

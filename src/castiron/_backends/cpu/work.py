@@ -1,7 +1,5 @@
 """What a step does on a CPU: a tiled loop nest, a kernel's call, or several fused by lines."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -59,13 +57,9 @@ class RowWindow:
     images: int
     input_height: int
     output_height: int
-    span: int
-    stride: int
-    padding: int
-
-    @staticmethod
-    def of_single_rows(rows: int) -> RowWindow:
-        return RowWindow(1, rows, rows, 1, 1, 0)
+    span: int = 1
+    stride: int = 1
+    padding: int = 0
 
     @property
     def input_rows(self) -> int:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from castiron._ir import dynamic
-from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.graph import Graph, Node
 from castiron._ir.sizes import Shape, Size
 from castiron._lower import loops
 from castiron._lower.control import Assert, Assign, Jump, Label
-from castiron._lower.lowering.graphs import lower_graph
 from castiron._lower.lowering.reductions import reduction
-from castiron._lower.lowering.registry import lowers
-from castiron._lower.memory import Memory, View, dense, row_major, temporary
+from castiron._lower.lowering.registry import lower_graph, lowers
+from castiron._lower.memory import View, dense, temporary
 from castiron._lower.requests import Select
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import DType
@@ -46,18 +45,10 @@ def check_finite(s: Scheduler, op: dynamic.CheckFinite, node: Node) -> None:
 
 @lowers(dynamic.Nonzero, dynamic.NMS)
 def select(s: Scheduler, op: dynamic.Selection, node: Node) -> None:
-    operands = tuple(dense_memory(s, value) for value in node.inputs)
+    operands = tuple(s.dense_view(value).memory for value in node.inputs)
     result = s.add_index_kernel(Select(op, operands, node.inputs[0].shape[0]))
     s.add_step(Assign(op.count, result.memory), "bind a size", "count")
     s.views[node.output] = result.slice(0, 1, op.count)
-
-
-def dense_memory(s: Scheduler, value: Value) -> Memory:
-    view = s.view(value, row_major(value.rank))
-    packed = dense(view.memory.buffer, value.shape)
-    if view.coincides(View(view.memory, value.shape, packed.strides)):
-        return view.memory
-    return s.copy_of(value, row_major(value.rank)).memory
 
 
 @lowers(dynamic.Branch)
@@ -110,5 +101,5 @@ def while_loop(s: Scheduler, op: dynamic.While, node: Node) -> None:
 def _inline(s: Scheduler, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:
     inner = type(s)(graph, outputs, s.options, s.packings)
     inner.views.update(zip(graph.inputs, inputs, strict=True))
-    lower_graph(inner, graph, outputs)
+    lower_graph(inner, outputs)
     s.steps += inner.steps

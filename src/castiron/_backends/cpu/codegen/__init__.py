@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from string import Template
 
 import numpy as np
 import xxhash
@@ -129,9 +128,7 @@ def _write_method(
 
 
 def _named(function: Function, name: str) -> Function:
-    prototype, text = (
-        Template(x).substitute(name=name) for x in (function.prototype, function.text)
-    )
+    prototype, text = (x.replace("${name}", name) for x in (function.prototype, function.text))
     return replace(function, prototype=prototype, text=text)
 
 
@@ -145,9 +142,8 @@ def _lay_out(buffers: Iterable[Buffer], share: bool) -> tuple[Blob, dict[Buffer,
     offsets, pieces, size = {}, [], 0
     stored: dict[object, int] = {}
     for buffer in buffers:
-        assert buffer.data is not None
-        data = np.ascontiguousarray(buffer.data)
-        key = xxhash.xxh3_128_digest(data.reshape(-1).view(np.uint8).data) if share else buffer
+        data = _bytes(buffer)
+        key = xxhash.xxh3_128_digest(data.data) if share else buffer
         if key not in stored:
             stored[key] = size
             pieces.append((size, data))

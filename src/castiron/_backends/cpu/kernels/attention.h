@@ -6,8 +6,7 @@
 //
 // Where many blocks read a long head, they share a copy that each reads as one stream. It comes
 // next in scratch: the keys as [key][channel], and the values as [tile][key][rows].
-#ifndef CASTIRON_ATTENTION_H
-#define CASTIRON_ATTENTION_H
+#pragma once
 
 #include "tile.h"
 #include "vector_math.h"
@@ -236,5 +235,3 @@ INLINE void attention_task(const attention *a, const float *q, const float *k, c
     }
   }
 }
-
-#endif

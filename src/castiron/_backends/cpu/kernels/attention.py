@@ -79,7 +79,4 @@ def _in_float32(s: CpuScheduler, view: View) -> View:
 
 
 def _pitches(view: View) -> Parameters:
-    pitches = [
-        0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True)
-    ]
-    return dict(zip(_AXES[-len(pitches) :], pitches, strict=True))
+    return dict(zip(_AXES[-len(view.shape) :], view.pitches, strict=True))

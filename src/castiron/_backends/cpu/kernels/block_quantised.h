@@ -6,8 +6,7 @@
 //
 // Each task rounds its rows of the input to 8 or 16 bits, unless the task before it left them in
 // scratch. So sums within a group are of integers, and rounding needs no step of its own.
-#ifndef CASTIRON_BLOCK_QUANTISED_H
-#define CASTIRON_BLOCK_QUANTISED_H
+#pragma once
 
 #include "dots.h"
 #include "small_types.h"
@@ -254,5 +253,3 @@ INLINE void block_quantised_task(const block_quantised *g, const float *x, const
     }
   }
 }
-
-#endif

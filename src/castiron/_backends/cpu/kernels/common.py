@@ -61,6 +61,13 @@ class Geometry:
     batch_pitch: Size = 0
 
     @staticmethod
+    def of(x: View, w: ops.Window) -> "Geometry":
+        sizes = (x.shape[2:], x.strides[2:], w.positions(x.shape[2:]))
+        along = zip(*sizes, w.kernel, w.stride, w.dilation, w.before, strict=True)
+        width, height, depth = [*reversed([Axis(*axis) for axis in along]), Axis(), Axis()][:3]
+        return Geometry(width, height, depth, x.shape[0], x.strides[0])
+
+    @staticmethod
     def of_rows(count: Size, pitch: Size) -> "Geometry":
         return Geometry(Axis(count, pitch, count))
 
@@ -79,27 +86,8 @@ class Geometry:
     @property
     def parameters(self) -> Parameters:
         axes = {name: vars(getattr(self, name)) for name in "zyx"}
-        return {
-            "batch": self.batch,
-            "batch_pitch": self.batch_pitch if self.batch != 1 else 0,
-            **axes,
-        }
-
-
-def geometry_of(x: View, w: ops.Window) -> Geometry:
-    along = zip(
-        x.shape[2:],
-        x.strides[2:],
-        w.positions(x.shape[2:]),
-        w.kernel,
-        w.stride,
-        w.dilation,
-        w.before,
-        strict=True,
-    )
-    axes = [Axis(*numbers) for numbers in along]
-    width, height, depth = [*reversed(axes), Axis(), Axis()][:3]
-    return Geometry(width, height, depth, x.shape[0], x.strides[0])
+        pitch = self.batch_pitch if self.batch != 1 else 0
+        return {"batch": self.batch, "batch_pitch": pitch, **axes}
 
 
 def flattened(view: View, *cuts: int) -> View | None:

@@ -3,8 +3,7 @@
 // A panel is the weights of `vectors * LANES` output channels: for each tap and input channel,
 // one row of that many floats. Whole vectors are read even where the last panel has fewer channels.
 // In low precision, read "word" for "float" and "input channel": see microkernel.h.
-#ifndef CASTIRON_CONV_H
-#define CASTIRON_CONV_H
+#pragma once
 
 #include "microkernel.h"
 #include "window.h"
@@ -182,5 +181,3 @@ INLINE void conv_task(const conv *c, const void *x, const void *weights, const v
   b.ahead = (prefetcher){next, c->prefetch_count, c->prefetch_pitch};
   conv_pixels(c, &b, pixel, min(pixel + c->block_pixels, pixels), epilogue);
 }
-
-#endif

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from castiron._backends.cpu.kernels import depthwise, direct, winograd
-from castiron._backends.cpu.kernels.common import CpuScheduler, fuse, geometry_of
+from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, fuse
 from castiron._backends.cpu.kernels.split_k import KSlice, split_k
 from castiron._backends.cpu.kernels.winograd_precision import is_magnified
 from castiron._backends.cpu.targets import Options
@@ -56,7 +56,7 @@ def beats_bfloat16(layer: Node, options: Options) -> bool:
 def _problem(x: View, op: ops.Conv, weight: Value) -> direct.GemmProblem:
     pitch = x.strides[1] if x.shape[1] != 1 else 1
     inputs, outputs = weight.shape[1], weight.shape[0] // op.groups
-    geometry = geometry_of(x, op.window)
+    geometry = Geometry.of(x, op.window)
     return direct.GemmProblem(x.memory, geometry, inputs, pitch, outputs, op.groups, inputs * pitch)
 
 

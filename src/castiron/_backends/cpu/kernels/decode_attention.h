@@ -4,8 +4,7 @@
 // Heads that share keys are the rows of a tile, so that those are read once. A task takes CHUNK
 // keys, and writes for each row the weighted sum of the values, the top score, and the weights'
 // sum.
-#ifndef CASTIRON_DECODE_ATTENTION_H
-#define CASTIRON_DECODE_ATTENTION_H
+#pragma once
 
 #include "attention.h"
 #include "small_types.h"
@@ -137,5 +136,3 @@ INLINE void decode_attention_task(const decode_attention *l, const float *q, con
   ROLLED for (int m = 0; m < a->rows; m++) { weigh_keys(weights[m], count, to[m] + a->outputs); }
   sum_values(l, to, weights, k, v, count);
 }
-
-#endif

@@ -1,8 +1,7 @@
 // Convolution with one filter for each channel. The input's channels are contiguous, and the
 // weights are [channels / LANES][tap][LANES], filled up with zeros.
 // Integers are multiplied as floats, which is exact while a sum stays below 2^24.
-#ifndef CASTIRON_DEPTHWISE_H
-#define CASTIRON_DEPTHWISE_H
+#pragma once
 
 #include "small_types.h"
 #include "window.h"
@@ -183,5 +182,3 @@ INLINE void depthwise_task(const depthwise *d, const void *x, const float *weigh
     depthwise_whole_row(d, &r, epilogue);
   }
 }
-
-#endif

@@ -5,14 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from castiron._backends.cpu.kernels import prefetch
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, panels, zeros
 from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel
-from castiron._backends.cpu.kernels.prefetch import (
-    NO_PREFETCHING,
-    exceeds_l2,
-    prefetching,
-    prefetching_at,
-)
 from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks
 from castiron._backends.cpu.nests import TASK_CYCLES
@@ -72,20 +67,25 @@ class Panels:
 Packer = Callable[[Tile], Panels]
 
 
-def by_tap(weights: np.ndarray, groups: int) -> np.ndarray:
-    """[output, channel, *taps] as [group, output, *taps, channel]."""
-    return np.moveaxis(weights.reshape(groups, -1, *weights.shape[1:]), 2, -1)
-
-
-def constant_panels(s: CpuScheduler, weight: Value, some: KSlice, groups: int = 1) -> Packer:
-    def pack(tile: Tile) -> Panels:
+def constant_panels(
+    s: CpuScheduler, weight: Value, part: KSlice, groups: int = 1, kind: Microkernel = FLOAT32
+) -> Packer:
+    def packed(width: int) -> np.ndarray:
         assert weight.data is not None
-        data = by_tap(weight.data[:, some.first : some.first + upper(some.count)], groups)
-        buffer = s.weights((weight, groups, some), lambda: panels(data, tile.width))
+        data = weight.data[:, part.first : part.first + upper(part.count)]
+        by_tap = np.moveaxis(data.reshape(groups, -1, *data.shape[1:]), 2, -1)
+        return panels(kind.packed(by_tap), width).view(weight.dtype.numpy)
+
+    def pack(tile: Tile) -> Panels:
+        key = (weight, groups, part, kind.weight_bits)
+        buffer = s.weights(key, lambda: packed(tile.width), weight.dtype)
         assert buffer.data is not None
-        width = buffer.data.shape[-1]
-        panel_pitch = data[0, 0].size * width
-        return Panels(Memory(buffer), buffer.length // groups, panel_pitch, width, True, width)
+        row_bytes, words = (
+            buffer.data.shape[-1] * weight.dtype.itemsize,
+            buffer.bytes // 4 // groups,
+        )
+        pitches = words, words // buffer.data.shape[1], row_bytes // 4
+        return Panels(Memory(buffer), *pitches, True, row_bytes // kind.weight_bytes)
 
     return pack
 
@@ -145,9 +145,9 @@ def add_step(
     if block_panels == panel_count:
         fetching = _prefetching_input(p, tile, s.target)
     elif weights.is_constant:
-        fetching = prefetching(tile, minimum(pixels, block_pixels))
+        fetching = prefetch.weights(tile, minimum(pixels, block_pixels))
     else:
-        fetching = NO_PREFETCHING
+        fetching = prefetch.NOTHING
     parameters: Parameters = {
         "microkernel": p.microkernel.enumerator,
         "window": p.geometry.in_words(p.microkernel.per_word).parameters,
@@ -177,11 +177,11 @@ def _prefetching_input(p: GemmProblem, tile: Tile, target: Target) -> Parameters
     """A tile reads several rows at once, which the core does not recognise as a stream."""
     pitch, turns = p.geometry.x.pitch, upper(p.words) // tile.microkernel.unroll
     is_stream = p.is_flat and p.is_dense and isinstance(pitch, int)
-    if not (is_stream and turns and exceeds_l2(p.x.buffer, target)):
-        return {"prefetches_input": False, **NO_PREFETCHING}
+    if not (is_stream and turns and prefetch.exceeds_l2(p.x.buffer, target)):
+        return {"prefetches_input": False, **prefetch.NOTHING}
     turns *= -(-upper(p.outputs) // tile.width)
     tile_bytes = tile.rows * pitch * p.x.buffer.dtype.itemsize
-    return {"prefetches_input": True, **prefetching_at(ceil_div(tile_bytes, turns))}
+    return {"prefetches_input": True, **prefetch.at_rate(ceil_div(tile_bytes, turns))}
 
 
 def _by_rows(p: GemmProblem, tile: Tile, target: Target) -> ByRows | None:

@@ -1,7 +1,6 @@
 // Dot products inside each 32-bit lane: of four bytes, or of two 16-bit numbers. Each instruction
 // sits beside its plain twin, which gives the same bits.
-#ifndef CASTIRON_DOTS_H
-#define CASTIRON_DOTS_H
+#pragma once
 
 #include "vector.h"
 
@@ -118,5 +117,3 @@ INLINE vec dot_bfloats(vec sums, bits a, bits b) {
   return sums + (vec)(a << 16) * (vec)(b << 16);
 #endif
 }
-
-#endif

@@ -1,6 +1,5 @@
 // Line-buffered fusion: several layers go through an image together, one output row in each task.
-#ifndef CASTIRON_LINE_BUFFER_H
-#define CASTIRON_LINE_BUFFER_H
+#pragma once
 
 #include "call.h"
 #include "vector.h"
@@ -24,5 +23,3 @@ INLINE row_range missing_rows(const castiron_context *context, int64_t task, int
 INLINE void *in_scratch(const castiron_context *context, int64_t offset) {
   return (void *)((uintptr_t)context->scratch + (uintptr_t)offset);
 }
-
-#endif

@@ -3,22 +3,15 @@
 import numpy as np
 
 from castiron._backends.cpu.kernels import depthwise, direct
-from castiron._backends.cpu.kernels.common import (
-    CpuScheduler,
-    Geometry,
-    flattened,
-    fuse,
-    geometry_of,
-    panels,
-)
-from castiron._backends.cpu.kernels.microkernels import Microkernel, choose_microkernel
-from castiron._backends.cpu.kernels.tiles import Tile
+from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, fuse
+from castiron._backends.cpu.kernels.microkernels import choose_microkernel
+from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._ir.graph import Value, constant
 from castiron._ir.ops import is_depthwise
 from castiron._ir.quantised import LowPrecisionConv
 from castiron._ir.sizes import round_up, upper
 from castiron._lower.loops import apply
-from castiron._lower.memory import Memory, Order, Space, View, row_major, temporary, with_innermost
+from castiron._lower.memory import Order, Space, View, row_major, temporary, with_innermost
 from castiron._lower.requests import Epilogue, LowPrecisionLayer
 
 
@@ -29,7 +22,7 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
     order = with_innermost(row_major(x.rank), axis)
     view = _in_whole_words(s, x, order)
     if isinstance(op, LowPrecisionConv) and not op.is_pointwise:
-        geometry = geometry_of(view, op.window)
+        geometry = Geometry.of(view, op.window)
     else:
         if not (rows := flattened(view.permute(order), -1)):
             rows = flattened((view := _copied(s, x, order)).permute(order), -1)
@@ -43,9 +36,9 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
     outputs, depth = len(weight.data) // groups, upper(round_up(weight.shape[1], kind.per_word))
     p = direct.GemmProblem(view.memory, geometry, depth, 1, outputs, groups, depth, kind, zero)
     scaled = _scaled(s, request, axis, zero - kind.input_offset, epilogue)
-    pack, fused = packer(s, weight, groups, kind), fuse(s, scaled, order, groups=groups)
+    pack = direct.constant_panels(s, weight, KSlice.whole(weight), groups, kind)
     name = f"{kind.name} {'gemm' if geometry.taps == 1 else 'direct'}"
-    return direct.add_step(s, p, pack, fused, name)
+    return direct.add_step(s, p, pack, fuse(s, scaled, order, groups=groups), name)
 
 
 def _scaled(
@@ -76,20 +69,3 @@ def _copied(s: CpuScheduler, x: Value, order: Order) -> View:
     copy = temporary(x.dtype, tuple(shape), order).slice(axis, 0, x.shape[axis])
     s.copy(s.view(x), copy)
     return copy
-
-
-def packer(s: CpuScheduler, weight: Value, groups: int, kind: Microkernel) -> direct.Packer:
-    def pack(tile: Tile) -> direct.Panels:
-        def packed() -> np.ndarray:
-            assert weight.data is not None
-            entries = kind.packed(direct.by_tap(weight.data, groups))
-            return panels(entries, tile.width).view(weight.dtype.numpy)
-
-        buffer = s.weights((weight, groups, "words"), packed, weight.dtype)
-        assert buffer.data is not None
-        width = buffer.data.shape[-1] * weight.dtype.itemsize // kind.weight_bytes
-        words = buffer.bytes // 4 // groups
-        pitches = words, words // buffer.data.shape[1], width * kind.weight_bytes // 4
-        return direct.Panels(Memory(buffer), *pitches, True, width)
-
-    return pack

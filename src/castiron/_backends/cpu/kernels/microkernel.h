@@ -1,7 +1,6 @@
 // The GEMM microkernels for types other than float32. What is broadcast is still one 32-bit word,
 // and pitches still count words, so the kernels above it need not know what a word holds.
-#ifndef CASTIRON_MICROKERNEL_H
-#define CASTIRON_MICROKERNEL_H
+#pragma once
 
 #include "dots.h"
 #include "small_types.h"
@@ -105,5 +104,3 @@ INLINE void word_accumulate(microkernel kind, tile *t, int rows, int vectors, co
 INLINE vec accumulated_floats(microkernel kind, vec sums) {
   return is_integer(kind) ? __builtin_convertvector((mask)sums, vec) : sums;
 }
-
-#endif

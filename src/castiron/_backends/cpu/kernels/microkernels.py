@@ -51,6 +51,8 @@ class Microkernel:
 
     def packed(self, weights: np.ndarray) -> np.ndarray:
         """[..., channel] as [..., word], each entry with the weights for one word of input."""
+        if self.per_word == 1:
+            return weights
         spare = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % self.per_word)]
         whole = np.ascontiguousarray(np.pad(weights, spare))
         if self.weight_bits == 4:

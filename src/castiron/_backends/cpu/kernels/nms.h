@@ -1,8 +1,7 @@
 // Non-maximum suppression, with torchvision's arithmetic. Boxes are dense [length][4] corners, best
 // first. The result is how many are kept, and then their places. It has room for
 // NMS_ROOM * length + 1, and what the places cannot reach holds the boxes kept so far. One task.
-#ifndef CASTIRON_NMS_H
-#define CASTIRON_NMS_H
+#pragma once
 
 #include "vector.h"
 
@@ -63,5 +62,3 @@ INLINE void nms_task(const nms *s, const float *boxes, const int64_t *groups,
   }
   result[0] = count;
 }
-
-#endif

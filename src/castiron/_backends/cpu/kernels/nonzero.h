@@ -1,7 +1,6 @@
 // Where a dense vector of bools is true. The result is how many there are, and then their places;
 // it has room for `length + 1`. One task.
-#ifndef CASTIRON_NONZERO_H
-#define CASTIRON_NONZERO_H
+#pragma once
 
 #include "vector.h"
 
@@ -18,5 +17,3 @@ INLINE void nonzero_task(const nonzero *t, const uint8_t *flags, int64_t *result
   }
   result[0] = count;
 }
-
-#endif

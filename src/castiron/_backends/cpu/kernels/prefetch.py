@@ -8,7 +8,7 @@ from castiron._backends.cpu.work import Parameters
 from castiron._ir.sizes import Size, ceil_div, maximum, upper
 from castiron._lower.memory import Buffer
 
-NO_PREFETCHING: Parameters = {"prefetch_count": 0, "prefetch_pitch": 0}
+NOTHING: Parameters = {"prefetch_count": 0, "prefetch_pitch": 0}
 
 
 def exceeds_l2(buffer: Buffer, target: Target) -> bool:
@@ -21,15 +21,15 @@ def far_exceeds_l2(buffer: Buffer, target: Target) -> bool:
     return buffer.bytes >= 2 * target.l2_bytes
 
 
-def prefetching(tile: Tile, rows: Size, share: float = 1) -> Parameters:
+def weights(tile: Tile, rows: Size, share: float = 1) -> Parameters:
     """Fetch weights as fast as they are used up, when each serves this many rows.
 
     `share` is the part of them that is read from memory.
     """
     used = math.ceil(tile.microkernel.unroll * tile.microkernel.weight_bytes * tile.width * share)
-    return prefetching_at(ceil_div(used, maximum(rows // tile.rows, 1)))
+    return at_rate(ceil_div(used, maximum(rows // tile.rows, 1)))
 
 
-def prefetching_at(bytes_per_turn: Size) -> Parameters:
+def at_rate(bytes_per_turn: Size) -> Parameters:
     count = min(-(-upper(bytes_per_turn) // 64), 4)
     return {"prefetch_count": count, "prefetch_pitch": ceil_div(bytes_per_turn, count)}

@@ -1,8 +1,7 @@
 // The Graph's pointwise functions on single numbers. `real_` ones serve every float type and
-// `int_` ones every integer type and bool: the caller narrows the result, which rounds or wraps
+// `int_` ones every integer type and bool: the caller converts the result, which rounds or wraps
 // it as PyTorch would.
-#ifndef CASTIRON_SCALAR_MATH_H
-#define CASTIRON_SCALAR_MATH_H
+#pragma once
 
 #include "vector.h"
 
@@ -175,7 +174,8 @@ INLINE int64_t real_to_int(double x) { return real_abs(x) < 0x1p63 ? (int64_t)x 
 INLINE uint32_t bits_of(float x) { return BITCAST(uint32_t, float, x); }
 INLINE float float_of(uint32_t word) { return BITCAST(float, uint32_t, word); }
 
-// The half-precision types live in memory as their bits. Narrowing rounds to nearest, ties to even.
+// The half-precision types live in memory as their bits. Converting rounds to nearest, ties to
+// even.
 INLINE float from_bfloat16(uint16_t x) { return float_of((uint32_t)x << 16); }
 
 INLINE uint16_t to_bfloat16(float x) {
@@ -196,5 +196,3 @@ INLINE uint16_t to_float16(float x) {
   if (size < 0x38800000) return (uint16_t)(sign | (bits_of(float_of(size) + 0.5f) & 0x7ff));
   return (uint16_t)(sign | (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13);
 }
-
-#endif

@@ -1,7 +1,6 @@
 // Vectors of the types that are smaller than a float. A register holds them as floats, which is
 // exact. Loads and stores touch no memory past their lanes.
-#ifndef CASTIRON_SMALL_TYPES_H
-#define CASTIRON_SMALL_TYPES_H
+#pragma once
 
 #include "scalar_math.h"
 #include "vector.h"
@@ -115,5 +114,3 @@ INLINE uint16_lanes round_to_bfloat16(vec value) {
   INLINE vec vec_to_##type(vec value) { return widen_##type(round_to_##type(value)); }
 HALF_ACCESS(float16)
 HALF_ACCESS(bfloat16)
-
-#endif

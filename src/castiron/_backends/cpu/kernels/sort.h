@@ -1,8 +1,7 @@
 // For each row of int64 keys, the places of the `count` smallest, in order; equal keys keep theirs.
 // Keys are [rows][length] and places [rows][count], both dense. The places so far are kept as a
 // heap, so a row takes length * log(count) steps and no scratch.
-#ifndef CASTIRON_SORT_H
-#define CASTIRON_SORT_H
+#pragma once
 
 #include "vector.h"
 
@@ -44,5 +43,3 @@ INLINE void sort_task(const sort *s, const int64_t *keys, int64_t *places, int64
     sort_row(keys + row * s->length, s->length, places + row * s->count, s->count);
   }
 }
-
-#endif

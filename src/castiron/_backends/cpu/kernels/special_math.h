@@ -1,7 +1,6 @@
 // Special functions that no C library has, in float64. They are rare in models, so each is the
 // shortest method that converges everywhere, not the fastest. The edges are PyTorch's.
-#ifndef CASTIRON_SPECIAL_MATH_H
-#define CASTIRON_SPECIAL_MATH_H
+#pragma once
 
 #include "scalar_math.h"
 
@@ -132,5 +131,3 @@ INLINE double real_i0e(double x) { return scaled_bessel_i(x, 0); }
 INLINE double real_i1e(double x) { return real_copysign(scaled_bessel_i(x, 1), x); }
 INLINE double real_scaled_modified_bessel_k0(double x) { return scaled_bessel_k(x, 0); }
 INLINE double real_scaled_modified_bessel_k1(double x) { return scaled_bessel_k(x, 1); }
-
-#endif

@@ -1,7 +1,6 @@
 // The register tile under every GEMM: `rows` rows of one operand, each element
 // broadcast, times `vectors` vectors of the other. Both counts must be constants at the call.
-#ifndef CASTIRON_TILE_H
-#define CASTIRON_TILE_H
+#pragma once
 
 #include "vector.h"
 
@@ -69,7 +68,7 @@ INLINE tile_rows rows_from(const tile_rows *a, int rows, int vectors, int64_t k)
 }
 
 // A vector that is a whole cache line is used up faster than the core fetches lines by itself.
-INLINE void pull_into_first_cache(const float *b, int64_t b_pitch, int vectors) {
+INLINE void pull_into_l1(const float *b, int64_t b_pitch, int vectors) {
   enum { LINES_AHEAD = 36 };
   if (LANES < 16 || vectors == 1) return;
   UNROLL for (int n = 0; n < vectors; n++) {
@@ -120,7 +119,7 @@ INLINE void tile_accumulate(tile *t, int rows, int vectors, const tile_rows *a, 
     tile_rows next = rows_from(a, rows, vectors, k);
     UNROLL for (int i = 0; i < 4; i++) {
       if (i < ahead->count) fetch_next(ahead);
-      pull_into_first_cache(b + (k + i) * b_pitch, b_pitch, vectors);
+      pull_into_l1(b + (k + i) * b_pitch, b_pitch, vectors);
       if (!by_lane) tile_step(t, rows, vectors, &next, i, b + (k + i) * b_pitch);
     }
     if (by_lane) tile_steps_by_lane(t, rows, vectors, a, k, b + k * b_pitch, b_pitch);
@@ -129,5 +128,3 @@ INLINE void tile_accumulate(tile *t, int rows, int vectors, const tile_rows *a, 
     if (i < depth % 4) tile_step(t, rows, vectors, a, k + i, b + (k + i) * b_pitch);
   }
 }
-
-#endif

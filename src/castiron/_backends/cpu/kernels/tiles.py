@@ -10,8 +10,7 @@ from castiron._ir.sizes import Size, lower, substitute, symbols, upper
 _FEWEST_DYNAMIC_ROWS = 4
 _MOST_STRIDED_ROWS_BY_LANE = 5  # each takes a register for every element, and two for its address
 _LOAD_PORTS = 2
-# What loads cost even when ports are free. Vectors stream from the second cache; rows mostly stay
-# in the first.
+# What loads cost even when ports are free. Vectors stream from L2; rows mostly stay in L1.
 _CYCLES_PER_ROW = {4: 0.08, 8: 0.08, 16: 0.2}  # by lanes
 _CYCLES_PER_VECTOR = 0.25
 

@@ -1,7 +1,6 @@
 // Vectors of LANES floats. Everything here is plain C at any width on any CPU; an instruction
 // that the compiler would not find by itself sits beside its plain twin.
-#ifndef CASTIRON_VECTOR_H
-#define CASTIRON_VECTOR_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -53,11 +52,8 @@ INLINE int64_t quotient(int64_t a, int64_t b) { return (int64_t)((uint64_t)a / (
 INLINE int64_t floor_div(int64_t a, int64_t b) { return b > 0 ? a / b - (a % b < 0) : 0; }
 INLINE bool within(int64_t index, int64_t size) { return (uint64_t)index < (uint64_t)size; }
 
-INLINE vec splat(float x) {
-#define FOUR_TIMES(lane) x, x, x, x
-  return (vec){EACH_QUAD(FOUR_TIMES)};
-#undef FOUR_TIMES
-}
+#define FOUR_TIMES_X(lane) x, x, x, x
+INLINE vec splat(float x) { return (vec){EACH_QUAD(FOUR_TIMES_X)}; }
 
 INLINE mask splat_mask(bool set) { return (mask){0} - (int32_t)set; }
 
@@ -105,7 +101,7 @@ INLINE void store_lanes(float *to, vec value, int64_t lanes) {
 #if LANES == 16 && defined(__AVX512F__)
   __builtin_ia32_storeups512_mask(to, value, (uint16_t)((1u << lanes) - 1));
 #else
-  // AVX2 has a masked store, but on AMD it is slower than a few narrow ones.
+  // AVX2 has a masked store, but on AMD it is slower than a few small ones.
   if (__builtin_constant_p(lanes)) return (void)__builtin_memcpy(to, &value, 4 * (uint64_t)lanes);
   store_strided(to, 1, value, lanes);
 #endif
@@ -142,5 +138,3 @@ INLINE void load_transposed(vec columns[LANES], const float *from, int64_t pitch
     columns[column] = load_strided(from + column, pitch, rows);
   }
 }
-
-#endif

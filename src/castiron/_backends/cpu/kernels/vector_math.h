@@ -1,7 +1,6 @@
 // The Graph's pointwise functions and reductions on vectors. NaN and infinity come out as they
 // do in PyTorch. The coefficients are minimax fits; each comment gives the error in float32.
-#ifndef CASTIRON_VECTOR_MATH_H
-#define CASTIRON_VECTOR_MATH_H
+#pragma once
 
 #include "scalar_math.h"
 #include "small_types.h"
@@ -327,5 +326,3 @@ INLINE vec turned_sine(vec x, double turn, double exact(double)) {
 
 INLINE vec vec_sin(vec x) { return turned_sine(x, 0, real_sin); }
 INLINE vec vec_cos(vec x) { return turned_sine(x, 0.5, real_cos); }
-
-#endif

@@ -1,6 +1,5 @@
 // Vectors of LANES doubles, in which sums and statistics are gathered. Each fills two registers.
-#ifndef CASTIRON_WIDE_H
-#define CASTIRON_WIDE_H
+#pragma once
 
 #include "vector.h"
 
@@ -10,11 +9,7 @@ typedef uint64_t wide_bits __attribute__((vector_size(8 * LANES)));
 #define WIDE(x) __builtin_convertvector(x, wide)
 #define TO_FLOATS(x) __builtin_convertvector(x, vec)
 
-INLINE wide wide_splat(double x) {
-#define FOUR_TIMES(lane) x, x, x, x
-  return (wide){EACH_QUAD(FOUR_TIMES)};
-#undef FOUR_TIMES
-}
+INLINE wide wide_splat(double x) { return (wide){EACH_QUAD(FOUR_TIMES_X)}; }
 
 // These touch no memory past their lanes. Lanes that are not loaded are zero.
 INLINE wide load_float64(const double *from, int64_t pitch, int64_t lanes) {
@@ -67,5 +62,3 @@ INLINE double wide_total(wide x) {
     sums += quads[i];
   return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
-
-#endif

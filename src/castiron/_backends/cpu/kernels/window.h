@@ -1,7 +1,6 @@
 // What the convolution kernels share. Pitches count floats. A pixel is an output position,
 // numbered in the order batch, depth, height, width.
-#ifndef CASTIRON_WINDOW_H
-#define CASTIRON_WINDOW_H
+#pragma once
 
 #include "vector.h"
 
@@ -63,5 +62,3 @@ INLINE bool is_interior(const axis *a, int64_t first, int64_t last) {
 INLINE bool is_inside(const axis *a, int64_t output, int64_t k) {
   return is_interior(a, 0, a->output - 1) || within(tap(a, output, k), a->input);
 }
-
-#endif

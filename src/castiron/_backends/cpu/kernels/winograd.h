@@ -9,8 +9,7 @@
 //
 // Scratch holds the ring, [depth tap][point][patch][channel]; one panel's products,
 // [patch][point][vectors * LANES]; and the weights just transformed, for one row of points.
-#ifndef CASTIRON_WINOGRAD_H
-#define CASTIRON_WINOGRAD_H
+#pragma once
 
 #include "tile.h"
 #include "winograd_fallback.h"
@@ -268,5 +267,3 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     }
   }
 }
-
-#endif

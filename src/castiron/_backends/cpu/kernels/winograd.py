@@ -5,16 +5,11 @@ from enum import Enum, auto
 
 import numpy as np
 
+from castiron._backends.cpu.kernels import prefetch
 from castiron._backends.cpu.kernels import winograd_precision as precision
 from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, panels, zeros
 from castiron._backends.cpu.kernels.direct import GemmProblem
 from castiron._backends.cpu.kernels.microkernels import FLOAT32
-from castiron._backends.cpu.kernels.prefetch import (
-    NO_PREFETCHING,
-    far_exceeds_l2,
-    prefetching,
-    prefetching_at,
-)
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks, typical
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES, Scheme
 from castiron._backends.cpu.nests import TASK_CYCLES
@@ -161,13 +156,13 @@ def add_step(
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
     panel_count = bundled * -(-outputs // tile.width)
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
-    fetching = NO_PREFETCHING
+    fetching = prefetch.NOTHING
     if in_registers:  # a turn of its loop takes one channel through one row of points
         turns = scheme.points * ceil_div(patches, tile.rows)
-        fetching = prefetching_at(ceil_div(4 * g.y.kernel * g.x.kernel * tile.width, turns))
+        fetching = prefetch.at_rate(ceil_div(4 * g.y.kernel * g.x.kernel * tile.width, turns))
     elif streams:
         share = g.y.kernel * g.x.kernel / points if on_the_fly else 1
-        fetching = prefetching(tile, minimum(patches, block_patches), share)
+        fetching = prefetch.weights(tile, minimum(patches, block_patches), share)
     assert weight.data is not None
     by_group, terms = _by_group(weight, p), scheme.recovery(g)
     recovery = s.weights(("recovery", scheme, g.y.kernel, g.x.kernel), lambda: terms)
@@ -185,8 +180,9 @@ def add_step(
         "point_pitch": point_pitch,
         "transforms_filters": on_the_fly,
         "in_registers": in_registers,
-        "prefetches_input": p.is_dense and far_exceeds_l2(p.x.buffer, s.target),
-        "prefetches_output": groups == 1 and far_exceeds_l2(fused.store.memory.buffer, s.target),
+        "prefetches_input": p.is_dense and prefetch.far_exceeds_l2(p.x.buffer, s.target),
+        "prefetches_output": groups == 1
+        and prefetch.far_exceeds_l2(fused.store.memory.buffer, s.target),
         **fetching,
         "joined": inputs // upper(weight.shape[1]),
         "swamped_lanes": max(precision.swamped_lanes(by_group, tile.lanes), 2),

@@ -5,8 +5,7 @@
 // It also rounds each place in a patch differently. Without padding, a flat image has a flat
 // result, in which a norm would magnify that pattern. So there a flat patch gets one value
 // throughout.
-#ifndef CASTIRON_WINOGRAD_FALLBACK_H
-#define CASTIRON_WINOGRAD_FALLBACK_H
+#pragma once
 
 #include "tile.h"
 #include "vector_math.h"
@@ -239,5 +238,3 @@ INLINE void check_patch(const winograd *c, winograd_sources from, const float *p
     correct_patch(&p, y);
   }
 }
-
-#endif

@@ -1,12 +1,11 @@
 // The on-the-fly filter transform. Where few patches would share many weights, those are stored as
 // they are: [group][panel][depth tap][channel][tap] rows of `vectors * LANES` floats.
-#ifndef CASTIRON_WINOGRAD_FILTERS_H
-#define CASTIRON_WINOGRAD_FILTERS_H
+#pragma once
 
 #include "winograd_patches.h"
 #include "winograd_transforms.h"
 
-// The taps of this many channels stay in the first cache while every patch meets them.
+// The taps of this many channels stay in L1 while every patch meets them.
 enum { HELD_CHANNELS = 32 };
 
 // Of one channel in a panel.
@@ -121,5 +120,3 @@ INLINE void multiply_in_registers(const winograd *c, winograd_block *b) {
     }
   }
 }
-
-#endif

@@ -1,6 +1,5 @@
 // Where the patches of winograd.h lie in a layer's input and output, and in scratch.
-#ifndef CASTIRON_WINOGRAD_PATCHES_H
-#define CASTIRON_WINOGRAD_PATCHES_H
+#pragma once
 
 #include "tile.h"
 #include "window.h"
@@ -132,5 +131,3 @@ INLINE void prefetch_outputs(const winograd *c, int64_t first, int64_t z, int64_
                  panel * c->vectors * LANES, c->vectors);
   }
 }
-
-#endif

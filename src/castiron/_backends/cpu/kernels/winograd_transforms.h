@@ -1,8 +1,7 @@
 // Winograd's transforms along one axis. The input transform turns as many inputs as there are
 // points into factors, and the output transform turns the products into outputs: the fewer taps,
 // the more outputs. The filter transform meets the same points in the same order.
-#ifndef CASTIRON_WINOGRAD_TRANSFORMS_H
-#define CASTIRON_WINOGRAD_TRANSFORMS_H
+#pragma once
 
 #include "vector.h"
 
@@ -131,5 +130,3 @@ INLINE void output_transform(int points, int outputs, vec *y, const vec *m) {
   return points == 9 ? output_transform_strided(y, m)
                      : output_transform_pairs(points, outputs, y, m);
 }
-
-#endif

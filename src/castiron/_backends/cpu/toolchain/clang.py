@@ -24,11 +24,7 @@ _FLAGS = """-O2 -g0 -std=gnu11 -fPIC -ffreestanding -fvisibility=hidden -ffuncti
     -Wno-unused-parameter -Wno-psabi -Wno-pass-failed""".split()
 
 
-def compile_command(target: Target) -> list[str]:
-    return _command(target, _FLAGS)
-
-
-def _command(target: Target, flags: Sequence[str]) -> list[str]:
+def compile_command(target: Target, flags: Sequence[str] = _FLAGS) -> list[str]:
     """`CC` may name another clang."""
     try:
         compiler = shlex.split(os.environ.get("CC", "")) or _OUR_CLANG
@@ -65,7 +61,7 @@ def unfit_for_avx512(sources: Mapping[str, str], target: Target) -> set[str]:
     """The files that an application's clang might get wrong, were it free to use AVX-512."""
     if "avx512f" not in target.features:
         return set(sources)  # they have little to gain from it
-    commands = [_command(target, [level, "-ffreestanding", "-w"]) for level in ("-O2", "-O3")]
+    commands = [compile_command(target, [o, "-ffreestanding", "-w"]) for o in ("-O2", "-O3")]
     trials = [(name, command) for name in sources for command in commands]
     recipes = [functools.partial(_object, command, sources[name]) for name, command in trials]
     objects = zip(trials, _make_all(recipes, lambda *_: None), strict=True)
