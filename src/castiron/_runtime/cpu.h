@@ -1,6 +1,5 @@
 // All that depends on the instruction set. It uses only the baseline, so any CPU can run it.
-#ifndef CASTIRON_CPU_H
-#define CASTIRON_CPU_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -15,5 +14,3 @@ void cpu_restore_floats(uint64_t control);
 
 // For the body of a spin loop.
 void cpu_relax(void);
-
-#endif

@@ -1,6 +1,5 @@
 // A file's bytes in memory, with its header, directory and checksums checked.
-#ifndef CASTIRON_FILE_H
-#define CASTIRON_FILE_H
+#pragma once
 
 #include "format.h"
 #include "system.h"
@@ -23,5 +22,3 @@ castiron_status file_borrow(iron_file *file, const void *data, uint64_t bytes,
 castiron_status file_damaged(castiron_message *message, const char *part);
 // `what` completes "the file needs a newer castiron: ".
 castiron_status file_newer(castiron_message *message, const char *what);
-
-#endif

@@ -1,7 +1,6 @@
 // The layout of a `.iron` file; docs/file-format.md gives the rules. Python reads its records and
 // constants from this header, so keep to one field a line, and leave no padding.
-#ifndef CASTIRON_FORMAT_H
-#define CASTIRON_FORMAT_H
+#pragma once
 
 #include <stdint.h>
 
@@ -102,5 +101,3 @@ typedef struct {
 typedef struct {
   uint32_t text;
 } item_record;
-
-#endif

@@ -1,6 +1,5 @@
 // XXH64 with seed 0, from its specification.
-#ifndef CASTIRON_HASH_H
-#define CASTIRON_HASH_H
+#pragma once
 
 #include <stdint.h>
 
@@ -16,5 +15,3 @@ hasher hash_start(void);
 void hash_stripes(hasher *state, const char *data, uint64_t bytes);
 // Takes the last part, of any length.
 uint64_t hash_finish(hasher state, const char *data, uint64_t bytes);
-
-#endif

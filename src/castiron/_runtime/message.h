@@ -1,6 +1,5 @@
 // Writing a failure's message. What does not fit is cut off, and `message` may be NULL.
-#ifndef CASTIRON_MESSAGE_H
-#define CASTIRON_MESSAGE_H
+#pragma once
 
 #include "castiron.h"
 
@@ -19,5 +18,3 @@ castiron_status fail(castiron_message *message, castiron_status status, const ch
 PRINTF(2) void message_append(castiron_message *message, const char *format, ...);
 // Puts "path: " before it.
 void message_name_file(castiron_message *message, const char *path);
-
-#endif

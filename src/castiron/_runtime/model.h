@@ -1,6 +1,5 @@
 // What a program and its clones share, and never change: the file and the code for this CPU.
-#ifndef CASTIRON_MODEL_H
-#define CASTIRON_MODEL_H
+#pragma once
 
 #include "call.h"
 #include "tables.h"
@@ -36,5 +35,3 @@ static inline const castiron_port *model_ports(const shared_model *model, uint32
 static inline uint32_t model_port_count(const shared_model *model, uint32_t method) {
   return model->methods[method].input_count + model->methods[method].output_count;
 }
-
-#endif

@@ -1,6 +1,5 @@
 // Runs the tasks of one step on several threads. The caller is worker 0.
-#ifndef CASTIRON_POOL_H
-#define CASTIRON_POOL_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -33,5 +32,3 @@ void pool_set_poll(thread_pool *pool, bool (*poll)(void));
 
 // Returns 0, or the fault of the lowest task that had one.
 int64_t pool_run(thread_pool *pool, int64_t step, int64_t task_count);
-
-#endif

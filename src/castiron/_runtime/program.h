@@ -1,6 +1,5 @@
 // What each program has to itself.
-#ifndef CASTIRON_PROGRAM_H
-#define CASTIRON_PROGRAM_H
+#pragma once
 
 #include "model.h"
 #include "pool.h"
@@ -30,5 +29,3 @@ void append_dynamic_dims(castiron_message *message, const shared_model *model, u
 // zero, and those that ours lacks must be zero.
 castiron_status read_sized_struct(void *ours, size_t our_size, const void *theirs,
                                   castiron_message *message);
-
-#endif

@@ -1,7 +1,6 @@
 // Brings a file into memory from front to back. Other threads read ahead of the caller, which is
 // then free to hash.
-#ifndef CASTIRON_READING_H
-#define CASTIRON_READING_H
+#pragma once
 
 #include "system.h"
 
@@ -13,5 +12,3 @@ file_reading *reading_start(int descriptor, char *into, uint64_t bytes, uint64_t
 castiron_status reading_await(file_reading *reading, uint64_t end, castiron_message *message);
 // Leaves unread what no thread has begun.
 void reading_stop(file_reading *reading);
-
-#endif

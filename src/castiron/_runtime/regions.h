@@ -1,6 +1,5 @@
 // The regions of a file that the application's delegates run.
-#ifndef CASTIRON_REGIONS_H
-#define CASTIRON_REGIONS_H
+#pragma once
 
 #include "model.h"
 
@@ -27,5 +26,3 @@ const char *regions_reason(open_regions *regions);
 // The context's `run_region`, whose `runtime` is the program.
 int64_t regions_run(void *program, int64_t region, const castiron_call_operand *operands,
                     int64_t input_count, int64_t output_count);
-
-#endif

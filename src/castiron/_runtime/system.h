@@ -1,6 +1,5 @@
 // All that the runtime asks of the operating system.
-#ifndef CASTIRON_SYSTEM_H
-#define CASTIRON_SYSTEM_H
+#pragma once
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -55,5 +54,3 @@ uint32_t system_usable_cores(const char *root);
 uint64_t system_usable_memory(const char *root);
 // AT_HWCAP for 0, AT_HWCAP2 for 1.
 uint64_t system_hardware_capabilities(int word);
-
-#endif

@@ -1,6 +1,5 @@
 // The tables of a file. Once they are found, every index and string in them is safe to follow.
-#ifndef CASTIRON_TABLES_H
-#define CASTIRON_TABLES_H
+#pragma once
 
 #include "file.h"
 
@@ -33,5 +32,3 @@ uint32_t dtype_bytes(uint32_t dtype);
 static inline const char *tables_item(const file_tables *tables, uint64_t index) {
   return tables->strings + tables->items[index].text;
 }
-
-#endif

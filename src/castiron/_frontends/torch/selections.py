@@ -23,7 +23,7 @@ def _flat(c: Frame, x: Value) -> Value:
     return c.reshape(x, (product(x.shape),))
 
 
-def _true_places(c: Frame, mask: Value) -> Value:
+def _nonzero_places(c: Frame, mask: Value) -> Value:
     """In the flattened mask. Tensors that one mask selects from get the very same size."""
     if mask.data is not None:
         return constant(np.flatnonzero(c.cast(mask, DType.bool).data))  # type: ignore[arg-type]
@@ -35,7 +35,7 @@ def _true_places(c: Frame, mask: Value) -> Value:
 
 
 def true_indices(c: Frame, mask: Value) -> list[Value]:
-    places, indices = _true_places(c, mask), list[Value]()
+    places, indices = _nonzero_places(c, mask), list[Value]()
     for size in reversed(mask.shape[1:]):
         indices.insert(0, c.apply("fmod", places, maximum(size, 1)))
         places = c.apply("trunc_divide", places, maximum(size, 1))
@@ -49,7 +49,7 @@ def _nonzero(c: Frame, x: Value) -> Value:
 
 def _masked_select(c: Frame, x: Value, mask: Value) -> Value:
     shape = ops.broadcast(x.shape, mask.shape)
-    places = _true_places(c, c.expand(mask, shape))
+    places = _nonzero_places(c, c.expand(mask, shape))
     return _rows(c, _flat(c, c.expand(x, shape)), places)
 
 
@@ -76,7 +76,7 @@ def _unique(c: Frame, x: Value, _: bool, gives_places: bool, gives_counts: bool)
     ordered, numbers = _rows(c, flat, order), c.add(ops.Arange(0, length, 1))
     before = _rows(c, ordered, c.apply("clamp_min", c.apply("sub", numbers, 1), 0))
     is_first = c.apply("bitwise_or", c.apply("eq", numbers, 0), c.apply("ne", ordered, before))
-    starts = _true_places(c, is_first)
+    starts = _nonzero_places(c, is_first)
     runs = c.apply("sub", c.add(ops.Scan("add", 0), c.cast(is_first, DType.int64)), 1)
     places = c.reshape(put(c, runs, [order], runs), x.shape)
     zeros = c.expand(c.scalar(0, DType.int64), starts.shape)

@@ -1,6 +1,5 @@
 // Single elements of each castiron_dtype.
-#ifndef CASTIRON_RUNNER_ELEMENTS_H
-#define CASTIRON_RUNNER_ELEMENTS_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -19,5 +18,3 @@ int64_t element_integer(const castiron_port *port, const void *data, uint64_t in
 
 // UINT64_MAX if it overflows.
 uint64_t element_count(const int64_t *shape, uint32_t rank);
-
-#endif

@@ -1,6 +1,5 @@
 // The command line. Flags are written as gflags takes them, which executor_runner's users know.
-#ifndef CASTIRON_RUNNER_FLAGS_H
-#define CASTIRON_RUNNER_FLAGS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -18,5 +17,3 @@ typedef struct {
 extern const char flags_help[];
 
 bool flags_parse(runner_flags *flags, int argc, char **argv);
-
-#endif

@@ -1,6 +1,5 @@
 // Filling a job's inputs from files.
-#ifndef CASTIRON_RUNNER_INPUTS_H
-#define CASTIRON_RUNNER_INPUTS_H
+#pragma once
 
 #include <linux/limits.h>
 
@@ -11,5 +10,3 @@ bool inputs_read(runner_job *job, const char *list);
 
 // Moves the first path of `*list` to `path`. Returns false if there are no more.
 bool inputs_next_path(const char **list, char path[PATH_MAX]);
-
-#endif

@@ -1,6 +1,5 @@
 // One method of a program, with a buffer for each of its ports. Each failure is printed.
-#ifndef CASTIRON_RUNNER_JOB_H
-#define CASTIRON_RUNNER_JOB_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -30,5 +29,3 @@ static inline const castiron_port *job_port(const runner_job *job, uint32_t port
 // The elements in a port's present shape.
 uint64_t job_count(const runner_job *job, uint32_t port);
 bool job_fits(const castiron_port *port, const int64_t *shape);
-
-#endif

@@ -1,6 +1,5 @@
 // NumPy's `.npy` format, in versions 1 to 3, for arrays of numbers.
-#ifndef CASTIRON_RUNNER_NPY_H
-#define CASTIRON_RUNNER_NPY_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -24,5 +23,3 @@ void npy_copy(char *into, const npy_header *header, const char *file);
 
 void npy_write_header(FILE *file, char kind, uint32_t element_bytes, const int64_t *shape,
                       uint32_t rank);
-
-#endif

@@ -1,6 +1,5 @@
 // Printing and saving what a job gave. Each file is written whole or not at all.
-#ifndef CASTIRON_RUNNER_OUTPUTS_H
-#define CASTIRON_RUNNER_OUTPUTS_H
+#pragma once
 
 #include "flags.h"
 #include "job.h"
@@ -14,5 +13,3 @@ typedef struct {
 bool outputs_check(const runner_job *job, const runner_flags *flags);
 bool outputs_save(const runner_job *job, const runner_flags *flags, const runner_profile *profile);
 void outputs_print(const runner_job *job, print_mode mode);
-
-#endif

@@ -1,7 +1,6 @@
 // Checks a program against the record that `_verify/self_test.py` writes; docs/file-format.md
 // gives its layout.
-#ifndef CASTIRON_RUNNER_SELF_TEST_H
-#define CASTIRON_RUNNER_SELF_TEST_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -9,5 +8,3 @@
 
 // Tries `count` methods from `first`, and prints what it finds.
 bool self_test_run(castiron_program *program, uint32_t first, uint32_t count);
-
-#endif

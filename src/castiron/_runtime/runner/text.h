@@ -1,6 +1,5 @@
 // Text for people. Names come from files, so none reaches a terminal unescaped.
-#ifndef CASTIRON_RUNNER_TEXT_H
-#define CASTIRON_RUNNER_TEXT_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdio.h>
@@ -23,5 +22,3 @@ typedef struct {
 shape_text text_of_shape(const int64_t *shape, uint32_t rank);
 // As "[batch=1..8, 3]".
 shape_text text_of_bounds(const castiron_port *port);
-
-#endif
