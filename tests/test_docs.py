@@ -33,7 +33,6 @@ from castiron._cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-USER_PAGES = [page for page in PAGES if page.name != "architecture.md"]  # which quotes the source
 
 _BLOCK = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
 _SPAN = re.compile(r"`([^`]+)`")
@@ -107,7 +106,7 @@ def parse(snippet):
             signature.bind(*node.args, **{x.arg: x.value for x in node.keywords})
 
 
-@each([page for page in USER_PAGES if snippets(page)])
+@each([page for page in PAGES if snippets(page)])
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
@@ -177,7 +176,7 @@ def unknown_names(code):
             yield path
 
 
-@each(USER_PAGES)
+@each(PAGES)
 def test_names_exist(page):
     code = [*(snippet.code for snippet in snippets(page)), *_SPAN.findall(prose(page))]
     assert list(unknown_names("\n".join(code))) == []
