@@ -48,6 +48,14 @@ class Blob:
 
 
 @dataclass(frozen=True)
+class GpuCode:
+    """The kernels that a build's image launches."""
+
+    modules: tuple[bytes, ...]  # PTX
+    counter_count: int  # in `castiron_device_flags`
+
+
+@dataclass(frozen=True)
 class Build:
     """The model's code and packed weights for one target."""
 
@@ -58,6 +66,7 @@ class Build:
     weights: Blob  # a file stores equal ones once
     routines: tuple[Routine, ...]  # one for each method, in the same order
     strict_math: bool = False  # unless set, the runtime flushes denormals to zero during a call
+    gpu: GpuCode | None = None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,29 @@ typedef struct castiron_call_operand {
   uint32_t rank, dtype;
 } castiron_call_operand;
 
+// One launch of a GPU kernel, in one dimension. Launches are gathered into graphs.
+typedef struct castiron_launch {
+  const char *kernel;        // its name, which lasts as long as the code
+  const int64_t *arguments;  // each is a device address or a size
+  const uint32_t *after;     // the positions of the launches that must finish before it starts
+  int64_t blocks;            // at least 1
+  uint32_t module;           // the PTX module that holds the kernel
+  uint32_t threads, shared_bytes;
+  uint32_t argument_count, after_count;
+  // Its place in its graph, in which every call makes the same launches. At 0 a new graph begins,
+  // which runs after all earlier ones.
+  uint32_t position;
+  uint32_t may_fault;
+} castiron_launch;
+
+// Device memory that each program has to itself.
+typedef struct castiron_device_flags {
+  // All ones, or the least `step << 32 | fault` of any kernel. The step counts from the method's
+  // first.
+  uint64_t fault;
+  uint32_t counters[];  // they start at zero, and each kernel leaves them so
+} castiron_device_flags;
+
 // Each worker has a context of its own. Weights, state, arena and scratch are 64-byte aligned;
 // ports are aligned only to their element type.
 typedef struct castiron_context {
@@ -37,6 +60,15 @@ typedef struct castiron_context {
   // NULL, or where the binding step may put the least bytes that a call of these sizes writes, so
   // that the runtime can refuse one that does not fit the machine.
   int64_t *working_bytes;
+
+  // The rest is for a GPU's build. Its ports, weights, state and arena are device addresses,
+  // aligned to 16 bytes at least, and its scratch is the host's. Each step has at most one task,
+  // which must return at once any result of these functions that is not 0.
+  int64_t (*launch)(void *runtime, const castiron_launch *launch);
+  // Each waits for all launches so far, and then copies.
+  int64_t (*to_host)(void *runtime, void *to, const void *from, int64_t bytes);
+  int64_t (*to_device)(void *runtime, void *to, const void *from, int64_t bytes);
+  castiron_device_flags *device_flags;
 } castiron_context;
 
 static inline void castiron_report_working_bytes(const castiron_context *context, int64_t bytes) {
