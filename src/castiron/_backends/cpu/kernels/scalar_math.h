@@ -183,6 +183,11 @@ INLINE uint16_t to_bfloat16(float x) {
   return x != x ? 0x7fc0 : (uint16_t)((word + 0x7fff + (word >> 16 & 1)) >> 16);
 }
 
+// A GPU has an instruction for each, and so have most CPUs that emulate one.
+#if defined(__NVPTX__) || (defined(EMULATED) && (defined(__F16C__) || defined(__aarch64__)))
+INLINE float from_float16(uint16_t x) { return BITCAST(_Float16, uint16_t, x); }
+INLINE uint16_t to_float16(float x) { return BITCAST(uint16_t, _Float16, (_Float16)x); }
+#else
 INLINE float from_float16(uint16_t x) {
   uint32_t size = x & 0x7fffu, rebias = size >= 0x7c00 ? 224u : 112u;
   float value = size < 0x400 ? (float)size * 0x1p-24f : float_of((size << 13) + (rebias << 23));
@@ -196,3 +201,4 @@ INLINE uint16_t to_float16(float x) {
   if (size < 0x38800000) return (uint16_t)(sign | (bits_of(float_of(size) + 0.5f) & 0x7ff));
   return (uint16_t)(sign | (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13);
 }
+#endif

@@ -33,7 +33,34 @@ def recipes(architecture: str) -> list[Callable[[], bytes]]:
     ]
 
 
+def bitcode_recipes(
+    clang_flags: Sequence[str], zig_flags: Sequence[str]
+) -> tuple[list[Callable[[], bytes]], list[Callable[[], bytes]]]:
+    """The same as LLVM bitcode, for the 64-bit target that the flags name: musl's files, which
+    call each other and Zig's, and then Zig's, which call only those after them."""
+    clang_flags = [*clang_flags, "-emit-llvm", "-fno-builtin"]
+    zig_flags = [*zig_flags, "-fno-emit-bin", "-fno-builtin"]
+    return (
+        [functools.partial(_musl, "x86_64", clang_flags, name) for name in _MUSL_FILES],
+        [functools.partial(_zig, zig_flags, "-femit-llvm-bc", path) for path in _ZIG_FILES[::-1]],
+    )
+
+
 def _from_musl(architecture: str, name: str) -> bytes:
+    flags = [f"--target={architecture}-linux-none", *_SECTIONS]
+    return _musl(architecture, [*flags, *errata.compiler_flags(architecture)], name)
+
+
+def _from_zig(architecture: str, path: Path) -> bytes:
+    fixes = (
+        flag.removeprefix("-m").replace("-", "_") for flag in errata.compiler_flags(architecture)
+    )
+    target = ["-target", f"{architecture}-linux-none", "-mcpu", "+".join(["baseline", *fixes])]
+    return _zig([*target, *_SECTIONS], "-femit-bin", path)
+
+
+def _musl(architecture: str, flags: Sequence[str], name: str) -> bytes:
+    """`architecture` chooses the headers."""
     headers = _LIBRARY / "libc" / "include"
     folders = (
         _MUSL / "arch" / architecture,
@@ -44,24 +71,19 @@ def _from_musl(architecture: str, name: str) -> bytes:
         headers / f"{architecture}-linux-musl",
         headers / "generic-musl",
     )
-    command = [str(ZIG), "clang", f"--target={architecture}-linux-none", *_SECTIONS, *_C_FLAGS]
-    command += errata.compiler_flags(architecture)
+    command = [str(ZIG), "clang", *flags, *_C_FLAGS]
     command += [*(f"-I{folder}" for folder in folders), "-c", f"{_MUSL}/src/math/{name}.c"]
     return cached(_recipe(command), lambda: run([*command, "-o", "-"]))
 
 
-def _from_zig(architecture: str, path: Path) -> bytes:
-    fixes = (
-        flag.removeprefix("-m").replace("-", "_") for flag in errata.compiler_flags(architecture)
-    )
-    target = ["-target", f"{architecture}-linux-none", "-mcpu", "+".join(["baseline", *fixes])]
-    command = [str(ZIG), "build-obj", str(path), *target, *_SECTIONS, *_ZIG_FLAGS]
+def _zig(flags: Sequence[str], emit: str, path: Path) -> bytes:
+    command = [str(ZIG), "build-obj", str(path), *flags, *_ZIG_FLAGS]
 
     def make() -> bytes:
         with scratch_folder() as folder:
             made = Path(folder, "made.o")
             caches = ["--cache-dir", folder, "--global-cache-dir", folder]
-            run([*command, *caches, f"-femit-bin={made}"])
+            run([*command, *caches, f"{emit}={made}"])
             return made.read_bytes()
 
     return cached(_recipe(command) + path.read_bytes(), make)

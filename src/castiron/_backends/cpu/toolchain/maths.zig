@@ -13,8 +13,13 @@ export fn atan(x: f64) f64 {
     return math.atan(x);
 }
 
+extern fn exp(x: f64) f64;
+
 export fn cosh(x: f64) f64 {
-    return math.cosh(x);
+    if (comptime !@import("builtin").cpu.arch.isNvptx()) return math.cosh(x);
+    // Zig's uses @exp, which LLVM cannot turn into a call on a GPU.
+    const root = exp(@abs(x) / 2);
+    return 0.5 * root * root + 0.5 / root / root;
 }
 
 export fn hypot(x: f64, y: f64) f64 {

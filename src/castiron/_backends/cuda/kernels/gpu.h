@@ -23,7 +23,7 @@ INLINE int block_index(void) { return __nvvm_read_ptx_sreg_ctaid_x(); }
 
 // The launch's `shared_bytes`.
 extern IN_SHARED __attribute__((aligned(16))) char dynamic_shared[];
-INLINE void *shared_memory(void) { return (char *)dynamic_shared; }
+INLINE void *shared_memory(void) { return ASSUME_ALIGNED((char *)dynamic_shared, 16); }
 
 INLINE uint32_t shared_address(const void *pointer) {
   return (uint32_t)(uintptr_t)(const IN_SHARED char *)pointer;
@@ -110,14 +110,7 @@ INLINE void load_coherent(float to[4], const float *from) {
 }
 
 // Each is within 2 units in the last place, and takes denormals for zero.
-INLINE float approximate_exp2(float x) {
-  __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-INLINE float approximate_reciprocal(float x) {
-  __asm__("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+INLINE float approximate_exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
+INLINE float approximate_reciprocal(float x) { return __nvvm_rcp_approx_ftz_f(x); }
 
 #endif
