@@ -38,14 +38,15 @@ class TensorRT(FromOnnx):
         super().check_machine()
 
     def refusal(self, layer: Region) -> str | None:
-        types = {dtype for dtype, _ in layer.inputs + layer.outputs}
-        # It has uint8 only at its ports, and quantises only with a zero point of 0.
-        if lacking := types & {"float64", "int16", "uint8"}:
-            return f"it takes no {min(lacking)}"
-        return super().refusal(layer)
+        if reason := super().refusal(layer):
+            return reason
+        from castiron._interop.onnx.model import translate
+        from castiron.delegates._tensorrt_support import parser_refusal
+
+        return parser_refusal(translate(layer._graph)[0])
 
     def compile(self, region: Region) -> bytes:
-        trt = importlib.import_module("tensorrt")
+        trt = _with_plugins()
         builder = trt.Builder(_logger())
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser, model = trt.OnnxParser(network, _logger()), region.onnx(self.precision)
@@ -86,6 +87,15 @@ def _logger() -> Any:
                 self.last = message
 
     return Logger()
+
+
+@functools.cache
+def _with_plugins() -> Any:
+    """Some operators, such as a scatter that adds, are plugins: to build, and again to load."""
+    trt = importlib.import_module("tensorrt")
+    if not trt.init_libnvinfer_plugins(_logger(), ""):
+        raise LoadError(f"TensorRT cannot register its plugins: {_logger().last}")
+    return trt
 
 
 class _Gpu:
@@ -131,7 +141,7 @@ def _free(address: c_uint64) -> None:
 
 class _Engine:
     def __init__(self, payload: bytes) -> None:
-        self._trt = trt = importlib.import_module("tensorrt")
+        self._trt = trt = _with_plugins()
         with _gpu().current():
             self._runtime = trt.Runtime(_logger())
             self._engine = engine = self._runtime.deserialize_cuda_engine(payload)
