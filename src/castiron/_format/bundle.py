@@ -72,7 +72,7 @@ class Build:
 @dataclass(frozen=True)
 class Bundle:
     methods: tuple[Method, ...]  # a plain call runs the first
-    builds: tuple[Build, ...]  # best first: the runtime takes the first that the CPU can run
+    builds: tuple[Build, ...]  # best first: the runtime takes the first that can run
     state: Blob  # as `reset` leaves it
     producer: str  # as "castiron 0.1.0, torch 2.14.1"
     # What travels with the code, by name: a tokenizer, say. No call needs any of it.

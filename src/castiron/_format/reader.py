@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from castiron._format import records
-from castiron._format.bundle import Blob, Build, Bundle, Layer, Routine
+from castiron._format.bundle import Blob, Build, Bundle, GpuCode, Layer, Routine
 from castiron._format.sections import blob_of, split_sections
 from castiron._format.tables import Tables, directory
 
@@ -48,7 +48,13 @@ class _Reader(Tables):
             weights=self._sections[row.weights_section].contents,
             routines=tuple(map(self._routine, self.rows(b"ROUT", row.first_routine, method_count))),
             strict_math=bool(row.flags & records.BUILD_STRICT_MATH),
+            gpu=self._gpu(row.code_section + 1) if row.flags & records.BUILD_CUDA else None,
         )
+
+    def _gpu(self, section: int) -> GpuCode:
+        contents = _view(self._sections[section].contents)
+        modules = bytes(contents[records.PTX.size :]).split(b"\0")[:-1]
+        return GpuCode(tuple(modules), records.PTX.unpack_first(contents).counter_count)
 
     def _routine(self, row: SimpleNamespace) -> Routine:
         return Routine(

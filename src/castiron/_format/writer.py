@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from castiron._format import records
-from castiron._format.bundle import Blob, Build, Bundle, Method, Routine
+from castiron._format.bundle import Blob, Build, Bundle, GpuCode, Method, Routine
 from castiron._format.sections import Section, blob_of, digest, join_sections
 
 
@@ -28,6 +28,8 @@ def write_bundle(bundle: Bundle) -> memoryview:
             sections.append(Section(b"WGTS", build.weights))
         _add_build(tables, build, len(sections), weights_sections[key])
         sections.append(Section(b"CODE", blob_of(build.image)))
+        if build.gpu:  # a runtime that does not know it skips the build, and may take another
+            sections.append(Section(b"PTX ", _ptx(build.gpu), required=False))
 
     sections.append(Section(b"STAT", _state(bundle.state)))
     for delegate, payload in bundle.regions:
@@ -97,7 +99,7 @@ def _add_build(tables: _Tables, build: Build, code_section: int, weights_section
         b"BILD",
         target=build.target,
         architecture=build.architecture,
-        flags=records.BUILD_STRICT_MATH * build.strict_math,
+        flags=records.BUILD_STRICT_MATH * build.strict_math | records.BUILD_CUDA * bool(build.gpu),
         first_feature=tables.add_list(build.features),
         feature_count=len(build.features),
         code_section=code_section,
@@ -130,6 +132,13 @@ def _add_routine(tables: _Tables, routine: Routine) -> None:
             module=layer.module,
             source=layer.source,
         )
+
+
+def _ptx(gpu: GpuCode) -> Blob:
+    if any(b"\0" in module for module in gpu.modules):
+        raise ValueError("a PTX module must hold no null byte")
+    header = records.PTX.pack(module_count=len(gpu.modules), counter_count=gpu.counter_count)
+    return blob_of(b"".join((header, *(module + b"\0" for module in gpu.modules))))
 
 
 def _state(state: Blob) -> Blob:

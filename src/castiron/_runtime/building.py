@@ -13,7 +13,7 @@ ARCHITECTURES = ("x86_64", "aarch64")
 GLIBC = "gnu.2.17"
 LIBRARY = "lib/libcastiron.so"
 
-_HERE = Path(__file__).parent
+_HERE = Path(__file__).absolute().parent  # the compiler runs in another folder
 _CORE = sorted(_HERE.glob("*.c"))
 _MAIN = _HERE / "runner" / "main.c"
 _RUNNER = sorted(set(_MAIN.parent.glob("*.c")) - {_MAIN})
@@ -39,11 +39,12 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
 
 
-def build_runner(architecture: str) -> bytes:
-    """A static `castiron-run`."""
+def build_runner(architecture: str, gpu: bool = False) -> bytes:
+    """`castiron-run`. It is static, unless it is for a GPU, whose driver needs glibc."""
+    libc, linking = (GLIBC, []) if gpu else ("musl", ["-static", "-DCASTIRON_STATIC"])
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
         sources = [*_CORE, *_RUNNER, _MAIN]
-        _compile(folder, architecture, "musl", *sources, "-static", "-s", "-o", "runner")
+        _compile(folder, architecture, libc, *sources, *linking, "-s", "-o", "runner")
         return Path(folder, "runner").read_bytes()
 
 

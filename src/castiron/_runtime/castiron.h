@@ -27,11 +27,13 @@ typedef enum castiron_status {
   CASTIRON_DAMAGED = 3,      // it is truncated, or fails a check
   CASTIRON_NEWER = 4,        // it, or an option, needs a newer runtime
   CASTIRON_WRONG_CPU = 5,    // it holds no code that this CPU can run
-  CASTIRON_NO_MEMORY = 6,    // the system refused memory, or refused to make it executable
+  CASTIRON_NO_MEMORY = 6,    // the system or the GPU refused memory, or to make it executable
   CASTIRON_BAD_INPUT = 7,    // the arguments are not what the function or the method takes
   CASTIRON_FAULT = 8,        // a layer failed during a call
   CASTIRON_NO_DELEGATE = 9,  // it needs a delegate that was not given, or that cannot load its part
   CASTIRON_CANCELLED = 10,   // `castiron_cancel` stopped the call
+  CASTIRON_NO_GPU = 11,      // its code is for a GPU, and the driver or the GPU is missing or old
+  CASTIRON_GPU_FAILED = 12,  // the GPU's driver reported an error
 } castiron_status;
 
 // Every function that can fail takes one of these, or NULL, and fills it when it fails.
@@ -93,6 +95,10 @@ typedef struct castiron_options {
   uint64_t map_file;
   // A list that ends with NULL; the structs are copied. Without one, a clone keeps its original's.
   const castiron_delegate *const *delegates;
+  // For a file with code for a GPU: CUDA's number for the device, and the driver's library if it
+  // is not libcuda.so.1. A clone stays on its original's device.
+  uint64_t gpu_device;
+  const char *gpu_driver;
 } castiron_options;
 
 #define CASTIRON_MAX_THREADS 1024
@@ -121,10 +127,12 @@ CASTIRON_API void castiron_free(castiron_program *program);
 // ---- What a program holds, takes and returns. Each result lasts as long as the program.
 
 typedef struct castiron_info {
-  const char *target;    // of the code that was chosen for this CPU
+  const char *target;    // of the code that was chosen for this machine
   uint64_t arena_bytes;  // the working memory of a call, for all threads
   uint32_t threads;
   uint32_t method_count;
+  int64_t gpu_device;    // the GPU that runs that code, or -1 if the CPU does
+  const char *gpu_name;  // as "NVIDIA H100"; empty for the CPU
 } castiron_info;
 
 CASTIRON_API const castiron_info *castiron_get_info(const castiron_program *program);
@@ -187,7 +195,7 @@ CASTIRON_API const castiron_layer *castiron_get_layer(const castiron_program *pr
 
 // Gives up the program's own arena, which takes no physical memory until the first call, for the
 // caller's: `arena_bytes` or more, aligned to 64. It holds nothing between calls, so programs that
-// take turns may share one.
+// take turns may share one. A program on a GPU refuses.
 CASTIRON_API castiron_status castiron_set_arena(castiron_program *program, void *arena,
                                                 uint64_t bytes, castiron_message *message);
 
@@ -205,6 +213,12 @@ typedef struct castiron_call {
   uint32_t tensor_count;
   castiron_tensor *tensors;    // one for each port
   uint64_t *step_nanoseconds;  // NULL, or `step_count` slots for the time spent in each step
+  // For a program on a GPU: NULL, or a byte for each tensor, which is 1 if its `data` is in that
+  // GPU's memory. With it, the work goes on `stream`, a CUstream or cudaStream_t, where NULL is the
+  // default stream. If no result is for the host and no kernel checks its data, the call then
+  // returns without waiting, and the device tensors must last until the stream has used them.
+  const uint8_t *on_device;
+  void *stream;
 } castiron_call;
 
 // Checks the inputs' shapes, and sets each output's `shape` and `bytes` so that the caller can
@@ -213,7 +227,8 @@ CASTIRON_API castiron_status castiron_bind(castiron_program *program, const cast
                                            castiron_message *message);
 
 // Runs a method and sets each output's `shape`. It needs no earlier `castiron_bind`, and allocates
-// nothing, except that the first call after `fork` starts the threads again.
+// nothing, except that the first call after `fork` starts the threads again. On a GPU, a method's
+// first call builds its graphs, and a call with larger host tensors than before allocates.
 CASTIRON_API castiron_status castiron_run(castiron_program *program, const castiron_call *call,
                                           castiron_message *message);
 

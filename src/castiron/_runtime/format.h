@@ -12,6 +12,7 @@
 #define SECTION_REQUIRED 1
 #define PORT_WRITTEN 1
 #define BUILD_STRICT_MATH 1
+#define BUILD_CUDA 2
 
 // The same in every version, so that a newer file can be told from a damaged one.
 typedef struct {
@@ -35,6 +36,12 @@ typedef struct {
 typedef struct {
   uint64_t state_bytes;
 } state_record;
+
+// Begins the PTX section that follows a CUDA build's CODE. The modules follow, each ending in NUL.
+typedef struct {
+  uint32_t module_count;
+  uint32_t counter_count;
+} ptx_record;
 
 // Below, a string is an offset into STRS, and `first_x` is an index into the table of x.
 

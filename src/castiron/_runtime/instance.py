@@ -12,7 +12,16 @@ import numpy as np
 from castiron._format.methods import Method
 from castiron._format.tables import read_methods
 from castiron._runtime.delegates import delegate_list, failure
-from castiron._runtime.library import Call, CallFlags, Facts, Message, Options, Tensor, library
+from castiron._runtime.library import (
+    Call,
+    CallFlags,
+    Facts,
+    Message,
+    Options,
+    Tensor,
+    gpu_driver,
+    library,
+)
 from castiron._runtime.results import Results
 from castiron._support.errors import LoadError, RunError
 
@@ -20,7 +29,10 @@ from castiron._support.errors import LoadError, RunError
 def check_file(file: memoryview) -> tuple[int | None, str]:
     """Checks a file and maps none of its code. Returns the build that would run, or why none."""
     build, message = ctypes.c_int64(), Message()
-    status = library().castiron_python_check(_file_address(file), len(file), build, message)
+    options = Options(ctypes.sizeof(Options), gpu_driver=gpu_driver.get())
+    status = library().castiron_python_check(
+        _file_address(file), len(file), options, build, message
+    )
     if status:
         raise message.error(status)
     return (None, str(message)) if build.value < 0 else (build.value, "")
@@ -36,11 +48,13 @@ class _Handle:
         threads: int | None,
         borrowed: memoryview | None,
         mmap: bool = False,
+        device: int | None = None,
     ) -> None:
         self.pointer = ctypes.c_void_p()
-        self.borrowed = borrowed
+        self.borrowed, self.threads = borrowed, threads
         message = Message()
         options = Options(ctypes.sizeof(Options), threads or 0, map_file=mmap)
+        options.gpu_device, options.gpu_driver = device or 0, gpu_driver.get()
         options.delegates = ctypes.addressof(delegate_list())
         status = make(*source, options, self.pointer, message)
         if status:
@@ -59,7 +73,11 @@ class Instance:
         self.methods = methods or read_methods(self.file)
         self.build: int = facts.build
         self.threads: int = facts.threads
-        self._handle = handle
+        info = library().castiron_get_info(handle.pointer).contents
+        self.target: str = info.target.decode(errors="replace")
+        self.gpu: int | None = None if info.gpu_device < 0 else info.gpu_device
+        self.gpu_name: str = info.gpu_name.decode(errors="replace")
+        self.handle = handle
         self._has_state = facts.state_bytes > 0
         self._flags = CallFlags()
         self._calls = {method: self._new_call(method) for method in range(len(self.methods))}
@@ -68,22 +86,29 @@ class Instance:
         _instances.add(self)
 
     @classmethod
-    def from_path(cls, path: bytes, threads: int | None, mmap: bool) -> "Instance":
+    def from_path(
+        cls, path: bytes, threads: int | None, mmap: bool, device: int | None
+    ) -> "Instance":
         load = library().castiron_load_file
-        handle = _Handle(load, path, threads=threads, borrowed=None, mmap=mmap)
+        handle = _Handle(load, path, threads=threads, borrowed=None, mmap=mmap, device=device)
         try:
             return cls(handle)
         except LoadError as error:
             raise LoadError(f"{os.fsdecode(path)}: {error}") from None
 
     @classmethod
-    def from_memory(cls, file: memoryview, threads: int | None) -> "Instance":
+    def from_memory(cls, file: memoryview, threads: int | None, device: int | None) -> "Instance":
         load = library().castiron_load_memory
-        return cls(_Handle(load, _file_address(file), len(file), threads=threads, borrowed=file))
+        return cls(
+            _Handle(
+                load, _file_address(file), len(file), threads=threads, borrowed=file, device=device
+            )
+        )
 
     def clone(self) -> "Instance":
-        clone, ours = library().castiron_clone, self._handle
-        handle = _Handle(clone, ours.pointer, threads=self.threads, borrowed=ours.borrowed)
+        clone, ours = library().castiron_clone, self.handle
+        threads = self.threads if self.gpu is None else ours.threads  # for delegates
+        handle = _Handle(clone, ours.pointer, threads=threads, borrowed=ours.borrowed)
         return Instance(handle, self.methods)
 
     def run(
@@ -108,28 +133,28 @@ class Instance:
                 self._calls[method] = call
 
     def time_steps(self, method: int, inputs: Sequence[np.ndarray]) -> list[float]:
-        steps = library().castiron_get_method(self._handle.pointer, method).contents.step_count
+        steps = library().castiron_get_method(self.handle.pointer, method).contents.step_count
         nanoseconds = (ctypes.c_uint64 * steps)()
         self.run(method, inputs, nanoseconds)
         return [each * 1e-9 for each in nanoseconds]
 
     def cancel(self) -> None:
-        library().castiron_cancel(self._handle.pointer)
+        library().castiron_cancel(self.handle.pointer)
 
     def reset(self) -> None:
         """From a signal handler that has interrupted a call, it takes effect after that call."""
         with self._lock:
             self._owes_reset = True
             if not self._flags.running:
-                library().castiron_reset(self._handle.pointer)
+                library().castiron_reset(self.handle.pointer)
                 self._owes_reset = False
 
     def poison(self) -> None:
         with self._lock:
-            library().castiron_python_poison(self._handle.pointer)
+            library().castiron_python_poison(self.handle.pointer)
 
     def _new_call(self, method: int) -> "_Call":
-        return _Call(self._handle, method, self.methods[method], self._flags)
+        return _Call(self.handle, method, self.methods[method], self._flags)
 
     def _stand_in(self) -> "Instance":
         """What serves a signal handler's call, while the arena is the interrupted call's."""
@@ -175,7 +200,7 @@ class _Call:
             tensor.data = _data_address(array)
             tensor.bytes = array.nbytes
         if status := self._run(*self._arguments, self._flags):
-            raise self._message.error(status)
+            raise self._message.call_error(status)
         if self._is_dynamic:
             return list(map(_trimmed, outputs, self._output_shapes))
         return outputs

@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 import sys
+from contextvars import ContextVar
 from ctypes import (
     POINTER,
     c_bool,
@@ -23,8 +24,9 @@ from castiron._support.errors import Cancelled, Error, InputError, LoadError, Ru
 PATH = os.path.join(os.path.dirname(__file__), "libcastiron.so")
 MAX_THREADS = 1024
 SUPPORTED_SYSTEM = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+gpu_driver: ContextVar[bytes | None] = ContextVar("gpu_driver", default=None)
 
-_ERRORS = {7: InputError, 8: RunError, 10: Cancelled}  # every other status comes from loading
+_ERRORS = {7: InputError, 8: RunError, 10: Cancelled}
 
 
 class Message(ctypes.Structure):
@@ -37,6 +39,9 @@ class Message(ctypes.Structure):
     def error(self, status: int) -> Error:
         return _ERRORS.get(status, LoadError)(str(self))
 
+    def call_error(self, status: int) -> Error:
+        return _ERRORS.get(status, RunError)(str(self))
+
 
 class Options(ctypes.Structure):
     _fields_ = (
@@ -46,6 +51,19 @@ class Options(ctypes.Structure):
         ("pool", c_void_p),
         ("map_file", c_uint64),
         ("delegates", c_void_p),
+        ("gpu_device", c_uint64),
+        ("gpu_driver", c_char_p),
+    )
+
+
+class Info(ctypes.Structure):
+    _fields_ = (
+        ("target", c_char_p),
+        ("arena_bytes", c_uint64),
+        ("threads", c_uint32),
+        ("method_count", c_uint32),
+        ("gpu_device", c_int64),
+        ("gpu_name", c_char_p),
     )
 
 
@@ -69,6 +87,8 @@ class Call(ctypes.Structure):
         ("tensor_count", c_uint32),
         ("tensors", POINTER(Tensor)),
         ("step_nanoseconds", POINTER(c_uint64)),
+        ("on_device", c_char_p),
+        ("stream", c_void_p),
     )
 
 
@@ -88,12 +108,19 @@ _SIGNATURES = {
     "castiron_load_memory": (c_int, (c_void_p, c_size_t, *_MAKES_PROGRAM)),
     "castiron_clone": (c_int, (c_void_p, *_MAKES_PROGRAM)),
     "castiron_free": (None, (c_void_p,)),
+    "castiron_get_info": (POINTER(Info), (c_void_p,)),
     "castiron_get_method": (POINTER(MethodCounts), (c_void_p, c_uint32)),
     "castiron_bind": (c_int, (c_void_p, POINTER(Call), POINTER(Message))),
     "castiron_cancel": (None, (c_void_p,)),
     "castiron_reset": (None, (c_void_p,)),
     "castiron_python_facts": (None, (c_void_p, POINTER(Facts))),
-    "castiron_python_check": (c_int, (c_void_p, c_size_t, POINTER(c_int64), POINTER(Message))),
+    "castiron_python_check": (
+        c_int,
+        (c_void_p, c_size_t, POINTER(Options), POINTER(c_int64), POINTER(Message)),
+    ),
+    "castiron_python_find_gpu": (c_int, (POINTER(Options), POINTER(Message))),
+    "castiron_python_context": (c_void_p, (c_void_p,)),
+    "castiron_python_read_gpu": (c_int, (c_void_p, c_void_p, c_void_p, c_uint64, POINTER(Message))),
     "castiron_python_poison": (None, (c_void_p,)),
 }
 # It releases the GIL itself, and may leave an exception set. Typed arguments would slow each call.
@@ -119,7 +146,8 @@ def library() -> ctypes.CDLL:
     for name, (result, parameters) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, parameters
-    vars(loaded)["castiron_python_run"] = _PythonRun(("castiron_python_run", loaded))
+    for name in ("castiron_python_run", "castiron_python_step"):
+        vars(loaded)[name] = _PythonRun((name, loaded))
     functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON_FUNCTIONS]
     loaded.castiron_python_start((c_void_p * len(functions))(*functions))
     return loaded

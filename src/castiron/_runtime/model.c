@@ -15,7 +15,7 @@ static castiron_status check_build(const file_tables *tables, const build_record
     message_append(message, " is for %s, not %s", architecture, cpu_architecture());
     return CASTIRON_WRONG_CPU;
   }
-  if (build->flags & ~(uint32_t)BUILD_STRICT_MATH) {
+  if (build->flags & ~(uint32_t)(BUILD_STRICT_MATH | BUILD_CUDA)) {
     message_append(message, " needs a newer castiron");
     return CASTIRON_NEWER;
   }
@@ -29,21 +29,39 @@ static castiron_status check_build(const file_tables *tables, const build_record
   return status;
 }
 
-castiron_status model_choose_build(const file_tables *tables, const build_record **build,
-                                   castiron_message *message) {
-  const build_record *end = tables->builds + tables->build_count;
-  for (*build = tables->builds; *build < end; ++*build) {
-    if (check_build(tables, *build, NULL) == CASTIRON_OK) return CASTIRON_OK;
-  }
+// `gpu_status` is CASTIRON_OK if no build got as far as needing a GPU.
+static castiron_status refuse(const file_tables *tables, castiron_status gpu_status,
+                              const castiron_message *gpu_needs, castiron_message *message) {
+  bool lacks_gpu = gpu_status != CASTIRON_OK;
   castiron_status status =
-      fail(message, CASTIRON_WRONG_CPU, "the file has no code that can run on this CPU:");
-  for (const build_record *each = tables->builds; each < end; each++) {
-    message_append(message, " target %s", tables->strings + each->target);
-    if (check_build(tables, each, message) == CASTIRON_NEWER) status = CASTIRON_NEWER;
+      fail(message, lacks_gpu ? gpu_status : CASTIRON_WRONG_CPU,
+           "the file has no code that can run on this %s:", lacks_gpu ? "machine" : "CPU");
+  for (uint64_t i = 0; i < tables->build_count; i++) {
+    message_append(message, " target %s", tables->strings + tables->builds[i].target);
+    castiron_status on_host = check_build(tables, &tables->builds[i], message);
+    if (on_host == CASTIRON_OK) message_append(message, " %s", gpu_needs->text);
+    if (on_host == CASTIRON_NEWER) status = CASTIRON_NEWER;
     message_append(message, ";");
   }
-  message_append(message, " compile the model again for this CPU");
+  message_append(message, "%s compile the model again for this CPU", lacks_gpu ? " or" : "");
   return status;
+}
+
+castiron_status model_choose_build(const file_tables *tables, const castiron_options *options,
+                                   const build_record **build, gpu_device *device,
+                                   castiron_message *message) {
+  castiron_status gpu_status = CASTIRON_OK;
+  castiron_message gpu_needs = {""};
+  for (*build = tables->builds; *build < tables->builds + tables->build_count; ++*build) {
+    if (check_build(tables, *build, NULL) != CASTIRON_OK) continue;
+    if (!((*build)->flags & BUILD_CUDA)) return CASTIRON_OK;
+    if (gpu_status == CASTIRON_OK) gpu_status = gpu_find(device, options, &gpu_needs);
+    if (gpu_status == CASTIRON_OK) return CASTIRON_OK;
+    // A lack of memory may pass, so it is no reason to run slowly for good.
+    if (gpu_status == CASTIRON_NO_MEMORY)
+      return fail(message, gpu_status, "the file %s", gpu_needs.text);
+  }
+  return refuse(tables, gpu_status, &gpu_needs, message);
 }
 
 static castiron_status present_tables(shared_model *model, castiron_message *message) {
@@ -87,9 +105,14 @@ static castiron_status present_tables(shared_model *model, castiron_message *mes
   return CASTIRON_OK;
 }
 
-static castiron_status prepare(shared_model *model, castiron_message *message) {
+static castiron_status prepare(shared_model *model, const castiron_options *options,
+                               castiron_message *message) {
   TRY(tables_find(&model->tables, &model->file, message));
-  TRY(model_choose_build(&model->tables, &model->build, message));
+  gpu_device device;
+  TRY(model_choose_build(&model->tables, options, &model->build, &device, message));
+  if (model->build->flags & BUILD_CUDA) {
+    TRY(gpu_model_create(&model->gpu, &device, &model->file, model->build, message));
+  }
   model->routines = model->tables.routines + model->build->first_routine;
   const section_record *code = &model->file.sections[model->build->code_section];
   TRY(system_map_code(&model->code, model->file.data + code->offset, code->bytes, message));
@@ -97,7 +120,8 @@ static castiron_status prepare(shared_model *model, castiron_message *message) {
   return present_tables(model, message);
 }
 
-castiron_status model_create(iron_file file, shared_model **model, castiron_message *message) {
+castiron_status model_create(iron_file file, const castiron_options *options, shared_model **model,
+                             castiron_message *message) {
   *model = calloc(1, sizeof **model);
   if (!*model) {
     system_release(file.owned);
@@ -105,7 +129,7 @@ castiron_status model_create(iron_file file, shared_model **model, castiron_mess
   }
   atomic_init(&(*model)->references, 1);
   (*model)->file = file;
-  castiron_status status = prepare(*model, message);
+  castiron_status status = prepare(*model, options, message);
   if (status != CASTIRON_OK) model_release(*model);
   return status;
 }
@@ -114,6 +138,7 @@ void model_retain(shared_model *model) { atomic_fetch_add(&model->references, 1)
 
 void model_release(shared_model *model) {
   if (atomic_fetch_sub(&model->references, 1) > 1) return;
+  gpu_model_free(model->gpu);
   system_release(model->code);
   system_release(model->file.owned);
   free(model->methods);

@@ -1,7 +1,8 @@
-// What a program and its clones share, and never change: the file and the code for this CPU.
+// What a program and its clones share, and never change: the file and the code for this machine.
 #pragma once
 
 #include "call.h"
+#include "gpu_model.h"
 #include "tables.h"
 
 typedef struct {
@@ -12,6 +13,7 @@ typedef struct {
   const routine_record *routines;  // the build's, one for each method
   region code;
   castiron_entry *entry;
+  gpu_model *gpu;  // NULL unless the build is for one
   // The file's tables as castiron.h presents them, index for index.
   castiron_method *methods;
   castiron_port *ports;
@@ -20,12 +22,15 @@ typedef struct {
 } shared_model;
 
 // Takes over the file's memory, also when it fails.
-castiron_status model_create(iron_file file, shared_model **model, castiron_message *message);
+castiron_status model_create(iron_file file, const castiron_options *options, shared_model **model,
+                             castiron_message *message);
 void model_retain(shared_model *model);
 void model_release(shared_model *model);
 
-// Finds the first build that this CPU can run, or says what each one lacks.
-castiron_status model_choose_build(const file_tables *tables, const build_record **build,
+// Finds the first build that this machine can run, or says what each one lacks. For a CUDA build,
+// it fills `device`.
+castiron_status model_choose_build(const file_tables *tables, const castiron_options *options,
+                                   const build_record **build, gpu_device *device,
                                    castiron_message *message);
 
 static inline const castiron_port *model_ports(const shared_model *model, uint32_t method) {

@@ -12,17 +12,17 @@ class OpenedMethod:
     bundle: Bundle
     build: Build
     method: Method
+    program: Program | None = None  # the one that runs it, if it was opened from one
 
     @property
     def routine(self) -> Routine:
-        return self.build.routines[self._index]
+        return self.build.routines[self.index]
 
     def step_map(self) -> StepMap | None:
-
-        return read_step_map(self.bundle.attachments, self.build.target, self._index)
+        return read_step_map(self.bundle.attachments, self.build.target, self.index)
 
     @property
-    def _index(self) -> int:
+    def index(self) -> int:
         return [method.name for method in self.bundle.methods].index(self.method.name)
 
 
@@ -31,4 +31,4 @@ def open_method(program: Program) -> OpenedMethod:
     description = describe(program)
     bundle = description.bundle
     build = next(build for build in bundle.builds if build.target == description.target)
-    return OpenedMethod(bundle, build, description.method)
+    return OpenedMethod(bundle, build, description.method, program)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpu_call.h"
 #include "message.h"
 
 enum { SCRATCH_ALIGNMENT = 128 };  // so that no two workers share a pair of cache lines
@@ -92,15 +93,20 @@ void append_dynamic_dims(castiron_message *message, const shared_model *model, u
   }
 }
 
+static uint32_t greediest_method(const shared_model *model) {
+  uint32_t largest = 0;
+  for (uint32_t method = 0; method < model->tables.method_count; method++) {
+    if (model->routines[method].arena_bytes > model->routines[largest].arena_bytes)
+      largest = method;
+  }
+  return largest;
+}
+
 // Offsets are planned for the upper bounds, so smaller sizes leave most of the arena unwritten.
 static castiron_status make_arena(castiron_program *program, castiron_message *message) {
   const shared_model *model = program->model;
   uint64_t bytes = program->info.arena_bytes;
-  uint32_t largest = 0;
-  for (uint32_t method = 0; method < program->info.method_count; method++) {
-    if (model->routines[method].arena_bytes > model->routines[largest].arena_bytes)
-      largest = method;
-  }
+  uint32_t largest = greediest_method(model);
   if (model->routines[largest].size_slots == 0) {
     return system_allocate(&program->workspace, bytes, "the arena", message);
   }
@@ -113,24 +119,48 @@ static castiron_status make_arena(castiron_program *program, castiron_message *m
   return status;
 }
 
-static castiron_status equip(castiron_program *program, const castiron_options *options,
+static castiron_status make_cpu_memory(castiron_program *program, castiron_message *message) {
+  const file_tables *tables = &program->model->tables;
+  TRY(make_arena(program, message));
+  TRY(system_reserve(&program->state, tables->state->state_bytes, tables->stored_state_bytes,
+                     "the state", message));
+  copy_stored_state(program);
+  return CASTIRON_OK;
+}
+
+// A GPU's memory is taken at once, whatever part of it a call will write.
+static castiron_status make_gpu_memory(castiron_program *program, castiron_message *message) {
+  const shared_model *model = program->model;
+  needs need = measure(model);
+  TRY(system_reserve(&program->workspace, need.scratch_bytes, 0, "the scratch", message));
+  TRY(gpu_program_create(&program->gpu, model->gpu, &model->tables, need.ports, message));
+  castiron_status status = gpu_program_make_arena(program->gpu, need.arena_bytes, message);
+  uint32_t largest = greediest_method(model);
+  if (status == CASTIRON_NO_MEMORY && model->routines[largest].size_slots > 0) {
+    message_append(message, ", or compile with lower bounds");
+    append_dynamic_dims(message, model, largest, NULL);
+  }
+  return status;
+}
+
+static castiron_status equip(castiron_program *program, castiron_options options,
                              castiron_message *message) {
   const shared_model *model = program->model;
+  if (model->gpu) options.threads = 1;
   needs need = measure(model);
   program->info = (castiron_info){
       .target = model->tables.strings + model->build->target,
-      .arena_bytes = need.arena_bytes + options->threads * need.scratch_bytes,
-      .threads = (uint32_t)options->threads,
+      .arena_bytes = need.arena_bytes + options.threads * need.scratch_bytes,
+      .threads = (uint32_t)options.threads,
       .method_count = (uint32_t)model->tables.method_count,
+      .gpu_device = model->gpu ? model->gpu->device.ordinal : -1,
+      .gpu_name = model->gpu ? model->gpu->device.name : "",
   };
-  TRY(make_arena(program, message));
-  TRY(system_reserve(&program->state, model->tables.state->state_bytes,
-                     model->tables.stored_state_bytes, "the state", message));
-  copy_stored_state(program);
+  TRY(model->gpu ? make_gpu_memory(program, message) : make_cpu_memory(program, message));
   program->ports = calloc(need.ports, sizeof *program->ports);
   program->sizes = calloc(need.sizes, sizeof *program->sizes);
   program->bound_sizes = calloc(need.sizes, sizeof *program->bound_sizes);
-  program->pool = pool_create(options, model->entry, !(model->build->flags & BUILD_STRICT_MATH));
+  program->pool = pool_create(&options, model->entry, !(model->build->flags & BUILD_STRICT_MATH));
   if (!program->ports || !program->sizes || !program->bound_sizes || !program->pool) {
     return fail(message, CASTIRON_NO_MEMORY, "out of memory");
   }
@@ -146,7 +176,13 @@ static castiron_status equip(castiron_program *program, const castiron_options *
       .runtime = program,
       .working_bytes = &program->working_bytes,
   };
-  place_arena(program, program->workspace.start);
+  if (program->gpu) {
+    gpu_call_fill_context(program->gpu, &program->context);
+    program->context.scratch = program->workspace.start;
+    pool_set_context(program->pool, &program->context, 0);
+  } else {
+    place_arena(program, program->workspace.start);
+  }
   return CASTIRON_OK;
 }
 
@@ -160,7 +196,7 @@ static castiron_status create(shared_model *model, const castiron_options *optio
     return fail(message, CASTIRON_NO_MEMORY, "out of memory");
   }
   program->model = model;
-  castiron_status status = equip(program, options, message);
+  castiron_status status = equip(program, *options, message);
   if (status == CASTIRON_OK) {
     status = regions_open(&program->regions, &model->file, options, original, message);
   }
@@ -180,7 +216,7 @@ static castiron_status load(castiron_status status, iron_file file, const castir
     return status;
   }
   shared_model *model;
-  TRY(model_create(file, &model, message));
+  TRY(model_create(file, options, &model, message));
   return create(model, options, NULL, program, message);
 }
 
@@ -225,6 +261,9 @@ castiron_status castiron_clone(const castiron_program *program, const castiron_o
 castiron_status castiron_set_arena(castiron_program *program, void *arena, uint64_t bytes,
                                    castiron_message *message) {
   if (!program || !arena) return null_argument(message, __func__);
+  if (program->gpu) {
+    return fail(message, CASTIRON_BAD_INPUT, "a program on a GPU keeps its own arena there");
+  }
   if (bytes < program->info.arena_bytes) {
     return fail(message, CASTIRON_BAD_INPUT, "the arena needs %" PRIu64 " bytes, got %" PRIu64,
                 program->info.arena_bytes, bytes);
@@ -242,6 +281,7 @@ void castiron_free(castiron_program *program) {
   if (!program) return;
   regions_close(&program->regions);
   pool_free(program->pool);
+  gpu_program_free(program->gpu);
   system_release(program->workspace);
   system_release(program->state);
   free(program->ports);
@@ -253,6 +293,10 @@ void castiron_free(castiron_program *program) {
 
 void castiron_reset(castiron_program *program) {
   if (!program) return;
+  if (program->gpu) {
+    gpu_program_reset(program->gpu);
+    return;
+  }
   const file_tables *tables = &program->model->tables;
   copy_stored_state(program);
   system_zero(program->state, tables->stored_state_bytes,

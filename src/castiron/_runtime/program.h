@@ -1,6 +1,7 @@
 // What each program has to itself.
 #pragma once
 
+#include "gpu_program.h"
 #include "model.h"
 #include "pool.h"
 #include "regions.h"
@@ -9,6 +10,7 @@ struct castiron_program {
   shared_model *model;
   castiron_info info;
   thread_pool *pool;
+  gpu_program *gpu;  // NULL on the CPU. With it, `state` is empty and `workspace` only scratch.
   region state;
   region workspace;  // the arena, then each worker's scratch; empty if the caller gave its own
   void **ports;
@@ -20,6 +22,11 @@ struct castiron_program {
   open_regions regions;
   castiron_context context;  // for counting tasks; workers have copies
 };
+
+// Runs a call a step at a time, in place of `castiron_run`. Step 0 begins it, and `next_step` is
+// the one to run next. Results stay where the code left them.
+castiron_status run_one_step(castiron_program *program, const castiron_call *call, int64_t step,
+                             castiron_message *message);
 
 // Appends each dynamic dimension of a method's inputs, at `sizes` or, if that is NULL, its bound.
 void append_dynamic_dims(castiron_message *message, const shared_model *model, uint32_t method,

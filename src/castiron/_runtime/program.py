@@ -64,6 +64,18 @@ class Program:
             assign(self._method, given, {"input": values, "output": outputs})
         return unflatten(self._method.result, outputs)
 
+    @property
+    def target(self) -> str | None:
+        """The target whose code runs here, as "cuda" or "x86_64-v3". None if none can."""
+        return self._loaded.target if isinstance(self._loaded, Instance) else None
+
+    @property
+    def device(self) -> str | None:
+        """Where that code runs: "cpu", or a GPU, as "cuda:0". None if it cannot run here."""
+        if not isinstance(self._loaded, Instance):
+            return None
+        return "cpu" if self._loaded.gpu is None else f"cuda:{self._loaded.gpu}"
+
     def method(self, name: str) -> "Program":
         """This program, calling the method `name`. The two share their state and take turns."""
         names = [method.name for method in self._loaded.methods]
@@ -99,7 +111,8 @@ class Program:
         """A pickle holds the file, so a copy starts from the initial state."""
         file = self._loaded.file
         contents = pickle.PickleBuffer(file) if int(protocol) >= 5 else bytes(file)
-        return _unpickle, (contents, self._threads, self._index)
+        device = self._loaded.gpu if isinstance(self._loaded, Instance) else None
+        return _unpickle, (contents, self._threads, self._index, device)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -125,19 +138,29 @@ class Program:
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, mmap: bool = False
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    mmap: bool = False,
+    device: int | None = None,
 ) -> Program:
     """Reads and checks a `.iron` file. The file is a program: running it means trusting it.
 
     `threads` counts the caller's. The default is the physical cores that the process may use.
     `mmap` maps the file instead of reading it, so that processes share its pages. The file may
     then be replaced, as `save` does, but writing into it can crash the process.
+
+    A file with code for a GPU uses the first one, or else falls back on its code for the CPU.
+    `device` is CUDA's number for a GPU that it must use.
     """
-    threads = _checked_threads(threads)
+    threads, device = _checked_threads(threads), _checked_device(device)
     encoded = os.fsencode(path)
     if b"\0" in encoded:
         raise LoadError(f"{path!r}: cannot read the file: its name holds a null character")
-    return Program(Instance.from_path(encoded, threads, bool(mmap)), threads)
+    instance = Instance.from_path(encoded, threads, bool(mmap), device)
+    if device is not None and instance.gpu is None:
+        raise LoadError(f"{os.fsdecode(path)}: {_why_not_on_gpu(instance, device)}")
+    return Program(instance, threads)
 
 
 def from_bundle(bundle: "Bundle", threads: int | None = None) -> Program:
@@ -208,19 +231,38 @@ def _checked_threads(threads: object) -> int | None:
     raise InputError(f"threads must be None or an integer from 1 to {MAX_THREADS}, got {threads!r}")
 
 
-def _unpickle(contents: Any, threads: int | None, index: int) -> Program:
+def _checked_device(device: object) -> int | None:
+    if device is None:
+        return None
+    if isinstance(device, numbers.Integral) and 0 <= int(device) < 2**31:
+        return int(device)
+    raise InputError(f"device must be None or a GPU's number, as 0; got {device!r}")
+
+
+def _why_not_on_gpu(instance: Instance, device: int) -> str:
+    from castiron._format.reader import read_bundle
+    from castiron._runtime.gpu import why_unusable
+
+    if not any(build.gpu for build in read_bundle(instance.file).builds):
+        return f'device={device} needs GPU code, and the file has none. Compile with target="cuda"'
+    return why_unusable(device) or f"it runs here as {instance.target}, and not on a GPU"
+
+
+def _unpickle(contents: Any, threads: int | None, index: int, device: int | None = None) -> Program:
     from castiron._format.sections import allocate
 
     source = memoryview(contents).cast("B")
     file = allocate(len(source))
     file[:] = source
-    return Program(_borrow(file, threads), threads, index)
+    return Program(_borrow(file, threads, device), threads, index)
 
 
-def _borrow(file: memoryview, threads: int | None) -> Instance | _Unrunnable:
+def _borrow(
+    file: memoryview, threads: int | None, device: int | None = None
+) -> Instance | _Unrunnable:
     """A machine that cannot run a sound file can still save it, or pass it on."""
     try:
-        return Instance.from_memory(file, threads)
+        return Instance.from_memory(file, threads, device)
     except LoadError as error:
         if SUPPORTED_SYSTEM:
             check_file(file)

@@ -1,6 +1,7 @@
 // What the Python package needs beyond castiron.h. It ships with that package, so may change.
 #include <string.h>
 
+#include "gpu_call.h"
 #include "message.h"
 #include "program.h"
 
@@ -18,7 +19,8 @@ CASTIRON_API void castiron_python_facts(const castiron_program *program, program
 
 // Checks a file and maps none of its code. `build` is the one that would run, or -1 with the
 // reason in `message`.
-CASTIRON_API castiron_status castiron_python_check(const void *data, size_t bytes, int64_t *build,
+CASTIRON_API castiron_status castiron_python_check(const void *data, size_t bytes,
+                                                   const castiron_options *options, int64_t *build,
                                                    castiron_message *message) {
   iron_file file;
   file_tables tables;
@@ -26,11 +28,19 @@ CASTIRON_API castiron_status castiron_python_check(const void *data, size_t byte
   if (status == CASTIRON_OK) status = tables_find(&tables, &file, message);
   if (status == CASTIRON_OK) {
     const build_record *chosen;
-    bool runs = model_choose_build(&tables, &chosen, message) == CASTIRON_OK;
+    gpu_device device;
+    bool runs = model_choose_build(&tables, options, &chosen, &device, message) == CASTIRON_OK;
     *build = runs ? chosen - tables.builds : -1;
   }
   system_release(file.owned);
   return status;
+}
+
+// Whether a CUDA build would run.
+CASTIRON_API castiron_status castiron_python_find_gpu(const castiron_options *options,
+                                                      castiron_message *message) {
+  gpu_device device;
+  return gpu_find(&device, options, message);
 }
 
 // ---- Calls. An exception that Python raises during one stays set, and ctypes raises it after.
@@ -91,8 +101,48 @@ CASTIRON_API castiron_status castiron_python_run_region(void *function,
   return result && !message->text[0] ? CASTIRON_OK : CASTIRON_FAULT;
 }
 
-// Every float type reads these bytes as NaN. An arena for high bounds may not fit in memory whole.
+// ---- Looking inside
+
+// Every float type reads these bytes as NaN.
+enum { POISON = 0xFF };
+
+static void poison_gpu_buffer(gpu_program *gpu, gpu_buffer buffer) {
+  if (buffer.bytes) gpu->device->cuMemsetD8Async(buffer.start, POISON, buffer.bytes, gpu->stream);
+}
+
+// An arena for high bounds may not fit in the host's memory whole.
 CASTIRON_API void castiron_python_poison(castiron_program *program) {
-  uint64_t bytes = program->info.arena_bytes, most = 256 << 20;
-  memset(program->context.arena, 0xFF, bytes < most ? bytes : most);
+  gpu_program *gpu = program->gpu;
+  uint64_t bytes = gpu ? program->workspace.bytes : program->info.arena_bytes, most = 256 << 20;
+  if (bytes)
+    memset(gpu ? program->context.scratch : program->context.arena, POISON,
+           bytes < most ? bytes : most);
+  if (!gpu || gpu_call_begin(gpu, NULL, GPU_ONE_BY_ONE, NULL) != CASTIRON_OK) return;
+  poison_gpu_buffer(
+      gpu, (gpu_buffer){gpu->arena.start, gpu->arena.bytes < most ? gpu->arena.bytes : most});
+  for (uint64_t i = 0; i < gpu->port_count; i++) poison_gpu_buffer(gpu, gpu->staged[i]);
+  gpu_call_end(gpu, gpu_call_settle(gpu, NULL));
+}
+
+// For a caller that holds the GIL, as `castiron_python_run` is.
+CASTIRON_API castiron_status castiron_python_step(castiron_program *program,
+                                                  const castiron_call *call, int step,
+                                                  castiron_message *message) {
+  void *thread = python.PyEval_SaveThread();
+  castiron_status status = run_one_step(program, call, step, message);
+  python.PyEval_RestoreThread(thread);
+  return status;
+}
+
+CASTIRON_API const castiron_context *castiron_python_context(const castiron_program *program) {
+  return &program->context;
+}
+
+CASTIRON_API castiron_status castiron_python_read_gpu(castiron_program *program, void *to,
+                                                      const void *from, uint64_t bytes,
+                                                      castiron_message *message) {
+  TRY(gpu_call_begin(program->gpu, NULL, GPU_ONE_BY_ONE, message));
+  castiron_status status = gpu_call_read(program->gpu, to, from, bytes, message);
+  gpu_call_end(program->gpu, status);
+  return status;
 }

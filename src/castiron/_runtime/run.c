@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "gpu_call.h"
 #include "message.h"
 #include "program.h"
 
@@ -68,6 +69,20 @@ static castiron_status step_failed(const active_call *active, int64_t step, cons
   if (source[0]) message_append(active->message, " (%s)", source);
   message_append(active->message, ": %s", reason);
   return CASTIRON_FAULT;
+}
+
+static castiron_status step_faulted(const active_call *active, int64_t step, int64_t fault) {
+  int64_t condition = fault > 0 ? fault - CASTIRON_INPUT_FAULT : 0;
+  if (condition >= 1 && condition <= active->routine->fault_count) {
+    step_failed(active, step, fault_text(active, condition));
+    return CASTIRON_BAD_INPUT;
+  }
+  return step_failed(active, step, fault_text(active, fault));
+}
+
+static castiron_status check_not_cancelled(const active_call *active) {
+  if (!pool_is_cancelled(active->program->pool)) return CASTIRON_OK;
+  return fail(active->message, CASTIRON_CANCELLED, "the call was cancelled");
 }
 
 // ---- Sizes and buffers
@@ -141,11 +156,14 @@ static castiron_status write_shapes(const active_call *active, int64_t step) {
 static castiron_status check_memory(const active_call *active) {
   castiron_program *program = active->program;
   uint64_t needed = (uint64_t)program->working_bytes;
-  if (needed > program->machine_bytes) program->machine_bytes = system_usable_memory("");
+  if (needed > program->machine_bytes) {
+    program->machine_bytes =
+        program->gpu ? program->gpu->model->memory_bytes : system_usable_memory("");
+  }
   if (needed <= program->machine_bytes) return CASTIRON_OK;
   fail(active->message, CASTIRON_BAD_INPUT,
-       "a call of these sizes needs %" PRIu64 " MiB of memory, and the process can have %" PRIu64,
-       needed >> 20, program->machine_bytes >> 20);
+       "a call of these sizes needs %" PRIu64 " MiB of memory, and the %s %" PRIu64, needed >> 20,
+       program->gpu ? "GPU has" : "process can have", program->machine_bytes >> 20);
   append_dynamic_dims(active->message, program->model, active->call.method, program->sizes);
   return CASTIRON_BAD_INPUT;
 }
@@ -160,21 +178,17 @@ static castiron_status bind_sizes(const active_call *active) {
   return write_shapes(active, 0);
 }
 
-// UINT64_MAX if it overflows.
-static uint64_t tensor_bytes(const castiron_port *port, const int64_t *shape) {
-  uint64_t bytes = port->element_bytes;
-  for (uint32_t axis = 0; axis < port->rank; axis++) {
-    if (__builtin_mul_overflow(bytes, (uint64_t)shape[axis], &bytes)) bytes = UINT64_MAX;
-  }
-  return bytes;
-}
-
 static castiron_status take_buffers(const active_call *active) {
   const int64_t *sizes = active->program->sizes;
   for (uint32_t i = 0; i < active->call.tensor_count; sizes += active->ports[i++].rank) {
     const castiron_port *port = &active->ports[i];
     const castiron_tensor *tensor = &active->call.tensors[i];
-    uint64_t needed = tensor_bytes(port, sizes), given = tensor->data ? tensor->bytes : 0;
+    uint64_t needed = port_bytes(port, sizes), given = tensor->data ? tensor->bytes : 0;
+    if (active->call.on_device && active->call.on_device[i] && !active->program->gpu) {
+      return fail(active->message, CASTIRON_BAD_INPUT,
+                  "%s '%s' is on a GPU, and the program runs on the CPU, as %s code",
+                  role(active, i), port->name, active->program->info.target);
+    }
     if (given < needed) {
       return fail(active->message, CASTIRON_BAD_INPUT,
                   "%s '%s' needs %" PRIu64 " bytes, got %" PRIu64, role(active, i), port->name,
@@ -198,7 +212,7 @@ castiron_status castiron_bind(castiron_program *program, const castiron_call *ca
   const int64_t *sizes = program->sizes;
   for (uint32_t i = 0; i < active.call.tensor_count; sizes += active.ports[i++].rank) {
     if (i >= active.method->input_count) {
-      active.call.tensors[i].bytes = tensor_bytes(&active.ports[i], sizes);
+      active.call.tensors[i].bytes = port_bytes(&active.ports[i], sizes);
     }
   }
   return CASTIRON_OK;
@@ -217,15 +231,8 @@ static castiron_status run_step(const active_call *active, int64_t step) {
     program->regions.failed = false;
     return step_failed(active, step, regions_reason(&program->regions));
   }
-  if (pool_is_cancelled(program->pool)) {
-    return fail(active->message, CASTIRON_CANCELLED, "the call was cancelled");
-  }
-  int64_t condition = fault > 0 ? fault - CASTIRON_INPUT_FAULT : 0;
-  if (condition >= 1 && condition <= active->routine->fault_count) {
-    step_failed(active, step, fault_text(active, condition));
-    return CASTIRON_BAD_INPUT;
-  }
-  if (fault) return step_failed(active, step, fault_text(active, fault));
+  TRY(check_not_cancelled(active));
+  if (fault) return step_faulted(active, step, fault);
   if (program->next_step < 1 || program->next_step > active->routine->layer_count) {
     return step_failed(active, step, "the compiled code branched out of its method");
   }
@@ -238,14 +245,8 @@ static void add_time(uint64_t *total, uint64_t *since) {
   *since = now;
 }
 
-static castiron_status run_steps(const active_call *active) {
-  uint64_t *times = active->call.step_nanoseconds, since = 0;
-  if (times) {
-    memset(times, 0, active->routine->layer_count * sizeof *times);
-    since = system_nanoseconds();
-  }
-  TRY(bind_sizes(active));
-  TRY(take_buffers(active));
+static castiron_status run_steps(const active_call *active, uint64_t since) {
+  uint64_t *times = active->call.step_nanoseconds;
   if (times) add_time(&times[0], &since);
   int64_t step = 0;
   while (active->program->next_step < active->routine->layer_count) {
@@ -256,13 +257,104 @@ static castiron_status run_steps(const active_call *active) {
   return write_shapes(active, step);
 }
 
+// ---- Steps on a GPU
+
+static gpu_ports ports_for_gpu(const active_call *active) {
+  return (gpu_ports){&active->call, active->ports, active->method->input_count,
+                     active->program->sizes, active->program->ports};
+}
+
+static castiron_status run_gpu_step(const active_call *active, int64_t step) {
+  gpu_program *gpu = active->program->gpu;
+  gpu->step = active->routine->first_layer + (uint64_t)step;
+  gpu->kernel_nanoseconds = 0;
+  gpu->has_copied = false;
+  castiron_status status = run_step(active, step);
+  if (gpu->failure == CASTIRON_OK) return status;
+  if (active->message) *active->message = gpu->why;
+  return gpu->failure;
+}
+
+// The copies of inputs and results count as the binding step's time.
+static castiron_status run_gpu_steps(const active_call *active, uint64_t since) {
+  gpu_program *gpu = active->program->gpu;
+  uint64_t *times = active->call.step_nanoseconds;
+  gpu_ports ports = ports_for_gpu(active);
+  TRY(gpu_ports_send(gpu, &ports, active->message));
+  if (times) {
+    TRY(gpu_program_wait(gpu, active->message));
+    add_time(&times[0], &since);
+  }
+  int64_t step = 0;
+  while (active->program->next_step < active->routine->layer_count) {
+    step = active->program->next_step;
+    TRY(run_gpu_step(active, step));
+    if (!times) continue;
+    uint64_t on_host = 0;
+    add_time(&on_host, &since);
+    times[step] += gpu->kernel_nanoseconds && !gpu->has_copied ? gpu->kernel_nanoseconds : on_host;
+  }
+  TRY(write_shapes(active, step));
+  TRY(gpu_call_finish(gpu, &ports, active->message));
+  if (times) add_time(&times[0], &since);
+  return check_not_cancelled(active);
+}
+
+static castiron_status end_on_gpu(const active_call *active, castiron_status status) {
+  gpu_program *gpu = active->program->gpu;
+  gpu_call_end(gpu, status);
+  if (gpu->fault == GPU_NO_FAULT) return status;
+  int64_t step = (int64_t)(gpu->fault >> 32);
+  return step_faulted(active, step < active->routine->layer_count ? step : 0, (uint32_t)gpu->fault);
+}
+
+// ---- Calls
+
+static castiron_status run_call(const active_call *active) {
+  uint64_t *times = active->call.step_nanoseconds, since = 0;
+  if (times) {
+    memset(times, 0, active->routine->layer_count * sizeof *times);
+    since = system_nanoseconds();
+  }
+  TRY(bind_sizes(active));
+  TRY(take_buffers(active));
+  gpu_program *gpu = active->program->gpu;
+  if (!gpu) return run_steps(active, since);
+  TRY(gpu_call_begin(gpu, &active->call, times ? GPU_TIMED : GPU_IN_GRAPHS, active->message));
+  return end_on_gpu(active, run_gpu_steps(active, since));
+}
+
 castiron_status castiron_run(castiron_program *program, const castiron_call *call,
                              castiron_message *message) {
   active_call active;
   TRY(begin(&active, program, call, message));
   pool_set_cancelled(program->pool, false);
   pool_begin_call(program->pool);
-  castiron_status status = run_steps(&active);
+  castiron_status status = run_call(&active);
+  pool_end_call(program->pool);
+  return status;
+}
+
+static castiron_status run_only(const active_call *active, int64_t step) {
+  if (step == 0) {
+    TRY(bind_sizes(active));
+    TRY(take_buffers(active));
+  }
+  gpu_program *gpu = active->program->gpu;
+  if (!gpu) return step == 0 ? CASTIRON_OK : run_step(active, step);
+  TRY(gpu_call_begin(gpu, &active->call, GPU_ONE_BY_ONE, active->message));
+  gpu_ports ports = ports_for_gpu(active);
+  castiron_status status =
+      step == 0 ? gpu_ports_send(gpu, &ports, active->message) : run_gpu_step(active, step);
+  return end_on_gpu(active, status == CASTIRON_OK ? gpu_call_settle(gpu, active->message) : status);
+}
+
+castiron_status run_one_step(castiron_program *program, const castiron_call *call, int64_t step,
+                             castiron_message *message) {
+  active_call active;
+  TRY(begin(&active, program, call, message));
+  pool_begin_call(program->pool);
+  castiron_status status = run_only(&active, step);
   pool_end_call(program->pool);
   return status;
 }

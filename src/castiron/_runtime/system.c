@@ -7,6 +7,7 @@
 #error "The castiron runtime supports only Linux. Another system needs its own system.c."
 #endif
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -180,6 +181,15 @@ void system_sleep(_Atomic uint32_t *word, uint32_t expected) {
 void system_wake_all(_Atomic uint32_t *word) {
   syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
+
+void *system_open_library(const char *path, const char **why) {
+  void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  const char *error = library ? NULL : dlerror();
+  if (error) *why = error;
+  return library;
+}
+
+void *system_find_symbol(void *library, const char *name) { return dlsym(library, name); }
 
 static uint32_t fork_count;  // written only in a new child, which has one thread
 static void count_fork(void) { fork_count++; }

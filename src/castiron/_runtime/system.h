@@ -35,6 +35,12 @@ castiron_status system_map_file(region *memory, int descriptor, uint64_t bytes,
                                 castiron_message *message);
 void system_close(int descriptor);
 
+// It stays loaded for good, since a driver's threads cannot be stopped. If it returns NULL, `why`
+// lasts until this thread's next use of a library.
+void *system_open_library(const char *path, const char **why);
+// NULL if there is none.
+void *system_find_symbol(void *library, const char *name);
+
 // The thread takes no signals, which are the application's.
 bool system_start_thread(pthread_t *thread, void *(*body)(void *), void *argument);
 void system_yield(void);

@@ -22,8 +22,8 @@ static bool has_tag(const section_record *section, const char *tag) {
 }
 
 static bool is_known(const section_record *section) {
-  static const char tags[][5] = {"STRS", "LIST", "METH", "PORT", "DIMS", "BILD",
-                                 "ROUT", "LAYR", "STAT", "CODE", "WGTS", "DLGT"};
+  static const char tags[][5] = {"STRS", "LIST", "METH", "PORT", "DIMS", "BILD", "ROUT",
+                                 "LAYR", "STAT", "CODE", "WGTS", "DLGT", "PTX "};
   for (size_t i = 0; i < sizeof tags / sizeof *tags; i++) {
     if (has_tag(section, tags[i])) return true;
   }
@@ -154,6 +154,24 @@ static bool builds_are_valid(const file_tables *t, const iron_file *file) {
   return t->build_count > 0;
 }
 
+const ptx_record *tables_ptx(const iron_file *file, const build_record *build) {
+  return (const ptx_record *)(file->data + file->sections[build->code_section + 1].offset);
+}
+
+static bool ptx_is_valid(const iron_file *file, const build_record *build) {
+  if (!is_section(file, build->code_section + 1, "PTX ")) return false;
+  uint64_t bytes = file->sections[build->code_section + 1].bytes;
+  if (bytes < sizeof(ptx_record)) return false;
+  const ptx_record *header = tables_ptx(file, build);
+  const char *module = (const char *)(header + 1), *end = (const char *)header + bytes;
+  for (uint32_t i = 0; i < header->module_count; i++) {
+    const char *last = memchr(module, 0, (size_t)(end - module));
+    if (!last) return false;
+    module = last + 1;
+  }
+  return module == end;
+}
+
 castiron_status tables_find(file_tables *t, const iron_file *file, castiron_message *message) {
   for (uint32_t i = 0; i < file->section_count; i++) {
     const section_record *section = &file->sections[i];
@@ -169,6 +187,11 @@ castiron_status tables_find(file_tables *t, const iron_file *file, castiron_mess
   if (!texts_are_valid(t)) return file_damaged(message, "its strings are not valid");
   if (!methods_are_valid(t)) return file_damaged(message, "its methods are not valid");
   if (!builds_are_valid(t, file)) return file_damaged(message, "its builds are not valid");
+  for (const build_record *build = t->builds; build < t->builds + t->build_count; build++) {
+    if ((build->flags & BUILD_CUDA) && !ptx_is_valid(file, build)) {
+      return file_damaged(message, "its PTX is not valid");
+    }
+  }
   if (!regions_are_valid(file)) return file_damaged(message, "its regions are not valid");
   if (t->stored_state_bytes > t->state->state_bytes || t->state->state_bytes > MOST_BYTES) {
     return file_damaged(message, "its state is not valid");

@@ -26,6 +26,18 @@ const char *tables_attachment(const iron_file *file, const char *name, uint64_t 
 // The delegate's name, which its payload follows, if that section is a region; or else NULL.
 const char *tables_region(const iron_file *file, uint32_t section);
 
+// Of a CUDA build.
+const ptx_record *tables_ptx(const iron_file *file, const build_record *build);
+
+// UINT64_MAX if it overflows.
+static inline uint64_t port_bytes(const castiron_port *port, const int64_t *shape) {
+  uint64_t bytes = port->element_bytes;
+  for (uint32_t axis = 0; axis < port->rank; axis++) {
+    if (__builtin_mul_overflow(bytes, (uint64_t)shape[axis], &bytes)) bytes = UINT64_MAX;
+  }
+  return bytes;
+}
+
 // Zero for a type that this runtime does not know.
 uint32_t dtype_bytes(uint32_t dtype);
 
