@@ -13,7 +13,7 @@ from castiron._interop.onnx.check import check_answers
 from castiron._interop.onnx.files import drafted
 from castiron._interop.onnx.model import to_model
 from castiron._interop.onnx.saturation import with_safe_pairs
-from castiron._interop.sizes import unchecked_conditions
+from castiron._interop.sizes import assumptions, size_conditions
 from castiron._ir.dynamic import map_nested
 from castiron._ir.graph import Graph
 from castiron._passes.cse import cse
@@ -44,11 +44,12 @@ def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
 
     with started(request) as job:
         models = read_models(job, whole_resizes=True)
-        job.notes += unchecked_conditions(models["forward"], "ONNX")
+        assumed = assumptions(models["forward"])
+        job.notes += size_conditions(models["forward"], assumed, "ONNX")
         methods = prepare(job, models, Schemes(headroom), simplified, finished)
         (method,), signature = methods.values(), models["forward"].signature
         graph = stripped(method.graph) if request.strip else method.graph
-        onnx_model = to_model(graph, signature.input_names, signature.output_names)
+        onnx_model = to_model(graph, signature.input_names, signature.output_names, assumed)
         with drafted(onnx_model, Path(path), job.notes) as (draft, size):
             if request.verify:
                 job.progress("checking in ONNX Runtime")

@@ -22,7 +22,7 @@ from castiron._interop.pte.calls import STATE, Calls, dynamic_shapes, exported
 from castiron._interop.pte.checking import check
 from castiron._interop.pte.quantising import quantised, within_noise
 from castiron._interop.pte.rewrites import for_executorch
-from castiron._interop.sizes import references, unchecked_conditions
+from castiron._interop.sizes import Assumption, assumptions, references, size_conditions
 from castiron._ir.quantised import is_quantised
 from castiron._quantise.recipe import Recipe
 from castiron._quantise.samples import samples_for
@@ -49,12 +49,12 @@ def export_pte(
     with started(request) as job, scratch_folder() as folder:
         models = read_models(job)
         _refuse_unsuited(models, job.recipe, backend)
-        job.notes += (
-            x for each in models.values() for x in unchecked_conditions(each, "ExecuTorch")
-        )
+        assumed = {name: assumptions(model) for name, model in models.items()}
+        for name, model in models.items():
+            job.notes += size_conditions(model, assumed[name], "ExecuTorch")
         job.progress("lowering")
         with _failures_as_messages():
-            made = {name: _program(job, name, models, backend) for name in models}
+            made = {name: _program(job, name, models, assumed[name], backend) for name in models}
             programs = {name: program for name, (program, _) in made.items()}
             files = _write(backend.lower(programs, bool(etrecord)), Path(folder), bool(etrecord))
         if request.verify and backend.chip:
@@ -110,13 +110,13 @@ def _refuse_unsuited(models: Mapping[str, Model], recipe: Recipe, backend: Backe
 
 
 def _program(
-    job: Job, name: str, models: Mapping[str, Model], backend: Backend
+    job: Job, name: str, models: Mapping[str, Model], assumed: list[Assumption], backend: Backend
 ) -> tuple[ExportedProgram, nn.Module | None]:
     """The method for ExecuTorch to lower, and its module if it is quantised."""
     model, recipe = models[name], job.recipe
     graph, example = for_executorch(model.graph), model.example
     job.dump.stage("for_executorch", graph)
-    program = exported(Calls(graph), graph, example)
+    program = exported(Calls(graph, assumed), graph, example)
     if not recipe.quantize:
         return program, None
     module = quantised(program, graph, backend, recipe, samples_for(name, models, recipe))

@@ -1,7 +1,7 @@
 """What a front end gives the compiler: a Graph, a signature, and a source of expected answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from castiron._format.bundle import Dim, Method, Parameter, Port, Tree
 from castiron._ir.graph import Graph, Value
-from castiron._ir.sizes import Size, bounds
+from castiron._ir.sizes import Size, Symbol, bounds
 
 Inputs = Sequence[Tensor]  # of one call, in the graph's order
 Answer = list[np.ndarray]  # of one call: the outputs, then the inputs that it changes
@@ -52,6 +52,10 @@ class Model(ABC):
     def traced_answers(self, calls: Iterable[Inputs]) -> Iterator[Answer]:
         """From the trace that the graph was read from, to tell its faults from castiron's."""
         return self.answers(calls)
+
+    def narrowed_sizes(self, example: Mapping[Symbol, int]) -> list[Symbol]:
+        """Those whose range may be less than the user declared. `example` has their values."""
+        return []
 
     @property
     def written_inputs(self) -> list[int]:

@@ -82,6 +82,12 @@ def narrowed_ranges(model: Model) -> Iterator[str]:
     """Says where the guards keep a size from its stated bounds, and refuses if they pin it."""
     if not (example := example_point(model)):
         return
+    for symbol in model.narrowed_sizes(example):
+        yield (
+            f"The export holds only for {symbol.lower} <= {symbol} <= {symbol.upper}, and other "
+            "sizes will be refused. If you declared more, torch.export narrowed the range: give "
+            "castiron the module itself."
+        )
     for symbol in example:
         guards = [guard for guard in model.graph.guards if symbol in symbols(guard.holds)]
         if not guards or symbol.lower == symbol.upper:

@@ -72,6 +72,16 @@ class Reference:
     def answers(self) -> list[Answer]:
         return self._answered[1]
 
+    @property
+    def fits_graph(self) -> bool:
+        """Whether PyTorch answers the first call, and the captured graph does so alike."""
+        graph = self.model.graph
+        try:
+            tensors = interpret(graph, self.first_inputs, keep=())
+            return self._passes([comparable(tensors[value]) for value in self.results(graph)], 0)
+        except (ReferenceFails, RuntimeError, IndexError):
+            return False
+
     def prepare(self) -> None:
         """Does now the part of `check` that reads the model's weights."""
         _ = self.answers

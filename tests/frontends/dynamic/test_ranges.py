@@ -10,6 +10,12 @@ from torch.export import Dim
 
 import castiron
 from castiron import CompileError
+from castiron._frontends.torch.size_coverage import capture_model
+from castiron._interop.pte import runtime
+from castiron._interop.pte.calls import Calls, exported
+from castiron._interop.pte.child import Session
+from castiron._interop.pte.contents import read_contents
+from castiron._interop.sizes import assumptions
 from castiron._reference.answers import decibels
 from frontends.dynamic.sizing import agrees, compiled, module_of, saved
 
@@ -152,3 +158,56 @@ def test_a_file_that_could_not_refuse_a_size_is_not_written(to, tmp_path):
     file = saved(lambda x: x[:2] + 1, tmp_path / "m.pt2", ramp(4), dims=({0: Dim("n", max=8)},))
     with pytest.raises(CompileError, match=r"(?s)= 1: .*the file would be wrong there.*min=2"):
         castiron.export(file, to=to, path=tmp_path / "out")
+
+
+def run_pte(path, x):
+    (method,) = read_contents(str(path)).methods
+    return tuple(runtime.run(path, [method], [Session(method.name, [[x]])])[0][0])
+
+
+NARROWED = {  # the sizes at which the export holds, some at which it does not, and what is told
+    "a slice": (last_ten, (10, 11, 64), (2, 7, 9), "10 <= x.shape[1] <= 64"),
+    "a branch": (lambda x: x.sum() * (2 if x.shape[1] < 30 else 3), (2, 29), (30,), "<= 29"),
+    "a guard": (lambda x: -x if x.shape[1] % 3 else x + 1, (3, 63), (4,), "% 3"),
+    "a size of 1": (lambda x: x[:, -2:] / x[:, :2].shape[1], (2, 64), (1,), "2 <= x.shape[1]"),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "to"),
+    [(case, "onnx") for case in NARROWED]
+    + [pytest.param(case, "pte", marks=pytest.mark.slow) for case in NARROWED],
+)
+def test_a_file_fails_at_sizes_that_a_users_export_left_out(case, to, tmp_path, caplog):
+    function, right, left_out, told = NARROWED[case]
+    file = saved(function, tmp_path / "m.pt2", ramp(2, 24), dims=({1: between(1, 64)},))
+    castiron.export(file, to=to, path=(path := tmp_path / "out"))
+    assert told in caplog.text and "PyTorch itself fails" not in caplog.text
+    call = run if to == "onnx" else run_pte
+    for length in right:
+        assert_same(call(path, ramp(2, length)), (function(ramp(2, length)),))
+    for length in left_out:
+        with pytest.raises(Exception, match="was exported for" if to == "onnx" else "ExecuTorch"):
+            call(path, ramp(2, length))
+
+
+def test_what_is_lowered_to_a_pte_fails_below_a_narrowed_range(tmp_path):
+    file = saved(last_ten, tmp_path / "m.pt2", ramp(2, 24), dims=({1: between(2, 64)},))
+    model = capture_model(file, None, None, None, None)
+    program = exported(Calls(model.graph, assumptions(model)), model.graph, model.example)
+    constants = [*program.buffers(), *program.constants.values()]
+    assert_same(program.graph_module(*constants, ramp(2, 10)), (last_ten(ramp(2, 10)),))
+    with pytest.raises((IndexError, RuntimeError), match="out of range"):
+        program.graph_module(*constants, ramp(2, 9))
+
+
+def test_a_range_is_told_only_if_a_guard_may_have_narrowed_it(tmp_path, caplog):
+    dims = ({1: between(2, 64)},)
+    file = saved(lambda x: x.mean(1), tmp_path / "m.pt2", ramp(2, 24), dims=dims)
+    castiron.compile(file, verify=False)
+    castiron.export(file, to="onnx", path=tmp_path / "out")
+    assert_same(run(tmp_path / "out", ramp(2, 1)), (ramp(2, 1).mean(1),))
+    assert not caplog.text
+    castiron.compile(saved(last_ten, tmp_path / "m.pt2", ramp(2, 24), dims=dims))
+    assert "holds only for 10 <= x.shape[1] <= 64" in caplog.text
+    assert "PyTorch itself fails" not in caplog.text

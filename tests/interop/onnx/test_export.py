@@ -204,7 +204,7 @@ def test_conditions_that_the_file_cannot_check_are_told(path, caplog):
     model = Function(lambda x: F.pad(x, (3, 3), "reflect")[:, :9] * x.reshape(2, -1, 2).sum())
     sizes = (({1: 2 * Dim("pairs", max=9)},),)
     exported(path, model, torch.randn(2, 8), dynamic_shapes=sizes)
-    assert "ONNX cannot refuse a call" in caplog.text
+    assert "ONNX does not check these" in caplog.text
 
 
 @pytest.mark.parametrize(

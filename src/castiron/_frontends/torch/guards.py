@@ -58,6 +58,16 @@ def enforce_guards(
             enforce(holds, text)
 
 
+def guards_met(program: ExportedProgram, arguments: Mapping[str, Any]) -> Iterator[bool]:
+    """Whether real `arguments`, flattened and by path, meet each of the saved guards."""
+    reader = _Reader(Sizes(Frame(), {}, {}), arguments)
+    for code in program._guards_code:
+        try:
+            yield bool(reader.value(ast.parse(code, mode="eval").body))
+        except (Unsupported, ArithmeticError):
+            yield False
+
+
 def _saved_guards(
     program: ExportedProgram, sizes: Sizes, arguments: Mapping[str, Any]
 ) -> Iterator[tuple[Size, str]]:

@@ -9,10 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from castiron._frontends.torch.model import TorchModel
 from castiron._ir.conditions import holds_at, points_of, select, spread
-from castiron._ir.graph import Graph, Guard
+from castiron._ir.graph import Guard
 from castiron._ir.sizes import symbols
-from castiron._reference.interpreter import interpret
-from castiron._reference.tensors import comparable
 from castiron._verify.probes import Point, example_point, inputs_at
 from castiron._verify.reference import Reference, ReferenceFails
 
@@ -57,13 +55,10 @@ def _same_at_one(captured: TorchModel, point: Point) -> bool:
             with _Calls() as made:
                 _ = reference.answers
             calls.append(made.calls)
-        graph: Graph = captured.graph
-        values = interpret(graph, reference.first_inputs, keep=())
-    except (ReferenceFails, RuntimeError, IndexError):
+    except ReferenceFails:
         return False
-    findings = reference.findings([comparable(values[x]) for x in reference.results(graph)], 0)
     are_alike = len(calls[0]) == len(calls[1]) and all(map(_Call.is_like, *calls))
-    return are_alike and not any(finding.complaint for finding in findings)
+    return are_alike and reference.fits_graph
 
 
 @dataclass(frozen=True)

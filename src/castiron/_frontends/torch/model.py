@@ -1,6 +1,7 @@
 """A captured PyTorch model, whose expected answers come from running a copy of it."""
 
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,11 @@ from torch.utils import _pytree as pytree
 
 from castiron._format.bundle import Method
 from castiron._frontends.torch.float64 import run_in_float64
+from castiron._frontends.torch.guards import guards_met
 from castiron._frontends.torch.sources import Arguments, Source, copy_arguments, copy_module
 from castiron._frontends.torch.strided_writes import reaches
+from castiron._ir.conditions import evaluate
+from castiron._ir.sizes import Symbol
 from castiron._reference.model import Answer, Inputs, Model
 from castiron._reference.tensors import comparable
 from castiron._support.errors import CompileError
@@ -47,6 +51,28 @@ class TorchModel(Model):
 
     def traced_answers(self, calls: Iterable[Inputs]) -> Iterator[Answer]:
         return self._answers(self.source.program.module(), calls, _run_eagerly)
+
+    def narrowed_sizes(self, example: Mapping[Symbol, int]) -> list[Symbol]:
+        """torch.export cuts an unnamed Dim's range to fit its guards, and keeps only the result."""
+
+        def met(point: Mapping[Symbol, int]) -> Iterator[bool]:
+            shapes = ([max(int(evaluate(n, point)), 0) for n in x.shape] for x in self.graph.inputs)
+            leaves = pytree.tree_leaves(self.source.example)
+            for place, shape in zip(self.signature.taken, shapes, strict=True):
+                if torch.is_tensor(leaves[place]):
+                    leaves[place] = torch.empty(shape, device="meta")
+            paths = self.signature.argument_paths
+            return guards_met(self.source.program, dict(zip(paths, leaves, strict=True)))
+
+        def ends_at_a_guard(symbol: Symbol, bound: int, step: int) -> bool:
+            at, beyond = (met({**example, symbol: size}) for size in (bound, bound + step))
+            return bound > 1 and any(map(operator.gt, at, beyond))
+
+        return [
+            s
+            for s in (example if self.source.is_users_export else ())
+            if ends_at_a_guard(s, s.lower, -1) or ends_at_a_guard(s, s.upper, 1)
+        ]
 
     def method(self, name: str) -> Method:
         assignments, reaching = tuple(self._assignments()), tuple(self._reaches())

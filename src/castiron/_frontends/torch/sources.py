@@ -65,7 +65,8 @@ def open_source(
         example = example or source.example_inputs or _made_up_arguments(source)
         refuse_merged_inputs(source)
         refuse_wrong_assignments(source)
-        eager = functools.cache(source.module)
+        # The graph has the guards that matter. One on strides would keep a size from the check.
+        eager = functools.cache(functools.partial(source.module, check_guards=False))
         return Source(source, fitted(example, source), eager, is_users_export=True)
     if not isinstance(source, nn.Module):
         raise CompileError(

@@ -30,10 +30,13 @@ from castiron._interop.onnx.writer import (
     Refusals,
     Writer,
     element_type,
+    integers,
 )
-from castiron._ir.graph import Graph, Node, Origin, Value
+from castiron._interop.sizes import Assumption
+from castiron._ir.graph import Graph, Node, Origin, TensorType, Value
 from castiron._ir.sizes import Size, Symbol, render
 from castiron._support.distribution import version
+from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError
 
 MOST_INLINE_BYTES = (2 << 30) - (16 << 20)  # a protobuf holds 2 GiB, nodes included
@@ -100,9 +103,14 @@ class Model:
         return copy
 
 
-def to_model(graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> Model:
+def to_model(
+    graph: Graph,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    assumed: Sequence[Assumption] = (),
+) -> Model:
     """A name that is taken already gets a number. CompileError lists what ONNX cannot express."""
-    translated, refusals = translate(graph)
+    translated, refusals = translate(graph, assumed)
     if refusals:
         lines = ["ONNX cannot express these parts of the model:"]
         for what, places in refusals.items():
@@ -126,7 +134,7 @@ def to_model(graph: Graph, input_names: Sequence[str], output_names: Sequence[st
     return Model(skeleton, tuple(spelling.weights.values()))
 
 
-def translate(graph: Graph) -> tuple[Graph, Refusals]:
+def translate(graph: Graph, assumed: Sequence[Assumption] = ()) -> tuple[Graph, Refusals]:
     """The same graph in ONNX's operators, which is of use only if nothing was refused."""
     w = Writer()
     for write in graph.writes:
@@ -136,7 +144,23 @@ def translate(graph: Graph) -> tuple[Graph, Refusals]:
         w.refusals[what] = {producer.origin if producer else Origin(): None}
     for value in graph.inputs:
         w.measure(value, value.shape)
-    return w.finish(graph.inputs, w.inline(graph, graph.inputs)), w.refusals
+    checks = [_assertion(w, x) for x in assumed]
+    outputs = list(w.inline(graph, graph.inputs))
+    if checks:  # a runtime drops what no result needs
+        shape = w.onnx("Shape", outputs[0], like=TensorType(DType.int64, (outputs[0].rank,)))
+        shape = w.combine("mul", [shape, *checks])
+        outputs[0] = w.onnx("Reshape", outputs[0], shape, like=outputs[0], allowzero=1)
+    return w.finish(graph.inputs, outputs), w.refusals
+
+
+def _assertion(w: Writer, assumed: Assumption) -> Value:
+    """[1], by a Reshape that fails where it is broken. Runtimes then print the node's name."""
+    is_broken = w.apply("lt", w.size(assumed.size), assumed.least)
+    shape, one = w.apply("add", w.cast(is_broken, DType.int64), 1), integers(1)
+    w.origin = Origin(assumed.text)
+    checked = w.onnx("Reshape", one, shape, like=one)
+    w.origin = Origin()
+    return checked
 
 
 class _Spelling:

@@ -10,13 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config
 
 from castiron._frontends.torch.exporting import export
 from castiron._interop.pte.forms import call, clamp_from_both_sides
+from castiron._interop.sizes import Assumption
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import Operation, Symbol, Symbolic, slope, substitute, symbols, terms
 from castiron._ir.symbols import bind_symbols
 from castiron._reference.tensors import to_tensor
+from castiron._support.errors import CompileError
 
 STATE = "castiron_state"  # starts the name of each buffer that a call may write
 
@@ -31,9 +34,9 @@ _OPERATIONS: Mapping[str, Any] = {
 class Calls(nn.Module):
     """Takes the graph's inputs, and returns a tuple of its outputs."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, assumed: Sequence[Assumption] = ()) -> None:
         super().__init__()
-        self._graph = graph
+        self._graph, self._assumed = graph, assumed
         for place, state in enumerate(graph.state):
             initial = to_tensor(state.initial, state.value.dtype)
             self.register_buffer(f"{STATE}{place}", initial.clone())
@@ -68,7 +71,18 @@ class Calls(nn.Module):
         results = read(len(graph.nodes), graph.results)
         for write, written in zip(graph.writes, results[len(graph.outputs) :], strict=True):
             state[write.target].copy_(written)
+        if self._assumed:
+            results[0] = _asserting(results[0], self._assumed, sizes)
         return tuple(results[: len(graph.outputs)])
+
+
+def _asserting(
+    result: Tensor, assumed: Sequence[Assumption], sizes: Mapping[Symbol, Any]
+) -> Tensor:
+    """ExecuTorch drops assertions, but its kernels refuse an index that is out of range."""
+    broken = (torch.full((1,), _with_sizes(x.size, sizes)) < x.least for x in assumed)
+    holds = torch.ones(1, dtype=torch.bool).index_select(0, sum(x.long() for x in broken))
+    return torch.where(holds.reshape(()), result, result)
 
 
 def exported(module: nn.Module, graph: Graph, inputs: Sequence[Tensor]) -> ExportedProgram:
@@ -78,7 +92,11 @@ def exported(module: nn.Module, graph: Graph, inputs: Sequence[Tensor]) -> Expor
     if shapes and isinstance(module, Calls):  # which takes them as one argument, `*inputs`
         shapes = (shapes,)
     with fx.traceback.preserve_node_meta():
-        program, _ = export(module, (example, {}), shapes)
+        try:
+            program, _ = export(module, (example, {}), shapes)
+        except CompileError:  # as when it guards on whether a slice is all of its tensor
+            with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+                program, _ = export(module, (example, {}), shapes)
     _drop_idle_casts(program.graph)
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
