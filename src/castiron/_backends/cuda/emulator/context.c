@@ -87,25 +87,40 @@ cuda_result cuDriverGetVersion(int *version) { return give(version, emulator_set
 
 static const char *text_of(cuda_result result) {
   switch (result) {
-    case CUDA_OK: return "no error";
-    case INVALID_VALUE: return "invalid argument";
-    case CUDA_OUT_OF_MEMORY: return "out of memory";
-    case CUDA_NOT_INITIALIZED: return "initialization error";
-    case CUDA_NO_DEVICE: return "no CUDA-capable device is detected";
-    case INVALID_DEVICE: return "invalid device ordinal";
-    case INVALID_CONTEXT: return "invalid device context";
-    case INVALID_PTX: return "a PTX JIT compilation failed";
-    case INVALID_HANDLE: return "invalid resource handle";
-    case NOT_FOUND: return "named symbol not found";
-    case NOT_READY: return "device not ready";
-    case CONTEXT_IS_DESTROYED: return "context is destroyed";
-    case NOT_SUPPORTED: return "operation not supported";
+    case CUDA_OK:
+      return "no error";
+    case INVALID_VALUE:
+      return "invalid argument";
+    case CUDA_OUT_OF_MEMORY:
+      return "out of memory";
+    case CUDA_NOT_INITIALIZED:
+      return "initialization error";
+    case CUDA_NO_DEVICE:
+      return "no CUDA-capable device is detected";
+    case INVALID_DEVICE:
+      return "invalid device ordinal";
+    case INVALID_CONTEXT:
+      return "invalid device context";
+    case INVALID_PTX:
+      return "a PTX JIT compilation failed";
+    case INVALID_HANDLE:
+      return "invalid resource handle";
+    case NOT_FOUND:
+      return "named symbol not found";
+    case NOT_READY:
+      return "device not ready";
+    case CONTEXT_IS_DESTROYED:
+      return "context is destroyed";
+    case NOT_SUPPORTED:
+      return "operation not supported";
     case ILLEGAL_ADDRESS:
     case ILLEGAL_INSTRUCTION:
     case MISALIGNED_ADDRESS:
     case INVALID_ADDRESS_SPACE:
-    case LAUNCH_FAILED: return fault_text;
-    default: return NULL;
+    case LAUNCH_FAILED:
+      return fault_text;
+    default:
+      return NULL;
   }
 }
 

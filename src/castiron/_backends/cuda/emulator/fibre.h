@@ -18,7 +18,7 @@ INLINE fibre new_fibre(char *top, void body(void)) {
 // Goes on with `to`, until some fibre switches back to `from`. It is inline and clobbers every
 // register, so only live values are saved, and each site has a jump of its own to predict.
 INLINE void switch_fibre(fibre *from, const fibre *to) {
-#define TEN(prefix)                                                                           \
+#define TEN(prefix)                                                                               \
   prefix "0", prefix "1", prefix "2", prefix "3", prefix "4", prefix "5", prefix "6", prefix "7", \
       prefix "8", prefix "9"
   // clang-format off

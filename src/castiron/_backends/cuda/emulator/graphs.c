@@ -153,7 +153,7 @@ static cuda_result update(graph *executable, cuda_node node, const cuda_kernel_n
 cuda_result cuGraphExecKernelNodeSetParams(cuda_executable executable, cuda_node node,
                                            const cuda_kernel_node *kernel) {
   return leave(enter(NEEDS_SOUND_CONTEXT)
-               ?: update(object_of(executable, EXECUTABLE), node, kernel));
+                   ?: update(object_of(executable, EXECUTABLE), node, kernel));
 }
 
 // Runs a node as early as it can run: after those that it depends on, and no others.

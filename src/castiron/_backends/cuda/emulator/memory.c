@@ -146,7 +146,8 @@ static cuda_result give_attribute(int *value, int attribute, const allocation *h
 }
 
 cuda_result cuPointerGetAttribute(void *value, int attribute, cuda_address address) {
-  return leave(enter(NEEDS_INIT) ?: give_attribute(value, attribute, holder_of((void *)address, 1)));
+  return leave(enter(NEEDS_INIT)
+                   ?: give_attribute(value, attribute, holder_of((void *)address, 1)));
 }
 
 typedef struct {
@@ -195,23 +196,23 @@ cuda_result cuMemcpyHtoDAsync_v2(cuda_address to, const void *from, size_t bytes
                                  cuda_stream stream) {
   transfer copy = {.to = (void *)to, .from = from, .bytes = bytes};
   return leave(enter_stream(stream)
-               ?: submit(copy, is_on_device(copy.to, bytes) && is_on_host(from, bytes), stream,
-                         &emulator_counts.bytes_to_device));
+                   ?: submit(copy, is_on_device(copy.to, bytes) && is_on_host(from, bytes), stream,
+                             &emulator_counts.bytes_to_device));
 }
 
 cuda_result cuMemcpyDtoHAsync_v2(void *to, cuda_address from, size_t bytes, cuda_stream stream) {
   transfer copy = {.to = to, .from = (void *)from, .bytes = bytes};
   return leave(enter_stream(stream)
-               ?: submit(copy, is_on_host(to, bytes) && is_on_device(copy.from, bytes), stream,
-                         &emulator_counts.bytes_to_host));
+                   ?: submit(copy, is_on_host(to, bytes) && is_on_device(copy.from, bytes), stream,
+                             &emulator_counts.bytes_to_host));
 }
 
 cuda_result cuMemcpyDtoDAsync_v2(cuda_address to, cuda_address from, size_t bytes,
                                  cuda_stream stream) {
   transfer copy = {.to = (void *)to, .from = (void *)from, .bytes = bytes};
   return leave(enter_stream(stream)
-               ?: submit(copy, is_on_device(copy.to, bytes) && is_on_device(copy.from, bytes),
-                         stream, &emulator_counts.bytes_within_device));
+                   ?: submit(copy, is_on_device(copy.to, bytes) && is_on_device(copy.from, bytes),
+                             stream, &emulator_counts.bytes_within_device));
 }
 
 cuda_result cuMemsetD8Async(cuda_address to, unsigned char value, size_t bytes,

@@ -47,8 +47,8 @@ static cuda_result refuse(const char *reason, unsigned count, const int *options
   return INVALID_PTX;
 }
 
-static cuda_result load_module(cuda_module *handle, const char *ptx, unsigned count, const int *options,
-                        void **values) {
+static cuda_result load_module(cuda_module *handle, const char *ptx, unsigned count,
+                               const int *options, void **values) {
   if (!handle || !ptx || (count && (!options || !values))) return INVALID_VALUE;
   if (emulator_settings.capability < OLDEST_CAPABILITY) {
     return refuse("the module's .target is newer than the device", count, options, values);
@@ -61,7 +61,8 @@ static cuda_result load_module(cuda_module *handle, const char *ptx, unsigned co
 
 cuda_result cuModuleLoadDataEx(cuda_module *module, const void *ptx, unsigned option_count,
                                int *options, void **values) {
-  return leave(enter(NEEDS_SOUND_CONTEXT) ?: load_module(module, ptx, option_count, options, values));
+  return leave(enter(NEEDS_SOUND_CONTEXT)
+                   ?: load_module(module, ptx, option_count, options, values));
 }
 
 static cuda_result unload(cuda_module handle) {
@@ -120,7 +121,7 @@ static cuda_result set_attribute(function *function, int attribute, int value) {
 
 cuda_result cuFuncSetAttribute(cuda_function function, int attribute, int value) {
   return leave(enter(NEEDS_SOUND_CONTEXT)
-               ?: set_attribute(object_of(function, FUNCTION), attribute, value));
+                   ?: set_attribute(object_of(function, FUNCTION), attribute, value));
 }
 
 static size_t launch_bytes(const emulated_kernel *kernel) {

@@ -214,5 +214,5 @@ static cuda_result elapsed(float *milliseconds, const event *start, const event 
 
 cuda_result cuEventElapsedTime(float *milliseconds, cuda_event start, cuda_event end) {
   return leave(enter(NEEDS_SOUND_CONTEXT)
-               ?: elapsed(milliseconds, object_of(start, EVENT), object_of(end, EVENT)));
+                   ?: elapsed(milliseconds, object_of(start, EVENT), object_of(end, EVENT)));
 }

@@ -8,13 +8,14 @@
 #define IN_SHARED
 #define COLLECTIVE INLINE
 
-#define EMULATOR_ENTRY(name, count, ...)                                                         \
-  static void run_##name(void) {                                                                 \
-    __attribute__((unused)) const int64_t *a = this_block()->arguments;                          \
-    do name(__VA_ARGS__);                                                                        \
-    while (emulated_next_lane());                                                                \
-  }                                                                                              \
-  __attribute__((visibility("default"))) const emulated_kernel emulated_##name = {run_##name, count};
+#define EMULATOR_ENTRY(name, count, ...)                                \
+  static void run_##name(void) {                                        \
+    __attribute__((unused)) const int64_t *a = this_block()->arguments; \
+    do name(__VA_ARGS__);                                               \
+    while (emulated_next_lane());                                       \
+  }                                                                     \
+  __attribute__((visibility("default")))                                \
+  const emulated_kernel emulated_##name = {run_##name, count};
 
 // Tells collectives apart, and says where a fault was.
 #define EMULATED_QUOTED(line) #line
@@ -84,7 +85,7 @@ INLINE void emulated_land_oldest(emulated_thread *self) {
 // The target holds poison from now until the wait, so that a read of its old or its new contents
 // in between shows.
 NOINLINE __attribute__((unused)) void emulated_cp_async(void *to, const void *from, int bytes,
-                                                        const char *site) {
+                                                        bool is_reused, const char *site) {
   emulated_block *block = this_block();
   emulated_thread *self = block->current;
   emulated_require(((uintptr_t)to | (uintptr_t)from) % 16 == 0, EMULATED_MISALIGNED, site);

@@ -29,6 +29,10 @@ INLINE uint32_t shared_address(const void *pointer) {
   return (uint32_t)(uintptr_t)(const IN_SHARED char *)pointer;
 }
 
+INLINE uint64_t global_address(const void *pointer) {
+  return (uint64_t)(const __attribute__((address_space(1))) char *)pointer;
+}
+
 // Every thread of the block, or of the warp, must reach these.
 COLLECTIVE void barrier(void) { __asm__ volatile("bar.sync 0;" ::: "memory"); }
 COLLECTIVE void warp_barrier(void) { __asm__ volatile("bar.warp.sync -1;" ::: "memory"); }
@@ -40,11 +44,16 @@ COLLECTIVE uint32_t shuffle_xor(uint32_t word, int lanes) {
 }
 
 // Starts to fill 16 bytes of shared memory with the first `bytes` at `from`, and then zeros. Both
-// addresses are aligned to 16.
-INLINE void cp_async(void *to, const void *from, int bytes) {
-  __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                   "l"(from), "r"(bytes)
-                   : "memory");
+// addresses are aligned to 16. What `is_reused` stays in the L1 cache too.
+INLINE void cp_async(void *to, const void *from, int bytes, bool is_reused) {
+#define CP_ASYNC(cache)                                                            \
+  __asm__ volatile("cp.async." cache                                               \
+                   ".shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), \
+                   "l"(global_address(from)), "r"(bytes)                           \
+                   : "memory")
+  if (is_reused) CP_ASYNC("ca");
+  if (!is_reused) CP_ASYNC("cg");
+#undef CP_ASYNC
 }
 
 // Closes a group of this thread's copies.
@@ -105,7 +114,7 @@ INLINE void atomic_minimum(uint64_t *place, uint64_t value) {
 INLINE void load_coherent(float to[4], const float *from) {
   __asm__ volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
                    : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
-                   : "l"(from)
+                   : "l"(global_address(from))
                    : "memory");
 }
 
