@@ -21,7 +21,7 @@ import castiron
 from benchmarks.engines import OURS
 from benchmarks.seeding import picture, seed_weights
 from castiron._backends.cpu.build import schedule
-from castiron._backends.cpu.codegen import write_code
+from castiron._backends.cpu.codegen import Image
 from castiron._backends.cpu.toolchain.clang import build_image
 from castiron._driver.quantising import prepare
 from castiron._frontends.torch.capture import capture
@@ -46,7 +46,7 @@ _STAGES = {
     "passes": prepare,
     "eager PyTorch": Verifier.__init__,
     "schedule": schedule,
-    "generate C": write_code,
+    "generate C": Image.write,
     "clang and link": build_image,
     "verify": Verifier.check,
 }

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import castiron
-from castiron._backends.cpu.codegen import write_code
+from castiron._backends.cpu.codegen import Image
 from castiron._lower.arena import ALIGNMENT
 
 _PACKAGE = Path(castiron.__file__).parent
@@ -23,7 +23,7 @@ _GAP = 4096
 def run_sanitized(plan, lanes, args, folder):
     """Return the outputs, or fail with the sanitizer's report."""
     plan = _spread_out(plan)
-    code = write_code([plan], lanes)
+    code = Image([plan], lanes).write()
     (folder / "model.c").write_text("".join(code.sources.values()))
     includes = [f"-I{_PACKAGE / name}" for name in ("_backends/cpu/kernels", "_runtime")]
     command = ["gcc", *_FLAGS.split(), *includes, _DRIVER, "model.c", "-lm", "-o", "driver"]

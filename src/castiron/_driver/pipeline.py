@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from castiron._backends.cpu import targets
-from castiron._backends.cpu.build import generate, link
 from castiron._backends.cpu.codegen import Code
 from castiron._backends.cpu.kernels.convolution import beats_bfloat16
 from castiron._backends.cpu.kernels.microkernels import needs_headroom, without_idle_extensions
 from castiron._backends.cpu.targets import Options, Target
+from castiron._backends.cuda.build import legalise
+from castiron._backends.cuda.target import is_cuda
+from castiron._driver import backends
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
@@ -20,12 +22,14 @@ from castiron._format.step_map import as_attachment
 from castiron._ir.delegated import regions_of
 from castiron._ir.graph import Graph
 from castiron._passes.deduplicate_constants import deduplicate_constants
-from castiron._passes.optimise import finish, optimise, simplify
+from castiron._passes.optimise import FOR_CPU_CACHES, finish, optimise, simplify
 from castiron._passes.strip import stripped
+from castiron._quantise.halves import store_halves
 from castiron._quantise.non_finite import refuse_non_finite
 from castiron._quantise.prepared import Prepared
 from castiron._quantise.recipe import CALIBRATED
 from castiron._quantise.report import describe_cost
+from castiron._quantise.samples import samples_for
 from castiron._quantise.schemes import Schemes
 from castiron._reference.model import Model
 from castiron._runtime.program import Program, describe, from_bundle
@@ -43,12 +47,21 @@ from castiron.delegates._placing import check_modules, place
 Methods = Mapping[str, Prepared]
 
 
+@dataclass(frozen=True)
+class _Compiled:
+    """By one back end."""
+
+    methods: Methods
+    bundles: Sequence[Bundle]  # one for each target
+    trials: Sequence[bytes | None]  # each method's part of the self-test
+
+
 def _ignore(_: object) -> None:
     pass
 
 
 def compile_program(request: Request) -> Program:
-    chosen = targets.resolve(request.target)
+    chosen = backends.resolve_targets(request.target)
     with started(request) as job:
         return run(job, chosen)
 
@@ -57,43 +70,32 @@ def run(
     job: Job, chosen: Sequence[Target], generated: Callable[[Code], object] = _ignore
 ) -> Program:
     """`generated` sees each target's code before it is linked."""
-    request = job.request
+    if has_gpu := any(map(is_cuda, chosen)):
+        backends.check_options_for_gpu(job)
     models = read_models(job)
+    if has_gpu:
+        backends.check_models_for_gpu(models)
     job.notes += (note for model in models.values() for note in narrowed_ranges(model))
 
-    methods = _optimised(job, models, chosen)
-    reports = {name: method.report for name, method in methods.items() if method.report}
-    job.attachments |= noise_attachment({name: x.outputs for name, x in reports.items()})
-    graphs = [method.graph for method in methods.values()]
-    chosen = targets.best_first(without_idle_extensions(x, graphs) for x in chosen)
+    parts = []
+    for group in backends.by_backend(chosen):
+        with backends.able_to_run(job, group[0]):
+            parts.append(_compiled(job, _optimised(job, models, group), group, generated))
 
-    job.progress("running PyTorch")
-    verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
+    # The first rounds the most, so what it may lose holds for all.
+    first, bundles = parts[0], [bundle for part in parts for bundle in part.bundles]
+    losses = {name: x.report.outputs for name, x in first.methods.items() if x.report}
+    attached = {name: data for each in bundles for name, data in each.attachments.items()}
+    attached |= job.attachments | noise_attachment(losses) | self_test.attachments(first.trials)
+    builds = tuple(each.builds[0] for each in bundles)
+    program = from_bundle(replace(bundles[0], builds=builds, attachments=attached))
 
-    def checked_program(strict_math: bool) -> Program:
-        options = [Options(target, strict_math) for target in chosen]
-        bundles = [_bundle(methods, x, job.dump, job.progress, generated) for x in options]
-        trials = _check(job, methods, verifiers, options, bundles) if verifiers else []
-        attached = {name: data for each in bundles for name, data in each.attachments.items()}
-        attached |= job.attachments | self_test.attachments(trials)
-        builds = tuple(each.builds[0] for each in bundles)
-        return from_bundle(replace(bundles[0], builds=builds, attachments=attached))
-
-    try:
-        program = checked_program(request.strict_math)
-    except VerifyError as failure:
-        if request.strict_math or isinstance(failure, ReferenceFails):
-            raise
-        # Winograd rounds in proportion to its inputs, which matters where they nearly cancel.
-        program = checked_program(True)
-        job.notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
-
-    if request.precision == "bfloat16":
+    if job.request.precision == "bfloat16":
         for name in (target.name for target in chosen if not target.has(targets.Feature.BF16_DOT)):
             job.notes.append(f"{name} has no bfloat16 instructions, so float32 is faster there.")
-    if reports:
+    if losses:
         scheme = job.recipe.name or "float16" * any(not x.is_exact for x in job.delegates)
-        job.notes.append(describe_cost(scheme, methods, describe(program).file_bytes))
+        job.notes.append(describe_cost(scheme, first.methods, describe(program).file_bytes))
     return program
 
 
@@ -115,7 +117,16 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
             job.notes.append(f"{name}: {note}" if len(models) > 1 else note)
         if request.quantize in CALIBRATED:
             graph = refuse_non_finite(graph)
-        return finish(stripped(graph) if request.strip else graph, job.dump)
+        is_gpu = is_cuda(chosen[0])
+        graph = finish(graph, job.dump, FOR_CPU_CACHES if is_gpu else ())
+        if is_gpu:
+            graph = legalise(graph)
+        if is_gpu and request.precision == "float16":
+            (sample,) = samples_for(name, models, job.recipe)
+            job.dump.stage(
+                "store_halves", graph := store_halves(graph, job.recipe.keeps_float, sample)
+            )
+        return stripped(graph) if request.strip else graph
 
     options = [Options(target, request.strict_math) for target in chosen]
     schemes = Schemes(needs_headroom(chosen), lambda x: any(beats_bfloat16(x, o) for o in options))
@@ -125,6 +136,30 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
         for name, graph in zip(methods, shared, strict=True):
             methods[name] = replace(methods[name], graph=graph)
     return methods
+
+
+def _compiled(
+    job: Job, methods: Methods, chosen: Sequence[Target], generated: Callable[[Code], object]
+) -> _Compiled:
+    request, graphs = job.request, [method.graph for method in methods.values()]
+    chosen = targets.best_first(without_idle_extensions(x, graphs) for x in chosen)
+    job.progress("running PyTorch")
+    verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
+
+    def checked(strict_math: bool) -> _Compiled:
+        options = [Options(target, strict_math) for target in chosen]
+        bundles = [_bundle(methods, x, job.dump, job.progress, generated) for x in options]
+        trials = _check(job, methods, verifiers, options, bundles) if verifiers else []
+        return _Compiled(methods, bundles, trials)
+
+    try:
+        return checked(request.strict_math)
+    except VerifyError as failure:
+        if request.strict_math or is_cuda(chosen[0]) or isinstance(failure, ReferenceFails):
+            raise
+    # Winograd rounds in proportion to its inputs, which matters where they nearly cancel.
+    job.notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
+    return checked(True)
 
 
 def _bundle(
@@ -137,8 +172,7 @@ def _bundle(
     """The back end's work for one target."""
     described = tuple(method.model.method(name) for name, method in methods.items())
     graphs = [method.graph for method in methods.values()]
-    generated(code := generate(graphs, options, dump, progress))
-    build = link(code, options, progress)
+    code, build = backends.build(graphs, options, dump, progress, generated)
     producer = f"castiron {version()}, torch {torch.__version__}"
     attachments = as_attachment(options.target.name, code.step_maps)
     return Bundle(described, (build,), code.state, producer, attachments, regions_of(graphs))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils import _pytree as pytree
 
-from castiron._backends.cpu import targets
 from castiron._backends.cpu.targets import Options
+from castiron._driver.backends import resolve_targets
 from castiron._driver.pipeline import rebuilt
 from castiron._format.bundle import Method
 from castiron._frontends.torch.capture import capture
@@ -96,4 +96,4 @@ def _types(method: Method) -> str:
 
 def _rebuilt_like(program: Program, captured: Model) -> Program:
     build = open_method(program).build
-    return rebuilt(Options(targets.resolve(build.target)[0], build.strict_math), captured)
+    return rebuilt(Options(resolve_targets(build.target)[0], build.strict_math), captured)

@@ -15,7 +15,7 @@ MOST_BATCH_AXES = 3
 class Attention(Op):
     """softmax(scale * q k' + mask) v, for q [..., m, d], k [..., n, d], v [..., n, e].
 
-    The mask is optional. k and v may be float16, and all else is float32. Operands have one
+    The mask is optional. q, k and v may be float16, and all else is float32. Operands have one
     rank, and their leading axes broadcast.
 
     With `causal`, query i sees keys up to `past + i`; `past` is not negative. A query that sees no
@@ -24,6 +24,7 @@ class Attention(Op):
 
     is_matmul = True
     core_axes = 2
+    dtype = DType.float32
 
     scale: float
     causal: bool

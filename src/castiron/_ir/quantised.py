@@ -48,6 +48,7 @@ class LowPrecision(Op, kw_only=True):
 
     They take x, a constant weight, and a float32 bias and scale for each output. The pairs of
     types are uint8 and int8, int16 and int8 within -8..7, two bfloat16s, and float32 and float16.
+    On a GPU, x may be float16.
     """
 
     is_quantised = True

@@ -167,6 +167,7 @@ class Store:
 
 
 Reader = Callable[[Shape], Expr]  # gives a tensor's element at an index
+Loops = list[tuple[Symbol, Size]]  # each one's index and count, outermost first
 
 
 def loop_index(count: Size) -> Symbol:
@@ -276,25 +277,63 @@ def walk(stores: Iterable[Store | Expr]) -> Iterator[Expr]:
             pending += (s.value for s in sorted(computed, key=lambda s: s.serial))
 
 
-def substitute(stores: Iterable[Store], values: Mapping[Symbol, Size]) -> tuple[Store, ...]:
-    """Replace indices that only addresses depend on."""
-    done: dict[Expr, Expr] = {}
+def substitute(
+    stores: Iterable[Store], values: Mapping[Symbol, Size], swaps: Mapping[Expr, Expr] | None = None
+) -> tuple[Store, ...]:
+    """Replace indices with `values`, and whole expressions with their `swaps`."""
+    done, known = dict(swaps or {}), dict(values)
 
     def visit(expr: Expr) -> Expr:
         if expr not in done:
-            done[expr] = expr if expr.free.isdisjoint(values) else rebuild(expr)
+            is_kept = not swaps and expr.free.isdisjoint(values)
+            done[expr] = expr if is_kept else rebuild(expr)
         return done[expr]
 
+    def place(size: Size) -> Size:
+        computed = (s for s in sizes.symbols(size) if isinstance(s, Computed) and s not in known)
+        for old in sorted(computed, key=lambda s: s.serial):
+            if (new := visit(old.value)) is not old.value:
+                known.setdefault(old, Computed(old.name, old.lower, old.upper, value=new))
+            known.setdefault(old, old)
+        return sizes.substitute(size, known)
+
     def rebuild(expr: Expr) -> Expr:
+        operands, indices = tuple(map(visit, expr.operands)), tuple(map(place, expr.indices))
+        if (operands, indices) == (expr.operands, expr.indices):
+            return expr
         match expr:
             case Load():
-                return replace(expr, index=sizes.substitute(expr.index, values))
+                return replace(expr, index=indices[0])
+            case Number():
+                return replace(expr, size=indices[0])
             case Apply():
-                return replace(expr, arguments=tuple(map(visit, expr.arguments)))
+                return replace(expr, arguments=operands)
             case Require():
-                return replace(expr, value=visit(expr.value), condition=visit(expr.condition))
+                return replace(expr, value=operands[0], condition=operands[1])
             case Reduce():
-                return replace(expr, body=visit(expr.body))
+                return replace(expr, count=indices[0], body=operands[0])
         raise NotImplementedError(expr)
 
-    return tuple(Store(s.memory, sizes.substitute(s.index, values), visit(s.value)) for s in stores)
+    return tuple(Store(s.memory, place(s.index), visit(s.value)) for s in stores)
+
+
+def merge_loops(loops: Loops, stores: Sequence[Store]) -> tuple[Loops, Sequence[Store]]:
+    """Join neighbouring loops that every address walks through as one."""
+    merged: Loops = []
+    for inner, count in loops:
+        if merged and _walk_as_one(stores, merged[-1][0], inner, count):
+            outer, outer_count = merged.pop()
+            count *= outer_count
+            whole = loop_index(count)
+            stores, inner = substitute(stores, {outer: 0, inner: whole}), whole
+        merged.append((inner, count))
+    return merged, stores
+
+
+def _walk_as_one(stores: Sequence[Store], outer: Symbol, inner: Symbol, count: Size) -> bool:
+    for expr in walk(stores):
+        for index in expr.indices:
+            far, near = sizes.slope(index, outer), sizes.slope(index, inner)
+            if near is None or far != near * count or (near and not isinstance(expr, Load)):
+                return False
+    return True

@@ -27,6 +27,7 @@ class Step:
     work: Work
     layer: Layer
     values: tuple[Value, ...] = ()  # those that it works towards
+    is_concurrent: bool = False  # whether it may run beside the step before, and those beside that
 
 
 @dataclass(frozen=True)

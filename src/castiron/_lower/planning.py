@@ -100,10 +100,14 @@ def _write_back(s: Scheduler, graph: Graph) -> None:
 
 def _lifetimes(steps: Sequence[Step]) -> Mapping[Buffer, arena.Lifetime]:
     spans: dict[Buffer, tuple[int, int]] = {}
+    ends = list(range(len(steps)))  # the last step that may run beside each
+    for number in reversed(range(1, len(steps))):
+        if steps[number].is_concurrent:
+            ends[number - 1] = ends[number]
     for number, step in enumerate(steps):
         for buffer in (memory.buffer for memory in step.work.memories()):
             if buffer.space == Space.arena:
-                spans[buffer] = (spans.get(buffer, (number,))[0], number)
+                spans[buffer] = (spans.get(buffer, (number,))[0], ends[number])
     # What a loop reads from before its start, its next turn needs again. Inner loops end first.
     labels = {step.work: n for n, step in enumerate(steps) if isinstance(step.work, Label)}
     for end, step in enumerate(steps):

@@ -11,7 +11,7 @@ from castiron._ir.graph import Value
 from castiron._ir.quantised import BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
 from castiron._ir.sizes import Shape, Size, Symbol
 from castiron._lower.loops import Expr, Store
-from castiron._lower.memory import Memory, View
+from castiron._lower.memory import View
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,7 @@ class Select:
     """Nonzero or NMS, on dense operands. Gives how many places it keeps, and then those."""
 
     op: dynamic.Selection
-    operands: tuple[Memory, ...]
-    length: Size
+    operands: tuple[View, ...]
 
 
 Request = Gemm | BatchedGemm | Convolution | LowPrecisionLayer | BlockQuantisedGemm | FusedAttention

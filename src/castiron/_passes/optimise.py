@@ -1,6 +1,6 @@
 """The order of the passes, and the function that runs them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from castiron._ir.check import check_graph
 from castiron._ir.dynamic import map_nested
@@ -55,6 +55,7 @@ PASSES: tuple[Pass, ...] = (
     fold_channel_gates,
 )
 _QUANTISE_AT = PASSES.index(propagate_quantisation)
+FOR_CPU_CACHES = (split_batches, fold_channel_gates)  # on a GPU they would only add launches
 
 CHECKS_GRAPHS = False  # the tests switch it on
 
@@ -70,8 +71,8 @@ def simplify(graph: Graph, dump: Dump) -> Graph:
     return run_passes(graph, PASSES[:_QUANTISE_AT], dump)
 
 
-def finish(graph: Graph, dump: Dump) -> Graph:
-    return run_passes(graph, PASSES[_QUANTISE_AT:], dump)
+def finish(graph: Graph, dump: Dump, without: Collection[Pass] = ()) -> Graph:
+    return run_passes(graph, (x for x in PASSES[_QUANTISE_AT:] if x not in without), dump)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass], dump: Dump | None = None) -> Graph:

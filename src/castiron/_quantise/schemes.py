@@ -107,7 +107,7 @@ class Schemes:
         by_input = errors.reshape(*errors.shape[:2], -1).sum(-1)
         by_input = by_input.reshape(getattr(layer.op, "groups", 1), -1, by_input.shape[1])
         shift = (by_input @ seen.means.reshape(len(by_input), -1, 1)).flatten()
-        bias = to_constant(_tensor(_bias(layer)) + shift)
+        bias = to_constant(_tensor(bias_of(layer)) + shift)
         x = simulate(b, op, x, seen.scale, seen.zero)
         return b.add(layer.op, x, _dequantised(b, whole, scales), bias)
 
@@ -118,13 +118,13 @@ class Schemes:
         parameters = affine_parameters(b, x, (x.rank - 1,), BYTES.low, BYTES.high, 1e-30)
         x = b.add(Dequantize(), b.add(BYTES, x, *parameters), *parameters)
         rounded = self._once(weight, _rotated, rotation, self._needs_headroom)
-        return b.add(layer.op, x, _dequantised(b, *rounded), _bias(layer))
+        return b.add(layer.op, x, _dequantised(b, *rounded), bias_of(layer))
 
     def grouped(self, b: Builder, layer: Node, bits: int) -> Value:
         whole, scales = self._once(weight_of(layer), rounding.by_group, bits)
         if isinstance(op := layer.op, ops.Gather):
             return b.add(BlockQuantisedGather(op.axes, op.wraps), whole, layer.inputs[1], scales)
-        return b.add(BlockQuantisedLinear(bits), layer.inputs[0], whole, _bias(layer), scales)
+        return b.add(BlockQuantisedLinear(bits), layer.inputs[0], whole, bias_of(layer), scales)
 
     def halved(self, b: Builder, layer: Node, dtype: DType) -> Value:
         (weight,) = self._once(weight_of(layer), _cast, dtype)
@@ -132,7 +132,7 @@ class Schemes:
             return b.cast(b.add(layer.op, weight, layer.inputs[1]), DType.float32)
         x = b.cast(layer.inputs[0], dtype) if dtype == DType.bfloat16 else layer.inputs[0]
         ones = constant(np.broadcast_to(np.float32(1), (upper(weight.shape[0]),)))
-        return b.add(in_low_precision(layer.op), x, weight, _bias(layer), ones)
+        return b.add(in_low_precision(layer.op), x, weight, bias_of(layer), ones)
 
     def _fits(self, scheme: str, weight: Value) -> bool:
         largest = {"bfloat16": 3e38, "float16": 65504}.get(scheme, -1)
@@ -178,7 +178,7 @@ def _tensor(value: Value) -> Tensor:
     return to_tensor(value.data, value.dtype)
 
 
-def _bias(layer: Node) -> Value:
+def bias_of(layer: Node) -> Value:
     zeros = np.broadcast_to(np.float32(0), (upper(layer.inputs[1].shape[0]),))
     return layer.inputs[2] if layer.inputs[2:] else constant(zeros)
 

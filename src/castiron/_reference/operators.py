@@ -222,13 +222,13 @@ def _resize(op: Any, x: Tensor) -> Any:
 
 @defines(Attention)
 def _attention(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
-    scores = q @ k.mT.to(q.dtype) * op.scale + (0 if mask is None else mask)
+    scores = q.float() @ k.mT.float() * op.scale + (0 if mask is None else mask)
     if op.causal:
         scores = scores.masked_fill(
             torch.ones(scores.shape[-2:]).triu(1 + op.past).bool(), -math.inf
         )
     is_masked = scores.isneginf().all(-1, keepdim=True) & op.zero_masked_rows
-    return scores.softmax(-1).masked_fill(is_masked, 0) @ v.to(q.dtype)
+    return scores.softmax(-1).masked_fill(is_masked, 0) @ v.float()
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from castiron._backends.cpu.backend import CpuBackend
-from castiron._backends.cpu.codegen import Code, write_code
+from castiron._backends.cpu.codegen import Code, Image
 from castiron._backends.cpu.targets import Options
 from castiron._backends.cpu.toolchain.clang import build_image, compile_command
 from castiron._format.bundle import Build
@@ -27,7 +27,7 @@ def generate(
     plans = schedule(graphs, options)
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
-    code = write_code(plans, target.lanes)
+    code = Image(plans, target.lanes).write()
     dump.files(target.name, {**code.sources, "command.txt": shlex.join(compile_command(target))})
     return code
 

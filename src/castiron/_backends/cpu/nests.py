@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from castiron._backends.cpu.vectors import can_vectorise, estimate_cycles, transposed_loads
 from castiron._backends.cpu.work import Loop, TiledNest
-from castiron._ir.sizes import Size, Symbol, product, slope, upper
-from castiron._lower.loops import Load, Store, loop_index, substitute, walk
+from castiron._ir.sizes import Symbol, product, upper
+from castiron._lower.loops import Loops, Store, merge_loops
 from castiron._lower.requests import Nest
 
 # About what a task should take. Claiming one costs tens of cycles; waiting for the last costs one.
@@ -16,13 +16,11 @@ _TRANSPOSED_RUN = 16
 
 _ORDERED_TASK_ELEMENTS = 8192
 
-Loops = list[tuple[Symbol, Size]]
-
 
 def tile_nest(nest: Nest, lanes: int) -> TiledNest:
     if nest.serial is not None:
         return _in_order(nest, nest.serial, lanes)
-    loops, stores = _merged(list(nest.counts.items()), nest.stores)
+    loops, stores = merge_loops(list(nest.counts.items()), nest.stores)
     loops, vectorised, transposing = min(
         _candidates(loops, stores, lanes), key=lambda way: estimate_cycles(stores, lanes, *way)
     )
@@ -76,25 +74,3 @@ def _candidates(
                     True,
                 )
     yield loops, False, False
-
-
-def _merged(loops: Loops, stores: Sequence[Store]) -> tuple[Loops, Sequence[Store]]:
-    """Join neighbouring loops that every address walks through as one."""
-    merged: Loops = []
-    for inner, count in loops:
-        if merged and _walk_as_one(stores, merged[-1][0], inner, count):
-            outer, outer_count = merged.pop()
-            count *= outer_count
-            whole = loop_index(count)
-            stores, inner = substitute(stores, {outer: 0, inner: whole}), whole
-        merged.append((inner, count))
-    return merged, stores
-
-
-def _walk_as_one(stores: Sequence[Store], outer: Symbol, inner: Symbol, count: Size) -> bool:
-    for expr in walk(stores):
-        for index in expr.indices:
-            far, near = slope(index, outer), slope(index, inner)
-            if near is None or far != near * count or (near and not isinstance(expr, Load)):
-                return False
-    return True

@@ -114,11 +114,11 @@ def native() -> Target:
     return base.extended(x for x in _EXTENSIONS.get(base.name, ()) if runs_here(base.extended([x])))
 
 
-def resolve(names: str | Sequence[str]) -> list[Target]:
-    """The distinct targets that `names` stand for, best first."""
+def resolve(names: str | Sequence[str], others: Sequence[str] = ()) -> list[Target]:
+    """The distinct targets that `names` stand for, best first. The caller takes `others` too."""
     native()
     listed: Sequence[object] = names if isinstance(names, list | tuple) else [names]
-    return best_first(map(_named, listed or [""]))
+    return best_first(_named(name, others) for name in listed or [""])
 
 
 def best_first(chosen: Iterable[Target]) -> list[Target]:
@@ -129,7 +129,7 @@ def best_first(chosen: Iterable[Target]) -> list[Target]:
     return sorted(set(chosen), key=rank)
 
 
-def _named(name: object) -> Target:
+def _named(name: object, others: Sequence[str]) -> Target:
     if name == "native":
         return native()
     if name == WASM32.name:
@@ -139,9 +139,8 @@ def _named(name: object) -> Target:
         )
     base, *added = str(name).split("+")
     if base not in _BASES:
-        raise CompileError(
-            f"There is no target {name!r}. Choose from: native, {', '.join(_BASES)}."
-        )
+        choices = ", ".join(["native", *_BASES, *others])
+        raise CompileError(f"There is no target {name!r}. Choose from: {choices}.")
     known = {extension.name: extension for extension in _EXTENSIONS.get(base, ())}
     if unknown := [word for word in added if word not in known]:
         choices = f"It takes +{', +'.join(known)}." if known else "It takes none."

@@ -45,8 +45,7 @@ def check_finite(s: Scheduler, op: dynamic.CheckFinite, node: Node) -> None:
 
 @lowers(dynamic.Nonzero, dynamic.NMS)
 def select(s: Scheduler, op: dynamic.Selection, node: Node) -> None:
-    operands = tuple(s.dense_view(value).memory for value in node.inputs)
-    result = s.add_index_kernel(Select(op, operands, node.inputs[0].shape[0]))
+    result = s.add_index_kernel(Select(op, tuple(map(s.dense_view, node.inputs))))
     s.add_step(Assign(op.count, result.memory), "bind a size", "count")
     s.views[node.output] = result.slice(0, 1, op.count)
 

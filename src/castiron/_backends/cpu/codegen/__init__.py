@@ -1,16 +1,17 @@
 """Code generation: from a Plan to C files, and the weights that they read."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
 
-from castiron._backends.cpu.codegen.binding import Slots, write_binding, write_output_sizes
+from castiron._backends.cpu.codegen.binding import write_binding, write_output_sizes
 from castiron._backends.cpu.codegen.control import write_control
-from castiron._backends.cpu.codegen.expressions import Writer
+from castiron._backends.cpu.codegen.frame import Frame
 from castiron._backends.cpu.codegen.line_buffering import write_line_buffered
-from castiron._backends.cpu.codegen.spelling import block, memory_type
+from castiron._backends.cpu.codegen.spelling import block
 from castiron._backends.cpu.codegen.step_map import map_steps
 from castiron._backends.cpu.codegen.steps import Function, write_function
 from castiron._backends.cpu.kernels.constants import SUPPLIED
@@ -19,12 +20,12 @@ from castiron._format.bundle import Blob, Layer, Routine
 from castiron._format.step_map import StepMap
 from castiron._ir.delegated import regions_of
 from castiron._lower.arena import ALIGNMENT
-from castiron._lower.control import Assign, Control, Label
+from castiron._lower.control import Control
 from castiron._lower.memory import Buffer, Memory, Space
 from castiron._lower.plan import Plan, Work
 
 # Files are cut by count, not by the number of cores, so that every machine gives the same bytes.
-_FUNCTIONS_PER_FILE = 8
+FUNCTIONS_PER_FILE = 8
 
 _BINDING = Layer("bind sizes", (), "", "", 0)
 _MEASURING = Layer("report sizes", (), "", "", 0)
@@ -42,89 +43,86 @@ class Code:
     symbols: tuple[str, ...]  # the C functions that other files can see
 
 
-def write_code(plans: Sequence[Plan], lanes: int) -> Code:
-    """No text of the user's goes into the C: names and messages stay in the file's description."""
-    steps = (step for plan in plans for step in plan.steps)
-    buffers = dict.fromkeys(m.buffer for step in steps for m in step.work.memories())
-    weights, offsets = _lay_out((b for b in buffers if b.space == Space.weights), share=True)
-    functions: dict[str, tuple[str, Function]] = {}
-    cases: list[_Case] = []
-    methods, regions = [], regions_of(plan.graph for plan in plans)
-    # Every method has the same state, in the same order. Zeros go last, where they are not stored.
-    is_zero = [not _bytes(buffer).any() for buffer in plans[0].state]
-    order = sorted(range(len(is_zero)), key=is_zero.__getitem__)
-    for plan in plans:
-        state, state_offsets = _lay_out((plan.state[i] for i in order), share=False)
-        places = {**plan.offsets, **offsets, **state_offsets}
-        methods.append(_write_method(plan, lanes, places, regions, functions, cases))
+class Image:
+    """Gathers the functions and steps of all methods.
 
-    written = [function for _, function in functions.values()]
-    sources = {"entry.c": _entry_file(written, cases, lanes)}
-    for first in range(0, len(written), _FUNCTIONS_PER_FILE):
-        some = written[first : first + _FUNCTIONS_PER_FILE]
-        headers = sorted({function.header for function in some if function.header})
-        sources[f"steps_{first}.c"] = _file(lanes, headers, (f.text for f in some))
+    No text of the user's goes into the C: names and messages stay in the file's description.
+    """
 
-    symbols = ("entry", *(name for name, _ in functions.values()))
-    routines, step_maps = zip(*methods, strict=True)
-    return Code(sources, weights, state, routines, step_maps, symbols)
+    def __init__(self, plans: Sequence[Plan], lanes: int) -> None:
+        self.plans, self.lanes = plans, lanes
+        self.regions = regions_of(plan.graph for plan in plans)
+        self._functions: dict[str, tuple[str, Function]] = {}
+        self._cases: list[_Case] = []
 
+    def write(self) -> Code:
+        plans, lanes = self.plans, self.lanes
+        steps = (step for plan in plans for step in plan.steps)
+        buffers = dict.fromkeys(m.buffer for step in steps for m in step.work.memories())
+        weights, offsets = _lay_out((b for b in buffers if b.space == Space.weights), share=True)
+        # Every method has the same state, in the same order. Zeros go last, where none is stored.
+        is_zero = [not _bytes(buffer).any() for buffer in plans[0].state]
+        order, methods = sorted(range(len(is_zero)), key=is_zero.__getitem__), []
+        for plan in plans:
+            state, state_offsets = _lay_out((plan.state[i] for i in order), share=False)
+            methods.append(self._add(Frame(plan, {**plan.offsets, **offsets, **state_offsets})))
 
-def _write_method(
-    plan: Plan,
-    lanes: int,
-    offsets: Mapping[Buffer, int],
-    regions: Sequence[tuple[str, bytes]],
-    functions: dict[str, tuple[str, Function]],
-    cases: list[_Case],
-) -> tuple[Routine, StepMap]:
-    """Adds to the `functions` and `cases` of the methods before it."""
-    faults: list[str] = []
-    works, writer = [step.work for step in plan.steps], Writer(lanes, faults)
-    slots = Slots(plan.graph, (work.symbol for work in works if isinstance(work, Assign)))
-    labels: dict[Control, int] = {w: n for n, w in enumerate(works, 1) if isinstance(w, Label)}
+        written = [function for _, function in self._functions.values()]
+        sources = {"entry.c": _entry_file(written, self._cases, lanes)}
+        for first in range(0, len(written), FUNCTIONS_PER_FILE):
+            some = written[first : first + FUNCTIONS_PER_FILE]
+            headers = sorted({function.header for function in some if function.header})
+            sources[f"steps_{first}.c"] = _file(lanes, headers, (f.text for f in some))
 
-    def address(memory: Memory) -> str:
-        buffer = memory.buffer
-        if buffer.space == Space.port:
-            base = f"context->ports[{buffer.port}]"
-        else:
-            base = f"(void *)(context->{buffer.space.name} + {offsets[buffer]})"
-        shift = f" + ({slots.spell(memory.offset)})" if memory.offset != 0 else ""
-        return f"({memory_type(buffer.dtype)} *){base}{shift}"
+        symbols = ("entry", *(name for name, _ in self._functions.values()))
+        routines, step_maps = zip(*methods, strict=True)
+        return Code(sources, weights, state, routines, step_maps, symbols)
 
-    def call(work: TiledNest | Kernel, task: str, pointer: Callable[[Memory], str]) -> str:
-        unnamed = write_function(work, "${name}", lanes, faults)
+    def write_steps(self, frame: Frame) -> Iterable[list[str]]:
+        """For each step of a method, the code that runs one task."""
+        return (self.write_step(frame, step.work, frame.address) for step in frame.plan.steps)
+
+    def write_step(self, frame: Frame, work: Work, address: Callable[[Memory], str]) -> list[str]:
+        if isinstance(work, Control):
+            return [*write_control(work, frame, address, self.regions), "return 0;"]
+        if isinstance(work, LineBuffered):
+            return write_line_buffered(work, functools.partial(self.call, frame), address)
+        assert isinstance(work, TiledNest | Kernel)
+        return [f"return {self.call(frame, work, 'task', address)};"]
+
+    def call(
+        self, frame: Frame, work: TiledNest | Kernel, task: str, address: Callable[[Memory], str]
+    ) -> str:
+        unnamed, functions = (
+            write_function(work, "${name}", self.lanes, frame.faults),
+            self._functions,
+        )
         if unnamed.text not in functions:
             name = f"{work.name if isinstance(work, Kernel) else 'loops'}_{len(functions)}"
             functions[unnamed.text] = name, _named(unnamed, name)
-        arguments = [*map(pointer, unnamed.memories), *map(slots.spell, unnamed.sizes)]
+        arguments = [*map(address, unnamed.memories), *map(frame.slots.spell, unnamed.sizes)]
         return f"{functions[unnamed.text][0]}(context, {task}, {', '.join(arguments)})"
 
-    def run(work: Work) -> list[str]:
-        if isinstance(work, Control):
-            return write_control(work, slots, address, writer.fault, labels, regions)
-        if isinstance(work, LineBuffered):
-            return write_line_buffered(work, call, address)
-        assert isinstance(work, TiledNest | Kernel)
-        return [f"return {call(work, 'task', address)};"]
-
-    first_step, layers = len(cases), [_BINDING, *(step.layer for step in plan.steps)]
-    cases.append((["return 1;"], [*write_binding(slots, writer, plan.working_bytes), "return 0;"]))
-    cases += (([f"return {slots.spell(work.tasks)};"], run(work)) for work in works)
-    if measuring := write_output_sizes(slots, from_data=True):
-        cases.append((["return 1;"], [*measuring, "return 0;"]))
-        layers.append(_MEASURING)
-    routine = Routine(
-        first_step=first_step,
-        layers=tuple(layers),
-        faults=tuple(faults),
-        size_slots=slots.private,
-        arena_bytes=plan.arena_bytes,
-        scratch_bytes=max((work.scratch_bytes for work in works), default=0),
-        live_bytes=plan.live_bytes,
-    )
-    return routine, map_steps(plan, offsets, slots.numbers, len(layers))
+    def _add(self, frame: Frame) -> tuple[Routine, StepMap]:
+        plan, slots, cases = frame.plan, frame.slots, self._cases
+        first_step, layers = len(cases), [_BINDING, *(step.layer for step in plan.steps)]
+        binding = write_binding(slots, frame.writer, plan.working_bytes)
+        cases.append((["return 1;"], [*binding, "return 0;"]))
+        counts = ([f"return {slots.spell(step.work.tasks)};"] for step in plan.steps)
+        cases += zip(counts, self.write_steps(frame), strict=True)
+        if measuring := write_output_sizes(slots, from_data=True):
+            cases.append((["return 1;"], [*measuring, "return 0;"]))
+            layers.append(_MEASURING)
+        routine = Routine(
+            first_step=first_step,
+            layers=tuple(layers),
+            faults=tuple(frame.faults),
+            size_slots=slots.private,
+            arena_bytes=plan.arena_bytes,
+            scratch_bytes=max((step.work.scratch_bytes for step in plan.steps), default=0),
+            live_bytes=plan.live_bytes,
+        )
+        return routine, map_steps(plan, frame.offsets, slots.numbers, len(layers))
 
 
 def _named(function: Function, name: str) -> Function:

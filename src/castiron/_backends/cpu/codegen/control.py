@@ -1,9 +1,9 @@
 """Writes the steps that bind, check, jump or call a delegate. They go straight into the entry."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from castiron._backends.cpu.codegen.binding import Slots
-from castiron._backends.cpu.codegen.spelling import literal
+from castiron._backends.cpu.codegen.frame import Frame
+from castiron._backends.cpu.codegen.spelling import literal, or_return
 from castiron._ir.sizes import bounds
 from castiron._lower.control import Assert, Assign, Control, DelegateCall, Jump
 from castiron._lower.memory import Memory, View
@@ -12,16 +12,14 @@ from castiron._support.dtypes import DType
 
 def write_control(
     control: Control,
-    slots: Slots,
+    frame: Frame,
     address: Callable[[Memory], str],
-    fault: Callable[[str], int],
-    numbers: Mapping[Control, int],
     regions: Sequence[tuple[str, bytes]],
 ) -> list[str]:
-    """`numbers` are those of the steps that are labels."""
+    slots = frame.slots
 
     def refusal(failure: str, message: str) -> str:
-        return f"if ({failure}) return CASTIRON_INPUT_FAULT + {fault(message)};"
+        return f"if ({failure}) return CASTIRON_INPUT_FAULT + {frame.writer.fault(message)};"
 
     def operand(view: View) -> str:
         shape = f"(const int64_t[]){{{', '.join(map(slots.spell, view.shape)) or 0}}}"
@@ -40,13 +38,13 @@ def write_control(
             lines.append(refusal(f"!({slots.spell(control.holds)})", control.message))
         case DelegateCall(region, inputs, outputs):
             arguments = f"{regions.index(region)}, operands, {len(inputs)}, {len(outputs)}"
-            return [
+            lines += [
                 "const castiron_call_operand operands[] = {",
                 *(f"    {operand(view)}," for view in inputs + outputs),
                 "};",
-                f"return context->run_region(context->runtime, {arguments});",
+                or_return(f"context->run_region(context->runtime, {arguments})"),
             ]
         case Jump():
             head = f"if (!*({address(control.unless)})) " if control.unless else ""
-            lines.append(f"{head}*context->next_step = {numbers[control.target]};")
-    return [*lines, "return 0;"]
+            lines.append(f"{head}*context->next_step = {frame.labels[control.target]};")
+    return lines

@@ -110,3 +110,8 @@ def scalar_call(function: str, arguments: Sequence[str], dtype: DType) -> str:
 
 def block(head: str, lines: Iterable[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
+
+
+def or_return(call: str) -> str:
+    """A statement that ends the step if the call gives a fault."""
+    return f"{{ const int64_t fault = {call}; if (fault) return fault; }}"

@@ -37,14 +37,14 @@ def write_function(work: TiledNest | Kernel, name: str, lanes: int, faults: list
     parameters = [
         "const castiron_context *context",
         "int64_t task",
-        *_declarations(writer, "restrict "),
+        *declarations(writer, "restrict "),
     ]
     prototype = f"int64_t {name}({', '.join(parameters)})"
     text = "\n".join([*preamble, *block(prototype, [*body, "return 0;"])])
     return Function(prototype, text, header, tuple(writer.memories), tuple(writer.sizes))
 
 
-def _declarations(writer: Writer, qualifier: str = "") -> list[str]:
+def declarations(writer: Writer, qualifier: str = "") -> list[str]:
     pointers = []
     for memory, name in writer.memories.items():
         constness = "" if memory in writer.written else "const "
@@ -59,7 +59,7 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
     body = _write_epilogue(kernel.epilogue, writer)
     writer.prefix = ""
     members = ", ".join([*writer.memories.values(), *writer.sizes.values()])
-    fields = block(f"struct {name}_operands", (f"{field};" for field in _declarations(writer)))
+    fields = block(f"struct {name}_operands", (f"{field};" for field in declarations(writer)))
     head = (
         f"INLINE void {name}_epilogue(const void *operands, const vec sums[], int count, "
         "int64_t group, int64_t first_pixel, int64_t channel, int64_t lanes)"
@@ -70,7 +70,7 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
         *block(head, [f"const struct {name}_operands *o = operands;", *body]),
     ]
 
-    shape = _initialiser(kernel.parameters, writer)
+    shape = initialiser(kernel.parameters, writer)
     scratch = (
         ["(float *)(void *)context->scratch", "context->previous_task"]
         if kernel.scratch_bytes
@@ -93,7 +93,7 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
 def _write_bare_call(kernel: Kernel, writer: Writer) -> list[str]:
     writer.written.add(kernel.operands[-1])
     return [
-        f"const {kernel.name} shape = {_initialiser(kernel.parameters, writer)};",
+        f"const {kernel.name} shape = {initialiser(kernel.parameters, writer)};",
         f"{kernel.name}_task(&shape, {', '.join(map(writer.pointer, kernel.operands))}, task);",
     ]
 
@@ -143,10 +143,10 @@ def _is_activation(expr: Expr) -> bool:
     return expr.dtype == DType.float32 and any(isinstance(x, Accumulator) for x in walk([expr]))
 
 
-def _initialiser(parameters: Parameters, writer: Writer) -> str:
+def initialiser(parameters: Parameters, writer: Writer) -> str:
     def spell(value: Size | float | str | Parameters) -> str:
         if isinstance(value, Mapping):
-            return _initialiser(value, writer)
+            return initialiser(value, writer)
         if isinstance(value, float):
             return literal(value, DType.float32)
         return value if isinstance(value, str) else writer.size(value + 0, Scope())

@@ -1,0 +1,1 @@
+"""Code generation: from a Plan to the kernels' C, and the C that launches them."""
