@@ -90,6 +90,59 @@ def test_an_argmax_may_differ_at_a_tie():
     assert not castiron.compile(model, (x,))(x).equal(model(x))
 
 
+ROWS = torch.arange(120.0).reshape(60, 2)
+PICKS = {
+    "topk": lambda x: x.topk(5).indices,
+    "the least, unsorted": lambda x: x.topk(5, largest=False, sorted=False).indices,
+    "argsort": lambda x: x.argsort(descending=True)[:5],
+    "kthvalue": lambda x: x.kthvalue(7, keepdim=True).indices,
+    "median": lambda x: x.median(0, keepdim=True).indices,
+    "mode": lambda x: x.mode(keepdim=True).indices,
+    "in a branch": lambda x: torch.cond(x[0] > 0, PICKS["topk"], lambda x: (-x).topk(5)[1], [x]),
+    "integers": lambda x: (x * 0).long().topk(5).indices,
+}
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_any_use_of_tied_scores_is_accepted(pick):
+    x, model = torch.zeros(60), Function(lambda x: ROWS[PICKS[pick](x + 1)].cumsum(0))
+    program = castiron.compile(model, (x,))
+    if pick in ("topk", "integers"):
+        assert program(x).equal(ROWS[:5].cumsum(0))
+    if pick in ("topk", "argsort", "kthvalue", "median"):
+        x = torch.randperm(60).float()
+        assert program(x).equal(model(x))
+
+
+def test_a_fault_behind_scores_that_always_tie_is_caught(monkeypatch):
+    def picking(factor):
+        return lambda x: ROWS[(x * 0).topk(5).indices] * factor
+
+    with pytest.raises(castiron.VerifyError, match="on the example inputs"):
+        compile_with_fault(monkeypatch, picking(1.0), picking(1.001), torch.zeros(60))
+
+
+def saturating(gain=1.0):
+    """Its logits are in the hundreds, so few results are neither 0 nor 1."""
+    torch.manual_seed(0)
+    first, second = torch.randn(32, 3, 3, 3) / 9, torch.randn(8, 32, 3, 3) / 9
+    convolve = nn.functional.conv2d
+    return lambda x: (convolve(convolve(x, first).relu(), second) * gain).sigmoid()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_a_saturated_sigmoid_needs_no_strict_math(dtype, caplog):
+    function, x = saturating(8), (torch.rand(1, 3, 24, 24) * 255).to(dtype)
+    castiron.compile(Function(lambda x: function(x.float())), (x,))
+    assert "strict_math" not in caplog.text
+
+
+def test_a_fault_before_a_saturated_sigmoid_is_caught(monkeypatch):
+    right, wrong, x = saturating(), saturating(1.002), torch.rand(1, 3, 24, 24) * 255
+    with pytest.raises(castiron.VerifyError, match="on the example inputs"):
+        compile_with_fault(monkeypatch, right, wrong, x)
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()

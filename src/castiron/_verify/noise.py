@@ -58,7 +58,7 @@ def noise_limits(program: Program) -> Mapping[str, Limit] | None:
 class WithinNoise(Reference):
     limits: Mapping[str, Limit]
 
-    def findings(self, answer: Answer, call: int) -> Iterator[Finding]:
+    def _findings(self, answer: Answer, call: int) -> Iterator[Finding]:
         graph = self.model.graph
         results = zip(self.names, self.results(graph), answer, self.answers[call], strict=True)
         for name, value, got, want in results:

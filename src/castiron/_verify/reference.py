@@ -1,5 +1,6 @@
 """PyTorch's answers for some calls in a row, and the comparison of a program's with them."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,8 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from castiron._ir import ops
+from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Value
-from castiron._reference.answers import TOLERANCE, error
+from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE, error
 from castiron._reference.interpreter import after_call, interpret
 from castiron._reference.model import Answer, Inputs, Model
 from castiron._reference.tensors import comparable, to_tensor
@@ -18,9 +21,13 @@ from castiron._verify.decisions import Rebuild, with_own_decisions
 from castiron._verify.inputs import variations
 from castiron._verify.layers import first_difference
 from castiron._verify.loops import loops_end
+from castiron._verify.reruns import Rescaled, StableTies
 from castiron._verify.ties import differs_only_at_ties, has_no_fixed_answer
 
+_Answers = Callable[[Iterable[Inputs]], Iterator[Answer]]
+
 _MANY_FLOPS = 1 << 30  # such a model gets one probe
+_RESCALINGS = (0.57, 0.67, 0.77, 0.87, 0.97)  # any that are no powers of two
 
 _NOT_DETERMINISTIC = (
     "Two runs in PyTorch differ too, so the model is not deterministic. Take the random numbers, "
@@ -63,6 +70,7 @@ class Reference:
     is_made_up: bool = False
     varies: bool = False  # probes follow the first call
     repeats: bool = False  # if none does, the first call is made again
+    has_stable_ties: bool = False
 
     @property
     def calls(self) -> list[Call]:
@@ -73,14 +81,14 @@ class Reference:
         return self._answered[1]
 
     @property
-    def fits_graph(self) -> bool:
-        """Whether PyTorch answers the first call, and the captured graph does so alike."""
+    def fits_graph(self) -> bool | None:
+        """Whether the captured graph gives the first answer. None if it, or PyTorch, has none."""
         graph = self.model.graph
         try:
             tensors = interpret(graph, self.first_inputs, keep=())
             return self._passes([comparable(tensors[value]) for value in self.results(graph)], 0)
         except (ReferenceFails, RuntimeError, IndexError):
-            return False
+            return None
 
     def prepare(self) -> None:
         """Does now the part of `check` that reads the model's weights."""
@@ -90,7 +98,7 @@ class Reference:
         """Return each result's error, or raise VerifyError. The program's state is reset."""
         errors: dict[str, float] = {}
         for call, got in enumerate(self.runs(program)):
-            findings = list(self.findings(got, call))
+            findings = self.findings(got, call)
             if call == 0 or not self.calls[call].is_probe:
                 errors |= {x.name: max(x.error, errors.get(x.name, 0.0)) for x in findings}
             if any(x.complaint for x in findings):
@@ -132,7 +140,14 @@ class Reference:
         changed = (graph.inputs[i] for i in self.model.written_inputs)
         return [*graph.outputs, *(written[value] for value in changed)]
 
-    def findings(self, answer: Answer, call: int) -> Iterator[Finding]:
+    def findings(self, answer: Answer, call: int) -> list[Finding]:
+        """PyTorch orders equal values as it likes, so the order of their indices is right too."""
+        found = list(self._findings(answer, call))
+        if any(x.complaint for x in found) and self._stable and self._stable._passes(answer, call):
+            return self._stable.findings(answer, call)
+        return found
+
+    def _findings(self, answer: Answer, call: int) -> Iterator[Finding]:
         graph = self.model.graph
         values = [*graph.outputs, *(graph.inputs[i] for i in self.model.written_inputs)]
         for place, (name, value, got) in enumerate(zip(self.names, values, answer, strict=True)):
@@ -142,7 +157,7 @@ class Reference:
             elif got.shape != want.shape:
                 complaint = f"shape {got.shape}, where PyTorch has {want.shape}"
             elif want.dtype.kind == "f":
-                if error(got, want, self.precise(call, place)) > TOLERANCE:
+                if not self._is_rounding(got, call, place):
                     complaint = f"error {found:.1e}, where {TOLERANCE:.1e} is allowed"
             else:
                 found = float(np.mean(got != want))
@@ -150,9 +165,28 @@ class Reference:
                     complaint = f"{np.sum(got != want)} of {want.size} values differ"
             yield Finding(name, found, complaint)
 
-    def precise(self, call: int, place: int) -> np.ndarray | None:
-        """PyTorch's answer in float64, if it has one."""
-        return self._precise[call][place] if self._precise else None
+    def _is_rounding(self, got: np.ndarray, call: int, place: int) -> bool:
+        """Whether PyTorch's own rounding error accounts for the difference.
+
+        Where few elements are sensitive, as in a saturated sigmoid, one run may be right in them
+        by luck. So that error is also measured in runs that round otherwise.
+        """
+        if not self._precise:
+            return False
+        want, precise = self.answers[call][place], self._precise[call][place]
+        if error(got, want, precise) <= TOLERANCE:
+            return True
+        usual, rounding = error(want, precise), np.zeros(want.shape)
+        if error(got, want) > CONDITIONING_FACTOR * usual or precise.shape != want.shape:
+            return False
+        with np.errstate(invalid="ignore"):
+            for again in (want, *(answers[call][place] for answers in self._rescaled)):
+                if (
+                    error(again, precise) <= CONDITIONING_FACTOR * usual
+                    and again.shape == want.shape
+                ):
+                    rounding = np.fmax(rounding, np.abs(again - precise))
+        return error(got, want, want + rounding) <= TOLERANCE
 
     def culprit(self, program: Program, call: int) -> str:
         calls = list(map(self.inputs, range(call + 1)))
@@ -188,7 +222,7 @@ class Reference:
         """PyTorch's answers, up to the first later call that it cannot answer."""
         answers: list[Answer] = []
         try:
-            for answer in self.model.answers(call.inputs for call in calls):
+            for answer in self._answers(self.model.answers, calls):
                 if answers and calls[len(answers)].is_probe and left_domain(answer, answers[0]):
                     break
                 answers.append(answer)
@@ -199,14 +233,42 @@ class Reference:
 
     @functools.cached_property
     def _precise(self) -> list[Answer]:
-        calls = [call.inputs for call in self.calls]
         try:
-            again = itertools.chain(*self.model.answers(calls))
+            again = itertools.chain(*self._answers(self.model.answers, self.calls))
             if any(x > TOLERANCE for x in map(error, again, itertools.chain(*self.answers))):
                 return []  # chance would pass for rounding
-            return list(self.model.float64_answers(calls))
+            return list(self._answers(self.model.float64_answers, self.calls))
         except Exception:
             return []
+
+    @functools.cached_property
+    def _rescaled(self) -> list[list[Answer]]:
+        runs = []
+        for factor in _RESCALINGS:
+            with contextlib.suppress(Exception), Rescaled(factor):
+                runs.append(list(self._answers(self.model.answers, self.calls)))
+        return runs
+
+    @functools.cached_property
+    def _stable(self) -> "Reference | None":
+        nodes = all_nodes(self.model.graph)
+        if self.has_stable_ties or not any(isinstance(node.op, ops.Argsort) for node in nodes):
+            return None
+        stable = replace(self, has_stable_ties=True)
+        try:
+            return (
+                stable if [x.where for x in stable.calls] == [x.where for x in self.calls] else None
+            )
+        except ReferenceFails:
+            return None
+
+    def _answers(self, source: _Answers, calls: Sequence[Call]) -> Iterator[Answer]:
+        answers = source(call.inputs for call in calls)
+        while True:
+            with StableTies() if self.has_stable_ties else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+                if (answer := next(answers, None)) is None:
+                    return
+            yield answer
 
     def _graph(self, call: int) -> Graph:
         """With the state that this call starts from."""
@@ -244,7 +306,7 @@ class Reference:
         return "\n".join(lines)
 
     def _cause(self, call: int) -> str:
-        def agrees(answers: Callable[[Iterable[Inputs]], Iterator[Answer]], start: int = 0) -> bool:
+        def agrees(answers: _Answers, start: int = 0) -> bool:
             try:
                 *_, answer = answers(map(self.inputs, range(start, call + 1)))
             except Exception:

@@ -58,7 +58,7 @@ def _same_at_one(captured: TorchModel, point: Point) -> bool:
     except ReferenceFails:
         return False
     are_alike = len(calls[0]) == len(calls[1]) and all(map(_Call.is_like, *calls))
-    return are_alike and reference.fits_graph
+    return are_alike and bool(reference.fits_graph)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _compare(reference: Reference, calls: list[list[Any]], advice: str) -> dict[
     errors: dict[str, float] = {}
     for call, results in enumerate(calls):
         got = _answer(reference, results)
-        findings = list(reference.findings(got, call))
+        findings = reference.findings(got, call)
         errors |= {x.name: max(x.error, errors.get(x.name, 0.0)) for x in findings}
         if not any(x.complaint for x in findings):
             continue
