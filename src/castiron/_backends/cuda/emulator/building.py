@@ -14,6 +14,8 @@ _HERE = Path(__file__).parent
 _HASH = _HERE.parents[2] / "_runtime" / "hash.c"
 # A fibre's stack has no guard, so frames are limited to well under its size.
 _FLAGS = "-DEMULATED -fPIC -ffunction-sections -fno-stack-protector -Wframe-larger-than=65536"
+# A GPU faults on any access that is not aligned as its type says.
+_CHECKS = "-fsanitize=alignment -fsanitize-trap=alignment -ftrap-function=emulated_misaligned"
 _SHARED = ["-shared", "-Bsymbolic", "-z", "now", "-z", "noexecstack"]
 
 
@@ -38,7 +40,7 @@ def build_twins(
     sources: Sequence[str], target: Target, advance: Callable[[int, int], None]
 ) -> list[bytes]:
     """A library for each C file. They need no libc, and have the GPU's scalar maths."""
-    command = _command(target)
+    command = [*_command(target), *_CHECKS.split()]
     options = [*_SHARED, "--no-undefined"]
     helpers = clang.FREESTANDING.read_text()
 

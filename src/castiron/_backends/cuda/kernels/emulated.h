@@ -32,6 +32,13 @@
   emulated_ldmatrix(__VA_ARGS__, EMULATED_LDMATRIX_TRANSPOSED, EMULATED_SITE("ldmatrix_transposed"))
 #define mma(...) emulated_mma(__VA_ARGS__, EMULATED_SITE("mma"))
 
+// The compiler checks a kernel's own accesses, and calls this for one that is misaligned.
+__attribute__((used)) void emulated_misaligned(void) {
+  this_block()->fault(EMULATED_MISALIGNED, 0);
+}
+
+#pragma clang attribute push(__attribute__((no_sanitize("alignment"))), apply_to = function)
+
 INLINE void emulated_require(bool holds, emulated_fault fault, const char *site) {
   if (__builtin_expect(!holds, 0)) this_block()->fault(fault, site);
 }
@@ -58,7 +65,7 @@ INLINE bool emulated_next_lane(void) {
   self->landed = self->started;  // copies that nothing waited for never land
   if (block->has_fibres || self->next == block->first) {
     emulated_arrive(EMULATED_END, "the kernel's end");
-    __builtin_trap();
+    __builtin_unreachable();
   }
   block->current = self->next;
   return true;
@@ -177,3 +184,5 @@ INLINE float approximate_exp2(float x) {
 }
 
 INLINE float approximate_reciprocal(float x) { return emulated_flush(1 / emulated_flush(x)); }
+
+#pragma clang attribute pop

@@ -21,9 +21,14 @@ enum { WARP = 32 };
 INLINE int thread_index(void) { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE int block_index(void) { return __nvvm_read_ptx_sreg_ctaid_x(); }
 
-// The launch's `shared_bytes`.
 extern IN_SHARED __attribute__((aligned(16))) char dynamic_shared[];
-INLINE void *shared_memory(void) { return ASSUME_ALIGNED((char *)dynamic_shared, 16); }
+
+// The launch's `shared_bytes`.
+INLINE void *shared_memory(void) {
+  IN_SHARED char *start = dynamic_shared;
+  __asm__("" : "+l"(start));  // LLVM loses the alignment of a constant's cast, and of no other
+  return ASSUME_ALIGNED((char *)start, 16);
+}
 
 INLINE uint32_t shared_address(const void *pointer) {
   return (uint32_t)(uintptr_t)(const IN_SHARED char *)pointer;
