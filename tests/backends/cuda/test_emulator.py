@@ -11,8 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+from castiron._backends.cpu import targets
 from castiron._backends.cuda import emulator, toolchain
+from castiron._backends.cuda.emulator import building
 from gpu_check.driver import Driver, DriverError, pointers_to
 
 SOURCE = Path(__file__).with_name("planted.c").read_text()
@@ -171,6 +174,27 @@ def test_an_overrun_among_many_blocks_is_caught(gpu, module):
     count = 1 << 20
     with emulator.running(), pytest.raises(DriverError, match="illegal memory access"):
         gpu.run(module, "affine", np.zeros(count, np.float32), count + 1, 1, 1, blocks=1 << 16)
+
+
+def test_the_callers_signal_mask_and_float_mode_do_not_matter(gpu, module):
+    tiny = np.full(32, 1e-40, np.float32)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGSEGV])
+    torch.set_flush_denormal(True)
+    try:
+        (same,) = gpu.run(module, "affine", tiny, 32, 1, 0)
+        with emulator.running(), pytest.raises(DriverError, match="illegal memory access"):
+            gpu.run(module, "affine", tiny, 33, 1, 0, blocks=2)
+        assert tiny[0] * np.float32(2) == 0
+    finally:
+        torch.set_flush_denormal(False)
+        assert signal.SIGSEGV in signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    assert np.array_equal(same, tiny)
+
+
+def test_twins_build_for_arm():
+    (twin,) = building.build_twins([SOURCE], *targets.resolve("aarch64"), lambda *_: None)
+    assert twin[18] == 183  # EM_AARCH64
+    assert b"emulated_gemm" in twin
 
 
 def test_fresh_memory_is_poison(gpu, owned):

@@ -87,7 +87,11 @@ def test_every_scalar_function_compiles_and_assembles():
 
 
 def test_a_module_takes_only_the_maths_that_it_calls(monkeypatch):
-    assert len(compiled("KERNEL void one(double *x) { *x = real_atan(*x); }")) < 10_000
+    ptx = compiled("""KERNEL void eight(double *x) {
+      UNROLL for (int i = 0; i < 8; i++) x[i] = real_atan(x[i]);
+    }""")
+    assert re.findall(r"^\.func .* (\w+)\($", ptx, re.MULTILINE) == ["atan"]
+    assert len(ptx) < 10_000
     monkeypatch.delattr(toolchain, "_maths")
     assert ".func" not in compiled(MOVES)
 

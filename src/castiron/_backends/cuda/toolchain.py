@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,7 +22,6 @@ SHARED_FLAGS = """-O2 -g0 -std=gnu11 -ffreestanding -fvisibility=hidden -fno-mat
 _TARGET = ["--target=nvptx64-nvidia-cuda", "-march=sm_80", "--cuda-feature=+ptx70"]
 _ZIG_TARGET = ["-target", "nvptx64-cuda-none", "-mcpu", "sm_80+ptx70"]
 _FLAGS = ["-fconvergent-functions", "-fno-ident"]
-_UNDEFINED = b".extern .func"
 _building_maths = threading.Lock()
 
 
@@ -37,15 +37,22 @@ def compile_ptx(sources: Sequence[str], advance: Callable[[int, int], None]) -> 
 
 def _module(source: str) -> bytes:
     # Most modules call no scalar maths, and should not wait for it to be built.
-    ptx = _compile(compile_command(), source)
-    if _UNDEFINED in ptx:
-        with _building_maths:
-            library = _maths()
-        ptx = _compile(compile_command(), source, library, "-mlink-builtin-bitcode")
-    if _UNDEFINED in ptx:
-        declaration = ptx[ptx.index(_UNDEFINED) :].partition(b"\n")[0].decode()
-        raise InternalError("The C compiler", f"the GPU has no such function: {declaration}")
+    command = compile_command()
+    ptx = _compile(command, source)
+    if not (called := _undefined(ptx)):
+        return ptx
+    with _building_maths:
+        library = _maths()
+    for name in called:  # or each turn of an unrolled loop would get its own 50 KB of `sin`
+        command += ["-mllvm", f"-force-attribute={name}:noinline"]
+    ptx = _compile(command, source, library, "-mlink-builtin-bitcode")
+    if absent := _undefined(ptx):
+        raise InternalError("The C compiler", f"the GPU has no such function: {', '.join(absent)}")
     return ptx
+
+
+def _undefined(ptx: bytes) -> list[str]:
+    return re.findall(r"^\.extern \.func\s+(?:\([^)]*\)\s*)?([\w$]+)", ptx.decode(), re.MULTILINE)
 
 
 @functools.cache

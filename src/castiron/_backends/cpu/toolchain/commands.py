@@ -28,9 +28,14 @@ def run(command: Sequence[str], given: bytes = b"") -> bytes:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[str]:
+    with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+        yield folder
+
+
+@contextlib.contextmanager
+def writing_temporary_files() -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
-            yield folder
+        yield
     except OSError as error:
         raise CompileError(
             f"Cannot write temporary files: {error.strerror}. Make room, or set TMPDIR to another "

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import xxhash
 
 from castiron._backends.cpu import targets
+from castiron._backends.cpu.toolchain.commands import writing_temporary_files
 from castiron._backends.cuda.emulator import building
 from castiron._runtime.gpu import using_driver
 from castiron._support.errors import CompileError
@@ -125,13 +126,13 @@ def _library() -> ctypes.CDLL:
             "noexec."
         ) from None
     # Only a child has this folder on its search path, so only a child can find it by this name.
-    with _writing():
+    with writing_temporary_files():
         path.with_name("libcuda.so.1").symlink_to(_STAND_IN)
     return library
 
 
 def _install(name: str, contents: bytes) -> Path:
-    with _lock, _writing():
+    with _lock, writing_temporary_files():
         path = _folder() / name
         if not path.exists():
             aside = path.with_suffix(f".{os.getpid()}")
@@ -147,14 +148,3 @@ def _folder() -> Path:
     # Unlike `atexit`, this also runs in a worker of `multiprocessing`, and never in a fork of us.
     multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
     return folder
-
-
-@contextlib.contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CompileError(
-            f"Cannot write temporary files: {error.strerror}. Make room, or set TMPDIR to another "
-            "folder."
-        ) from None

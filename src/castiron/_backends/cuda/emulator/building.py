@@ -25,22 +25,28 @@ def build_driver(target: Target) -> bytes:
     headers = ZIG.parent / "lib" / "libc" / "include"
     family = target.architecture.removesuffix("_64")
     folders = (f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any")
-    command = [*_command(target), "-D_GNU_SOURCE", "-D__GLIBC_MINOR__=17", "-fbuiltin"]
+    command = [
+        *_command(target, (_HERE, *clang.INCLUDES)),
+        "-D_GNU_SOURCE",
+        "-D__GLIBC_MINOR__=17",
+        "-fbuiltin",
+    ]
     command += [f"-isystem{headers / folder}" for folder in folders]
+    options = [*_SHARED, "-z", "nodelete"]
     sources = [path.read_text() for path in (*sorted(_HERE.glob("*.c")), _HASH)]
 
     def make() -> bytes:
         recipes = [functools.partial(clang.compile_object, command, text) for text in sources]
-        return clang.link(clang.make_all(recipes, lambda *_: None), target, _SHARED)
+        return clang.link(clang.make_all(recipes, lambda *_: None), target, options)
 
-    return cached(repr(_SHARED).encode() + clang.recipe_of(command, "".join(sources)), make)
+    return cached(repr(options).encode() + clang.recipe_of(command, "".join(sources)), make)
 
 
 def build_twins(
     sources: Sequence[str], target: Target, advance: Callable[[int, int], None]
 ) -> list[bytes]:
     """A library for each C file. They need no libc, and have the GPU's scalar maths."""
-    command = [*_command(target), *_CHECKS.split()]
+    command = [*_command(target, (*toolchain.INCLUDES, _HERE)), *_CHECKS.split()]
     options = [*_SHARED, "--no-undefined"]
     helpers = clang.FREESTANDING.read_text()
 
@@ -55,7 +61,7 @@ def build_twins(
     return clang.make_all([functools.partial(twin, source) for source in sources], advance)
 
 
-def _command(target: Target) -> list[str]:
+def _command(target: Target, includes: Sequence[Path]) -> list[str]:
     flags = [*target.flags, *errata.compiler_flags(target.architecture)]
     if target.architecture == "aarch64":
         flags.append("-mno-outline-atomics")
@@ -66,5 +72,5 @@ def _command(target: Target) -> list[str]:
         *flags,
         *toolchain.SHARED_FLAGS,
         *_FLAGS.split(),
-        *(f"-I{folder}" for folder in (_HERE, *toolchain.INCLUDES)),
+        *(f"-I{folder}" for folder in includes),
     ]

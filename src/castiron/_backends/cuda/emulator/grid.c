@@ -59,7 +59,14 @@ static void handle_signal(int number, siginfo_t *info, void *context) {
   if (info->si_code <= 0 || number == SIGTRAP) raise(number);
 }
 
+// A fault in a thread that blocks its signal would end the process.
 static void catch_signals(bool caught) {
+  static sigset_t previous_mask;
+  sigset_t faults;
+  sigemptyset(&faults);
+  for (int i = 0; i < SIGNAL_COUNT; i++) sigaddset(&faults, SIGNALS[i]);
+  if (caught) pthread_sigmask(SIG_UNBLOCK, &faults, &previous_mask);
+  if (!caught) pthread_sigmask(SIG_SETMASK, &previous_mask, NULL);
   struct sigaction ours = {.sa_sigaction = handle_signal, .sa_flags = SA_SIGINFO | SA_NODEFER};
   for (int i = 0; i < SIGNAL_COUNT; i++) {
     sigaction(SIGNALS[i], caught ? &ours : &previous_actions[i],

@@ -1,7 +1,7 @@
 // Twins of the primitives in gpu.h, for the CPU. What a whole warp does is in emulator/warp.c.
 #pragma once
 
-#include "block.h"
+#include "../emulator/block.h"
 #include "vector.h"
 
 #define KERNEL static __attribute__((unused))
