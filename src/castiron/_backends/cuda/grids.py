@@ -19,6 +19,7 @@ from castiron._lower.loops import (
 _BUSY_THREADS = 512 * MULTIPROCESSORS  # enough to hide the latency of memory
 _VECTOR_BYTES = 16
 _FEWEST_SHARED_TERMS = 16
+_WARP_TERMS = 1024  # one warp takes so many, and then needs no barrier
 _STREAMING_TERMS = 1 << 20  # with more, whole sectors matter more than latency
 
 
@@ -50,7 +51,7 @@ def _with_team(grid: Grid) -> Grid:
     )
     team = _BUSY_THREADS // points
     if is_contiguous:
-        team = max(team, WARP)
+        team = WARP if terms <= _WARP_TERMS else max(team, WARP)
     elif points * terms > _STREAMING_TERMS:
         team = min(team, WARP)
     team = 1 << max(min(team, THREADS, terms // 2), 1).bit_length() - 1
