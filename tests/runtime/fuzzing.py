@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from castiron._format.bundle import Blob, Build, Bundle, Dim, Layer, Routine
+from castiron._format.bundle import Blob, Build, Bundle, Dim, GpuCode, Layer, Routine
 from castiron._format.writer import write_bundle
 
 from .sample import HERE, MACHINE, RUNTIME, method, port
@@ -26,10 +26,11 @@ def _iron_seeds() -> list[bytes]:
     routine = Routine(0, layers, ("fault",), 1, 64, 8, 64)
     build = Build("plain", MACHINE, (), b"\0", Blob(4), (routine,))
     fancy = dataclasses.replace(build, target="fancy", features=("unheard_of",))
+    for_gpu = dataclasses.replace(fancy, target="cuda", gpu=GpuCode((b"a", b"b"), 1))
     trial = struct.pack("<qQ2bII", 3, 2, 5, 6, 1, 1) + struct.pack("<IIIfq16x", 1, 1, 1, 0.1, 2)
     record = {"self-test": struct.pack("<IQ", 1, len(trial)) + trial}
     state = Blob(8, ((0, np.ones(4, np.uint8)),))
-    bundle = Bundle((method("f", [x], [y]),), (fancy, build), state, "", record)
+    bundle = Bundle((method("f", [x], [y]),), (for_gpu, fancy, build), state, "", record)
     return [bytes(write_bundle(bundle))]
 
 

@@ -38,7 +38,7 @@ INITIAL_STATE = np.array([10, 20, 0, 0], np.float32)
 
 
 @functools.cache
-def image() -> bytes:
+def image(source: Path = HERE / "image.c") -> bytes:
     zig = [sys.executable, "-m", "ziglang"]
     flags = (
         f"-target {MACHINE}-linux-none -O1 -g0 -fPIC -ffreestanding -fvisibility=hidden "
@@ -46,7 +46,7 @@ def image() -> bytes:
     )
     with tempfile.TemporaryDirectory() as folder:
         code, linked = Path(folder, "image.o"), Path(folder, "image")
-        compile_ = [*zig, "cc", *flags.split(), "-I", RUNTIME, "-c", HERE / "image.c", "-o", code]
+        compile_ = [*zig, "cc", *flags.split(), "-I", RUNTIME, "-c", source, "-o", code]
         subprocess.run(compile_, check=True)
         link = [*zig, "ld.lld", "-pie", "--no-dynamic-linker", "--oformat=binary"]
         subprocess.run([*link, "-T", HERE / "image.ld", code, "-o", linked], check=True)

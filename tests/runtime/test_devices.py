@@ -16,6 +16,7 @@ from checking import Function
 import castiron
 from castiron._cli import main
 from castiron._format import records
+from castiron._format.bundle import GpuCode
 from castiron._runtime.program import describe, from_bundle
 
 from .native import finished, output_of, runner
@@ -93,3 +94,9 @@ def test_the_static_runner_on_arm_at_any_page_size(tmp_path):
         done = finished("qemu-aarch64", "-cpu", cpu, built, cwd=tmp_path)
         assert f"target aarch64 needs {features}" in done.stderr
     output_of("qemu-aarch64", "-cpu", "max", built, "--self-test", cwd=tmp_path)
+
+    for_gpu = dataclasses.replace(arm, target="cuda-aarch64", gpu=GpuCode((), 0))
+    from_bundle(dataclasses.replace(bundle, builds=(for_gpu, arm))).save(tmp_path / "model.iron")
+    done = finished("qemu-aarch64", built, "--self-test", cwd=tmp_path)
+    assert done.returncode == 0
+    assert re.match("using the CPU, .* a static runner cannot load.*runner --gpu", done.stderr)

@@ -45,6 +45,8 @@ def execute(options: argparse.Namespace) -> None:
     report = {
         "method": method.name,
         "target": description.target,
+        "device": program.device,
+        "gpu": description.gpu_name or None,
         "threads": description.threads,
         "calls": len(calls_ms),
         "median_ms": float(np.median(calls_ms)),
@@ -96,4 +98,7 @@ def _say_report(report: dict[str, Any]) -> None:
         "memory": "file {file_bytes}, arena {arena_bytes}, scratch {scratch_bytes}",
         "process": "peak {peak_resident_bytes}, {added_resident_bytes} above its start",
     }
+    if report["gpu"]:
+        lines["program"] = "{method} for {target}, on {device} ({gpu})"
+        lines["latency"] += ", with the copies to and from the GPU"
     say_table([(label, line.format(**shown)) for label, line in lines.items()])

@@ -9,7 +9,7 @@ from castiron._cli import pte
 from castiron._cli.options import CheckedFile, read_file
 from castiron._cli.terminal import quantity, say, say_table
 from castiron._format import records
-from castiron._format.bundle import Build, Bundle, Method, Port
+from castiron._format.bundle import Build, Bundle, Layer, Method, Port
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.opened import OpenedMethod
 from castiron._runtime.registry import KINDS
@@ -30,7 +30,8 @@ def execute(options: argparse.Namespace) -> None:
         print(json.dumps(_report(file), indent=2))
         return
     say(f"{options.file}: {quantity(len(file.contents), 'B')}, made by {bundle.producer}")
-    say(file.why_not or f"runs here as {file.runs_as}")
+    since = f", since {file.why_not}" if file.why_not else ""
+    say(f"runs here as {file.runs_as}{since}" if file.runs_as else file.why_not)
     for delegate in _delegates(bundle):
         packages = " and ".join(delegate["packages"])
         say(
@@ -76,8 +77,10 @@ def _say_method(method: Method) -> None:
 def _say_build(bundle: Bundle, build: Build) -> None:
     say()
     say(f"target {build.target}{', strict math' if build.strict_math else ''}")
-    say(f"  needs {' '.join((build.architecture, *build.features))}")
-    say(f"  code {quantity(len(build.image), 'B')}, weights {quantity(build.weights.size, 'B')}")
+    gpu = ", and an NVIDIA GPU of compute capability 8.0 or more" if build.gpu else ""
+    say(f"  needs {' '.join((build.architecture, *build.features))}{gpu}")
+    sizes = {"code": len(build.image), "PTX": _ptx_bytes(build), "weights": build.weights.size}
+    say("  " + ", ".join(f"{k} {quantity(v, 'B')}" for k, v in sizes.items() if v is not None))
     for method in bundle.methods:
         opened = OpenedMethod(bundle, build, method)
         routine = opened.routine
@@ -88,6 +91,9 @@ def _say_build(bundle: Bundle, build: Build) -> None:
             f"(at most {quantity(routine.live_bytes, 'B')} alive), "
             f"scratch {quantity(routine.scratch_bytes, 'B')} a thread"
         )
+        if build.gpu:
+            steps = ", ".join(str(n) for n, x in enumerate(routine.layers) if _is_on_host(x))
+            say(f"  steps that run on the host: {steps or 'none'}")
         rows: list[tuple[object, ...]] = [
             ("step", "kernel", "operators", "FLOP", "weights", "module", "source")
         ]
@@ -96,6 +102,15 @@ def _say_build(bundle: Bundle, build: Build) -> None:
             weights, operators = quantity(size, "B") if size else "", " ".join(layer.operators)
             rows.append((step, layer.kernel, operators, flops, weights, layer.module, layer.source))
         say_table(rows, indent=4, right=(0, 3, 4))
+
+
+def _ptx_bytes(build: Build) -> int | None:
+    return sum(map(len, build.gpu.modules)) if build.gpu else None
+
+
+def _is_on_host(layer: Layer) -> bool:
+    """Of a GPU's build."""
+    return layer.kernel.startswith("host ")
 
 
 def _weights(opened: OpenedMethod) -> list[int | None]:
@@ -112,7 +127,8 @@ def _report(file: CheckedFile) -> dict[str, Any]:
         "file_bytes": len(file.contents),
         "producer": bundle.producer,
         "runs_here_as": file.runs_as,
-        "cannot_run_because": file.why_not or None,
+        "cannot_run_because": None if file.runs_as else file.why_not,
+        "no_gpu_because": file.why_not or None if file.runs_as else None,
         "state_bytes": bundle.state.size,
         "delegates": _delegates(bundle),
         "attachments": [{"name": k, "bytes": len(v)} for k, v in bundle.attachments.items()],
@@ -131,6 +147,7 @@ def _report(file: CheckedFile) -> dict[str, Any]:
                 "features": build.features,
                 "strict_math": build.strict_math,
                 "code_bytes": len(build.image),
+                "ptx_bytes": _ptx_bytes(build),
                 "weights_bytes": build.weights.size,
                 "methods": [
                     _routine_report(OpenedMethod(bundle, build, x)) for x in bundle.methods
@@ -149,10 +166,12 @@ def _port_report(port: Port) -> dict[str, Any]:
 def _routine_report(opened: OpenedMethod) -> dict[str, Any]:
     routine = opened.routine
     layers = zip(routine.layers, _weights(opened), strict=True)
+    host_steps = [step for step, layer in enumerate(routine.layers) if _is_on_host(layer)]
     return {
         "name": opened.method.name,
         "arena_bytes": routine.arena_bytes,
         "live_bytes": routine.live_bytes,
         "scratch_bytes": routine.scratch_bytes,
+        "host_steps": host_steps if opened.build.gpu else None,
         "layers": [{**asdict(layer), "weights_bytes": size} for layer, size in layers],
     }

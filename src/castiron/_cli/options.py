@@ -23,8 +23,8 @@ from castiron._support.errors import InputError, LoadError
 class CheckedFile:
     contents: memoryview
     bundle: Bundle
-    runs_as: str | None  # the target whose code this CPU would run
-    why_not: str
+    runs_as: str | None  # the target whose code this machine would run
+    why_not: str  # why there is none, or why code for a GPU was passed over
 
 
 def add_program_arguments(
@@ -36,15 +36,18 @@ def add_program_arguments(
     parser.add_argument(
         "--threads", type=int, metavar="N", help="default: the physical cores that may be used"
     )
+    parser.add_argument(
+        "--device", type=int, metavar="N", help="the GPU to use (default: the first, or the CPU)"
+    )
 
 
 def open_program(options: argparse.Namespace) -> Program:
-    program = load(options.file, options.threads)
+    program = load(options.file, options.threads, device=options.device)
     return program if options.method is None else program.method(options.method)
 
 
 def read_file(path: str) -> CheckedFile:
-    """Runs none of it, so the file may be for any CPU."""
+    """Runs none of it, so the file may be for any machine."""
     try:
         contents = _read(path)
         chosen, why_not = check_file(contents)

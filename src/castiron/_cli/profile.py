@@ -71,8 +71,12 @@ def _measured(options: argparse.Namespace) -> tuple[OpenedMethod, Times]:
 
 
 def _recorded(options: argparse.Namespace) -> tuple[OpenedMethod, Times]:
-    if options.inputs or {options.method, options.threads, options.seconds} != {None}:
-        raise InputError("--times runs nothing, so it takes no inputs, method, threads or seconds")
+    if options.inputs or {options.method, options.threads, options.device, options.seconds} != {
+        None
+    }:
+        raise InputError(
+            "--times runs nothing, so it takes no inputs, method, threads, device or seconds"
+        )
     file = read_file(options.file)
     return read_times(options.times, file.bundle, file_hash(file.contents))
 

@@ -43,8 +43,9 @@ def inspect(options: argparse.Namespace) -> None:
 def verify(options: argparse.Namespace) -> dict[str, float] | None:
     """Each output's error, if there is a model to compare with."""
     methods = _chosen(read_contents(options.file).methods, options)
-    if options.threads is not None:
-        raise InputError("--threads is for a .iron file")
+    for flag in ("threads", "device"):
+        if getattr(options, flag) is not None:
+            raise InputError(f"--{flag} is for a .iron file")
     if options.model is not None:
         open(options.model, "rb").close()  # a mistyped name should not wait for torch's import
     arrays = list(map(read_array, options.inputs))  # a .pte keeps no names, so no .npz

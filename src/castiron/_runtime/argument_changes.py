@@ -36,7 +36,11 @@ def assign(method: Method, given: Mapping[str, Any], ports: Mapping[str, Sequenc
 def _copy(value: Any) -> Any:
     if is_torch(value):
         return value.detach().clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if not hasattr(value, "__dlpack__"):
+        return value
+    if not hasattr(value, "copy"):
+        raise InputError(f"the call needs a copy of a {type(value).__name__}, which has no copy()")
+    return value.copy()
 
 
 def _is_reached(value: Any, reach: Mapping[str, Any]) -> bool:

@@ -131,8 +131,9 @@ typedef struct castiron_info {
   uint64_t arena_bytes;  // the working memory of a call, for all threads
   uint32_t threads;
   uint32_t method_count;
-  int64_t gpu_device;    // the GPU that runs that code, or -1 if the CPU does
-  const char *gpu_name;  // as "NVIDIA H100"; empty for the CPU
+  int64_t gpu_device;      // the GPU that runs that code, or -1 if the CPU does
+  const char *gpu_name;    // as "NVIDIA H100"; empty for the CPU
+  const char *why_no_gpu;  // empty, unless code for a GPU was passed over
 } castiron_info;
 
 CASTIRON_API const castiron_info *castiron_get_info(const castiron_program *program);

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,10 @@ from castiron._support.errors import LoadError, RunError
 
 
 def check_file(file: memoryview) -> tuple[int | None, str]:
-    """Checks a file and maps none of its code. Returns the build that would run, or why none."""
+    """Checks a file and maps none of its code. Returns the build that would run, if any.
+
+    The text says why there is none, or why code for a GPU was passed over.
+    """
     build, message = ctypes.c_int64(), Message()
     options = Options(ctypes.sizeof(Options), gpu_driver=gpu_driver.get())
     status = library().castiron_python_check(
@@ -35,7 +39,7 @@ def check_file(file: memoryview) -> tuple[int | None, str]:
     )
     if status:
         raise message.error(status)
-    return (None, str(message)) if build.value < 0 else (build.value, "")
+    return None if build.value < 0 else build.value, str(message)
 
 
 class _Handle:
@@ -63,110 +67,7 @@ class _Handle:
         finalizer.atexit = False  # a daemon thread may still be in a call
 
 
-class Instance:
-    def __init__(self, handle: _Handle, methods: tuple[Method, ...] | None = None) -> None:
-        facts = Facts()
-        library().castiron_python_facts(handle.pointer, facts)
-        memory = (ctypes.c_uint8 * facts.file_bytes).from_address(facts.file_data)
-        vars(memory)["owner"] = handle
-        self.file = memoryview(memory).cast("B").toreadonly()
-        self.methods = methods or read_methods(self.file)
-        self.build: int = facts.build
-        self.threads: int = facts.threads
-        info = library().castiron_get_info(handle.pointer).contents
-        self.target: str = info.target.decode(errors="replace")
-        self.gpu: int | None = None if info.gpu_device < 0 else info.gpu_device
-        self.gpu_name: str = info.gpu_name.decode(errors="replace")
-        self.handle = handle
-        self._has_state = facts.state_bytes > 0
-        self._flags = CallFlags()
-        self._calls = {method: self._new_call(method) for method in range(len(self.methods))}
-        self._lock = threading.RLock()  # signal handlers and finalizers run on its holder's thread
-        self._owes_reset = False
-        _instances.add(self)
-
-    @classmethod
-    def from_path(
-        cls, path: bytes, threads: int | None, mmap: bool, device: int | None
-    ) -> "Instance":
-        load = library().castiron_load_file
-        handle = _Handle(load, path, threads=threads, borrowed=None, mmap=mmap, device=device)
-        try:
-            return cls(handle)
-        except LoadError as error:
-            raise LoadError(f"{os.fsdecode(path)}: {error}") from None
-
-    @classmethod
-    def from_memory(cls, file: memoryview, threads: int | None, device: int | None) -> "Instance":
-        load = library().castiron_load_memory
-        return cls(
-            _Handle(
-                load, _file_address(file), len(file), threads=threads, borrowed=file, device=device
-            )
-        )
-
-    def clone(self) -> "Instance":
-        clone, ours = library().castiron_clone, self.handle
-        threads = self.threads if self.gpu is None else ours.threads  # for delegates
-        handle = _Handle(clone, ours.pointer, threads=threads, borrowed=ours.borrowed)
-        return Instance(handle, self.methods)
-
-    def run(
-        self, method: int, inputs: Sequence[np.ndarray], nanoseconds: object = None
-    ) -> list[np.ndarray]:
-        """`inputs` are dense and aligned, with their ports' dtypes, ranks and static shapes."""
-        with self._lock:
-            if self._flags.running:
-                return self._stand_in().run(method, inputs, nanoseconds)
-            if self._owes_reset:
-                self.reset()
-            # Taken out while in use, since a signal handler may make a call between any two lines.
-            call = self._calls.pop(method, None) or self._new_call(method)
-            self._flags.handles_signals = threading.get_ident() == _main_thread
-            if nanoseconds is not None:
-                call.struct.step_nanoseconds = nanoseconds
-            try:
-                return call.run(inputs)
-            finally:
-                if nanoseconds is not None:
-                    call.struct.step_nanoseconds = None
-                self._calls[method] = call
-
-    def time_steps(self, method: int, inputs: Sequence[np.ndarray]) -> list[float]:
-        steps = library().castiron_get_method(self.handle.pointer, method).contents.step_count
-        nanoseconds = (ctypes.c_uint64 * steps)()
-        self.run(method, inputs, nanoseconds)
-        return [each * 1e-9 for each in nanoseconds]
-
-    def cancel(self) -> None:
-        library().castiron_cancel(self.handle.pointer)
-
-    def reset(self) -> None:
-        """From a signal handler that has interrupted a call, it takes effect after that call."""
-        with self._lock:
-            self._owes_reset = True
-            if not self._flags.running:
-                library().castiron_reset(self.handle.pointer)
-                self._owes_reset = False
-
-    def poison(self) -> None:
-        with self._lock:
-            library().castiron_python_poison(self.handle.pointer)
-
-    def _new_call(self, method: int) -> "_Call":
-        return _Call(self.handle, method, self.methods[method], self._flags)
-
-    def _stand_in(self) -> "Instance":
-        """What serves a signal handler's call, while the arena is the interrupted call's."""
-        if self._has_state:
-            raise RunError(
-                "the program was called from inside one of its own calls, as by a signal handler, "
-                "while its state is half updated. Call a clone, or call after this call has ended."
-            )
-        return self.clone()
-
-
-class _Call:
+class MethodCall:
     """The C structs for calls to one method, built once so that a call only sets pointers."""
 
     def __init__(self, handle: _Handle, index: int, method: Method, flags: CallFlags) -> None:
@@ -202,10 +103,38 @@ class _Call:
         if status := self._run(*self._arguments, self._flags):
             raise self._message.call_error(status)
         if self._is_dynamic:
-            return list(map(_trimmed, outputs, self._output_shapes))
+            return list(map(trimmed, outputs, self._output_shapes))
         return outputs
 
-    def _bind_sizes(self, inputs: Sequence[np.ndarray]) -> list[tuple[int, ...]]:
+    def bind(self, inputs: Sequence[Any]) -> list[tuple[int, ...]]:
+        """The most that each output needs, for inputs with these `shape`s."""
+        return self._bind_sizes(inputs) if self._is_dynamic else self._static_output_shapes
+
+    def run_on_stream(
+        self, buffers: Sequence[tuple[int, int, bool]], stream: int, wait: bool
+    ) -> list[tuple[int, ...]]:
+        """After `bind`. Each port has an address, its bytes, and whether that is on the GPU.
+
+        Returns the outputs' real shapes.
+        """
+        for tensor, buffer in zip(self._tensors, buffers, strict=True):
+            tensor.data, tensor.bytes, _ = buffer
+        try:
+            self.struct.on_device = bytes(on_gpu for _, _, on_gpu in buffers)
+            self.struct.stream = stream
+            status = self._run(*self._arguments, self._flags)
+        finally:
+            self.struct.on_device = None
+        if wait and not status:
+            read = library().castiron_python_read_gpu
+            status = read(self._arguments[0], None, None, 0, self._message)
+        if status:
+            raise self._message.call_error(status)
+        if self._is_dynamic:
+            return [tuple(shape[:]) for shape in self._output_shapes]
+        return self._static_output_shapes
+
+    def _bind_sizes(self, inputs: Sequence[Any]) -> list[tuple[int, ...]]:
         for shape, array in zip(self._input_shapes, inputs, strict=True):
             shape[:] = list(array.shape)
         if status := self._bind(*self._arguments):
@@ -213,12 +142,126 @@ class _Call:
         return [tuple(shape[:]) for shape in self._output_shapes]
 
 
-def _trimmed(output: np.ndarray, real_shape: "ctypes.Array[ctypes.c_int64]") -> np.ndarray:
+def trimmed(
+    output: np.ndarray, real_shape: "ctypes.Array[ctypes.c_int64] | Sequence[int]"
+) -> np.ndarray:
     """A copy where data made it smaller, so that kept results do not each hold an upper bound."""
     shape = tuple(real_shape[:])
     if shape == output.shape:
         return output
     return output.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+
+
+class Instance:
+    def __init__(self, handle: _Handle, methods: tuple[Method, ...] | None = None) -> None:
+        facts = Facts()
+        library().castiron_python_facts(handle.pointer, facts)
+        memory = (ctypes.c_uint8 * facts.file_bytes).from_address(facts.file_data)
+        vars(memory)["owner"] = handle
+        self.file = memoryview(memory).cast("B").toreadonly()
+        self.methods = methods or read_methods(self.file)
+        self.build: int = facts.build
+        self.threads: int = facts.threads
+        info = library().castiron_get_info(handle.pointer).contents
+        self.target: str = info.target.decode(errors="replace")
+        self.gpu: int | None = None if info.gpu_device < 0 else info.gpu_device
+        self.gpu_name: str = info.gpu_name.decode(errors="replace")
+        self.why_no_gpu: str = info.why_no_gpu.decode(errors="replace")
+        self.gpu_stream: int = facts.gpu_stream
+        self.handle = handle
+        self._has_state = facts.state_bytes > 0
+        self._flags = CallFlags()
+        self._calls = {method: self._new_call(method) for method in range(len(self.methods))}
+        self._lock = threading.RLock()  # signal handlers and finalizers run on its holder's thread
+        self._owes_reset = False
+        _instances.add(self)
+
+    @classmethod
+    def from_path(
+        cls, path: bytes, threads: int | None, mmap: bool, device: int | None
+    ) -> "Instance":
+        load = library().castiron_load_file
+        handle = _Handle(load, path, threads=threads, borrowed=None, mmap=mmap, device=device)
+        try:
+            return cls(handle)
+        except LoadError as error:
+            raise LoadError(f"{os.fsdecode(path)}: {error}") from None
+
+    @classmethod
+    def from_memory(cls, file: memoryview, threads: int | None, device: int | None) -> "Instance":
+        load = library().castiron_load_memory
+        return cls(
+            _Handle(
+                load, _file_address(file), len(file), threads=threads, borrowed=file, device=device
+            )
+        )
+
+    def clone(self) -> "Instance":
+        clone, ours = library().castiron_clone, self.handle
+        threads = self.threads if self.gpu is None else ours.threads  # for delegates
+        handle = _Handle(clone, ours.pointer, threads=threads, borrowed=ours.borrowed)
+        return Instance(handle, self.methods)
+
+    def run(
+        self,
+        method: int,
+        inputs: Sequence[Any],
+        nanoseconds: object = None,
+        runner: Callable[[MethodCall, Sequence[Any]], list[Any]] = MethodCall.run,
+    ) -> list[Any]:
+        """`inputs` are dense and aligned, with their ports' dtypes, ranks and static shapes.
+
+        They are NumPy arrays, unless `runner` makes the call in its own way.
+        """
+        with self._lock:
+            if self._flags.running:
+                return self._stand_in().run(method, inputs, nanoseconds, runner)
+            if self._owes_reset:
+                self.reset()
+            # Taken out while in use, since a signal handler may make a call between any two lines.
+            call = self._calls.pop(method, None) or self._new_call(method)
+            self._flags.handles_signals = threading.get_ident() == _main_thread
+            if nanoseconds is not None:
+                call.struct.step_nanoseconds = nanoseconds
+            try:
+                return runner(call, inputs)
+            finally:
+                if nanoseconds is not None:
+                    call.struct.step_nanoseconds = None
+                self._calls[method] = call
+
+    def time_steps(self, method: int, inputs: Sequence[np.ndarray]) -> list[float]:
+        steps = library().castiron_get_method(self.handle.pointer, method).contents.step_count
+        nanoseconds = (ctypes.c_uint64 * steps)()
+        self.run(method, inputs, nanoseconds)
+        return [each * 1e-9 for each in nanoseconds]
+
+    def cancel(self) -> None:
+        library().castiron_cancel(self.handle.pointer)
+
+    def reset(self) -> None:
+        """From a signal handler that has interrupted a call, it takes effect after that call."""
+        with self._lock:
+            self._owes_reset = True
+            if not self._flags.running:
+                library().castiron_reset(self.handle.pointer)
+                self._owes_reset = False
+
+    def poison(self) -> None:
+        with self._lock:
+            library().castiron_python_poison(self.handle.pointer)
+
+    def _new_call(self, method: int) -> MethodCall:
+        return MethodCall(self.handle, method, self.methods[method], self._flags)
+
+    def _stand_in(self) -> "Instance":
+        """What serves a signal handler's call, while the arena is the interrupted call's."""
+        if self._has_state:
+            raise RunError(
+                "the program was called from inside one of its own calls, as by a signal handler, "
+                "while its state is half updated. Call a clone, or call after this call has ended."
+            )
+        return self.clone()
 
 
 def _data_address(array: np.ndarray) -> int:

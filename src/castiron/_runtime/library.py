@@ -64,6 +64,7 @@ class Info(ctypes.Structure):
         ("method_count", c_uint32),
         ("gpu_device", c_int64),
         ("gpu_name", c_char_p),
+        ("why_no_gpu", c_char_p),
     )
 
 
@@ -98,7 +99,8 @@ class CallFlags(ctypes.Structure):
 
 class Facts(ctypes.Structure):
     _fields_ = tuple(
-        (name, c_uint64) for name in ("file_data", "file_bytes", "build", "threads", "state_bytes")
+        (name, c_uint64)
+        for name in ("file_data", "file_bytes", "build", "threads", "state_bytes", "gpu_stream")
     )
 
 
@@ -121,6 +123,11 @@ _SIGNATURES = {
     "castiron_python_find_gpu": (c_int, (POINTER(Options), POINTER(Message))),
     "castiron_python_context": (c_void_p, (c_void_p,)),
     "castiron_python_read_gpu": (c_int, (c_void_p, c_void_p, c_void_p, c_uint64, POINTER(Message))),
+    "castiron_python_gpu_allocate": (
+        c_int,
+        (c_void_p, c_uint64, c_void_p, POINTER(c_uint64), POINTER(Message)),
+    ),
+    "castiron_python_gpu_free": (None, (c_void_p, c_uint64)),
     "castiron_python_poison": (None, (c_void_p,)),
 }
 # It releases the GIL itself, and may leave an exception set. Typed arguments would slow each call.

@@ -54,9 +54,11 @@ castiron_status model_choose_build(const file_tables *tables, const castiron_opt
   castiron_message gpu_needs = {""};
   for (*build = tables->builds; *build < tables->builds + tables->build_count; ++*build) {
     if (check_build(tables, *build, NULL) != CASTIRON_OK) continue;
-    if (!((*build)->flags & BUILD_CUDA)) return CASTIRON_OK;
+    if (!((*build)->flags & BUILD_CUDA)) {
+      return fail(message, CASTIRON_OK, "%s%s", gpu_status ? "the GPU code " : "", gpu_needs.text);
+    }
     if (gpu_status == CASTIRON_OK) gpu_status = gpu_find(device, options, &gpu_needs);
-    if (gpu_status == CASTIRON_OK) return CASTIRON_OK;
+    if (gpu_status == CASTIRON_OK) return fail(message, CASTIRON_OK, "%s", "");
     // A lack of memory may pass, so it is no reason to run slowly for good.
     if (gpu_status == CASTIRON_NO_MEMORY)
       return fail(message, gpu_status, "the file %s", gpu_needs.text);
@@ -109,7 +111,9 @@ static castiron_status prepare(shared_model *model, const castiron_options *opti
                                castiron_message *message) {
   TRY(tables_find(&model->tables, &model->file, message));
   gpu_device device;
-  TRY(model_choose_build(&model->tables, options, &model->build, &device, message));
+  castiron_status status =
+      model_choose_build(&model->tables, options, &model->build, &device, &model->why_no_gpu);
+  if (status != CASTIRON_OK) return fail(message, status, "%s", model->why_no_gpu.text);
   if (model->build->flags & BUILD_CUDA) {
     TRY(gpu_model_create(&model->gpu, &device, &model->file, model->build, message));
   }

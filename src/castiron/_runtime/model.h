@@ -14,6 +14,7 @@ typedef struct {
   region code;
   castiron_entry *entry;
   gpu_model *gpu;  // NULL unless the build is for one
+  castiron_message why_no_gpu;
   // The file's tables as castiron.h presents them, index for index.
   castiron_method *methods;
   castiron_port *ports;
@@ -28,7 +29,7 @@ void model_retain(shared_model *model);
 void model_release(shared_model *model);
 
 // Finds the first build that this machine can run, or says what each one lacks. For a CUDA build,
-// it fills `device`.
+// it fills `device`. When it succeeds, `message` says why one was passed over, or is empty.
 castiron_status model_choose_build(const file_tables *tables, const castiron_options *options,
                                    const build_record **build, gpu_device *device,
                                    castiron_message *message);

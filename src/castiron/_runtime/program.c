@@ -155,6 +155,7 @@ static castiron_status equip(castiron_program *program, castiron_options options
       .method_count = (uint32_t)model->tables.method_count,
       .gpu_device = model->gpu ? model->gpu->device.ordinal : -1,
       .gpu_name = model->gpu ? model->gpu->device.name : "",
+      .why_no_gpu = model->why_no_gpu.text,
   };
   TRY(model->gpu ? make_gpu_memory(program, message) : make_cpu_memory(program, message));
   program->ports = calloc(need.ports, sizeof *program->ports);

@@ -3,6 +3,7 @@
 Loading and calling are often all that a process does, so the rest imports what it needs late.
 """
 
+import functools
 import numbers
 import os
 import pickle
@@ -22,6 +23,7 @@ from castiron._support.errors import InputError, LoadError
 
 if TYPE_CHECKING:
     from castiron._format.bundle import Bundle, Routine
+    from castiron._runtime.gpu_tensors import GpuMethod
 
 
 class _Unrunnable(NamedTuple):
@@ -36,7 +38,8 @@ class Program:
     """A compiled model, from `castiron.compile` or `castiron.load`.
 
     Call it with the model's own arguments. It returns the model's own nesting, with torch tensors
-    if it was given any and NumPy arrays otherwise. Calls from several threads take turns.
+    if it was given any and NumPy arrays otherwise. Calls from several threads take turns. On a GPU,
+    tensors that are already there are used in place, and the results stay there.
     """
 
     __module__ = "castiron"
@@ -48,16 +51,17 @@ class Program:
         self._method = loaded.methods[index]
         self._signature = Signature(self._method)
         self._inputs = Inputs(self._method.inputs)
+        self._is_on_gpu = isinstance(loaded, Instance) and loaded.gpu is not None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = self._signature.flatten(args, kwargs)
         if assignments := self._method.assignments:
             values = with_copies(values, [each["input"] for each in assignments if "input" in each])
-        outputs: list[Any] = self._run(values)
+        outputs = self._run(values)
         if any(map(is_torch, values)):
-            ports = self._method.outputs
             outputs = [
-                to_torch(each, port.dtype) for each, port in zip(outputs, ports, strict=True)
+                to_torch(each, port.dtype) if isinstance(each, np.ndarray) else each
+                for each, port in zip(outputs, self._method.outputs, strict=True)
             ]
         if assignments:
             given = self._signature.by_name(args, kwargs)
@@ -126,10 +130,20 @@ class Program:
             raise LoadError(self._loaded.reason)
         return self._loaded
 
-    def _run(self, values: Sequence[object]) -> list[np.ndarray]:
+    @functools.cached_property
+    def _gpu_method(self) -> "GpuMethod":
+        from castiron._runtime.gpu_tensors import GpuMethod
+
+        return GpuMethod(self._instance(), self._index)
+
+    def _run(self, values: Sequence[object]) -> list[Any]:
         instance = self._instance()
         if self._method.reaches:
             values = with_copies(values, out_of_reach(self._method, values))
+        if self._is_on_gpu and any(type(value) is not np.ndarray for value in values):
+            outputs = self._gpu_method.run(values)
+            if outputs is not None:
+                return outputs
         views = self._inputs.views(values)
         dense = self._inputs.dense(views)
         outputs = instance.run(self._index, dense)
@@ -159,7 +173,8 @@ def load(
         raise LoadError(f"{path!r}: cannot read the file: its name holds a null character")
     instance = Instance.from_path(encoded, threads, bool(mmap), device)
     if device is not None and instance.gpu is None:
-        raise LoadError(f"{os.fsdecode(path)}: {_why_not_on_gpu(instance, device)}")
+        why = instance.why_no_gpu or 'the file has no GPU code to run. Compile with target="cuda"'
+        raise LoadError(f"{os.fsdecode(path)}: device {device} was asked for, and {why}")
     return Program(instance, threads)
 
 
@@ -200,6 +215,7 @@ class Description(NamedTuple):
     threads: int  # 0 if it cannot run here
     file_bytes: int
     bundle: "Bundle"
+    gpu_name: str = ""  # of the GPU that runs it
 
 
 def describe(program: Program) -> Description:
@@ -209,8 +225,16 @@ def describe(program: Program) -> Description:
     index, threads = (loaded.build, loaded.threads) if isinstance(loaded, Instance) else (0, 0)
     bundle, size = read_bundle(loaded.file), len(loaded.file)
     build = bundle.builds[index]
+    gpu_name = loaded.gpu_name if isinstance(loaded, Instance) else ""
     return Description(
-        loaded.methods, program._method, build.target, build.routines, threads, size, bundle
+        loaded.methods,
+        program._method,
+        build.target,
+        build.routines,
+        threads,
+        size,
+        bundle,
+        gpu_name,
     )
 
 
@@ -237,15 +261,6 @@ def _checked_device(device: object) -> int | None:
     if isinstance(device, numbers.Integral) and 0 <= int(device) < 2**31:
         return int(device)
     raise InputError(f"device must be None or a GPU's number, as 0; got {device!r}")
-
-
-def _why_not_on_gpu(instance: Instance, device: int) -> str:
-    from castiron._format.reader import read_bundle
-    from castiron._runtime.gpu import why_unusable
-
-    if not any(build.gpu for build in read_bundle(instance.file).builds):
-        return f'device={device} needs GPU code, and the file has none. Compile with target="cuda"'
-    return why_unusable(device) or f"it runs here as {instance.target}, and not on a GPU"
 
 
 def _unpickle(contents: Any, threads: int | None, index: int, device: int | None = None) -> Program:

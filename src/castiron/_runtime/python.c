@@ -8,13 +8,17 @@
 typedef struct {
   const char *file_data;
   uint64_t file_bytes, build, threads, state_bytes;
+  cuda_stream gpu_stream;
 } program_facts;
 
 CASTIRON_API void castiron_python_facts(const castiron_program *program, program_facts *facts) {
   const shared_model *model = program->model;
-  *facts = (program_facts){model->file.data, model->file.bytes,
-                           (uint64_t)(model->build - model->tables.builds), program->info.threads,
-                           model->tables.state->state_bytes};
+  *facts = (program_facts){model->file.data,
+                           model->file.bytes,
+                           (uint64_t)(model->build - model->tables.builds),
+                           program->info.threads,
+                           model->tables.state->state_bytes,
+                           program->gpu ? program->gpu->own_stream : NULL};
 }
 
 // Checks a file and maps none of its code. `build` is the one that would run, or -1 with the
@@ -34,13 +38,6 @@ CASTIRON_API castiron_status castiron_python_check(const void *data, size_t byte
   }
   system_release(file.owned);
   return status;
-}
-
-// Whether a CUDA build would run.
-CASTIRON_API castiron_status castiron_python_find_gpu(const castiron_options *options,
-                                                      castiron_message *message) {
-  gpu_device device;
-  return gpu_find(&device, options, message);
 }
 
 // ---- Calls. An exception that Python raises during one stays set, and ctypes raises it after.
@@ -136,13 +133,4 @@ CASTIRON_API castiron_status castiron_python_step(castiron_program *program,
 
 CASTIRON_API const castiron_context *castiron_python_context(const castiron_program *program) {
   return &program->context;
-}
-
-CASTIRON_API castiron_status castiron_python_read_gpu(castiron_program *program, void *to,
-                                                      const void *from, uint64_t bytes,
-                                                      castiron_message *message) {
-  TRY(gpu_call_begin(program->gpu, NULL, GPU_ONE_BY_ONE, message));
-  castiron_status status = gpu_call_read(program->gpu, to, from, bytes, message);
-  gpu_call_end(program->gpu, status);
-  return status;
 }

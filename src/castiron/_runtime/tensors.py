@@ -13,6 +13,8 @@ from castiron._format.methods import Port
 from castiron._support.dtypes import DType
 from castiron._support.errors import InputError
 
+_DLPACK_CUDA = 2
+
 
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
@@ -45,9 +47,7 @@ class Inputs:
             if view.dtype != dtype:
                 view = _with_port_dtype(view, port)
             if view.shape != shape and (shape is not None or view.ndim != len(port.shape)):
-                raise InputError(
-                    f"input '{port.name}' needs shape {port.shape_text}, got {list(view.shape)}"
-                )
+                raise wrong_shape(port, view.shape)
             views.append(view)
         for index in self._written:
             self._check_writable(views, index)
@@ -83,6 +83,8 @@ def _view(value: Any, port: Port) -> np.ndarray:
         return _torch_view(value, port)
     if isinstance(value, np.ndarray) or (isinstance(value, np.generic) and not port.written):
         return np.asarray(value)
+    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA:
+        raise InputError(f"input '{port.name}' is on a GPU, and the program runs on the CPU")
     raise InputError(
         f"input '{port.name}' needs a NumPy array or torch tensor of {port.dtype} "
         f"{port.shape_text}, got {type(value).__name__}"
@@ -97,7 +99,7 @@ def _torch_view(tensor: Any, port: Port) -> np.ndarray:
             f"input '{port.name}' needs a tensor on the CPU, got one on {tensor.device}"
         )
     if tensor.dtype is not getattr(torch, port.dtype.name):
-        raise _wrong_dtype(port, str(tensor.dtype).removeprefix("torch."))
+        raise wrong_dtype(port, str(tensor.dtype).removeprefix("torch."))
     try:
         if port.dtype is DType.bfloat16:
             tensor = tensor.detach().view(torch.uint16)
@@ -114,11 +116,15 @@ def _with_port_dtype(view: np.ndarray, port: Port) -> np.ndarray:
         return view
     if view.dtype.name == port.dtype.name:
         return view.view(port.dtype.numpy)
-    raise _wrong_dtype(port, view.dtype.name)
+    raise wrong_dtype(port, view.dtype.name)
 
 
-def _wrong_dtype(port: Port, got: str) -> InputError:
+def wrong_dtype(port: Port, got: str) -> InputError:
     return InputError(f"input '{port.name}' needs dtype {port.dtype}, got {got}")
+
+
+def wrong_shape(port: Port, got: Sequence[int]) -> InputError:
+    return InputError(f"input '{port.name}' needs shape {port.shape_text}, got {list(got)}")
 
 
 def _dense(view: np.ndarray, dtype: np.dtype) -> np.ndarray:

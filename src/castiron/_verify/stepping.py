@@ -15,6 +15,8 @@ from castiron._runtime.opened import OpenedMethod
 from castiron._runtime.results import Results
 from castiron._support.dtypes import DType
 
+_MODEL_FAULTS = (7, 8)  # CASTIRON_BAD_INPUT and CASTIRON_FAULT
+
 
 class _Context(ctypes.Structure):
     """The start of `castiron_context`."""
@@ -44,11 +46,13 @@ class Stepper:
         self._ports += [Results(x.dtype.numpy).empty(x.upper_shape) for x in opened.method.outputs]
         tensors = (Tensor * len(self._ports))(*map(_tensor, self._ports))
         call = Call(ctypes.sizeof(Call), opened.index, len(tensors), tensors)
-        step = 0
+        step, message = 0, Message()
         while step < len(opened.routine.layers):
-            arguments = self._pointer, ctypes.byref(call), step, ctypes.byref(Message())
-            if library().castiron_python_step(*arguments):
-                return
+            arguments = self._pointer, ctypes.byref(call), step, ctypes.byref(message)
+            if status := library().castiron_python_step(*arguments):
+                if status in _MODEL_FAULTS:
+                    return
+                raise message.call_error(status)
             yield step
             step = self._context.next_step[0]
 

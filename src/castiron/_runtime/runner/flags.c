@@ -14,6 +14,8 @@ const char flags_help[] =
     "  --output_file BASE    writes BASE-0.bin and so on; BASE.npy writes BASE-0.npy\n"
     "  --num_executions N    default: 1\n"
     "  --cpu_threads N       default: -1, the physical cores that may be used\n"
+    "  --gpu_device N        the GPU that must be used; default: the first, or else the CPU\n"
+    "  --gpu_driver FILE     default: libcuda.so.1\n"
     "  --print_output MODE   none, summary (the default) or all\n"
     "  --profile FILE        writes each step's time, for `castiron profile --times FILE`\n"
     "  --mmap                maps the file instead of reading it\n"
@@ -48,8 +50,9 @@ bool flags_parse(runner_flags *flags, int argc, char **argv) {
                           .method_name = "",
                           .inputs = "",
                           .output_file = "",
-                          .profile = ""};
-  const char *executions = "1", *threads = "-1", *mode = "summary";
+                          .profile = "",
+                          .gpu_driver = ""};
+  const char *executions = "1", *threads = "-1", *device = "-1", *mode = "summary";
   const struct {
     const char *name, **text;
     bool *is_set;
@@ -61,6 +64,8 @@ bool flags_parse(runner_flags *flags, int argc, char **argv) {
       {"profile", &flags->profile, NULL},
       {"num_executions", &executions, NULL},
       {"cpu_threads", &threads, NULL},
+      {"gpu_device", &device, NULL},
+      {"gpu_driver", &flags->gpu_driver, NULL},
       {"print_output", &mode, NULL},
       {"self_test", NULL, &flags->self_test},
       {"mmap", NULL, &flags->mmap},
@@ -90,5 +95,6 @@ bool flags_parse(runner_flags *flags, int argc, char **argv) {
   }
   return parse_count("num_executions", executions, 1, UINT32_MAX, &flags->num_executions) &&
          parse_count("cpu_threads", threads, -1, CASTIRON_MAX_THREADS, &flags->cpu_threads) &&
+         parse_count("gpu_device", device, -1, INT32_MAX, &flags->gpu_device) &&
          parse_mode(mode, &flags->print_output);
 }

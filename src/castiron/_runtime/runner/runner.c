@@ -30,9 +30,19 @@ static bool load(const runner_flags *flags, const castiron_options *given,
   options.size = sizeof options;
   if (flags->cpu_threads > 0) options.threads = (uint64_t)flags->cpu_threads;
   if (flags->mmap) options.map_file = 1;
+  if (flags->gpu_device >= 0) options.gpu_device = (uint64_t)flags->gpu_device;
+  if (*flags->gpu_driver) options.gpu_driver = flags->gpu_driver;
   castiron_message message;
-  return castiron_load_file(flags->model_path, &options, program, &message) == CASTIRON_OK ||
-         text_complain("%s", message.text);
+  if (castiron_load_file(flags->model_path, &options, program, &message) != CASTIRON_OK) {
+    return text_complain("%s", message.text);
+  }
+  const castiron_info *info = castiron_get_info(*program);
+  if (info->gpu_device < 0 && flags->gpu_device >= 0) {
+    return text_complain("%s: --gpu_device was given, and %s", flags->model_path,
+                         *info->why_no_gpu ? info->why_no_gpu : "the file has no GPU code to run");
+  }
+  if (*info->why_no_gpu) text_print(stderr, "using the CPU, since %s", info->why_no_gpu);
+  return true;
 }
 
 static bool find_method(const castiron_program *program, const char *name, uint32_t *index) {
@@ -53,8 +63,15 @@ static bool execute(runner_job *job, int64_t executions, uint64_t *times) {
     if (!job_run(job)) return false;
   }
   const castiron_info *info = castiron_get_info(job->program);
-  text_print(stderr, "%s ran %" PRId64 " time(s) in %.3f ms, as %s code on %" PRIu32 " thread(s)",
-             job->method->name, executions, milliseconds() - start, info->target, info->threads);
+  double taken = milliseconds() - start;
+  char place[192];
+  if (info->gpu_device < 0) {
+    snprintf(place, sizeof place, "%" PRIu32 " thread(s)", info->threads);
+  } else {
+    snprintf(place, sizeof place, "GPU %" PRId64 " (%s)", info->gpu_device, info->gpu_name);
+  }
+  text_print(stderr, "%s ran %" PRId64 " time(s) in %.3f ms, as %s code on %s", job->method->name,
+             executions, taken, info->target, place);
   return true;
 }
 
