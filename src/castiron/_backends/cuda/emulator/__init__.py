@@ -108,7 +108,7 @@ def _current() -> Gpu:
 
 
 def _apply_settings() -> None:
-    _numbers("emulator_settings", len(Gpu._fields))[:] = _current()
+    _numbers("emulator_settings", len(Gpu._fields))[:] = list(_current())
 
 
 def _numbers(symbol: str, count: int) -> "ctypes.Array[ctypes.c_int64]":
