@@ -84,6 +84,18 @@ def test_an_export_that_dropped_an_assignment_is_refused(kind, tmp_path):
         castiron.compile(tmp_path / "m.pt2")
 
 
+class ThroughData(OnItsLine):
+    def forward(self, x):
+        old = self.hidden
+        old.data = old + x
+        return old * 2
+
+
+def test_an_export_that_dropped_an_assignment_to_data_is_refused():
+    with pytest.raises(castiron.CompileError, match=r"eager.py:\d+.*never changes 'hidden'"):
+        castiron.compile(export(ThroughData(), (torch.ones(1, 3),)))
+
+
 def test_a_strict_export_drops_the_top_modules_too():
     with pytest.raises(castiron.CompileError, match=r"self.hidden.copy_\(new\)"):
         castiron.compile(export(ByAnotherName(), (torch.ones(1, 3),), strict=True))

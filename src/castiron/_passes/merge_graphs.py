@@ -34,8 +34,7 @@ def condition_of(graph: Graph) -> Size:
 
 def merge_graphs(first: Graph, second: Graph, points: Points, origin: Origin) -> Graph:
     """They have the same symbols, and results of the same ranks and dtypes, at all of `points`."""
-    ports = dict(zip(_ports(second), _ports(first), strict=True))
-    second = map_values(replace(second, state=first.state), lambda value: ports.get(value, value))
+    first, second = _with_same_ports(first, second)
     first, second = deduplicate_constants([first, second])
     in_first, in_second = (holds_at(condition_of(graph), points) for graph in (first, second))
     relaxed = (replace(g, holds=either(g.holds, condition_of(second))) for g in first.guards)
@@ -49,8 +48,15 @@ def merge_graphs(first: Graph, second: Graph, points: Points, origin: Origin) ->
     return _branched(first, second, numbering, guards, origin)
 
 
-def _ports(graph: Graph) -> list[Value]:
-    return [*graph.inputs, *(state.value for state in graph.state)]
+def _with_same_ports(first: Graph, second: Graph) -> tuple[Graph, Graph]:
+    """State goes by its name. A graph leaves alone any that only the other has."""
+    known = {(x.value.name, x.value.type): x for x in first.state}
+    ports = dict(zip(second.inputs, first.inputs, strict=True))
+    for x in second.state:
+        ports[x.value] = known.setdefault((x.value.name, x.value.type), x).value
+    state = tuple(known.values())
+    second = map_values(replace(second, state=state), lambda value: ports.get(value, value))
+    return replace(first, state=state), second
 
 
 def _targets(*graphs: Graph) -> list[Value]:

@@ -1,7 +1,11 @@
 """What a model keeps in Python, or in its arguments, from one call to the next."""
 
 import collections
+import contextvars
 import copy
+import itertools
+import queue
+import random
 import time
 
 import numpy as np
@@ -89,6 +93,20 @@ def every_third(self, x):
         self.key = x.exp()
     self.frame += 1
     return torch.cond(x[0] > 0, torch.add, torch.mul, (self.key, x))
+
+
+@step(frame=np.int64(0), key=torch.zeros(3), gain=1.0)
+def every_fifth(self, x):
+    self.frame += 1
+    if self.frame % 5 == 0:
+        self.key, self.gain = x.clone(), self.gain / 2
+        self.total += x
+    return (x - self.key) * self.gain + self.total
+
+
+@step(schedule=iter([1.0, 1.0, 1.0]))
+def a_short_iterator(self, x):
+    return x * next(self.schedule, 0.5)
 
 
 @step(peak=torch.zeros(3))
@@ -207,7 +225,7 @@ def nothing_at_first(self, x):
     [
         (growing_list, "keeps 'kept'.* grows"),
         (long_wait, "keeps 'kept'.* grows"),
-        (late_change, "self.count > 1000"),
+        (late_change, "keeps 'last'.* only some calls change it"),
         (of_any_size, r"keeps 'last'.* is float32\[3\] for the example"),
         (nothing_at_first, "keeps 'last'.* the result None in one call"),
     ],
@@ -216,6 +234,59 @@ def test_what_cannot_be_state_is_refused(forward, cause):
     model, shapes = net(forward, kept=[], count=0, last=None), ({0: Dim("n", min=2, max=5)},)
     with pytest.raises(castiron.CompileError, match=rf"(?s)remembering.py:\d+.*{cause}"):
         castiron.compile(model, (torch.ones(3),), dynamic_shapes=shapes)
+
+
+def counted(array):
+    array += 1
+    return int(array[0])
+
+
+def filled():
+    line = queue.Queue()
+    for number in range(3):
+        line.put(number)
+    return line
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: np.zeros(1), lambda x: counted(x)),
+        (itertools.count, lambda x: next(x)),
+        (lambda: iter(range(99)), lambda x: next(x)),
+        (lambda: [(n for n in range(99))], lambda x: next(x[0])),
+        (lambda: random.Random(1), lambda x: x.random()),
+        (lambda: random.Random(1).random, lambda x: x()),
+        (lambda: np.random.default_rng(1), lambda x: x.random()),
+        (filled, lambda x: x.get()),
+    ],
+)
+@pytest.mark.parametrize("is_attribute", [True, False])
+def test_state_that_has_no_path_is_refused_and_left_alone(make, draw, is_attribute):
+    source = make()
+    if is_attribute:
+        model = net(lambda self, x: x * (draw(self.source) < 50), source=source)
+    else:
+        model = net(lambda self, x: x * (draw(source) < 50))
+    with pytest.raises(castiron.CompileError, match=r"remembering.py:\d+: .* a Python number"):
+        castiron.compile(model, (torch.ones(3),))
+    assert draw(source) == draw(make())
+
+
+def test_a_context_variable_is_state_and_a_filled_queue_is_a_log():
+    def forward(self, x):
+        total.set(total.get() + x)
+        last.set(x)
+        self.results.put(x)
+        return total.get() * last.get()
+
+    total, last = contextvars.ContextVar("total"), contextvars.ContextVar("last")
+    total.set(zeros := torch.zeros(3))
+    model = net(forward, results=queue.Queue())
+    program = castiron.compile(model, (torch.ones(3),))
+    assert total.get() is zeros and last.get(None) is None and model.results.empty()
+    for x in torch.randn(3, 3):
+        assert_same(program(x), model(x))
 
 
 def test_tensors_put_into_arguments_reach_the_caller(tmp_path):

@@ -26,14 +26,16 @@ def capture(
     calls_torch: bool = False,
     decisions: Sequence[Decision] = (),
     ranges: Ranges | None = None,
+    written: Collection[str] = (),
 ) -> list[TorchModel]:
     """Every graph has all of the state, whether or not it uses it.
 
     With `ranges`, the inputs have those shapes, and what the export assumed of them is guarded.
+    `written` names tensors that are state even if these programs only read them.
     """
     signatures = [read_signature(source.program, outputs) for source in sources]
     programs = [_convertible(source.program) for source in sources]
-    states = States(programs)
+    states = States(programs, written)
     methods = [
         TorchModel(
             import_program(

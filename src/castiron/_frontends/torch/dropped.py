@@ -31,6 +31,7 @@ Sign = tuple[str, str, str]  # the tensor's name, the place, and what is there
 
 
 def refuse_dropped_assignments(program: ExportedProgram) -> None:
+    _refuse_assigned_data(program)
     kept = _read_and_never_written(program)
     varying = {
         node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
@@ -47,6 +48,26 @@ def refuse_dropped_assignments(program: ExportedProgram) -> None:
                 "assignment in a submodule, to a plain attribute, or with strict=True. Write "
                 f"self.{name.rpartition('.')[2]}.copy_(new) and export again, or give the module "
                 "to castiron.compile."
+            )
+
+
+def _refuse_assigned_data(program: ExportedProgram) -> None:
+    """All that is left of `old.data = new` is PyTorch's test of whether that is allowed."""
+    names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    for node in program.graph.nodes:
+        if getattr(node.target, "_opname", "") != "_has_compatible_shallow_copy_type":
+            continue
+        old, new = node.args
+        is_cast = new.all_input_nodes == [old] and str(new.target).startswith("aten.to.")
+        is_same = new is old or (is_cast and fits(old.meta["val"], new.meta["val"]))
+        is_note = names.get(old.name) and len(old.users) == 1
+        if not (is_same or is_note):
+            what = repr(names[old.name]) if names.get(old.name) else "that tensor"
+            place = f"{origin}: " if str(origin := origin_of(node)) else ""
+            raise CompileError(
+                f"{place}the model assigns to a tensor's .data, but the program never "
+                f"changes {what}. torch.export drops such an assignment. Write tensor.copy_(new) "
+                "and export again, or give the module to castiron.compile."
             )
 
 

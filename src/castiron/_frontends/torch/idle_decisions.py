@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from castiron._frontends.torch.model import TorchModel
+from castiron._frontends.torch.shared_state import changes_more, with_own_weights
 from castiron._ir.conditions import holds_at, points_of, select, spread
 from castiron._ir.graph import Guard
 from castiron._ir.sizes import symbols
@@ -51,14 +52,17 @@ def _same_at_one(captured: TorchModel, point: Point) -> bool:
     calls = []
     try:
         for sizes in (larger, point):
-            reference = Reference(captured, list(map(varied, inputs_at(captured, sizes))))
+            reference = Reference(
+                with_own_weights(captured), list(map(varied, inputs_at(captured, sizes)))
+            )
             with _Calls() as made:
                 _ = reference.answers
             calls.append(made.calls)
     except ReferenceFails:
         return False
     are_alike = len(calls[0]) == len(calls[1]) and all(map(_Call.is_like, *calls))
-    return are_alike and bool(reference.fits_graph)
+    is_right = are_alike and bool(reference.fits_graph)
+    return is_right and not changes_more(captured, reference.first_inputs)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ One export is right only where its guards hold. Where they leave out sizes at wh
 it is exported again at such a size, and the graphs are merged.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,12 @@ from castiron._frontends.torch.decisions import recording_decisions
 from castiron._frontends.torch.idle_decisions import without_idle_decisions
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.ranges import Ranges, declared_ranges
+from castiron._frontends.torch.shared_state import (
+    Merged,
+    SharedState,
+    with_own_weights,
+    with_shared_state,
+)
 from castiron._frontends.torch.sources import Arguments, Source, open_source
 from castiron._ir.conditions import Points, evaluate, holds_at, points_of, select, spread
 from castiron._ir.graph import Guard
@@ -65,22 +72,36 @@ def capture_model(
 ) -> TorchModel:
     """`opened` sees each export. `options` are those of `capture`."""
 
-    def trace(args: Any, kwargs: Any, shapes: Any, ranges: Ranges | None = None) -> TorchModel:
+    def trace(
+        shared: SharedState, args: Any, kwargs: Any, shapes: Any, ranges: Ranges | None = None
+    ) -> TorchModel:
         with recording_decisions() as decisions:
-            source = open_source(model, args, kwargs, shapes)
+            source = open_source(model, args, kwargs, shapes, shared.paths)
         opened(source)
-        return capture([source], outputs, decisions=decisions, ranges=ranges, **options)[0]
+        return capture(
+            [source], outputs, decisions=decisions, ranges=ranges, written=shared.written, **options
+        )[0]
 
     if not (isinstance(model, nn.Module) and dynamic_shapes):
-        return covered(trace(args, kwargs, dynamic_shapes))
+        return covered(trace(SharedState(), args, kwargs, dynamic_shapes))
+    return with_shared_state(
+        lambda shared: _at_all_sizes(
+            functools.partial(trace, shared), model, args, kwargs, dynamic_shapes
+        )
+    )
+
+
+def _at_all_sizes(
+    trace: Callable[..., TorchModel], model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
+) -> Merged:
     failure = None
     try:
         first = without_idle_decisions(trace(args, kwargs, dynamic_shapes))
     except CompileError as error:
         first, failure = None, error
     ranges = declared_ranges(model, args, kwargs, dynamic_shapes, first.graph if first else None)
-    if first and not (ranges and (ranges.are_wider or next(gaps(first), None))):
-        return first
+    if first and not (ranges and (ranges.are_wider or next(gaps(with_own_weights(first)), None))):
+        return first, [first]
     if not ranges:
         raise failure or AssertionError
 
@@ -131,11 +152,13 @@ def _works(captured: Model, point: Point) -> bool:
         return False
 
 
-def _filled(whole: TorchModel, retrace: Retrace, failure: CompileError | None) -> TorchModel:
+def _filled(whole: TorchModel, retrace: Retrace, failure: CompileError | None) -> Merged:
     """`failure` is why PyTorch would not make one export of it."""
-    pinned, abandoned = 0, set[Guard]()
+    pinned, abandoned, parts = 0, set[Guard](), [whole]
     for count in itertools.count(1):
-        open_gaps = (x for x in gaps(whole) if x.is_declared or x.guard not in abandoned)
+        open_gaps = (
+            x for x in gaps(with_own_weights(whole)) if x.is_declared or x.guard not in abandoned
+        )
         if not (gap := next(open_gaps, None)):
             break
         if count == _MOST_EXPORTS or pinned > 2:
@@ -147,6 +170,7 @@ def _filled(whole: TorchModel, retrace: Retrace, failure: CompileError | None) -
                 raise
             abandoned.add(gap.guard)  # so a call of that size is refused
             continue
+        parts.append(part)
         guards = [guard.holds for each in (whole, part) for guard in each.graph.guards]
         points = points_of(gap.point, guards)
         taken = select(points, holds_at(condition_of(part.graph), points))
@@ -157,7 +181,7 @@ def _filled(whole: TorchModel, retrace: Retrace, failure: CompileError | None) -
         whole = replace(
             whole, graph=merge_graphs(whole.graph, part.graph, points, gap.guard.origin)
         )
-    return whole
+    return whole, parts
 
 
 def _part(whole: TorchModel, gap: Gap, retrace: Retrace) -> TorchModel:
@@ -172,8 +196,8 @@ def _part(whole: TorchModel, gap: Gap, retrace: Retrace) -> TorchModel:
             cause = f"Nor does an export at that size: {broken[0].message}."
         elif _interface(part) != _interface(whole):
             cause = (
-                "There the model's results or state differ in number, rank or dtype, and a "
-                "program has one signature."
+                "There the model's results differ in number, rank or dtype, and a program has one "
+                "signature."
             )
         else:
             return part
@@ -181,6 +205,4 @@ def _part(whole: TorchModel, gap: Gap, retrace: Retrace) -> TorchModel:
 
 
 def _interface(captured: TorchModel) -> list[Any]:
-    graph = captured.graph
-    results = [(value.dtype, value.rank) for value in graph.outputs]
-    return [captured.signature, results, [(x.value.name, x.value.type) for x in graph.state]]
+    return [captured.signature, [(value.dtype, value.rank) for value in captured.graph.outputs]]

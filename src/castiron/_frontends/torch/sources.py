@@ -27,7 +27,7 @@ from castiron._frontends.torch.examples import fitted, refuse_merged_inputs
 from castiron._frontends.torch.exporting import export
 from castiron._frontends.torch.files import load
 from castiron._frontends.torch.side_effects.argument_edits import Edit
-from castiron._frontends.torch.side_effects.export import export_with_side_effects
+from castiron._frontends.torch.side_effects.export import Footprint, export_with_side_effects
 from castiron._frontends.torch.side_effects.isolation import isolate, isolation_of
 from castiron._frontends.torch.signature import user_inputs
 from castiron._frontends.torch.strided_writes import written_through_copies
@@ -35,6 +35,8 @@ from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_UNCOPYABLE = (TypeError, NotImplementedError)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Source:
     declared: Declared = field(default_factory=dict)
     edits: Sequence[Edit] = ()  # to its arguments' dicts and lists
     is_users_export: bool = False
+    footprint: Footprint = field(default_factory=Footprint)
 
 
 def open_source(
@@ -52,7 +55,9 @@ def open_source(
     args: Sequence[Any] | None,
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any = None,
+    kept: frozenset[str] = frozenset(),
 ) -> Source:
+    """`kept` has the paths in a module that must be state, since calls of other sizes need them."""
     example = _arguments(args, kwargs)
     if isinstance(source, str | os.PathLike):
         source = load(Path(source))
@@ -95,25 +100,29 @@ def open_source(
         module = as_traceable(copy_module(source), *copy_arguments(example))
         program, declared = export(module, copy_arguments(example), dynamic_shapes)
         return Source(program, example, lambda: source, declared)
-    return _from_module(source, example, dynamic_shapes)
+    return _from_module(source, example, dynamic_shapes, kept)
 
 
-def _from_module(module: nn.Module, example: Arguments, dynamic_shapes: Any) -> Source:
+def _from_module(
+    module: nn.Module, example: Arguments, dynamic_shapes: Any, kept: frozenset[str]
+) -> Source:
     copy = functools.partial(_returning_dicts, module)
-    found = export_with_side_effects(copy, lambda: copy_arguments(example), dynamic_shapes)
+    found = export_with_side_effects(copy, lambda: copy_arguments(example), dynamic_shapes, kept)
     leaves, nesting = pytree.tree_flatten(example)
     if strided := [
         x for x in written_through_copies(found.program) if not leaves[x].is_contiguous()
     ]:
         dense = [x.contiguous() if place in strided else x for place, x in enumerate(leaves)]
-        return _from_module(module, pytree.tree_unflatten(dense, nesting), dynamic_shapes)
+        return _from_module(module, pytree.tree_unflatten(dense, nesting), dynamic_shapes, kept)
 
     def eager() -> nn.Module:
         model = copy(True)
         isolation_of(model).writes_parameters = found.writes_parameters
         return model
 
-    return Source(found.program, example, eager, found.declared, found.edits)
+    return Source(
+        found.program, example, eager, found.declared, found.edits, footprint=found.footprint
+    )
 
 
 def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:
@@ -133,8 +142,10 @@ def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:
         weights: dict[int, Any] = {id(p): weight(p) for p in module.parameters()}
         try:
             copied = copy.deepcopy(module, memo := dict(weights))
-        except TypeError:
-            copied = copy.deepcopy(module, memo := weights | _uncopyable_attributes(module))
+        except _UNCOPYABLE:
+            shared = _uncopyable_attributes(module)
+            copied = copy.deepcopy(module, memo := weights | shared)
+            memo = {key: made for key, made in memo.items() if key not in shared}
         if not isinstance(module, torch.jit.ScriptModule):
             isolate(copied, module, memo, weight)
     return copied
@@ -177,7 +188,7 @@ def _uncopyable_attributes(module: nn.Module) -> dict[int, Any]:
     for value in (value for part in modules.values() for value in vars(part).values()):
         try:
             copy.deepcopy(value, opaque)
-        except TypeError:
+        except _UNCOPYABLE:
             found[id(value)] = value
     return found
 

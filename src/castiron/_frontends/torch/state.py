@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,7 +57,7 @@ def with_writes_trackable(program: ExportedProgram) -> ExportedProgram:
     used, unused = _buffers(program, is_used=True), _buffers(program, is_used=False)
     for spare, tensor in unused.items():
         for place in (place for place in used if used[place].is_set_to(tensor)):
-            if _is_nameless(specs[place].target):
+            if is_nameless(specs[place].target):
                 named, nameless = specs[spare], specs[place]
                 specs[place] = replace(named, arg=nameless.arg)
                 specs[spare] = replace(nameless, arg=named.arg)
@@ -96,7 +96,7 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(address) and address == second.untyped_storage().data_ptr()
 
 
-def _is_nameless(name: str | None) -> bool:
+def is_nameless(name: str | None) -> bool:
     return "lifted_tensor" in str(name)
 
 
@@ -122,13 +122,17 @@ class States:
     trip through a file, if it has the same name and contents in modules with the same weights.
     """
 
-    def __init__(self, programs: Iterable[ExportedProgram]) -> None:
+    def __init__(self, programs: Iterable[ExportedProgram], written: Collection[str] = ()) -> None:
+        """`written` names more tensors, which the model writes to at other sizes."""
         self.all: list[State] = []
         self._known: list[_Written] = []
         for program in programs:
             for spec in program.graph_signature.output_specs:
                 if spec.kind in STATE_WRITES:
                     self._add(program, str(spec.target))
+            for name in sorted(written):
+                if name in program.state_dict or name in program.constants:
+                    self._add(program, name)
 
     def find(self, program: ExportedProgram, name: str, tensor: Value) -> State | None:
         data = _data(tensor)
@@ -149,7 +153,7 @@ class States:
             raise CompileError(f"Cannot keep {name!r} as state: {reason}.") from None
         if (state := self.find(program, name, contents)) is None:
             earlier = (known.name for known in self._known if known.program is not program)
-            if _is_nameless(name) and any(map(_is_nameless, earlier)):
+            if is_nameless(name) and any(map(is_nameless, earlier)):
                 raise CompileError(
                     "Two methods write to tensors that have no name, and may or may not be the "
                     "same. Register them with register_buffer."
@@ -160,7 +164,7 @@ class States:
 
 def _is_copy(program: ExportedProgram, name: str, tensor: Value, known: _Written) -> bool:
     """Refuses where the names say one thing and the weights another."""
-    if known.contents.type != tensor.type or _is_nameless(name):
+    if known.contents.type != tensor.type or is_nameless(name):
         return False
     if name == known.name:
         owner = name[: name.rfind(".") + 1]

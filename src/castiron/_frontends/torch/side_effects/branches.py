@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
 from castiron._frontends.torch.origins import is_torch_file
 
@@ -50,7 +50,8 @@ class _Way:
                 return bool(decide(node))
             except GuardOnDataDependentSymNode:
                 is_new = len(asked) == len(self._answers)
-                if node.expr.free_symbols - symbols or (is_new and len(self.others) >= self._forks):
+                unknown = set(free_unbacked_symbols(node.expr)) - symbols
+                if unknown or (is_new and len(self.others) >= self._forks):
                     raise
             if is_new:
                 self.others.append([*self._answers, False])

@@ -7,9 +7,10 @@ keeps is a cache or a note, the first trace stands. Otherwise it is traced again
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
@@ -29,13 +30,31 @@ from castiron._frontends.torch.side_effects.argument_edits import (
 )
 from castiron._frontends.torch.side_effects.dataflow import memory_of
 from castiron._frontends.torch.side_effects.holders import is_a
-from castiron._frontends.torch.side_effects.phases import Phases, traced_numbers
-from castiron._frontends.torch.side_effects.rehearsal import Memory, Rehearsal, Unsettled
+from castiron._frontends.torch.side_effects.opaque import Unreadable, contents_of
+from castiron._frontends.torch.side_effects.phases import ChangesLate, Phases, traced_numbers
+from castiron._frontends.torch.side_effects.rehearsal import NUMBERS, Memory, Rehearsal, Unsettled
 from castiron._frontends.torch.side_effects.slots import has_slots, line_that_changes
 from castiron._frontends.torch.side_effects.tracing import Trace
+from castiron._reference.tensors import fits
 from castiron._support.errors import CompileError
 
 Copier = Callable[[bool], nn.Module]  # given whether the copy may share the parameters' memory
+
+_KEEP_IT_FIXED = (
+    "State has a fixed shape and dtype. Keep it in a buffer that is as large as it will get, and "
+    "write into that; or pass it in and return it."
+)
+
+
+@dataclass
+class Footprint:
+    """What the calls of one size do to the model. Each is a set of paths."""
+
+    changed: set[str] = field(default_factory=set)  # by the first call, unknown to its trace
+    fitting: set[str] = field(default_factory=set)  # those of them that could be state as they are
+    counters: set[str] = field(default_factory=set)
+    has_tables: bool = False  # whether it leaves a tensor of a dynamic size
+    memory: Memory | None = None  # None if the trace of the first call does for all
 
 
 @dataclass
@@ -44,20 +63,24 @@ class Exported:
     declared: Declared = field(init=False)
     edits: list[Edit] = field(default_factory=list)
     writes_parameters: bool = False
-    changed: set[str] = field(default_factory=set)  # the paths whose change the trace lacks
-    numbers: set[str] = field(default_factory=set)  # those that hold numbers taken from tensors
+    footprint: Footprint = field(default_factory=Footprint)
+    numbers: set[str] = field(default_factory=set)  # the paths that hold numbers taken from tensors
     sizes: set[str] = field(default_factory=set)  # and those that hold a dynamic size
 
 
-def export_with_side_effects(copy: Copier, example: Callable[[], Any], shapes: Any) -> Exported:
-    """`example` makes a copy of the arguments."""
+def export_with_side_effects(
+    copy: Copier, example: Callable[[], Any], shapes: Any, kept: frozenset[str]
+) -> Exported:
+    """`example` makes a copy of the arguments. The paths in `kept` become state in any case."""
     try:
         first = _first_call(copy(True), example(), shapes)
-        if not first.changed and not first.writes_parameters:
+        if not (first.footprint.changed or first.writes_parameters or kept):
             return first
-        return _all_calls(copy, example, shapes, first)
+        return _all_calls(copy, example, shapes, first, set(kept))
     except Unsettled as failure:
-        raise _cannot_keep(copy(True), failure) from None
+        raise cannot_keep(copy(True), failure) from None
+    except Unreadable as failure:
+        raise CompileError(str(failure)) from None
     except BadEdit as failure:
         raise _cannot_edit(copy(True), failure) from None
 
@@ -68,12 +91,22 @@ def _first_call(module: nn.Module, example: Any, shapes: Any) -> Exported:
 
     def call(args: Any, kwargs: Any) -> Any:
         given, before = leaves_by_keys((args, kwargs)), trace.slots()
+        contents = {path: contents_of(slot.value) for path, slot in before.items()}
         result, after = trace.run(args, kwargs), trace.slots()
-        found.changed = before.keys() ^ after.keys() | {
+        now = {path: trace.current(slot.value) for path, slot in after.items()}
+        replaced = {
             path
-            for path in before.keys() & after.keys()
-            if not _is_same(before[path].value, trace.current(after[path].value))
+            for path in before.keys() & now.keys()
+            if not _is_same(before[path].value, now[path])
+            or (contents[path] and contents[path] != contents_of(now[path]))
         }
+        changed = before.keys() ^ now.keys() | replaced
+        tensors = (now[path] for path in changed if is_a(now.get(path), torch.Tensor))
+        found.footprint = Footprint(
+            changed,
+            {path for path in replaced if _could_be_state(before[path].value, now[path])},
+            has_tables=any(is_a(size, torch.SymInt) for x in tensors for size in x.shape),
+        )
         found.numbers = traced_numbers(after)
         found.sizes = {
             path for path, x in after.items() if is_a(x.value, torch.SymInt)
@@ -87,23 +120,27 @@ def _first_call(module: nn.Module, example: Any, shapes: Any) -> Exported:
     def tracing(module: nn.Module) -> Iterator[dict[str, CompileError]]:
         with assignments_as_writes(module) as misfits, trace.calling(call):
             yield misfits
-        found.changed |= misfits.keys()
+        found.footprint.changed |= misfits.keys()
+        found.footprint.has_tables |= bool(misfits)
 
-    found.program, found.declared = export(module, example, shapes, tracing, (BadEdit,))
+    found.program, found.declared = export(module, example, shapes, tracing, (BadEdit, Unreadable))
     found.writes_parameters = _writes_parameters(found.program, weights)
     return found
 
 
-def _all_calls(copy: Copier, example: Callable[[], Any], shapes: Any, first: Exported) -> Exported:
-    rehearsal = Rehearsal(lambda: copy(False), example)
+def _all_calls(
+    copy: Copier, example: Callable[[], Any], shapes: Any, first: Exported, kept: set[str]
+) -> Exported:
+    rehearsal = Rehearsal(lambda: copy(False), example, kept)
     with _rehearsing():
-        numbers = first.numbers | {path for path in first.sizes if rehearsal.depends_on(path)}
+        numbers = kept | first.numbers | set(filter(rehearsal.depends_on, first.sizes - kept))
 
     def traced(memory: Memory, branches: bool = False) -> tuple[Exported, Phases]:
         module = copy(True)
         phases = Phases(module, memory, branches)
         found = _with_state(module, phases, example(), shapes)
         found.writes_parameters = memory.writes_parameters
+        found.footprint = replace(first.footprint, memory=memory)
         if phases.has_forks and _indexes(found.program, phases.counters):
             raise Unsettled("", "every way through a call runs, and so would an index out of range")
         return found, phases
@@ -111,13 +148,21 @@ def _all_calls(copy: Copier, example: Callable[[], Any], shapes: Any, first: Exp
     def attempt(branches: bool = False, **options: Any) -> Exported:
         with _rehearsing():
             memory = rehearsal.memory(numbers, keeps_all=branches, **options)
-        if _is_enough(first, memory):
+        first.footprint.counters = rehearsal.counters()
+        if not kept and _is_enough(first, memory):
             return first
-        found, phases = traced(memory, branches)
+        try:
+            found, phases = traced(memory, branches)
+        except ChangesLate as late:
+            if numbers.issuperset(late.paths):
+                raise
+            numbers.update(late.paths)
+            rehearsal.keep(late.paths)
+            return attempt(branches, **options)
         if phases.numbers - numbers:
             numbers.update(phases.numbers)
             return attempt(branches, **options)
-        if branches or not phases.counters or _uses(found.program, phases.counters):
+        if branches or kept or not phases.counters or _uses(found.program, phases.counters):
             return found
         memory = memory.without_counters()
         return first if _is_enough(first, memory) else traced(memory)[0]
@@ -131,12 +176,21 @@ def _all_calls(copy: Copier, example: Callable[[], Any], shapes: Any, first: Exp
         failure = error
     # Python needs a counter's value. It may only choose a branch, or have few values, or matter
     # only in the first calls.
-    with contextlib.suppress(Unsettled, CompileError):
+    obstacle, before = None, set(numbers)
+    try:
         return attempt(branches=True, warm_up=rehearsal.memory(numbers, keeps_all=True).again)
+    except ChangesLate as late:
+        obstacle = late
+    except (Unsettled, CompileError):
+        pass
+    if numbers != before:
+        numbers, rehearsal = before, Rehearsal(lambda: copy(False), example, kept)
     with contextlib.suppress(Unsettled, CompileError):
         return attempt(counts=False)
     with contextlib.suppress(Unsettled, CompileError):
         return attempt(warm_up=rehearsal.warm_up())
+    if obstacle:
+        raise obstacle
     raise CompileError(
         f"The model changes {', '.join(map(_spelt, counters))} from call to call, so castiron "
         f"keeps that in a tensor. Then {failure}"
@@ -146,7 +200,7 @@ def _all_calls(copy: Copier, example: Callable[[], Any], shapes: Any, first: Exp
 def _is_enough(first: Exported, memory: Memory) -> bool:
     """Whether the trace of the first call does for all."""
     (phase, *others) = memory.phases
-    is_missed = (kept.is_number or path in first.changed for path, kept in phase.items())
+    is_missed = (kept.is_number or path in first.footprint.changed for path, kept in phase.items())
     return memory.is_alike and not (others or first.writes_parameters or any(is_missed))
 
 
@@ -154,7 +208,7 @@ def _is_enough(first: Exported, memory: Memory) -> bool:
 def _rehearsing() -> Iterator[None]:
     try:
         yield
-    except Unsettled:
+    except (Unreadable, Unsettled):
         raise
     except Exception as error:
         raise CompileError(
@@ -177,7 +231,9 @@ def _with_state(module: nn.Module, phases: Phases, example: Any, shapes: Any) ->
         with ignoring_assignments(), trace.calling(call):
             yield {}
 
-    found.program, found.declared = export(module, example, shapes, tracing, (BadEdit, Unsettled))
+    found.program, found.declared = export(
+        module, example, shapes, tracing, (BadEdit, Unreadable, Unsettled)
+    )
     return found
 
 
@@ -187,6 +243,13 @@ def _is_same(old: Any, new: Any) -> bool:
     if type(old) in (int, float, str, torch.device):
         return bool(old == new)
     return is_a(old, tuple) or has_slots(old)  # what they hold has paths of its own
+
+
+def _could_be_state(old: Any, new: Any) -> bool:
+    if is_a(old, torch.Tensor):
+        return is_a(new, torch.Tensor) and fits(old, new)
+    numbers = (*NUMBERS, np.int64, torch.SymInt, torch.SymFloat, torch.SymBool)
+    return is_a(old, numbers) and is_a(new, numbers)
 
 
 def _writes_parameters(program: ExportedProgram, weights: list[torch.Tensor]) -> bool:
@@ -227,11 +290,10 @@ def _spelt(path: str) -> str:
     return repr(path.translate(str.maketrans("", "", "<>'")))
 
 
-def _cannot_keep(module: nn.Module, failure: Unsettled) -> CompileError:
+def cannot_keep(module: nn.Module, failure: Unsettled) -> CompileError:
     return CompileError(
         f"{line_that_changes(module, failure.path)}the model keeps {_spelt(failure.path)} "
-        f"from call to call, but {failure.reason}. State has a fixed shape and dtype. Keep it in a "
-        "buffer that is as large as it will get, and write into that; or pass it in and return it."
+        f"from call to call, but {failure.reason}. {failure.fix or _KEEP_IT_FIXED}"
     )
 
 

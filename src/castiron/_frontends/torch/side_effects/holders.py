@@ -8,6 +8,7 @@ import sys
 import threading
 import types
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar, Token
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,7 @@ ABSENT: Any = object()  # the value of an entry that is not there
 _SEQUENCES = (list, collections.deque)
 _RECORDS = (nn.Module, types.SimpleNamespace, argparse.Namespace, threading.local)
 _FOUNDATIONS = {*sys.stdlib_module_names, "torch", "numpy", "sympy"}
+_UNSETTERS: dict[ContextVar[Any], Token[Any]] = {}  # only the token of its first set() can do that
 
 
 def is_a(item: Any, kinds: Any) -> bool:
@@ -36,7 +38,7 @@ def is_installed(module_name: str) -> bool:
 
 
 def is_container(item: Any) -> bool:
-    return is_a(item, (dict, set, *_SEQUENCES))
+    return is_a(item, (dict, set, ContextVar, *_SEQUENCES))
 
 
 def is_record(item: Any) -> bool:
@@ -56,6 +58,11 @@ def entries(holder: Any) -> dict[Any, Any]:
         return dict(enumerate(holder))
     if is_a(holder, set):
         return dict.fromkeys(holder)
+    if is_a(holder, ContextVar):
+        try:
+            return {"value": holder.get()}
+        except LookupError:
+            return {}
     has_dict = type(holder).__dictoffset__ or is_a(holder, threading.local)
     found = dict(getattr(holder, "__dict__", {})) if has_dict else {}
     for name in _slots(type(holder)):  # type: ignore[arg-type]
@@ -80,6 +87,11 @@ def rebind(holder: Any, changes: Mapping[Any, Any]) -> None:
         if is_a(holder, dict):
             kind = _dict_type(holder)
             kind.pop(holder, key, None) if value is ABSENT else kind.__setitem__(holder, key, value)
+        elif is_a(holder, ContextVar):
+            if value is ABSENT:
+                holder.reset(_UNSETTERS.pop(holder))
+            elif (token := holder.set(value)).old_value is Token.MISSING:
+                _UNSETTERS[holder] = token
         elif is_a(holder, type) or key in _slots(type(holder)):  # type: ignore[arg-type]
             base: Any = type if is_a(holder, type) else object
             if value is ABSENT:

@@ -6,6 +6,7 @@ its own contents for each such place, which are swapped in for as long as a call
 
 import ast
 import contextlib
+import contextvars
 import copy
 import functools
 import gc
@@ -15,7 +16,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -29,10 +29,10 @@ from castiron._frontends.torch.side_effects.holders import (
     rebind,
     tuple_like,
 )
+from castiron._frontends.torch.side_effects.opaque import BOUND_IN_C, copy_of, is_opaque
 from castiron._frontends.torch.side_effects.reachable import LRU_CACHE, Place, reachable
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_SELF_CONTAINED = (torch.Tensor, torch.Generator, np.random.Generator, np.random.RandomState)
 CALL = "_call_impl"  # what nn.Module's __call__ calls; it runs the hooks and forward()
 
 
@@ -50,7 +50,11 @@ class Isolation:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         with self.entered():
-            return getattr(type(module), CALL)(module, *args, **kwargs)
+            context = contextvars.copy_context()  # the model's own set() could not be undone
+            result = context.run(getattr(type(module), CALL), module, *args, **kwargs)
+            for holder in (x.holder for x in self.places if is_a(x.holder, contextvars.ContextVar)):
+                rebind(holder, differences(entries(holder), context.run(entries, holder)))
+            return result
 
     def __deepcopy__(self, memo: Any) -> "Isolation":
         return self
@@ -133,13 +137,15 @@ def _rebuilt(item: Any, memo: dict[int, Any], weight: Any) -> Any:
     own, kind = functools.partial(_own, memo=memo, weight=weight), type(item)
     if is_a(item, nn.Parameter):
         return weight(item)
-    if is_a(item, _SELF_CONTAINED) or (kind is np.ndarray and item.flags.writeable):
+    if is_a(item, (torch.Tensor, torch.Generator)):
         return copy.deepcopy(item, memo)
     if kind is itertools.count:
         return kind(*ast.literal_eval(repr(item).removeprefix("count")[:-1] + ",)"))
+    if is_opaque(item):
+        return copy_of(item, memo)
     if kind is LRU_CACHE and not is_foundation(item.__module__):
         return _cache_like(item, own)
-    if kind is types.BuiltinMethodType and own(item.__self__) is not item.__self__:
+    if kind in BOUND_IN_C and own(item.__self__) is not item.__self__:
         return getattr(own(item.__self__), item.__name__)
     make: Any
     if is_a(item, tuple):

@@ -6,7 +6,7 @@ The passes then share the work that they have in common.
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,22 @@ from torch.utils import _pytree as pytree
 from castiron._frontends.torch.side_effects.branches import each_way
 from castiron._frontends.torch.side_effects.holders import is_a
 from castiron._frontends.torch.side_effects.isolation import isolation_of
+from castiron._frontends.torch.side_effects.opaque import contents_of
 from castiron._frontends.torch.side_effects.rehearsal import Kept, Memory, Unsettled
 from castiron._frontends.torch.side_effects.slots import Slot, has_slots, slots_of
 from castiron._frontends.torch.side_effects.tracing import Trace
 from castiron._reference.tensors import apart_from, describe, fits
 
 _PHASE = Kept((), torch.int64, "<phase>")
+UNFIT = "it is not always a number, or a tensor of one shape"
+
+
+class ChangesLate(Unsettled):
+    """Tensors or numbers that only a branch on a counter changes, which no rehearsed call took."""
+
+    def __init__(self, paths: list[str]) -> None:
+        super().__init__(paths[0], f"only some calls change it, and {UNFIT}")
+        self.paths = paths
 
 
 class Phases:
@@ -81,12 +91,12 @@ class Phases:
                 if kept.is_number and symbols is not None:
                     symbols |= value.node.expr.free_symbols
         slots = trace.slots()  # it keeps alive what the marks know by id
-        before = _marks(trace, slots)
+        before = marks_of(slots, trace.current)
         result = trace.run(*arguments)
-        now = _marks(trace, trace.slots())
-        for path in (before | now).keys() - phases[at].keys() if symbols is not None else ():
-            if before.get(path) != now.get(path):
-                raise Unsettled(path, "it changes only in some calls")
+        now = marks_of(trace.slots(), trace.current)
+        late = [x for x in before | now if x not in phases[at] and before.get(x) != now.get(x)]
+        if late and symbols is not None:
+            raise ChangesLate(late)
         state = self._new_state(trace, phases[after], floors, stores)
         return result, state, pytree.tree_map(trace.current, arguments)
 
@@ -177,7 +187,9 @@ def traced_numbers(slots: Mapping[str, Slot]) -> set[str]:
     return {path for path in numbers if free_unbacked_symbols(slots[path].value)}
 
 
-def _marks(trace: Trace, slots: Mapping[str, Slot]) -> dict[str, Any]:
+def marks_of(
+    slots: Mapping[str, Slot], current: Callable[[Any], Any] = lambda x: x
+) -> dict[str, Any]:
     """Enough to notice a change."""
 
     def mark(item: Any) -> Any:
@@ -185,9 +197,9 @@ def _marks(trace: Trace, slots: Mapping[str, Slot]) -> dict[str, Any]:
             return id(item), item.is_inference() or item._version
         if is_a(item, tuple) or has_slots(item):
             return type(item)
-        return item if type(item) in (int, float, str) else id(item)
+        return item if type(item) in (int, float, str) else (id(item), contents_of(item))
 
-    return {path: mark(trace.current(slot.value)) for path, slot in slots.items()}
+    return {path: mark(current(slot.value)) for path, slot in slots.items()}
 
 
 def _make_private(slots: Mapping[str, Slot], paths: frozenset[str]) -> None:

@@ -21,17 +21,19 @@ from torch.utils import _pytree as pytree
 from castiron._frontends.torch.side_effects.dataflow import Dataflow, Flow, joined, memory_of
 from castiron._frontends.torch.side_effects.holders import is_a
 from castiron._frontends.torch.side_effects.isolation import isolation_of
+from castiron._frontends.torch.side_effects.opaque import KEEP_IT_PLAIN, contents_of
 from castiron._frontends.torch.side_effects.slots import Slot, slots_of
 
 MOST_PHASES = 32
+NUMBERS = {int: torch.int64, float: torch.float64, bool: torch.bool}
 _ARGUMENT = "argument "
 
 
 class Unsettled(Exception):
     """What the model holds at `path` cannot become state."""
 
-    def __init__(self, path: str, reason: str) -> None:
-        self.path, self.reason = path, reason
+    def __init__(self, path: str, reason: str, fix: str = "") -> None:
+        self.path, self.reason, self.fix = path, reason, fix
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class _Call:
     operators: int
     overwritten: frozenset[str]
     written_arguments: frozenset[int]
+    values: list[Any]  # of the results, if the rehearsal is one to compare
 
 
 class Rehearsal:
@@ -82,10 +85,19 @@ class Rehearsal:
         self,
         make: Callable[[], nn.Module],
         example: Callable[[], Any],
-        varying: Collection[str] = (),
+        kept: Collection[str] = (),
+        by_contents: Collection[str] = (),
     ) -> None:
-        self._make, self._example = make, example
-        self._varying = set(varying)
+        """`kept` is state, whatever these calls show. Tensors go by their paths, except those in
+        `by_contents`, so that such a table equals one that is made again.
+        """
+        self._make, self._example, self._by_contents = make, example, by_contents
+        self._kept, self._varying = set(kept), set(kept)
+        self._start()
+
+    def keep(self, paths: Collection[str]) -> None:
+        self._kept.update(paths)
+        self._varying.update(paths)
         self._start()
 
     def memory(
@@ -118,6 +130,9 @@ class Rehearsal:
         path = next(
             path for path in keys[-1] | keys[-2] if keys[-1].get(path) != keys[-2].get(path)
         )
+        if path in self._slots and contents_of(self._slots[path].value):
+            reason = "it is an iterator, a random generator or an array that keeps changing"
+            raise Unsettled(path, reason, KEEP_IT_PLAIN)
         raise Unsettled(path, "it grows or changes without end")
 
     def depends_on(self, path: str) -> bool:
@@ -131,6 +146,48 @@ class Rehearsal:
         other._call_until(2)
         return other._calls[1].results != self._calls[1].results
 
+    def left_by(self, opening: Callable[[], Any]) -> list[str]:
+        """The paths that a first call with `opening` leaves otherwise than one with the example.
+
+        None of them if later calls do not show it. What is kept does not count.
+        """
+        self._call_until(2)
+        other = Rehearsal(self._make, opening, self._varying, self._by_contents)
+        other._dataflow.know(self._dataflow)
+        other._advance()
+        other._example = self._example
+        with isolation_of(other._model).entered():
+            for path in self._kept & other._slots.keys():
+                if type(number := self._held[1].get(path)) in NUMBERS:
+                    other._slots[path].set(number)
+
+        def unlike(at: int) -> list[str]:
+            ours, theirs = (x._key(x._held[at], self._kept, ()) for x in (self, other))
+            return [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
+
+        left = unlike(1)
+        # A lookup by a tensor's values reads another table once that has grown, to the same effect.
+        shapes = [
+            [x._held[1][p].kept.shape for x in (self, other) if _has(x._held[1], p)] for p in left
+        ]
+        has_grown = any(len(set(each)) > 1 for each in shapes)
+        for at in range(1, MOST_PHASES if left else 0):
+            while len(self._calls) <= at:
+                self._advance()
+            other._advance()
+            ours, theirs = self._calls[at], other._calls[at]
+            is_same = self._outcome(at, self._kept) == other._outcome(at, self._kept)
+            if not (is_same or (has_grown and _give_alike(ours, theirs))):
+                return left
+            if unlike(at + 1) in ([], unlike(at)):
+                break
+        return []
+
+    def _outcome(self, at: int, state: Collection[str]) -> Any:
+        held = self._held[at + 1]
+        kept = [held[path].flow if _has(held, path) else held.get(path) for path in state]
+        return self._calls[at].results, kept
+
     def warm_up(self) -> int:
         """How many calls it takes until the model runs the same operators each time."""
         pairs = enumerate(itertools.pairwise(self._calls), 1)
@@ -143,18 +200,14 @@ class Rehearsal:
         with isolation_of(self._model).entered():
             self._slots = slots_of(self._model, isolation_of(self._model))
             for path, slot in reversed(self._slots.items()):
-                if is_a(slot.value, Tensor):
+                if is_a(slot.value, Tensor) and path not in self._by_contents:
                     self._dataflow.label(slot.value, path, varies=False)
             self._held = [self._snapshot()]
         self._parameters = {path for path, x in self._slots.items() if is_a(x.value, nn.Parameter)}
 
     def _call_until(self, count: int) -> None:
         while len(self._calls) < count:
-            with isolation_of(self._model).entered():
-                self._calls.append(self._call())
-                self._slots = slots_of(self._model, isolation_of(self._model))
-                self._separate_appended()
-                self._held.append(self._snapshot())
+            self._advance()
             before, after = self._held[-2:]
             found = {
                 path
@@ -170,6 +223,13 @@ class Rehearsal:
             self._varying |= found
             if any(isinstance(held.get(x), _Tensor) for held in self._held[:-1] for x in found):
                 self._start()  # the calls so far took it for a constant
+
+    def _advance(self) -> None:
+        with isolation_of(self._model).entered():
+            self._calls.append(self._call())
+            self._slots = slots_of(self._model, isolation_of(self._model))
+            self._separate_appended()
+            self._held.append(self._snapshot())
 
     def _call(self) -> _Call:
         flow, tensors = self._dataflow, {p: x.value for p, x in self._slots.items()}
@@ -202,6 +262,7 @@ class Rehearsal:
             hash(tuple(flow.operators)),
             frozenset(path for path, x in memories.items() if id(x) in flow.written),
             frozenset(at for at, x in given.items() if id(memory_of(x)) in flow.written),
+            [x.clone() for x in leaves if self._by_contents and torch.is_tensor(x)],
         )
 
     def _separate_appended(self) -> None:
@@ -232,7 +293,11 @@ class Rehearsal:
                 return _Tensor(kept, flow, id(memory_of(item)))
             if _can_grow(item):
                 return _Length(len(item))
-            if is_a(item, np.ndarray | np.generic):
+            if contents := contents_of(item):
+                return contents
+            if type(item) in (np.int64, np.float64):  # their arithmetic is that of Python's numbers
+                item = item.item()
+            elif is_a(item, np.ndarray | np.generic):
                 return item.shape, item.tobytes()
             if is_a(item, (int, float, str, torch.dtype, torch.device)):
                 return item if item == item else "nan"
@@ -251,7 +316,7 @@ class Rehearsal:
 
     def _live(self) -> set[str]:
         """The varying tensors that a result depends on, in this call or in a later one."""
-        live = {path for call in self._calls for path in call.results.sources}
+        live = self._kept.union(*(call.results.sources for call in self._calls))
         varying = [[(p, held[p]) for p in self._varying if _has(held, p)] for held in self._held]
         while True:
             more: set[str] = set()
@@ -290,7 +355,7 @@ class Rehearsal:
         def key(path: str, seen: Any) -> Any:
             if isinstance(seen, _Tensor):
                 return seen.kept if path in self._varying else seen.flow
-            if path in counters and type(seen) in (int, float):
+            if path in counters and type(seen) in NUMBERS:
                 return type(seen)
             return (type(seen), seen) if path not in logs else list
 
@@ -313,9 +378,8 @@ class Rehearsal:
                     raise Unsettled(
                         path, f"it is written in place, and shares memory with {other!r}"
                     )
-            elif path in counters and type(seen) in (int, float):
-                dtype = torch.int64 if type(seen) is int else torch.float64
-                state[path] = Kept((), dtype, path, is_number=True)
+            elif path in counters and type(seen) in NUMBERS:
+                state[path] = Kept((), NUMBERS[type(seen)], path, is_number=True)
         return state
 
     def _merged(
@@ -344,7 +408,7 @@ class Rehearsal:
             floors,  # type: ignore[arg-type]
             overwritten,
             frozenset().union(*(call.written_arguments for call in self._calls)),
-            not overwritten.isdisjoint(self._parameters),
+            not self._parameters.isdisjoint(overwritten | self._kept),
             is_alike,
         )
 
@@ -352,6 +416,13 @@ class Rehearsal:
 @dataclass(frozen=True)
 class _Length:
     count: int
+
+
+def _give_alike(first: _Call, second: _Call) -> bool:
+    pairs = zip(first.values, second.values, strict=False)
+    return first.results.sources == second.results.sources and all(
+        a.shape == b.shape and torch.allclose(a, b, 1e-5, 1e-6, equal_nan=True) for a, b in pairs
+    )
 
 
 def _has(held: Mapping[str, Any], path: str) -> bool:
