@@ -133,7 +133,10 @@ def _all_calls(
 ) -> Exported:
     rehearsal = Rehearsal(lambda: copy(False), example, kept)
     with _rehearsing():
-        numbers = kept | first.numbers | set(filter(rehearsal.depends_on, first.sizes - kept))
+        sizes = first.sizes - kept
+        if len(sizes) > 1 and first.footprint.has_tables and not rehearsal.depends_on(*sizes):
+            sizes = set()  # one trial does for the whole key of a cache
+        numbers = kept | first.numbers | set(filter(rehearsal.depends_on, sizes))
 
     def traced(memory: Memory, branches: bool = False) -> tuple[Exported, Phases]:
         module = copy(True)

@@ -135,13 +135,14 @@ class Rehearsal:
             raise Unsettled(path, reason, KEEP_IT_PLAIN)
         raise Unsettled(path, "it grows or changes without end")
 
-    def depends_on(self, path: str) -> bool:
-        """Whether another number there changes the second call, as the key of a cache does not."""
+    def depends_on(self, *paths: str) -> bool:
+        """Whether other numbers there change the second call, as the key of a cache does not."""
         self._call_until(2)
         other = Rehearsal(self._make, self._example, self._varying)
         other._call_until(1)
         with isolation_of(other._model).entered():
-            other._slots[path].set(other._slots[path].value - 1)
+            for path in paths:
+                other._slots[path].set(other._slots[path].value - 1)
         other._dataflow.know(self._dataflow)
         other._call_until(2)
         return other._calls[1].results != self._calls[1].results
