@@ -6,6 +6,7 @@ a copy of the model has a stand-in, which refuses to be read.
 
 import array
 import asyncio
+import collections
 import copy
 import functools
 import io
@@ -99,7 +100,7 @@ def contents_of(item: Any) -> Hashable:
 
 
 def _pickled(item: Any) -> Hashable:
-    if type(item) in (tuple, list, dict):
+    if type(item) in (tuple, list, dict, collections.deque):
         return tuple(map(_pickled, entries(item).values()))
     if type(item) in (int, float, str, bool):
         return repr(item)
