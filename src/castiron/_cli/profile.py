@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(report, indent=2))
     else:
-        _say_report(report)
+        _say_report(report, is_on_gpu=opened.build.gpu is not None)
 
 
 def _measured(options: argparse.Namespace) -> tuple[OpenedMethod, Times]:
@@ -81,7 +81,7 @@ def _recorded(options: argparse.Namespace) -> tuple[OpenedMethod, Times]:
     return read_times(options.times, file.bundle, file_hash(file.contents))
 
 
-def _say_report(report: Report) -> None:
+def _say_report(report: Report, is_on_gpu: bool) -> None:
     heads = ("ms", "share", "GFLOPS")
     layers = (
         (x["step"], *_cost(x), x["module"], x["source"], " ".join(x["operators"]), x["kernel"])
@@ -100,6 +100,8 @@ def _say_report(report: Report) -> None:
         f"{report['method']} for {report['target']}, threads: {report['threads']}, "
         f"runs: {report['runs']}. One call takes {report['ms']:.3f} ms{speed}."
     )
+    if is_on_gpu:
+        say("Kernels were timed one by one, and step 0 has the copies. A plain call takes less.")
     if not report["at_largest_sizes"]:
         say("GFLOPS are shown only for inputs that are known to have their largest sizes.")
 
