@@ -65,7 +65,8 @@ def test_the_next_stream_waits_for_the_last(program, device, cuda):
     cuda.stream = device.stream()
     y = program(cuda.of(torch.from_numpy(X)))
     cuda.stream = device.stream()
-    assert program(y).tolist() == (X * 25).tolist()
+    total = program.method("sum")(y[:4], y[4:8])  # in another graph, which is not ordered by itself
+    assert total.tolist() == (X[:4] * 5 + X[4:8] * 5).tolist()
 
 
 @pytest.mark.parametrize("part", [slice(0, 4), slice(1, 5), slice(0, 8, 2)], ids=str)
