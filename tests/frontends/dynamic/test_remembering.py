@@ -258,6 +258,7 @@ def filled():
         (lambda: random.Random(1), lambda x: x.random()),
         (lambda: random.Random(1).random, lambda x: x()),
         (lambda: np.random.default_rng(1), lambda x: x.random()),
+        (lambda: np.random.default_rng(1).random, lambda x: x()),
         (filled, lambda x: x.get()),
     ],
 )

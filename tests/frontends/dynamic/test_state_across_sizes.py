@@ -16,7 +16,7 @@ SHAPES = ({0: Dim("n", min=1, max=16)},)
 def made(forward):
     model = net(forward, buffer=torch.ones(()), weight=nn.Parameter(torch.ones(())))
     vars(model).update(plain=torch.ones(()), table=torch.arange(8).cos(), nothing=None)
-    vars(model).update(longest=8, count=0, is_set=False)
+    vars(model).update(longest=8, count=8, is_set=False)
     return model
 
 
@@ -49,6 +49,11 @@ def compares_the_last(self, x):
     return y
 
 
+def hands_a_size_on(self, x):
+    y, self.count, self.longest = x * self.count, self.longest, x.shape[0]
+    return y
+
+
 def counts_single_tokens(self, x):
     y = x + self.count
     if x.shape[0] == 1:
@@ -60,7 +65,7 @@ def reads_a_count_late(self, x):
     if x.shape[0] > 8:
         self.count += 1
         return x + 1
-    return x * 2 if self.count > 2 else x
+    return x * 2 if self.count > 10 else x
 
 
 @pytest.mark.parametrize(
@@ -72,6 +77,7 @@ def reads_a_count_late(self, x):
         (follows_the_longest, 5),
         (follows_the_longest, 12),
         (compares_the_last, 5),
+        (hands_a_size_on, 8),
         (counts_single_tokens, 5),
         (reads_a_count_late, 5),
     ],

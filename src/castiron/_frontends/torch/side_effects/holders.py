@@ -27,8 +27,9 @@ def is_a(item: Any, kinds: Any) -> bool:
 
 
 def is_foundation(module_name: Any) -> bool:
-    """Python's and PyTorch's own code keeps nothing of a model's."""
-    return str(module_name).partition(".")[0] in _FOUNDATIONS
+    """Python's, Cython's and PyTorch's own code keeps nothing of a model's."""
+    package = str(module_name).partition(".")[0]
+    return package in _FOUNDATIONS or package.startswith("_cython_")
 
 
 @functools.cache

@@ -24,7 +24,7 @@ from castiron._frontends.torch.side_effects.tracing import Trace
 from castiron._reference.tensors import apart_from, describe, fits
 
 _PHASE = Kept((), torch.int64, "<phase>")
-UNFIT = "it is not always a number, or a tensor of one shape"
+UNFIT = "it is not always a number of one type, or a tensor of one shape"
 
 
 class ChangesLate(Unsettled):
@@ -165,8 +165,7 @@ class Phases:
         stores: Mapping[Kept, Tensor],
     ) -> dict[Kept, Tensor]:
         slots, new = trace.slots(), {}
-        if len(self._memory.phases) > 1:
-            self.numbers |= traced_numbers(slots) - following.keys()
+        self.numbers |= traced_numbers(slots) - following.keys()
         for path, kept in following.items():
             value: Any = trace.current(slots[path].value) if path in slots else None
             if path in floors and not statically_known_true(value >= floors[path]):
