@@ -59,7 +59,8 @@ def size_conditions(model: Model, assumed: Sequence[Assumption], runtime: str) -
         f"A call will fail in {runtime} unless these hold:": [x.text for x in assumed],
         f"{runtime} does not check these, and its answers may be wrong unless they hold:": needs,
     }
-    return ["\n  ".join([head, *dict.fromkeys(lines)]) for head, lines in notes.items() if lines]
+    told = ("\n  ".join([head, *dict.fromkeys(lines)]) for head, lines in notes.items() if lines)
+    return [*model.notes, *told]
 
 
 def references(model: Model, notes: list[str]) -> Iterator[Reference]:

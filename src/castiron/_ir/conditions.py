@@ -76,10 +76,10 @@ def every_value(some: Iterable[Symbol]) -> Grid | None:
     return grid_of({symbol: np.arange(symbol.lower, symbol.upper + 1) for symbol in some})
 
 
-def points_of(some: Iterable[Symbol], conditions: Sequence[Size]) -> Points:
-    """Every combination of values above 0. Of too many, a sample, with the conditions' edges."""
+def points_of(some: Iterable[Symbol], conditions: Sequence[Size], least: int = 1) -> Points:
+    """Every combination of values from `least`. Of too many, a sample, with each edge."""
     values = {
-        symbol: np.arange(max(symbol.lower, 1), symbol.upper + 1) for symbol in in_order(some)
+        symbol: np.arange(max(symbol.lower, least), symbol.upper + 1) for symbol in in_order(some)
     }
     if math.prod(map(len, values.values())) > MOST_POINTS:
         few = int(_SAMPLED_POINTS ** (1 / len(values))) // 4 + 1

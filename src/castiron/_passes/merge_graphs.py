@@ -261,7 +261,9 @@ def _arm(graph: Graph, outside: dict[Value, Value], results: Sequence[Value]) ->
     @functools.cache
     def current(value: Value) -> Value:
         same = outside.get(value, value)
-        return b.reshape(same, value.shape) if same.type != value.type else same
+        for axis, size in enumerate(value.shape):  # equal in this arm, but maybe spelled otherwise
+            same = same if same.shape[axis] == size else b.slice(same, axis, 0, size)
+        return same
 
     for node in graph.nodes:
         if node.outputs[0] not in outside:

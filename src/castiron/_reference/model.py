@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -32,6 +32,7 @@ class Signature:
 class Model(ABC):
     graph: Graph
     signature: Signature
+    notes: tuple[str, ...] = field(default=(), kw_only=True)  # of sizes that will be refused
 
     @property
     @abstractmethod

@@ -80,6 +80,7 @@ def _affordable(graph: Graph, wanted: Point, example: Point) -> Point:
 
 def narrowed_ranges(model: Model) -> Iterator[str]:
     """Says where the guards keep a size from its stated bounds, and refuses if they pin it."""
+    yield from model.notes
     if not (example := example_point(model)):
         return
     for symbol in model.narrowed_sizes(example):

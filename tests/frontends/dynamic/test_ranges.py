@@ -1,5 +1,7 @@
 """Every size in a declared range gives eager PyTorch's answer, or the compile says why not."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import castiron
-from castiron import CompileError
+from castiron import CompileError, InputError
 from castiron._frontends.torch.size_coverage import capture_model
 from castiron._interop.pte import runtime
 from castiron._interop.pte.calls import Calls, exported
@@ -100,6 +102,58 @@ def test_a_branch_on_the_batch_may_write_state():
     program = compiled(model, ramp(4, 3), dims=({0: Dim("batch", min=1, max=8)},))
     for count in (1, 3, 1):
         assert_same(program(ramp(count, 3)), eager(model, ramp(count, 3)))
+
+
+@pytest.mark.parametrize("example", [(4, 4), (1, 1)])
+def test_sizes_that_are_declared_apart_broadcast(example):
+    def function(a, b):
+        return (a - b).cumsum(0)
+
+    dims = ({0: between(1, 8)}, {0: between(1, 8)})
+    program = compiled(function, *(ramp(n, 3) for n in example), dims=dims, verify=True)
+    for sizes in [(4, 4), (1, 4), (8, 1), (1, 1)]:
+        agrees(program, function, ramp(sizes[0], 3), ramp(sizes[1], 3) * 2)
+    with pytest.raises(InputError, match="the model fails at these sizes"):
+        program(ramp(2, 3), ramp(3, 3))
+
+
+@pytest.mark.slow
+def test_a_mask_broadcasts_along_two_axes():
+    def function(x, mask):
+        return (x.exp() * mask[..., None]).sum(1) / mask.sum(1, True)
+
+    dims = tuple({0: between(1, 8), 1: between(1, 16)} for _ in range(2))
+    program = compiled(function, ramp(2, 9, 4), ramp(2, 9), dims=dims)
+    for x, mask in itertools.product([(1, 1), (3, 1), (1, 7), (3, 7)], repeat=2):
+        agrees(program, function, ramp(*x, 4), ramp(*mask))
+
+
+def test_a_broadcast_that_cannot_be_exported_is_told(caplog):
+    def function(a, b):
+        return (a + b)[0] if b.shape[0] < a.shape[0] else a + b
+
+    dims = ({0: between(1, 8)}, {0: between(1, 8)})
+    agrees(compiled(function, ramp(4), ramp(4), dims=dims), function, ramp(3), ramp(3))
+    assert "would broadcast a 1" in caplog.text
+
+
+@pytest.mark.parametrize("count", [len, torch.numel, lambda x: x.shape[0]])
+def test_a_branch_for_an_empty_input(count):
+    def function(x):
+        return x.sum(0) + 1 if count(x) == 0 else x.mean(0)
+
+    program = compiled(function, ramp(2, 3), dims=({0: Dim("n", min=0, max=3)},), verify=True)
+    for rows in range(4):
+        agrees(program, function, ramp(rows, 3))
+
+
+def test_an_empty_input_that_changes_the_signature_is_refused_for_that():
+    def function(x):
+        return x.sum() if x.numel() == 0 else x.mean(0)
+
+    program = compiled(function, ramp(2, 3), dims=({0: Dim("n", max=3)},), verify=True)
+    with pytest.raises(InputError, match="cannot be exported for n == 0"):
+        program(ramp(0, 3))
 
 
 def test_fold_with_a_dynamic_batch():

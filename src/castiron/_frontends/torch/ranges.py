@@ -1,7 +1,7 @@
 """The inputs' shapes as `dynamic_shapes` declares them, whatever a trace makes of them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from castiron._ir.graph import Graph
 from castiron._ir.sizes import Shape, Size, Symbol, substitute, symbols
 from castiron._ir.symbols import bind_symbols
 
+Axis = tuple[int, int]  # an argument's place, and one of its axes
+
 
 @dataclass(frozen=True)
 class Ranges:
@@ -25,6 +27,16 @@ class Ranges:
     shapes: Mapping[int, Shape]  # by each tensor's place among the flattened arguments
     numbers: Mapping[int, Any]  # the Dim of each dynamic integer
     are_wider: bool  # than those of the first export
+    # Unnamed Dims that allow 1, and that the first export took to be equal: each one's own symbol.
+    equated: Sequence[Mapping[Axis, Symbol]] = ()
+
+    def parted(self, groups: Iterable[Mapping[Axis, Symbol]]) -> "Ranges":
+        own = {axis: symbol for group in groups for axis, symbol in group.items()}
+        shapes = {
+            place: tuple(own.get((place, axis), size) for axis, size in enumerate(shape))
+            for place, shape in self.shapes.items()
+        }
+        return replace(self, shapes=shapes)
 
     def unbounded(self, module: nn.Module, arguments: Any, fix_ones: bool) -> Any:
         """`dynamic_shapes` that let the tracer assume what it needs, and say so in guards."""
@@ -33,7 +45,7 @@ class Ranges:
         for place, shape in self.shapes.items():
             leaves[place] = leaves[place].detach()  # a collection knows tensors by identity
             collection[leaves[place]] = [
-                None if isinstance(size, int) or (fix_ones and actual == 1) else Dim.AUTO
+                None if isinstance(size, int) or (fix_ones and actual <= 1) else Dim.AUTO
                 for size, actual in zip(shape, leaves[place].shape, strict=True)
             ]
         for place, dim in self.numbers.items():
@@ -69,6 +81,7 @@ def declared_ranges(
     if first:
         inputs = dict(zip(sorted({*actual, *numbers}), first.inputs, strict=False))
         found = {place: inputs[place].shape for place in actual}
+        paths = {place: inputs[place].name for place in actual}
         wider = _widened(found, dims)
         shapes = {p: tuple(substitute(size, wider) for size in found[p]) for p in actual}
     elif any(dim.max is None or dim.max >= UNBOUNDED // 2 for dim in dims.values()):
@@ -79,7 +92,28 @@ def declared_ranges(
     fits = all(s.lower <= size <= s.upper for s, size in point.items()) and all(
         tuple(evaluate(size, point) for size in shapes[place]) == actual[place] for place in actual
     )
-    return Ranges(example, shapes, numbers, bool(wider)) if fits and point else None
+    if not (fits and point):
+        return None
+    return Ranges(example, shapes, numbers, bool(wider), _equated(shapes, dims, paths))
+
+
+def _equated(
+    shapes: Mapping[int, Shape], dims: Declared, paths: Mapping[int, str]
+) -> list[dict[Axis, Symbol]]:
+    sharing: dict[Symbol, list[Axis]] = {}
+    for place, axis in dims:
+        if isinstance(size := shapes[place][axis], Symbol):
+            sharing.setdefault(size, []).append((place, axis))
+    return [
+        {
+            (place, axis): Symbol(f"{paths[place]}.shape[{axis}]", *_bounds(dims[place, axis]))
+            for place, axis in axes
+            if not isinstance(dim := dims[place, axis], Dim)
+            if dim.max is not None and dim.max < UNBOUNDED // 2 and dim.min in (0, 1)
+        }
+        for axes in sharing.values()
+        if len(axes) > 1
+    ]
 
 
 def _bounds(dim: Any) -> tuple[int, int]:

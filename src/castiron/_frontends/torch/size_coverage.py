@@ -4,12 +4,14 @@ One export is right only where its guards hold. Where they leave out sizes at wh
 it is exported again at such a size, and the graphs are merged.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 from torch.fx.experimental import _config
 
@@ -17,7 +19,7 @@ from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.decisions import recording_decisions
 from castiron._frontends.torch.idle_decisions import without_idle_decisions
 from castiron._frontends.torch.model import TorchModel
-from castiron._frontends.torch.ranges import Ranges, declared_ranges
+from castiron._frontends.torch.ranges import Axis, Ranges, declared_ranges
 from castiron._frontends.torch.shared_state import (
     Merged,
     SharedState,
@@ -25,11 +27,12 @@ from castiron._frontends.torch.shared_state import (
     with_shared_state,
 )
 from castiron._frontends.torch.sources import Arguments, Source, open_source
-from castiron._ir.conditions import Points, evaluate, holds_at, points_of, select, spread
-from castiron._ir.graph import Guard
+from castiron._ir.conditions import Points, at_most, evaluate, holds_at, points_of, select, spread
+from castiron._ir.dynamic import all_nodes
+from castiron._ir.graph import Guard, Origin
 from castiron._ir.sizes import symbols
 from castiron._passes.merge_graphs import condition_of, merge_graphs
-from castiron._reference.model import Model
+from castiron._reference.model import Inputs, Model
 from castiron._support.errors import CompileError
 from castiron._verify.probes import Point, describe_point, example_point, inputs_at
 from castiron._verify.reference import Reference, ReferenceFails
@@ -38,6 +41,11 @@ Retrace = Callable[[Arguments, bool], TorchModel]
 
 _MOST_EXPORTS = 12
 _NARROW = "Narrow the range in dynamic_shapes, or derive the size, as in 32 * Dim(...)."
+_NO_BROADCAST = (
+    "A call in which {} differ will be refused, though the model would broadcast a 1: no one "
+    "program could be made for that. If they are always equal, give them one named Dim."
+)
+_NOT_EXPORTED = "the model fails at these sizes, or cannot be exported for them"
 
 
 @dataclass(frozen=True)
@@ -100,21 +108,35 @@ def _at_all_sizes(
     except CompileError as error:
         first, failure = None, error
     ranges = declared_ranges(model, args, kwargs, dynamic_shapes, first.graph if first else None)
-    if first and not (ranges and (ranges.are_wider or next(gaps(with_own_weights(first)), None))):
-        return first, [first]
     if not ranges:
-        raise failure or AssertionError
+        if not first:
+            raise failure or AssertionError
+        return first, [first]
 
-    def retrace(arguments: Arguments, fix_ones: bool) -> TorchModel:
-        # Slices then clamp, and strides and a size of 1 get no special treatment.
-        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            return trace(*arguments, ranges.unbounded(model, arguments, fix_ones), ranges)
+    def covering(ranges: Ranges, may_copy_layers: bool = True) -> Merged:
+        def retrace(arguments: Arguments, fix_ones: bool) -> TorchModel:
+            # Slices then clamp, and strides and a size of 1 get no special treatment.
+            with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+                return trace(*arguments, ranges.unbounded(model, arguments, fix_ones), ranges)
 
-    try:
-        whole = retrace(ranges.example, False)
-    except CompileError as error:
-        raise failure or error from (failure or error).__cause__
-    return _filled(whole, retrace, failure)
+        try:
+            whole = retrace(ranges.example, False)
+        except CompileError as error:
+            raise failure or error from (failure or error).__cause__
+        return _filled(whole, retrace, failure, may_copy_layers)
+
+    if not first:
+        return covering(ranges)
+    own = with_own_weights(first)
+    broadcast = [x for x in ranges.equated if any(_broadcasts(own, axis) for axis in x)]
+    if broadcast:
+        # Few mean a mask to broadcast, and layers in a branch could not be quantised.
+        with contextlib.suppress(CompileError):
+            return covering(ranges.parted(broadcast), may_copy_layers=False)
+    is_partial = ranges.are_wider or next(gaps(own), None) or next(_empty_gaps(own), None)
+    whole, parts = covering(ranges) if is_partial else (first, [first])
+    names = (" and ".join(map(str, group.values())) for group in broadcast)
+    return replace(whole, notes=tuple(map(_NO_BROADCAST.format, names))), parts
 
 
 def covered(captured: TorchModel) -> TorchModel:
@@ -132,11 +154,42 @@ def gaps(captured: Model) -> Iterator[Gap]:
     points, example = _points(captured), example_point(captured)
     for guard in captured.graph.guards if example else ():
         holds = holds_at(guard.holds, points)
-        for point in spread(select(points, ~holds), example or {}):
-            if _works(captured, point):
+        broken = select(points, ~holds)
+        for point in (*spread(broken, example or {}), *_with_ones(broken, example or {})):
+            if _works(captured, inputs_at(captured, point)):
                 yield Gap(guard, point)
                 break
         points = select(points, holds)
+
+
+def _with_ones(points: Points, example: Point) -> Iterator[Point]:
+    """For each choice of sizes that are 1, the nearest point, since a 1 broadcasts."""
+    choices = np.asarray(sum((values == 1) << bit for bit, values in enumerate(points.values())))
+    for choice in np.unique(choices[choices > 0]):
+        yield next(spread(select(points, choices == choice), example))
+
+
+def _empty_gaps(captured: Model, outgrown: Collection[str] = ()) -> Iterator[Gap]:
+    """Sizes of 0 that the model takes, where the graph is wrong or a guard is there by chance."""
+    example = example_point(captured) or {}
+    for symbol in (s for s in example if s.lower == 0):
+        point = {**example, symbol: 0}
+        broken = {x.text for x in captured.graph.guards if not evaluate(x.holds, point)}
+        if _works(captured, inputs := inputs_at(captured, point)) and (
+            broken.intersection(outgrown) or Reference(captured, inputs).fits_graph is False
+        ):
+            text = f"the model cannot be exported for {symbol} == 0"
+            yield Gap(Guard(at_most(1, symbol), text, is_traced=True), point)
+
+
+def _broadcasts(captured: TorchModel, where: Axis) -> bool:
+    """Whether the model takes a size of 1 there alone."""
+    place, axis = captured.signature.taken.index(where[0]), where[1]
+    if not (example := example_point(captured)):
+        return False
+    inputs = list(inputs_at(captured, {s: min(max(n, 2), s.upper) for s, n in example.items()}))
+    inputs[place] = inputs[place].narrow(axis, 0, 1)
+    return _works(captured, inputs)
 
 
 def _points(captured: Model) -> Points:
@@ -145,16 +198,18 @@ def _points(captured: Model) -> Points:
     return points_of(used, [guard.holds for guard in graph.guards])
 
 
-def _works(captured: Model, point: Point) -> bool:
+def _works(captured: Model, inputs: Inputs) -> bool:
     try:
-        return bool(Reference(captured, inputs_at(captured, point)).answers)
+        return bool(Reference(captured, inputs).answers)
     except ReferenceFails:
         return False
 
 
-def _filled(whole: TorchModel, retrace: Retrace, failure: CompileError | None) -> Merged:
+def _filled(
+    whole: TorchModel, retrace: Retrace, failure: CompileError | None, may_copy_layers: bool
+) -> Merged:
     """`failure` is why PyTorch would not make one export of it."""
-    pinned, abandoned, parts = 0, set[Guard](), [whole]
+    pinned, abandoned, outgrown, parts = 0, set[Guard](), set[str](), [whole]
     for count in itertools.count(1):
         open_gaps = (
             x for x in gaps(with_own_weights(whole)) if x.is_declared or x.guard not in abandoned
@@ -171,8 +226,8 @@ def _filled(whole: TorchModel, retrace: Retrace, failure: CompileError | None) -
             abandoned.add(gap.guard)  # so a call of that size is refused
             continue
         parts.append(part)
-        guards = [guard.holds for each in (whole, part) for guard in each.graph.guards]
-        points = points_of(gap.point, guards)
+        outgrown.update(x.text for x in whole.graph.guards if not evaluate(x.holds, gap.point))
+        points = _merged_points(whole, part, gap)
         taken = select(points, holds_at(condition_of(part.graph), points))
         pinned += any(
             s.upper - s.lower >= _MOST_EXPORTS and set(values) == {gap.point[s]} != {1}
@@ -181,12 +236,37 @@ def _filled(whole: TorchModel, retrace: Retrace, failure: CompileError | None) -
         whole = replace(
             whole, graph=merge_graphs(whole.graph, part.graph, points, gap.guard.origin)
         )
-    return whole, parts
+        inside = set(all_nodes(whole.graph)).difference(whole.graph.nodes)
+        if not may_copy_layers and any(
+            x.op.multiply_adds(x.outputs[0].shape, *x.types) != 0 for x in inside
+        ):
+            raise gap.refusal("Each path would need layers of its own.")
+    for gap in list(_empty_gaps(with_own_weights(whole), outgrown)):
+        whole = _with_guards(whole, (gap.guard, *whole.graph.guards))
+        with contextlib.suppress(CompileError):  # so a call of that size is refused
+            parts.append(part := _part(whole, gap, retrace))
+            points = _merged_points(whole, part, gap)
+            whole = replace(whole, graph=merge_graphs(whole.graph, part.graph, points, Origin()))
+    # What the first export needed is no longer why these refuse a call.
+    guards = (
+        replace(x, text=_NOT_EXPORTED) if x.text in outgrown else x for x in whole.graph.guards
+    )
+    return _with_guards(whole, guards), parts
+
+
+def _merged_points(whole: Model, part: Model, gap: Gap) -> Points:
+    guards = [guard.holds for each in (whole, part) for guard in each.graph.guards]
+    return points_of(gap.point, guards, least=min(1, *gap.point.values()))
+
+
+def _with_guards(captured: TorchModel, guards: Iterable[Guard]) -> TorchModel:
+    return replace(captured, graph=replace(captured.graph, guards=tuple(guards)))
 
 
 def _part(whole: TorchModel, gap: Gap, retrace: Retrace) -> TorchModel:
     """An export that holds in the gap. Some operators see a size of 1 only if it is fixed."""
-    for fix_ones in (False, True)[: 1 + (1 in gap.point.values())]:
+    least = min(gap.point.values())
+    for fix_ones in {0: [True], 1: [False, True]}.get(least, [False]):
         try:
             part = retrace(whole.arguments(inputs_at(whole, gap.point)), fix_ones)
         except CompileError as error:
