@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import assert_same, check, eager
+from checking import Function, assert_same, check, eager
 from random_layers import weights
 from stages import captured
 from torch import nn
 
+import castiron
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, constant
 from castiron._ir.rewrite import drop_dead_code
@@ -18,6 +19,7 @@ from castiron._passes.fold_padding import fold_padding
 from castiron._passes.rejoin_slices import rejoin_slices
 from castiron._passes.split_transposed_convs import split_transposed_convs
 from castiron._passes.unstack_sums import unstack_sums
+from castiron._passes.widen_norms import widen_norms
 from castiron._reference.interpreter import fold_constants, interpret
 
 
@@ -203,3 +205,21 @@ def test_constants_fold_and_dead_code_goes():
     folded = fold_constants(graph)
     assert names(folded) == ["neg", "add"]
     assert_same(interpret(folded, [example])[folded.outputs[0]], table.exp() - example)
+
+
+def test_only_a_euclidean_norm_is_widened():
+    x = torch.randn(4, 9)
+    _, after = rewritten(widen_norms, lambda x: x.norm(dim=1), x)
+    assert {n.output.dtype.name for n in after.nodes if n.op.name in ("mul", "sum")} == {"float64"}
+    assert_unchanged(widen_norms, lambda x: (x * x.exp()).abs().sum(1).sqrt(), x)
+    assert_unchanged(widen_norms, lambda x: (x.exp() * x.cosh()).sum(1).sqrt(), x)
+
+
+def test_norms_of_values_whose_squares_are_denormal_or_overflow():
+    def norms(x):
+        return F.normalize(x, eps=1e-30), torch.cdist(x, x.flip(1)), x.norm()
+
+    x = torch.randn(4, 32)
+    program = castiron.compile(Function(norms), (x,))
+    for scale in (1e-20, 1e20):
+        torch.testing.assert_close(program(x * scale), norms(x * scale), rtol=1e-3, atol=0)

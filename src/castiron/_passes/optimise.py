@@ -26,6 +26,7 @@ from castiron._passes.split_batches import split_batches
 from castiron._passes.split_channel_multipliers import split_channel_multipliers
 from castiron._passes.split_transposed_convs import split_transposed_convs
 from castiron._passes.unstack_sums import unstack_sums
+from castiron._passes.widen_norms import widen_norms
 from castiron._reference.interpreter import fold_constants
 from castiron._support.dump import Dump
 from castiron._support.errors import Error, InternalError
@@ -50,6 +51,7 @@ PASSES: tuple[Pass, ...] = (
     propagate_quantisation,
     fuse_qdq,
     fuse_kv_casts,
+    widen_norms,
     fuse_horizontally,
     split_batches,
     fold_channel_gates,
