@@ -103,9 +103,9 @@ class _Stepped:
         graph = self.prepared.graph
         integers = [node.output for node in graph.nodes if isinstance(node.op, Quantize)]
         self._exposing = replace(graph, outputs=(*graph.outputs, *integers))
-        names = (["value"] * len(ports) for ports in (graph.inputs, self._exposing.outputs))
+        inputs, outputs = (["value"] * len(x) for x in (graph.inputs, self._exposing.outputs))
         with tempfile.TemporaryDirectory() as folder:
-            to_model(self._exposing, *names).save(file := Path(folder, "model.onnx"))
+            to_model(self._exposing, inputs, outputs).save(file := Path(folder, "model.onnx"))
             self._session = _open(with_exact_sigmoids(file) or file, optimised=False)
 
     def check(self, reference: Reference) -> Answer:

@@ -1,5 +1,6 @@
 """Turns a Graph back into an exported program."""
 
+import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -81,7 +82,8 @@ def _asserting(
 ) -> Tensor:
     """ExecuTorch drops assertions, but its kernels refuse an index that is out of range."""
     broken = (torch.full((1,), _with_sizes(x.size, sizes)) < x.least for x in assumed)
-    holds = torch.ones(1, dtype=torch.bool).index_select(0, sum(x.long() for x in broken))
+    count = functools.reduce(operator.add, (x.long() for x in broken))
+    holds = torch.ones(1, dtype=torch.bool).index_select(0, count)
     return torch.where(holds.reshape(()), result, result)
 
 
