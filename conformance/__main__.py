@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
+from castiron._backends.cuda import emulator
 from conformance.check import check_entry
 from conformance.exclusions import reason_to_exclude
 from conformance.report import DTYPES, page, totals
@@ -34,9 +35,11 @@ def main() -> int:
         parser.error("no entry that is not excluded has such a name and dtype")
 
     gc.freeze()  # or each full collection would walk all of the samples' definitions
-    verdicts = run(_check, chosen, options.results, options.resume)
+    is_emulated = options.target == "cuda"
+    results = options.results / "cuda" if is_emulated else options.results
+    verdicts = run(_check_emulated if is_emulated else _check, chosen, results, options.resume)
     print(totals(verdicts))
-    if not (options.names or options.dtype):
+    if not (options.names or options.dtype or is_emulated):
         (_ROOT / "docs" / "operators.md").write_text(page(verdicts, _ENTRIES))
     return any(verdict.outcome in FAULTS for verdict in verdicts.values())
 
@@ -45,15 +48,23 @@ def _check(name: str, dtype: str) -> Verdict:
     return check_entry(_ENTRIES[name], getattr(torch, dtype))
 
 
+def _check_emulated(name: str, dtype: str) -> Verdict:
+    with emulator.running():
+        return check_entry(_ENTRIES[name], getattr(torch, dtype), "cuda")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m conformance",
         description=__doc__,
-        epilog="A run of every entry in the default dtypes writes docs/operators.md.",
+        epilog="A native run of every entry in the default dtypes writes docs/operators.md.",
     )
     parser.add_argument("names", nargs="*", help="entries to run, as 'topk' or 'nn.functional.*'")
     parser.add_argument(
         "--dtype", action="append", help=f"a dtype to run, in place of {', '.join(DTYPES)}"
+    )
+    parser.add_argument(
+        "--target", choices=("native", "cuda"), default="native", help="cuda runs in the emulator"
     )
     parser.add_argument(
         "--resume", action="store_true", help="run only entries that are new, wrong or crashed"

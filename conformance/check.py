@@ -31,15 +31,15 @@ _FREE_AT_TIES = {
 }
 
 
-def check_entry(entry: Any, dtype: torch.dtype) -> Verdict:
+def check_entry(entry: Any, dtype: torch.dtype, target: str = "native") -> Verdict:
     with quiet_torch(), torch.no_grad():
         samples = draw_samples(entry, dtype)
         if not samples:
             return Verdict(Outcome.unsampled)
-        verdict = _check_samples(entry.name, samples)
+        verdict = _check_samples(entry.name, samples, target)
         if verdict.outcome in (Outcome.refused, Outcome.unexported):
             # The entry cannot pass, but that must not hide a wrong answer to another sample.
-            alone = (_check_samples(entry.name, [sample]) for sample in samples)
+            alone = (_check_samples(entry.name, [sample], target) for sample in samples)
             verdict = next((found for found in alone if found.outcome in FAULTS), verdict)
         return replace(verdict, samples=len(samples))
 
@@ -57,14 +57,14 @@ def _runs_in_pytorch(samples: Sequence[Sample], exported: ExportedProgram) -> bo
     return True
 
 
-def _check_samples(name: str, samples: Sequence[Sample]) -> Verdict:
+def _check_samples(name: str, samples: Sequence[Sample], target: str) -> Verdict:
     try:
         exported = _export(samples)
     except Exception as failure:
         return Verdict(Outcome.unexported, type(failure).__name__)
     arguments = Batch(samples).arguments()
     try:
-        program = castiron.compile(exported, verify=False)
+        program = castiron.compile(exported, target=target, verify=False)
         poison(program)
         results = program(*arguments)
     except Exception as failure:
