@@ -31,7 +31,7 @@ def seed_weights(model: Model, data: Sequence[Tensor], seed: int = 0) -> Model:
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter.requires_grad:
                     _redraw(module, name, parameter, generator)
-        _take_batch_norm_statistics(model, data)
+        take_batch_norm_statistics(model, data)
     return model.eval()
 
 
@@ -69,7 +69,7 @@ def _redraw(module: nn.Module, name: str, parameter: Tensor, generator: torch.Ge
         parameter.add_(0.1 * noise)
 
 
-def _take_batch_norm_statistics(model: nn.Module, data: Sequence[Tensor]) -> None:
+def take_batch_norm_statistics(model: nn.Module, data: Sequence[Tensor]) -> None:
     if not any(isinstance(module, _BATCH_NORM) for module in model.modules()):
         return
     twin = copy.deepcopy(model).eval()

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 INTERNAL = {"benchmarks.first_result", "replay.dump"}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__main__")
-    for tool in ("benchmarks", "conformance", "replay", "sweep")
+    for tool in ("benchmarks", "conformance", "gpu_check", "replay", "sweep")
     for path in (ROOT / tool).rglob("*.py")
     if '__name__ == "__main__"' in path.read_text()
 }
@@ -52,6 +52,7 @@ def test_help(worker, module):
         "benchmarks.qnn nothing",
         "conformance nothing",
         "conformance abs --dtype nothing",
+        "gpu_check run nothing",
         "sweep nothing",
     ],
 )
