@@ -39,7 +39,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--target",
         action="append",
         metavar="T",
-        help="as x86_64-v3; repeat it to put several in one file (default: native)",
+        help="as x86_64-v3 or cuda; repeat it to put several in one file (default: native)",
     )
     parser.add_argument(
         "--outputs", action="append", metavar="NAME", help="keep only this result; may be repeated"

@@ -40,7 +40,7 @@ def compile(
     ExportedProgram or the path of a `.pt2` file; or a dict of those last, which become methods
     that share weights and state. It is left as it was. `dynamic_shapes` is torch.export's, and
     each dimension in it needs a `max`. `outputs` keeps only the named results; nested ones are
-    named by path, as `0` or `1.boxes`. `target` names one kind of CPU or several.
+    named by path, as `0` or `1.boxes`. `target` names a kind of CPU, or `cuda`, or several.
     `strict_math` keeps denormals, and uses no Winograd, which rounds a few times more coarsely.
     `strip` leaves module names and source lines out of the file.
 

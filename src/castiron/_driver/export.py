@@ -51,6 +51,8 @@ def export(
             raise CompileError(f"Only an export to {owner} takes {option}.")
     if options.get("delegates"):
         raise CompileError("Only a .iron file holds delegates' regions. Use castiron.compile.")
+    if "cuda" in str(options.get("target")):
+        raise CompileError("Only a .iron file holds code for a GPU. Use castiron.compile.")
     given = inspect.signature(compile).bind(source, args, kwargs, **options)
     given.apply_defaults()
     require_compiler("Exporting")

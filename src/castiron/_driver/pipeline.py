@@ -189,8 +189,9 @@ def _check(
     trials: dict[str, bytes | None] = {}
     for options, bundle in zip(builds, bundles, strict=True):
         if not targets.runs_here(target := options.target):
+            name = target.architecture if is_cuda(target) else target.name
             job.notes.append(
-                f"This CPU cannot run {target.name} code, so the same plan was built for this "
+                f"This CPU cannot run {name} code, so the same plan was built for this "
                 "CPU and checked."
             )
             options = replace(options, target=target.emulated_on(targets.native()))

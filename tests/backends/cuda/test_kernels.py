@@ -149,7 +149,7 @@ def planted(header, statement):
     [
         fault
         for header in ("gemm.h", "attention.h")
-        # Not that before split-K's counter: it guards against other blocks, which do not interleave.
+        # Not that before split-K's counter: it guards against blocks that interleave.
         for fault in planted(header, r"(barrier|cp_async_wait)\([^;]*\);(?!\s*.*atomic_increment)")
     ],
 )

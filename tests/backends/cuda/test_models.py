@@ -2,6 +2,7 @@
 
 import copy
 import os
+import platform
 
 import numpy as np
 import pytest
@@ -159,3 +160,16 @@ def test_one_file_takes_the_gpu_where_there_is_one(tmp_path):
 def test_what_has_no_gpu_kernels_is_refused(options, words):
     with pytest.raises(castiron.CompileError, match=words):
         castiron.compile(Function(F.relu), (torch.ones(3),), target="cuda", **options)
+
+
+def test_an_export_holds_no_gpu_code(tmp_path):
+    with pytest.raises(castiron.CompileError, match=r"Only a \.iron file holds code for a GPU"):
+        castiron.export(Function(F.relu), (torch.ones(3),), to="c", path=tmp_path, target="cuda")
+
+
+def test_a_host_of_another_architecture(caplog):
+    other = "aarch64" if platform.machine() == "x86_64" else "x86_64"
+    program = castiron.compile(Function(F.relu), (torch.ones(3),), target=f"cuda-{other}")
+    assert f"cannot run {other} code" in caplog.text
+    with pytest.raises(castiron.LoadError, match=f"is for {other}"):
+        program(torch.ones(3))
