@@ -151,6 +151,7 @@ class Run(contextlib.ExitStack):
         entries = [entry for entry in entries if OURS in self.racers[entry]]
         for entry in entries:
             self._profile(entry)
+        for entry in entries:
             self._enter_eager(entry)
         wait(compiles)
         for entry in entries:
@@ -160,7 +161,7 @@ class Run(contextlib.ExitStack):
 
     def _compile_peer(self, entry: Entry) -> None:
         """Freezing folds batch norm into the weights. If that fails, it is tried without."""
-        niceness = 5 if entry.batch == 1 else 15
+        niceness = 2 if entry.batch == 1 else 8
         for freezing in ("1", "0"):
             label, worker = f"{entry}, {COMPILED} with freezing={freezing}", None
             with self._noting(label):
