@@ -114,7 +114,7 @@ def _convolution(draw: random.Random) -> list[Layer]:
 
 
 def _depthwise(draw: random.Random) -> list[Layer]:
-    sizes = [(32, 3, 1, 56, 56), (144, 5, 2, 29, 31), (960, 3, 1, 7, 7), (19, 7, 1, 9, 20)]
+    sizes = [(32, 3, 1, 56, 56), (144, 5, 2, 29, 31), (960, 3, 1, 7, 7), (13, 7, 1, 9, 20)]
     sizes += [
         (
             draw.randint(2, 99),

@@ -1,6 +1,7 @@
 """Checks one of `cases.py` against PyTorch in float64, in a child process."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from gpu_check import device, weights
 from gpu_check.cases import CASES, Case
 
 # float16 rounds by up to 5e-4, and a layer here does so a few times.
-_TOLERANCES = {"float32": TOLERANCE, "float16": 5e-3}
+_TOLERANCES = {"float32": TOLERANCE, "float16": 2e-3}
 
 Route = Callable[[castiron.Program, Sequence[Tensor]], list[np.ndarray]]
 
@@ -34,10 +35,19 @@ def check_case(name: str, folder: Path) -> tuple[float, list[str]]:
             problems[how] = f"{problem}, with {how}"
         for number, (call, want) in enumerate(zip(case.calls, answers, strict=True)):
             for label, *pair in zip(case.labels, route(program, call), want, strict=True):
-                largest = max(largest, found := error(*pair))
+                largest = max(largest, found := _error(*pair, precision))
                 if found > _TOLERANCES[precision]:
                     problems.setdefault(label, f"{label}: {found:.1e} in call {number}, with {how}")
     return largest, list(problems.values())
+
+
+def _error(got: np.ndarray, want: np.ndarray, precision: str) -> float:
+    """In float16 the scale is the result's peak. `error` takes a far smaller one if a value happens
+    to lie very near zero, and eager float16 then seems ten times worse too."""
+    found = error(got, want)
+    if precision == "float32" or not 0 < found < math.inf:
+        return found
+    return float(np.abs(got - want).max() / np.abs(want).max())
 
 
 def _answers(case: Case) -> list[list[np.ndarray]]:
