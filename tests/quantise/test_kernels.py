@@ -1,4 +1,4 @@
-"""The narrow kernels against sums in float64, which holds every one of them exactly."""
+"""The low-precision kernels against sums in float64, which holds every one of them exactly."""
 
 import itertools
 
@@ -81,7 +81,7 @@ def integer_layers():
     return g
 
 
-def grouped_layers(g):
+def block_quantised_layers(g):
     """Each group's largest input fills the integers' range, so that rounding changes nothing."""
     shapes = [(1, 96, 200), (7, 45, 21), (70, 64, 40)]
     for bits, (rows, channels, outputs) in itertools.product((4, 8), shapes):
@@ -123,7 +123,7 @@ def rotations(g):
 
 
 def all_layers():
-    return rotations(half_layers(grouped_layers(integer_layers())))
+    return rotations(half_layers(block_quantised_layers(integer_layers())))
 
 
 def assert_exact(g, got):
@@ -142,7 +142,7 @@ def test_sums_are_exact(target):
 
 
 def test_sums_are_exact_with_arms_dot_instruction(monkeypatch):
-    g = grouped_layers(integer_layers())
+    g = block_quantised_layers(integer_layers())
     bundle = g.bundle(TARGETS[2])
     words = memoryview(bundle.builds[0].image + b"\0" * 3)[: len(bundle.builds[0].image) & -4]
     assert any(word & 0xFFE0FC00 == 0x4E809400 for word in words.cast("I"))  # sdot
@@ -169,14 +169,14 @@ def test_real_dot_instructions_compile(name, opcodes):
     assert set(opcodes) <= {code[i + length] for i in starts}
 
 
-def test_narrow_kernels_stay_in_bounds(tmp_path):
+def test_low_precision_kernels_stay_in_bounds(tmp_path):
     g, target = all_layers(), TARGETS[1]
     args = [x.view(torch.uint16) if x.dtype == torch.bfloat16 else x for x in g.given.values()]
     assert_exact(g, run_sanitized(plan_of(g.graph, target), target.lanes, args, tmp_path))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_grouped_weights_lose_no_nan_and_no_tiny_input(bits):
+def test_block_quantised_weights_lose_no_nan_and_no_tiny_input(bits):
     g, x = Handmade(), torch.randn(4, 64) * torch.tensor([1, 1, 1e-20, 0])[:, None]
     x[0, 5], x[1, 40] = torch.nan, torch.inf
     weight = torch.randint(1, 8, (16, 64), dtype=torch.int8)

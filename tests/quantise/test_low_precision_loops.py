@@ -1,4 +1,4 @@
-"""Narrow types in vector loops, and attention for one query."""
+"""Low-precision types in vector loops, and decode attention."""
 
 import pytest
 import torch
@@ -66,7 +66,7 @@ class Decoding(nn.Module):
 
 def decoding():
     mask = torch.rand(2, 6, 1, 261) < 0.5
-    mask[0, 0], mask[0, 1, :, :200] = False, False  # one query is blind, and one for a whole chunk
+    mask[0, 0], mask[0, 1, :, :200] = False, False  # one row is masked, and one for a whole chunk
     args = (
         torch.randn(2, 14, 1, 32) * 3,
         torch.randn(2, 2, 261, 32),
@@ -77,7 +77,7 @@ def decoding():
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=name_of)
-def test_one_query_in_each_head(target):
+def test_decode_attention(target):
     model, args = decoding()
     bundle = bundled(captured(model, *args), runnable(target))
     assert_each_same(run_at_every_thread_count(bundle, args), eager(model, *args), "abc")
@@ -85,7 +85,7 @@ def test_one_query_in_each_head(target):
     assert kernels.count("decode attention") == 3
 
 
-def test_one_query_stays_in_bounds(tmp_path):
+def test_decode_attention_stays_in_bounds(tmp_path):
     (model, args), target = decoding(), TARGETS[1]
     plan = plan_of(optimised(captured(model, *args)), target)
     assert_each_same(run_sanitized(plan, target.lanes, args, tmp_path), eager(model, *args), "abc")

@@ -52,8 +52,8 @@ def test_16a4w_has_few_weights_and_fine_activations():
     options = {"quantize": "16a4w", "calibration": images(16), "keep_float": ["stem", "block.4"]}
     program = castiron.compile(model, (x,), **options)
     assert decibels(program(x).numpy(), eager(model, x).numpy()) > 25
-    narrow_layers = {name for name, kernel in kernels(program).items() if "int4" in kernel}
-    assert narrow_layers == {"block.0", "branch", "head"}
+    int4_layers = {name for name, kernel in kernels(program).items() if "int4" in kernel}
+    assert int4_layers == {"block.0", "branch", "head"}
 
 
 @pytest.mark.parametrize(

@@ -131,5 +131,7 @@ def test_python_agrees_with_the_header():
     header = (RUNTIME / "castiron.h").read_text()
     for dtype in DType:
         assert f"CASTIRON_{dtype.name.upper()} = {dtype.value}," in header
+    for status in ("BAD_INPUT", "FAULT", "CANCELLED"):
+        assert f"CASTIRON_{status} = {getattr(library, status)}," in header
     assert f"#define CASTIRON_MAX_THREADS {library.MAX_THREADS}\n" in header
     assert f"char text[{ctypes.sizeof(library.Message)}];" in header

@@ -597,7 +597,7 @@ class FilteredResize(Resample):
     antialias: bool
 
 
-# Products.
+# Matrix multiplication.
 
 
 class Linear(Op):

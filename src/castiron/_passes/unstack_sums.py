@@ -1,4 +1,7 @@
-"""Turns `stack(terms).sum(axis)` into additions, which fuse and need no stack in memory."""
+"""Turns `stack(terms).sum(axis)` into additions, which fuse and need no stack in memory.
+
+Rounding changes slightly.
+"""
 
 from castiron._ir import ops
 from castiron._ir.graph import Graph, Node, Value

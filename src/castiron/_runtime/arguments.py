@@ -114,7 +114,7 @@ def _record(names: tuple[str, ...], *items: Any) -> Any:
 
 @functools.cache
 def _record_type(names: tuple[str, ...]) -> Any:
-    """A named tuple that pickles, though its class has no home."""
+    """A named tuple that pickles, though its class is in no module."""
     base = collections.namedtuple("Result", names, rename=True)  # type: ignore[misc]
     members = {"__slots__": (), "__reduce__": lambda self: (_record, (names, *self))}
     return type("Result", (base,), members)

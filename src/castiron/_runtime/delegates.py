@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from castiron._runtime.library import Message, library
+from castiron._runtime.library import FAULT, Message, library
 from castiron._support.dtypes import DType
 from castiron._support.errors import Error, RunError
 
 if TYPE_CHECKING:  # it is slow to import, and most files have no regions
     from castiron._runtime.registry import Runner
-
-_FAULT = 8
 
 
 class Operand(ctypes.Structure):
@@ -106,7 +104,7 @@ def _with_status(function: Callable[..., None]) -> Callable[..., int]:
             if not isinstance(problem, Exception):
                 _thread.interrupt = problem
             _report(problem, arguments[-1].contents)
-            return _FAULT
+            return FAULT
         return 0
 
     return guarded

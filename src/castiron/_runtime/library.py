@@ -26,7 +26,8 @@ MAX_THREADS = 1024
 SUPPORTED_SYSTEM = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 gpu_driver: ContextVar[bytes | None] = ContextVar("gpu_driver", default=None)
 
-_ERRORS = {7: InputError, 8: RunError, 10: Cancelled}
+BAD_INPUT, FAULT, CANCELLED = 7, 8, 10  # of `castiron_status`
+_ERRORS = {BAD_INPUT: InputError, FAULT: RunError, CANCELLED: Cancelled}
 
 
 class Message(ctypes.Structure):

@@ -10,12 +10,10 @@ from ctypes import POINTER, c_int64, c_void_p
 import numpy as np
 
 from castiron._format.step_map import Result, evaluate
-from castiron._runtime.library import Call, Message, Tensor, library
+from castiron._runtime.library import BAD_INPUT, FAULT, Call, Message, Tensor, library
 from castiron._runtime.opened import OpenedMethod
 from castiron._runtime.results import Results
 from castiron._support.dtypes import DType
-
-_MODEL_FAULTS = (7, 8)  # CASTIRON_BAD_INPUT and CASTIRON_FAULT
 
 
 class _Context(ctypes.Structure):
@@ -50,7 +48,7 @@ class Stepper:
         while step < len(opened.routine.layers):
             arguments = self._pointer, ctypes.byref(call), step, ctypes.byref(message)
             if status := library().castiron_python_step(*arguments):
-                if status in _MODEL_FAULTS:
+                if status in (BAD_INPUT, FAULT):
                     return
                 raise message.call_error(status)
             yield step

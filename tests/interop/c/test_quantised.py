@@ -1,4 +1,4 @@
-"""The kernels for narrow numbers, built by GCC and compared with the same model's .iron file."""
+"""The low-precision kernels, built by GCC and compared with the same model's .iron file."""
 
 import ctypes
 import subprocess

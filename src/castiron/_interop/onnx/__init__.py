@@ -1,1 +1,1 @@
-"""ONNX. `model.to_model` writes any Graph, and `exporting` is the whole of `--to onnx`."""
+"""ONNX. `model.to_model` writes any Graph, and `check` compares the file with PyTorch."""

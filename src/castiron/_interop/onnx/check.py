@@ -130,7 +130,7 @@ class _Stepped:
 
 
 def _with_exact_input(b: Rewriter, node: Node) -> Value | None:
-    """The file rounds only the weights of a grouped layer."""
+    """The file rounds only the weights of a block-quantised layer."""
     if not isinstance(node.op, BlockQuantisedLinear):
         return None
     x, whole, bias, scales = node.inputs

@@ -14,9 +14,9 @@ from onnx import TensorProto, helper
 
 from castiron._interop.onnx import (  # noqa: F401 - importing them registers them
     dynamic,
+    matmul,
     moves,
     pointwise,
-    products,
     quantised,
     reductions,
     resize,

@@ -149,8 +149,8 @@ INLINE void attention_softmax(const attention *a, const attention_block *b, int 
     }
   }
   UNROLL for (int n = 0; n < vectors; n++) {
-    mask is_blind = (total[n] == splat(0)) & splat_mask(a->zero_masked_rows);
-    scales[n] = vec_where(is_blind, splat(0), 1.0f / total[n]);
+    mask is_masked = (total[n] == splat(0)) & splat_mask(a->zero_masked_rows);
+    scales[n] = vec_where(is_masked, splat(0), 1.0f / total[n]);
   }
 }
 

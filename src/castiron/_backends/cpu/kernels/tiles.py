@@ -33,7 +33,7 @@ class Tile:
         return self.vectors * self.lanes
 
     def cycles(self, rows: int, columns: int) -> float:
-        """For one step along the depth of a product with this many rows and columns."""
+        """For one step along the depth of a GEMM with this many rows and columns."""
         vectors = -(-columns // self.lanes)
         return sum(
             row_count * panel_count * self._step_cycles(m, n)

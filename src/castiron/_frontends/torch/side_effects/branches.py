@@ -77,8 +77,8 @@ def _is_the_models_own(error: Exception) -> bool:
     last: Any = error.__traceback__
     while last.tb_next:
         last = last.tb_next
-    code, home = last.tb_frame.f_code, str(last.tb_frame.f_globals.get("__name__"))
+    code, module_name = last.tb_frame.f_code, str(last.tb_frame.f_globals.get("__name__"))
     is_raised = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     return is_raised and not (
-        is_torch_file(PurePath(code.co_filename)) or home.startswith("castiron.")
+        is_torch_file(PurePath(code.co_filename)) or module_name.startswith("castiron.")
     )

@@ -102,8 +102,8 @@ class _Search:
             waiting.append((value, f"{place.name}.{key}", place.is_library))
 
     def _function(self, function: types.FunctionType) -> None:
-        home, code = str(function.__globals__.get("__name__")), function.__code__
-        is_library = is_foundation(home) or is_installed(home)
+        module_name, code = str(function.__globals__.get("__name__")), function.__code__
+        is_library = is_foundation(module_name) or is_installed(module_name)
         self._attributes(Place(function, function.__name__, is_library, used=self._names))
         self.queue.extend(
             (x, function.__name__, is_library)
@@ -114,8 +114,8 @@ class _Search:
             self.places.setdefault(id(cell), Place(cell, name, is_library))
             variables += [(value, name, is_library) for value in entries(cell).values()]
         self.queue.extend(variables)
-        is_ours = home.startswith("castiron.")
-        if is_ours or is_foundation(home) or code.co_filename.startswith("<eval_with_key>"):
+        is_ours = module_name.startswith("castiron.")
+        if is_ours or is_foundation(module_name) or code.co_filename.startswith("<eval_with_key>"):
             return
         names = dict.fromkeys(_names_in(code))
         for name in names:

@@ -79,7 +79,7 @@ def line_that_changes(module: nn.Module, path: str) -> str:
     functions = [x.holder for x in reachable(module) if is_a(x.holder, types.FunctionType)]
     uses = [
         (
-            is_installed(str(home)),
+            is_installed(str(module_name)),
             names.index(step.argval),
             not step.opname.startswith("STORE"),
             place,
@@ -87,8 +87,8 @@ def line_that_changes(module: nn.Module, path: str) -> str:
             step,
         )
         for place, function in enumerate(functions)
-        if not is_foundation(home := function.__globals__.get("__name__"))
-        if not str(home).startswith("castiron.")
+        if not is_foundation(module_name := function.__globals__.get("__name__"))
+        if not str(module_name).startswith("castiron.")
         if (code := function.__code__).co_name != "__init__"
         for step in dis.get_instructions(code)
         if isinstance(step.argval, str) and step.argval in names
