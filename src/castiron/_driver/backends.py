@@ -1,12 +1,15 @@
-"""Chooses the back end for each target."""
+"""The back ends, and which of them each target has."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from castiron._backends.cpu import build as cpu
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.codegen import Code
+from castiron._backends.cpu.kernels.convolution import beats_bfloat16
+from castiron._backends.cpu.kernels.microkernels import needs_headroom
 from castiron._backends.cpu.targets import Options, Target
 from castiron._backends.cuda import build as cuda
 from castiron._backends.cuda import emulator
@@ -15,11 +18,16 @@ from castiron._driver.job import Job
 from castiron._format.bundle import Build
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph
-from castiron._reference.model import Model
+from castiron._passes.optimise import FOR_CPU_CACHES, finish, run_passes
+from castiron._quantise import halves
+from castiron._quantise.schemes import Schemes
+from castiron._reference.model import Inputs, Model
 from castiron._runtime import gpu
 from castiron._support.dump import Dump
 from castiron._support.errors import CompileError
 from castiron.delegates import PyTorch
+
+_Progress = Callable[[str], object]
 
 
 def resolve_targets(names: str | Sequence[str]) -> list[Target]:
@@ -32,54 +40,88 @@ def resolve_targets(names: str | Sequence[str]) -> list[Target]:
     return gpus + (targets.resolve(others, NAMES) if others or not gpus else [])
 
 
-def by_backend(chosen: Sequence[Target]) -> list[list[Target]]:
-    """One Graph serves all the targets of a back end."""
-    groups = ([x for x in chosen if is_cuda(x) == is_gpu] for is_gpu in (True, False))
-    return [group for group in groups if group]
+class BackendDriver:
+    """How the driver uses a back end. One Graph serves all of its targets."""
+
+    generate: Callable[[Sequence[Graph], Options, Dump, _Progress], Code]
+    link: Callable[[Code, Options, _Progress], Build]
+    has_winograd = False
+
+    def check_options(self, job: Job) -> None:
+        """Refuses what it cannot do, before any time goes into the model."""
+
+    def check_models(self, models: Mapping[str, Model]) -> None:
+        pass
+
+    def schemes(self, chosen: Sequence[Options]) -> Schemes:
+        return Schemes(needs_headroom=False)
+
+    def finish(self, job: Job, graph: Graph, samples: Callable[[], Iterable[Inputs]]) -> Graph:
+        """The passes after quantisation."""
+        return finish(graph, job.dump)
+
+    def able_to_run(self, job: Job) -> AbstractContextManager[object]:
+        """Encloses the building and the check."""
+        return contextlib.nullcontext()
 
 
-def build(
-    graphs: Sequence[Graph],
-    options: Options,
-    dump: Dump,
-    progress: Callable[[str], object],
-    generated: Callable[[Code], object],
-) -> tuple[Code, Build]:
-    backend = cuda if is_cuda(options.target) else cpu
-    generated(code := backend.generate(graphs, options, dump, progress))
-    return code, backend.link(code, options, progress)
+class CpuDriver(BackendDriver):
+    generate, link = staticmethod(cpu.generate), staticmethod(cpu.link)
+    has_winograd = True
+
+    def schemes(self, chosen: Sequence[Options]) -> Schemes:
+        headroom = needs_headroom(options.target for options in chosen)
+        return Schemes(headroom, lambda layer: any(beats_bfloat16(layer, x) for x in chosen))
 
 
-def check_options_for_gpu(job: Job) -> None:
-    recipe = job.recipe
-    if recipe.quantize or recipe.precision == "bfloat16":
-        raise CompileError(
-            f"The target cuda has no kernels for {recipe.quantize or recipe.precision}. Use "
-            'precision="float16", or compile for a CPU.'
-        )
-    if name := next((x.name for x in job.delegates if not isinstance(x, PyTorch)), None):
-        raise CompileError(
-            f"The delegate {name!r} takes regions from a CPU's code. Drop it, or the target cuda."
-        )
+class CudaDriver(BackendDriver):
+    generate, link = staticmethod(cuda.generate), staticmethod(cuda.link)
 
-
-def check_models_for_gpu(models: Mapping[str, Model]) -> None:
-    nodes = (node for model in models.values() for node in all_nodes(model.graph))
-    if node := next((x for x in nodes if x.op.is_quantised or x.op.is_qdq), None):
-        raise CompileError(
-            f"{node.origin or 'The model'} is quantised, and the target cuda has no integer "
-            'kernels. Give the float model with precision="float16", or compile for a CPU.'
-        )
-
-
-@contextlib.contextmanager
-def able_to_run(job: Job, target: Target) -> Iterator[None]:
-    """Where a check has no GPU, the emulator stands in for one."""
-    is_checked = is_cuda(target) and job.request.verify
-    with emulator.running() if is_checked and gpu.why_unusable() else contextlib.nullcontext():
-        if is_checked and emulator.is_running():
-            job.notes.append(
-                "This machine has no usable GPU, so the cuda kernels were checked in an emulator. "
-                "On the GPU's machine, `castiron-run --self-test` checks the real code."
+    def check_options(self, job: Job) -> None:
+        recipe = job.recipe
+        if recipe.quantize or recipe.precision == "bfloat16":
+            raise CompileError(
+                f"The target cuda has no kernels for {recipe.quantize or recipe.precision}. Use "
+                'precision="float16", or compile for a CPU.'
             )
-        yield
+        if name := next((x.name for x in job.delegates if not isinstance(x, PyTorch)), None):
+            raise CompileError(
+                f"The delegate {name!r} takes regions from a CPU's code. Drop it, or the target "
+                "cuda."
+            )
+
+    def check_models(self, models: Mapping[str, Model]) -> None:
+        nodes = (node for model in models.values() for node in all_nodes(model.graph))
+        if node := next((x for x in nodes if x.op.is_quantised or x.op.is_qdq), None):
+            raise CompileError(
+                f"{str(node.origin) or 'The model'} is quantised, and the target cuda has no "
+                'integer kernels. Give the float model with precision="float16", or compile for a '
+                "CPU."
+            )
+
+    def finish(self, job: Job, graph: Graph, samples: Callable[[], Iterable[Inputs]]) -> Graph:
+        def store_halves(graph: Graph) -> Graph:
+            return halves.store_halves(graph, job.recipe.keeps_float, *samples())
+
+        passes = [cuda.legalise, *([store_halves] if job.recipe.precision == "float16" else [])]
+        return run_passes(finish(graph, job.dump, FOR_CPU_CACHES), passes, job.dump)
+
+    @contextlib.contextmanager
+    def able_to_run(self, job: Job) -> Iterator[None]:
+        """Where a check has no GPU, the emulator stands in for one."""
+        is_checked = job.request.verify
+        with emulator.running() if is_checked and gpu.why_unusable() else contextlib.nullcontext():
+            if is_checked and emulator.is_running():
+                job.notes.append(
+                    "This machine has no usable GPU, so the cuda kernels were checked in an "
+                    "emulator. On the GPU's machine, `castiron-run --self-test` checks the real "
+                    "code."
+                )
+            yield
+
+
+_CPU, _CUDA = CpuDriver(), CudaDriver()
+
+
+def backend_of(target: Target) -> BackendDriver:
+    return _CUDA if is_cuda(target) else _CPU

@@ -1,6 +1,7 @@
 """The way through the compiler, stage by stage."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,12 +9,10 @@ import torch
 
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.codegen import Code
-from castiron._backends.cpu.kernels.convolution import beats_bfloat16
-from castiron._backends.cpu.kernels.microkernels import needs_headroom, without_idle_extensions
+from castiron._backends.cpu.kernels.microkernels import without_idle_extensions
 from castiron._backends.cpu.targets import Options, Target
-from castiron._backends.cuda.build import legalise
-from castiron._backends.cuda.target import is_cuda
 from castiron._driver import backends
+from castiron._driver.backends import backend_of
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
@@ -22,15 +21,13 @@ from castiron._format.step_map import as_attachment
 from castiron._ir.delegated import regions_of
 from castiron._ir.graph import Graph
 from castiron._passes.deduplicate_constants import deduplicate_constants
-from castiron._passes.optimise import FOR_CPU_CACHES, finish, optimise, simplify
+from castiron._passes.optimise import optimise, run_passes, simplify
 from castiron._passes.strip import stripped
-from castiron._quantise.halves import store_halves
 from castiron._quantise.non_finite import refuse_non_finite
 from castiron._quantise.prepared import Prepared
 from castiron._quantise.recipe import CALIBRATED
 from castiron._quantise.report import describe_cost
 from castiron._quantise.samples import samples_for
-from castiron._quantise.schemes import Schemes
 from castiron._reference.model import Model
 from castiron._runtime.program import Program, describe, from_bundle
 from castiron._support.distribution import version
@@ -70,16 +67,17 @@ def run(
     job: Job, chosen: Sequence[Target], generated: Callable[[Code], object] = _ignore
 ) -> Program:
     """`generated` sees each target's code before it is linked."""
-    if has_gpu := any(map(is_cuda, chosen)):
-        backends.check_options_for_gpu(job)
+    groups = {backend: list(some) for backend, some in itertools.groupby(chosen, backend_of)}
+    for backend in groups:
+        backend.check_options(job)
     models = read_models(job)
-    if has_gpu:
-        backends.check_models_for_gpu(models)
+    for backend in groups:
+        backend.check_models(models)
     job.notes += (note for model in models.values() for note in narrowed_ranges(model))
 
     parts = []
-    for group in backends.by_backend(chosen):
-        with backends.able_to_run(job, group[0]):
+    for backend, group in groups.items():
+        with backend.able_to_run(job):
             parts.append(_compiled(job, _optimised(job, models, group), group, generated))
 
     # The first rounds the most, so what it may lose holds for all.
@@ -106,8 +104,8 @@ def rebuilt(options: Options, model: Model) -> Program:
 
 
 def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) -> Methods:
-    """The passes, quantisation and delegates' regions, once for all targets."""
-    request = job.request
+    """The passes, quantisation and delegates' regions, once for all targets of a back end."""
+    request, backend = job.request, backend_of(chosen[0])
     check_modules(job.delegates, [model.graph for model in models.values()])
 
     def finished(name: str, graph: Graph) -> Graph:
@@ -116,20 +114,11 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
             graph, note = place(graph, models[name], delegate, request.strip)
             job.notes.append(f"{name}: {note}" if len(models) > 1 else note)
         if request.quantize in CALIBRATED:
-            graph = refuse_non_finite(graph)
-        is_gpu = is_cuda(chosen[0])
-        graph = finish(graph, job.dump, FOR_CPU_CACHES if is_gpu else ())
-        if is_gpu:
-            graph = legalise(graph)
-        if is_gpu and request.precision == "float16":
-            (sample,) = samples_for(name, models, job.recipe)
-            job.dump.stage(
-                "store_halves", graph := store_halves(graph, job.recipe.keeps_float, sample)
-            )
-        return stripped(graph) if request.strip else graph
+            graph = run_passes(graph, [refuse_non_finite])
+        graph = backend.finish(job, graph, lambda: samples_for(name, models, job.recipe))
+        return run_passes(graph, [stripped]) if request.strip else graph
 
-    options = [Options(target, request.strict_math) for target in chosen]
-    schemes = Schemes(needs_headroom(chosen), lambda x: any(beats_bfloat16(x, o) for o in options))
+    schemes = backend.schemes([Options(target, request.strict_math) for target in chosen])
     methods = prepare(job, models, schemes, lambda graph: simplify(graph, job.dump), finished)
     if len(methods) > 1:  # the passes made each method its own copy of some weights
         shared = deduplicate_constants([method.graph for method in methods.values()])
@@ -155,7 +144,8 @@ def _compiled(
     try:
         return checked(request.strict_math)
     except VerifyError as failure:
-        if request.strict_math or is_cuda(chosen[0]) or isinstance(failure, ReferenceFails):
+        may_help = backend_of(chosen[0]).has_winograd and not request.strict_math
+        if not may_help or isinstance(failure, ReferenceFails):
             raise
     # Winograd rounds in proportion to its inputs, which matters where they nearly cancel.
     job.notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
@@ -172,7 +162,9 @@ def _bundle(
     """The back end's work for one target."""
     described = tuple(method.model.method(name) for name, method in methods.items())
     graphs = [method.graph for method in methods.values()]
-    code, build = backends.build(graphs, options, dump, progress, generated)
+    backend = backend_of(options.target)
+    generated(code := backend.generate(graphs, options, dump, progress))
+    build = backend.link(code, options, progress)
     producer = f"castiron {version()}, torch {torch.__version__}"
     attachments = as_attachment(options.target.name, code.step_maps)
     return Bundle(described, (build,), code.state, producer, attachments, regions_of(graphs))
@@ -189,7 +181,7 @@ def _check(
     trials: dict[str, bytes | None] = {}
     for options, bundle in zip(builds, bundles, strict=True):
         if not targets.runs_here(target := options.target):
-            name = target.architecture if is_cuda(target) else target.name
+            name = target.name if target.features else target.architecture
             job.notes.append(
                 f"This CPU cannot run {name} code, so the same plan was built for this "
                 "CPU and checked."
