@@ -36,6 +36,6 @@ def test_layers_in_branches_are_counted(caplog):
 
 
 def test_a_precision_that_suits_no_layer_is_only_a_note(caplog):
-    model = nn.Conv2d(4, 4, 3).eval()
+    model = nn.Conv2d(4, 4, 3, groups=4).eval()
     castiron.compile(model, (torch.randn(1, 4, 8, 8),), precision="bfloat16")
     assert "No layer gains by it" in caplog.text

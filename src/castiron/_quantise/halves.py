@@ -3,7 +3,9 @@
 Tensor cores take both operands in half precision. Sums, epilogues and all else stay in float32.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,6 +39,7 @@ def store_halves(
     held = {x for operands in rounded.values() for x in operands}
     held |= {x for node in selected for x in node.inputs}
 
+    tolerant = _tolerant_reads(graph, rounded)
     b, halves = Builder(), dict[Value, Value]()
     stored: set[Value] = set()  # as halves alone, unless a reader needs every digit
 
@@ -52,7 +55,8 @@ def store_halves(
             b.append(_taking_halves(node, list(map(half, rounded[node]))))
         elif _fuses_a_cast(node) and not keeps_float(node.origin.module):
             # A cast of its own joins the reader's step.
-            widened = {x: b.cast(halves[x], x.dtype) for x in node.inputs if x in stored}
+            reads = (x for x in node.inputs if x in stored and (node, x) in tolerant)
+            widened = {x: b.cast(halves[x], x.dtype) for x in reads}
             b.append(replace(node, inputs=tuple(widened.get(x, x) for x in node.inputs)))
         else:
             b.append(node)
@@ -100,9 +104,47 @@ def _selected_as_halves(
     return found
 
 
+def _tolerant_reads(
+    graph: Graph, rounded: Mapping[Node, Sequence[Value]]
+) -> set[tuple[Node, Value]]:
+    """The reads of a value, by others than layers, to which its rounding adds nothing new.
+
+    Either the reader also takes a layer's result from that value, as a residual addition does. Or a
+    layer has made the value, and only layers see what becomes of it. A timestep that also goes into
+    a sine is neither.
+    """
+    bits = {value: 1 << place for place, value in enumerate(graph.users)}
+    # As sets of bits: the values whose elements each one holds, and those rounded on the way to it.
+    sources, upstream = dict(bits), dict.fromkeys(graph.users, 0)
+    for node in graph.nodes:
+        before = _union(upstream[x] for x in node.inputs)
+        before |= _union(sources[x] for x in rounded.get(node, ()))
+        upstream |= dict.fromkeys(node.outputs, before)
+        if node.op.selects_elements:
+            sources[node.output] = _union(sources[x] for x in node.inputs)
+
+    found = set()
+    ends_rounded: set[Node] = set()
+    for node in reversed(graph.nodes):
+        uses = [(user, x) for x in node.outputs for user in graph.users[x]]
+        if node.op.is_well_conditioned and all(
+            user and (user in ends_rounded or x in rounded.get(user, ())) for user, x in uses
+        ):
+            ends_rounded.add(node)
+        for x in node.inputs:
+            others = _union(upstream[y] for y in node.inputs if y is not x)
+            if sources[x] & others or (upstream[x] and node in ends_rounded):
+                found.add((node, x))
+    return found
+
+
+def _union(sets: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, sets, 0)
+
+
 def _is_given(graph: Graph, value: Value) -> bool:
     """Whether it is a view of an input, a state or a constant, which is there in float32 anyway."""
-    while (node := graph.producers.get(value)) and node.op.is_view:
+    while (node := graph.producers.get(value)) and (node.op.is_view or node.op.updates_input):
         value = node.inputs[0]
     return node is None
 

@@ -1,5 +1,6 @@
 """Tells the user what quantisation gained and what it cost."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from castiron._ir.dynamic import all_nodes
@@ -27,7 +28,8 @@ def describe_cost(scheme: str, methods: Mapping[str, Prepared], file_bytes: int)
         lines += (f"  {method}{x!r}: {y.text}" for x, y in report.outputs.items())
     fullest = max(reports.values(), key=lambda report: len(report.noise))
     lines += _layers(fullest, f"in {scheme}" if scheme in PRECISIONS else "quantised")
-    if scheme and not fullest.noise:
+    is_exact = all(x.decibels == math.inf for x in fullest.outputs.values() if x.share == 1)
+    if scheme and not fullest.noise and is_exact:
         lines.append("No layer gains by it, so all stay as they are.")
     return "\n".join(lines)
 

@@ -150,7 +150,7 @@ def planted(header, statement):
         fault
         for header in ("gemm.h", "attention.h")
         # Not that before split-K's counter: it guards against blocks that interleave.
-        for fault in planted(header, r"(barrier|cp_async_wait)\([^;]*\);(?!\s*.*atomic_increment)")
+        for fault in planted(header, r"(barrier|cp_async_wait)\([^;]*\);(?!\s*if \(thread_index)")
     ],
 )
 def test_the_emulator_sees_each_missing_barrier_and_wait(header, text, monkeypatch):

@@ -14,6 +14,7 @@ from delegates.models import BiFPN, level_sizes, levels
 from random_programs import RandomProgram
 from random_steps import MIXES
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 
 import castiron
@@ -173,3 +174,25 @@ def test_a_host_of_another_architecture(caplog):
     assert f"cannot run {other} code" in caplog.text
     with pytest.raises(castiron.LoadError, match=f"is for {other}"):
         program(torch.ones(3))
+
+
+def test_only_layers_and_residuals_see_a_rounded_value():
+    def forward(self, x):
+        time, offset, hidden = x * 1000, x + 3000, self.first(x).relu()
+        layers = self.second(time) + self.second(offset[:, :8]), hidden + self.second(hidden)
+        return *layers, (time * 3).sin(), offset - 3000.5
+
+    model, x = net(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8)), torch.rand(5, 8)
+    program = castiron.compile(model, (x,), target="cuda", precision="float16")
+    got, want = program(x), eager(model, x)
+    assert_near(got[:2], want[:2])
+    assert_same(got[2:], want[2:])
+    assert ("linear", "relu", "cast") in [layer.operators for layer in layers(program)]
+
+
+def test_a_model_on_another_device_is_refused():
+    with FakeTensorMode():
+        model = net(lambda self, x: x + self.weight)
+        model.weight = nn.Parameter(torch.empty(2, device="cuda"), requires_grad=False)
+    with pytest.raises(castiron.CompileError, match=r"'weight' is on cuda:0\. Compile model\.cpu"):
+        castiron.compile(model, (torch.ones(2),), target="cuda")

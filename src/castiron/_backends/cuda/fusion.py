@@ -94,7 +94,10 @@ def _by_rows(consumer: Grid, producer: Grid, indices: frozenset[Symbol]) -> Grid
     loops = [*consumer.outer, *consumer.inner]
     outer = [loop for loop in loops if loop[0] in indices]
     inner = [loop for loop in loops if loop[0] not in indices]
-    reduced = {x.index for x in walk(consumer.stores) if isinstance(x, Reduce)}
+    exprs = list(walk(consumer.stores))
+    if any(isinstance(x, Require) for x in exprs):  # it would have no teams
+        return None
+    reduced = {x.index for x in exprs if isinstance(x, Reduce)}
     if product(count for _, count in outer) != producer.points or reduced & indices:
         return None
     if reduced and outer != consumer.outer:

@@ -61,6 +61,7 @@ def open_source(
     example = _arguments(args, kwargs)
     if isinstance(source, str | os.PathLike):
         source = load(Path(source))
+    _refuse_other_devices(source)
     if isinstance(source, ExportedProgram):
         if dynamic_shapes is not None:
             raise CompileError(
@@ -101,6 +102,16 @@ def open_source(
         program, declared = export(module, copy_arguments(example), dynamic_shapes)
         return Source(program, example, lambda: source, declared)
     return _from_module(source, example, dynamic_shapes, kept)
+
+
+def _refuse_other_devices(source: Any) -> None:
+    """The graph is read, and checked, on the CPU."""
+    has_tensors = isinstance(source, nn.Module | ExportedProgram)
+    for name, x in (*source.named_parameters(), *source.named_buffers()) if has_tensors else ():
+        if x.device.type not in ("cpu", "meta"):
+            raise CompileError(
+                f"The model's {name!r} is on {x.device}. Compile model.cpu(), whatever the target."
+            )
 
 
 def _from_module(
@@ -203,6 +214,8 @@ def _arguments(args: Any, kwargs: Mapping[str, Any] | None) -> Arguments | None:
 
 
 def _plain_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+        return leaf.cpu()
     if isinstance(leaf, np.generic):
         return leaf.item()
     if isinstance(leaf, enum.IntEnum | enum.StrEnum):

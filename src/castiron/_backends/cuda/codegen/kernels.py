@@ -40,8 +40,9 @@ def write_function(work: Grid | Kernel, faults: list[str]) -> Function:
     else:
         writer = ThreadWriter(work.stores, faults)
         preamble, body = _write_kernel(work, writer)
-        extras += ["uint32_t *counters"] * bool(work.counters)
-    parameters = [*declarations(writer, "restrict "), *extras]
+        extras += ["uint32_t *counters"] * _is_split(work)
+    # Other blocks write split-K's partial sums too.
+    parameters = [*declarations(writer, "" if _is_split(work) else "restrict "), *extras]
     alignments = [
         f"{x} = ASSUME_ALIGNED({x}, {_alignment(m)});" for m, x in writer.memories.items()
     ]
@@ -52,6 +53,10 @@ def write_function(work: Grid | Kernel, faults: list[str]) -> Function:
         f"EMULATOR_ENTRY({NAME}, {len(parameters)}, {', '.join(arguments)})",
     ]
     return Function("\n".join(lines), tuple(writer.memories), tuple(writer.sizes), writer.may_fault)
+
+
+def _is_split(work: Grid | Kernel) -> bool:
+    return isinstance(work, Kernel) and work.counters > 0
 
 
 def _alignment(memory: Memory) -> int:

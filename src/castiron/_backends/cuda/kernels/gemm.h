@@ -130,12 +130,14 @@ INLINE bool join_splits(const gemm *g, float *partials, uint32_t *counter, int s
     const float *from = results + at + quotient32(at, g->tile_columns) * (pitch - g->tile_columns);
     *(quad *)(partials + split * size + at) = (quad){from[0], from[1], from[2], from[3]};
   }
-  memory_fence();
   barrier();
-  if (thread_index() == 0) *arrivals = atomic_increment(counter, (uint32_t)g->splits - 1);
+  if (thread_index() == 0) {  // with the barriers, it releases and acquires for the whole block
+    memory_fence();
+    *arrivals = atomic_increment(counter, (uint32_t)g->splits - 1);
+    memory_fence();
+  }
   barrier();
   if (*arrivals != (uint32_t)g->splits - 1) return false;
-  memory_fence();
   ROLLED for (int at = 4 * thread_index(); at < size; at += 4 * threads) {
     float sums[4] = {0}, terms[4];
     UNROLL for (int each = 0; each < g->splits; each++) {

@@ -1,11 +1,11 @@
-"""Sorts on the GPU, by counting. Longer rows, `nonzero` and NMS go to the host."""
+"""Sorts on the GPU, by counting. Larger sorts, `nonzero` and NMS go to the host."""
 
 from dataclasses import replace
 
 from castiron._backends.cpu import work as cpu
 from castiron._backends.cpu.kernels import indices
 from castiron._backends.cuda.work import OnHost
-from castiron._ir.sizes import Shape, Size, upper
+from castiron._ir.sizes import Shape, Size, product, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr, Store, apply, load, number
 from castiron._lower.memory import View, row_major, temporary
@@ -13,12 +13,13 @@ from castiron._lower.requests import Select, Sort
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import DType
 
-_LONGEST_COUNTED = 16384  # each key is compared with every other
+_MOST_COMPARISONS = 1 << 28  # each key is compared with every other in its row
 
 
 def sort(s: Scheduler, request: Sort) -> View:
     keys = request.keys
-    if upper(length := keys.shape[-1]) > _LONGEST_COUNTED:
+    length = keys.shape[-1]
+    if upper(product(keys.shape) * length) > _MOST_COMPARISONS:
         return _on_host(s, (keys,), indices.sort(s, request))
     places = temporary(DType.int64, keys.shape)
 
