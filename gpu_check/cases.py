@@ -142,7 +142,7 @@ def _attention(draw: random.Random) -> list[Layer]:
 
     def projected(x: Tensor, qkv: nn.Module, out: nn.Module) -> Tensor:
         return out(
-            attend(*qkv(x).unflatten(2, (3, 3, 64)).permute(2, 0, 3, 1, 4)).mT.flatten(1, 2).mT
+            attend(*qkv(x).unflatten(2, (3, 4, 64)).permute(2, 0, 3, 1, 4)).mT.flatten(1, 2).mT
         )
 
     sizes = [(6, 197, 197, 64), (2, 1, 300, 128), (1, 70, 5, 32)]
@@ -151,7 +151,7 @@ def _attention(draw: random.Random) -> list[Layer]:
         *((attend, *shapes(*size)) for size in sizes),
         (partial(attend, is_causal=True), *shapes(2, 131, 131, 64)),
         (attend, *shapes(2, 45, 77, 64), (2, 1, 45, 77)),
-        (_Function(projected, qkv=nn.Linear(192, 576), out=nn.Linear(192, 192)), (2, 75, 192)),
+        (_Function(projected, qkv=nn.Linear(256, 768), out=nn.Linear(256, 256)), (2, 75, 256)),
     ]
 
 
