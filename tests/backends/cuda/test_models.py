@@ -196,3 +196,8 @@ def test_a_model_on_another_device_is_refused():
         model.weight = nn.Parameter(torch.empty(2, device="cuda"), requires_grad=False)
     with pytest.raises(castiron.CompileError, match=r"'weight' is on cuda:0\. Compile model\.cpu"):
         castiron.compile(model, (torch.ones(2),), target="cuda")
+
+
+def test_kernels_that_differ_only_in_alignment_keep_their_own_twins():
+    for start in (0, 1):
+        check(lambda x, start=start: x.narrow(2, start, 2), torch.randn(5, 5, 5), target="cuda")
