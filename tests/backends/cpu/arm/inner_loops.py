@@ -18,7 +18,7 @@ def watch_product_loops(monkeypatch):
         loops.extend(_product_loops(assembly.decode()))
         return run([*command, "-w", "-c", "-x", "assembler", "-", "-o", "-"], assembly)
 
-    monkeypatch.setattr(clang, "_compile", compile_by_assembly)
+    monkeypatch.setattr(clang, "compile_object", compile_by_assembly)
     return loops
 
 
