@@ -28,9 +28,12 @@ def _prepare(parser: argparse.ArgumentParser, options: argparse.Namespace, _: Pa
         parser.error(f"{options.folder} is not empty")
     cases = _chosen(parser, options.cases, list(CASES))
     models = _chosen(parser, options.models, list(MODELS), REFERENCE_MODELS)
-    logging.getLogger("castiron").setLevel(logging.ERROR)  # each compile would report its float16
     manifest = Manifest(cases, models, options.batches or [1, 16], options.precision, {})
-    return not prepare(options.folder, manifest, options.emulated)
+    logging.disable(logging.WARNING)  # each compile would report its float16
+    try:
+        return not prepare(options.folder, manifest, options.emulated)
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace, scratch: Path) -> int:

@@ -1,6 +1,5 @@
 """Each scheme through `compile`, as a user meets it."""
 
-import itertools
 import re
 
 import numpy as np
@@ -160,14 +159,14 @@ def test_what_rounding_would_ruin_reads_floats():
         assert decibels(got.numpy(), want.numpy()) > 15
 
 
-def test_half_precision_still_finds_what_the_program_would_forget():
+def test_half_precision_still_finds_what_the_program_would_forget(tmp_path):
     class Counting(nn.Linear):
-        calls = itertools.count(1)  # it counts where capture cannot see
-
         def forward(self, x):
-            return super().forward(x) * next(self.calls)
+            with open(tmp_path / "calls", "a") as file:  # it counts where capture cannot see
+                file.write(".")
+                return super().forward(x) * file.tell()
 
-    with pytest.raises(castiron.VerifyError, match="in a later call"):
+    with pytest.raises(castiron.VerifyError, match="differ from PyTorch's"):
         castiron.compile(Counting(8, 8).eval(), (torch.randn(2, 8),), precision="float16")
 
 
