@@ -10,9 +10,11 @@ from short_yolo import STRIDES, short_yolo
 from stages import captured, optimised
 from torch import nn
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 
 import castiron
 from benchmarks.models import MODELS, picture, seed_weights
+from castiron._frontends.torch.float64 import run_in_float64
 from castiron._ir import ops
 from castiron._runtime.program import describe, poison
 
@@ -56,7 +58,9 @@ def through_file(program, model, args, folder):
     program.save(folder / "model.iron")
     program = castiron.load(folder / "model.iron", threads=2)
     poison(program)
-    assert_same(program(*args), eager(copy.deepcopy(model), *args))
+    # Against float64, since on a tiny level eager's own rounding takes most of the tolerance.
+    precise, _ = run_in_float64(copy.deepcopy(model), (args, {}))
+    assert_same(program(*args), pytree.tree_map_only(torch.Tensor, torch.Tensor.float, precise))
     (routine,) = describe(program).routines
     assert routine.arena_bytes <= 1.2 * routine.live_bytes
     return program

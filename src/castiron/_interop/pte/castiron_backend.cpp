@@ -141,7 +141,10 @@ class CastironBackend final : public BackendInterface {
     uint32_t inputs = castiron_get_method(delegate.program, 0)->input_count;
     uint32_t ports = port_count(delegate.program);
     ET_CHECK_OR_RETURN_ERROR(args.size() == ports, InvalidArgument, "castiron: wrong arguments");
-    castiron_call call = {sizeof call, 0, ports, delegate.tensors, nullptr};
+    castiron_call call = {};
+    call.size = sizeof call;
+    call.tensor_count = ports;
+    call.tensors = delegate.tensors;
     castiron_message message;
     for (uint32_t port = 0; port < ports; port++) {
       ET_CHECK_OR_RETURN_ERROR(args[port]->isTensor(), InvalidType, "castiron: needs tensors");
