@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch.utils import _pytree as pytree
 
 from castiron._backends.cpu.targets import Options
 from castiron._driver.backends import resolve_targets
@@ -16,6 +15,7 @@ from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.sources import copy_arguments, open_source, quiet_torch
 from castiron._reference.model import Model
+from castiron._reference.torch_private import pytree
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program, describe
 from castiron._support.errors import InputError, VerifyError

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from castiron._format.bundle import Method, Port
 from castiron._ir.sizes import substitute
@@ -15,6 +14,7 @@ from castiron._ir.symbols import bind_symbols
 from castiron._quantise.recipe import Recipe
 from castiron._reference.model import Inputs, Model
 from castiron._reference.tensors import torch_dtype
+from castiron._reference.torch_private import pytree
 from castiron._runtime.array_files import read_inputs
 from castiron._support.dtypes import FLOATS
 from castiron._support.errors import CompileError, InputError

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils import _pytree as pytree
 
 from castiron._ir.graph import Value, constant
+from castiron._reference.torch_private import pytree, suggest_memory_format
 from castiron._support.dtypes import DType
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from castiron._reference.torch_private import TorchDispatchMode, schema_of
 
 aten = torch.ops.aten
 
@@ -40,7 +41,7 @@ class StableTies(_Mode):
         result = func(*args, **(kwargs or {}))
         if func not in _ORDERINGS or not args[0].ndim:
             return result
-        names = (argument.name for argument in func._schema.arguments)
+        names = (argument.name for argument in schema_of(func).arguments)
         given = dict(zip(names, args, strict=False)) | (kwargs or {})
         x, dim, k = args[0], given.get("dim", -1), given.get("k", 0)
         is_descending = given.get("largest", func is aten.topk.default) or given.get("descending")

@@ -10,16 +10,15 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
 from torch import fx
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
-from torch.utils import _pytree as pytree
 
 from castiron._backends.cpu import targets
 from castiron._frontends.torch.converters.registry import CONVERTERS
 from castiron._frontends.torch.functional import decompositions
+from castiron._reference.torch_private import OpOverload, pytree
 from castiron._support.distribution import require_compiler
 from castiron._support.dtypes import DType
 from castiron.executorch._region import CastironBackend, plain_operator

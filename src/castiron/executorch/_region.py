@@ -11,13 +11,12 @@ from executorch.exir.backend.backend_details import BackendDetails, PreprocessRe
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from castiron._driver.compile import compile
 from castiron._format.writer import write_bundle
 from castiron._frontends.torch.state import stored
 from castiron._frontends.torch.symbolic import limits
+from castiron._reference.torch_private import ValueRanges, bound_sympy, name_of, pytree
 from castiron._runtime.program import Program, describe
 from castiron._verify.reference import ReferenceFails
 
@@ -36,7 +35,7 @@ def plain_operator(node: fx.Node) -> Any:
     if not hasattr(node.target, "to_out_variant"):
         return node.target
     op = vars(node.target)["_op"]
-    return _WITHOUT_LAYOUT.get(op._opname, op)
+    return _WITHOUT_LAYOUT.get(name_of(op), op)
 
 
 class CastironBackend(BackendDetails):  # type: ignore[misc]

@@ -4,12 +4,13 @@ import operator
 from typing import Any
 
 from torch import fx
-from torch._ops import OpOverload
+
+from castiron._reference.torch_private import OpOverload, name_of, schema_of
 
 
 def views_every_input(target: Any) -> bool:
     """Its schema does not say so, and PyTorch sees it only once it is decomposed."""
-    return isinstance(target, OpOverload) and target._opname == "meshgrid"
+    return isinstance(target, OpOverload) and name_of(target) == "meshgrid"
 
 
 def may_alias(target: Any) -> bool:
@@ -17,8 +18,8 @@ def may_alias(target: Any) -> bool:
     if not isinstance(target, OpOverload):
         return target is operator.getitem
     # These may hand back their input without their schema saying so.
-    unmarked = "dropout" in target._opname or target._opname in ("type_as", "_unsafe_view")
-    return unmarked or any(result.alias_info for result in target._schema.returns)
+    unmarked = "dropout" in name_of(target) or name_of(target) in ("type_as", "_unsafe_view")
+    return unmarked or any(result.alias_info for result in schema_of(target).returns)
 
 
 def base_of(node: Any) -> fx.Node:
@@ -30,4 +31,4 @@ def base_of(node: Any) -> fx.Node:
 
 
 def writes(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target._schema.is_mutable
+    return isinstance(target, OpOverload) and schema_of(target).is_mutable

@@ -7,7 +7,6 @@ broadcasts and casts, and which changes what was taken from the buffer before.
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from torch.export import ExportedProgram
 
 from castiron._frontends.torch.aliases import base_of
 from castiron._reference.tensors import apart_from, describe, fits
+from castiron._reference.torch_private import buffers_of, ignoring_assignments
 from castiron._support.errors import CompileError
 
 
@@ -30,13 +30,13 @@ def assignments_as_writes(module: nn.Module) -> Iterator[dict[str, CompileError]
 
     def note(*_: Any) -> None:
         for path, part in parts.items():
-            before.update({(path, name): old for name, old in part._buffers.items()})
+            before.update({(path, name): old for name, old in buffers_of(part).items()})
 
     def write_back(_: nn.Module, __: Any, result: Any) -> Any:
         writes = []
         for (path, name), old in before.items():
-            new = parts[path]._buffers.get(name)
-            parts[path]._buffers[name] = old
+            new = buffers_of(parts[path]).get(name)
+            buffers_of(parts[path])[name] = old
             if new is old:
                 continue
             if old is not None and new is not None and fits(old, new):
@@ -54,10 +54,6 @@ def assignments_as_writes(module: nn.Module) -> Iterator[dict[str, CompileError]
         ignoring_assignments(),
     ):
         yield misfits
-
-
-def ignoring_assignments() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch("torch.export._trace.register_buffer_assignment_hook", return_value=None)
 
 
 def refuse_misfits(program: ExportedProgram, misfits: dict[str, CompileError]) -> None:

@@ -11,6 +11,7 @@ from castiron._ir.delegated import PYTORCH, Delegated
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Symbolic
 from castiron._reference.tensors import Unsupported
+from castiron._reference.torch_private import schema_of
 from castiron._support.dtypes import DType
 
 
@@ -19,7 +20,7 @@ def call_of_torch(sizes: Sizes, node: fx.Node, target: Any, args: Any, kwargs: A
     examples = node.meta["val"]
     several = isinstance(examples, list | tuple)
     results = examples if several else [examples]
-    if target._schema.is_mutable or torch.Tag.nondeterministic_seeded in target.tags:
+    if schema_of(target).is_mutable or torch.Tag.nondeterministic_seeded in target.tags:
         raise Unsupported("PyTorch can be left only operators that are neither random nor in place")
     if not results or not all(isinstance(x, Tensor) for x in results):
         raise Unsupported("PyTorch can be left only operators that return tensors")

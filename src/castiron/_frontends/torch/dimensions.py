@@ -6,15 +6,21 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
-from torch.export import Dim, ExportedProgram, dynamic_shapes
-from torch.export.exported_program import _get_shape_env
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.export import Dim, ExportedProgram
 
 from castiron._frontends.torch.frame import UNBOUNDED
 from castiron._frontends.torch.symbolic import limits
 from castiron._ir.sizes import Symbol
 from castiron._reference.tensors import tiled
+from castiron._reference.torch_private import (
+    IntWrapper,
+    ValueRanges,
+    map_with_shapes,
+    named_arguments,
+    pytree,
+    shape_env_of,
+    traced_expr,
+)
 from castiron._support.errors import CompileError
 
 # What `dynamic_shapes` says, by an argument's place in flattened order and an axis.
@@ -38,22 +44,22 @@ def declared_specs(
     """What `shapes` says of each tensor and integer, and its name, by its place."""
     leaves, nesting = pytree.tree_flatten(example)
     # Each needs an identity of its own.
-    leaves = [dynamic_shapes._IntWrapper(x) if type(x) is int else x for x in leaves]
+    leaves = [IntWrapper(x) if type(x) is int else x for x in leaves]
     leaves = [x.detach() if isinstance(x, torch.Tensor) else x for x in leaves]
     places = {id(leaf): place for place, leaf in enumerate(leaves)}
     specs, names = dict[int, Any](), dict[int, str]()
 
     def note(path: Any, leaf: Any, spec: Any) -> None:
-        if isinstance(leaf, torch.Tensor | dynamic_shapes._IntWrapper):
+        if isinstance(leaf, torch.Tensor | IntWrapper):
             keys = [getattr(key, "key", getattr(key, "idx", key)) for key in path]
             keys[0] = keys[0] if isinstance(shapes, dict) else list(named)[keys[0]]
             specs[places[id(leaf)]], names[places[id(leaf)]] = spec, ".".join(map(str, keys))
 
     if shapes:
         args, kwargs = pytree.tree_unflatten(leaves, nesting)
-        named, shapes = dynamic_shapes._combine_args_for_tracing(module, args, kwargs, shapes)
+        named, shapes = named_arguments(module, args, kwargs, shapes)
         arguments = named if isinstance(shapes, dict) else type(shapes)(named.values())
-        dynamic_shapes._tree_map_with_path(note, arguments, shapes, tree_name="inputs")
+        map_with_shapes(note, arguments, shapes, tree_name="inputs")
     return specs, names
 
 
@@ -87,7 +93,7 @@ def repair_loaded_sizes(program: ExportedProgram) -> None:
     Loading takes `32 * k` for a symbol, which decomposition trips over. It also drops the
     assumption that no size is 0 or 1, and then a batch of 1 would come to break a guard.
     """
-    if (environment := _get_shape_env(program.graph_module)) is None:
+    if (environment := shape_env_of(program.graph_module)) is None:
         return
     ranges, hints = environment.var_to_range, environment.backed_var_to_val
     for expr in [expr for expr in ranges if not expr.is_Symbol]:
@@ -117,7 +123,7 @@ def refuse_fixed_dims(
     for axis, (before, after) in enumerate(zip(exported.shape, final.shape, strict=True)):
         dim = declared.get((place, axis))
         is_wanted = dim is not None and (dim.min or 0) < dim.max
-        was_dynamic = not isinstance(before, int) and before.node._expr in ranges
+        was_dynamic = not isinstance(before, int) and traced_expr(before) in ranges
         if (is_wanted or was_dynamic) and (isinstance(after, int) or after.node.expr.is_number):
             raise CompileError(
                 f"Dimension {axis} of input '{name}' is to be dynamic, but PyTorch traced the "

@@ -19,6 +19,7 @@ from torch.export.graph_signature import InputKind
 from castiron._frontends.torch.aliases import base_of, writes
 from castiron._frontends.torch.origins import is_torch_file, origin_of
 from castiron._reference.tensors import fits
+from castiron._reference.torch_private import name_of
 from castiron._support.errors import CompileError
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(.*)')
@@ -55,7 +56,7 @@ def _refuse_assigned_data(program: ExportedProgram) -> None:
     """All that is left of `old.data = new` is PyTorch's test of whether that is allowed."""
     names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     for node in program.graph.nodes:
-        if getattr(node.target, "_opname", "") != "_has_compatible_shallow_copy_type":
+        if name_of(node.target) != "_has_compatible_shallow_copy_type":
             continue
         old, new = node.args
         is_cast = new.all_input_nodes == [old] and str(new.target).startswith("aten.to.")

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.signature import user_inputs
 from castiron._reference.tensors import describe
+from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
 
 

@@ -17,6 +17,7 @@ from castiron._frontends.torch.dimensions import Declared, declared_dims, tracea
 from castiron._frontends.torch.encoders import encoders_as_in_eager
 from castiron._frontends.torch.nms import exportable_nms
 from castiron._frontends.torch.origins import is_torch_file
+from castiron._reference.torch_private import buffers_of, parameters_of
 from castiron._support.errors import CompileError
 
 _PACKAGE = Path(__file__).parents[2]
@@ -101,7 +102,7 @@ def summary(error: BaseException) -> str:
 
 def _meta_tensors(module: nn.Module) -> Iterator[str]:
     for path, part in module.named_modules():
-        for name, value in (vars(part) | part._parameters | part._buffers).items():
+        for name, value in (vars(part) | parameters_of(part) | buffers_of(part)).items():
             if isinstance(value, torch.Tensor) and value.is_meta:
                 yield f"{path}.{name}" if path else name
 

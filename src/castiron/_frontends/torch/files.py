@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.exporting import summary
+from castiron._reference.torch_private import loading_on_the_cpu, pytree
 from castiron._support.errors import CompileError
 
 # The nesting of arguments and results is JSON inside a JSON string.
@@ -53,7 +52,7 @@ def load(path: Path) -> Any:
                 file.seek(0)
                 if is_script:
                     return torch.jit.load(file, map_location="cpu")
-                with _standing_in(set(_CONTAINER.findall(code))), _on_the_cpu():
+                with _standing_in(set(_CONTAINER.findall(code))), loading_on_the_cpu():
                     return torch.export.load(file)
     except CompileError:
         raise
@@ -108,21 +107,6 @@ def _refuse_unknown_operators(path: Path, operators: list[tuple[str, str]]) -> N
     raise CompileError(
         f"{path} uses operators that are not registered: {', '.join(unknown)}. {fix}"
     )
-
-
-@contextlib.contextmanager
-def _on_the_cpu() -> Iterator[None]:
-    """torch.export.load has no `map_location`."""
-
-    def device(saved: Any) -> torch.device:
-        return torch.device("meta" if saved.type == "meta" else "cpu")
-
-    with (
-        mock.patch("torch._export.serde.serialize.deserialize_device", device),
-        mock.patch("torch.export.pt2_archive._package.deserialize_device", device),
-        mock.patch("torch.serialization.default_restore_location", lambda storage, _: storage),
-    ):
-        yield
 
 
 @contextlib.contextmanager

@@ -4,10 +4,9 @@ import itertools
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from castiron._frontends.torch.sources import Arguments
+from castiron._reference.torch_private import TorchDispatchMode, pytree, schema_of
 
 _MANY_WEIGHTS = 1 << 20
 
@@ -35,7 +34,7 @@ class _Float64(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._assert_tensor_metadata.default:
             return None
-        if func._schema.is_mutable or func.is_view:
+        if schema_of(func).is_mutable or func.is_view:
             return func(*args, **(kwargs or {}))
         args, kwargs = pytree.tree_map(_widened, (args, kwargs or {}))
         return pytree.tree_map(_widened, func(*args, **kwargs))

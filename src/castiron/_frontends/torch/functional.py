@@ -9,14 +9,20 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import get_decompositions
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 
 from castiron._frontends.torch.aliases import may_alias, views_every_input, writes
 from castiron._frontends.torch.converters.registry import CONVERTERS
 from castiron._frontends.torch.scatters import with_scatters
 from castiron._frontends.torch.strided import STRIDED, anchor_strided_views
+from castiron._reference.torch_private import (
+    HigherOrderOperator,
+    OpOverload,
+    get_decompositions,
+    name_of,
+    overload_of,
+    schema_of,
+)
 from castiron._support.errors import CompileError
 
 # PyTorch has decompositions for these, which export leaves out of its table.
@@ -56,10 +62,10 @@ def out_of_place(target: Any) -> Any:
     """The twin of an in-place operator, as `relu` for `relu_`. Other targets are their own."""
     if not writes(target):
         return target
-    packet = getattr(getattr(torch.ops, target.namespace), target._opname.removesuffix("_"), None)
+    packet = getattr(getattr(torch.ops, target.namespace), name_of(target).removesuffix("_"), None)
     name = {"pow_.Scalar": "Tensor_Scalar", "pow_.Tensor": "Tensor_Tensor"}.get(target.__name__)
-    twin = getattr(packet, name or target._overloadname, target)
-    ours, theirs = ([str(a.type) for a in op._schema.arguments] for op in (target, twin))
+    twin = getattr(packet, name or overload_of(target), target)
+    ours, theirs = ([str(a.type) for a in schema_of(op).arguments] for op in (target, twin))
     return twin if ours == theirs else target
 
 
@@ -67,7 +73,7 @@ def _is_convertible(node: fx.Node) -> bool:
     if out_of_place(node.target) in STRIDED:
         return False
     if isinstance(node.target, OpOverload):
-        returns_tensor = any("Tensor" in str(r.type) for r in node.target._schema.returns)
+        returns_tensor = any("Tensor" in str(r.type) for r in schema_of(node.target).returns)
         return out_of_place(node.target) in CONVERTERS or not (
             returns_tensor or writes(node.target)
         )

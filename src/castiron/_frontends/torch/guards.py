@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.exported_program import _get_shape_env
 
 from castiron._frontends.torch.decisions import Decision
 from castiron._frontends.torch.frame import Frame
@@ -23,6 +22,7 @@ from castiron._ir.conditions import always, at_most, either, equal
 from castiron._ir.graph import Origin
 from castiron._ir.sizes import Size, symbols
 from castiron._reference.tensors import Unsupported
+from castiron._reference.torch_private import guard_sources, shape_env_of
 from castiron._support.errors import CompileError
 
 _ACCESS = re.compile(r"L((?:\[[^\]]*\])+)")
@@ -41,7 +41,7 @@ def enforce_guards(
     def enforce(holds: Size, text: str) -> None:
         frame.require(holds, f"the model was exported for sizes with {text}", is_traced=True)
 
-    environment = _get_shape_env(exported.graph_module)
+    environment = shape_env_of(exported.graph_module)
     for decision in dict.fromkeys(x for x in decisions if x.environment is environment):
         if sizes.knows(expr := decision.holds) or sizes.knows(expr := environment.replace(expr)):
             frame.origin = decision.origin
@@ -61,7 +61,7 @@ def enforce_guards(
 def guards_met(program: ExportedProgram, arguments: Mapping[str, Any]) -> Iterator[bool]:
     """Whether real `arguments`, flattened and by path, meet each of the saved guards."""
     reader = _Reader(Sizes(Frame(), {}, {}), arguments)
-    for code in program._guards_code:
+    for code in guard_sources(program):
         try:
             yield bool(reader.value(ast.parse(code, mode="eval").body))
         except (Unsupported, ArithmeticError):
@@ -71,7 +71,7 @@ def guards_met(program: ExportedProgram, arguments: Mapping[str, Any]) -> Iterat
 def _saved_guards(
     program: ExportedProgram, sizes: Sizes, arguments: Mapping[str, Any]
 ) -> Iterator[tuple[Size, str]]:
-    for code in program._guards_code:
+    for code in guard_sources(program):
         reader = _Reader(sizes, arguments)
         try:
             tree = ast.parse(code, mode="eval").body
@@ -83,7 +83,7 @@ def _saved_guards(
 
 def _live_guards(program: ExportedProgram, sizes: Sizes) -> Iterator[tuple[Size, str]]:
     """The saved form leaves out those on derived sizes, and those that a decomposition adds."""
-    environment = _get_shape_env(program.graph_module)
+    environment = shape_env_of(program.graph_module)
     for guard in environment.guards if environment else ():
         expr = environment.replace(guard.expr)
         # Any other symbol belongs to a nested trace, whose guards are on copies of these.

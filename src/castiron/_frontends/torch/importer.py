@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.control_flow import CONTROL_FLOW
 from castiron._frontends.torch.converters.registry import CONVERTERS, widened
@@ -23,6 +21,13 @@ from castiron._frontends.torch.symbolic import Sizes
 from castiron._ir.graph import TensorType, Value
 from castiron._ir.sizes import Symbolic
 from castiron._reference.tensors import Unsupported, to_constant, to_tensor
+from castiron._reference.torch_private import (
+    HigherOrderOperator,
+    OpOverload,
+    name_of,
+    pytree,
+    schema_of,
+)
 
 aten = torch.ops.aten
 
@@ -35,7 +40,7 @@ def needed_for(graph: fx.Graph, results: Sequence[Any]) -> set[fx.Node]:
     """The nodes that the results depend on, and the assertions."""
     needed = {node for node in results if isinstance(node, fx.Node)}
     for node in reversed(graph.nodes):
-        asserts = isinstance(node.target, OpOverload) and not node.target._schema.returns
+        asserts = isinstance(node.target, OpOverload) and not schema_of(node.target).returns
         if node in needed or (asserts and not _holds_anyway(node)):
             needed.update([node, *node.all_input_nodes])
     return needed
@@ -185,11 +190,11 @@ def _folds(target: Any) -> bool:
     if not isinstance(target, OpOverload):
         return not isinstance(target, HigherOrderOperator)
     is_random = torch.Tag.nondeterministic_seeded in target.tags
-    fills = any(word in target._opname.split("_") for word in _FILLS)
+    fills = any(word in name_of(target).split("_") for word in _FILLS)
     # Quantised weights must stay integers.
-    expands = target.namespace != "aten" and target._opname.startswith("dequantize")
+    expands = target.namespace != "aten" and name_of(target).startswith("dequantize")
     return not (
-        is_random or fills or target._schema.is_mutable or (expands and target in CONVERTERS)
+        is_random or fills or schema_of(target).is_mutable or (expands and target in CONVERTERS)
     )
 
 
@@ -207,7 +212,7 @@ def _evaluate(target: Any, args: Any, kwargs: Any) -> Any:
 
 def _with_defaults(target: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     positional, named = list(args), {}
-    for argument in target._schema.arguments[len(args) :]:
+    for argument in schema_of(target).arguments[len(args) :]:
         value = kwargs.get(argument.name, argument.default_value)
         if argument.kwarg_only:
             named[argument.name] = value

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from castiron._format.bundle import Method
 from castiron._frontends.torch.float64 import run_in_float64
@@ -19,6 +18,7 @@ from castiron._ir.conditions import evaluate
 from castiron._ir.sizes import Symbol
 from castiron._reference.model import Answer, Inputs, Model
 from castiron._reference.tensors import comparable
+from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
 
 _Run = Callable[[nn.Module, Arguments], tuple[Any, Arguments]]

@@ -13,6 +13,7 @@ from castiron._frontends.torch.symbolic import Sizes, SymNumber
 from castiron._ir.graph import Value
 from castiron._ir.requirements import fits
 from castiron._ir.sizes import Size, product
+from castiron._reference.torch_private import traced_expr
 from castiron._support.dtypes import FLOATS, DType
 
 aten = torch.ops.aten
@@ -35,7 +36,7 @@ def _assert_number(sizes: Sizes, node: fx.Node, holds: Size, message: str) -> No
         if _says_nms_keeps_two(condition):
             return
         example = condition.meta.get("val")
-        expr: Any = example.node._expr if isinstance(example, SymNumber) else None
+        expr: Any = traced_expr(example) if isinstance(example, SymNumber) else None
         if expr is not None and expr.free_symbols:
             message = f"the model needs {sizes.spell(expr)}"
     sizes.frame.require(holds + 0, message)

@@ -14,17 +14,20 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 from castiron._frontends.torch.frame import Frame
 from castiron._frontends.torch.symbolic import Sizes
 from castiron._ir.sizes import Size
 from castiron._reference.tensors import Unsupported
+from castiron._reference.torch_private import (
+    ConstantSource,
+    FakeTensorMode,
+    enable_python_dispatcher,
+    extract_tensor_metadata,
+    name_of,
+)
 
 _LAYOUT_CODE = re.compile("contiguous|channels_last|memory_format|_strides|logical_to_physical")
 # The Graph works out their shapes itself, and checks what they need of their operands.
@@ -96,12 +99,12 @@ class _Replay(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         is_pointwise = torch.Tag.pointwise in getattr(n.target, "tags", ())
-        name = getattr(n.target, "_opname", "")
+        name = name_of(n.target)
         self._guards.in_checked_operator = is_pointwise or name in _CHECKED
         result = super().run_node(n)
         if isinstance(result, torch.Tensor):  # as the tracer does for each result
             self._guards.in_checked_operator = True
-            _extract_tensor_metadata(result)
+            extract_tensor_metadata(result)
         return result
 
 

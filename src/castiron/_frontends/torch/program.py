@@ -27,6 +27,7 @@ from castiron._ir.rewrite import drop_dead_code
 from castiron._ir.sizes import Shape, symbols, upper
 from castiron._reference.model import Signature
 from castiron._reference.tensors import Unsupported, to_constant
+from castiron._reference.torch_private import traced_expr
 from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError
 
@@ -123,8 +124,8 @@ def _declared_sizes(program: ExportedProgram, ranges: Ranges) -> Sizes:
     for place, shape in ranges.shapes.items():
         sizes.frame.guarded.update(*map(symbols, shape))
         for traced, size in zip(fakes[place].shape, shape, strict=True):
-            if not isinstance(traced, int) and traced.node._expr.is_Symbol:
-                sizes.known.setdefault(traced.node._expr, size)
+            if not isinstance(traced, int) and traced_expr(traced).is_Symbol:
+                sizes.known.setdefault(traced_expr(traced), size)
     return sizes
 
 

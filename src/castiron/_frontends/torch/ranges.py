@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 from torch.export import Dim
-from torch.export.dynamic_shapes import _IntWrapper
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.dimensions import Declared, declared_specs, dynamic_axes, is_dynamic
 from castiron._frontends.torch.frame import UNBOUNDED
@@ -17,6 +15,7 @@ from castiron._ir.conditions import evaluate
 from castiron._ir.graph import Graph
 from castiron._ir.sizes import Shape, Size, Symbol, substitute, symbols
 from castiron._ir.symbols import bind_symbols
+from castiron._reference.torch_private import IntWrapper, pytree
 
 Axis = tuple[int, int]  # an argument's place, and one of its axes
 
@@ -49,7 +48,7 @@ class Ranges:
                 for size, actual in zip(shape, leaves[place].shape, strict=True)
             ]
         for place, dim in self.numbers.items():
-            leaves[place] = _IntWrapper(leaves[place])
+            leaves[place] = IntWrapper(leaves[place])
             collection[leaves[place]] = dim
         return collection.dynamic_shapes(module, *pytree.tree_unflatten(leaves, nesting))
 

@@ -9,6 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from castiron._frontends.torch.aliases import may_alias, views_every_input
+from castiron._reference.torch_private import with_graph
 
 aten = torch.ops.aten
 
@@ -30,9 +31,7 @@ def with_scatters(program: ExportedProgram) -> ExportedProgram:
             base = base.args[0]
         if views and _is_seen_only_through(base, write):
             _scatter(write, views, base)
-    rewritten = copy.copy(program)
-    rewritten._graph_module = fx.GraphModule(program.graph_module, graph)
-    return rewritten
+    return with_graph(program, graph)
 
 
 def _is_seen_only_through(base: fx.Node, write: fx.Node) -> bool:

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from castiron._reference.torch_private import schema_of
+
 aten = torch.ops.aten
 
 
@@ -84,7 +86,7 @@ def _takes_tensors(schema: Any) -> bool:
 
 def _retarget(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target)
         if node.target is torch.cond:
             node.target = _branch
         elif _name(node) == "__interpolate":

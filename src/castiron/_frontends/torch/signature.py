@@ -9,11 +9,11 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from castiron._format.bundle import Parameter, Tree
 from castiron._frontends.torch.symbolic import SymNumber
 from castiron._reference.model import Signature
+from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
 
 

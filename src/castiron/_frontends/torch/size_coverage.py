@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 from torch import nn
-from torch.fx.experimental import _config
 
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.decisions import recording_decisions
@@ -33,6 +32,7 @@ from castiron._ir.graph import Guard, Origin
 from castiron._ir.sizes import symbols
 from castiron._passes.merge_graphs import condition_of, merge_graphs
 from castiron._reference.model import Inputs, Model
+from castiron._reference.torch_private import size_oblivious
 from castiron._support.errors import CompileError
 from castiron._verify.probes import Point, describe_point, example_point, inputs_at
 from castiron._verify.reference import Reference, ReferenceFails
@@ -115,8 +115,7 @@ def _at_all_sizes(
 
     def covering(ranges: Ranges, may_copy_layers: bool = True) -> Merged:
         def retrace(arguments: Arguments, fix_ones: bool) -> TorchModel:
-            # Slices then clamp, and strides and a size of 1 get no special treatment.
-            with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            with size_oblivious():
                 return trace(*arguments, ranges.unbounded(model, arguments, fix_ones), ranges)
 
         try:

@@ -16,10 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.assignments import refuse_wrong_assignments
 from castiron._frontends.torch.dimensions import Declared
@@ -31,6 +29,8 @@ from castiron._frontends.torch.side_effects.export import Footprint, export_with
 from castiron._frontends.torch.side_effects.isolation import isolate, isolation_of
 from castiron._frontends.torch.signature import user_inputs
 from castiron._frontends.torch.strided_writes import written_through_copies
+from castiron._frontends.torch.torchscript import as_traceable
+from castiron._reference.torch_private import is_fake, pytree
 from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError
 
@@ -96,8 +96,6 @@ def open_source(
         resolve: Callable[..., Any] = dynamic_shapes.dynamic_shapes
         dynamic_shapes = resolve(source, tuple(args or ()), kwargs)
     if is_script:
-        from castiron._frontends.torch.torchscript import as_traceable  # it is slow to import
-
         module = as_traceable(copy_module(source), *copy_arguments(example))
         program, declared = export(module, copy_arguments(example), dynamic_shapes)
         return Source(program, example, lambda: source, declared)

@@ -1,6 +1,5 @@
 """Finds the tensors that a model writes to. They keep their contents from call to call."""
 
-import copy
 import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -9,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from castiron._ir.graph import State, Value
 from castiron._reference.tensors import Unsupported, to_array, to_constant
+from castiron._reference.torch_private import OpOverload, is_fake, schema_of, with_signature
 from castiron._support.errors import CompileError
 
 STATE_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -43,7 +41,7 @@ def with_writes_trackable(program: ExportedProgram) -> ExportedProgram:
     """
     modules = (m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
     targets = (node.target for module in modules for node in module.graph.nodes)
-    if not any(isinstance(op, OpOverload) and op._schema.is_mutable for op in targets):
+    if not any(isinstance(op, OpOverload) and schema_of(op).is_mutable for op in targets):
         return program
     specs = [
         replace(spec, kind=InputKind.BUFFER, persistent=False)
@@ -51,9 +49,7 @@ def with_writes_trackable(program: ExportedProgram) -> ExportedProgram:
         else spec
         for spec in program.graph_signature.input_specs
     ]
-    program = copy.copy(program)
-    program._graph_signature = replace(program.graph_signature, input_specs=specs)
-    program._constants, program._state_dict = dict(program.constants), dict(program.state_dict)
+    program = with_signature(program, replace(program.graph_signature, input_specs=specs))
     used, unused = _buffers(program, is_used=True), _buffers(program, is_used=False)
     for spare, tensor in unused.items():
         for place in (place for place in used if used[place].is_set_to(tensor)):

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from castiron._frontends.torch.aliases import base_of, may_alias, writes
+from castiron._reference.torch_private import name_of
 
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
@@ -66,7 +67,7 @@ def _writes(program: ExportedProgram) -> Iterator[tuple[int, fx.Node, list[fx.No
     inputs = [node for spec, node in nodes if spec.kind == InputKind.USER_INPUT]
     for node in program.graph.nodes:
         if writes(node.target) and base_of(node) in inputs:
-            steps = [x for x in _aliased(node) if getattr(x.target, "_opname", "") in _MAY_COPY]
+            steps = [x for x in _aliased(node) if name_of(x.target) in _MAY_COPY]
             if steps:
                 yield inputs.index(base_of(node)), node, steps
 
@@ -84,7 +85,7 @@ def _runs(step: Any) -> Iterator[_Run]:
         for n, s in zip(_hints(operand.shape), _hints(operand.stride()), strict=True)
         if n > 1
     ]
-    if step.target._opname in ("contiguous", "ravel"):
+    if name_of(step.target) in ("contiguous", "ravel"):
         wanted = step.kwargs.get("memory_format", torch.contiguous_format)
         strides = [s if wanted == torch.contiguous_format else 0 for _, s in axes]
         yield from [_Run([n for n, _ in axes], strides, True)] if axes else ()

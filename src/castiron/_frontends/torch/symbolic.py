@@ -5,7 +5,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
 from castiron._frontends.torch.frame import UNBOUNDED, Frame
 from castiron._frontends.torch.scalars import calculate
@@ -13,6 +12,7 @@ from castiron._ir.graph import TensorType, Value
 from castiron._ir.requirements import same
 from castiron._ir.sizes import Size, Symbolic, ceil_div
 from castiron._reference.tensors import Unsupported, dtype_of
+from castiron._reference.torch_private import PythonPrinter, traced_expr
 
 SymNumber = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -29,7 +29,7 @@ class Sizes:
         if isinstance(size, int):
             return size
         # PyTorch may have renamed a symbol after one that only a later node makes.
-        found = self.translate(size.node.expr if self.knows(size.node.expr) else size.node._expr)
+        found = self.translate(size.node.expr if self.knows(size.node.expr) else traced_expr(size))
         if not isinstance(found, int | Symbolic):
             raise Unsupported(f"the size {size} is not supported")
         return found
@@ -44,7 +44,7 @@ class Sizes:
 
     def is_new(self, size: int | torch.SymInt) -> bool:
         """Whether it comes from the data that the present node reads."""
-        return not (isinstance(size, int) or self.knows(size.node._expr))
+        return not (isinstance(size, int) or self.knows(traced_expr(size)))
 
     def range_of(self, example: Any) -> tuple[int, int]:
         """What the program asserts of an integer that comes from data."""
@@ -52,7 +52,7 @@ class Sizes:
         if isinstance(example, torch.SymInt):
             # Decomposing renames symbols, and the program's ranges may keep either name.
             node: Any = example.node
-            found = [self.ranges.get(node._expr), node.shape_env.bound_sympy(node.expr)]
+            found = [self.ranges.get(traced_expr(example)), node.shape_env.bound_sympy(node.expr)]
             for low, high in (limits(stated) for stated in found if stated is not None):
                 lowest, highest = max(lowest, low), min(highest, high)
         return lowest, highest
@@ -65,7 +65,7 @@ class Sizes:
             for pair in zip(example, ours, strict=False):
                 self.learn(*pair)
         elif isinstance(example, SymNumber):
-            spellings: list[Any] = [example.node._expr, example.node.expr]
+            spellings: list[Any] = [traced_expr(example), example.node.expr]
             for expr in spellings:
                 # A bool from data is `Eq(u, 1)`.
                 is_bool = isinstance(expr, sympy.Eq) and expr.rhs == 1

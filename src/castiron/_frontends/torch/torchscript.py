@@ -5,32 +5,23 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._export.converter import TS2EPConverter, TS2FXGraphConverter, get_block_to_lifted_attrs
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.exporting import summary
 from castiron._frontends.torch.script_numbers import compute_sizes_in_python
+from castiron._reference.torch_private import (
+    pytree,
+    torchscript_to_fx,
+)
 from castiron._support.errors import CompileError
 
 
 def as_traceable(script: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
-    """`TS2EPConverter.convert` would go on to export with every dimension dynamic and unbounded."""
     names = [argument.name for argument in script.forward.schema.arguments[1:]]
     if kwargs or len(args) != len(names):
         raise CompileError(f"Give TorchScript all its inputs by position: {', '.join(names)}.")
     nesting = _result_nesting(script, args)
     try:
-        found = TS2EPConverter(script, args)
-        lifted, paths = get_block_to_lifted_attrs(found.ts_graph)
-        module = TS2FXGraphConverter(
-            found.ts_graph,
-            found.name_to_param,
-            found.name_to_buffer,
-            lifted,
-            found.name_to_non_tensor_attributes,
-            found.name_to_constant,
-            paths,
-        ).convert()
+        module = torchscript_to_fx(script, args)
     except Exception as error:
         raise CompileError(
             f"PyTorch's converter cannot read this TorchScript model: {summary(error)}\n"

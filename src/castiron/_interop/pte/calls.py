@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config
 
 from castiron._frontends.torch.exporting import export
 from castiron._interop.pte.forms import call, clamp_from_both_sides
@@ -20,6 +19,7 @@ from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import Operation, Symbol, Symbolic, slope, substitute, symbols, terms
 from castiron._ir.symbols import bind_symbols
 from castiron._reference.tensors import to_tensor
+from castiron._reference.torch_private import size_oblivious
 from castiron._support.errors import CompileError
 
 STATE = "castiron_state"  # starts the name of each buffer that a call may write
@@ -97,7 +97,7 @@ def exported(module: nn.Module, graph: Graph, inputs: Sequence[Tensor]) -> Expor
         try:
             program, _ = export(module, (example, {}), shapes)
         except CompileError:  # as when it guards on whether a slice is all of its tensor
-            with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            with size_oblivious():
                 program, _ = export(module, (example, {}), shapes)
     _drop_idle_casts(program.graph)
     program.graph.eliminate_dead_code()

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.model import TorchModel
 from castiron._interop.pte import runtime
@@ -16,6 +15,7 @@ from castiron._interop.pte.contents import Method, Port, read_contents
 from castiron._reference.answers import decibels
 from castiron._reference.model import Answer, Inputs
 from castiron._reference.tensors import comparable
+from castiron._reference.torch_private import pytree
 from castiron._support.errors import InputError, VerifyError
 from castiron._verify.reference import Reference
 

@@ -1,15 +1,15 @@
 """The operators of torchao's PT2E flow."""
 
-import importlib
 from typing import Any
 
 from castiron._frontends.torch.converters.registry import Context, axis_of, converts, moves
 from castiron._ir.graph import Value
 from castiron._ir.quantised import Dequantize, Quantize, affine_parameters
 from castiron._reference.tensors import Unsupported
+from castiron._reference.torch_private import register_quantised_operators
 from castiron._support.dtypes import DType
 
-importlib.import_module("torch.ao.quantization.fx._decomposed")  # it registers the operators
+register_quantised_operators()
 
 
 def _operators(names: str) -> str:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.signature import kind_and_keys
 from castiron._reference.tensors import apart_from, describe, fits
+from castiron._reference.torch_private import pytree
 
 Keys = tuple[Any, ...]  # an argument's position or name, then the keys within it
 

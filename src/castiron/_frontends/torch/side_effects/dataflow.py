@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
+
+from castiron._reference.torch_private import TorchDispatchMode, name_of, pytree, schema_of
 
 _ROUNDING = 1e-6  # a constraint applied to its own result may still move the last bit
 _SAMPLES = 16
@@ -53,7 +53,7 @@ class Dataflow(TorchDispatchMode):
         return Flow(hash((found.formula, where)), found.sources)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "_opname", "")
+        kwargs, name = kwargs or {}, name_of(func)
         operands = pytree.tree_leaves((args, kwargs))
         memories = [memory_of(x) for x in operands if isinstance(x, Tensor)]
         takes_only_sizes = name.endswith("_like") or name.startswith("new_")
@@ -70,7 +70,7 @@ class Dataflow(TorchDispatchMode):
             elif all(memory_of(made) is not x for x in memories):
                 formula = flow.formula and hash((flow.formula, place))
                 self._flows[memory_of(made)] = Flow(formula, flow.sources)
-        declared = func._schema.arguments if name else ()  # a branch or a loop writes to nothing
+        declared = schema_of(func).arguments if name else ()  # a branch or a loop writes to nothing
         given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
         for argument in declared:
             if argument.alias_info and argument.alias_info.is_write:

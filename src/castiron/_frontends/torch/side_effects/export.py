@@ -16,10 +16,9 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.aliases import base_of, writes
-from castiron._frontends.torch.assignments import assignments_as_writes, ignoring_assignments
+from castiron._frontends.torch.assignments import assignments_as_writes
 from castiron._frontends.torch.dimensions import Declared
 from castiron._frontends.torch.exporting import export, summary
 from castiron._frontends.torch.side_effects.argument_edits import (
@@ -36,6 +35,7 @@ from castiron._frontends.torch.side_effects.rehearsal import NUMBERS, Memory, Re
 from castiron._frontends.torch.side_effects.slots import has_slots, line_that_changes
 from castiron._frontends.torch.side_effects.tracing import Trace
 from castiron._reference.tensors import fits
+from castiron._reference.torch_private import ignoring_assignments, name_of, pytree
 from castiron._support.errors import CompileError
 
 Copier = Callable[[bool], nn.Module]  # given whether the copy may share the parameters' memory
@@ -275,7 +275,7 @@ def _indexes(program: ExportedProgram, counters: set[str]) -> bool:
     """Whether one of these, as a Python number, says where to read or write."""
     _, reached = _reached(program, counters)
     numbers = (x for x in reached if isinstance(x.meta.get("val"), torch.SymInt))
-    names = {getattr(user.target, "_opname", "") for x in numbers for user in x.users}
+    names = {name_of(user.target) for x in numbers for user in x.users}
     return not names.isdisjoint(("select", "slice", "narrow", "arange"))
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.side_effects.branches import each_way
 from castiron._frontends.torch.side_effects.holders import is_a
@@ -22,6 +21,7 @@ from castiron._frontends.torch.side_effects.rehearsal import Kept, Memory, Unset
 from castiron._frontends.torch.side_effects.slots import Slot, has_slots, slots_of
 from castiron._frontends.torch.side_effects.tracing import Trace
 from castiron._reference.tensors import apart_from, describe, fits
+from castiron._reference.torch_private import assert_async, buffers_of, pytree, version_of
 
 _PHASE = Kept((), torch.int64, "<phase>")
 UNFIT = "it is not always a number of one type, or a tensor of one shape"
@@ -59,7 +59,7 @@ class Phases:
 
     def call(self, trace: Trace, given: Any) -> tuple[Any, Any]:
         """The result, and the arguments as the call leaves them."""
-        tables = [(part._buffers, dict(part._buffers)) for part in self._module.modules()]
+        tables = [(buffers_of(part), dict(buffers_of(part))) for part in self._module.modules()]
         stores = {kept: self._module.get_buffer(name) for kept, name in self._names.items()}
         _make_private(trace.slots(), self._memory.overwritten.difference(self._memory.phases[0]))
         if _PHASE in stores or self._branches:
@@ -129,9 +129,7 @@ class Phases:
                 ways = [(is_now, call(at, None))]
             for is_taken, end in ways:
                 if isinstance(end, Exception):
-                    torch._assert_async(
-                        ~(is_now & is_taken), f"the model raises {type(end).__name__}"
-                    )
+                    assert_async(~(is_now & is_taken), f"the model raises {type(end).__name__}")
                 else:
                     conditions.append(is_now & is_taken)
                     ends.append(end)
@@ -153,7 +151,7 @@ class Phases:
             name = re.sub(r"\W+", "_", kept.owner, flags=re.ASCII).strip("_")
             self._names[kept] = name = f"{name}_state{len(self._names)}"
             contents = torch.empty(kept.shape, dtype=kept.dtype)
-            self._module._buffers[name] = contents.copy_(
+            buffers_of(self._module)[name] = contents.copy_(
                 torch.as_tensor(initial, dtype=kept.dtype).detach()
             )
 
@@ -193,7 +191,7 @@ def marks_of(
 
     def mark(item: Any) -> Any:
         if is_a(item, Tensor):
-            return id(item), item.is_inference() or item._version
+            return id(item), item.is_inference() or version_of(item)
         if is_a(item, tuple) or has_slots(item):
             return type(item)
         return item if type(item) in (int, float, str) else (id(item), contents_of(item))

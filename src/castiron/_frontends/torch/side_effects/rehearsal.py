@@ -16,13 +16,13 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.side_effects.dataflow import Dataflow, Flow, joined, memory_of
 from castiron._frontends.torch.side_effects.holders import is_a
 from castiron._frontends.torch.side_effects.isolation import isolation_of
 from castiron._frontends.torch.side_effects.opaque import KEEP_IT_PLAIN, contents_of
 from castiron._frontends.torch.side_effects.slots import Slot, slots_of
+from castiron._reference.torch_private import pytree
 
 MOST_PHASES = 32
 NUMBERS = {int: torch.int64, float: torch.float64, bool: torch.bool}

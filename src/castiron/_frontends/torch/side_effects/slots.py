@@ -23,8 +23,8 @@ from castiron._frontends.torch.side_effects.holders import (
 )
 from castiron._frontends.torch.side_effects.isolation import Isolation
 from castiron._frontends.torch.side_effects.reachable import Place, reachable
+from castiron._reference.torch_private import MODULE_TABLES
 
-_TABLES = ("_parameters", "_buffers", "_modules")
 # A recurrent layer refreshes its list of weights whenever the tracer swaps them.
 _BOOKKEEPING = {*vars(nn.Module()), "_call_impl", "_flat_weights", "_flat_weight_refs"}
 
@@ -102,7 +102,7 @@ def line_that_changes(module: nn.Module, path: str) -> str:
 
 def _inside(holder: Any, place: Place | None) -> Iterator[tuple[str, Slot]]:
     is_module = is_a(holder, nn.Module)
-    for table in (vars(holder).get(name, {}) for name in _TABLES) if is_module else ():
+    for table in (vars(holder).get(name, {}) for name in MODULE_TABLES) if is_module else ():
         yield from _inside(table, None)
     for key, value in (place.read() if place else entries(holder)).items():
         is_named = is_module or not place or place.used is None or key in place.used

@@ -8,10 +8,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from castiron._frontends.torch.side_effects.isolation import CALL, isolation_of
 from castiron._frontends.torch.side_effects.slots import Slot, slots_of
+from castiron._reference.torch_private import pytree
 
 aten = torch.ops.aten
 

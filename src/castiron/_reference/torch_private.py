@@ -1,0 +1,141 @@
+"""Every private API of PyTorch that castiron uses, and what differs between its releases.
+
+A release may change any of these. `scripts/test-torch` runs the tests on another release.
+"""
+
+import contextlib
+import copy
+import importlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.export import ExportedProgram, dynamic_shapes
+from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
+from torch.export.dynamic_shapes import _tree_map_with_path as map_with_shapes
+from torch.export.exported_program import _get_shape_env as shape_env_of
+from torch.export.graph_signature import ExportGraphSignature
+from torch.fx.experimental import _config
+from torch.fx.passes.shape_prop import _extract_tensor_metadata as extract_tensor_metadata
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where a module keeps those
+
+assert_async = torch._assert_async
+
+
+def name_of(target: Any) -> str:
+    """An operator's name, as `add`. It is empty for any other callable."""
+    return getattr(target, "_opname", "")
+
+
+def overload_of(operator: Any) -> str:
+    return str(operator._overloadname)
+
+
+def schema_of(target: Any) -> Any:
+    """None for a callable that is no operator."""
+    return getattr(target, "_schema", None)
+
+
+def traced_expr(size: Any) -> Any:
+    """A symbolic number as it was first written, before guards replaced any of its symbols."""
+    return size.node._expr
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place."""
+    return tensor._version
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table, so that a change to it runs no hook."""
+    return module._buffers
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def guard_sources(program: ExportedProgram) -> list[str]:
+    return program._guards_code
+
+
+def with_graph(program: ExportedProgram, graph: fx.Graph) -> ExportedProgram:
+    """Unlike the constructor, it does not verify the graph, which is slow."""
+    changed = copy.copy(program)
+    changed._graph_module = fx.GraphModule(program.graph_module, graph)
+    return changed
+
+
+def with_signature(program: ExportedProgram, signature: ExportGraphSignature) -> ExportedProgram:
+    """The copy has its own tables of weights and constants."""
+    changed = copy.copy(program)
+    changed._graph_signature = signature
+    changed._constants, changed._state_dict = dict(program.constants), dict(program.state_dict)
+    return changed
+
+
+def named_arguments(
+    module: nn.Module, args: Any, kwargs: Any, shapes: Any
+) -> tuple[dict[str, Any], Any]:
+    """The arguments by name, and `dynamic_shapes` nested to match."""
+    return dynamic_shapes._combine_args_for_tracing(module, args, kwargs, shapes)
+
+
+def size_oblivious() -> contextlib.AbstractContextManager[Any]:
+    """In a trace, slices then clamp, and strides and a size of 1 get no special treatment."""
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+
+
+def ignoring_assignments() -> contextlib.AbstractContextManager[Any]:
+    """torch.export then does nothing about `self.buffer = tensor`."""
+    return mock.patch("torch.export._trace.register_buffer_assignment_hook", return_value=None)
+
+
+@contextlib.contextmanager
+def loading_on_the_cpu() -> Iterator[None]:
+    """torch.export.load has no `map_location`."""
+
+    def device(saved: Any) -> torch.device:
+        return torch.device("meta" if saved.type == "meta" else "cpu")
+
+    with (
+        mock.patch("torch._export.serde.serialize.deserialize_device", device),
+        mock.patch("torch.export.pt2_archive._package.deserialize_device", device),
+        mock.patch("torch.serialization.default_restore_location", lambda storage, _: storage),
+    ):
+        yield
+
+
+def register_quantised_operators() -> None:
+    """Those of the namespace `quantized_decomposed`."""
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+
+
+def torchscript_to_fx(script: Any, args: tuple[Any, ...]) -> fx.GraphModule:
+    """`TS2EPConverter.convert` would go on to export with every dimension dynamic and unbounded."""
+    from torch._export import converter  # it is slow to import
+
+    found = converter.TS2EPConverter(script, args)
+    lifted, paths = converter.get_block_to_lifted_attrs(found.ts_graph)
+    return converter.TS2FXGraphConverter(
+        found.ts_graph,
+        found.name_to_param,
+        found.name_to_buffer,
+        lifted,
+        found.name_to_non_tensor_attributes,
+        found.name_to_constant,
+        paths,
+    ).convert()
