@@ -91,13 +91,13 @@ def saved(value, **options):
 
 BAD_FILES = {
     "missing": (lambda data, model: None, "No such file"),
-    "empty": (lambda data, model: b"", "truncated"),
+    "empty": (lambda data, model: b"", "is empty"),
     "truncated": (lambda data, model: data[: len(data) // 2], "truncated"),
-    "text": (lambda data, model: b"not a model\n", "not a .pt2"),
+    "text": (lambda data, model: b"not a model\n", "not a model that"),
     "damaged graph": (lambda data, model: data.replace(b'"nodes"', b'"n\0des"'), "damaged"),
     "damaged weights": (with_damaged_weights, "damaged"),
     "state_dict": (lambda data, model: saved(model.state_dict()), "checkpoint"),
-    "whole module": (lambda data, model: saved(model), "checkpoint"),
+    "whole module": (lambda data, model: saved(model), "a pickled module"),
 }
 
 

@@ -3,14 +3,17 @@
 import os
 from collections.abc import Mapping
 
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from castiron._driver.job import Job, Request
+from castiron._frontends.kinds import STATE_DICT
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.size_coverage import capture_model, covered
 from castiron._frontends.torch.sources import Source, open_source
 from castiron._quantise.recipe import CALIBRATED
 from castiron._reference.model import Model
+from castiron._reference.torch_private import pytree
 from castiron._support.distribution import require_transformers
 from castiron._support.errors import CompileError
 from castiron.delegates import PyTorch
@@ -62,6 +65,8 @@ def _language_model(job: Job) -> Mapping[str, Model]:
 
 def _open_methods(request: Request) -> dict[str, Source]:
     methods, exported = request.source.items(), (ExportedProgram, str, os.PathLike)
+    if any(isinstance(x, Tensor) for x in pytree.tree_leaves(dict(methods))):
+        raise CompileError(f"This dict is {'. '.join(STATE_DICT)}")
     if not methods or not all(
         isinstance(k, str) and k and isinstance(v, exported) for k, v in methods
     ):

@@ -6,11 +6,12 @@ import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from castiron._frontends.kinds import Kind, kind_of
 from castiron._frontends.torch.exporting import summary
 from castiron._reference.torch_private import loading_on_the_cpu, pytree
 from castiron._support.errors import CompileError
@@ -39,21 +40,21 @@ pytree.register_pytree_node(
 
 
 def load(path: Path) -> Any:
+    kind = kind_of(path)
+    if kind not in (Kind.EXPORTED_PROGRAM, Kind.TORCHSCRIPT):
+        raise CompileError(f"{path} is not a .pt2 or TorchScript file, which is needed here.")
+    is_script = kind is Kind.TORCHSCRIPT
     try:
         with path.open("rb") as file:
-            members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-            names = {PurePath(member).name for member in members}
-            is_script = "constants.pkl" in names
-            if is_script or (names & {"archive_format", "version"} and "data.pkl" not in names):
-                code = _checked_code(zipfile.ZipFile(file))
-                if "ops.torchvision." in code:
-                    importlib.import_module("torchvision")
-                _refuse_unknown_operators(path, (_CALL if is_script else _TARGET).findall(code))
-                file.seek(0)
-                if is_script:
-                    return torch.jit.load(file, map_location="cpu")
-                with _standing_in(set(_CONTAINER.findall(code))), loading_on_the_cpu():
-                    return torch.export.load(file)
+            code = _checked_code(zipfile.ZipFile(file))
+            if "ops.torchvision." in code:
+                importlib.import_module("torchvision")
+            _refuse_unknown_operators(path, (_CALL if is_script else _TARGET).findall(code))
+            file.seek(0)
+            if is_script:
+                return torch.jit.load(file, map_location="cpu")
+            with _standing_in(set(_CONTAINER.findall(code))), loading_on_the_cpu():
+                return torch.export.load(file)
     except CompileError:
         raise
     except zipfile.BadZipFile as error:
@@ -67,11 +68,6 @@ def load(path: Path) -> Any:
             f"Cannot load {path}: it is damaged, comes from another PyTorch, or uses a type "
             f"from a package that is not imported. PyTorch said: {summary(error)}"
         ) from error
-    what = "a checkpoint" if names else "truncated, or not a .pt2 file"
-    raise CompileError(
-        f"{path} is {what}. Write a .pt2 with torch.export.save(torch.export.export(model, args), "
-        "path), or give the module to castiron.compile."
-    )
 
 
 def _checked_code(archive: zipfile.ZipFile) -> str:
