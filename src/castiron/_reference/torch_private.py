@@ -23,13 +23,16 @@ from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
 from torch.export.dynamic_shapes import _tree_map_with_path as map_with_shapes
 from torch.export.exported_program import _get_shape_env as shape_env_of
 from torch.export.graph_signature import ExportGraphSignature
-from torch.fx.experimental import _config
+from torch.fx.experimental import _config, symbolic_shapes
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as extract_tensor_metadata
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from castiron._support.distribution import release
+
+RELEASE = release(torch.__version__)[:2]
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where a module keeps those
 
 assert_async = torch._assert_async
@@ -52,6 +55,12 @@ def schema_of(target: Any) -> Any:
 def traced_expr(size: Any) -> Any:
     """A symbolic number as it was first written, before guards replaced any of its symbols."""
     return size.node._expr
+
+
+def hint_of(size: Any, fallback: int) -> int:
+    """Its value in the example, with no guard. `fallback` stands for each size from data."""
+    name = "optimization_hint" if RELEASE >= (2, 12) else "size_hint"
+    return int(getattr(symbolic_shapes, name)(size, fallback))
 
 
 def version_of(tensor: Tensor) -> int:
@@ -91,6 +100,8 @@ def named_arguments(
     module: nn.Module, args: Any, kwargs: Any, shapes: Any
 ) -> tuple[dict[str, Any], Any]:
     """The arguments by name, and `dynamic_shapes` nested to match."""
+    if RELEASE < (2, 14):
+        return dynamic_shapes._combine_args(module, args, kwargs), shapes
     return dynamic_shapes._combine_args_for_tracing(module, args, kwargs, shapes)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from castiron._frontends.torch.converters.indexing import pick
 from castiron._frontends.torch.converters.registry import Context
@@ -21,6 +20,7 @@ from castiron._ir.conditions import always, at_most, either, equal, less
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, lower, upper
 from castiron._reference.tensors import Unsupported
+from castiron._reference.torch_private import hint_of
 from castiron._support.dtypes import DType
 
 _SMALL_IMAGE = 128  # the result's height plus width
@@ -86,7 +86,7 @@ def _copies_pixels(c: Context, x: Value) -> Size:
 
 def _is_channels_last(node: fx.Node) -> bool:
     x = node.meta["val"]
-    shape, strides = ([optimization_hint(n, 2) for n in sizes] for sizes in (x.shape, x.stride()))
+    shape, strides = ([hint_of(n, 2) for n in sizes] for sizes in (x.shape, x.stride()))
     like = torch.empty_strided(shape, strides, device="meta")
     return x.ndim in _CHANNELS_LAST and like.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim])
 
