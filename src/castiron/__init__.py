@@ -19,12 +19,12 @@ from castiron._support.errors import (
 )
 
 if TYPE_CHECKING:
-    from castiron import delegates, llm
+    from castiron import delegates, llm, vision
 else:
 
     def __getattr__(name):
         """A process that only runs a model should not wait for these to be imported."""
-        if name in ("delegates", "executorch", "llm"):
+        if name in ("delegates", "executorch", "llm", "vision"):
             return importlib.import_module(f"castiron.{name}")
         raise AttributeError(f"module 'castiron' has no attribute {name!r}")
 
@@ -45,4 +45,5 @@ __all__ = [
     "llm",
     "load",
     "verify",
+    "vision",
 ]

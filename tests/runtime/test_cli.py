@@ -86,7 +86,6 @@ def test_run_saves_the_inputs_that_the_model_writes():
     ("command", "message"),
     [
         ("", "required: COMMAND"),
-        ("run sample.iron x.npy", "required: -o"),
         ("run sample.iron x.npy -o out.npz --fast", "unrecognized arguments: --fast"),
         ("inspect sample.iron x.npy", "unrecognized arguments: x.npy"),
         ("run gone.iron x.npy -o out.npz", "gone.iron: cannot read the file: No such file"),

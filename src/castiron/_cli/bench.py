@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from castiron._cli.inputs import INPUTS_HELP, read_call
 from castiron._cli.options import add_program_arguments, duration, made_up_inputs, open_program
 from castiron._cli.terminal import quantity, say_table
-from castiron._runtime.array_files import INPUTS_HELP, read_inputs
 from castiron._runtime.program import Program, describe, run_ports
 
 _WARM_UP_SHARE = 0.2
@@ -37,7 +37,7 @@ def execute(options: argparse.Namespace) -> None:
     description = describe(program)
     method = description.method
     routine = description.routines[description.methods.index(method)]
-    inputs = read_inputs(options.inputs, method) if options.inputs else made_up_inputs(method)
+    inputs = read_call(options.inputs, program) if options.inputs else made_up_inputs(method)
 
     first_call_ms = _time_calls(program, inputs, options.seconds * _WARM_UP_SHARE, 1)[0]
     calls_ms = _time_calls(program, inputs, options.seconds, _FEWEST_CALLS)

@@ -13,6 +13,8 @@ from castiron._format.bundle import Build, Bundle, Layer, Method, Port
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.opened import OpenedMethod
 from castiron._runtime.registry import KINDS
+from castiron.vision._labels import Labels
+from castiron.vision._preprocessing import Preprocessing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +44,11 @@ def execute(options: argparse.Namespace) -> None:
         say(f"state: {quantity(bundle.state.size, 'B')}")
     for name, contents in bundle.attachments.items():
         say(f"attachment {name}: {quantity(len(contents), 'B')}")
+    if preprocessing := Preprocessing.read(bundle.attachments):
+        say(f"preprocessing: {preprocessing}")
+    if labels := Labels.read(bundle.attachments):
+        first = "; ".join(labels.names[:3]) + "; ..." * (len(labels.names) > 3)
+        say(f"labels: {len(labels.names)} ({first})")
     for method in bundle.methods:
         _say_method(method)
     for build in bundle.builds:
@@ -122,6 +129,7 @@ def _weights(opened: OpenedMethod) -> list[int | None]:
 
 def _report(file: CheckedFile) -> dict[str, Any]:
     bundle = file.bundle
+    preprocessing, labels = Preprocessing.read(bundle.attachments), Labels.read(bundle.attachments)
     return {
         "format_version": records.HEADER.unpack_first(file.contents).version,
         "file_bytes": len(file.contents),
@@ -132,6 +140,8 @@ def _report(file: CheckedFile) -> dict[str, Any]:
         "state_bytes": bundle.state.size,
         "delegates": _delegates(bundle),
         "attachments": [{"name": k, "bytes": len(v)} for k, v in bundle.attachments.items()],
+        "preprocessing": preprocessing and asdict(preprocessing),
+        "labels": labels and labels.names,
         "methods": [
             {
                 "name": method.name,

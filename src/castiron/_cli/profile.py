@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 
+from castiron._cli.inputs import INPUTS_HELP, read_call
 from castiron._cli.options import (
     add_program_arguments,
     check_output,
@@ -17,7 +18,6 @@ from castiron._cli.reports.report import Report, summarise
 from castiron._cli.reports.times import Times, file_hash, measure, read_times
 from castiron._cli.reports.trace import trace
 from castiron._cli.terminal import say, say_table
-from castiron._runtime.array_files import INPUTS_HELP, read_inputs
 from castiron._runtime.opened import OpenedMethod, open_method
 from castiron._support.atomic_file import atomic_file
 from castiron._support.errors import InputError
@@ -65,7 +65,7 @@ def _measured(options: argparse.Namespace) -> tuple[OpenedMethod, Times]:
     program = open_program(options)
     opened = open_method(program)
     method = opened.method
-    inputs = read_inputs(options.inputs, method) if options.inputs else made_up_inputs(method)
+    inputs = read_call(options.inputs, program) if options.inputs else made_up_inputs(method)
     seconds = _SECONDS if options.seconds is None else options.seconds
     return opened, measure(program, inputs, seconds)
 

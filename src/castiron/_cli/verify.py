@@ -6,11 +6,11 @@ from typing import Any
 
 import castiron
 from castiron._cli import pte
+from castiron._cli.inputs import INPUTS_HELP, read_call
 from castiron._cli.options import add_program_arguments, open_program
 from castiron._cli.terminal import say, say_table
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.arguments import unflatten
-from castiron._runtime.array_files import INPUTS_HELP, read_inputs
 from castiron._runtime.program import Program, describe, run_ports
 from castiron._runtime.tensors import to_torch
 from castiron._support.distribution import require_compiler
@@ -54,7 +54,7 @@ def _verify_program(options: argparse.Namespace) -> dict[str, float]:
 def _arguments(program: Program, paths: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     """Files hold the flat inputs, and the model takes them nested."""
     method = describe(program).method
-    arrays = read_inputs(paths, method)
+    arrays = read_call(paths, program)
     run_ports(program, [array.copy() for array in arrays])  # refuses what does not fit
     tensors = [
         to_torch(array.astype(port.dtype.numpy, order="C"), port.dtype)

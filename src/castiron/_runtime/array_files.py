@@ -1,5 +1,6 @@
 """Inputs and outputs as `.npy` and `.npz` files."""
 
+import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -11,9 +12,17 @@ from castiron._support.atomic_file import atomic_file
 from castiron._support.dtypes import DType
 from castiron._support.errors import InputError
 
-INPUTS_HELP = "a .npy file for each input, in order, or one .npz that holds them by name"
-
 _NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
+
+
+def is_array_file(path: str) -> bool:
+    """By its name or its first bytes. A pipe is left unread."""
+    if path.lower().endswith((".npy", ".npz")):
+        return True
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(_NPY_MAGIC)).startswith((_NPY_MAGIC, _ZIP_MAGIC))
 
 
 def read_inputs(paths: Sequence[str], method: Method) -> list[np.ndarray]:

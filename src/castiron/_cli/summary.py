@@ -1,0 +1,45 @@
+"""A call's outputs in a few lines."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from castiron._cli.terminal import say_table
+from castiron._format.bundle import Port
+from castiron._support.dtypes import DType
+
+_MOST_LISTED = 10
+
+
+def say_outputs(ports: Sequence[Port], arrays: Sequence[np.ndarray], indent: int = 0) -> None:
+    rows = [
+        (port.name, port.dtype, list(array.shape), _contents(_numbers(array, port.dtype)))
+        for port, array in zip(ports, arrays, strict=True)
+    ]
+    say_table(rows, indent)
+
+
+def say_classes(classes: Sequence[tuple[str, float]], indent: int = 0) -> None:
+    say_table([(f"{probability:6.1%}", name) for name, probability in classes], indent)
+
+
+def _numbers(array: np.ndarray, dtype: DType) -> np.ndarray:
+    flat = array.ravel()
+    return (flat.astype(np.uint32) << 16).view(np.float32) if dtype is DType.bfloat16 else flat
+
+
+def _contents(values: np.ndarray) -> str:
+    if values.size <= _MOST_LISTED:
+        return " ".join(map(_text, values)) or "empty"
+    if values.dtype == bool:
+        return f"{values.sum()} of {values.size} true"
+    parts = []
+    if (finite := values[np.isfinite(values)]).size:
+        mean = (finite.astype(np.float64) / finite.size).sum()
+        parts.append(f"min {_text(finite.min())}, mean {_text(mean)}, max {_text(finite.max())}")
+    counts = {"NaN": np.isnan(values).sum(), "infinite": np.isinf(values).sum()}
+    return ", ".join(parts + [f"{count} {kind}" for kind, count in counts.items() if count])
+
+
+def _text(value: np.generic) -> str:
+    return f"{value.item():.5g}" if isinstance(value, np.floating) else str(value)
