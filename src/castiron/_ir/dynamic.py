@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import field, replace
 
 from castiron._ir.graph import Graph, Node, Op, TensorType
-from castiron._ir.sizes import Shape, Size
+from castiron._ir.sizes import Shape, Size, upper
 from castiron._support.dtypes import DType
+
+STATE_A_BOUND = "For another bound, put torch._check(size <= ...) there and compile again"
 
 
 class Effect(Op):
@@ -19,6 +21,7 @@ class Bind(Effect):
 
     symbol: Size
     message: str = field(repr=False)
+    has_default_bound: bool = field(default=False, repr=False)  # the model stated none
 
     @property
     def binds(self) -> Shape:
@@ -103,6 +106,16 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
         yield node
         for nested in node.op.subgraphs.values():
             yield from all_nodes(nested)
+
+
+def default_bounds(graph: Graph) -> Iterator[str]:
+    """Notes for the user, of each size whose bound the compiler chose."""
+    for node in all_nodes(graph):
+        if isinstance(node.op, Bind) and node.op.has_default_bound:
+            yield (
+                f"{str(node.origin) or 'forward'}: data decides a size, so there is room for up to "
+                f"{upper(node.op.symbol)}, and a call that needs more will fail. {STATE_A_BOUND}."
+            )
 
 
 def map_nested(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:

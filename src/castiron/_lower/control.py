@@ -25,6 +25,7 @@ class Assign(Control):
     symbol: Size
     source: Memory | Size
     message: str = ""
+    blames_inputs: bool = True  # rather than the layer
 
     def memories(self) -> Iterator[Memory]:
         return iter([self.source] if isinstance(self.source, Memory) else [])

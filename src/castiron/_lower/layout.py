@@ -6,7 +6,7 @@ producer that cannot write there writes elsewhere, and the concat or output then
 
 from collections.abc import Sequence
 
-from castiron._ir import ops
+from castiron._ir import ops, sampling
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import Size, product, upper
 from castiron._lower.memory import Order, View, inverse, row_major, temporary, with_innermost
@@ -96,6 +96,10 @@ def _order(node: Node, value: Value, orders: dict[Value, Order]) -> Order:
         if op.is_pointwise:
             return with_innermost(orders[node.inputs[0]], 1)
         return channels_last(value.rank)
+    if isinstance(op, sampling.RoiOp):
+        return channels_last(value.rank)
+    if isinstance(op, sampling.BilinearSample):
+        return (0, *range(3, value.rank), 1, 2)
     if op.is_matmul:
         return row_major(value.rank)
     if isinstance(op, ops.Permute):

@@ -8,7 +8,7 @@ import torch
 
 from castiron._ir import conditions
 from castiron._ir.attention import Attention
-from castiron._ir.dynamic import all_nodes
+from castiron._ir.dynamic import all_nodes, default_bounds
 from castiron._ir.graph import Graph
 from castiron._ir.sizes import Symbol, product, symbols
 from castiron._ir.symbols import bind_symbols
@@ -81,6 +81,7 @@ def _affordable(graph: Graph, wanted: Point, example: Point) -> Point:
 def narrowed_ranges(model: Model) -> Iterator[str]:
     """Says where the guards keep a size from its stated bounds, and refuses if they pin it."""
     yield from model.notes
+    yield from default_bounds(model.graph)
     if not (example := example_point(model)):
         return
     for symbol in model.narrowed_sizes(example):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from castiron._ir import dynamic, ops
+from castiron._ir import dynamic, ops, sampling
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import upper
 from castiron._reference.answers import TOLERANCE, scales
@@ -16,6 +16,7 @@ from castiron._support.dtypes import FLOATS, DType
 
 _ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc"})
 _STEP_FUNCTIONS = _ROUNDINGS | {"sign", "floor_divide", "remainder", "fmod"}
+_CHOOSING = (dynamic.NMS, sampling.RoiOp, sampling.ResizedPeak)
 _LAST_BITS = 1e-6
 
 
@@ -23,13 +24,18 @@ def decides(node: Node) -> bool:
     """Whether the least change in a float that it takes can make its result jump."""
     name = node.op.name
     is_discrete = name.startswith("arg") or name in ops.PREDICATES or name in _STEP_FUNCTIONS
-    return is_discrete or isinstance(node.op, dynamic.NMS) or _is_truncation(node)
+    return is_discrete or isinstance(node.op, _CHOOSING) or _is_truncation(node)
 
 
 def deciders(graph: Graph) -> list[Value]:
     """The computed floats that such nodes take."""
-    operands = dict.fromkeys(x for node in graph.nodes if decides(node) for x in node.inputs)
+    operands = dict.fromkeys(x for node in graph.nodes if decides(node) for x in _deciding(node))
     return [x for x in operands if x.dtype == DType.float32 and x in graph.producers]
+
+
+def _deciding(node: Node) -> tuple[Value, ...]:
+    """Boxes decide which cells are pooled, and the cells' values decide nothing."""
+    return node.inputs[1:] if isinstance(node.op, sampling.RoiOp) else node.inputs
 
 
 def has_no_fixed_answer(graph: Graph, inputs: Sequence[torch.Tensor]) -> bool:
@@ -44,7 +50,7 @@ def _is_open(node: Node, operands: Sequence[torch.Tensor]) -> bool:
         base, updates, *indices = operands
         ones = [torch.zeros(base.shape), torch.ones(updates.shape)]
         return bool((evaluate(replace(op, combine="add"), [*ones, *indices])[0] > 1).any())
-    if not decides(node) or not operands[0].numel():
+    if not decides(node) or isinstance(op, sampling.RoiOp) or not operands[0].numel():
         return False
     x = operands[0].double()
     if isinstance(op, ops.Argsort):  # topk puts equal values in no fixed order

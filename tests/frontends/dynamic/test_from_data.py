@@ -147,11 +147,6 @@ def test_assertions_are_input_errors(from_file, tmp_path):
             program(given, torch.tensor(n))
 
 
-def test_a_size_from_data_needs_a_bound():
-    with pytest.raises(CompileError, match=r"no upper bound.*torch._check"):
-        compiled(lambda n: torch.ones(n.item()), torch.tensor(3))
-
-
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,18 +1,20 @@
 """Capture: where ATen ends. It turns a PyTorch model into a Graph and the way to call it."""
 
+import functools
 from collections.abc import Collection, Sequence
 
 from torch import fx
 from torch.export import ExportedProgram
 
+from castiron._frontends.torch.converters.registry import register_optional
 from castiron._frontends.torch.decisions import Decision
 from castiron._frontends.torch.dimensions import repair_loaded_sizes
 from castiron._frontends.torch.dropped import refuse_dropped_assignments
 from castiron._frontends.torch.functional import make_convertible
+from castiron._frontends.torch.limits import with_default_limits
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.program import import_program
 from castiron._frontends.torch.ranges import Ranges
-from castiron._frontends.torch.selections import register_selections
 from castiron._frontends.torch.signature import read_signature
 from castiron._frontends.torch.sources import Source
 from castiron._frontends.torch.state import States, refuse_shared_memory, with_writes_trackable
@@ -36,16 +38,10 @@ def capture(
     signatures = [read_signature(source.program, outputs) for source in sources]
     programs = [_convertible(source.program) for source in sources]
     states = States(programs, written)
-    methods = [
-        TorchModel(
-            import_program(
-                source, program, signature, states, whole_resizes, calls_torch, decisions, ranges
-            ),
-            signature,
-            source,
-        )
-        for source, program, signature in zip(sources, programs, signatures, strict=True)
-    ]
+    options, methods = (states, whole_resizes, calls_torch, decisions, ranges), []
+    for source, program, signature in zip(sources, programs, signatures, strict=True):
+        read = functools.partial(import_program, source, program, signature, *options)
+        methods.append(TorchModel(with_default_limits(read), signature, source))
     for source in (source for source in sources if source.is_users_export):
         refuse_dropped_assignments(source.program)
     return methods
@@ -53,7 +49,7 @@ def capture(
 
 def _convertible(program: ExportedProgram) -> ExportedProgram:
     modules = (m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
-    register_selections({node.target for module in modules for node in module.graph.nodes})
+    register_optional({node.target for module in modules for node in module.graph.nodes})
     repair_loaded_sizes(program)
     program = with_writes_trackable(program)
     try:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from castiron._frontends.torch.converters.registry import Context
+from castiron._frontends.torch.limits import LARGEST_SIZE, Limits, is_unbounded
 from castiron._ir import dynamic
 from castiron._ir.conditions import always
 from castiron._ir.graph import Guard, Node, Value
@@ -14,7 +15,6 @@ from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
 UNBOUNDED = 2**63 - 1
-_LARGEST_SIZE = 2**40
 
 
 class Frame(Context):
@@ -24,6 +24,7 @@ class Frame(Context):
         super().__init__()
         self.whole_resizes = bool(parent and parent.whole_resizes)
         self.calls_torch = bool(parent and parent.calls_torch)
+        self.limits: Limits = parent.limits if parent else Limits()
         self.guards: list[Guard] = []
         self.guarded: set[Symbol] = set()  # those that are known before the first step
         self.made: dict[Hashable, Any] = {}  # what need not be computed twice
@@ -34,7 +35,8 @@ class Frame(Context):
         shapes = (value.shape for value in (*node.inputs, *node.outputs))
         sizes = (*itertools.chain(*shapes), getattr(node.op, "start", 0))
         if not all(isinstance(size, int) for size in sizes):
-            if any(upper(size) > _LARGEST_SIZE for x in node.outputs for size in x.shape):
+            too_large = [n for x in node.outputs for n in x.shape if upper(n) > LARGEST_SIZE]
+            if not all(map(self.limits.excuses, too_large)):
                 raise Unsupported(
                     "a size comes from data and has no upper bound; give it one, as in "
                     "torch._check(n <= 100)"
@@ -67,9 +69,20 @@ class Frame(Context):
         """A tensor's one element, as a size."""
         if number.data is not None:
             return int(number.data.item())
+        limit = self.limits.chosen.get(self.limits.reader)
+        is_default = limit is not None and max(-lowest, highest) > LARGEST_SIZE
+        if limit and is_default:
+            lowest = -limit if lowest < -LARGEST_SIZE else lowest
+            highest = max(lowest, 0) + limit if highest > LARGEST_SIZE else highest
         symbol = Symbol(name, lowest, highest) if name else self.symbol("item", lowest, highest)
         limits = [f"{lowest} <= "] * (lowest > -UNBOUNDED) + [str(symbol)]
         limits += [f" <= {highest}"] * (highest < UNBOUNDED)
         message = f"the model needs {''.join(limits)}"
-        self.add(dynamic.Bind(symbol, message), self.cast(self.reshape(number, ()), DType.int64))
+        if is_default:
+            message = f"a size from data is outside {max(lowest, 0)}..{highest}. "
+            message += dynamic.STATE_A_BOUND
+        elif is_unbounded(symbol) and self.limits.reader:
+            self.limits.unbounded[symbol] = self.limits.reader
+        number = self.cast(self.reshape(number, ()), DType.int64)
+        self.add(dynamic.Bind(symbol, message, is_default), number)
         return symbol

@@ -107,7 +107,7 @@ class Importer:
             return self._result(node, *args)
         if all(map(_is_known, operands)) and _folds(target):
             return _evaluate(node.target, args, kwargs)
-        self.context.origin = origin_of(node)
+        self.context.origin, self.context.limits.reader = origin_of(node), node
         if target in NUMBER_OPERATORS:
             return NUMBER_OPERATORS[target](self.sizes, node, *args, **kwargs)
         if target in CONTROL_FLOW:

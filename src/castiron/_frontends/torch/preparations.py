@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from castiron._frontends.torch.counting import measure_bins, measure_repeats
 from castiron._frontends.torch.frame import UNBOUNDED, Frame
 from castiron._frontends.torch.selections import true_indices
 from castiron._frontends.torch.symbolic import Sizes
@@ -89,6 +90,8 @@ def _squeeze(sizes: Sizes, _: Any, x: Value, *dims: Any) -> list[Any]:
 
 # Each takes the sizes, the result's fake and the arguments. It returns those for the converter.
 PREPARATIONS: Mapping[Any, Callable[..., list[Any]]] = {
+    aten.bincount.default: measure_bins,
+    aten.repeat_interleave.Tensor: measure_repeats,
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     **dict.fromkeys([aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _squeeze),

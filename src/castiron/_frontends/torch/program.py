@@ -14,6 +14,7 @@ from castiron._frontends.torch.dimensions import input_symbols, refuse_fixed_dim
 from castiron._frontends.torch.frame import Frame
 from castiron._frontends.torch.guards import enforce_guards
 from castiron._frontends.torch.importer import Importer, needed_for
+from castiron._frontends.torch.limits import Limits
 from castiron._frontends.torch.ranges import Ranges
 from castiron._frontends.torch.refusals import Refusals
 from castiron._frontends.torch.scalars import as_tensor
@@ -47,6 +48,7 @@ def import_program(
     calls_torch: bool,
     decisions: Sequence[Decision],
     ranges: Ranges | None,
+    limits: Limits,
 ) -> Graph:
     """`program` is the source's, made convertible."""
     specs = program.graph_signature
@@ -57,6 +59,7 @@ def import_program(
     needed = needed_for(program.graph, [*outputs, *(node for _, node in writes)])
 
     sizes = _declared_sizes(program, ranges) if ranges else _input_sizes(source, program, signature)
+    sizes.frame.limits = limits
     importer = Importer(sizes, Refusals())
     shapes = (ranges.shapes.get(place) if ranges else None for place in signature.taken)
     importer.context.whole_resizes, importer.context.calls_torch = whole_resizes, calls_torch

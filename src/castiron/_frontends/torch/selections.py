@@ -1,13 +1,17 @@
 """Operators for which data decides how many elements there are: masks, `unique` and NMS."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
-from castiron._frontends.torch.converters.indexing import put
-from castiron._frontends.torch.converters.registry import CONVERTERS, Converter
+from castiron._frontends.torch.converters.indexing import pick, put
+from castiron._frontends.torch.converters.registry import (
+    CONVERTERS,
+    axis_of,
+    converts,
+    converts_optional,
+)
 from castiron._frontends.torch.frame import Frame
 from castiron._ir import dynamic, ops
 from castiron._ir.graph import Value, constant
@@ -15,8 +19,6 @@ from castiron._ir.requirements import same
 from castiron._ir.sizes import maximum, product, upper
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
-
-aten = torch.ops.aten
 
 
 def _flat(c: Frame, x: Value) -> Value:
@@ -69,47 +71,91 @@ def _nms(c: Frame, boxes: Value, scores: Value, threshold: Any, groups: Any = No
     return _rows(c, order, kept)
 
 
-def _unique(c: Frame, x: Value, _: bool, gives_places: bool, gives_counts: bool) -> list[Value]:
-    flat = _flat(c, x)
-    (length,) = flat.shape
-    order = c.add(ops.Argsort(0, length, descending=False), flat)
-    ordered, numbers = _rows(c, flat, order), c.add(ops.Arange(0, length, 1))
-    before = _rows(c, ordered, c.apply("clamp_min", c.apply("sub", numbers, 1), 0))
-    is_first = c.apply("bitwise_or", c.apply("eq", numbers, 0), c.apply("ne", ordered, before))
+def _runs(c: Frame, rows: Value, order: Value | None) -> list[Value]:
+    """Of equal rows, taken in `order`: where each run starts, each row's run, and their lengths."""
+    is_first = _starts_run(c, rows if order is None else _rows(c, rows, order))
+    is_first = c.add(ops.Reduce("sum", (1,)), c.cast(is_first, DType.int64))
+    numbers = c.add(ops.Arange(0, rows.shape[0], 1))
+    is_first = c.apply(
+        "bitwise_or", c.cast(_flat(c, is_first), DType.bool), c.apply("eq", numbers, 0)
+    )
     starts = _nonzero_places(c, is_first)
     runs = c.apply("sub", c.add(ops.Scan("add", 0), c.cast(is_first, DType.int64)), 1)
-    places = c.reshape(put(c, runs, [order], runs), x.shape)
     zeros = c.expand(c.scalar(0, DType.int64), starts.shape)
-    counts = put(c, zeros, [runs], c.scalar(1, DType.int64), "add")
+    lengths = put(c, zeros, [runs], c.scalar(1, DType.int64), "add")
+    if order is None:
+        return [starts, runs, lengths]
+    return [_rows(c, order, starts), put(c, runs, [order], runs), lengths]
+
+
+def _starts_run(c: Frame, rows: Value) -> Value:
+    """Whether each element differs from the one in the row before. None in the first row does."""
+    numbers = c.add(ops.Arange(0, rows.shape[0], 1))
+    before = _rows(c, rows, c.apply("clamp_min", c.apply("sub", numbers, 1), 0))
+    follows = c.reshape(c.apply("gt", numbers, 0), (rows.shape[0], 1))
+    return c.apply("bitwise_and", c.apply("ne", rows, before), follows)
+
+
+def _lexical_order(c: Frame, rows: Value) -> Value:
+    """Each round ranks every column, and joins the ranks of two neighbours into one key."""
+    count, width = rows.shape
+    if not isinstance(width, int):
+        raise Unsupported("the sizes of its other dimensions must be fixed")
+    if not width:
+        return c.add(ops.Arange(0, count, 1))
+    order = c.add(ops.Argsort(0, count, descending=False), rows)
+    if width == 1:
+        return _flat(c, order)
+    steps = _starts_run(c, c.add(ops.Gather((0,), False), rows, order))
+    ranks = c.add(ops.Scan("add", 0), c.cast(steps, DType.int64))
+    ranks = c.add(ops.Scatter((0,), False), ranks, ranks, order)
+    ranks = c.add(ops.Pad((0, 0), (0, width % 2), "constant"), ranks)
+    major, minor = (c.slice(ranks, 1, first, (width + 1) // 2, 2) for first in range(2))
+    return _lexical_order(c, c.apply("add", c.apply("mul", major, count), minor))
+
+
+def _unique(
+    c: Frame, x: Value, dim: int | None, sorts: bool, gives_places: bool, gives_counts: bool
+) -> list[Value]:
+    source, axis = (_flat(c, x), 0) if dim is None else (x, axis_of(x, dim))
+    moved = c.permute(source, (axis, *(other for other in range(source.rank) if other != axis)))
+    rows = c.reshape(moved, (moved.shape[0], product(moved.shape[1:])))
+    firsts, places, counts = _runs(c, rows, _lexical_order(c, rows) if sorts else None)
+    if dim is not None:  # the tracer has all three, whatever is asked for
+        return [pick(c, source, axis, firsts), places, counts]
     nothing = constant(np.zeros(0, np.int64))
     return [
-        _rows(c, ordered, starts),
-        places if gives_places else nothing,
+        _rows(c, source, firsts),
+        c.reshape(places, x.shape) if gives_places else nothing,
         counts if gives_counts else nothing,
     ]
+
+
+def _unique_consecutive(
+    c: Frame, x: Value, gives_places: bool, gives_counts: bool, dim: int | None
+) -> list[Value]:
+    if dim == -1:
+        raise Unsupported(f"torch.export gets its shape wrong for dim=-1; give dim={x.rank - 1}")
+    return _unique(c, x, dim, False, gives_places, gives_counts)
 
 
 def _rows(c: Frame, x: Value, places: Value) -> Value:
     return c.add(ops.Gather((0,), False), x, c.reshape(places, places.shape + (1,) * (x.rank - 1)))
 
 
-# Converters that find their result's size, and so do not ask for it. torchvision may be absent.
+# Converters that find their result's size, and so do not ask for it.
 _MEASURING: Mapping[str, Callable[..., Any]] = {
-    "aten.nonzero.default": _nonzero,
-    "aten.masked_select.default": _masked_select,
-    "aten._unique2.default": _unique,
-    "castiron.nms.default": _nms,
-    "torchvision.nms.default": _nms,
+    "nonzero": _nonzero,
+    "masked_select": _masked_select,
+    "_unique2": lambda c, x, _, *gives: _unique(c, x, None, True, *gives),
+    "unique_dim": lambda c, x, dim, _, *gives: _unique(c, x, dim, True, *gives),
+    "unique_consecutive": _unique_consecutive,
+    "castiron::nms": _nms,
+    "torchvision::nms": _nms,
 }
+for _name, _convert in _MEASURING.items():
+    (converts_optional if "::" in _name else converts)(_name, computes=False)(_convert)
 
 
 def measures_itself(target: Any) -> bool:
-    return str(target) in _MEASURING
-
-
-def register_selections(targets: Iterable[Any]) -> None:
-    for target in filter(measures_itself, targets):
-        CONVERTERS[target] = Converter(_MEASURING[str(target)], computes=False)
-
-
-register_selections([aten.nonzero.default, aten.masked_select.default, aten._unique2.default])
+    return target in CONVERTERS and CONVERTERS[target].convert in _MEASURING.values()

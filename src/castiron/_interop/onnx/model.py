@@ -20,6 +20,7 @@ from castiron._interop.onnx import (  # noqa: F401 - importing them registers th
     quantised,
     reductions,
     resize,
+    sampling,
     windows,
 )
 from castiron._interop.onnx.writer import (

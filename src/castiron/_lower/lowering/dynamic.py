@@ -18,7 +18,9 @@ from castiron._support.dtypes import DType
 @lowers(dynamic.Bind)
 def bind(s: Scheduler, op: dynamic.Bind, node: Node) -> None:
     number = s.views[node.output] = s.view(node.inputs[0])
-    s.add_step(Assign(op.symbol, number.memory, op.message), "bind a size")
+    s.add_step(
+        Assign(op.symbol, number.memory, op.message, not op.has_default_bound), "bind a size"
+    )
 
 
 @lowers(dynamic.Check)

@@ -18,8 +18,9 @@ def write_control(
 ) -> list[str]:
     slots = frame.slots
 
-    def refusal(failure: str, message: str) -> str:
-        return f"if ({failure}) return CASTIRON_INPUT_FAULT + {frame.writer.fault(message)};"
+    def refusal(failure: str, message: str, blames_inputs: bool = True) -> str:
+        kind = "CASTIRON_INPUT_FAULT + " * blames_inputs
+        return f"if ({failure}) return {kind}{frame.writer.fault(message)};"
 
     def operand(view: View) -> str:
         shape = f"(const int64_t[]){{{', '.join(map(slots.spell, view.shape)) or 0}}}"
@@ -33,7 +34,8 @@ def write_control(
             lines.append(f"{slot} = {value};")
             if message:
                 lowest, highest = (literal(bound, DType.int64) for bound in bounds(symbol))
-                lines.append(refusal(f"{slot} < {lowest} || {slot} > {highest}", message))
+                failure = f"{slot} < {lowest} || {slot} > {highest}"
+                lines.append(refusal(failure, message, control.blames_inputs))
         case Assert():
             lines.append(refusal(f"!({slots.spell(control.holds)})", control.message))
         case DelegateCall(region, inputs, outputs):

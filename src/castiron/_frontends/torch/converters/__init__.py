@@ -13,4 +13,5 @@ from castiron._frontends.torch.converters import (  # noqa: F401 - importing the
     special,
     strides,
     views,
+    vision,
 )

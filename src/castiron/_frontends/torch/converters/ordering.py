@@ -101,7 +101,7 @@ converts("nanmedian")(functools.partial(median_of_all, True))
 converts("mode")(lambda c, x, dim, _: _along(_mode, c, x, dim))
 
 
-def _bisect(c: Context, rows: Value, wanted: Value, right: bool) -> Value:
+def bisect(c: Context, rows: Value, wanted: Value, right: bool) -> Value:
     """Where each of `wanted` would go in its sorted row. Both have one rank and one dtype."""
     axis, length = rows.rank - 1, rows.shape[-1]
     low, high = (c.expand(c.scalar(end, DType.int64), wanted.shape) for end in (0, length))
@@ -121,7 +121,7 @@ def searchsorted(c: Context, rows: Value, wanted: Any, right: bool, **options: A
     if order := options.get("sorter"):
         rows, _ = _at(c, rows, rows.rank - 1, order)
     wanted = c.with_rank(wanted, 1)
-    found = _bisect(
+    found = bisect(
         c, c.with_rank(rows, wanted.rank), wanted, right or options.get("side") == "right"
     )
     return c.reshape(found, c.result.shape)
@@ -132,14 +132,6 @@ moves("bucketize.Tensor bucketize.Scalar")(
 )
 
 
-@moves("repeat_interleave.Tensor")
-def repeat_interleave(c: Context, counts: Value, output_size: Size | None) -> Value:
-    if output_size is None:
-        raise Unsupported("data decides its size; give it `output_size`")
-    stops = c.add(ops.Scan("add", 0), c.cast(counts, DType.int64))
-    return _bisect(c, stops, c.add(ops.Arange(0, output_size, 1)), right=True)
-
-
 @converts("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(c: Context, table: Value, places: Value, starts: Value, *options: Any) -> Any:
     _, mode, _, weights, _, padding = options
@@ -148,7 +140,7 @@ def embedding_bag(c: Context, table: Value, places: Value, starts: Value, *optio
         raise Unsupported("its indices must be a vector")
     rows = pick(c, table, 0, places)
     rows = c.apply("mul", rows, c.reshape(weights, (*weights.shape, 1))) if weights else rows
-    bag = _bisect(c, c.cast(starts, DType.int64), _counting(c, places, 0), right=True)
+    bag = bisect(c, c.cast(starts, DType.int64), _counting(c, places, 0), right=True)
     # Bags count from 1 here. Bag 0 takes the padding, and one more what follows the last offset.
     bag = c.apply("where", c.apply("eq", places, padding), 0, bag)
     zeros = c.expand(c.scalar(0, table.dtype), (bags + 2, width))

@@ -1,6 +1,6 @@
 """The table of converters, and what each one is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from castiron._ir.graph import Node, TensorType, Value
+from castiron._ir.requirements import Requirement
 from castiron._ir.sizes import Size, Symbolic
 from castiron._reference.interpreter import FoldingBuilder
 from castiron._reference.tensors import Unsupported, dtype_of, torch_dtype
@@ -40,6 +41,10 @@ class Context(FoldingBuilder):
             raise Unsupported(f"it is not defined for {node.inputs[0].dtype}")
         return super().append(node)
 
+    def need(self, requirement: Requirement) -> None:
+        """Refuse a call whose sizes break it."""
+        raise NotImplementedError
+
     def tensor(self, operand: Value | float | Size, dtype: DType) -> Value:
         if isinstance(operand, Value):
             return self.cast(operand, dtype)
@@ -70,6 +75,7 @@ class Converter:
 
 
 CONVERTERS: dict[Any, Converter] = {}
+_OPTIONAL: dict[str, Converter] = {}
 
 
 def converts(names: str, *, computes: bool = True) -> Callable[[F], F]:
@@ -84,6 +90,21 @@ def converts(names: str, *, computes: bool = True) -> Callable[[F], F]:
         return convert
 
     return register
+
+
+def converts_optional(name: str, *, computes: bool = True) -> Callable[[F], F]:
+    """Register for an operator that may not be loaded, written as `torchvision::nms`."""
+
+    def register(convert: F) -> F:
+        _OPTIONAL[f"{name.replace('::', '.')}.default"] = Converter(convert, computes)
+        return convert
+
+    return register
+
+
+def register_optional(targets: Iterable[Any]) -> None:
+    """Call it with a graph's operators before asking `CONVERTERS` about them."""
+    CONVERTERS.update({x: _OPTIONAL[str(x)] for x in targets if str(x) in _OPTIONAL})
 
 
 def moves(names: str) -> Callable[[F], F]:
