@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--written-inputs", metavar="AFTER.npz", help="gets the inputs that the model changes"
     )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="for the model's random draws (default: 0)"
+    )
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -40,6 +43,7 @@ def execute(options: argparse.Namespace) -> None:
     if len(set(map(os.path.realpath, files))) < len(files):
         raise InputError(f"{options.output}: -o and --written-inputs need a file each")
     program = open_program(options)
+    program.seed(options.seed)
     if not files and are_images(options.inputs, program):
         _say_each(program, options.inputs)
         return

@@ -167,6 +167,8 @@ def _bundle(
     build = backend.link(code, options, progress)
     producer = f"castiron {version()}, torch {torch.__version__}"
     attachments = as_attachment(options.target.name, code.step_maps)
+    if code.seed_offset is not None:
+        attachments["seed-offset"] = code.seed_offset.to_bytes(8, "little")
     return Bundle(described, (build,), code.state, producer, attachments, regions_of(graphs))
 
 

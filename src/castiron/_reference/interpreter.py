@@ -10,7 +10,7 @@ from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.symbols import bind_symbols, is_static, sizes_found, specialise
-from castiron._reference import sampling  # noqa: F401 - importing it registers its references
+from castiron._reference import draws, sampling  # noqa: F401 - they register their references
 from castiron._reference.operators import defines, evaluate
 from castiron._reference.tensors import to_array, to_constant, to_tensor
 

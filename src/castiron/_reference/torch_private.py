@@ -150,3 +150,13 @@ def torchscript_to_fx(script: Any, args: tuple[Any, ...]) -> fx.GraphModule:
         found.name_to_constant,
         paths,
     ).convert()
+
+
+def asserting_distributions() -> contextlib.AbstractContextManager[Any]:
+    """torch.distributions then checks its arguments by an assertion, which can be traced."""
+
+    def assume(valid: Tensor) -> bool:
+        assert_async(valid.all(), "a distribution got a parameter or a value outside its range")
+        return True
+
+    return mock.patch.object(torch, "_is_all_true", assume)

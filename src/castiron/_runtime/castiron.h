@@ -242,6 +242,11 @@ CASTIRON_API void castiron_cancel(castiron_program *program);
 // changed part of it.
 CASTIRON_API void castiron_reset(castiron_program *program);
 
+// Starts the model's random draws afresh from `seed`, and leaves the rest of the state alone. The
+// initial state has the seed 0. It does nothing to a model that draws nothing.
+CASTIRON_API castiron_status castiron_seed(castiron_program *program, uint64_t seed,
+                                           castiron_message *message);
+
 // ---- The runner, which is in a library of its own: castiron_runner
 
 // The whole of `castiron-run`; returns its exit status. It loads the file with `options`, which may

@@ -155,3 +155,13 @@ void gpu_call_end(gpu_program *gpu, castiron_status status) {
   }
   if (gpu->has_entered) gpu_leave(gpu->device);
 }
+
+castiron_status gpu_call_write_state(gpu_program *gpu, uint64_t offset, const void *from,
+                                     uint64_t bytes, castiron_message *message) {
+  TRY(gpu_call_begin(gpu, NULL, GPU_ONE_BY_ONE, message));
+  void *to = gpu_pointer(gpu->state.start + offset);
+  castiron_status status = write_to_device(gpu, to, from, bytes, message);
+  if (status == CASTIRON_OK) status = gpu_program_wait(gpu, message);
+  gpu_call_end(gpu, status);
+  return status;
+}

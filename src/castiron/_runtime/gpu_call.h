@@ -21,3 +21,7 @@ castiron_status gpu_call_read(gpu_program *gpu, void *to, const void *from, uint
                               castiron_message *message);
 // After a failure, it leaves nothing running, and the program ready for another call.
 void gpu_call_end(gpu_program *gpu, castiron_status status);
+
+// Between calls: changes part of the state, and waits.
+castiron_status gpu_call_write_state(gpu_program *gpu, uint64_t offset, const void *from,
+                                     uint64_t bytes, castiron_message *message);

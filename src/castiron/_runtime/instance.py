@@ -247,6 +247,16 @@ class Instance:
                 library().castiron_reset(self.handle.pointer)
                 self._owes_reset = False
 
+    def seed(self, seed: int) -> None:
+        with self._lock:
+            if self._flags.running:
+                raise RunError("the seed cannot be set from inside one of the program's own calls")
+            if self._owes_reset:
+                self.reset()
+            message = Message()
+            if status := library().castiron_seed(self.handle.pointer, seed, message):
+                raise message.error(status)
+
     def poison(self) -> None:
         with self._lock:
             library().castiron_python_poison(self.handle.pointer)

@@ -116,6 +116,7 @@ _SIGNATURES = {
     "castiron_bind": (c_int, (c_void_p, POINTER(Call), POINTER(Message))),
     "castiron_cancel": (None, (c_void_p,)),
     "castiron_reset": (None, (c_void_p,)),
+    "castiron_seed": (c_int, (c_void_p, c_uint64, POINTER(Message))),
     "castiron_python_facts": (None, (c_void_p, POINTER(Facts))),
     "castiron_python_check": (
         c_int,

@@ -303,3 +303,19 @@ void castiron_reset(castiron_program *program) {
   system_zero(program->state, tables->stored_state_bytes,
               tables->state->state_bytes - tables->stored_state_bytes);
 }
+
+castiron_status castiron_seed(castiron_program *program, uint64_t seed, castiron_message *message) {
+  if (!program) return null_argument(message, __func__);
+  const uint64_t stream[] = {seed, 0};  // the seed, and the calls so far
+  uint64_t bytes, offset, state_bytes = program->model->tables.state->state_bytes;
+  const void *stored = castiron_get_attachment(program, "seed-offset", &bytes);
+  if (!stored) return CASTIRON_OK;
+  if (bytes == sizeof offset) memcpy(&offset, stored, sizeof offset);
+  if (bytes != sizeof offset || offset > state_bytes || state_bytes - offset < sizeof stream) {
+    return file_damaged(message, "its seed lies outside its state");
+  }
+  if (program->gpu)
+    return gpu_call_write_state(program->gpu, offset, stream, sizeof stream, message);
+  memcpy(program->state.start + offset, stream, sizeof stream);
+  return CASTIRON_OK;
+}

@@ -98,6 +98,15 @@ class Program:
         if isinstance(self._loaded, Instance):
             self._loaded.reset()
 
+    def seed(self, seed: int) -> None:
+        """Starts the model's random draws afresh from `seed`, and leaves other state alone.
+
+        The initial state has the seed 0. The numbers are not those that PyTorch gives for a seed.
+        """
+        if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**64):
+            raise InputError(f"seed must be an integer from 0 to 2**64 - 1, got {seed!r}")
+        self._instance().seed(int(seed))
+
     def cancel(self) -> None:
         """Has the call that is running, if any, raise `Cancelled`. It is for another thread or a
         signal handler, and does not wait. The call may have changed part of the state."""

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from castiron._frontends.torch.converters.registry import register_optional
 from castiron._frontends.torch.decisions import Decision
 from castiron._frontends.torch.dimensions import repair_loaded_sizes
+from castiron._frontends.torch.draws import with_own_draws
 from castiron._frontends.torch.dropped import refuse_dropped_assignments
 from castiron._frontends.torch.functional import make_convertible
 from castiron._frontends.torch.limits import with_default_limits
@@ -36,7 +37,7 @@ def capture(
     `written` names tensors that are state even if these programs only read them.
     """
     signatures = [read_signature(source.program, outputs) for source in sources]
-    programs = [_convertible(source.program) for source in sources]
+    programs = [_convertible(x.program, y.kept) for x, y in zip(sources, signatures, strict=True)]
     states = States(programs, written)
     options, methods = (states, whole_resizes, calls_torch, decisions, ranges), []
     for source, program, signature in zip(sources, programs, signatures, strict=True):
@@ -47,13 +48,13 @@ def capture(
     return methods
 
 
-def _convertible(program: ExportedProgram) -> ExportedProgram:
+def _convertible(program: ExportedProgram, kept: Collection[int]) -> ExportedProgram:
     modules = (m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
     register_optional({node.target for module in modules for node in module.graph.nodes})
     repair_loaded_sizes(program)
     program = with_writes_trackable(program)
     try:
-        return make_convertible(program)
+        return make_convertible(with_own_draws(program, kept))
     except CompileError:
         refuse_shared_memory(program)
         raise

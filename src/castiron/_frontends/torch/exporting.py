@@ -17,7 +17,7 @@ from castiron._frontends.torch.dimensions import Declared, declared_dims, tracea
 from castiron._frontends.torch.encoders import encoders_as_in_eager
 from castiron._frontends.torch.nms import exportable_nms
 from castiron._frontends.torch.origins import is_torch_file
-from castiron._reference.torch_private import buffers_of, parameters_of
+from castiron._reference.torch_private import asserting_distributions, buffers_of, parameters_of
 from castiron._support.errors import CompileError
 
 _PACKAGE = Path(__file__).parents[2]
@@ -76,7 +76,7 @@ def export(
         with torch.no_grad(), exportable_nms(), contextlib.redirect_stderr(io.StringIO()):
             declared = declared_dims(module, example, shapes)
             args, kwargs = traceable(example, declared)
-            with tracing(module) as misfits, encoders_as_in_eager():
+            with tracing(module) as misfits, encoders_as_in_eager(), asserting_distributions():
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
     except own_errors:
         raise

@@ -15,6 +15,7 @@ from castiron._frontends.torch.aliases import may_alias, views_every_input, writ
 from castiron._frontends.torch.converters.registry import CONVERTERS
 from castiron._frontends.torch.scatters import with_scatters
 from castiron._frontends.torch.strided import STRIDED, anchor_strided_views
+from castiron._ir.draws import STREAM
 from castiron._reference.torch_private import (
     HigherOrderOperator,
     OpOverload,
@@ -35,7 +36,7 @@ _MORE = [
 
 
 def make_convertible(program: ExportedProgram) -> ExportedProgram:
-    if all(map(_is_convertible, program.graph.nodes)):
+    if STREAM not in program.constants and all(map(_is_convertible, program.graph.nodes)):
         scattered = with_scatters(program)
         if _writes_are_private(list(scattered.graph.nodes)):
             return scattered

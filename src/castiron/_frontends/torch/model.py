@@ -1,5 +1,6 @@
 """A captured PyTorch model, whose expected answers come from running a copy of it."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,9 @@ from castiron._frontends.torch.guards import guards_met
 from castiron._frontends.torch.sources import Arguments, Source, copy_arguments, copy_module
 from castiron._frontends.torch.strided_writes import reaches
 from castiron._ir.conditions import evaluate
+from castiron._ir.draws import draws_at_random
 from castiron._ir.sizes import Symbol
+from castiron._reference.draws import SameDraws
 from castiron._reference.model import Answer, Inputs, Model
 from castiron._reference.tensors import comparable
 from castiron._reference.torch_private import pytree
@@ -84,8 +87,10 @@ class TorchModel(Model):
 
     def _answers(self, module: nn.Module, calls: Iterable[Inputs], run: _Run) -> Iterator[Answer]:
         module = copy_module(module, not self._writes_parameters(module))
-        for inputs in calls:
-            result, after = run(module, copy_arguments(self.arguments(inputs)))
+        for call, inputs in enumerate(calls):
+            arguments = copy_arguments(self.arguments(inputs))
+            with SameDraws(call) if draws_at_random(self.graph) else contextlib.nullcontext():
+                result, after = run(module, arguments)
             results, changed = pytree.tree_leaves(result), self._inputs(after)
             kept = [results[i] for i in self.signature.kept]
             kept += (changed[i] for i in self.written_inputs)

@@ -24,6 +24,11 @@ from castiron._frontends.torch.dimensions import Declared
 from castiron._frontends.torch.examples import fitted, refuse_merged_inputs
 from castiron._frontends.torch.exporting import export
 from castiron._frontends.torch.files import load
+from castiron._frontends.torch.generators import (
+    Trial,
+    refusing_python_draws,
+    with_seeded_draws_fixed,
+)
 from castiron._frontends.torch.side_effects.argument_edits import Edit
 from castiron._frontends.torch.side_effects.export import Footprint, export_with_side_effects
 from castiron._frontends.torch.side_effects.isolation import isolate, isolation_of
@@ -116,7 +121,10 @@ def _from_module(
     module: nn.Module, example: Arguments, dynamic_shapes: Any, kept: frozenset[str]
 ) -> Source:
     copy = functools.partial(_returning_dicts, module)
-    found = export_with_side_effects(copy, lambda: copy_arguments(example), dynamic_shapes, kept)
+    trial = Trial(lambda: copy(False), lambda: copy_arguments(example))
+    with refusing_python_draws(trial):
+        found = export_with_side_effects(copy, trial.example, dynamic_shapes, kept)
+    found.program = with_seeded_draws_fixed(found.program, trial)
     leaves, nesting = pytree.tree_flatten(example)
     if strided := [
         x for x in written_through_copies(found.program) if not leaves[x].is_contiguous()

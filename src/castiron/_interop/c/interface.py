@@ -33,7 +33,8 @@ class _Tensor:
 class Interface:
     def __init__(self, name: str, methods: Sequence[Method], code: Code) -> None:
         self._name, self._code = name, code
-        self._names = Names(f"{name}_{own}" for own in ("memory", "reset", "h"))
+        own_names = ("memory", "reset", "h", *["seed"] * (code.seed_offset is not None))
+        self._names = Names(f"{name}_{own}" for own in own_names)
         self._declarations: list[str] = []
         self._definitions: list[str] = []
         self._message_bytes = 1
@@ -47,6 +48,7 @@ class Interface:
             guard=f"{self._name.upper()}_H",
             target=target,
             command=command,
+            seed=self._about_the_seed("seed.h.in"),
             state_bytes=max(self._code.state.size, 1),
             arena_bytes=max(1, *(routine.arena_bytes for routine in routines)),
             scratch_bytes=max(1, *(routine.scratch_bytes for routine in routines)),
@@ -57,8 +59,16 @@ class Interface:
     def source(self, state_bytes: int) -> str:
         """Past its first `state_bytes`, the initial state is zero."""
         return _template("interface.c.in").substitute(
-            name=self._name, state_bytes=state_bytes, methods="\n\n".join(self._definitions)
+            name=self._name,
+            seed=self._about_the_seed("seed.c.in"),
+            state_bytes=state_bytes,
+            methods="\n\n".join(self._definitions),
         )
+
+    def _about_the_seed(self, template: str) -> str:
+        if (offset := self._code.seed_offset) is None:
+            return ""
+        return "\n" + _template(template).substitute(name=self._name, offset=offset)
 
     def _add(self, method: Method, routine: Routine) -> None:
         function = self._names.new(self._name, word(method.name) or "method")

@@ -34,6 +34,7 @@ from castiron._interop.onnx.writer import (
     integers,
 )
 from castiron._interop.sizes import Assumption
+from castiron._ir.draws import STREAM
 from castiron._ir.graph import Graph, Node, Origin, TensorType, Value
 from castiron._ir.sizes import Size, Symbol, render
 from castiron._support.distribution import version
@@ -142,6 +143,8 @@ def translate(graph: Graph, assumed: Sequence[Assumption] = ()) -> tuple[Graph, 
         kind = "input" if write.target in graph.inputs else "state"
         what = f"a write to the {kind} {write.target.name!r}: pass it in, and return its new value"
         producer = graph.producers.get(write.value)
+        if write.target.name == STREAM:
+            what = "a random draw, since an ONNX file keeps no seed: pass the numbers in"
         w.refusals[what] = {producer.origin if producer else Origin(): None}
     for value in graph.inputs:
         w.measure(value, value.shape)

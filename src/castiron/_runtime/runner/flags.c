@@ -1,5 +1,6 @@
 #include "flags.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +14,7 @@ const char flags_help[] =
     "  --inputs A,B          a .npy or raw file for each input; default: all ones\n"
     "  --output_file BASE    writes BASE-0.bin and so on; BASE.npy writes BASE-0.npy\n"
     "  --num_executions N    default: 1\n"
+    "  --seed N              for the model's random draws; default: 0\n"
     "  --cpu_threads N       default: -1, the physical cores that may be used\n"
     "  --gpu_device N        the GPU that must be used; default: the first, or else the CPU\n"
     "  --gpu_driver FILE     default: libcuda.so.1\n"
@@ -31,8 +33,9 @@ static bool is_flag(const char *word, const char *name) {
 static bool parse_count(const char *name, const char *text, int64_t least, int64_t most,
                         int64_t *count) {
   char *end;
+  errno = 0;
   *count = strtoll(text, &end, 10);
-  if (end != text && !*end && *count >= least && *count <= most) return true;
+  if (end != text && !*end && !errno && *count >= least && *count <= most) return true;
   return text_complain("--%s needs a whole number from %" PRId64 " to %" PRId64 ", got '%s'", name,
                        least, most, text);
 }
@@ -52,7 +55,7 @@ bool flags_parse(runner_flags *flags, int argc, char **argv) {
                           .output_file = "",
                           .profile = "",
                           .gpu_driver = ""};
-  const char *executions = "1", *threads = "-1", *device = "-1", *mode = "summary";
+  const char *executions = "1", *threads = "-1", *device = "-1", *mode = "summary", *seed = "0";
   const struct {
     const char *name, **text;
     bool *is_set;
@@ -63,6 +66,7 @@ bool flags_parse(runner_flags *flags, int argc, char **argv) {
       {"output_file", &flags->output_file, NULL},
       {"profile", &flags->profile, NULL},
       {"num_executions", &executions, NULL},
+      {"seed", &seed, NULL},
       {"cpu_threads", &threads, NULL},
       {"gpu_device", &device, NULL},
       {"gpu_driver", &flags->gpu_driver, NULL},
@@ -96,5 +100,6 @@ bool flags_parse(runner_flags *flags, int argc, char **argv) {
   return parse_count("num_executions", executions, 1, UINT32_MAX, &flags->num_executions) &&
          parse_count("cpu_threads", threads, -1, CASTIRON_MAX_THREADS, &flags->cpu_threads) &&
          parse_count("gpu_device", device, -1, INT32_MAX, &flags->gpu_device) &&
+         parse_count("seed", seed, 0, INT64_MAX, &flags->seed) &&
          parse_mode(mode, &flags->print_output);
 }

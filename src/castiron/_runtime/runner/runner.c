@@ -107,6 +107,9 @@ static bool use(castiron_program *program, const runner_flags *flags) {
     uint32_t count = *flags->method_name ? 1 : castiron_get_info(program)->method_count;
     return self_test_run(program, method, count);
   }
+  castiron_message message;
+  if (castiron_seed(program, (uint64_t)flags->seed, &message))
+    return text_complain("%s", message.text);
   runner_job job;
   bool done = job_start(&job, program, method) && run(&job, flags);
   job_free(&job);

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
@@ -19,6 +19,7 @@ from castiron._backends.cpu.work import Kernel, LineBuffered, TiledNest
 from castiron._format.bundle import Blob, Layer, Routine
 from castiron._format.step_map import StepMap
 from castiron._ir.delegated import regions_of
+from castiron._ir.draws import STREAM
 from castiron._lower.arena import ALIGNMENT
 from castiron._lower.control import Control
 from castiron._lower.memory import Buffer, Memory, Space
@@ -41,6 +42,7 @@ class Code:
     routines: tuple[Routine, ...]
     step_maps: tuple[StepMap, ...]
     symbols: tuple[str, ...]  # the C functions that other files can see
+    seed_offset: int | None = field(default=None, kw_only=True)  # in the state, if the model draws
 
 
 class Image:
@@ -76,7 +78,9 @@ class Image:
 
         symbols = ("entry", *(name for name, _ in self._functions.values()))
         routines, step_maps = zip(*methods, strict=True)
-        return Code(sources, weights, state, routines, step_maps, symbols)
+        named = zip(plan.graph.state, plan.state, strict=True)
+        seed = next((state_offsets[buffer] for x, buffer in named if x.value.name == STREAM), None)
+        return Code(sources, weights, state, routines, step_maps, symbols, seed_offset=seed)
 
     def write_steps(self, frame: Frame) -> Iterable[list[str]]:
         """For each step of a method, the code that runs one task."""

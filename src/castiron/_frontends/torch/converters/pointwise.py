@@ -160,6 +160,8 @@ def mish(c: Context, x: Value) -> Value:
 
 @moves("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def dropout(c: Context, x: Value, probability: float, training: bool) -> Value:
+    if training and probability == 1:
+        return c.apply("mul", x, 0)
     if training and probability:
         raise Unsupported(TRAINING)
     return x

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from castiron._reference.distributions import is_draw
 from castiron._reference.torch_private import TorchDispatchMode, name_of, pytree, schema_of
 
 _ROUNDING = 1e-6  # a constraint applied to its own result may still move the last bit
 _SAMPLES = 16
+_CHANCE = "<random draws>"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Dataflow(TorchDispatchMode):
         if varies and not (takes_only_sizes or getattr(func, "is_view", False)):
             flow = joined([Flow(hash(func)), *map(self.flow, operands)])
             self.operators.append(func)
+        if is_draw(func, args, kwargs):  # to compute it again would not give the same
+            flow = joined([flow, Flow(hash(func), frozenset([_CHANCE]))])
         result = func(*args, **kwargs)
         results = pytree.tree_leaves(result)
         for place, made in enumerate(results):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
+from castiron._frontends.torch.draws import mark_new_call
 from castiron._frontends.torch.side_effects.branches import each_way
 from castiron._frontends.torch.side_effects.holders import is_a
 from castiron._frontends.torch.side_effects.isolation import isolation_of
@@ -107,6 +108,7 @@ class Phases:
         memory, written = self._memory, self._memory.written_arguments
 
         def call(at: int, symbols: set[Any] | None) -> Any:
+            mark_new_call()
             own = [x.clone() if place in written else x for place, x in enumerate(leaves)]
             taken = {kept: stores[kept].clone() for kept in memory.phases[at].values()}
             arguments = pytree.tree_unflatten(own, nesting)
