@@ -4,6 +4,8 @@ import os
 
 # Tests run side by side, and PyTorch's idle threads would spin on each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Ultralytics reads these when it is imported.
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
 
 import pytest
 import torch

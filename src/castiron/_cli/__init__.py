@@ -22,6 +22,9 @@ _COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
+# Importing Ultralytics to read a checkpoint should not reach the network, install or print.
+_ULTRALYTICS_SETTINGS = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0"}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -31,6 +34,8 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 (it was closed)
     options = _parse(argv)
+    for name, value in _ULTRALYTICS_SETTINGS.items():
+        os.environ.setdefault(name, value)
     try:
         _COMMANDS[options.command].execute(options)
         sys.stdout.flush()

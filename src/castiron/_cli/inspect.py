@@ -13,6 +13,7 @@ from castiron._format.bundle import Build, Bundle, Layer, Method, Port
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.opened import OpenedMethod
 from castiron._runtime.registry import KINDS
+from castiron.ultralytics._metadata import Metadata
 from castiron.vision._labels import Labels
 from castiron.vision._preprocessing import Preprocessing
 
@@ -44,6 +45,8 @@ def execute(options: argparse.Namespace) -> None:
         say(f"state: {quantity(bundle.state.size, 'B')}")
     for name, contents in bundle.attachments.items():
         say(f"attachment {name}: {quantity(len(contents), 'B')}")
+    if metadata := Metadata.read(bundle.attachments):
+        say(f"ultralytics: {metadata}")
     if preprocessing := Preprocessing.read(bundle.attachments):
         say(f"preprocessing: {preprocessing}")
     if labels := Labels.read(bundle.attachments):
@@ -130,6 +133,7 @@ def _weights(opened: OpenedMethod) -> list[int | None]:
 def _report(file: CheckedFile) -> dict[str, Any]:
     bundle = file.bundle
     preprocessing, labels = Preprocessing.read(bundle.attachments), Labels.read(bundle.attachments)
+    metadata = Metadata.read(bundle.attachments)
     return {
         "format_version": records.HEADER.unpack_first(file.contents).version,
         "file_bytes": len(file.contents),
@@ -140,6 +144,7 @@ def _report(file: CheckedFile) -> dict[str, Any]:
         "state_bytes": bundle.state.size,
         "delegates": _delegates(bundle),
         "attachments": [{"name": k, "bytes": len(v)} for k, v in bundle.attachments.items()],
+        "ultralytics": metadata and asdict(metadata),
         "preprocessing": preprocessing and asdict(preprocessing),
         "labels": labels and labels.names,
         "methods": [

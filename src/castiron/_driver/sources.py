@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -11,6 +12,7 @@ from castiron._frontends.kinds import STATE_DICT
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.size_coverage import capture_model, covered
 from castiron._frontends.torch.sources import Source, open_source
+from castiron._frontends.ultralytics.recognition import is_ultralytics
 from castiron._quantise.recipe import CALIBRATED
 from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree
@@ -18,6 +20,7 @@ from castiron._support.distribution import require_transformers
 from castiron._support.errors import CompileError
 from castiron.delegates import PyTorch
 from castiron.llm._contents import is_language_model
+from castiron.ultralytics._metadata import require_ultralytics
 
 
 def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
@@ -28,6 +31,8 @@ def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
         return _language_model(job)
     if request.context is not None or request.cache is not None:
         raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
+    if is_ultralytics(request.source):
+        request = _ultralytics_network(job)
     calls_torch = any(isinstance(x, PyTorch) for x in job.delegates)
 
     def opened(source: Source) -> None:
@@ -61,6 +66,22 @@ def _language_model(job: Job) -> Mapping[str, Model]:
     job.attachments |= attachments
     job.notes += notes
     return models
+
+
+def _ultralytics_network(job: Job) -> Request:
+    """The request, with the model's network as its source."""
+    request = job.request
+    if request.outputs is not None:
+        raise CompileError(
+            "An Ultralytics model returns only what its predict reads, so it takes no outputs."
+        )
+    require_ultralytics("Compiling this checkpoint", CompileError)
+    from castiron._frontends.ultralytics.model import read_yolo  # it imports Ultralytics
+
+    yolo = read_yolo(request.source, request.args, request.kwargs, request.dynamic_shapes)
+    job.attachments |= yolo.attachments
+    job.notes += yolo.notes
+    return replace(request, source=yolo.network, args=yolo.args, dynamic_shapes=yolo.dynamic_shapes)
 
 
 def _open_methods(request: Request) -> dict[str, Source]:

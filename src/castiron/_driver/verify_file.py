@@ -14,6 +14,7 @@ from castiron._format.bundle import Method
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.sources import copy_arguments, open_source, quiet_torch
+from castiron._frontends.ultralytics.recognition import is_ultralytics
 from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree
 from castiron._runtime.opened import open_method
@@ -22,6 +23,7 @@ from castiron._support.errors import InputError, VerifyError
 from castiron._verify.noise import WithinNoise, noise_limits
 from castiron._verify.reference import Reference
 from castiron.delegates import PyTorch
+from castiron.ultralytics._metadata import require_ultralytics
 
 _ADVICE = (
     "If the file was compiled from other weights or other code, compile it again. If not, try "
@@ -42,12 +44,14 @@ def check(
     if isinstance(args, tuple | list) or kwargs:
         _try_call(program, args or (), kwargs or {})
 
+    is_given = args is not None or kwargs is not None
     with quiet_torch():
+        if is_ultralytics(model):
+            model, args = _ultralytics_network(program, model, args, kwargs)
         outputs = [port.name for port in method.outputs] or None
         calls_torch = any(name == PyTorch.name for name, _ in describe(program).bundle.regions)
         [captured] = capture([open_source(model, args, kwargs)], outputs, calls_torch=calls_torch)
         captured = _with_ports_of(method, captured)
-        is_given = args is not None or kwargs is not None
         limits = noise_limits(program)
         kind = Reference if limits is None else functools.partial(WithinNoise, limits=limits)
         reference = kind(
@@ -59,6 +63,13 @@ def check(
             repeats=True,
         )
         return reference.check(program, functools.partial(_rebuilt_like, program))
+
+
+def _ultralytics_network(program: Program, model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    require_ultralytics("Reading this checkpoint", InputError)
+    from castiron._frontends.ultralytics.model import as_compiled  # it imports Ultralytics
+
+    return as_compiled(describe(program).bundle, model, args, kwargs)
 
 
 def _try_call(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -29,6 +29,7 @@ class Preprocessing(Attached):
     resize: str  # a key of _RESIZES
     size: Size
     interpolation: str = "bilinear"  # as Pillow names its filters
+    antialias: bool = True  # Pillow's filters widen as they shrink an image, and OpenCV's do not
     crop: Size | None = None  # about the centre; a smaller image is padded
     crop_rounding: str = "down"  # of an offset that ends in a half: "down", or to "even"
     fill: tuple[int, ...] = (0, 0, 0)  # the padding's red, green and blue
@@ -59,14 +60,17 @@ class Preprocessing(Attached):
         return ", ".join([*steps, self.channels, f"mean {list(self.mean)}, std {list(self.std)}"])
 
     def _resized(self, image: "Image") -> "Image":
-        from PIL.Image import Resampling
+        from PIL.Image import Resampling, Transform
 
         height, width = _RESIZES[self.resize][0]((image.height, image.width), self.size)
         if not 0 < height * width <= _MOST_PIXELS:
             raise InputError(
                 f"an image {image.width} wide and {image.height} high is too thin for this model"
             )
-        return image.resize((width, height), Resampling[self.interpolation.upper()])
+        resampling = Resampling[self.interpolation.upper()]
+        if self.antialias:
+            return image.resize((width, height), resampling)
+        return image.transform((width, height), Transform.EXTENT, (0, 0, *image.size), resampling)
 
     def _cropped(self, image: "Image") -> "Image":
         from PIL import Image

@@ -46,7 +46,7 @@ def load(path: Path) -> Any:
     is_script = kind is Kind.TORCHSCRIPT
     try:
         with path.open("rb") as file:
-            code = _checked_code(zipfile.ZipFile(file))
+            code = checked_code(zipfile.ZipFile(file))
             if "ops.torchvision." in code:
                 importlib.import_module("torchvision")
             _refuse_unknown_operators(path, (_CALL if is_script else _TARGET).findall(code))
@@ -70,7 +70,7 @@ def load(path: Path) -> Any:
         ) from error
 
 
-def _checked_code(archive: zipfile.ZipFile) -> str:
+def checked_code(archive: zipfile.ZipFile) -> str:
     """The graph's text. PyTorch checks no sums, and damaged weights would agree with themselves."""
     code = []
     for member in archive.infolist():

@@ -1,0 +1,1 @@
+"""Reads an Ultralytics model: a `YOLO`, or its checkpoint."""

@@ -1,0 +1,95 @@
+"""Ultralytics' `YOLO`, predictors and validators, subclassed to keep to a file's image sizes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from ultralytics import RTDETR, YOLO
+from ultralytics.engine.predictor import BasePredictor
+from ultralytics.engine.validator import BaseValidator
+from ultralytics.utils import LOGGER
+
+from castiron._runtime.program import Program
+from castiron._support.errors import InputError
+from castiron.ultralytics._network import CompiledNetwork
+
+
+class CompiledYOLO(YOLO):
+    def __init__(self, name: str, program: Program) -> None:
+        super().__init__("compiled")
+        self.model = CompiledNetwork(program)
+        metadata = self.model.metadata
+        height, width = metadata.imgsz
+        self.task, self.model_name = metadata.task, name
+        self.overrides = {
+            "model": name,
+            "task": metadata.task,
+            "imgsz": height if height == width else [height, width],
+            "single_cls": metadata.single_cls,
+            "device": program.device if torch.cuda.is_available() else "cpu",
+        }
+        if metadata.end2end:
+            self.overrides |= {"max_det": metadata.max_det, "agnostic_nms": metadata.agnostic_nms}
+
+    @property
+    def task_map(self) -> dict[str, dict[str, Any]]:
+        family = RTDETR if self.model.metadata.is_detr else YOLO
+        classes = family.task_map.fget(self)[self.task]
+        mixins = {"predictor": _Predictor, "validator": _Validator}
+        return {self.task: {role: _mixed(mixin, classes[role]) for role, mixin in mixins.items()}}
+
+    def _load(self, weights: str, task: str | None = None) -> None:
+        """There is no checkpoint for the base class to find or download."""
+
+    def _check_is_pytorch_model(self) -> None:
+        raise InputError(
+            "a compiled model can only predict, track and val. Use the PyTorch model for the rest."
+        )
+
+
+class _Predictor(BasePredictor):
+    def pre_transform(self, images: list[np.ndarray]) -> list[np.ndarray]:
+        """Pads to the whole of `imgsz` where the file does not take the smallest rectangle."""
+        network, wanted = self.model.model, self.args.rect
+        if wanted and not network.is_static:
+            padded = super().pre_transform(images)
+            if network.takes(*padded[0].shape[:2]):
+                return padded
+        self.args.rect = False
+        try:
+            return super().pre_transform(images)
+        finally:
+            self.args.rect = wanted
+
+
+class _Validator(BaseValidator):
+    def __init__(self, *, args: dict[str, Any], **options: Any) -> None:
+        """The base class makes `imgsz` square, though its data sets can do any rectangle."""
+        size = args["imgsz"]
+        is_pair = isinstance(size, list | tuple)
+        super().__init__(args=args | {"imgsz": max(size) if is_pair else size}, **options)
+        self._size = size
+
+    def __call__(self, *, model: CompiledNetwork) -> Any:
+        self._network = model
+        if model.is_static:
+            self.args.imgsz, self.args.rect = self._size, False
+        return super().__call__(model=model)
+
+    def build_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        dataset = super().build_dataset(*args, **kwargs)
+        shapes = getattr(dataset, "batch_shapes", ())
+        if refused := [shape for shape in shapes if not self._network.takes(*shape)]:
+            LOGGER.warning(
+                "rect=True needs images of {} by {} pixels, which the file does not take. "
+                "Using rect=False.".format(*refused[0])
+            )
+            self.args.imgsz, self.args.rect = self._size, False
+            return super().build_dataset(*args, **kwargs)
+        return dataset
+
+
+@functools.cache
+def _mixed(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {})
