@@ -13,11 +13,13 @@ _CLASS_BRANCHES = ("cv3", "one2one_cv3")
 _USUAL_THRESHOLD = 0.25  # `predict`'s
 
 
-def seeded_yolo(config: str | Path, size: int, candidates: int = 40) -> Any:
+def seeded_yolo(
+    config: str | Path, size: int, candidates: int = 40, task: str | None = None
+) -> Any:
     """About `candidates` anchors of a picture of this size score above the usual threshold."""
     from ultralytics import YOLO
 
-    model = YOLO(config)
+    model = YOLO(config, task)
     images = picture((2, model.model.yaml.get("channels", 3), size, size), seed=2)
     head = seed_weights(model.model, [images]).model[-1]
     for name in _CLASS_BRANCHES:

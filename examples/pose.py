@@ -11,7 +11,6 @@ os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import ImageOps
 from PIL.Image import open as open_image  # Ultralytics replaces it with one that wants a plugin
 from torch import Tensor, nn
@@ -25,6 +24,7 @@ import castiron
 ASTRONAUT = Path(str(importlib.resources.files("skimage") / "data" / "astronaut.png"))
 SMALLEST_SIDE, LARGEST_SIDE = 32, 4096
 MOST_PEOPLE = 100
+GREY = 114
 KEYPOINTS = 17  # each is x, y and how visible it is
 
 
@@ -38,20 +38,43 @@ class People(nn.Module):
     def forward(
         self, photo: Tensor, least_score: Tensor, most_overlap: Tensor
     ) -> dict[str, Tensor]:
-        height, width, _ = photo.shape
-        square = F.interpolate(photo.permute(2, 0, 1)[None] / 255, self.side, mode="bilinear")
+        square, scale, corner = letterbox(photo, self.side)
         found = self.network(square)[0][0].T  # a row for each anchor: box, class scores, keypoints
         found = found[found[:, 4] > least_score]  # the first class is the person
         boxes = box_convert(found[:, :4], "cxcywh", "xyxy")
         best = nms(boxes, found[:, 4], most_overlap)[:MOST_PEOPLE]
 
-        across, down = (torch.full((), size) / self.side for size in (width, height))
+        keypoints = found[best, -3 * KEYPOINTS :].unflatten(1, (KEYPOINTS, 3))
         return {
-            "boxes": boxes[best] * torch.stack([across, down, across, down]),
+            "boxes": (boxes[best] - corner.repeat(2)) / scale,
             "scores": found[best, 4],
-            "keypoints": found[best, -3 * KEYPOINTS :].unflatten(1, (KEYPOINTS, 3))
-            * torch.stack([across, down, torch.ones(())]),
+            "keypoints": torch.cat([(keypoints[..., :2] - corner) / scale, keypoints[..., 2:]], 2),
         }
+
+
+def letterbox(photo: Tensor, side: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Fits the photograph between grey bars, as Ultralytics does, since it was trained so.
+
+    Returns the square image, the scale, and the x and y of the photograph's corner in the square.
+    """
+    size = torch.stack([torch.full((), length, dtype=torch.float32) for length in photo.shape[:2]])
+    scale = side / size.max()
+    scaled = (size * scale).round().clamp(min=1)
+    corner = ((side - scaled) / 2).floor()
+
+    # Each row and column of the square reads between two of the photograph's.
+    places = torch.arange(side) - corner[:, None]
+    between = ((places + 0.5) * (size / scaled)[:, None] - 0.5).clamp(min=0)
+    before, after = (torch.minimum(between + step, size[:, None] - 1).long() for step in (0, 1))
+    down, across = between.frac()
+    upper, lower = (
+        torch.lerp(photo[rows, before[1]].float(), photo[rows, after[1]].float(), across[:, None])
+        for rows in (before[0, :, None], after[0, :, None])
+    )
+    levels = torch.lerp(upper, lower, down[:, None, None]).permute(2, 0, 1)
+    is_row, is_column = (places >= 0) & (places < scaled[:, None])
+    square = torch.where(is_row[:, None] & is_column, levels, GREY)
+    return square[None] / 255, scale, corner.flip(0)
 
 
 def main() -> None:
@@ -103,7 +126,7 @@ def untrained(photo: np.ndarray, side: int) -> nn.Module:
     for branch in network.model[-1].cv3:
         nn.init.constant_(branch[-1].bias, -1.0)
     with torch.no_grad():
-        square = F.interpolate(torch.tensor(photo).permute(2, 0, 1)[None] / 255, side)
+        square = letterbox(torch.tensor(photo), side)[0]
         network.train()(torch.cat([square, square.flip(2), square.mT]))
     return network
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -112,7 +111,9 @@ def test_a_checkpoint_compiles_from_the_command_line(capsys):
     model.fuse().save("pose.pt")
     cv2.imwrite("photo.png", photographs()[0])
     assert main(["compile", "pose.pt", "-o", "pose.iron"]) == 0
-    assert_same(castiron.ultralytics.load("pose.iron")(photographs()), YOLO("pose.pt")(photographs()))
+    assert_same(
+        castiron.ultralytics.load("pose.iron")(photographs()), YOLO("pose.pt")(photographs())
+    )
 
     capsys.readouterr()
     assert main(["inspect", "pose.iron", "--json"]) == 0

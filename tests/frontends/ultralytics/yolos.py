@@ -41,9 +41,10 @@ def yolo(kind, **settings):
         **({"end2end": True, "reg_max": 1} if kind.endswith("26") else {"reg_max": 4}),
         **settings,
     }
+    task = "detect" if kind == "detr" else None  # Ultralytics tells the others by their heads
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "short.yaml").write_text(json.dumps(config))
-        model = seeded_yolo(Path(folder, "short.yaml"), SIZE, candidates=25)
+        model = seeded_yolo(Path(folder, "short.yaml"), SIZE, 25, task)
     model.model.names, model.overrides["imgsz"] = dict(NAMES), SIZE
     return model
 
@@ -63,7 +64,7 @@ def assert_same(got, wanted):
                 assert a is None
             elif "mask" in field:  # rounding can move a pixel across the threshold
                 assert a.shape == b.shape
-                assert (a.data != b.data).float().mean() < 1e-4
+                assert (a.data != b.data).sum() <= 1e-4 * b.data.numel()
             else:
                 torch.testing.assert_close(a.data, b.data, rtol=1e-4, atol=1e-3)
 

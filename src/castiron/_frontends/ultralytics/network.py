@@ -67,7 +67,7 @@ def _set_up(network: Any, settings: Mapping[str, Any]) -> Metadata:
 
 
 def _from_object(model: Any) -> tuple[Any, dict[str, Any]]:
-    if isinstance(model.model, str | os.PathLike) or isinstance(model.model, CompiledNetwork):
+    if isinstance(model.model, str | os.PathLike | CompiledNetwork):
         raise CompileError(
             f"This model runs {model.model_name}, which is already exported. Compile the PyTorch "
             "model that it was made from."
