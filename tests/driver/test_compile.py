@@ -97,7 +97,11 @@ def test_a_part_or_an_export_in_training_mode_is_refused(layer):
         ((torch.neg, (image(),)), {}, "give an nn.Module"),
         ((small_network(),), {}, "needs example inputs"),
         ((small_network(), image()), {}, "as a tuple"),
-        ((small_network(), (torch.ones(2),)), {}, "cannot trace"),
+        (
+            (small_network(), (torch.ones(2),)),
+            {},
+            "PyTorch itself fails to run the model in the layer",
+        ),
         ((Function(lambda x: x if x.sum() > 0 else -x), (image(),)), {}, "test_compile.py"),
         ((small_network(), (image(),)), {"target": "z80"}, "x86_64-v3"),
         ((small_network(), (image(),)), {"outputs": ["boxes"]}, "no output named boxes"),

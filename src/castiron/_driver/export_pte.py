@@ -15,7 +15,7 @@ from castiron._backends.cpu.toolchain.commands import scratch_folder
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import check_recipe
 from castiron._driver.sources import read_models
-from castiron._frontends.torch.exporting import summary
+from castiron._frontends.torch.advice import summary
 from castiron._interop.pte import BACKENDS
 from castiron._interop.pte.backends import BY_NAME, Backend
 from castiron._interop.pte.calls import STATE, Calls, dynamic_shapes, exported

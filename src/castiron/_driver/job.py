@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from castiron._frontends.torch.records import dataclasses_as_trees
 from castiron._frontends.torch.sources import quiet_torch
 from castiron._quantise.recipe import Recipe
 from castiron._support.dump import Dump
@@ -58,6 +59,6 @@ def started(request: Request) -> Iterator[Job]:
         if not delegate.dry_run:
             delegate.check_machine()
     line = tqdm(disable=None, leave=False, bar_format="castiron: {desc} [{elapsed}]")
-    with line, quiet_torch():
+    with line, quiet_torch(), dataclasses_as_trees((request.args, request.kwargs)):
         yield (job := Job(request, recipe, delegates, dump, line.set_description_str))
     tell(job.notes)

@@ -13,6 +13,7 @@ from castiron._driver.pipeline import rebuilt
 from castiron._format.bundle import Method
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
+from castiron._frontends.torch.records import dataclasses_as_trees
 from castiron._frontends.torch.sources import copy_arguments, open_source, quiet_torch
 from castiron._frontends.ultralytics.recognition import is_ultralytics
 from castiron._reference.model import Model
@@ -41,11 +42,10 @@ def check(
         if method.name not in model:
             raise InputError(f"the models have no method {method.name!r}; got {list(model)}")
         model = model[method.name]
-    if isinstance(args, tuple | list) or kwargs:
-        _try_call(program, args or (), kwargs or {})
-
     is_given = args is not None or kwargs is not None
-    with quiet_torch():
+    with quiet_torch(), dataclasses_as_trees((args, kwargs)):
+        if isinstance(args, tuple | list) or kwargs:
+            _try_call(program, args or (), kwargs or {})
         if is_ultralytics(model):
             model, args = _ultralytics_network(program, model, args, kwargs)
         outputs = [port.name for port in method.outputs] or None

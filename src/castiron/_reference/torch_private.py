@@ -6,7 +6,7 @@ A release may change any of these. `scripts/test-torch` runs the tests on anothe
 import contextlib
 import copy
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -17,7 +17,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode, is_fake
 from torch.export import ExportedProgram, dynamic_shapes
 from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
 from torch.export.dynamic_shapes import _tree_map_with_path as map_with_shapes
@@ -64,8 +64,8 @@ def hint_of(size: Any, fallback: int) -> int:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each write in place."""
-    return tensor._version
+    """It rises with each write in place, but an inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
@@ -112,7 +112,46 @@ def size_oblivious() -> contextlib.AbstractContextManager[Any]:
 
 def ignoring_assignments() -> contextlib.AbstractContextManager[Any]:
     """torch.export then does nothing about `self.buffer = tensor`."""
-    return mock.patch("torch.export._trace.register_buffer_assignment_hook", return_value=None)
+    return mock.patch("torch.export._trace.register_buffer_assignment_hook")
+
+
+def watching_specialisations(note: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+    """Calls `note` each time that the tracer has replaced a symbol by a number."""
+    replace = symbolic_shapes.ShapeEnv._set_replacement
+
+    def replacing(environment: Any, symbol: Any, new: Any, reason: str) -> None:
+        is_known = environment.replacements.get(symbol) == new
+        replace(environment, symbol, new, reason)
+        if new.is_number and not is_known:
+            note()
+
+    return mock.patch.object(symbolic_shapes.ShapeEnv, "_set_replacement", replacing)
+
+
+def trusting_causal_hints() -> contextlib.AbstractContextManager[Any]:
+    """nn.Transformer reads a mask to see whether it may skip it. Applying it is always right."""
+    return mock.patch(
+        "torch.nn.modules.transformer._detect_is_causal_mask",
+        lambda mask, is_causal=None, size=None: is_causal is True,
+    )
+
+
+@contextlib.contextmanager
+def temporary_pytree_node(
+    kind: type, flatten_with_keys: Callable[[Any], Any], unflatten: Callable[..., Any]
+) -> Iterator[None]:
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        children, context = flatten_with_keys(node)
+        return [child for _, child in children], context
+
+    name = f"{kind.__qualname__}@{id(kind)}"
+    pytree._private_register_pytree_node(
+        kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
+    )
+    try:
+        yield
+    finally:
+        pytree._deregister_pytree_node(kind)
 
 
 @contextlib.contextmanager

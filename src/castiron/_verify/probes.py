@@ -90,23 +90,41 @@ def narrowed_ranges(model: Model) -> Iterator[str]:
             "sizes will be refused. If you declared more, torch.export narrowed the range: give "
             "castiron the module itself."
         )
-    for symbol in example:
+    for symbol, reached in _reached_ends(model).items():
         guards = [guard for guard in model.graph.guards if symbol in symbols(guard.holds)]
-        if not guards or symbol.lower == symbol.upper:
-            continue
-        ends = (max(symbol.lower, 1), symbol.upper)
-        first, last = (_nearest_allowed(model, {symbol: end}, example) for end in ends)
-        if first[symbol] == last[symbol] and ends[0] != ends[1]:
+        if _is_pinned(reached):
             raise CompileError(
-                f"{symbol} is dynamic, but the export holds only where it is {first[symbol]}: "
+                f"{symbol} is dynamic, but the export holds only where it is {example[symbol]}: "
                 f"{guards[0].message}. If the model keeps tensors from an earlier call, build it "
                 "afresh and export it before it is run."
             )
-        for end, found in zip(ends, (first, last), strict=True):
-            if found[symbol] != end:
-                at = {**example, symbol: end}
-                broken = next(g for g in guards if not conditions.evaluate(g.holds, at))
-                yield f"A call with {symbol} = {end} will be refused: {broken.message}."
+        for end in (end for end, found in reached.items() if found != end):
+            at = {**example, symbol: end}
+            broken = next(g for g in guards if not conditions.evaluate(g.holds, at))
+            yield f"A call with {symbol} = {end} will be refused: {broken.message}."
+
+
+def pinned_sizes(model: Model) -> list[Symbol]:
+    """Those that are dynamic, though the guards allow only one value."""
+    return [symbol for symbol, reached in _reached_ends(model).items() if _is_pinned(reached)]
+
+
+def _reached_ends(model: Model) -> dict[Symbol, dict[int, int]]:
+    """For each end of a guarded size's range, the nearest size that the guards allow."""
+    example = example_point(model) or {}
+    guarded = {symbol for guard in model.graph.guards for symbol in symbols(guard.holds)}
+    return {
+        symbol: {
+            end: _nearest_allowed(model, {symbol: end}, example)[symbol]
+            for end in (max(symbol.lower, 1), symbol.upper)
+        }
+        for symbol in example
+        if symbol in guarded and symbol.lower != symbol.upper
+    }
+
+
+def _is_pinned(reached: Mapping[int, int]) -> bool:
+    return len(set(reached.values())) < len(reached)
 
 
 def _nearest_allowed(model: Model, wanted: Point, example: Point) -> Point:

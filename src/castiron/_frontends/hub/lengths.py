@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from castiron._frontends.hub.stepper import Step, Stepper
-from castiron._frontends.torch.exporting import summary
+from castiron._frontends.torch.advice import summary
 from castiron._reference.answers import error
 
 _TOLERANCE = 1e-3  # rounding is far below it, and a lost token far above

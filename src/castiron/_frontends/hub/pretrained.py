@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from castiron._frontends.torch.exporting import summary
+from castiron._frontends.torch.advice import summary
 from castiron._reference.tensors import dtype_of, to_array, to_tensor
 from castiron._support.errors import CompileError
 from castiron._support.spill import SpillStore

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from castiron._frontends.kinds import Kind, kind_of
-from castiron._frontends.torch.exporting import summary
+from castiron._frontends.torch.advice import summary
 from castiron._reference.torch_private import loading_on_the_cpu, pytree
 from castiron._support.errors import CompileError
 

@@ -4,10 +4,12 @@ import itertools
 import re
 from pathlib import PurePath
 
+import torch
 from torch import fx
 
 from castiron._ir.graph import Origin
 
+_TORCH = PurePath(torch.__file__).parent
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -22,4 +24,11 @@ def origin_of(node: fx.Node) -> Origin:
 
 
 def is_torch_file(file: PurePath) -> bool:
-    return any(a.endswith("-packages") and b == "torch" for a, b in itertools.pairwise(file.parts))
+    """An exported program may name the files of another machine."""
+    return library_of(file) == "torch" or file.is_relative_to(_TORCH)
+
+
+def library_of(file: PurePath) -> str | None:
+    """The installed package that holds it."""
+    pairs = itertools.pairwise(file.parts)
+    return next((name for folder, name in pairs if folder.endswith("-packages")), None)

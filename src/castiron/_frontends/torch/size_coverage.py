@@ -34,7 +34,7 @@ from castiron._passes.merge_graphs import condition_of, merge_graphs
 from castiron._reference.model import Inputs, Model
 from castiron._reference.torch_private import size_oblivious
 from castiron._support.errors import CompileError
-from castiron._verify.probes import Point, describe_point, example_point, inputs_at
+from castiron._verify.probes import Point, describe_point, example_point, inputs_at, pinned_sizes
 from castiron._verify.reference import Reference, ReferenceFails
 
 Retrace = Callable[[Arguments, bool], TorchModel]
@@ -125,7 +125,10 @@ def _at_all_sizes(
         return _filled(whole, retrace, failure, may_copy_layers)
 
     if not first:
-        return covering(ranges)
+        whole, parts = covering(ranges)
+        if failure and pinned_sizes(whole):
+            raise failure
+        return whole, parts
     own = with_own_weights(first)
     broadcast = [x for x in ranges.equated if any(_broadcasts(own, axis) for axis in x)]
     if broadcast:

@@ -19,6 +19,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
+from castiron._frontends.torch.advice import fails_in_eager
 from castiron._frontends.torch.assignments import refuse_wrong_assignments
 from castiron._frontends.torch.dimensions import Declared
 from castiron._frontends.torch.examples import fitted, refuse_merged_inputs
@@ -29,6 +30,7 @@ from castiron._frontends.torch.generators import (
     refusing_python_draws,
     with_seeded_draws_fixed,
 )
+from castiron._frontends.torch.places import Place
 from castiron._frontends.torch.side_effects.argument_edits import Edit
 from castiron._frontends.torch.side_effects.export import Footprint, export_with_side_effects
 from castiron._frontends.torch.side_effects.isolation import isolate, isolation_of
@@ -122,7 +124,7 @@ def _from_module(
 ) -> Source:
     copy = functools.partial(_returning_dicts, module)
     trial = Trial(lambda: copy(False), lambda: copy_arguments(example))
-    with refusing_python_draws(trial):
+    with _blaming_the_example(trial), refusing_python_draws(trial):
         found = export_with_side_effects(copy, trial.example, dynamic_shapes, kept)
     found.program = with_seeded_draws_fixed(found.program, trial)
     leaves, nesting = pytree.tree_flatten(example)
@@ -140,6 +142,21 @@ def _from_module(
     return Source(
         found.program, example, eager, found.declared, found.edits, footprint=found.footprint
     )
+
+
+@contextlib.contextmanager
+def _blaming_the_example(trial: Trial) -> Iterator[None]:
+    """An error of PyTorch's may be no fault of the tracer's."""
+    try:
+        yield
+    except CompileError as failure:
+        if failure.__cause__:
+            model = trial.model()
+            try:
+                trial.call(model, torch.random.fork_rng(devices=[]))
+            except Exception as error:
+                raise fails_in_eager(error, Place.of_error(error, model)) from error
+        raise
 
 
 def copy_module(module: nn.Module, share_parameters: bool = True) -> nn.Module:

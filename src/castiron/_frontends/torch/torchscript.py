@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from castiron._frontends.torch.exporting import summary
+from castiron._frontends.torch.advice import summary
 from castiron._frontends.torch.script_numbers import compute_sizes_in_python
 from castiron._reference.torch_private import (
     pytree,

@@ -17,7 +17,7 @@ import torch
 from torch import nn, serialization
 from torchvision.transforms import InterpolationMode
 
-from castiron._frontends.torch.exporting import summary
+from castiron._frontends.torch.advice import summary
 from castiron._frontends.torch.files import checked_code
 from castiron._support.errors import CompileError
 

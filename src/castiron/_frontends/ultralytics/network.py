@@ -10,7 +10,7 @@ from ultralytics.nn.modules import Classify, Detect, RTDETRDecoder
 from ultralytics.nn.tasks import BaseModel, guess_model_task
 from ultralytics.utils import DEFAULT_CFG_DICT
 
-from castiron._frontends.torch.exporting import summary
+from castiron._frontends.torch.advice import summary
 from castiron._frontends.ultralytics.checkpoint import read_checkpoint
 from castiron._support.errors import CompileError
 from castiron.ultralytics._metadata import Metadata

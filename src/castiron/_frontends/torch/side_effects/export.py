@@ -6,7 +6,7 @@ keeps is a cache or a note, the first trace stands. Otherwise it is traced again
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,10 +17,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from castiron._frontends.torch.advice import summary
 from castiron._frontends.torch.aliases import base_of, writes
 from castiron._frontends.torch.assignments import assignments_as_writes
 from castiron._frontends.torch.dimensions import Declared
-from castiron._frontends.torch.exporting import export, summary
+from castiron._frontends.torch.exporting import export
 from castiron._frontends.torch.side_effects.argument_edits import (
     BadEdit,
     Edit,
@@ -29,17 +30,25 @@ from castiron._frontends.torch.side_effects.argument_edits import (
 )
 from castiron._frontends.torch.side_effects.dataflow import memory_of
 from castiron._frontends.torch.side_effects.holders import is_a
+from castiron._frontends.torch.side_effects.isolation import isolation_of
+from castiron._frontends.torch.side_effects.known_values import KnownValues
 from castiron._frontends.torch.side_effects.opaque import Unreadable, contents_of
 from castiron._frontends.torch.side_effects.phases import ChangesLate, Phases, traced_numbers
 from castiron._frontends.torch.side_effects.rehearsal import NUMBERS, Memory, Rehearsal, Unsettled
 from castiron._frontends.torch.side_effects.slots import has_slots, line_that_changes
 from castiron._frontends.torch.side_effects.tracing import Trace
 from castiron._reference.tensors import fits
-from castiron._reference.torch_private import ignoring_assignments, name_of, pytree
+from castiron._reference.torch_private import (
+    DataDependentOutputException,
+    ignoring_assignments,
+    name_of,
+    pytree,
+)
 from castiron._support.errors import CompileError
 
 Copier = Callable[[bool], nn.Module]  # given whether the copy may share the parameters' memory
 
+_NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException)
 _KEEP_IT_FIXED = (
     "State has a fixed shape and dtype. Keep it in a buffer that is as large as it will get, and "
     "write into that; or pass it in and return it."
@@ -73,7 +82,7 @@ def export_with_side_effects(
 ) -> Exported:
     """`example` makes a copy of the arguments. The paths in `kept` become state in any case."""
     try:
-        first = _first_call(copy(True), example(), shapes)
+        first = _first_call_seeing_values(copy, example, shapes)
         if not (first.footprint.changed or first.writes_parameters or kept):
             return first
         return _all_calls(copy, example, shapes, first, set(kept))
@@ -85,13 +94,36 @@ def export_with_side_effects(
         raise _cannot_edit(copy(True), failure) from None
 
 
-def _first_call(module: nn.Module, example: Any, shapes: Any) -> Exported:
-    found, trace = Exported(), Trace(module)
+def _first_call_seeing_values(copy: Copier, example: Callable[[], Any], shapes: Any) -> Exported:
+    """A value that Python has seen is built into the graph, so it must not change."""
+    try:
+        return _first_call(Trace(copy(True)), example(), shapes)
+    except CompileError as failure:
+        if not isinstance(failure.__cause__, _NEEDS_VALUES):
+            raise
+        with isolation_of(module := copy(True)).entered():
+            trace = Trace(module)
+            stored = {k: x.value for k, x in trace.slots().items() if is_a(x.value, torch.Tensor)}
+        found = _first_call(trace, example(), shapes, stored)
+        if trace.known and trace.known.read & (trace.known.written | found.footprint.changed):
+            raise
+        return found
+
+
+def _first_call(
+    trace: Trace, example: Any, shapes: Any, stored: Mapping[str, torch.Tensor] | None = None
+) -> Exported:
+    """With `stored`, the model's tensors by path, Python sees the values that no input decides."""
+    found, module = Exported(), trace.module
     weights: list[torch.Tensor] = []  # the tracer takes those outside the module for constants
 
     def call(args: Any, kwargs: Any) -> Any:
         given, before = leaves_by_keys((args, kwargs)), trace.slots()
         contents = {path: contents_of(slot.value) for path, slot in before.items()}
+        if stored is not None:
+            trace.known = KnownValues(
+                {k: (before[k].value, x) for k, x in stored.items() if k in before}
+            )
         result, after = trace.run(args, kwargs), trace.slots()
         now = {path: trace.current(slot.value) for path, slot in after.items()}
         replaced = {

@@ -193,7 +193,7 @@ def marks_of(
 
     def mark(item: Any) -> Any:
         if is_a(item, Tensor):
-            return id(item), item.is_inference() or version_of(item)
+            return id(item), version_of(item)
         if is_a(item, tuple) or has_slots(item):
             return type(item)
         return item if type(item) in (int, float, str) else (id(item), contents_of(item))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from castiron._frontends.torch.side_effects.isolation import CALL, isolation_of
+from castiron._frontends.torch.side_effects.known_values import KnownValues
 from castiron._frontends.torch.side_effects.slots import Slot, slots_of
 from castiron._reference.torch_private import pytree
 
@@ -29,6 +30,7 @@ class Trace(TorchFunctionMode):
         self.module, self._isolation = module, isolation_of(module)
         self._rebound: dict[int, tuple[Tensor, Tensor]] = {}
         self._inputs: list[Any] = []
+        self.known: KnownValues | None = None
 
     def run(self, args: Any, kwargs: Any) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
@@ -68,7 +70,7 @@ class Trace(TorchFunctionMode):
             return args[0].detach()
         if func is Tensor.contiguous and self._is_of_input(args[0]):
             return aten.contiguous.default(aten.alias.default(args[0]), **kwargs)
-        return func(*args, **kwargs)
+        return self.known.call(func, args, kwargs) if self.known else func(*args, **kwargs)
 
     def _is_of_input(self, tensor: Tensor) -> bool:
         return _is_strided(tensor) and any(tensor.untyped_storage() is x for x in self._inputs)
