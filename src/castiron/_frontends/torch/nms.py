@@ -4,14 +4,12 @@ As they are, `nms` tells the tracer that it keeps at least two boxes and takes n
 threshold, and `batched_nms` branches on the number of boxes, which usually depends on data.
 """
 
-import contextlib
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from castiron._frontends.torch.stand_ins import stands_in_for
 from castiron._reference.operators import batched_nms
 
 
@@ -30,29 +28,12 @@ def _(boxes: Tensor, scores: Tensor, threshold: Tensor, groups: Tensor | None) -
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
-# These two run with torchvision's globals, of which they use only `torch`.
+@stands_in_for("torchvision.ops.boxes:nms")
+def _nms(boxes: Tensor, scores: Tensor, iou_threshold: Any) -> Any:
+    return _batched_nms(boxes, scores, None, iou_threshold)
 
 
-def _nms(boxes: Any, scores: Any, iou_threshold: Any) -> Any:
-    threshold = torch.zeros((), dtype=torch.float64) + iou_threshold
-    return torch.ops.castiron.nms(boxes, scores, threshold, None)
-
-
-def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: Any) -> Any:
+@stands_in_for("torchvision.ops.boxes:batched_nms")
+def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: Any) -> Any:
     threshold = torch.zeros((), dtype=torch.float64) + iou_threshold
     return torch.ops.castiron.nms(boxes, scores, threshold, idxs)
-
-
-@contextlib.contextmanager
-def exportable_nms() -> Iterator[None]:
-    """Swaps the functions' code, since the model may have imported them by name."""
-    module = sys.modules.get("torchvision.ops.boxes")
-    swaps = [(module.nms, _nms), (module.batched_nms, _batched_nms)] if module else []
-    originals = [(theirs, theirs.__code__) for theirs, _ in swaps]
-    try:
-        for theirs, ours in swaps:
-            theirs.__code__ = ours.__code__
-        yield
-    finally:
-        for theirs, code in originals:
-            theirs.__code__ = code
