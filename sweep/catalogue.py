@@ -44,14 +44,26 @@ _TRANSFORMERS = """
     facebook/dinov2-small facebook/detr-resnet-50 openai-community/gpt2 google-t5/t5-small
     openai/whisper-tiny facebook/wav2vec2-base-960h
 """
+_AUDIO_AND_SEQUENCES = """
+    VitsModel EncodecModel SpeechT5HifiGan Wav2Vec2ConformerForCTC FNetModel MambaModel
+    PatchTSTForPrediction
+"""
+_DIFFUSERS = "UNet2DConditionModel DiTTransformer2DModel AutoencoderKL"
 
-ENTRIES = (
+HUNDRED = (
     *(Entry("torchvision", name) for name in _TORCHVISION.split()),
     Entry("timm", "resnet18.a1_in1k", trained=True),
     *(Entry("timm", name) for name in _TIMM.split()),
     *(Entry("ultralytics", name) for name in _ULTRALYTICS.split()),
     *(Entry("monai", name) for name in _MONAI.split()),
     *(Entry("transformers", name, trained=True) for name in _TRANSFORMERS.split()),
+)
+"""The first architectures, which the published comparisons draw from."""
+
+ENTRIES = (
+    *HUNDRED,
+    *(Entry("transformers", name) for name in _AUDIO_AND_SEQUENCES.split()),
+    *(Entry("diffusers", name) for name in _DIFFUSERS.split()),
 )
 
 _REFERENCE_MODELS = {
@@ -60,5 +72,5 @@ _REFERENCE_MODELS = {
     "torchvision/mobilenet_v2",
     "transformers/distilbert-base-uncased",
 }
-DRAWN = tuple(random.Random(0).sample([e for e in ENTRIES if e.title not in _REFERENCE_MODELS], 30))
+DRAWN = tuple(random.Random(0).sample([e for e in HUNDRED if e.title not in _REFERENCE_MODELS], 30))
 """The architectures timed against every peer. The first seed tried chose them, and it stays."""

@@ -1,5 +1,6 @@
 """Builds an entry's model, as its authors wrote it, and the arguments to call it with."""
 
+import importlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from benchmarks.seeding import picture, seed_weights
 from sweep.catalogue import Entry
+from sweep.configured import Draws, configured
 
 _STATISTICS_BATCH = 4
 _STATISTICS_SEED = 1_000_003
@@ -82,6 +84,8 @@ def _monai(entry: Entry) -> Workload:
 def _transformers(entry: Entry) -> Workload:
     import transformers as library
 
+    if not entry.trained:
+        return _configured(entry)
     config = library.AutoConfig.from_pretrained(entry.name)
     config.use_cache = False  # A cache object among the results does not export.
 
@@ -112,7 +116,15 @@ def _transformers(entry: Entry) -> Workload:
     }
     kind, inputs = recipes[config.model_type]
     model = kind.from_pretrained(entry.name, config=config, dtype=torch.float32).eval()
-    return Workload(model, lambda seed: [draw(seed) for draw in inputs.values()], tuple(inputs))
+    return _by_keyword(model, inputs)
+
+
+def _configured(entry: Entry) -> Workload:
+    return _by_keyword(*configured(importlib.import_module(entry.library), entry.name))
+
+
+def _by_keyword(model: nn.Module, draws: Draws) -> Workload:
+    return Workload(model, lambda seed: [draw(seed) for draw in draws.values()], tuple(draws))
 
 
 _BUILDERS = {
@@ -121,6 +133,7 @@ _BUILDERS = {
     "ultralytics": _ultralytics,
     "monai": _monai,
     "transformers": _transformers,
+    "diffusers": _configured,
 }
 
 
