@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 
 from castiron._driver.job import Job
 from castiron._ir.dynamic import all_nodes
-from castiron._ir.graph import Graph
+from castiron._ir.graph import Graph, Node
 from castiron._ir.quantised import is_quantised
+from castiron._passes.unroll_loops import unroll_loops
 from castiron._quantise.prepared import Prepared
 from castiron._quantise.quantise import quantise
 from castiron._quantise.recipe import Recipe
 from castiron._quantise.samples import samples_for
-from castiron._quantise.schemes import Schemes
+from castiron._quantise.schemes import Schemes, is_layer
 from castiron._reference.model import Model
 from castiron._support.errors import CompileError
 
@@ -27,7 +28,8 @@ def prepare(
     is_exact = recipe.is_exact and all(x.is_exact or x.dry_run for x in job.delegates)
 
     def prepared(name: str, model: Model) -> Prepared:
-        exact = simplify(model.graph)
+        # Layers inside a loop cannot be quantised.
+        exact = simplify(model.graph if recipe.is_exact else unroll_loops(model.graph, _has_layers))
         if is_exact and not is_quantised(exact):
             return Prepared(model, exact, finish(name, exact))
         job.progress("quantising")
@@ -41,6 +43,10 @@ def prepare(
     if recipe.quantize and not any(x.report and x.report.noise for x in methods.values()):
         raise recipe.suits_no_layer()
     return methods
+
+
+def _has_layers(loop: Node) -> bool:
+    return any(is_layer(x) for body in loop.op.subgraphs.values() for x in all_nodes(body))
 
 
 def check_recipe(recipe: Recipe, models: Mapping[str, Model]) -> None:

@@ -35,7 +35,7 @@ def _check_node(node: Node) -> None:
             raise ValueError(f"{node.op.name} gives {wanted} by its shape rule, not {value.type}")
     for nested in node.op.subgraphs.values():
         check_graph(nested)
-        given = node.types[len(node.inputs) - len(nested.inputs) :]
+        given = node.op.nested_inputs(*node.types)[len(node.inputs) - len(nested.inputs) :]
         if any(_differ(x.type, kind) for x, kind in zip(nested.inputs, given, strict=True)):
             raise ValueError(f"{node.op.name} has other inputs than the graph that it holds")
 

@@ -1,13 +1,17 @@
 """Operators whose sizes, or whose work, depend on data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field, replace
+from typing import TypeVar
 
 from castiron._ir.graph import Graph, Node, Op, TensorType
+from castiron._ir.requirements import Requirement, same
 from castiron._ir.sizes import Shape, Size, upper
 from castiron._support.dtypes import DType
 
 STATE_A_BOUND = "For another bound, put torch._check(size <= ...) there and compile again"
+
+T = TypeVar("T")
 
 
 class Effect(Op):
@@ -33,6 +37,7 @@ class Check(Effect):
 
     holds: Size
     message: str = field(repr=False)
+    blames_inputs: bool = field(default=True, repr=False)  # or else it is a layer that fails
 
     def result(self, *inputs: TensorType) -> TensorType:
         return TensorType(DType.bool, (0,))
@@ -94,6 +99,38 @@ class While(Effect):
 
     def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return inputs[: len(self.body.outputs)]
+
+
+class For(Effect):
+    """Runs `body` for each entry along the first axis of some sequences.
+
+    It takes what is carried from turn to turn, the sequences, and what stays fixed. The body gives
+    what is carried on, and then one entry of each other result.
+    """
+
+    body: Graph
+    carried: int
+    sequences: int
+
+    def split(self, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        end = self.carried + self.sequences
+        return inputs[: self.carried], inputs[self.carried : end], inputs[end:]
+
+    def results(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        count, entries = inputs[self.carried].shape[0], self.body.outputs[self.carried :]
+        return *inputs[: self.carried], *(TensorType(x.dtype, (count, *x.shape)) for x in entries)
+
+    def requires(self, result: Shape, *inputs: TensorType) -> Iterable[Requirement]:
+        first, *others = self.split(inputs)[1]
+        return (same(x.shape[0], first.shape[0]) for x in others)
+
+    def nested_inputs(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        carried, sequences, fixed = self.split(inputs)
+        return *carried, *map(row_of, sequences), *fixed
+
+
+def row_of(sequence: TensorType) -> TensorType:
+    return TensorType(sequence.dtype, sequence.shape[1:])
 
 
 def bound_symbols(graph: Graph) -> list[Size]:

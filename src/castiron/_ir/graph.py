@@ -155,6 +155,10 @@ class Op:
         is_batch = 0 < self.core_axes < inputs[0].rank - axis or (self.is_per_image and axis == 0)
         return self.is_elementwise or is_batch
 
+    def nested_inputs(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        """Each graph that it holds takes the last of these."""
+        return inputs
+
     def keeps_order(self, *inputs: TensorType) -> bool:
         """Whether it gives all of its input's elements, in their order."""
         return False

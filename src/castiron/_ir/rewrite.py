@@ -21,7 +21,7 @@ class Rewriter(Builder):
 
 
 Pass = Callable[[Graph], Graph]
-Rule = Callable[[Rewriter, Node], Value | None]
+Rule = Callable[[Rewriter, Node], Value | tuple[Value, ...] | None]
 
 
 def rewrite_pass(rule: Rule) -> Pass:
@@ -30,7 +30,7 @@ def rewrite_pass(rule: Rule) -> Pass:
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """Replace the result of each node for which `rule` returns a value."""
+    """Replace the results of each node for which `rule` returns a value, or one for each."""
     rewriter = Rewriter(graph)
     replaced: dict[Value, Value] = {}
 
@@ -44,9 +44,11 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         if better is None:
             rewriter.append(node)
             continue
-        assert better.type == node.output.type, f"{node.op.name} changed its type in {node.origin}"
-        replaced[node.output] = better
-        rewriter.uses[better] = rewriter.uses.get(better, 0) + rewriter.uses.get(node.output, 0)
+        results = better if isinstance(better, tuple) else (better,)
+        for value, new in zip(node.outputs, results, strict=True):
+            assert new.type == value.type, f"{node.op.name} changed its type in {node.origin}"
+            replaced[value] = new
+            rewriter.uses[new] = rewriter.uses.get(new, 0) + rewriter.uses.get(value, 0)
     ends = map_values(replace(graph, nodes=()), current)
     return drop_dead_code(replace(ends, nodes=tuple(rewriter.nodes)))
 

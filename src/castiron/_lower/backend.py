@@ -7,7 +7,7 @@ from castiron._ir.sizes import Size
 from castiron._lower.loops import Reader
 from castiron._lower.memory import Order, View
 from castiron._lower.plan import Step
-from castiron._lower.requests import Epilogue, Nest, Request, Select, Sort
+from castiron._lower.requests import Epilogue, Nest, Recurrence, Request, Select, Sort
 
 
 class Backend(ABC):
@@ -36,6 +36,13 @@ class Backend(ABC):
     @abstractmethod
     def reduction_chunk(self, inside: int, row: Size) -> int:
         """The terms in a partial sum, along an axis of length `row` with `inside` elements each."""
+
+    def add_recurrence(self, request: Recurrence) -> list[View]:
+        """Add a recurrent layer's steps, and return where its results lie.
+
+        A back end with no kernel for it runs the pass `expand_recurrent` instead.
+        """
+        raise NotImplementedError(request)
 
     def fuse_steps(self, steps: list[Step]) -> list[Step]:
         """A last chance to join a method's steps, before its arena is laid out."""

@@ -35,6 +35,7 @@ class Assign(Control):
 class Assert(Control):
     holds: Size
     message: str
+    blames_inputs: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +48,18 @@ class Label(Control):
 @dataclass(frozen=True)
 class Jump(Control):
     target: Label
-    unless: Memory | None = None  # a bool
+    unless: Memory | Size = 0  # a bool, or a size that is not 0
 
     def memories(self) -> Iterator[Memory]:
-        return iter([self.unless] if self.unless else [])
+        return iter([self.unless] if isinstance(self.unless, Memory) else [])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Next(Jump):
+    """Ends a counted loop's turn: adds 1 to `index`, and jumps back while that is below `count`."""
+
+    index: Size
+    count: Size
 
 
 @dataclass(frozen=True)

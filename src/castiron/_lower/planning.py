@@ -108,12 +108,16 @@ def _lifetimes(steps: Sequence[Step]) -> Mapping[Buffer, arena.Lifetime]:
         for buffer in (memory.buffer for memory in step.work.memories()):
             if buffer.space == Space.arena:
                 spans[buffer] = (spans.get(buffer, (number,))[0], ends[number])
-    # What a loop reads from before its start, its next turn needs again. Inner loops end first.
+    # What a loop reads from before its start, its next turn needs again, and what it leaves behind
+    # may come from every turn. Inner loops end first.
     labels = {step.work: n for n, step in enumerate(steps) if isinstance(step.work, Label)}
     for end, step in enumerate(steps):
         if isinstance(step.work, Jump) and (start := labels[step.work.target]) < end:
             spans |= {
                 b: (first, end) for b, (first, last) in spans.items() if first < start < last < end
+            }
+            spans |= {
+                b: (start, last) for b, (first, last) in spans.items() if start < first < end < last
             }
     return {
         buffer: arena.Lifetime(-(-buffer.bytes // arena.ALIGNMENT) * arena.ALIGNMENT, *span)

@@ -9,6 +9,7 @@ from castiron._ir import dynamic, ops
 from castiron._ir.attention import Attention
 from castiron._ir.graph import Value
 from castiron._ir.quantised import BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
+from castiron._ir.recurrent import Operands, Recurrent
 from castiron._ir.sizes import Shape, Size, Symbol
 from castiron._lower.loops import Expr, Store
 from castiron._lower.memory import View
@@ -77,6 +78,13 @@ class BlockQuantisedGemm:
 class FusedAttention:
     op: Attention
     operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    op: Recurrent
+    operands: Operands[Value]
+    destination: View  # of its first result; a kernel that cannot write there chooses other memory
 
 
 @dataclass(frozen=True)

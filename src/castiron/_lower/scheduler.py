@@ -1,7 +1,8 @@
 """The state that lowering works on: what each value is so far, and the steps made."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from castiron._format.bundle import Layer
 from castiron._ir import ops
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node, Value, without_repeats
-from castiron._ir.sizes import Shape, upper
+from castiron._ir.sizes import Shape, Size, Symbol, lower, upper
 from castiron._lower import loops
 from castiron._lower.backend import Backend
+from castiron._lower.control import Assign, Jump, Label, Next
 from castiron._lower.fusion import find_roots, has_kernel
 from castiron._lower.layout import choose_destinations, choose_orders
 from castiron._lower.loops import Expr, Reader, Store
@@ -173,6 +175,18 @@ class Scheduler(Backend):
     def copy(self, source: View, destination: View) -> None:
         if not source.coincides(destination):
             self.fill([destination], lambda index: [loops.load(source, index)], "copy")
+
+    @contextlib.contextmanager
+    def repeated(self, count: Size) -> Iterator[Size]:
+        """The steps that are added inside run `count` times. Gives the index of the turn."""
+        index, start, end = Symbol("turn", 0, max(upper(count) - 1, 1)), Label(), Label()
+        if lower(count) <= 0:
+            self.add_step(Jump(end, unless=count), "branch", "loop")
+        self.add_step(Assign(index, 0), "bind a size", "loop")
+        self.add_step(start, "label", "loop")
+        yield index
+        self.add_step(Next(start, index=index, count=count), "jump", "loop")
+        self.add_step(end, "label", "loop")
 
     def add_step(self, work: Work, kernel: str, role: str = "", share: float = 1) -> None:
         """`share` is the part of the layer's arithmetic that it does."""

@@ -64,7 +64,7 @@ class Calibration:
         readers = integer_readers(self._graph, self._layers, self._keeps_float)
         rounded: dict[Value, Value] = {}
 
-        def rule(b: Rewriter, node: Node) -> Value | None:
+        def rule(b: Rewriter, node: Node) -> Value | tuple[Value, ...] | None:
             original = self._graph.producers[node.outputs[0]]
             if original in readers and len(node.outputs) == 1 and not node.op.has_effect:
                 pairs = list(zip(original.inputs, node.inputs, strict=True))

@@ -17,7 +17,9 @@ SUFFERS_BELOW = 15  # decibels; eight bits give most layers some 35
 
 
 def noise_of_layers(
-    graph: Graph, swap: Callable[[Builder, Node], Value | None], inputs: Sequence[Tensor]
+    graph: Graph,
+    swap: Callable[[Builder, Node], Value | tuple[Value, ...] | None],
+    inputs: Sequence[Tensor],
 ) -> tuple[dict[Node, float], list[Tensor]]:
     """In decibels, for each layer that `swap` replaces, while its input is still exact.
 
@@ -27,15 +29,15 @@ def noise_of_layers(
     for node in graph.nodes:
         b.append(node)
         if twin := swap(b, node):
-            twins[twin] = node
-    exact = dict.fromkeys((layer.output for layer in twins.values()), np.empty(0))
+            twins[twin[0] if isinstance(twin, tuple) else twin] = node
+    exact = dict.fromkeys((layer.outputs[0] for layer in twins.values()), np.empty(0))
     found = {}
 
     def compare(value: Value, tensor: Tensor) -> Tensor:
         if value in exact:
             exact[value] = tensor.numpy()
         elif layer := twins.get(value):
-            found[layer] = decibels(tensor.numpy(), exact.pop(layer.output))
+            found[layer] = decibels(tensor.numpy(), exact.pop(layer.outputs[0]))
             return tensor.new_empty(0)
         return tensor
 

@@ -10,6 +10,7 @@ from castiron._ir import ops
 from castiron._ir.builder import Builder
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node, Origin, Value
+from castiron._ir.recurrent import Recurrent
 from castiron._ir.rewrite import rewrite
 from castiron._quantise.calibration import Calibration
 from castiron._quantise.noise import SUFFERS_BELOW, Loss, noise_of_layers, noise_of_outputs
@@ -55,7 +56,9 @@ def quantise(
     for layer in layers:
         # An embedding cannot read its rows from weights that are rotated.
         is_shared = recipe.quantize == "int8-dynamic" and weight_of(layer) in tied
-        chosen |= first_that_suits(layer, "w8" if is_shared else recipe.quantize, recipe.precision)
+        # A recurrent layer feeds its errors back, so it keeps 8 bits, and a state of 16 or more.
+        is_w8 = is_shared or (recipe.quantize and isinstance(layer.op, Recurrent))
+        chosen |= first_that_suits(layer, "w8" if is_w8 else recipe.quantize, recipe.precision)
 
     samples = iter(samples)
     first, op, calibration = next(samples), BYTES if recipe.quantize == "int8" else SHORTS, None
@@ -64,11 +67,13 @@ def quantise(
             graph, calibrated, keeps_float, op, itertools.chain([first], samples)
         )
 
-    def swap(b: Builder, layer: Node) -> Value | None:
+    def swap(b: Builder, layer: Node) -> Value | tuple[Value, ...] | None:
         original = graph.producers[layer.outputs[0]]
         match name := chosen.get(original):
             case None:
                 return None
+            case _ if isinstance(layer.op, Recurrent):
+                return schemes.recurrent(b, layer.op, layer, name)
             case "int8" | "16a4w":
                 assert calibration
                 return schemes.static(b, layer, op, calibration.seen(original))

@@ -53,8 +53,8 @@ class Recipe:
     def suits_no_layer(self) -> CompileError:
         return CompileError(
             f"{self.name} suits no layer of this model, or keep_float names them all. "
-            "int8-dynamic, w8 and w4 are for linear layers, and int8 takes convolutions too. "
-            "The layers must be in float32, and outside any branch or loop."
+            "int8-dynamic, w8 and w4 are for linear and recurrent layers, and int8 takes "
+            "convolutions too. The layers must be in float32, and outside any branch or loop."
         )
 
     def keeps_float(self, module: str) -> bool:

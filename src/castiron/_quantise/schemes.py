@@ -1,7 +1,7 @@
 """How each scheme rewrites one layer."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from castiron._ir.quantised import (
     rotation_for,
     sums_fit,
 )
+from castiron._ir.recurrent import Recurrent, add_recurrent
 from castiron._ir.sizes import upper
 from castiron._quantise import rounding
 from castiron._reference.operators import evaluate
@@ -39,7 +40,9 @@ _SMALLEST_TABLE = 4096
 
 
 def is_layer(node: Node) -> bool:
-    """Whether it is a convolution, a linear layer or an embedding, with weights that are known."""
+    """Whether it is a convolution, an embedding, or linear or recurrent, with known weights."""
+    if isinstance(node.op, Recurrent):
+        return node.inputs[1].dtype == DType.float32
     if node.op.is_quantisable:
         known = node.inputs[1:]
     elif isinstance(node.op, ops.Gather) and node.op.axes == (0,) and node.inputs[0].rank == 2:
@@ -81,6 +84,8 @@ class Schemes:
         op, weight = layer.op, weight_of(layer)
         if not torch.isfinite(torch.stack(_tensor(weight).aminmax())).all():
             return False
+        if isinstance(op, Recurrent):
+            return scheme == "w8" or (scheme == "float16" and self._fits(scheme, weight))
         if isinstance(op, ops.Gather):
             is_large = upper(weight.shape[0] * weight.shape[1]) >= _SMALLEST_TABLE
             if scheme in ("w8", "w4"):  # a shorter row is padded to a whole group
@@ -134,6 +139,15 @@ class Schemes:
         ones = constant(np.broadcast_to(np.float32(1), (upper(weight.shape[0]),)))
         return b.add(in_low_precision(layer.op), x, weight, bias_of(layer), ones)
 
+    def recurrent(self, b: Builder, op: Recurrent, layer: Node, scheme: str) -> tuple[Value, ...]:
+        x = op.operands(layer.inputs)
+        if scheme == "float16":
+            x = replace(x, weight=self._once(x.weight, _cast, DType.float16)[0])
+        else:
+            whole, scale = self._once(x.weight, _by_row)
+            x = replace(x, weight=whole, scale=scale)
+        return add_recurrent(b, op.kind, op.reverse, x)
+
     def _fits(self, scheme: str, weight: Value) -> bool:
         largest = {"bfloat16": 3e38, "float16": 65504}.get(scheme, -1)
         return all(abs(float(end)) <= largest for end in _tensor(weight).aminmax())
@@ -167,6 +181,11 @@ def _rotated(weight: Tensor, rotation: Rotate, needs_headroom: bool) -> rounding
     else:
         whole, scales = rounding.by_channel(weight, 127)
     return whole, scales[:, None]
+
+
+def _by_row(weight: Tensor) -> rounding.Rounded:
+    whole, scales = rounding.by_channel(weight.flatten(0, 1), 127)
+    return whole.reshape(weight.shape), scales.reshape(*weight.shape[:2], 1)
 
 
 def _cast(weight: Tensor, dtype: DType) -> tuple[Tensor]:

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from castiron._ir import dynamic
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.recurrent import Recurrent
 from castiron._ir.rewrite import Rewriter, rewrite_pass
+from castiron._ir.sizes import upper
 from castiron._ir.symbols import bind_symbols, is_static, sizes_found, specialise
 from castiron._reference import draws, sampling  # noqa: F401 - they register their references
 from castiron._reference.operators import defines, evaluate
-from castiron._reference.tensors import to_array, to_constant, to_tensor
+from castiron._reference.recurrent import run_layer
+from castiron._reference.tensors import to_array, to_constant, to_tensor, torch_dtype
 
 
 def interpret(
@@ -84,3 +88,22 @@ def _while(op: dynamic.While, *inputs: Tensor) -> tuple[Tensor, ...]:
     while _run(op.condition, inputs)[0]:
         inputs = (*_run(op.body, inputs), *inputs[count:])
     return inputs[:count]
+
+
+@defines(dynamic.For)
+def _for(op: dynamic.For, *inputs: Tensor) -> tuple[Tensor, ...]:
+    carried, sequences, fixed = op.split(inputs)
+    turns = []
+    for rows in zip(*sequences, strict=True):
+        results = _run(op.body, (*carried, *rows, *fixed))
+        carried = results[: op.carried]
+        turns.append(results[op.carried :])
+    if turns:
+        return *carried, *map(torch.stack, zip(*turns, strict=True))
+    entries = op.body.outputs[op.carried :]
+    shapes = ([0, *map(upper, x.shape)] for x in entries)
+    dtypes = (torch_dtype(x.dtype) for x in entries)
+    return *carried, *(torch.empty(x, dtype=y) for x, y in zip(shapes, dtypes, strict=True))
+
+
+defines(Recurrent)(lambda op, *xs: run_layer(op.kind, op.reverse, op.operands(xs)))

@@ -12,7 +12,7 @@ from torch.export import Dim
 from torchvision.ops import batched_nms, nms
 
 import castiron
-from castiron import CompileError, InputError
+from castiron import InputError
 from frontends.dynamic.sizing import agrees, compiled, saved
 
 ROWS = ({0: Dim("rows", min=1, max=40)},)
@@ -197,7 +197,7 @@ def test_a_loop_over_a_python_integer():
     agrees(compiled(function, torch.randn(4), verify=True), function, torch.randn(4))
 
 
-def test_scan_and_map_need_a_fixed_length():
+def test_scan_and_map():
     def function(x):
         scanned = scan(lambda total, row: (total / 2 + row, total * row), x[0] * 2, x)
         return *scanned, map_rows(lambda row, shift: row.sin() + shift, x, x[1] * 3)
@@ -205,8 +205,9 @@ def test_scan_and_map_need_a_fixed_length():
     program, x = compiled(function, torch.randn(2, 4)), torch.randn(2, 4)
     totals = torch.stack([x[0] * 2, x[0] * 2])
     assert_same(program(x), (x[0] + x[1], totals * x, x.sin() + x[1] * 3))
-    with pytest.raises(CompileError, match=r"map.*length must be fixed"):
-        compiled(lambda x: map_rows(torch.sin, x), torch.ones(3, 2), dims=ROWS)
+    program = compiled(lambda x: map_rows(torch.sin, x), torch.ones(3, 2), dims=ROWS)
+    for rows in (x[:1, :2], x[:, 2:]):
+        assert_same(program(rows), rows.sin())
 
 
 def test_unique():

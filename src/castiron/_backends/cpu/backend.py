@@ -9,6 +9,7 @@ from castiron._backends.cpu.kernels import (
     gemm,
     indices,
     low_precision,
+    recurrent,
     tied,
 )
 from castiron._backends.cpu.kernels.common import CpuScheduler
@@ -55,6 +56,9 @@ class CpuBackend(CpuScheduler):
         if isinstance(request, requests.Sort):
             return indices.sort(self, request)
         return indices.select(self, request)
+
+    def add_recurrence(self, request: requests.Recurrence) -> list[View]:
+        return recurrent.launch(self, request)
 
     def allocate(self, value: Value, order: Order) -> View:
         for axis in order:

@@ -89,10 +89,11 @@ class Kernel:
     name: str
     parameters: Parameters
     operands: tuple[Memory, ...]  # its input first
-    epilogue: KernelEpilogue | None  # without one, it writes its last operand itself
+    epilogue: KernelEpilogue | None  # without one, it writes its last operands itself
     tasks: Size
     scratch_bytes: int = 0
     by_rows: ByRows | None = None
+    written: int = 1  # how many operands that is
 
     def __str__(self) -> str:
         return str(self.parameters)

@@ -12,11 +12,16 @@ from castiron._backends.cuda.backend import CudaBackend
 from castiron._backends.cuda.codegen.launcher import Launcher
 from castiron._backends.cuda.kernels.attention import unfuse_wide_attention
 from castiron._format.bundle import Build, GpuCode
-from castiron._ir.dynamic import map_nested
-from castiron._ir.graph import Graph
+from castiron._ir.dynamic import For, map_nested
+from castiron._ir.graph import Graph, Node
+from castiron._ir.sizes import upper
 from castiron._lower.plan import Plan
 from castiron._lower.planning import plan_methods
+from castiron._passes.expand_recurrent import expand_recurrent
+from castiron._passes.unroll_loops import unroll_loops
 from castiron._support.dump import Dump
+
+_MOST_UNROLLED = 32  # turns
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,14 @@ class CudaCode(Code):
 
 def legalise(graph: Graph) -> Graph:
     """Rewrites what no kernel takes."""
+    graph = unroll_loops(expand_recurrent(graph), _is_short)
     return unfuse_wide_attention(map_nested(graph, legalise))
+
+
+def _is_short(loop: Node) -> bool:
+    """Unrolled, its launches are part of one CUDA graph. Each turn of a loop is one of its own."""
+    assert isinstance(loop.op, For)
+    return upper(loop.inputs[loop.op.carried].shape[0]) <= _MOST_UNROLLED
 
 
 def schedule(graphs: Sequence[Graph], options: Options) -> list[Plan]:

@@ -30,6 +30,10 @@ _CALL_FIXES = {
         "The model does not work alike at every size in dynamic_shapes. Narrow the range, or "
         f"derive the size as in 32 * Dim(...). {_AFRESH}"
     ),
+    r"torch\.classes\.\w+\.\w+ParamsBase": (
+        "torch.ao's quantised modules hide their weights from the tracer. Compile the float model, "
+        'with quantize="int8-dynamic" in place of quantize_dynamic.'
+    ),
     r"in output, which is not a known type": (
         "Return tensors, in tuples, lists or dicts. For a transformers model, pass use_cache=False."
     ),

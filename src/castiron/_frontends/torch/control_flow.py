@@ -1,4 +1,4 @@
-"""`torch.cond` and `torch.while_loop`, as nodes that hold graphs. `scan` and `map` are unrolled."""
+"""`torch.cond`, `torch.while_loop`, `scan` and `map`, as nodes that hold graphs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -111,20 +111,38 @@ def _while_loop(
 def _scan(
     sizes: Sizes, inline: Inline, step: Any, carried: Any, inputs: Sequence[Value], fixed: Any
 ) -> Sequence[Any]:
-    c, count, turns = sizes.frame, inputs[0].shape[0], []
-    if not (isinstance(count, int) and count):
-        raise Unsupported("its length must be fixed, and not 0; use torch.while_loop")
-    for turn in range(count):
-        rows = [c.reshape(c.slice(x, 0, turn, 1), x.shape[1:]) for x in inputs]
-        # What data decides in one turn says nothing of the next.
-        results = inline(Sizes(c, sizes.ranges, sizes.known), step, [*carried, *rows, *fixed])
-        carried, made = results[: len(carried)], results[len(carried) :]
-        turns.append([c.reshape(x, (1, *x.shape)) for x in made])
-    return [*carried, *(c.concat(pieces, 0) for pieces in zip(*turns, strict=True))]
+    c = sizes.frame
+    initial = [_as_value(c, x) for x in carried]
+    rows = [Value(dynamic.row_of(x.type)) for x in inputs]
+    body = _Nested(sizes, [*initial, *rows, *fixed], len(initial) + len(rows))
+    results = [_as_value(body.frame, x) for x in inline(body.sizes, step, body.operands)]
+    results[: len(initial)] = map(body.sizes.conformed, results, (x.type for x in initial))
+    graph = body.graph(results)
+    inner = set(dynamic.bound_symbols(graph))
+    if any(inner & symbols(size) for x in results for size in x.shape):
+        raise Unsupported("each turn must give the same shapes, but data decides one of them")
+    loop = dynamic.For(graph, len(initial), len(rows))
+    return c.add_many(loop, *initial, *inputs, *loop.split(body.arguments)[2])
 
 
 def _map(sizes: Sizes, inline: Inline, step: Any, inputs: Any, fixed: Any) -> Sequence[Any]:
     return _scan(sizes, inline, step, (), inputs, fixed)
+
+
+def _associative_scan(
+    sizes: Sizes, inline: Inline, combine: Any, inputs: Sequence[Value], fixed: Any
+) -> Sequence[Any]:
+    """One entry after another, which is one of the orders that it allows."""
+
+    def twice(*arguments: Any) -> Sequence[Any]:
+        return [*inline(*arguments)] * 2
+
+    c = sizes.frame
+    heads = [c.slice(x, 0, 0, 1) for x in inputs]
+    first = [c.reshape(x, x.shape[1:]) for x in heads]
+    rest = [c.slice(x, 0, 1, x.shape[0] - 1) for x in inputs]
+    tails = _scan(sizes, twice, combine, first, rest, fixed)[len(inputs) :]
+    return [c.concat(pieces, 0) for pieces in zip(heads, tails, strict=True)]
 
 
 # Each takes the sizes, an Inline and the node's arguments.
@@ -133,4 +151,5 @@ CONTROL_FLOW: Mapping[Any, Callable[..., Sequence[Any]]] = {
     torch.ops.higher_order.while_loop: _while_loop,
     torch.ops.higher_order.scan: _scan,
     torch.ops.higher_order.map_impl: _map,
+    torch.ops.higher_order.associative_scan: _associative_scan,
 }

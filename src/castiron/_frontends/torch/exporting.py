@@ -17,6 +17,7 @@ from castiron._frontends.torch.dimensions import Declared, declared_dims, tracea
 from castiron._frontends.torch.encoders import encoders_as_in_eager
 from castiron._frontends.torch.fixed_sizes import FixedSizes
 from castiron._frontends.torch.places import Place
+from castiron._frontends.torch.sequences import Sequences
 from castiron._frontends.torch.stand_ins import standing_in
 from castiron._reference.torch_private import asserting_distributions, buffers_of, parameters_of
 from castiron._support.errors import CompileError
@@ -45,6 +46,7 @@ def export(
                 encoders_as_in_eager(),
                 traceable_causal_flags(),
                 asserting_distributions(),
+                Sequences(),
                 fixed.watching(),
             ):
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)

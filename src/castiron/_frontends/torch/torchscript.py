@@ -1,6 +1,7 @@
 """Turns TorchScript into a module that torch.export can trace, with PyTorch's converter."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ def as_traceable(script: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     for node, name in zip(module.graph.find_nodes(op="placeholder"), names, strict=False):
         node.target = name
     _restore_assignments(module)
+    _register_listed_tensors(module)
     compute_sizes_in_python(module)
     # torch.export interprets a GraphModule, and runs none of its hooks.
     plain: nn.Module = type("Script", (nn.Module,), {"forward": type(module).forward})()
@@ -46,6 +48,22 @@ def _result_nesting(script: nn.Module, args: tuple[Any, ...]) -> pytree.TreeSpec
     except (RuntimeError, torch.jit.Error) as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise CompileError(f"The model fails on the example inputs: {cause}") from error
+
+
+def _register_listed_tensors(module: fx.GraphModule) -> None:
+    """The converter leaves a list of tensors, as of an LSTM's weights, among a node's arguments."""
+
+    def registered(part: fx.GraphModule, user: fx.Node, tensor: torch.Tensor) -> fx.Node:
+        name = f"listed_tensor{len(vars(part))}"
+        setattr(part, name, tensor.detach())
+        with part.graph.inserting_before(user):
+            return part.graph.create_node("get_attr", name)
+
+    for part in [x for x in module.modules() if isinstance(x, fx.GraphModule)]:
+        for node in list(part.graph.nodes):
+            register = functools.partial(registered, part, node)
+            if any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(node.args)):
+                node.args = pytree.tree_map_only(torch.Tensor, register, node.args)
 
 
 def _restore_assignments(module: fx.GraphModule) -> None:

@@ -63,3 +63,12 @@ def _while(w: Writer, op: dynamic.While, *inputs: Value) -> tuple[Value, ...]:
     turn_and_test = (Value(TensorType(dtype, ())) for dtype in (DType.int64, DType.bool))
     body = inner.finish((*turn_and_test, *before), (goes_on(inner, after), *after))
     return w.onnx_many("Loop", [ABSENT, goes_on(w, carried), *carried], w.results, body=body)
+
+
+@translates(dynamic.For)
+def _for(w: Writer, op: dynamic.For, *inputs: Value) -> tuple[Value, ...]:
+    carried, sequences, fixed = op.split(inputs)
+    inner, own = Writer(w), [Value(x.type) for x in op.body.inputs[: op.carried + op.sequences]]
+    body = inner.finish(own, inner.inline(op.body, (*own, *fixed)))
+    operands = (*carried, *sequences)
+    return w.onnx_many("Scan", operands, w.results, body=body, num_scan_inputs=op.sequences)

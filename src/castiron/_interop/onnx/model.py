@@ -18,6 +18,7 @@ from castiron._interop.onnx import (  # noqa: F401 - importing them registers th
     moves,
     pointwise,
     quantised,
+    recurrent,
     reductions,
     resize,
     sampling,

@@ -83,6 +83,7 @@ class Writer(Builder):
         self.refusals: Refusals = parent.refusals if parent else {}
         self.known_sizes: dict[Size, Value] = dict(parent.known_sizes) if parent else {}
         self.results: tuple[TensorType, ...] = ()  # of the node being translated
+        self.linears: dict[Value, Node] = {}  # by result; `producers` has only their last parts
 
     @property
     def result(self) -> TensorType:
@@ -98,6 +99,8 @@ class Writer(Builder):
             self.results = outer
         if isinstance(made, tuple):
             return made
+        if isinstance(node.op, ops.Linear):
+            self.linears[made] = node
         if made not in node.inputs:
             self.producers.setdefault(made, replace(node, outputs=(made,)))
         return (made,)

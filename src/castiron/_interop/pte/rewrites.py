@@ -12,12 +12,14 @@ from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, drop_dead_code, rewrite_pass
 from castiron._ir.sizes import Size
 from castiron._passes.cse import cse
+from castiron._passes.expand_recurrent import expand_recurrent
 from castiron._passes.flatten_embeddings import flatten_embeddings
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
 from castiron._passes.optimise import run_passes
 from castiron._passes.push_down_slices import push_down_slices
 from castiron._passes.rejoin_slices import rejoin_slices
+from castiron._passes.unroll_loops import unroll_loops
 from castiron._passes.unstack_sums import unstack_sums
 from castiron._reference.interpreter import fold_constants
 
@@ -36,8 +38,12 @@ _PASSES = (
 _SWAP_DEPTH = (0, 2, 1, 3, 4)
 
 
+def without_loops(graph: Graph) -> Graph:
+    return unroll_loops(expand_recurrent(graph))
+
+
 def for_executorch(graph: Graph) -> Graph:
-    return run_passes(graph, (*_PASSES, _in_planes, fold_constants))
+    return run_passes(graph, (without_loops, *_PASSES, _in_planes, fold_constants))
 
 
 @rewrite_pass

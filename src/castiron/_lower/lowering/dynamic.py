@@ -25,7 +25,7 @@ def bind(s: Scheduler, op: dynamic.Bind, node: Node) -> None:
 
 @lowers(dynamic.Check)
 def check(s: Scheduler, op: dynamic.Check, _: Node) -> None:
-    s.add_step(Assert(op.holds, op.message), "check sizes")
+    s.add_step(Assert(op.holds, op.message, op.blames_inputs), "check sizes")
 
 
 @lowers(dynamic.CheckFinite)
@@ -97,6 +97,26 @@ def while_loop(s: Scheduler, op: dynamic.While, node: Node) -> None:
         s.copy(new, destination)
     s.add_step(Jump(start), "jump")
     s.add_step(end, "label")
+
+
+@lowers(dynamic.For)
+def for_loop(s: Scheduler, op: dynamic.For, node: Node) -> None:
+    """Each turn writes its entries where they stay. What is carried alternates in two places."""
+    initial, sequences, fixed = op.split(list(map(s.view, node.inputs)))
+    count = sequences[0].shape[0]
+    pairs = [temporary(x.dtype, (2, *x.shape)) for x in initial]
+    stacks = list(map(s.destination, node.outputs[op.carried :]))
+    s.views.update(zip(node.outputs, [*_entries(pairs, 0), *stacks], strict=True))
+    for first, place in zip(initial, _entries(pairs, count % 2), strict=True):
+        s.copy(first, place)
+    with s.repeated(count) as turn:
+        old, new = (_entries(pairs, (count - turn + n) % 2) for n in range(2))
+        inputs = [*old, *_entries(sequences, turn), *fixed]
+        _inline(s, op.body, inputs, [*new, *_entries(stacks, turn)])
+
+
+def _entries(views: Sequence[View], index: Size) -> list[View]:
+    return [View(x.slice(0, index, 1).memory, x.shape[1:], x.strides[1:]) for x in views]
 
 
 def _inline(s: Scheduler, graph: Graph, inputs: Sequence[View], outputs: Sequence[View]) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from castiron._backends.cpu.codegen.frame import Frame
 from castiron._backends.cpu.codegen.spelling import literal, or_return
-from castiron._ir.sizes import bounds
-from castiron._lower.control import Assert, Assign, Control, DelegateCall, Jump
+from castiron._ir.sizes import Size, bounds
+from castiron._lower.control import Assert, Assign, Control, DelegateCall, Jump, Label, Next
 from castiron._lower.memory import Memory, View
 from castiron._support.dtypes import DType
 
@@ -22,6 +22,12 @@ def write_control(
         kind = "CASTIRON_INPUT_FAULT + " * blames_inputs
         return f"if ({failure}) return {kind}{frame.writer.fault(message)};"
 
+    def read(source: Memory | Size) -> str:
+        return f"*({address(source)})" if isinstance(source, Memory) else slots.spell(source)
+
+    def jump(target: Label) -> str:
+        return f"*context->next_step = {frame.labels[target]};"
+
     def operand(view: View) -> str:
         shape = f"(const int64_t[]){{{', '.join(map(slots.spell, view.shape)) or 0}}}"
         return f"{{{address(view.memory)}, {shape}, {len(view.shape)}, {view.dtype.value}}}"
@@ -30,14 +36,13 @@ def write_control(
     match control:
         case Assign(symbol=symbol, source=source, message=message):
             slot = slots.spell(symbol)
-            value = f"*({address(source)})" if isinstance(source, Memory) else slots.spell(source)
-            lines.append(f"{slot} = {value};")
+            lines.append(f"{slot} = {read(source)};")
             if message:
                 lowest, highest = (literal(bound, DType.int64) for bound in bounds(symbol))
                 failure = f"{slot} < {lowest} || {slot} > {highest}"
                 lines.append(refusal(failure, message, control.blames_inputs))
-        case Assert():
-            lines.append(refusal(f"!({slots.spell(control.holds)})", control.message))
+        case Assert(holds, message, blames_inputs):
+            lines.append(refusal(f"!({slots.spell(holds)})", message, blames_inputs))
         case DelegateCall(region, inputs, outputs):
             arguments = f"{regions.index(region)}, operands, {len(inputs)}, {len(outputs)}"
             lines += [
@@ -46,7 +51,8 @@ def write_control(
                 "};",
                 or_return(f"context->run_region(context->runtime, {arguments})"),
             ]
-        case Jump():
-            head = f"if (!*({address(control.unless)})) " if control.unless else ""
-            lines.append(f"{head}*context->next_step = {frame.labels[control.target]};")
+        case Next(target, index=index, count=count):
+            lines.append(f"if (++{slots.spell(index)} < {slots.spell(count)}) {jump(target)}")
+        case Jump(target, unless):
+            lines.append(f"if (!({read(unless)})) {jump(target)}" if unless != 0 else jump(target))
     return lines

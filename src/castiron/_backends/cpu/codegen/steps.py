@@ -71,15 +71,10 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
     ]
 
     shape = initialiser(kernel.parameters, writer)
-    scratch = (
-        ["(float *)(void *)context->scratch", "context->previous_task"]
-        if kernel.scratch_bytes
-        else []
-    )
     arguments = [
         "&shape",
         *map(writer.pointer, kernel.operands),
-        *scratch,
+        *_scratch_arguments(kernel),
         "task",
         f"{name}_epilogue",
     ]
@@ -91,11 +86,18 @@ def _write_kernel(kernel: Kernel, name: str, writer: Writer) -> tuple[list[str],
 
 
 def _write_bare_call(kernel: Kernel, writer: Writer) -> list[str]:
-    writer.written.add(kernel.operands[-1])
+    writer.written.update(kernel.operands[-kernel.written :])
+    shape = initialiser(kernel.parameters, writer)
+    arguments = [*map(writer.pointer, kernel.operands), *_scratch_arguments(kernel)]
     return [
-        f"const {kernel.name} shape = {initialiser(kernel.parameters, writer)};",
-        f"{kernel.name}_task(&shape, {', '.join(map(writer.pointer, kernel.operands))}, task);",
+        f"const {kernel.name} shape = {shape};",
+        f"{kernel.name}_task(&shape, {', '.join(arguments)}, task);",
     ]
+
+
+def _scratch_arguments(kernel: Kernel) -> list[str]:
+    arguments = ["(float *)(void *)context->scratch", "context->previous_task"]
+    return arguments if kernel.scratch_bytes else []
 
 
 def _write_epilogue(epilogue: KernelEpilogue, writer: Writer) -> list[str]:

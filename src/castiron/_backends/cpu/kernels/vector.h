@@ -21,12 +21,15 @@
 #if defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
+#define TWICE _Pragma("clang loop unroll_count(2) vectorize(disable)")
 #elif defined(__OPTIMIZE__)
 #define UNROLL _Pragma("GCC unroll 64")
 #define ROLLED
+#define TWICE
 #else
 #define UNROLL
 #define ROLLED
+#define TWICE
 #endif
 
 // Calls f with the first lane of each group of four.

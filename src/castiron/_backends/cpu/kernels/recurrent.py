@@ -1,0 +1,163 @@
+"""Sets up recurrent.h: how a layer divides into tasks, and how its weights are packed."""
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from castiron._backends.cpu.kernels.common import CpuScheduler, panels, zeros
+from castiron._backends.cpu.kernels.constants import LIMITS
+from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.work import Kernel, Parameters
+from castiron._ir.graph import Value
+from castiron._ir.recurrent import GATES
+from castiron._ir.sizes import ceil_div, upper
+from castiron._lower.memory import Memory, View, row_major, temporary
+from castiron._lower.requests import Recurrence
+from castiron._support.dtypes import DType
+
+_LINE = 16  # floats in a cache line
+_LEAST_PART = 1 << 15  # multiply-adds that repay handing a part to another thread in each turn
+_USUAL_PART = 1 << 20
+_MOST_PARTS = 16
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    tile_rows: int
+    vectors: int  # in a panel
+    rows: int  # of a task
+    parts: int
+    part_units: int
+    exceeds_l2: bool
+
+
+def launch(s: CpuScheduler, request: Recurrence) -> list[View]:
+    op, x, lanes = request.op, request.operands, s.target.lanes
+    (length, batch, _), (directions, columns, width) = x.gates.shape, map(upper, x.weight.shape)
+    gates, tiling = GATES[op.kind], _tiling(s.target, request)
+    units, panel_width = columns // gates, tiling.vectors * lanes
+
+    slot = _round_up(max(units, width), _LINE)
+    state = temporary(DType.float32, (directions, batch, (2 + bool(x.cell)) * slot + _LINE))
+    s.copy(s.view(x.hidden), state.slice(2, length % 2 * slot, width))
+    finals = [state.slice(2, 0, width)]
+    if x.cell:
+        finals.append(state.slice(2, 2 * slot, units))
+        s.copy(s.view(x.cell), finals[1])
+    source, to = s.view(x.gates), request.destination
+    source = source if source.is_contiguous_along(2) else s.copy_of(x.gates, row_major(3))
+    to = to if to.is_contiguous_along(2) else temporary(to.dtype, to.shape)
+
+    def matrix(kind: str, depth: int) -> Parameters:
+        shared = {name: getattr(tiling, name) for name in ("tile_rows", "vectors", "exceeds_l2")}
+        return {"format": f"WEIGHT_{kind}", "depth": depth, **shared}
+
+    weight_format = _format(s.target, x.weight)
+    panel_count = -(-gates * tiling.part_units // panel_width)
+    sums_pitch = _round_up(max(panel_count * panel_width, width + panel_width), _LINE)
+    parameters: Parameters = {
+        "kind": op.kind.upper(),
+        "gates": gates,
+        "reversed": sum(bit << place for place, bit in enumerate(op.reverse)),
+        "length": length,
+        "batch": batch,
+        "units": units,
+        "width": width,
+        **{name: getattr(tiling, name) for name in ("rows", "parts", "part_units")},
+        "has_lengths": bool(x.lengths),
+        "weight": matrix(weight_format, width),
+        "projection": matrix("FLOATS", units if x.projection else 0),
+        "panels": panel_count,
+        "input": dict(zip(("time", "row"), source.pitches, strict=False)),
+        "output": dict(zip(("time", "row"), to.pitches, strict=False)),
+        "slot_pitch": slot,
+        "state_pitch": state.shape[2],
+        "sums_pitch": sums_pitch,
+    }
+    operands = (
+        source.memory,
+        _packed(s, x.weight, gates, tiling, in_pairs=weight_format == "BYTE_PAIRS"),
+        _packed(s, x.scale, gates, tiling) if x.scale else zeros(s, 0),
+        _padded(s, x.bias, slot) if x.bias else zeros(s, directions * slot),
+        _projection(s, x.projection, panel_width) if x.projection else zeros(s, 0),
+        s.dense_view(x.lengths).memory if x.lengths else zeros(s, 0, DType.int64),
+        state.memory,
+        to.memory,
+    )
+    tasks = directions * ceil_div(batch, tiling.rows) * tiling.parts
+    scratch = 4 * tiling.rows * (sums_pitch + 2 * upper(state.shape[2]))
+    with s.repeated(length) if tiling.parts > 1 else contextlib.nullcontext(0) as turn:
+        parameters = {**parameters, "turn": turn}
+        kernel = Kernel("recurrent", parameters, operands, None, tasks, scratch, written=2)
+        s.add_step(kernel, "recurrent")
+    return [to, *finals]
+
+
+def _tiling(target: Target, request: Recurrence) -> _Tiling:
+    """Directions and rows are independent. Units are shared out only where those are too few."""
+    op, x = request.op, request.operands
+    batch, (directions, columns, width) = upper(x.gates.shape[1]), map(upper, x.weight.shape)
+    units, tile_rows = columns // GATES[op.kind], target.registers // 4
+    vectors = 4 if batch == 1 else 3
+    exceeds_l2 = columns * width * x.weight.dtype.itemsize > target.l2_bytes * 3 // 4
+    # Weights that come from further away must serve more rows.
+    rows = LIMITS["MOST_STATE_ROWS"] if exceeds_l2 else tile_rows if batch >= 16 else 4
+    rows = max(min(rows, batch), 1)
+    whole, work = directions * -(-batch // rows), rows * columns * width
+    parts = min(max(work // _USUAL_PART // max(whole, 1), 1), _MOST_PARTS)
+    parts = 1 << parts.bit_length() - 1 if parts >= 4 or whole == 1 else 1
+    if whole == 1 and work >= 2 * _LEAST_PART:
+        parts = max(parts, 2)
+    if x.projection or op.kind == "gru_reset_first":  # a second product needs all of the first
+        parts = 1
+    step = vectors * target.lanes if op.kind == "gru_reset_first" else target.lanes
+    part_units = _round_up(-(-units // parts), _LINE if parts > 1 else step)
+    return _Tiling(tile_rows, vectors, rows, -(-units // part_units), part_units, exceeds_l2)
+
+
+def _format(target: Target, weight: Value) -> str:
+    if weight.dtype == DType.int8:  # Arm cannot multiply and add pairs of int16s at once
+        return "BYTES" if target.multiplies_by_lane else "BYTE_PAIRS"
+    return "HALVES" if weight.dtype == DType.float16 else "FLOATS"
+
+
+def _packed(
+    s: CpuScheduler, weight: Value, gates: int, tiling: _Tiling, in_pairs: bool = False
+) -> Memory:
+    """As [direction][part][panel][depth][column]. A part's columns are its units of each gate."""
+    parts, part_units, panel_width = (
+        tiling.parts,
+        tiling.part_units,
+        tiling.vectors * s.target.lanes,
+    )
+
+    def pack() -> np.ndarray:
+        assert weight.data is not None
+        directions, _, depth = weight.data.shape
+        data, word = weight.data.reshape(directions, gates, -1, depth), 1 + in_pairs
+        spare = (0, 0, parts * part_units - data.shape[2], -depth % word)
+        data = np.pad(data, [(0, count) for count in spare])
+        data = data.reshape(directions, gates, parts, part_units, -1).swapaxes(1, 2)
+        data = data.reshape(directions * parts, gates * part_units, -1, word)
+        return np.ascontiguousarray(panels(data, panel_width).swapaxes(-1, -2))
+
+    key = ("recurrent", weight, parts, part_units, panel_width)
+    return Memory(s.weights(key, pack, weight.dtype))
+
+
+def _projection(s: CpuScheduler, weight: Value, panel_width: int) -> Memory:
+    data = weight.data
+    assert data is not None
+    return Memory(s.weights(("projection", weight, panel_width), lambda: panels(data, panel_width)))
+
+
+def _padded(s: CpuScheduler, bias: Value, length: int) -> Memory:
+    data = bias.data
+    assert data is not None
+    spare = [(0, 0), (0, length - data.shape[1])]
+    return Memory(s.weights(("padded", bias, length), lambda: np.pad(data, spare)))
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
