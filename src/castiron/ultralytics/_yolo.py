@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from ultralytics import RTDETR, YOLO
@@ -36,8 +37,9 @@ class CompiledYOLO(YOLO):
     def task_map(self) -> dict[str, dict[str, Any]]:
         family = RTDETR if self.model.metadata.is_detr else YOLO
         classes = family.task_map.fget(self)[self.task]
-        mixins = {"predictor": _Predictor, "validator": _Validator}
-        return {self.task: {role: _mixed(mixin, classes[role]) for role, mixin in mixins.items()}}
+        predictor = _subclass(classes["predictor"], _Predictor)
+        validator = _subclass(_Validator, classes["validator"])
+        return {self.task: {"predictor": predictor, "validator": validator}}
 
     def _load(self, weights: str, task: str | None = None) -> None:
         """There is no checkpoint for the base class to find or download."""
@@ -49,6 +51,21 @@ class CompiledYOLO(YOLO):
 
 
 class _Predictor(BasePredictor):
+    """It comes after a task's own predictor, in the place of their base class."""
+
+    def preprocess(self, images: torch.Tensor | list[np.ndarray]) -> torch.Tensor:
+        """The same numbers in fewer passes, and with none of torch's threads left spinning."""
+        if isinstance(images, torch.Tensor) or self.device.type != "cpu":
+            return super().preprocess(images)
+        images = self.pre_transform(images)
+        height, width, channels = images[0].shape
+        batch = np.empty((len(images), channels, height, width), np.float32)
+        for image, planes in zip(images, batch, strict=True):
+            in_file_order = planes[::-1] if channels == 3 else planes  # OpenCV's is BGR
+            for levels, plane in zip(cv2.split(image), in_file_order, strict=True):
+                np.divide(levels, np.float32(255), out=plane)
+        return torch.from_numpy(batch)
+
     def pre_transform(self, images: list[np.ndarray]) -> list[np.ndarray]:
         """Pads to the whole of `imgsz` where the file does not take the smallest rectangle."""
         network, wanted = self.model.model, self.args.rect
@@ -64,6 +81,8 @@ class _Predictor(BasePredictor):
 
 
 class _Validator(BaseValidator):
+    """It comes before a task's own validator."""
+
     def __init__(self, *, args: dict[str, Any], **options: Any) -> None:
         """The base class makes `imgsz` square, though its data sets can do any rectangle."""
         size = args["imgsz"]
@@ -73,7 +92,7 @@ class _Validator(BaseValidator):
 
     def __call__(self, *, model: CompiledNetwork) -> Any:
         self._network = model
-        if model.is_static:
+        if model.is_static or not self.args.rect:
             self.args.imgsz, self.args.rect = self._size, False
         return super().__call__(model=model)
 
@@ -91,5 +110,5 @@ class _Validator(BaseValidator):
 
 
 @functools.cache
-def _mixed(mixin: type, base: type) -> type:
-    return type(base.__name__, (mixin, base), {})
+def _subclass(first: type, second: type) -> type:
+    return type(f"{first.__name__}{second.__name__}", (first, second), {})

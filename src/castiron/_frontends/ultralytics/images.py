@@ -13,6 +13,7 @@ from castiron._reference.tensors import describe
 from castiron._support.errors import CompileError
 
 _AXES = {"batch": 0, "height": 2, "width": 3}
+_LARGEST = 16384
 
 Bounds = tuple[int, int]
 
@@ -21,10 +22,7 @@ Bounds = tuple[int, int]
 class Images:
     example: torch.Tensor
     dims: dict[int, Any]  # for torch.export, by axis
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.example.shape[2], self.example.shape[3]
+    size: tuple[int, int]  # the nearest to the model's usual height and width that is taken
 
 
 def images_for(usual: Sequence[int], stride: int, example: Any, dynamic_shapes: Any) -> Images:
@@ -35,22 +33,23 @@ def images_for(usual: Sequence[int], stride: int, example: Any, dynamic_shapes: 
     for name, (lowest, highest) in _declared(dynamic_shapes, shape).items():
         axis, step = _AXES[name], 1 if name == "batch" else stride
         first, last = max(-(-lowest // step), 1), highest // step
-        if first > last:
-            size = lowest if lowest == highest else f"{lowest}..{highest}"
+        declared = lowest if lowest == highest else f"{lowest}..{highest}"
+        if first > last or highest > _LARGEST:
             raise CompileError(
-                f"The {name} is to be {size}, and this model needs a multiple of {step}."
+                f"The {name} is to be {declared}, and this model needs a multiple of {step}, of "
+                f"at least {step} and at most {_LARGEST}."
             )
-        if given is not None and not first * step <= shape[axis] <= last * step:
+        if given is not None and not first * step <= given.shape[axis] <= last * step:
             raise CompileError(
-                f"The example's {name} is {shape[axis]}, outside the declared {lowest}..{highest}."
+                f"The example's {name} is {given.shape[axis]}, and is to be {declared}."
             )
-        shape[axis] = min(max(shape[axis], first * step), last * step)
+        shape[axis] = min(max(usual[axis], first * step), last * step)
         if first < last:
             dim = Dim(name if step == 1 else f"{name}_cells", min=first, max=last)
             dims[axis] = dim if step == 1 else step * dim
     if given is None:
         given = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-    return Images(given, dims)
+    return Images(given, dims, (shape[2], shape[3]))
 
 
 def only_example(args: Any, kwargs: Mapping[str, Any] | None) -> Any:
@@ -107,9 +106,11 @@ def _bounds(name: str, size: Any) -> Bounds:
     match size:
         case int():
             return size, size
+        case range() if size:  # before any other sequence
+            return min(size[0], size[-1]), max(size[0], size[-1])
         case (int(lowest), int(highest)):
             return lowest, highest
-    if isinstance(getattr(size, "max", None), int):
+    if isinstance(getattr(size, "max", None), int):  # an unbounded Dim's is SymPy's infinity
         return size.min or 0, size.max
     raise CompileError(
         f"The {name} needs a size, or its two bounds, as (64, 672) or Dim('{name}', max=672): "

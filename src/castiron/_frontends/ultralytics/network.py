@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import ultralytics
+from torch import nn
 from ultralytics.nn.modules import Classify, Detect, RTDETRDecoder
 from ultralytics.nn.tasks import BaseModel, guess_model_task
 from ultralytics.utils import DEFAULT_CFG_DICT
@@ -50,6 +51,7 @@ def _set_up(network: Any, settings: Mapping[str, Any]) -> Metadata:
         head.end2end = settings["nms"] is False
     network.fuse(verbose=False)
     _for_export(head, settings)
+    _unshare_activations(network)
 
     stride = max(int(network.stride.max()), _LEAST_STRIDE)
     return Metadata(
@@ -93,6 +95,14 @@ def _for_export(head: Any, settings: Mapping[str, Any]) -> None:
         head.export, head.shapes, head.max_det = True, [], head.num_queries
     elif isinstance(head, Classify):
         head.export = True
+
+
+def _unshare_activations(network: nn.Module) -> None:
+    """With any module shared, torch.export loses the paths of fused layers, which users name."""
+    for module in list(network.modules()):
+        for name, child in module.named_children():
+            if not child.state_dict():
+                setattr(module, name, copy.deepcopy(child))
 
 
 def _image_size(imgsz: Any, stride: int) -> tuple[int, int]:
