@@ -14,8 +14,6 @@ EXCLUDED = {
     "uninitialised, so random": """empty empty_like empty_permuted empty_strided new_empty
         new_empty_strided""",
     "sparse": "sparse.* to_sparse",
-    "complex": "cdouble cfloat chalf complex imag polar view_as_complex view_as_real",
-    "FFT": "fft.fft fft.fft[2n] fft.ifft fft.ifft[2n] fft.*hfft* fft.*rfft* stft istft",
     "matrix factorisation": """cholesky_inverse cholesky_solve geqrf logdet lu lu_solve lu_unpack
         norm.nuc ormqr pca_lowrank pinverse svd svd_lowrank triangular_solve linalg.cholesky*
         linalg.cond linalg.det linalg.eig* linalg.householder_product linalg.inv* linalg.ldl_*

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 import castiron
 from castiron._reference.answers import TOLERANCE, error
+from castiron._reference.tensors import comparable
 from castiron._runtime.program import describe, poison
 
 
@@ -25,8 +26,7 @@ class Function(nn.Module):
 
 
 def as_array(tensor):
-    tensor = torch.as_tensor(tensor)
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    return comparable(torch.as_tensor(tensor))
 
 
 def assert_same(got, want, tolerance=TOLERANCE):

@@ -13,6 +13,7 @@ from castiron._cli.terminal import say
 from castiron._format.bundle import Port
 from castiron._runtime.array_files import write_npy, write_npz
 from castiron._runtime.program import Program, describe, run_ports
+from castiron._runtime.tensors import from_pairs
 from castiron._support.errors import InputError
 from castiron.vision._labels import Labels
 
@@ -95,6 +96,7 @@ def _check_room(path: str, ports: Collection[Port], method_does: str) -> None:
 
 
 def _save(path: str, ports: Collection[Port], arrays: Sequence[np.ndarray]) -> None:
+    arrays = list(map(from_pairs, arrays, ports))
     if path.endswith(".npy"):
         write_npy(path, arrays[0])
     else:

@@ -12,7 +12,7 @@ from castiron._cli.terminal import say, say_table
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.arguments import unflatten
 from castiron._runtime.program import Program, describe, run_ports
-from castiron._runtime.tensors import to_torch
+from castiron._runtime.tensors import from_pairs, to_torch
 from castiron._support.distribution import require_compiler
 from castiron._support.errors import InputError
 
@@ -57,7 +57,7 @@ def _arguments(program: Program, paths: Sequence[str]) -> tuple[list[Any], dict[
     arrays = read_call(paths, program)
     run_ports(program, [array.copy() for array in arrays])  # refuses what does not fit
     tensors = [
-        to_torch(array.astype(port.dtype.numpy, order="C"), port.dtype)
+        from_pairs(to_torch(array.astype(port.dtype.numpy, order="C"), port.dtype), port)
         for array, port in zip(arrays, method.inputs, strict=True)
     ]
     named = {each.name: unflatten(each.tree, tensors) for each in method.parameters}

@@ -18,6 +18,7 @@ from castiron._driver.job import Job
 from castiron._format.bundle import Build
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph
+from castiron._passes.decompose_ffts import ffts_as_matmuls
 from castiron._passes.optimise import FOR_CPU_CACHES, finish, run_passes
 from castiron._quantise import halves
 from castiron._quantise.schemes import Schemes
@@ -103,7 +104,8 @@ class CudaDriver(BackendDriver):
         def store_halves(graph: Graph) -> Graph:
             return halves.store_halves(graph, job.recipe.keeps_float, *samples())
 
-        passes = [cuda.legalise, *([store_halves] if job.recipe.precision == "float16" else [])]
+        passes = [ffts_as_matmuls, cuda.legalise]
+        passes += [store_halves] if job.recipe.precision == "float16" else []
         return run_passes(finish(graph, job.dump, FOR_CPU_CACHES), passes, job.dump)
 
     @contextlib.contextmanager

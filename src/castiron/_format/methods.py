@@ -1,5 +1,6 @@
 """How a file's methods are called."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from castiron._support.dtypes import DType
@@ -33,6 +34,7 @@ class Port(NamedTuple):
     dtype: DType
     shape: tuple[Dim, ...]
     written: bool = False  # an input that the model changes in place
+    is_complex: bool = False  # to the model: the port's last axis holds the two parts
 
     @property
     def is_static(self) -> bool:
@@ -68,3 +70,15 @@ class Method(NamedTuple):
     # input needs for a write to reach it. Both are JSON, as docs/file-format.md has it.
     assignments: tuple[dict[str, Any], ...] = ()
     reaches: tuple[dict[str, Any], ...] = ()
+
+    def with_complex_ports(self, places: Collection[int]) -> "Method":
+        """They count the inputs, and then the outputs."""
+        ports = tuple(
+            port._replace(is_complex=place in places)
+            for place, port in enumerate(self.inputs + self.outputs)
+        )
+        return self._replace(inputs=ports[: len(self.inputs)], outputs=ports[len(self.inputs) :])
+
+    @property
+    def complex_ports(self) -> list[int]:
+        return [place for place, port in enumerate(self.inputs + self.outputs) if port.is_complex]

@@ -57,7 +57,7 @@ class Tables:
             result=python["result"],
             assignments=tuple(python.get("assignments", ())),
             reaches=tuple(python.get("reaches", ())),
-        )
+        ).with_complex_ports(python.get("complex", ()))
 
     def _port(self, row: SimpleNamespace) -> Port:
         dims = self.rows(b"DIMS", row.first_dim, row.rank)

@@ -160,6 +160,7 @@ def _python_description(bundle: Bundle) -> bytes:
             "result": method.result,
             **({"assignments": method.assignments} if method.assignments else {}),
             **({"reaches": method.reaches} if method.reaches else {}),
+            **({"complex": method.complex_ports} if method.complex_ports else {}),
         }
         for method in bundle.methods
     ]

@@ -7,7 +7,15 @@ from castiron._ir.sizes import Size
 from castiron._lower.loops import Reader
 from castiron._lower.memory import Order, View
 from castiron._lower.plan import Step
-from castiron._lower.requests import Epilogue, Nest, Recurrence, Request, Select, Sort
+from castiron._lower.requests import (
+    Epilogue,
+    FourierTransform,
+    Nest,
+    Recurrence,
+    Request,
+    Select,
+    Sort,
+)
 
 
 class Backend(ABC):
@@ -24,6 +32,10 @@ class Backend(ABC):
     @abstractmethod
     def add_index_kernel(self, request: Sort | Select) -> View:
         """The same, for a result of dense int64 indices."""
+
+    def add_fft(self, request: FourierTransform) -> View:
+        """The same, for a float32 FFT. Without a kernel, run `ffts_as_matmuls` on the Graph."""
+        raise NotImplementedError(request)
 
     @abstractmethod
     def allocate(self, value: Value, order: Order) -> View:

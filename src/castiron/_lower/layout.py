@@ -7,6 +7,7 @@ producer that cannot write there writes elsewhere, and the concat or output then
 from collections.abc import Sequence
 
 from castiron._ir import ops, sampling
+from castiron._ir.fft import FFT
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import Size, product, upper
 from castiron._lower.memory import Order, View, inverse, row_major, temporary, with_innermost
@@ -102,6 +103,8 @@ def _order(node: Node, value: Value, orders: dict[Value, Order]) -> Order:
         return (0, *range(3, value.rank), 1, 2)
     if op.is_matmul:
         return row_major(value.rank)
+    if isinstance(op, FFT):  # the two parts lie apart, so that vectors can run along each
+        return (value.rank - 1,) * op.gives_pairs + orders[node.inputs[0]]
     if isinstance(op, ops.Permute):
         return tuple(op.order.index(axis) for axis in orders[node.inputs[0]])
     if isinstance(op, ops.Reshape):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from castiron._ir import dynamic, ops
 from castiron._ir.attention import Attention
+from castiron._ir.fft import FFT
 from castiron._ir.graph import Value
 from castiron._ir.quantised import BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
 from castiron._ir.recurrent import Operands, Recurrent
@@ -85,6 +86,13 @@ class Recurrence:
     op: Recurrent
     operands: Operands[Value]
     destination: View  # of its first result; a kernel that cannot write there chooses other memory
+
+
+@dataclass(frozen=True)
+class FourierTransform:
+    op: FFT
+    operands: tuple[Value, ...]
+    destination: View  # a kernel that cannot write there chooses other memory
 
 
 @dataclass(frozen=True)

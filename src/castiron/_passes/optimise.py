@@ -8,6 +8,7 @@ from castiron._ir.graph import Graph
 from castiron._ir.rewrite import Pass, drop_dead_code
 from castiron._passes.convolve_before_upsampling import convolve_before_upsampling
 from castiron._passes.cse import cse
+from castiron._passes.decompose_ffts import decompose_ffts
 from castiron._passes.find_causal_masks import find_causal_masks
 from castiron._passes.flatten_embeddings import flatten_embeddings
 from castiron._passes.fold_batch_norm import fold_batch_norm
@@ -18,6 +19,7 @@ from castiron._passes.fuse_gqa import fuse_gqa
 from castiron._passes.fuse_horizontally import fuse_horizontally
 from castiron._passes.fuse_kv_casts import fuse_kv_casts
 from castiron._passes.fuse_qdq import fuse_qdq
+from castiron._passes.fuse_spectrograms import fuse_spectrograms
 from castiron._passes.hoist_epilogues import hoist_epilogues
 from castiron._passes.propagate_quantisation import propagate_quantisation
 from castiron._passes.push_down_slices import push_down_slices
@@ -42,6 +44,7 @@ PASSES: tuple[Pass, ...] = (
     split_channel_multipliers,
     fuse_attention,
     cse,
+    fuse_spectrograms,
     push_down_slices,
     find_causal_masks,
     fuse_gqa,
@@ -51,6 +54,7 @@ PASSES: tuple[Pass, ...] = (
     propagate_quantisation,
     fuse_qdq,
     fuse_kv_casts,
+    decompose_ffts,
     widen_norms,
     fuse_horizontally,
     split_batches,

@@ -26,6 +26,7 @@ class Signature:
     result: Tree
     output_names: tuple[str, ...]
     kept: tuple[int, ...]  # each output's place among the model's flattened results
+    complex_ports: frozenset[int] = frozenset()  # counted among the inputs, and then the outputs
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Model(ABC):
         pairs = enumerate(zip(signature.input_names, graph.inputs, strict=True))
         inputs = tuple(_port(*pair, place in written) for place, pair in pairs)
         outputs = tuple(map(_port, signature.output_names, graph.outputs))
-        return Method(name, inputs, outputs, signature.parameters, signature.result)
+        method = Method(name, inputs, outputs, signature.parameters, signature.result)
+        return method.with_complex_ports(signature.complex_ports)
 
 
 def _port(name: str, value: Value, written: bool = False) -> Port:

@@ -12,8 +12,10 @@ from torch import Tensor
 from castiron._ir import dynamic, ops, quantised
 from castiron._ir.attention import Attention
 from castiron._ir.delegated import Delegated
-from castiron._ir.graph import Op
+from castiron._ir.fft import FFT
+from castiron._ir.graph import Op, TensorType
 from castiron._ir.quantised import GROUP
+from castiron._ir.sizes import upper
 from castiron._reference.tensors import to_array, to_tensor, torch_dtype
 from castiron._runtime.registry import loaded
 from castiron._support.dtypes import DType
@@ -314,3 +316,21 @@ def _delegated(op: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
     run = loaded(op.delegate, op.payload, torch.get_num_threads())
     arrays = run([to_array(x.contiguous()) for x in inputs])
     return tuple(to_tensor(x.copy(), kind.dtype) for x, kind in zip(arrays, op.types, strict=True))
+
+
+@defines(FFT)
+def _fft(op: FFT, x: Tensor, second: Tensor | None = None) -> Tensor:
+    if not x.numel():  # which MKL refuses
+        return x.new_empty(tuple(map(upper, op.result_shape(TensorType(DType.float32, x.shape)))))
+    norm = ("backward", "ortho", "forward")[2 - op.norm if op.inverse else op.norm]
+    if op.kind == "r2c":
+        windowed = x if second is None else x * second.reshape(-1, *[1] * (x.ndim - op.axis - 1))
+        z: Tensor = torch.fft.rfft(windowed, op.length, op.axis, norm)
+    else:
+        assert second is not None
+        inverse = torch.fft.irfft if op.kind == "c2r" else torch.fft.ifft
+        transform = inverse if op.inverse else torch.fft.fft
+        z = transform(torch.complex(x, second), op.length, op.axis, norm)
+    if op.spectrum == "complex":
+        return torch.view_as_real(z.resolve_conj()) if op.gives_pairs else z
+    return z.abs() if op.spectrum == "magnitude" else z.abs().square()

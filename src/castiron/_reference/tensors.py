@@ -29,9 +29,24 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
+def part_dtype(dtype: torch.dtype) -> DType:
+    """Its own or, for a complex one, that of its parts."""
+    return dtype_of(dtype.to_real() if dtype in (torch.complex64, torch.complex128) else dtype)
+
+
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """As a Graph holds it: if it is complex, with a last axis for its two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def from_pairs(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return torch.complex(*tensor.unbind(-1)) if like.is_complex() else tensor
+
+
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     if tensor.layout != torch.strided:
         raise Unsupported("sparse tensors are not supported")
+    tensor = as_pairs(tensor)
     if tensor.dtype == torch.bfloat16:
         tensor = tensor.detach().view(torch.uint16)
     return tensor.numpy(force=True)
@@ -44,13 +59,14 @@ def to_tensor(array: np.ndarray, dtype: DType) -> torch.Tensor:
 
 
 def to_constant(tensor: torch.Tensor) -> Value:
-    dtype = dtype_of(tensor.dtype)
+    dtype = part_dtype(tensor.dtype)
     return constant(to_array(tensor), dtype)
 
 
 def comparable(tensor: torch.Tensor) -> np.ndarray:
     """An array whose error can be taken."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else as_pairs(tensor)
+    return tensor.numpy(force=True)
 
 
 def tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

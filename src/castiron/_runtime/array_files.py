@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from castiron._format.bundle import Method
+from castiron._runtime.tensors import to_pairs
 from castiron._support.atomic_file import atomic_file
 from castiron._support.dtypes import DType
 from castiron._support.errors import InputError
@@ -45,6 +46,8 @@ def read_inputs(paths: Sequence[str], method: Method) -> list[np.ndarray]:
     for place, (port, array) in enumerate(zip(method.inputs, arrays, strict=False)):
         if port.dtype is DType.bfloat16 and array.dtype == "V2":  # as ml_dtypes' type is saved
             arrays[place] = array.view(port.dtype.numpy)
+        elif array.dtype.kind == "c":
+            arrays[place] = to_pairs(array, port)
     return arrays
 
 

@@ -18,7 +18,7 @@ from castiron._runtime.argument_changes import assign, out_of_reach, with_copies
 from castiron._runtime.arguments import Signature, unflatten
 from castiron._runtime.instance import Instance, check_file
 from castiron._runtime.library import MAX_THREADS, SUPPORTED_SYSTEM
-from castiron._runtime.tensors import Inputs, is_torch, to_torch
+from castiron._runtime.tensors import Inputs, from_pairs, is_torch, to_pairs, to_torch
 from castiron._support.errors import InputError, LoadError
 
 if TYPE_CHECKING:
@@ -51,13 +51,18 @@ class Program:
         self._method = loaded.methods[index]
         self._signature = Signature(self._method)
         self._inputs = Inputs(self._method.inputs)
+        self._has_complex_ports = bool(self._method.complex_ports)
         self._is_on_gpu = isinstance(loaded, Instance) and loaded.gpu is not None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = self._signature.flatten(args, kwargs)
         if assignments := self._method.assignments:
             values = with_copies(values, [each["input"] for each in assignments if "input" in each])
-        outputs = self._run(values)
+        if self._has_complex_ports:
+            outputs = self._run(list(map(to_pairs, values, self._method.inputs)))
+            outputs = list(map(from_pairs, outputs, self._method.outputs))
+        else:
+            outputs = self._run(values)
         if any(map(is_torch, values)):
             outputs = [
                 to_torch(each, port.dtype) if isinstance(each, np.ndarray) else each

@@ -28,6 +28,39 @@ def to_torch(array: np.ndarray, dtype: DType) -> Any:
     return tensor.view(torch.bfloat16) if dtype is DType.bfloat16 else tensor
 
 
+def to_pairs(value: Any, port: Port) -> Any:
+    """A complex input as its port takes it, on the same memory. Any other stays as it is."""
+    if not port.is_complex:
+        return value
+    wanted, dims = f"complex{16 * port.dtype.itemsize}", port.shape[:-1]
+    value = np.asarray(value) if isinstance(value, np.generic) else value
+    if not (is_torch(value) or isinstance(value, np.ndarray)):
+        raise InputError(
+            f"input '{port.name}' needs a NumPy array or torch tensor of {wanted}, "
+            f"got {type(value).__name__}"
+        )
+    got = str(value.dtype).removeprefix("torch.") if is_torch(value) else value.dtype.name
+    if got != wanted:
+        raise InputError(f"input '{port.name}' needs dtype {wanted}, got {got}")
+    sizes = zip(dims, value.shape, strict=False)
+    if value.ndim != len(dims) or not all(dim.lower <= size <= dim.upper for dim, size in sizes):
+        raise wrong_shape(port._replace(shape=dims), value.shape)
+    if not is_torch(value):
+        return value[..., None].view(value.real.dtype)
+    if port.written and value.is_conj():
+        raise InputError(f"the model writes to input '{port.name}', so it must not be a conjugate")
+    return sys.modules["torch"].view_as_real(value.resolve_conj())
+
+
+def from_pairs(output: Any, port: Port) -> Any:
+    """The way back. An array on a GPU that is not torch's keeps its last axis."""
+    if port.is_complex and isinstance(output, np.ndarray):
+        return np.ascontiguousarray(output).view(f"c{2 * output.itemsize}")[..., 0]
+    if port.is_complex and is_torch(output):
+        return sys.modules["torch"].view_as_complex(output)
+    return output
+
+
 class Inputs:
     """Checks values against a method's input ports."""
 

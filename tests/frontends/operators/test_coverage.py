@@ -25,7 +25,7 @@ def test_core_inference_operators_convert_or_decompose():
         if "backward" not in op._opname and not op._schema.is_mutable
         if any("Tensor" in str(result.type) for result in op._schema.returns)
     }
-    assert missing == {"rand", "randn", "randperm", "_fft_r2c", "_fft_c2r"}
+    assert missing == {"rand", "randn", "randperm"}
 
 
 def test_references_agree_with_pytorch():

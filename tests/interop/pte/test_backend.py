@@ -49,7 +49,7 @@ def test_a_region_that_divides_by_an_integer(tmp_path):
 
 
 class Mixed(nn.Module):
-    """castiron has no complex numbers, so ExecuTorch runs the transform, between two regions."""
+    """The partitioner leaves complex tensors to ExecuTorch: here, between two regions."""
 
     def __init__(self):
         super().__init__()

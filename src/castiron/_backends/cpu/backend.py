@@ -6,6 +6,7 @@ from castiron._backends.cpu.kernels import (
     block_quantised,
     convolution,
     decode_attention,
+    fft,
     gemm,
     indices,
     low_precision,
@@ -59,6 +60,9 @@ class CpuBackend(CpuScheduler):
 
     def add_recurrence(self, request: requests.Recurrence) -> list[View]:
         return recurrent.launch(self, request)
+
+    def add_fft(self, request: requests.FourierTransform) -> View:
+        return fft.launch(self, request)
 
     def allocate(self, value: Value, order: Order) -> View:
         for axis in order:

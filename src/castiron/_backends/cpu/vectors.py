@@ -13,8 +13,8 @@ VECTOR_FUNCTIONS: Mapping[str, int] = {
     **dict.fromkeys("add sub mul mul_add neg abs relu clamp_min clamp_max where".split(), 1),
     **dict.fromkeys("bitwise_and bitwise_or bitwise_xor maximum minimum copysign".split(), 2),
     **dict.fromkeys("div reciprocal sqrt hardsigmoid hardswish round floor ceil trunc".split(), 4),
-    **dict.fromkeys("rsqrt exp sigmoid silu tanh erf gelu gelu_tanh".split(), 10),
-    **dict.fromkeys("expm1 log log1p log2 log10 exp2 sin cos".split(), 20),
+    **dict.fromkeys("rsqrt exp sigmoid silu tanh erf gelu gelu_tanh hypot".split(), 10),
+    **dict.fromkeys("expm1 log log1p log2 log10 exp2 sin cos atan2".split(), 20),
     "pow": 50,
 }
 

@@ -41,6 +41,8 @@ class _Float64(TorchDispatchMode):
 
 
 def _widened(item: Any) -> Any:
-    if isinstance(item, torch.dtype) and item.is_floating_point:
-        return torch.float64
-    return item.double() if isinstance(item, torch.Tensor) and item.is_floating_point() else item
+    if isinstance(item, torch.Tensor):
+        return item.to(_widened(item.dtype))
+    if isinstance(item, torch.dtype) and (item.is_floating_point or item.is_complex):
+        return torch.complex128 if item.is_complex else torch.float64
+    return item

@@ -8,7 +8,13 @@ import torch
 from torch import fx
 
 from castiron._frontends.torch.control_flow import CONTROL_FLOW
-from castiron._frontends.torch.converters.registry import CONVERTERS, widened
+from castiron._frontends.torch.converters.complex_numbers import (
+    complex_converter,
+    involves_complex,
+    map_complex,
+    split,
+)
+from castiron._frontends.torch.converters.registry import CONVERTERS, Converter, widened
 from castiron._frontends.torch.delegated import call_of_torch
 from castiron._frontends.torch.functional import out_of_place
 from castiron._frontends.torch.numbers import NUMBER_OPERATORS
@@ -106,7 +112,7 @@ class Importer:
         if target is operator.getitem:
             return self._result(node, *args)
         if all(map(_is_known, operands)) and _folds(target):
-            return _evaluate(node.target, args, kwargs)
+            return _evaluate(node, args, kwargs)
         self.context.origin, self.context.limits.reader = origin_of(node), node
         if target in NUMBER_OPERATORS:
             return NUMBER_OPERATORS[target](self.sizes, node, *args, **kwargs)
@@ -114,12 +120,19 @@ class Importer:
             return CONTROL_FLOW[target](self.sizes, self.inline, *args, **kwargs)
         if not isinstance(target, OpOverload | HigherOrderOperator):
             return calculate(self.context, target.__name__, *args)
-        if self.context.calls_torch and isinstance(target, OpOverload) and target not in CONVERTERS:
+        if isinstance(target, HigherOrderOperator):
+            raise Unsupported
+        if involves_complex(node):
+            converter = complex_converter(target)
+            args, kwargs = map_complex(node, lambda x: split(self.context, x), args, kwargs)
+        elif target in CONVERTERS:
+            converter = CONVERTERS[target]
+        elif self.context.calls_torch:
             return call_of_torch(self.sizes, node, target, args, kwargs)
-        if isinstance(target, HigherOrderOperator) or target not in CONVERTERS:
+        else:
             raise Unsupported
         try:
-            return self._apply(node, target, args, kwargs)
+            return self._apply(converter, node, target, args, kwargs)
         except TypeError as error:
             if all(map(_is_static, operands)):
                 raise
@@ -131,8 +144,10 @@ class Importer:
             return self._stand_in(node)
         return results[place]
 
-    def _apply(self, node: fx.Node, target: OpOverload, args: Any, kwargs: Any) -> Any:
-        c, converter, examples = self.context, CONVERTERS[target], node.meta["val"]
+    def _apply(
+        self, converter: Converter, node: fx.Node, target: OpOverload, args: Any, kwargs: Any
+    ) -> Any:
+        c, examples = self.context, node.meta["val"]
         several = isinstance(examples, list | tuple)
         args, kwargs = pytree.tree_map_only(Real, lambda x: as_tensor(c, x), (args, kwargs))
         args, kwargs = _with_defaults(target, args, kwargs)
@@ -198,9 +213,11 @@ def _folds(target: Any) -> bool:
     )
 
 
-def _evaluate(target: Any, args: Any, kwargs: Any) -> Any:
+def _evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
     """Let PyTorch compute a node whose operands are all known, with or without a converter."""
     args, kwargs = pytree.tree_map_only(Value, lambda x: to_tensor(x.data, x.dtype), (args, kwargs))
+    args, kwargs = map_complex(node, lambda x: torch.complex(*x.unbind(-1)), args, kwargs)
+    target: Any = node.target
     if out_of_place(target) is not target:
         args = (args[0].clone(), *args[1:])
     try:

@@ -20,7 +20,7 @@ from castiron._ir.draws import draws_at_random
 from castiron._ir.sizes import Symbol
 from castiron._reference.draws import SameDraws
 from castiron._reference.model import Answer, Inputs, Model
-from castiron._reference.tensors import comparable
+from castiron._reference.tensors import as_pairs, comparable, from_pairs
 from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
 
@@ -40,7 +40,7 @@ class TorchModel(Model):
         leaves, nesting = pytree.tree_flatten(self.source.example)
         for place, new in zip(self.signature.taken, inputs, strict=True):
             if torch.is_tensor(leaves[place]):
-                leaves[place] = new
+                leaves[place] = from_pairs(new, leaves[place])
             elif new != leaves[place]:  # or else a Python float keeps its last digits
                 leaves[place] = new.item()
         arguments: Arguments = pytree.tree_unflatten(leaves, nesting)
@@ -83,7 +83,7 @@ class TorchModel(Model):
 
     def _inputs(self, arguments: Arguments) -> Inputs:
         leaves = pytree.tree_leaves(arguments)
-        return [torch.as_tensor(leaves[place]).detach() for place in self.signature.taken]
+        return [as_pairs(torch.as_tensor(leaves[place]).detach()) for place in self.signature.taken]
 
     def _answers(self, module: nn.Module, calls: Iterable[Inputs], run: _Run) -> Iterator[Answer]:
         module = copy_module(module, not self._writes_parameters(module))

@@ -146,7 +146,8 @@ def _define_input(importer: Importer, node: fx.Node, name: str, shape: Shape | N
     try:
         if isinstance(example, torch.Tensor):
             traced = sizes.type(example)
-            value = Value(replace(traced, shape=shape or traced.shape), name=name)
+            declared = (*shape, *traced.shape[example.ndim :]) if shape else traced.shape
+            value = Value(replace(traced, shape=declared), name=name)
             importer.values[node] = sizes.conformed(value, traced)
             return value
         if not isinstance(example, torch.SymInt):

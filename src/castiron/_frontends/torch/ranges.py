@@ -79,7 +79,7 @@ def declared_ranges(
     dims = {(p, axis): dim for p in actual for axis, dim in dynamic_axes(leaves[p], specs.get(p))}
     if first:
         inputs = dict(zip(sorted({*actual, *numbers}), first.inputs, strict=False))
-        found = {place: inputs[place].shape for place in actual}
+        found = {place: inputs[place].shape[: len(actual[place])] for place in actual}
         paths = {place: inputs[place].name for place in actual}
         wider = _widened(found, dims)
         shapes = {p: tuple(substitute(size, wider) for size in found[p]) for p in actual}

@@ -27,6 +27,10 @@ class _Nested:
     place: int = -1
     example: Any = None
 
+    @property
+    def is_complex(self) -> bool:
+        return isinstance(self.example, torch.Tensor) and self.example.is_complex()
+
     def walk(self) -> Iterator["_Nested"]:
         yield self
         for _, child in self.children:
@@ -68,6 +72,7 @@ def read_signature(program: ExportedProgram, outputs: Sequence[str] | None) -> S
         result,
         tuple(leaf.path or "output" for leaf in kept),
         tuple(leaf.place for leaf in kept),
+        frozenset(port for port, leaf in enumerate(inputs + kept) if leaf.is_complex),
     )
 
 

@@ -13,6 +13,8 @@ from unittest import mock
 
 import torch
 
+from castiron._frontends.torch.istft import istft
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STAND_INS: dict[str, Callable[..., Any]] = {}
@@ -58,6 +60,7 @@ def standing_in() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch, "unique_consecutive", unique_consecutive))
+        stack.enter_context(mock.patch.object(torch, "istft", istft))
         for name, ours in _STAND_INS.items():
             module, _, path = name.partition(":")
             with contextlib.suppress(KeyError, AttributeError):  # not loaded, or another release

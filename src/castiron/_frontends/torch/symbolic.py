@@ -11,7 +11,7 @@ from castiron._frontends.torch.scalars import calculate
 from castiron._ir.graph import TensorType, Value
 from castiron._ir.requirements import same
 from castiron._ir.sizes import Size, Symbolic, ceil_div
-from castiron._reference.tensors import Unsupported, dtype_of
+from castiron._reference.tensors import Unsupported, part_dtype
 from castiron._reference.torch_private import PythonPrinter, traced_expr
 
 SymNumber = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -37,7 +37,8 @@ class Sizes:
     def type(self, example: Any) -> TensorType:
         if example.layout != torch.strided:
             raise Unsupported("sparse tensors are not supported")
-        return TensorType(dtype_of(example.dtype), tuple(map(self.size, example.shape)))
+        shape = (*map(self.size, example.shape), *[2] * example.is_complex())
+        return TensorType(part_dtype(example.dtype), shape)
 
     def knows(self, expr: sympy.Basic) -> bool:
         return bool(expr.free_symbols <= self.known.keys())

@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 
 from castiron._interop.onnx import (  # noqa: F401 - importing them registers them
     dynamic,
+    fourier,
     matmul,
     moves,
     pointwise,

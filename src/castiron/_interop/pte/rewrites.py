@@ -12,6 +12,7 @@ from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, drop_dead_code, rewrite_pass
 from castiron._ir.sizes import Size
 from castiron._passes.cse import cse
+from castiron._passes.decompose_ffts import ffts_as_matmuls
 from castiron._passes.expand_recurrent import expand_recurrent
 from castiron._passes.flatten_embeddings import flatten_embeddings
 from castiron._passes.fold_batch_norm import fold_batch_norm
@@ -43,7 +44,7 @@ def without_loops(graph: Graph) -> Graph:
 
 
 def for_executorch(graph: Graph) -> Graph:
-    return run_passes(graph, (without_loops, *_PASSES, _in_planes, fold_constants))
+    return run_passes(graph, (without_loops, *_PASSES, ffts_as_matmuls, _in_planes, fold_constants))
 
 
 @rewrite_pass

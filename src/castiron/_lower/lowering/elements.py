@@ -1,10 +1,11 @@
 """Operators whose every element comes from one element of each input."""
 
 import itertools
+from collections.abc import Callable
 
 from castiron._ir import ops
 from castiron._ir.graph import Node, Op, Value
-from castiron._ir.sizes import Shape, Size, clamp, lower, maximum, minimum
+from castiron._ir.sizes import Shape, Size, clamp, lower, maximum, minimum, product, upper
 from castiron._lower import loops
 from castiron._lower.fusion import INTEGER_DIVISIONS
 from castiron._lower.loops import Expr, Literal, Reader, apply
@@ -12,6 +13,8 @@ from castiron._lower.lowering.registry import lowers
 from castiron._lower.memory import Space, View, row_major, temporary
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import FLOATS
+
+_LONG = 1024  # elements along a padded axis
 
 
 def broadcast_reader(s: Scheduler, operand: Value, result: Value) -> Reader:
@@ -136,11 +139,24 @@ def pad(s: Scheduler, op: ops.Pad, node: Node) -> None:
         return value
 
     crops = min(map(lower, op.before + op.after), default=0) < 0
-    if op.mode != "constant" or crops or s.is_fused(node.output):
+    is_signal = (
+        not any(op.before[:-1] + op.after[:-1]) and upper(product(source.shape[-1:])) >= _LONG
+    )
+    if crops or s.is_fused(node.output) or not (op.mode == "constant" or is_signal):
         return s.define(node.output, element)
     # A test on each element would keep vectors off a padded axis: fill all, then copy the middle.
-    s.define(node.output, lambda _: fill)
+    if op.mode == "constant":
+        s.define(node.output, lambda _: fill)
+    else:  # or for a long signal, just its two ends
+        to = s.views[node.output] = s.destination(node.output)
+        for start, length in ((0, op.before[-1]), (op.before[-1] + source.shape[-1], op.after[-1])):
+            end = ops.Slice(source.rank - 1, start, length)
+            s.fill([to.slice(end.axis, start, length)], _through(end, element))
     middle = s.view(node.output)
     for axis, (start, length) in enumerate(zip(op.before, source.shape, strict=True)):
         middle = middle.slice(axis, start, length)
     s.copy(s.view(source), middle)
+
+
+def _through(cut: ops.Slice, read: Reader) -> Callable[[Shape], list[Expr]]:
+    return lambda index: [read(cut.source_index(index))]

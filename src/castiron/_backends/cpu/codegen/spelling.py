@@ -12,7 +12,7 @@ from castiron._support.dtypes import FLOATS, HALVES, DType
 # One float32 takes these from the vector code too, so that its bits never depend on the layout.
 _APPROXIMATED = frozenset(
     """exp exp2 expm1 log log1p log2 log10 pow sin cos sigmoid silu tanh erf gelu gelu_tanh
-    hardsigmoid hardswish""".split()
+    hardsigmoid hardswish hypot atan2""".split()
 )
 assert VECTOR_FUNCTIONS.keys() >= _APPROXIMATED
 

@@ -326,3 +326,26 @@ INLINE vec turned_sine(vec x, double turn, double exact(double)) {
 
 INLINE vec vec_sin(vec x) { return turned_sine(x, 0, real_sin); }
 INLINE vec vec_cos(vec x) { return turned_sine(x, 0.5, real_cos); }
+
+// Scaled by a power of two where a square would overflow or vanish.
+INLINE vec vec_hypot(vec x, vec y) {
+  vec a = vec_abs(x), b = vec_abs(y), larger = vec_clamp_min(a, b);
+  mask huge = larger > 0x1p50f, tiny = larger < 0x1p-50f;
+  vec down = vec_where(huge, splat(0x1p-90f), vec_where(tiny, splat(0x1p90f), splat(1)));
+  vec up = vec_where(huge, splat(0x1p90f), vec_where(tiny, splat(0x1p-90f), splat(1)));
+  vec size = vec_sqrt((a * down) * (a * down) + (b * down) * (b * down)) * up;
+  return vec_where((a == __builtin_inff()) | (b == __builtin_inff()), splat(__builtin_inff()),
+                   size);
+}
+
+// Relative error 2e-7. The polynomial covers the first eighth of a turn.
+INLINE vec vec_atan2(vec y, vec x) {
+  vec a = vec_abs(x), b = vec_abs(y);
+  mask steep = b > a;
+  vec t = vec_where(a == b, vec_from_bool(a != 0), vec_where(steep, a, b) / vec_where(steep, b, a));
+  vec z = t * t, p = ((0.00284223028f * z - 0.0160529187f) * z + 0.0426982065f) * z - 0.0750864171f;
+  p = (((p * z + 0.106455805f) * z - 0.142058922f) * z + 0.199931453f) * z - 0.333331262f;
+  vec angle = p * z * t + t;
+  angle = vec_where(steep, 1.57079633f - angle, angle);
+  return vec_copysign(vec_where((mask)x < 0, 3.14159265f - angle, angle), y);
+}

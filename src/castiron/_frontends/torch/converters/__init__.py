@@ -2,7 +2,10 @@
 
 from castiron._frontends.torch.converters import (  # noqa: F401 - importing them registers them
     attention,
+    complex_functions,
+    complex_linear,
     creation,
+    fourier,
     indexing,
     layers,
     ordering,

@@ -1,6 +1,6 @@
 """The table of converters, and what each one is given."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -78,15 +78,18 @@ CONVERTERS: dict[Any, Converter] = {}
 _OPTIONAL: dict[str, Converter] = {}
 
 
-def converts(names: str, *, computes: bool = True) -> Callable[[F], F]:
-    """Register for the operators in `names`, written as `relu add.Tensor prims::view_of`."""
+def overloads(names: str) -> Iterator[Any]:
+    """The operators in `names`, written as `relu add.Tensor prims::view_of`."""
+    for name in names.split():
+        namespace, _, name = name.rpartition("::")
+        packet, _, overload = name.partition(".")
+        operators = getattr(getattr(torch.ops, namespace or "aten"), packet)
+        yield getattr(operators, overload or "default")
 
+
+def converts(names: str, *, computes: bool = True) -> Callable[[F], F]:
     def register(convert: F) -> F:
-        for name in names.split():
-            namespace, _, name = name.rpartition("::")
-            packet, _, overload = name.partition(".")
-            operators = getattr(getattr(torch.ops, namespace or "aten"), packet)
-            CONVERTERS[getattr(operators, overload or "default")] = Converter(convert, computes)
+        CONVERTERS.update(dict.fromkeys(overloads(names), Converter(convert, computes)))
         return convert
 
     return register

@@ -14,7 +14,7 @@ from castiron._reference.tensors import Unsupported
 @moves("""view _unsafe_view reshape view_copy flatten.using_ints unflatten.int unsqueeze
     unsqueeze_copy squeeze squeeze.dim squeeze.dims squeeze_copy.dim squeeze_copy.dims view_as
     reshape_as clone contiguous alias alias_copy detach detach_copy lift_fresh_copy lift
-    lift_fresh conj_physical _to_copy to.dtype to.dtype_layout to.device to.other type_as""")
+    lift_fresh _to_copy to.dtype to.dtype_layout to.device to.other type_as""")
 def same_elements(c: Context, x: Value, *_: Any, **__: Any) -> Value:
     return c.reshape(x, c.result.shape)
 
