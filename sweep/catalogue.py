@@ -48,6 +48,10 @@ _AUDIO_AND_SEQUENCES = """
     VitsModel EncodecModel SpeechT5HifiGan Wav2Vec2ConformerForCTC FNetModel MambaModel
     PatchTSTForPrediction
 """
+_DETECTORS = """
+    fasterrcnn_mobilenet_v3_large_320_fpn maskrcnn_resnet50_fpn keypointrcnn_resnet50_fpn
+    retinanet_resnet50_fpn fcos_resnet50_fpn ssd300_vgg16 ssdlite320_mobilenet_v3_large
+"""
 _DIFFUSERS = "UNet2DConditionModel DiTTransformer2DModel AutoencoderKL"
 
 HUNDRED = (
@@ -62,6 +66,7 @@ HUNDRED = (
 
 ENTRIES = (
     *HUNDRED,
+    *(Entry("torchvision", name) for name in _DETECTORS.split()),
     *(Entry("transformers", name) for name in _AUDIO_AND_SEQUENCES.split()),
     *(Entry("diffusers", name) for name in _DIFFUSERS.split()),
 )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchmarks.detectors import detector, photograph
 from benchmarks.seeding import picture, seed_weights
 from sweep.catalogue import Entry
 from sweep.configured import Draws, configured
@@ -29,11 +30,13 @@ class Workload:
     """From a seed to the tensors of one call, at batch 1."""
     keywords: tuple[str, ...] = ()
     """The tensors' names, if the model takes them by name."""
+    takes_list: bool = False
+    """Whether they are one argument, as a detector's images are."""
 
-    def arguments(self, tensors: list[Tensor]) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+    def arguments(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
         if self.keywords:
             return (), dict(zip(self.keywords, tensors, strict=True))
-        return tuple(tensors), {}
+        return (tensors,) if self.takes_list else tuple(tensors), {}
 
 
 def build(entry: Entry) -> Workload:
@@ -45,6 +48,8 @@ def build(entry: Entry) -> Workload:
 def _torchvision(entry: Entry) -> Workload:
     from torchvision import models
 
+    if entry.name in models.list_models(models.detection):
+        return Workload(detector(entry.name), lambda seed: [photograph(seed)], takes_list=True)
     # The weights' description gives the size that they were trained for, and downloads nothing.
     preset = models.get_model_weights(entry.name).DEFAULT.transforms()
     if entry.name in models.list_models(models.segmentation):

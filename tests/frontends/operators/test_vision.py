@@ -75,6 +75,7 @@ def test_dynamic_sizes():
 
 
 def test_box_utilities():
+    many, ranks = boxes(1100), torch.randperm(1100).float()
     functions = {
         name: getattr(ops, name)
         for name in "box_iou generalized_box_iou distance_box_iou complete_box_iou".split()
@@ -87,5 +88,7 @@ def test_box_utilities():
         "clip": lambda a, _: ops.clip_boxes_to_image(a, (30, 20)),
         "small": lambda a, _: ops.remove_small_boxes(a, 6),
         "batched_nms": lambda a, _: ops.batched_nms(a, a[:, 0], a[:, 1].long() % 3, 0.1),
+        "far groups": lambda a, _: ops.batched_nms(a, a[:, 0], a[:, 1].long() % 2 * 500_000, 0.3),
+        "many": lambda _, b: ops.batched_nms(many + b[0, 0], ranks, ranks.long() % 5 * 64, 0.3),
     }
     check_all(functions, boxes(30), boxes(7))

@@ -4,7 +4,7 @@ They loop over detections in Python, branch on how many there are, or take float
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -110,6 +110,29 @@ def _heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
     cells = torch.stack([places % sizes[:, :1], places // sizes[:, :1]], 2)
     points = (cells.float() + 0.5) * (extents / pixels)[:, None] + rois[:, None, :2]
     return F.pad(points.float(), (0, 1), value=1), scores.float()
+
+
+@stands_in_for(f"{_DETECTION}.ssd:SSD.postprocess_detections")
+def _best_of_each_class(
+    self: Any,
+    head_outputs: Mapping[str, Tensor],
+    image_anchors: Sequence[Tensor],
+    image_shapes: Sequence[tuple[int, int]],
+) -> list[dict[str, Tensor]]:
+    """All classes at once. The loop over them gives each a size, which is slow to trace."""
+    from torchvision.ops import batched_nms, clip_boxes_to_image
+
+    detections, by_class = [], head_outputs["cls_logits"].softmax(-1)[..., 1:].mT
+    for image, (anchors, shape) in enumerate(zip(image_anchors, image_shapes, strict=True)):
+        boxes = self.box_coder.decode_single(head_outputs["bbox_regression"][image], anchors)
+        scores = by_class[image].where(by_class[image] > self.score_thresh, -torch.inf)
+        scores, places = scores.topk(min(self.topk_candidates, scores.shape[1]))
+        classes, ranks = torch.where(scores >= 0)
+        boxes = clip_boxes_to_image(boxes, shape)[places[classes, ranks]]
+        found = {"boxes": boxes, "scores": scores[classes, ranks], "labels": classes + 1}
+        kept = batched_nms(*found.values(), self.nms_thresh)[: self.detections_per_img]
+        detections.append({name: values[kept] for name, values in found.items()})
+    return detections
 
 
 def _is_static(images: Sequence[Tensor]) -> bool:

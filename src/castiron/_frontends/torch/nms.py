@@ -12,6 +12,8 @@ from torch import Tensor
 from castiron._frontends.torch.stand_ins import stands_in_for
 from castiron._reference.operators import batched_nms
 
+_MOST_MOVED = 1000  # boxes
+
 
 @torch.library.custom_op("castiron::nms", mutates_args=())
 def _operator(boxes: Tensor, scores: Tensor, threshold: Tensor, groups: Tensor | None) -> Tensor:
@@ -30,10 +32,18 @@ def _(boxes: Tensor, scores: Tensor, threshold: Tensor, groups: Tensor | None) -
 
 @stands_in_for("torchvision.ops.boxes:nms")
 def _nms(boxes: Tensor, scores: Tensor, iou_threshold: Any) -> Any:
-    return _batched_nms(boxes, scores, None, iou_threshold)
+    return _suppress(boxes, scores, iou_threshold, None)
 
 
 @stands_in_for("torchvision.ops.boxes:batched_nms")
-def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: Any) -> Any:
-    threshold = torch.zeros((), dtype=torch.float64) + iou_threshold
-    return torch.ops.castiron.nms(boxes, scores, threshold, idxs)
+def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: Any) -> Any:
+    """torchvision keeps the groups of a few boxes apart by moving them, which rounds their IoUs."""
+    are_few = torch.full((), boxes.shape[0]) <= _MOST_MOVED
+    farthest = torch.cat([boxes.flatten(), boxes.new_full((1,), -torch.inf)]).amax()
+    offsets = torch.where(are_few, idxs.to(boxes.dtype) * (farthest + 1), 0)
+    return _suppress(boxes + offsets[:, None], scores, iou_threshold, idxs * ~are_few)
+
+
+def _suppress(boxes: Tensor, scores: Tensor, threshold: Any, groups: Tensor | None) -> Any:
+    threshold = torch.zeros((), dtype=torch.float64) + threshold
+    return torch.ops.castiron.nms(boxes, scores, threshold, groups)
