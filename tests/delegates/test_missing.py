@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import castiron
-from castiron._interop.onnx.packages import onnx_runtime
 from castiron._runtime.program import describe, from_bundle
+from castiron._support.onnx_packages import onnx_runtime
 from castiron.delegates import Delegate, OnnxRuntime, Qnn, Xnnpack
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"

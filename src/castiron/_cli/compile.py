@@ -1,12 +1,15 @@
 """Compile a model into a .iron file, and check its answers against PyTorch's."""
 
 import argparse
+import re
 from typing import Any
 
 import castiron
 from castiron._cli.options import check_output
+from castiron._frontends.onnx import is_onnx
 from castiron._quantise.recipe import PRECISIONS, SCHEMES
 from castiron._runtime.array_files import read_array
+from castiron._support.errors import InputError
 from castiron.llm._contents import CACHE_TYPES, is_language_model
 
 
@@ -34,6 +37,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="X.npy",
         help="an example input, which TorchScript needs; repeat it for each, in order",
+    )
+    parser.add_argument(
+        "--dim",
+        action="append",
+        type=_dimension,
+        metavar="NAME=MIN..MAX",
+        help="the sizes of an ONNX model's open dimension, as batch=1..8, batch=1, or in steps as "
+        "height=32..640:32; repeat it for each",
     )
     parser.add_argument(
         "--target",
@@ -79,6 +90,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _dimension(text: str) -> tuple[str, range]:
+    if found := re.fullmatch(r"(.+)=(\d{1,9})(?:\.\.(\d{1,9})(?::([1-9]\d{0,8}))?)?", text):
+        name, least, most, step = found.groups()
+        if sizes := range(int(least), int(most or least) + 1, int(step or 1)):
+            return name, sizes
+    raise argparse.ArgumentTypeError(
+        f"needs a name and its least and greatest size, as batch=1..8 or batch=1; got {text!r}"
+    )
+
+
 def execute(options: argparse.Namespace) -> None:
     if not is_language_model(options.source):
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
@@ -88,9 +109,12 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def compile_options(options: argparse.Namespace) -> dict[str, Any]:
+    if options.dim and not is_onnx(options.source):
+        raise InputError("--dim is for an ONNX model. Others get their dynamic sizes when exported")
     return {
         "source": options.source,
         "args": options.example and tuple(map(read_array, options.example)),
+        "dynamic_shapes": options.dim and dict(options.dim),
         "outputs": options.outputs,
         "target": options.target or "native",
         "precision": options.precision,

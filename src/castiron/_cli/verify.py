@@ -9,6 +9,7 @@ from castiron._cli import pte
 from castiron._cli.inputs import INPUTS_HELP, read_call
 from castiron._cli.options import add_program_arguments, open_program
 from castiron._cli.terminal import say, say_table
+from castiron._frontends.onnx import is_onnx
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.arguments import unflatten
 from castiron._runtime.program import Program, describe, run_ports
@@ -20,14 +21,14 @@ from castiron._support.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program_arguments(
         parser,
-        f"the model's .pt2, whose loading can run its pickles, and then {INPUTS_HELP} (default: "
-        "the model's examples). With no model, a .pte is only loaded and run",
+        f"the model, as ONNX or as a .pt2, whose loading can run its pickles, and then "
+        f"{INPUTS_HELP} (default: the model's examples). With no model, a .pte is only loaded and run",
         file="FILE",
     )
     parser.add_argument(
         "--outputs", action="append", metavar="NAME", help="the results that a .pte has kept"
     )
-    parser.usage = "%(prog)s [options] FILE [MODEL.pt2] [INPUT ...]"
+    parser.usage = "%(prog)s [options] FILE [MODEL] [INPUT ...]"
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -35,7 +36,8 @@ def execute(options: argparse.Namespace) -> None:
     options.model = options.inputs.pop(0) if has_model else None
     errors = pte.verify(options) if is_pte(options.file) else _verify_program(options)
     if errors is not None:
-        say("The answers are the same as PyTorch's.")
+        framework = "ONNX Runtime" if is_onnx(options.model) else "PyTorch"
+        say(f"The answers are the same as {framework}'s.")
         say_table([(name, f"error {error:.1e}") for name, error in errors.items()], indent=2)
 
 

@@ -64,7 +64,7 @@ def export(
 
         export_c(request, path, name)
     elif to == "onnx":
-        from castiron._interop.onnx.packages import require_onnx
+        from castiron._support.onnx_packages import require_onnx
 
         require_onnx("Exporting to ONNX")
         from castiron._driver.export_onnx import export_onnx

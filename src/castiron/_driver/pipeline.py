@@ -132,7 +132,8 @@ def _compiled(
 ) -> _Compiled:
     request, graphs = job.request, [method.graph for method in methods.values()]
     chosen = targets.best_first(without_idle_extensions(x, graphs) for x in chosen)
-    job.progress("running PyTorch")
+    framework = next(iter(methods.values())).model.framework
+    job.progress(f"running {framework}")
     verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
 
     def checked(strict_math: bool) -> _Compiled:
@@ -148,7 +149,7 @@ def _compiled(
         if not may_help or isinstance(failure, ReferenceFails):
             raise
     # Winograd rounds in proportion to its inputs, which matters where they nearly cancel.
-    job.notes.append("Only strict_math gave PyTorch's answers for this model, so it is on.")
+    job.notes.append(f"Only strict_math gave {framework}'s answers for this model, so it is on.")
     return checked(True)
 
 
@@ -190,7 +191,7 @@ def _check(
             )
             options = replace(options, target=target.emulated_on(targets.native()))
             bundle = _bundle(methods, options, Dump(), job.progress)
-        job.progress("checking against PyTorch")
+        job.progress(f"checking against {next(iter(methods.values())).model.framework}")
         program, rebuild = from_bundle(bundle), functools.partial(rebuilt, options)
         for name, verifier in verifiers.items():
             job.notes += verifier.check(program.method(name), rebuild)

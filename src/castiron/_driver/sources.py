@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from castiron._driver.job import Job, Request
 from castiron._frontends.kinds import STATE_DICT
+from castiron._frontends.onnx import is_onnx
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.size_coverage import capture_model, covered
 from castiron._frontends.torch.sources import Source, open_source
@@ -18,6 +19,7 @@ from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree
 from castiron._support.distribution import require_transformers
 from castiron._support.errors import CompileError
+from castiron._support.onnx_packages import require_onnx
 from castiron.delegates import PyTorch
 from castiron.llm._contents import is_language_model
 from castiron.ultralytics._metadata import require_ultralytics
@@ -33,6 +35,8 @@ def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
         raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
     if is_ultralytics(request.source):
         request = _ultralytics_network(job)
+    if is_onnx(request.source):
+        return {"forward": _onnx_model(job)}
     calls_torch = any(isinstance(x, PyTorch) for x in job.delegates)
 
     def opened(source: Source) -> None:
@@ -50,6 +54,18 @@ def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
         opened(source)
     models = capture(sources.values(), None, whole_resizes, calls_torch)
     return dict(zip(sources, map(covered, models), strict=True))
+
+
+def _onnx_model(job: Job) -> Model:
+    require_onnx("Compiling an ONNX model")
+    from castiron._frontends.onnx.capture import attachment, capture_onnx  # it imports onnx
+
+    request = job.request
+    job.progress("reading the graph")
+    given = (request.args, request.kwargs, request.dynamic_shapes, request.outputs)
+    model = capture_onnx(request.source, *given)
+    job.attachments |= attachment(model)
+    return model
 
 
 def _language_model(job: Job) -> Mapping[str, Model]:

@@ -11,6 +11,7 @@ from castiron._backends.cpu.targets import Options
 from castiron._driver.backends import resolve_targets
 from castiron._driver.pipeline import rebuilt
 from castiron._format.bundle import Method
+from castiron._frontends.onnx import is_onnx
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.records import dataclasses_as_trees
@@ -21,6 +22,7 @@ from castiron._reference.torch_private import pytree
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program, describe
 from castiron._support.errors import InputError, VerifyError
+from castiron._support.onnx_packages import require_onnx
 from castiron._verify.noise import WithinNoise, noise_limits
 from castiron._verify.reference import Reference
 from castiron.delegates import PyTorch
@@ -48,10 +50,10 @@ def check(
             _try_call(program, args or (), kwargs or {})
         if is_ultralytics(model):
             model, args = _ultralytics_network(program, model, args, kwargs)
-        outputs = [port.name for port in method.outputs] or None
-        calls_torch = any(name == PyTorch.name for name, _ in describe(program).bundle.regions)
-        [captured] = capture([open_source(model, args, kwargs)], outputs, calls_torch=calls_torch)
-        captured = _with_ports_of(method, captured)
+        captured = (_onnx_model if is_onnx(model) else _torch_model)(program, model, args, kwargs)
+        ours, theirs = map(_types, (method, captured.method(method.name)))
+        if ours != theirs:
+            raise VerifyError(f"The program is {ours}, but the model is {theirs}.")
         limits = noise_limits(program)
         kind = Reference if limits is None else functools.partial(WithinNoise, limits=limits)
         reference = kind(
@@ -63,6 +65,26 @@ def check(
             repeats=True,
         )
         return reference.check(program, functools.partial(_rebuilt_like, program))
+
+
+def _torch_model(program: Program, model: Any, args: Any, kwargs: Any) -> Model:
+    method = describe(program).method
+    outputs = [port.name for port in method.outputs] or None
+    calls_torch = any(name == PyTorch.name for name, _ in describe(program).bundle.regions)
+    [captured] = capture([open_source(model, args, kwargs)], outputs, calls_torch=calls_torch)
+    return _with_ports_of(method, captured)
+
+
+def _onnx_model(program: Program, model: Any, args: Any, kwargs: Any) -> Model:
+    require_onnx("Reading an ONNX model")
+    from castiron._frontends.onnx.capture import attached_bounds, capture_onnx  # it imports onnx
+
+    method, bounds = describe(program).method, attached_bounds(describe(program).bundle.attachments)
+    if bounds is not None:
+        return capture_onnx(model, args, kwargs, bounds, [port.name for port in method.outputs])
+    if args is None and kwargs is None:
+        raise InputError("this file was not compiled from ONNX, so give inputs to compare them on")
+    return capture_onnx(model, pytree.tree_leaves((args or (), kwargs or {})), None, None, None)
 
 
 def _ultralytics_network(program: Program, model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -92,9 +114,6 @@ def _with_ports_of(method: Method, captured: TorchModel) -> TorchModel:
             graph=replace(graph, inputs=tuple(graph.inputs[i] for i in order)),
             signature=replace(signature, input_names=tuple(names), taken=taken),
         )
-    ours, theirs = map(_types, (method, captured.method(method.name)))
-    if ours != theirs:
-        raise VerifyError(f"The program is {ours}, but the model is {theirs}.")
     return captured
 
 

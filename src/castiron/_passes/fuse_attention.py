@@ -23,7 +23,10 @@ def fuse_attention(b: Rewriter, node: Node) -> Value | None:
 
 
 def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
-    softmax = b.private_source(_before_regrouping(b, weights))
+    guarded = _before_nan_guard(b, weights)
+    softmax = (
+        b.producers.get(guarded) if guarded else b.private_source(_before_regrouping(b, weights))
+    )
     if not softmax or softmax.op != ops.Softmax(softmax.output.rank - 1):
         return None
     found = _scores(b, softmax.inputs[0])
@@ -37,8 +40,18 @@ def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
     operands = [q, _transposed(b, k), b.reshape(v, q.shape[:-2] + v.shape[-2:])]
     if masks:
         operands.append(b.combine("add", masks))
-    y = b.add(Attention(scale, causal=False, zero_masked_rows=False), *operands)
+    y = b.add(Attention(scale, causal=False, zero_masked_rows=bool(guarded)), *operands)
     return b.reshape(y, weights.shape[:-2] + y.shape[-2:])
+
+
+def _before_nan_guard(b: Rewriter, weights: Value) -> Value | None:
+    """`where(isnan(x), 0, x)` is how exporters give zeros for a query that sees no key."""
+    choice = b.private_source(weights)
+    if not choice or choice.op != ops.Pointwise("where"):
+        return None
+    test, zero, x = b.private_source(choice.inputs[0]), *choice.inputs[1:]
+    is_guard = test and test.op == ops.Pointwise("ne") and test.inputs == (x, x)
+    return x if is_guard and zero.number == 0 and b.uses.get(x) == 3 else None
 
 
 def _scores(b: Rewriter, scores: Value, room: int = 2) -> tuple[Node, float, list[Value]] | None:

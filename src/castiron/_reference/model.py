@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -31,6 +32,8 @@ class Signature:
 
 @dataclass(frozen=True)
 class Model(ABC):
+    framework: ClassVar[str] = "PyTorch"  # whose answers are expected, as messages name it
+
     graph: Graph
     signature: Signature
     notes: tuple[str, ...] = field(default=(), kw_only=True)  # of sizes that will be refused

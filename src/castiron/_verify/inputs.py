@@ -55,7 +55,7 @@ def seeded_values(model: Model) -> Iterator[list[Callable[[int], Tensor]]]:
     Each gives, for each input, a function from a count to that many values.
     """
     generator, graph = Generator().manual_seed(0), model.graph
-    tables, least = table_sizes(graph), _least_numbers(graph)
+    tables, least = table_sizes(graph), least_numbers(graph)
 
     def values(port: Value, dtype: torch.dtype, attempt: int) -> Callable[[int], Tensor]:
         def draw(count: int) -> Tensor:
@@ -100,7 +100,7 @@ def table_sizes(graph: Graph) -> Mapping[Value, int]:
     return found
 
 
-def _least_numbers(graph: Graph) -> Mapping[Value, int]:
+def least_numbers(graph: Graph) -> Mapping[Value, int]:
     """Of the inputs that are sizes."""
     binds = (node for node in graph.nodes if isinstance(node.op, dynamic.Bind))
     return {_source(graph, node.inputs[0]): bounds(node.op.binds[0])[0] for node in binds}

@@ -65,7 +65,7 @@ class WithinNoise(Reference):
             limit = self.limits.get(name, Limit(_LEAST_DECIBELS, 90))  # a changed input
             if got.shape != want.shape:  # rounding may decide how many boxes there are
                 is_wrong = all(isinstance(size, int) for size in value.shape)
-                complaint = f"shape {got.shape}, where PyTorch has {want.shape}"
+                complaint = f"shape {got.shape}, where {self.model.framework} has {want.shape}"
                 yield Finding(name, 1.0, complaint * is_wrong)
             elif want.dtype.kind == "f":
                 yield Finding(name, error(got, want), _too_noisy(got, want, limit))
@@ -108,4 +108,4 @@ def _too_noisy(got: np.ndarray, want: np.ndarray, limit: Limit) -> str:
 
 
 def _blank(got: np.ndarray) -> str:
-    return f"every value is {float(got.flat[0]) + 0:g}, and PyTorch's vary"
+    return f"every value is {float(got.flat[0]) + 0:g}, and the model's vary"

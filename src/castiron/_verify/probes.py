@@ -48,7 +48,7 @@ def probe_points(model: Model) -> list[Point]:
     points = [example]
     for point in wanted:
         affordable = _affordable(model.graph, point, example)
-        if (found := _nearest_allowed(model, affordable, example)) not in points:
+        if (found := nearest_allowed(model.graph, affordable, example)) not in points:
             points.append(found)
     return points[1:]
 
@@ -115,7 +115,7 @@ def _reached_ends(model: Model) -> dict[Symbol, dict[int, int]]:
     guarded = {symbol for guard in model.graph.guards for symbol in symbols(guard.holds)}
     return {
         symbol: {
-            end: _nearest_allowed(model, {symbol: end}, example)[symbol]
+            end: nearest_allowed(model.graph, {symbol: end}, example)[symbol]
             for end in (max(symbol.lower, 1), symbol.upper)
         }
         for symbol in example
@@ -127,9 +127,9 @@ def _is_pinned(reached: Mapping[int, int]) -> bool:
     return len(set(reached.values())) < len(reached)
 
 
-def _nearest_allowed(model: Model, wanted: Point, example: Point) -> Point:
+def nearest_allowed(graph: Graph, wanted: Point, example: Point) -> Point:
     """The point nearest to `wanted` that breaks no guard. What it leaves out may be anything."""
-    guards = model.graph.guards
+    guards = graph.guards
     point = {s: min(max(wanted.get(s, n), s.lower), s.upper) for s, n in example.items()}
     if all(conditions.evaluate(guard.holds, point) for guard in guards):
         return point

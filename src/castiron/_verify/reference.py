@@ -30,7 +30,7 @@ _MANY_FLOPS = 1 << 30  # such a model gets one probe
 _RESCALINGS = (0.57, 0.67, 0.77, 0.87, 0.97)  # any that are no powers of two
 
 _NOT_DETERMINISTIC = (
-    "Two runs in PyTorch differ too, so the model is not deterministic. Take the random numbers, "
+    "Two runs in {} differ too, so the model is not deterministic. Take the random numbers, "
     "or whatever else varies, as an input."
 )
 _FORGETS = (
@@ -155,7 +155,7 @@ class Reference:
             if (found := error(got, want)) <= TOLERANCE:
                 pass
             elif got.shape != want.shape:
-                complaint = f"shape {got.shape}, where PyTorch has {want.shape}"
+                complaint = f"shape {got.shape}, where {self.model.framework} has {want.shape}"
             elif want.dtype.kind == "f":
                 if not self._is_rounding(got, call, place):
                     complaint = f"error {found:.1e}, where {TOLERANCE:.1e} is allowed"
@@ -228,7 +228,9 @@ class Reference:
                 answers.append(answer)
         except Exception as failure:  # as when offsets are out of order, or a cache is full
             if not answers:
-                raise ReferenceFails(f"PyTorch itself fails {self.where}: {failure}") from failure
+                raise ReferenceFails(
+                    f"{self.model.framework} itself fails {self.where}: {failure}"
+                ) from failure
         return answers
 
     @functools.cached_property
@@ -295,7 +297,7 @@ class Reference:
 
     def _mismatch(self, program: Program, findings: Sequence[Finding], call: int) -> str:
         lines = [
-            f"The program's answers differ from PyTorch's {self.calls[call].where}:",
+            f"The program's answers differ from {self.model.framework}'s {self.calls[call].where}:",
             *(
                 f"  {x.name}: {x.complaint or f'error {x.error:.1e}, which passes'}"
                 for x in findings
@@ -314,7 +316,7 @@ class Reference:
             return self._passes(answer, call)
 
         if not agrees(self.model.answers):
-            return _NOT_DETERMINISTIC
+            return _NOT_DETERMINISTIC.format(self.model.framework)
         if agrees(self.model.traced_answers):
             return self.advice or OUR_FAULT
         if call and not agrees(self.model.answers, start=call):

@@ -34,7 +34,8 @@ class Verifier:
 
         def reference_at(point: Point) -> Reference:
             reference = kind(model, inputs_at(model, point), f"at {describe_point(point)}")
-            return replace(reference, advice=_SMALL_SIZES) if min(point.values()) < 2 else reference
+            is_untraced = min(point.values()) < 2 and model.framework == "PyTorch"
+            return replace(reference, advice=_SMALL_SIZES) if is_untraced else reference
 
         self._example = kind(model, model.example, varies=True, repeats=True)
         self._examples = [self._example]

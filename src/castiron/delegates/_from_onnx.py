@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from castiron._interop.onnx.packages import require_onnx
 from castiron._support.dtypes import DType
+from castiron._support.onnx_packages import require_onnx
 from castiron.delegates._interface import Delegate
 from castiron.delegates._region import Region, check_precision
 

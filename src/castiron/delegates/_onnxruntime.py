@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from castiron._interop.onnx.packages import onnx_runtime, require_onnx
 from castiron._ir.graph import Graph, TensorType, Value
 from castiron._runtime.registry import Runner
 from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError, LoadError
+from castiron._support.onnx_packages import onnx_runtime, require_onnx
 from castiron.delegates._from_onnx import FromOnnx
 from castiron.delegates._region import Region
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from castiron._interop.onnx.packages import onnx_runtime
 from castiron._runtime.registry import Runner
 from castiron._support.errors import CompileError
+from castiron._support.onnx_packages import onnx_runtime
 from castiron.delegates._from_onnx import onnx_refusal
 from castiron.delegates._interface import Delegate
 from castiron.delegates._onnxruntime import header_and_model, runner, session_options, with_header

@@ -19,7 +19,7 @@ from torch.export import Dim
 import castiron
 from castiron._driver.export_onnx import cleaned
 from castiron._interop.onnx.model import to_model
-from castiron._interop.onnx.packages import onnx_runtime
+from castiron._support.onnx_packages import onnx_runtime
 
 
 def run(model, *args):

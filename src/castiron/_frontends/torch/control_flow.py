@@ -62,6 +62,14 @@ def _cond(
         branch = _Nested(sizes, operands)
         results = inline(branch.sizes, module, branch.operands)
         graphs.append(branch.graph([_as_value(branch.frame, x) for x in results]))
+    made = add_branch(c, test, graphs, branch.arguments)
+    return [x if isinstance(r, Value) else c.bind(x) for x, r in zip(made, results, strict=True)]
+
+
+def add_branch(
+    c: Frame, test: Value, graphs: Sequence[Graph], arguments: Sequence[Value]
+) -> tuple[Value, ...]:
+    """The graph for true comes first. A size in which their results differ becomes a symbol."""
     inner = {symbol for graph in graphs for symbol in dynamic.bound_symbols(graph)}
     new: list[Size] = []
 
@@ -76,10 +84,7 @@ def _cond(
         TensorType(left.dtype, tuple(map(merged, left.shape, right.shape)))
         for left, right in zip(graphs[0].outputs, graphs[1].outputs, strict=True)
     )
-    made = c.add_many(
-        dynamic.Branch(graphs[0], graphs[1], types, tuple(new)), test, *branch.arguments
-    )
-    return [x if isinstance(r, Value) else c.bind(x) for x, r in zip(made, results, strict=True)]
+    return c.add_many(dynamic.Branch(graphs[0], graphs[1], types, tuple(new)), test, *arguments)
 
 
 def _while_loop(

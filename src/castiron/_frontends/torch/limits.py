@@ -14,7 +14,7 @@ from castiron._ir.sizes import Size, Symbol, bounds, product, substitute, symbol
 LARGEST_SIZE = 2**40
 
 _MOST_ELEMENTS = 1 << 27  # in one tensor, at the bound
-_LEAST_LIMIT, _USUAL_LIMIT = 1 << 8, 1 << 20
+LEAST_LIMIT, _USUAL_LIMIT = 1 << 8, 1 << 20
 
 
 @dataclass
@@ -43,21 +43,21 @@ def with_default_limits(read: Callable[[Limits], Graph]) -> Graph:
         graph = read(limits := Limits(chosen))
         if not limits.wanted:
             return graph
-        chosen = chosen | dict.fromkeys(limits.wanted, _affordable(graph))
+        chosen = chosen | dict.fromkeys(limits.wanted, affordable_limit(graph))
 
 
-def _affordable(graph: Graph) -> int:
+def affordable_limit(graph: Graph, is_open: Callable[[Size], bool] = is_unbounded) -> int:
     """A power of two. It is larger for a model whose inputs or other tensors are large."""
     counts = {product(x.shape) for node in all_nodes(graph) for x in node.outputs}
-    growing = {count for count in counts if any(map(is_unbounded, symbols(count)))}
+    growing = {count for count in counts if any(map(is_open, symbols(count)))}
     budget = max(_MOST_ELEMENTS, *map(upper, counts - growing), 0)
     given = max((upper(size) for x in graph.inputs for size in x.shape), default=0)
 
     def largest(limit: int) -> int:
-        at_limit = {x: limit for count in growing for x in symbols(count) if is_unbounded(x)}
+        at_limit = {x: limit for count in growing for x in symbols(count) if is_open(x)}
         return max((upper(substitute(count, at_limit)) for count in growing), default=0)
 
     limit = max(_USUAL_LIMIT, 16 << given.bit_length())
-    while limit > _LEAST_LIMIT and largest(limit) > budget:
+    while limit > LEAST_LIMIT and largest(limit) > budget:
         limit //= 2
     return limit

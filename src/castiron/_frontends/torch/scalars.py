@@ -24,7 +24,10 @@ from castiron._support.dtypes import DType
 
 @dataclass(frozen=True)
 class Real:
-    """A Graph function in float64, or `float` of a size or of a tensor's one element."""
+    """A Graph function in float64, or `float` of a size or of a tensor's one element.
+
+    `float32` rounds to that dtype.
+    """
 
     function: str
     operands: tuple["Scalar | Value", ...]
@@ -46,6 +49,7 @@ _PLAIN: Mapping[str, Callable[..., Any]] = {
     "abs": abs,
     "round": round,
     "float": float,
+    "float32": lambda x: float(np.float32(x)),
     "minimum": min,
     "maximum": max,
     "and": operator.and_,
@@ -61,6 +65,7 @@ _ON_GRIDS: Mapping[str, Callable[..., Any]] = {
         for name in (*_ROUNDINGS, *"sqrt log2 abs minimum maximum floor_divide remainder".split())
     },
     "float": lambda x: x,
+    "float32": lambda x: x.astype(np.float32),
 }
 
 # The names that Python, torch and SymPy have for them, in lower case.
@@ -111,7 +116,7 @@ def calculate(c: Frame, name: str, *operands: Any) -> Any:
         return _PLAIN[function](*operands)
     if function == "pos":
         return operands[0]
-    is_real = function in ("div", "sqrt", "log2", "float")
+    is_real = function in ("div", "sqrt", "log2", "float", "float32")
     if not is_real and all(isinstance(x, int | Symbolic) for x in operands):
         return _whole(c, function, *(x + 0 for x in operands))  # which makes an int of a bool
     if function not in _ON_GRIDS:
@@ -128,6 +133,8 @@ def as_tensor(c: Frame, number: Scalar | Value, dtype: DType = DType.float64) ->
     if not isinstance(number, Real):
         return c.tensor(number, dtype)
     operands = [as_tensor(c, operand) for operand in number.operands]
+    if number.function == "float32":
+        return c.cast(c.cast(operands[0], DType.float32), dtype)
     is_leaf = number.function == "float"
     return c.cast(operands[0] if is_leaf else c.apply(number.function, *operands), dtype)
 
@@ -242,7 +249,7 @@ def _ratio(number: Any) -> tuple[Size, Size] | None:
         return number, 1
     call: list[Any] = [number.function, *map(_ratio, number.operands)]
     match call:
-        case ["float", (a, b)]:
+        case ["float" | "float32", (a, b)]:
             return a, b
         case ["add", (a, b), (c, d)]:
             return a * d + c * b, b * d

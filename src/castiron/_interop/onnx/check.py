@@ -11,7 +11,6 @@ import torch
 
 from castiron._interop.onnx.exact import with_exact_sigmoids
 from castiron._interop.onnx.model import to_model
-from castiron._interop.onnx.packages import onnx_runtime
 from castiron._interop.sizes import references
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
@@ -23,6 +22,7 @@ from castiron._reference.interpreter import interpret
 from castiron._reference.model import Answer
 from castiron._reference.tensors import comparable, to_constant, to_tensor
 from castiron._support.errors import VerifyError
+from castiron._support.onnx_packages import onnx_runtime
 from castiron._verify.quantised import StepByStep
 from castiron._verify.reference import Reference
 

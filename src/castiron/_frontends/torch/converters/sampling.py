@@ -59,11 +59,11 @@ def resize(mode: str, antialias: bool, c: Context, x: Value, _: Any, *options: A
             cells, weights, used = _filter_taps(c, mode, size, resized, step)
         else:
             (cells, weights), used = _plain_taps(c, mode, resized, step, align_corners), None
-        cells = _inside(c, cells, size)
+        cells = inside(c, cells, size)
         if in_bytes:
             x = _fixed_point_sum(c, x, axis, cells, weights)
         else:
-            x = _weighted_sum(c, x, axis, cells, weights, used)
+            x = weighted_sum(c, x, axis, cells, weights, used)
     return x
 
 
@@ -93,7 +93,7 @@ def _counts(c: Context, like: Value, count: Size, *unit_axes: int) -> Value:
     return c.reshape(c.cast(c.add(ops.Arange(0, count, 1)), like.dtype), (count, *unit_axes))
 
 
-def _cubic(c: Context, distance: Value, a: float) -> Value:
+def cubic(c: Context, distance: Value, a: float) -> Value:
     """Keys's kernel, for a distance up to 2."""
 
     def polynomial(*coefficients: float) -> Value:
@@ -115,7 +115,7 @@ def _plain_taps(
     first = c.apply("sub", c.apply("floor", place), radius - 1)
     cells = c.apply("add", first, _counts(c, step, 2 * radius))
     distance = c.apply("abs", c.apply("sub", cells, place))
-    return cells, _cubic(c, distance, -0.75) if mode == "cubic" else c.apply("sub", 1, distance)
+    return cells, cubic(c, distance, -0.75) if mode == "cubic" else c.apply("sub", 1, distance)
 
 
 def _filter_taps(
@@ -138,7 +138,7 @@ def _filter_taps(
     cells = c.apply("add", first, _counts(c, step, maximum(count, 2 * radius + 1)))
     offset = c.apply("add", c.apply("sub", cells, centre), 0.5)
     distance = c.apply("clamp_max", c.apply("abs", c.apply("div", offset, width)), radius)
-    weights = _cubic(c, distance, -0.5) if mode == "cubic" else c.apply("sub", 1, distance)
+    weights = cubic(c, distance, -0.5) if mode == "cubic" else c.apply("sub", 1, distance)
     weights = c.apply("where", c.apply("lt", cells, size), weights, 0)
     total = c.add(ops.Reduce("sum", (1,)), weights)
     weights = c.apply("div", weights, c.apply("where", c.apply("eq", total, 0), 1, total))
@@ -148,13 +148,13 @@ def _filter_taps(
     return cells, weights, used
 
 
-def _inside(c: Context, cells: Value, size: Size) -> Value:
+def inside(c: Context, cells: Value, size: Size) -> Value:
     """Whole floats as indices. Any beyond the edge, or NaN, reads the edge."""
     whole = c.cast(c.apply("clamp_max", cells, size), DType.int64)
     return c.apply("clamp_min", c.apply("clamp_max", whole, size - 1), 0)
 
 
-def _weighted_sum(
+def weighted_sum(
     c: Context, x: Value, axis: int, cells: Value, weights: Value, used: Value | None
 ) -> Value:
     taps = c.cast(pick(c, x, axis, cells), weights.dtype)
@@ -186,7 +186,7 @@ def _fixed_point_sum(c: Context, x: Value, axis: int, cells: Value, weights: Val
     units = c.apply("pow", 2, _counts(c, weights, _MOST_FRACTION_BITS + 1))
     fits = c.apply("lt", scaled(largest, units), 2**15)
     unit = c.reshape(c.add(ops.Reduce("amax", (0,)), c.apply("where", fits, units, 1)), ())
-    total = _weighted_sum(c, x, axis, cells, scaled(weights, unit), None)
+    total = weighted_sum(c, x, axis, cells, scaled(weights, unit), None)
     rounded = c.apply("floor", c.apply("add", c.apply("div", total, unit), 0.5))
     return c.cast(c.apply("clamp_max", c.apply("relu", rounded), 255), DType.uint8)
 
@@ -221,10 +221,10 @@ def grid_sample(
         else:
             cells = (c.apply("add", c.apply("floor", place), k) for k in range(-1, 3))
             pairs = [
-                (padded(cell, size), _cubic(c, c.apply("abs", c.apply("sub", cell, place)), -0.75))
+                (padded(cell, size), cubic(c, c.apply("abs", c.apply("sub", cell, place)), -0.75))
                 for cell in cells
             ]
-        indices = [_inside(c, cell, size) for cell, _ in pairs]
+        indices = [inside(c, cell, size) for cell, _ in pairs]
         return [
             (index, c.apply("eq", c.cast(index, x.dtype), cell), weight)
             for index, (cell, weight) in zip(indices, pairs, strict=True)

@@ -1,4 +1,4 @@
-"""Finds the optional ONNX packages, for the exporter and for delegates."""
+"""Finds the optional ONNX packages, for the front end, the exporter and delegates."""
 
 import importlib
 import os

@@ -1,0 +1,248 @@
+"""If, Loop and Scan, as nodes that hold graphs."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from castiron._frontends.onnx.context import Context
+from castiron._frontends.onnx.converters.registry import axis_of, moves
+from castiron._frontends.onnx.converters.sequences import concat_from_sequence
+from castiron._frontends.onnx.converters.views import slice_, squeeze
+from castiron._frontends.onnx.intervals import interval
+from castiron._frontends.torch.control_flow import add_branch
+from castiron._ir import dynamic, ops
+from castiron._ir.conditions import at_most, evaluate
+from castiron._ir.graph import Graph, Value
+from castiron._ir.requirements import same
+from castiron._ir.rewrite import drop_dead_code, map_values
+from castiron._ir.sizes import symbols, upper
+from castiron._reference.tensors import Unsupported
+from castiron._support.dtypes import DType
+
+# Converts a nested graph into this context, and gives its results for these operands.
+Body = Callable[[Context, Sequence[Any]], list[Any]]
+
+Limits = dict[tuple[int, int], int]  # for a carried tensor's place and an axis, the greatest size
+
+_MOST_UNROLLED = 1024
+_MOST_INFERRED_TURNS = 1 << 20  # exporters write the largest int64 where there is no limit
+
+
+def _graph(inner: Context, inputs: Sequence[Value], outputs: Sequence[Any]) -> Graph:
+    if not all(isinstance(x, Value) for x in outputs):
+        raise Unsupported("it can give a sequence only if constants decide the way through it")
+    return drop_dead_code(Graph(tuple(inputs), tuple(inner.nodes), tuple(outputs)))
+
+
+def _closed(*graphs: Graph) -> tuple[list[Graph], list[Value]]:
+    """Each takes, after its own inputs, all that any of them reads from outside. Those come too."""
+    outer = {
+        value: None
+        for graph in graphs
+        for value in graph.users
+        if value.data is None and value not in graph.producers and value not in graph.inputs
+    }
+
+    def closed(graph: Graph) -> Graph:
+        own = {value: Value(value.type) for value in outer}
+        whole = replace(graph, inputs=(*graph.inputs, *outer))
+        return map_values(whole, lambda value: own.get(value, value))
+
+    return list(map(closed, graphs)), list(outer)
+
+
+@moves("If")
+def if_(c: Context, test: Value, then_branch: Body, else_branch: Body) -> list[Any]:
+    test = c.reshape(test, ())
+    if test.data is not None:
+        return (then_branch if test.data else else_branch)(c, [])
+    inners = c.nested(), c.nested()
+    left, right = then_branch(inners[0], []), else_branch(inners[1], [])
+    pairs = list(zip(left, right, strict=True))
+    if any(a.rank != b.rank for a, b in pairs if isinstance(a, Value) and isinstance(b, Value)):
+        return (then_branch if _settled(c, test) else else_branch)(c, [])
+    if any(a.dtype != b.dtype for a, b in pairs if isinstance(a, Value) and isinstance(b, Value)):
+        raise Unsupported("its branches give different types")
+    graphs, arguments = _closed(_graph(inners[0], [], left), _graph(inners[1], [], right))
+    return list(add_branch(c, test, graphs, arguments))
+
+
+def _settled(c: Context, test: Value) -> bool:
+    """A Graph's ranks are fixed. So the way that the largest sizes take is the only one allowed."""
+    if c.elements(test) is None:
+        c.want_inputs_of(test)
+        raise Unsupported("its branches give results of different ranks")
+    holds = c.size(test)
+    way = bool(evaluate(holds, {symbol: symbol.upper for symbol in symbols(holds)}))
+    c.require(holds if way else 1 - holds, "these sizes would change the rank of a result")
+    return way
+
+
+@moves("Loop")
+def loop(
+    c: Context, count: Value | None = None, test: Value | None = None, *carried: Any, body: Body
+) -> list[Any]:
+    count = count and c.reshape(count, ())
+    keeps_going = c.reshape(test, ()) if test else c.scalar(True, DType.bool)
+
+    def step(inner: Context, turn: Value, values: Sequence[Any]) -> list[Any]:
+        goes_on, *results = body(inner, [turn, c.scalar(True, DType.bool), *values])
+        return [inner.reshape(goes_on, ()) if test else keeps_going, *results]
+
+    return _Loop(c, count, keeps_going, carried, step).results()
+
+
+@moves("Scan")
+def scan(
+    c: Context,
+    *operands: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Value]:
+    def backwards(x: Value, directions: Sequence[int], place: int) -> Value:
+        return slice_(c, x, [-1], [-(2**62)], [0], [-1]) if directions and directions[place] else x
+
+    carried, scanned = operands[:-num_scan_inputs], list(operands[-num_scan_inputs:])
+    for place, x in enumerate(scanned):
+        axis = axis_of(x.rank, scan_input_axes[place]) if scan_input_axes else 0
+        x = c.permute(x, (axis, *(other for other in range(x.rank) if other != axis)))
+        scanned[place] = backwards(x, scan_input_directions, place)
+        c.need(same(x.shape[0], scanned[0].shape[0]))
+    true = c.scalar(True, DType.bool)
+
+    def step(inner: Context, turn: Value, values: Sequence[Any]) -> list[Any]:
+        rows = [squeeze(inner, inner.slice(x, 0, inner.size(turn), 1), [0]) for x in scanned]
+        return [true, *body(inner, [*values, *rows])]
+
+    results = _Loop(c, c.scalar(scanned[0].shape[0], DType.int64), true, carried, step).results()
+    for place, y in enumerate(results[len(carried) :]):
+        order = list(range(1, y.rank))
+        order.insert(axis_of(y.rank, scan_output_axes[place]) if scan_output_axes else 0, 0)
+        results[len(carried) + place] = c.permute(
+            backwards(y, scan_output_directions, place), order
+        )
+    return results
+
+
+@dataclass
+class _Loop:
+    """`step` takes the turn's number and what is carried.
+
+    It gives whether to go on, what is carried next, and a row of each stacked result.
+    """
+
+    c: Context
+    count: Value | None
+    test: Value
+    carried: Sequence[Any]
+    step: Callable[[Context, Value, Sequence[Any]], list[Any]]
+
+    def results(self) -> list[Any]:
+        if not all(isinstance(x, Value) for x in self.carried):
+            return self._unrolled()
+        limits: Limits = {}
+        while True:
+            made = self._while(limits)
+            if made is not None:
+                return made
+
+    def _unrolled(self) -> list[Any]:
+        """A sequence's length must be known."""
+        c, carried, test, rows = self.c, self.carried, self.test, []
+        what = "number of turns, since it carries a sequence,"
+        count = c.numbers(self.count, what)[0] if self.count else _MOST_UNROLLED + 1
+        while len(rows) < count and c.numbers(test, what)[0]:
+            if len(rows) == _MOST_UNROLLED:
+                raise Unsupported(f"it can carry a sequence for {_MOST_UNROLLED} turns at most")
+            test, *results = self.step(c, c.scalar(len(rows), DType.int64), carried)
+            carried = results[: len(carried)]
+            rows.append(results[len(carried) :])
+        return [*carried, *(concat_from_sequence(c, xs, 0, 1) for xs in zip(*rows, strict=True))]
+
+    @functools.cached_property
+    def _most_turns(self) -> int:
+        c = self.c
+        most = interval(self.count, c.producer)[1] if self.count else math.inf
+        return max(int(most), 0) if most <= _MOST_INFERRED_TURNS else c.declared_range()[1][-1]
+
+    def _while(self, limits: Limits) -> list[Value] | None:
+        """None if another axis of what is carried turns out to vary. `limits` then has its bound.
+
+        Such a tensor is carried with padding up to that bound, and with its present size.
+        """
+        c, inner = self.c, self.c.nested()
+        state = [c.scalar(0, DType.int64), self.test, *_packed(c, self.carried, limits)]
+        inputs = [Value(x.type) for x in state]
+        turn, values = inputs[0], _unpacked(inner, inputs[2:], limits)
+        # Bounded where that needs nothing of the user, so that a slice at the turn has a size.
+        if self.count and (most := interval(self.count, c.producer)[1]) <= _MOST_INFERRED_TURNS:
+            turn = inner.scalar(inner.bind(turn, 0, max(int(most) - 1, 0)), DType.int64)
+        goes_on, *results = self.step(inner, turn, values)
+        following, rows = results[: len(values)], results[len(values) :]
+        if growing := dict(self._growing(values, following, limits)):
+            limits |= growing
+            return None
+
+        outputs = [inner.apply("add", inputs[0], 1), goes_on, *_packed(inner, following, limits)]
+        for row in rows:
+            own = set(dynamic.bound_symbols(_graph(inner, inputs, [row])))
+            if any(symbols(size) & own for size in row.shape):
+                raise Unsupported("the rows that it stacks must have one shape in every turn")
+            state.append(c.expand(c.scalar(0, row.dtype), (self._most_turns, *row.shape)))
+            inputs.append(Value(state[-1].type))
+            place = inner.bind(inputs[0], 0, max(self._most_turns - 1, 0))
+            new = inner.reshape(row, (1, *row.shape))
+            outputs.append(inner.add(ops.SliceScatter(0, place, 1), inputs[-1], new))
+
+        head, heads = c.nested(), [Value(x.type) for x in inputs]
+        holds = heads[1]
+        if self.count:
+            holds = head.apply("bitwise_and", holds, head.apply("lt", heads[0], self.count))
+        graphs, arguments = _closed(_graph(head, heads, [holds]), _graph(inner, inputs, outputs))
+        turns, _, *ends = c.add_many(dynamic.While(*graphs), *state, *arguments)
+        stacks = ends[len(ends) - len(rows) :]
+        if rows:
+            runs_out = self.count and self.test.number and goes_on.number
+            is_known = runs_out and c.elements(self.count) is not None
+            length = (
+                c.greatest(c.size(self.count), 0)
+                if is_known
+                else c.bind(turns, 0, self._most_turns)
+            )
+            stacks = [c.slice(stack, 0, 0, length) for stack in stacks]
+        return [*_unpacked(c, ends[: len(ends) - len(rows)], limits), *stacks]
+
+    def _growing(
+        self, before: Sequence[Value], after: Sequence[Any], limits: Limits
+    ) -> Iterable[tuple[tuple[int, int], int]]:
+        for place, (old, new) in enumerate(zip(before, after, strict=True)):
+            if not isinstance(new, Value) or (old.dtype, old.rank) != (new.dtype, new.rank):
+                raise Unsupported("what it carries must keep its type and its rank")
+            for axis, (size, grown) in enumerate(zip(old.shape, new.shape, strict=True)):
+                if size != grown and (place, axis) not in limits:
+                    growth = max(upper(grown - size), 0)
+                    yield (place, axis), upper(size) + (growth and growth * self._most_turns)
+
+
+def _packed(c: Context, values: Sequence[Value], limits: Limits) -> list[Value]:
+    padded, sizes = list(values), []
+    for (place, axis), limit in limits.items():
+        x = padded[place]
+        c.require(at_most(x.shape[axis], limit), f"a tensor in the loop grows past {limit}")
+        sizes.append(c.scalar(x.shape[axis], DType.int64))
+        blank = c.expand(c.scalar(0, x.dtype), ops.with_axis(x.shape, axis, limit))
+        padded[place] = c.add(ops.SliceScatter(axis, 0, 1), blank, x)
+    return padded + sizes
+
+
+def _unpacked(c: Context, state: Sequence[Value], limits: Limits) -> list[Value]:
+    values, sizes = list(state[: len(state) - len(limits)]), state[len(state) - len(limits) :]
+    for ((place, axis), limit), size in zip(limits.items(), sizes, strict=True):
+        values[place] = c.slice(values[place], axis, 0, c.bind(size, 0, limit))
+    return values

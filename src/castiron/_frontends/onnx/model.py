@@ -1,0 +1,62 @@
+"""An ONNX model that has been read, whose expected answers come from ONNX Runtime."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from castiron._frontends.onnx.context import Draw
+from castiron._frontends.onnx.dimensions import Bounds
+from castiron._frontends.onnx.files import File
+from castiron._frontends.onnx.onnx_runtime import Session
+from castiron._ir.sizes import Size, symbols, upper
+from castiron._reference.model import Answer, Inputs, Model
+
+
+@dataclass(frozen=True)
+class OnnxModel(Model):
+    framework = "ONNX Runtime"
+
+    file: File
+    inputs: Inputs
+    bounds: Bounds  # of the inputs' dimensions, and of sizes from data
+    fixed: Mapping[str, torch.Tensor]  # the inputs whose values are compiled in
+    data_sizes: Sequence[Size]  # whose bounds are the user's or a default, and so may be passed
+    draws: Sequence[Draw]
+
+    @property
+    def example(self) -> Inputs:
+        return self.inputs
+
+    def answers(self, calls: Iterable[Inputs]) -> Iterator[Answer]:
+        return self._answers(calls, nudged=False)
+
+    def float64_answers(self, calls: Iterable[Inputs]) -> Iterator[Answer]:
+        """ONNX Runtime has few float64 kernels. Another rounding shows as much of the error."""
+        return self._answers(calls, nudged=True)
+
+    @functools.cached_property
+    def _session(self) -> Session:
+        return Session(self.file, self.draws)
+
+    def _answers(self, calls: Iterable[Inputs], nudged: bool) -> Iterator[Answer]:
+        session = Session(self.file, self.draws, nudged) if nudged else self._session
+        for call, tensors in enumerate(calls):
+            inputs = dict(zip(self.signature.input_names, tensors, strict=True))
+            if others := [k for k, x in self.fixed.items() if not torch.equal(x, inputs[k])]:
+                raise ValueError(f"the program is for one value of {others[0]!r}")
+            answer = session.run(self.signature.output_names, inputs, call)
+            self._refuse_beyond_bounds(answer)
+            yield answer
+
+    def _refuse_beyond_bounds(self, answer: Sequence[np.ndarray]) -> None:
+        """The program is right to refuse such a call."""
+        for name, value, array in zip(
+            self.signature.output_names, self.graph.outputs, answer, strict=True
+        ):
+            for size, found in zip(value.shape, array.shape, strict=False):
+                if found > upper(size) and (limiting := symbols(size) & {*self.data_sizes}):
+                    names = ", ".join(sorted(map(str, limiting)))
+                    raise ValueError(f"{name!r} is longer than the bound on {names} allows.")

@@ -1,0 +1,186 @@
+"""Runs a copy of the model in ONNX Runtime, for the answers that a program must give."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+from castiron._frontends.onnx.context import Draw
+from castiron._frontends.onnx.files import CODES, File, opsets_of
+from castiron._frontends.onnx.importer import subgraphs
+from castiron._reference.draws import SameDraws
+from castiron._reference.tensors import dtype_of, to_array
+from castiron._support.onnx_packages import onnx_runtime
+
+_USUAL_DRAW = 1 << 18  # numbers; making as many as the bounds allow would take long
+_NUDGED_BYTES = 1 << 30  # a ModelProto holds 2 GiB
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+
+
+class Session:
+    """If it is `nudged`, each weight and input moves to a neighbouring float, as rounding would."""
+
+    def __init__(self, file: File, draws: Sequence[Draw], nudged: bool = False) -> None:
+        self._draws, self._nudged = draws, nudged
+        model = onnx.ModelProto()
+        model.CopyFrom(file.proto)
+        _take_draws_as_inputs(model, draws)
+        if nudged:
+            _nudge_weights(file, model.graph)
+        for tensor in _nested_tensors(model):
+            _inline(tensor, file)
+        self._session = _start(model, file)
+
+    def run(self, outputs: Sequence[str], inputs: dict[str, Tensor], call: int) -> list[np.ndarray]:
+        arrays = {name: to_array(x.contiguous()) for name, x in inputs.items()}
+        if self._nudged:
+            arrays = {name: _nudge(array) for name, array in arrays.items()}
+        wrap = onnx_runtime().OrtValue.ortvalue_from_numpy_with_onnx_type
+        codes = {name: CODES[dtype_of(x.dtype)] for name, x in inputs.items()}
+
+        def attempt(most: float) -> list[np.ndarray]:
+            given = arrays | dict(_pools(self._draws, call, most))
+            feed = {
+                name: wrap(array, codes.get(name, TensorProto.FLOAT))
+                for name, array in given.items()
+            }
+            return list(map(_array, self._session.run_with_ort_values(list(outputs), feed)))
+
+        if any(draw.most > _USUAL_DRAW for draw in self._draws):
+            with contextlib.suppress(Exception):
+                return attempt(_USUAL_DRAW)
+        return attempt(np.inf)
+
+
+def _array(result: Any) -> np.ndarray:
+    if result.element_type() == TensorProto.BFLOAT16:
+        return torch.from_dlpack(result).float().numpy()
+    return np.array(result.numpy())
+
+
+def _start(model: onnx.ModelProto, file: File) -> Any:
+    runtime = onnx_runtime()
+    options = runtime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Its rewrites are a second opinion that is not wanted. But without the one that makes int8
+    # weights unsigned, its integer kernels saturate on AVX2.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if any(_multiplies_integers(node.op_type) for node in _all_nodes(model)):
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    for tensor in filter(_is_external, model.graph.initializer):
+        file.external_bytes(tensor)  # which maps its file, if that is in the model's folder
+    if mapped := file.external:
+        lengths = list(map(len, mapped.values()))
+        options.add_external_initializers_from_files_in_memory(
+            list(mapped), list(mapped.values()), lengths
+        )
+    return runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _multiplies_integers(name: str) -> bool:
+    return any(part in name for part in ("Integer", "QLinear", "QGemm", "DynamicQuantize"))
+
+
+def _is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+        for node in nodes:
+            yield node
+            yield from walk(inner for graph in subgraphs(node) for inner in graph.node)
+
+    return walk(itertools.chain(model.graph.node, *(x.node for x in model.functions)))
+
+
+def _nested_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """All but the main graph's initializers. ONNX Runtime would look for their files itself."""
+    sparse = list(model.graph.sparse_initializer)
+    for node in _all_nodes(model):
+        for attribute in node.attribute:
+            yield from (attribute.t, *attribute.tensors, *attribute.g.initializer)
+            sparse += (attribute.sparse_tensor, *attribute.g.sparse_initializer)
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+
+
+def _inline(tensor: TensorProto, file: File) -> None:
+    if _is_external(tensor):
+        tensor.raw_data = bytes(file.external_bytes(tensor))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def _nudge(array: np.ndarray) -> np.ndarray:
+    """Whole numbers stay, since they may be masks, counts or scales."""
+    if array.dtype.kind != "f":
+        return array
+    ways = np.random.default_rng(array.size).choice(
+        np.array([-np.inf, np.inf], array.dtype), array.shape
+    )
+    return np.where(array == np.round(array), array, np.nextafter(array, ways))
+
+
+def _nudge_weights(file: File, graph: onnx.GraphProto) -> None:
+    room = _NUDGED_BYTES
+    for tensor in graph.initializer:
+        if tensor.data_type in _FLOATS and len(tensor.dims) > 1:
+            array = file.array(tensor)
+            if (room := room - array.nbytes) >= 0:
+                tensor.CopyFrom(numpy_helper.from_array(_nudge(array), tensor.name))
+
+
+def _pools(draws: Sequence[Draw], call: int, most: float) -> Iterator[tuple[str, np.ndarray]]:
+    """A draw's numbers do not depend on its shape, so any shape can take the first of these."""
+    for number, draw in enumerate(draws):
+        with SameDraws(call, number):
+            numbers = (torch.randn if draw.is_normal else torch.rand)(int(min(draw.most, most)))
+        yield f"{draw.output}:pool", (numbers * draw.scale + draw.shift).numpy()
+
+
+def _take_draws_as_inputs(model: onnx.ModelProto, draws: Sequence[Draw]) -> None:
+    if not draws:
+        return
+    graph, names = model.graph, {draw.output for draw in draws}
+    nodes = [
+        new
+        for node in graph.node
+        for new in (_from_pool(model, node) if names.intersection(node.output) else [node])
+    ]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    pools = (f"{draw.output}:pool" for draw in draws)
+    graph.input.extend(helper.make_tensor_value_info(x, TensorProto.FLOAT, [None]) for x in pools)
+
+
+def _from_pool(model: onnx.ModelProto, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    attributes = {x.name: helper.get_attribute_value(x) for x in node.attribute}
+    (output,), nodes = node.output, list[onnx.NodeProto]()
+
+    def add(operator: str, *inputs: str, **own: Any) -> str:
+        nodes.append(helper.make_node(operator, inputs, [name := f"{output}:{len(nodes)}"], **own))
+        return name
+
+    def integers(*numbers: int) -> str:
+        return add("Constant", value=numpy_helper.from_array(np.array(numbers, np.int64)))
+
+    shape = add("Shape", node.input[0]) if node.input else integers(*attributes["shape"])
+    count = add("ReduceProd", add("Concat", shape, integers(1), axis=0))
+    x = add("Reshape", add("Slice", f"{output}:pool", integers(0), count), shape)
+    if node.op_type == "Bernoulli":
+        x = add("Less", add("CastLike", x, node.input[0]), node.input[0])
+    if "dtype" in attributes:
+        add("Cast", x, to=attributes["dtype"])
+    elif node.input and opsets_of(model)[""] >= 15:
+        add("CastLike", x, node.input[0])
+    nodes[-1].output[0] = output
+    return nodes
