@@ -33,7 +33,7 @@ def folder_of(entry: Entry) -> Path:
 
 
 @dataclass(frozen=True)
-class _Record:
+class Record:
     @classmethod
     def _path(cls, entry: Entry) -> Path:
         return folder_of(entry) / f"{cls.__name__.lower()}.json"
@@ -51,7 +51,7 @@ class _Record:
 
 
 @dataclass(frozen=True)
-class Check(_Record):
+class Check(Record):
     """How castiron fared."""
 
     outcome: str
@@ -68,7 +68,7 @@ class Check(_Record):
 
 
 @dataclass(frozen=True)
-class Peer(_Record):
+class Peer(Record):
     """Whether there is an ONNX file on which ONNX Runtime gives PyTorch's answers."""
 
     exporter: str = ""
@@ -76,7 +76,7 @@ class Peer(_Record):
 
 
 @dataclass(frozen=True)
-class Timing(_Record):
+class Timing(Record):
     """The median of a call's seconds."""
 
     castiron: float

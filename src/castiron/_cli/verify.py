@@ -21,8 +21,9 @@ from castiron._support.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program_arguments(
         parser,
-        f"the model, as ONNX or as a .pt2, whose loading can run its pickles, and then "
-        f"{INPUTS_HELP} (default: the model's examples). With no model, a .pte is only loaded and run",
+        f"the model's ONNX or .pt2 file (loading a .pt2 can run its pickles), and then "
+        f"{INPUTS_HELP} (default: the model's examples). With no model, a .pte is only loaded "
+        "and run",
         file="FILE",
     )
     parser.add_argument(

@@ -97,8 +97,11 @@ def _check(op: dynamic.Check) -> Tensor:
 
 @defines(ops.Pad)
 def _pad(op: Any, x: Tensor) -> Tensor:
-    if op.mode == "constant":
-        return _pad_space(x, op.before, op.after, "constant", op.fill)
+    if op.mode == "constant":  # it pads first, since one side may crop the other's padding
+        for part in (max, min):
+            sides = ([part(cells, 0) for cells in side] for side in (op.before, op.after))
+            x = _pad_space(x, *sides, "constant", op.fill)
+        return x
     for axis, (before, after) in enumerate(zip(op.before, op.after, strict=True)):
         if before or after:
             places = torch.arange(x.shape[axis], dtype=torch.float64)[None, None]

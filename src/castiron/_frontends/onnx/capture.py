@@ -43,7 +43,7 @@ def capture_onnx(
     dynamic_shapes: Any,
     outputs: Sequence[str] | None,
 ) -> OnnxModel:
-    """The graph is read again whenever a reading shows that it needs a bound, or an input's value."""
+    """It reads the graph again if a reading shows that it needs a bound, or an input's value."""
     file = open_file(source)
     ports = graph_inputs(file.proto.graph)
     names = [port.name for port in ports]

@@ -24,13 +24,14 @@ from castiron._ir.draws import STREAM
 from castiron._ir.graph import Node, TensorType, Value, constant
 from castiron._ir.sizes import Size, product
 from castiron._reference.tensors import Unsupported, comparable, to_tensor
-from castiron._support.dtypes import FLOATS, DType
+from castiron._support.dtypes import FLOATS, HALVES, DType
 
 # An operand that older opsets have as an attribute.
 Numbers = Value | Sequence[int] | Sequence[float]
 
 _PROVISIONAL = range(1025)  # for a first reading, which shows how large a bound can be
 _LARGEST_INFERRED = 2**31
+_FURTHEST_MOVE = 8  # nodes
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Context(Frame):
     def __init__(self, findings: Findings, parent: "Context | None" = None) -> None:
         super().__init__(parent)
         self.findings, self.parent = findings, parent
+        self._is_deriving = False
         self._elements: ChainMap[Value, np.ndarray] = (
             parent._elements.new_child() if parent else ChainMap()
         )
@@ -85,12 +87,20 @@ class Context(Frame):
         operands = [found for x in node.inputs if (found := self.elements(x)) is not None]
         if len(operands) < len(node.inputs):
             return results
-        if (found := result_elements(self, node, operands)) is None:
+        if self._is_deriving or (found := self._derived(node, operands)) is None:
             return results
         if all(isinstance(x, int | float) for x in found.flat):
             return (constant(found.astype(results[0].dtype.numpy)),)
         self._elements[results[0]] = found
         return results
+
+    def _derived(self, node: Node, operands: Sequence[np.ndarray]) -> np.ndarray | None:
+        """A size that integers cannot say is computed by further nodes, which are not followed."""
+        self._is_deriving = True
+        try:
+            return result_elements(self, node, operands)
+        finally:
+            self._is_deriving = False
 
     def producer(self, x: Value) -> Node | None:
         return self.producers.get(x) or (self.parent.producer(x) if self.parent else None)
@@ -100,6 +110,25 @@ class Context(Frame):
         if x.data is not None and is_small(x):
             return x.data.astype(object)
         return self._elements.get(x)
+
+    def narrowed(self, x: Value, dtype: DType) -> Value:
+        """A result in half precision. Only what needs its very bits will see it rounded."""
+        self.made[half := self.cast(x, dtype), DType.float32] = x
+        return half
+
+    def widened(self, x: Value, reach: int = _FURTHEST_MOVE) -> Value:
+        """Half precision as float32, from before it was rounded, as ONNX Runtime has it too."""
+        if x.dtype not in HALVES:
+            return x
+        if (x, DType.float32) not in self.made:
+            node = self.producers.get(x) if reach else None
+            if node and (node.op.is_view or node.op.name in ("concat", "where")):
+                wide = self.add(node.op, *(self.widened(v, reach - 1) for v in node.inputs))
+            else:
+                wide = self.cast(x, DType.float32)
+            self.made[x, DType.float32] = wide
+        found: Value = self.made[x, DType.float32]
+        return found
 
     def vector(self, sizes: Sequence[Size]) -> Value:
         if all(isinstance(size, int) for size in sizes):
@@ -153,7 +182,7 @@ class Context(Frame):
         return name, sizes
 
     def want_inputs_of(self, x: Value) -> list[str]:
-        """Asks for the values of the model's inputs that `x` follows from, and gives their names."""
+        """Asks for the values of the model's inputs that `x` follows from. Gives their names."""
         names = sorted(port.name for port in self._small_inputs_of(x))
         self.findings.wanted_inputs.update(names)
         return names
@@ -184,7 +213,7 @@ class Context(Frame):
         if node and isinstance(node.op, ops.Cast) and node.inputs[0].dtype not in FLOATS:
             sources = node.inputs
         if node and sources and all(map(is_small, sources)):
-            found = result_elements(self, node, [self._measured(v, limit) for v in sources])
+            found = self._derived(node, [self._measured(v, limit) for v in sources])
         if found is None:
             flat = self.reshape(self.cast(x, DType.int64), (count := math.prod(x.shape),))  # type: ignore[arg-type]
             parts = [self.slice(flat, 0, place, 1) for place in range(count)]

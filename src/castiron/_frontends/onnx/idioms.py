@@ -12,7 +12,8 @@ from castiron._ir import ops
 from castiron._ir.dynamic import map_nested
 from castiron._ir.graph import Graph, Node, Value, constant
 from castiron._ir.rewrite import Rewriter, drop_dead_code, rewrite
-from castiron._ir.sizes import product
+from castiron._ir.sizes import maximum, product
+from castiron._reference.interpreter import fold_constants
 from castiron._support.dtypes import DType
 
 _GATES = {"sigmoid": "silu", "hardsigmoid": "hardswish"}
@@ -22,11 +23,10 @@ def fuse_idioms(graph: Graph) -> Graph:
     def first_that_fits(b: Rewriter, node: Node) -> Value | None:
         if len(node.outputs) != 1 or node.output.dtype != DType.float32:
             return None
-        rules = (_gated, _gelu, _layer_norm, _group_norm, _affine, _bias, _batched_transpose)
-        found = next(filter(None, (rule(b, node) for rule in rules)), None)
+        found = next(filter(None, (rule(b, node) for rule in _RULES)), None)
         return found if found and found.type == node.output.type else None
 
-    return rewrite(drop_dead_code(map_nested(graph, fuse_idioms)), first_that_fits)
+    return fold_constants(rewrite(drop_dead_code(map_nested(graph, fuse_idioms)), first_that_fits))
 
 
 def _operands(b: Rewriter, x: Value, function: str) -> Sequence[Value]:
@@ -80,6 +80,14 @@ def _gelu(b: Rewriter, node: Node) -> Value | None:
             if is_cubic and _is_product(b, inner[0], sums, math.sqrt(2 / math.pi)):
                 return b.apply("gelu_tanh", x)
     return None
+
+
+def _rsqrt(b: Rewriter, node: Node) -> Value | None:
+    is_inverse = node.op.name == "reciprocal" or (
+        node.op.name == "div" and node.inputs[0].number == 1
+    )
+    root = _operands(b, node.inputs[-1], "sqrt") if is_inverse else ()
+    return b.apply("rsqrt", root[0]) if root else None
 
 
 def _layer_norm(b: Rewriter, node: Node) -> Value | None:
@@ -167,3 +175,32 @@ def _batched_transpose(b: Rewriter, node: Node) -> Value | None:
     if x.shape[-2:] != joined.output.shape[-2:] or x.shape[:-2] != node.output.shape[:-2]:
         return None
     return b.transpose(x, x.rank - 2, x.rank - 1)
+
+
+def _roll(b: Rewriter, node: Node) -> Value | None:
+    """A tensor's end joined to its start. As a gather, it is read in place by the next step."""
+    pieces = [b.private_source(x) for x in node.inputs] if isinstance(node.op, ops.Concat) else []
+    if len(pieces) != 2 or not (end := pieces[0]) or not (start := pieces[1]):
+        return None
+    if not isinstance(cut := end.op, ops.Slice) or end.inputs != start.inputs:
+        return None
+    x, size = end.inputs[0], end.inputs[0].shape[cut.axis]
+    halves = ops.Slice(cut.axis, cut.start, size - cut.start), ops.Slice(cut.axis, 0, cut.start)
+    if (cut, start.op, node.op) != (*halves, ops.Concat(cut.axis)):
+        return None
+    places = b.apply("fmod", b.add(ops.Arange(cut.start, size, 1)), maximum(size, 1))
+    places = b.reshape(places, ops.with_axis((1,) * x.rank, cut.axis, size))
+    return b.add(ops.Gather((cut.axis,), False), x, places)
+
+
+_RULES = (
+    _gated,
+    _gelu,
+    _rsqrt,
+    _layer_norm,
+    _group_norm,
+    _affine,
+    _bias,
+    _batched_transpose,
+    _roll,
+)

@@ -1,4 +1,4 @@
-"""Walks an ONNX graph, its branches and its functions, and builds the nodes that compute the same."""
+"""Walks an ONNX graph, with its branches and functions, and builds nodes that compute the same."""
 
 import functools
 import graphlib
@@ -22,7 +22,6 @@ from castiron._frontends.onnx.files import (
     opsets_of,
     type_name,
 )
-from castiron._frontends.torch.converters.registry import widened
 from castiron._ir.graph import Origin, Value
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import HALVES, DType
@@ -194,7 +193,7 @@ def _apply(c: Context, converter: Converter, operands: list[Any], attributes: An
             raise Unsupported(f"{type_name(operand.code)} tensors are not supported")
     half = next((x.dtype for x in operands if isinstance(x, Value) and x.dtype in HALVES), None)
     if converter.computes and half:
-        operands = [c.cast(x, widened(x.dtype)) if isinstance(x, Value) else x for x in operands]
+        operands = [c.widened(x) if isinstance(x, Value) else x for x in operands]
     try:
         call = _signature(converter.convert).bind(c, *operands, **attributes)
     except TypeError as error:
@@ -209,7 +208,7 @@ def _apply(c: Context, converter: Converter, operands: list[Any], attributes: An
     if len(results) < c.output_count:
         raise Unsupported(f"only {len(results)} of its outputs can be given")
     if converter.computes and half:
-        return [c.cast(x, half) if x and x.dtype == DType.float32 else x for x in results]
+        return [c.narrowed(x, half) if x and x.dtype == DType.float32 else x for x in results]
     return results
 
 

@@ -13,11 +13,11 @@ from castiron._frontends.onnx.converters.views import slice_, squeeze
 from castiron._frontends.onnx.intervals import interval
 from castiron._frontends.torch.control_flow import add_branch
 from castiron._ir import dynamic, ops
-from castiron._ir.conditions import at_most, evaluate
+from castiron._ir.conditions import at_most, evaluate, less
 from castiron._ir.graph import Graph, Value
 from castiron._ir.requirements import same
 from castiron._ir.rewrite import drop_dead_code, map_values
-from castiron._ir.sizes import symbols, upper
+from castiron._ir.sizes import substitute, symbols, upper
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
@@ -27,7 +27,7 @@ Body = Callable[[Context, Sequence[Any]], list[Any]]
 Limits = dict[tuple[int, int], int]  # for a carried tensor's place and an axis, the greatest size
 
 _MOST_UNROLLED = 1024
-_MOST_INFERRED_TURNS = 1 << 20  # exporters write the largest int64 where there is no limit
+_MOST_TURNS = 1 << 30  # exporters write the largest int64 where there is no limit
 
 
 def _graph(inner: Context, inputs: Sequence[Value], outputs: Sequence[Any]) -> Graph:
@@ -166,10 +166,15 @@ class _Loop:
         return [*carried, *(concat_from_sequence(c, xs, 0, 1) for xs in zip(*rows, strict=True))]
 
     @functools.cached_property
+    def _count_bound(self) -> int:
+        most = interval(self.count, self.c.producer)[1] if self.count else math.inf
+        return int(min(max(most, 0), _MOST_TURNS + 1))
+
+    @functools.cached_property
     def _most_turns(self) -> int:
-        c = self.c
-        most = interval(self.count, c.producer)[1] if self.count else math.inf
-        return max(int(most), 0) if most <= _MOST_INFERRED_TURNS else c.declared_range()[1][-1]
+        """For a loop whose memory grows with them."""
+        is_bounded = self._count_bound <= _MOST_TURNS
+        return self._count_bound if is_bounded else self.c.declared_range()[1][-1]
 
     def _while(self, limits: Limits) -> list[Value] | None:
         """None if another axis of what is carried turns out to vary. `limits` then has its bound.
@@ -179,11 +184,10 @@ class _Loop:
         c, inner = self.c, self.c.nested()
         state = [c.scalar(0, DType.int64), self.test, *_packed(c, self.carried, limits)]
         inputs = [Value(x.type) for x in state]
-        turn, values = inputs[0], _unpacked(inner, inputs[2:], limits)
-        # Bounded where that needs nothing of the user, so that a slice at the turn has a size.
-        if self.count and (most := interval(self.count, c.producer)[1]) <= _MOST_INFERRED_TURNS:
-            turn = inner.scalar(inner.bind(turn, 0, max(int(most) - 1, 0)), DType.int64)
-        goes_on, *results = self.step(inner, turn, values)
+        values = _unpacked(inner, inputs[2:], limits)
+        turn = inner.bind(inputs[0], 0, max(min(self._count_bound, _MOST_TURNS) - 1, 1))
+        goes_on, *results = self.step(inner, inner.scalar(turn, DType.int64), values)
+        results = [_steady(inner, x, turn) if isinstance(x, Value) else x for x in results]
         following, rows = results[: len(values)], results[len(values) :]
         if growing := dict(self._growing(values, following, limits)):
             limits |= growing
@@ -191,14 +195,14 @@ class _Loop:
 
         outputs = [inner.apply("add", inputs[0], 1), goes_on, *_packed(inner, following, limits)]
         for row in rows:
-            own = set(dynamic.bound_symbols(_graph(inner, inputs, [row])))
-            if any(symbols(size) & own for size in row.shape):
+            own = {symbol for node in inner.nodes for symbol in node.op.binds}
+            if not isinstance(row, Value) or any(symbols(size) & own for size in row.shape):
                 raise Unsupported("the rows that it stacks must have one shape in every turn")
             state.append(c.expand(c.scalar(0, row.dtype), (self._most_turns, *row.shape)))
             inputs.append(Value(state[-1].type))
-            place = inner.bind(inputs[0], 0, max(self._most_turns - 1, 0))
+            inner.require(less(turn, self._most_turns), f"it may turn {self._most_turns} times")
             new = inner.reshape(row, (1, *row.shape))
-            outputs.append(inner.add(ops.SliceScatter(0, place, 1), inputs[-1], new))
+            outputs.append(inner.add(ops.SliceScatter(0, turn, 1), inputs[-1], new))
 
         head, heads = c.nested(), [Value(x.type) for x in inputs]
         holds = heads[1]
@@ -228,6 +232,17 @@ class _Loop:
                 if size != grown and (place, axis) not in limits:
                     growth = max(upper(grown - size), 0)
                     yield (place, axis), upper(size) + (growth and growth * self._most_turns)
+
+
+def _steady(c: Context, x: Value, turn: Any) -> Value:
+    """A size such as that of `y[turn : turn + 1]` is taken to stay as it starts. A call checks."""
+    for axis, size in enumerate(x.shape):
+        if turn in symbols(size):
+            first, second = (substitute(size, {turn: number}) for number in (0, 1))
+            if first == second and isinstance(first, int):
+                c.need(same(size, first))
+                x = c.slice(x, axis, 0, first)
+    return x
 
 
 def _packed(c: Context, values: Sequence[Value], limits: Limits) -> list[Value]:

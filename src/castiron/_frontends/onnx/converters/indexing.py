@@ -1,25 +1,21 @@
 """Operators that read or write at places that a tensor gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from castiron._frontends.onnx.context import Context
 from castiron._frontends.onnx.converters.registry import along, axis_of, flat, moves
 from castiron._frontends.onnx.converters.views import from_start
 from castiron._frontends.torch.converters import indexing as aten
-from castiron._frontends.torch.converters.registry import widened
 from castiron._ir import ops
-from castiron._ir.graph import Value
-from castiron._ir.sizes import product
+from castiron._ir.conditions import always, at_most
+from castiron._ir.graph import Value, without_repeats
+from castiron._ir.sizes import Shape, Size, Symbol, dot, product, slope, substitute, symbols, upper
 from castiron._support.dtypes import DType
 
-_COMBINED_BY: dict[str, Any] = {
-    "none": None,
-    "add": "add",
-    "mul": "mul",
-    "max": "maximum",
-    "min": "minimum",
-}
+_COMBINED_BY = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
 
 @moves("Gather")
@@ -61,17 +57,91 @@ def gather_nd(c: Context, x: Value, indices: Value, batch_dims: int = 0) -> Valu
 def scatter_nd(
     c: Context, x: Value, indices: Value, updates: Value, reduction: str = "none"
 ) -> Value:
-    y = aten.put(c, x, _columns(c, indices), updates, _COMBINED_BY[reduction], wraps=True)
-    return c.cast(y, x.dtype)
+    columns = _columns(c, indices)
+    if reduction == "none" and (lines := _grid(c, columns)):
+        region = (*(line.length for line in lines), *x.shape[len(lines) :])
+        return _written(c, x, c.reshape(updates, region), lines)
+
+    def put(base: Value, new: Value, combine: Any) -> Value:
+        return aten.put(c, base, columns, new, combine, wraps=True)
+
+    return _scattered(c, put, x, updates, reduction)
+
+
+def _written(c: Context, x: Value, new: Value, lines: Sequence[ops.Slice]) -> Value:
+    """`x[lines] = new`, which is how the model said it before it was exported."""
+    if not lines:
+        return new
+    first, *others = lines
+    if first.keeps_order(x.type):
+        return _written(c, x, new, others)
+    part = _written(c, c.add(first, x), new, others)
+    return c.add(ops.SliceScatter(first.axis, first.start, first.step), x, part)
+
+
+def _grid(c: Context, columns: Sequence[Value]) -> list[ops.Slice]:
+    """The slices whose every combination the indices list, in order, if there are such."""
+    shape = columns[0].shape
+    if 0 in shape:
+        return []
+    place = tuple(Symbol("i", 0, upper(size) - 1) if size != 1 else 0 for size in shape)
+    moving = {at: size for at, size in zip(place, shape, strict=True) if isinstance(at, Symbol)}
+    pending, lines = list(moving), []
+    for axis, column in enumerate(columns):
+        if (index := _index_at(c, column, place)) is None:
+            return []
+        own = pending.pop(0) if pending and pending[0] in symbols(index) else None
+        step = slope(index, own) if own else 1
+        start = substitute(index, {own: 0}) if own else index
+        is_line = isinstance(step, int) and step > 0 and symbols(start).isdisjoint(moving)
+        if not is_line or not always(at_most(0, start)):
+            return []
+        lines.append(ops.Slice(axis, start, moving[own] if own else 1, step))  # type: ignore[arg-type]
+    return [] if pending else lines
+
+
+def _index_at(c: Context, x: Value, place: Shape) -> Size | None:
+    """The element at a symbolic place, if it is affine in that."""
+    if x.data is not None:
+        data = without_repeats(x.data)
+        first = int(data.flat[0])
+        steps = [
+            int(np.diff(data, axis=i).flat[0]) if n > 1 else 0 for i, n in enumerate(data.shape)
+        ]
+        is_affine = (
+            data == first + sum(map(np.multiply, steps, np.indices(data.shape, sparse=True)))
+        ).all()
+        return first + dot(steps, place) if is_affine else None
+    if not (node := c.producer(x)):
+        return None
+    if isinstance(node.op, ops.Arange):
+        return node.op.start + place[0] * node.op.step
+    inner = node.op.source_index(place, *node.types)
+    return None if inner is None else _index_at(c, node.inputs[0], inner)
+
+
+def _scattered(
+    c: Context, put: Callable[..., Value], x: Value, updates: Value, reduction: str
+) -> Value:
+    if reduction == "none":
+        return put(x, updates, None)
+    if reduction != "mean":
+        return c.cast(put(c.widened(x), c.widened(updates), _COMBINED_BY[reduction]), x.dtype)
+    ones = (c.expand(c.scalar(1, DType.float64), each.shape) for each in (x, updates))
+    totals = put(c.cast(x, DType.float64), c.cast(updates, DType.float64), "add")
+    return c.cast(c.apply("div", totals, put(*ones, "add")), x.dtype)
 
 
 @moves("ScatterElements Scatter")
 def scatter_elements(
     c: Context, x: Value, indices: Value, updates: Value, axis: int, reduction: str = "none"
 ) -> Value:
-    op = ops.Scatter((axis_of(x.rank, axis),), True, _COMBINED_BY[reduction])
-    base, new = (c.cast(each, widened(x.dtype)) for each in (x, updates))
-    return c.cast(c.add(op, base, new, c.cast(indices, DType.int64)), x.dtype)
+    axes, places = (axis_of(x.rank, axis),), c.cast(indices, DType.int64)
+
+    def put(base: Value, new: Value, combine: Any) -> Value:
+        return c.add(ops.Scatter(axes, True, combine), base, new, places)
+
+    return _scattered(c, put, x, updates, reduction)
 
 
 @moves("TensorScatter")

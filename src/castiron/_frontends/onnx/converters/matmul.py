@@ -47,9 +47,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if (left.rank, right.rank) != (2, 2):
-        raise Unsupported(f"it takes matrices, not {left.type} and {right.type}")
-    x, weight = transposed(c, left) if transA else left, right if transB else transposed(c, right)
+    if right.rank != 2:
+        raise Unsupported(f"its second input must be a matrix, not {right.type}")
+    x = transposed(c, left) if transA and left.rank > 1 else left
+    weight = right if transB else transposed(c, right)
     if bias and alpha == beta == 1 and bias.shape == weight.shape[:1]:
         return c.add(ops.Linear(), x, weight, bias)
     y = scaled(c, c.add(ops.Linear(), x, weight), alpha)

@@ -77,7 +77,7 @@ moves("Cast")(lambda c, x, to, saturate=1, round_mode="": cast_to(c, x, dtype_of
 
 
 def cast_to(c: Context, x: Value, dtype: DType) -> Value:
-    """An integer product has a twin in float32, which is what the int8 kernels give."""
+    """Half precision and an integer product may have been computed in float32 already."""
     twin: Value | None = c.made.get((x, dtype))
     return twin or c.cast(x, dtype)
 

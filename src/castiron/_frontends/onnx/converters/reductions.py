@@ -35,10 +35,12 @@ def _sum(c: Context, x: Value, axes: Axes) -> Value:
 
 def _extreme(kind: str, c: Context, x: Value, axes: Axes) -> Value:
     """That of no elements is the dtype's limit."""
-    if all(x.shape[axis] != 0 for axis in axes) or x.dtype == DType.bool:
+    if all(x.shape[axis] != 0 for axis in axes):
         return reduced(c, kind, x, axes)
     if x.dtype in FLOATS:
         limit: float = -math.inf if kind == "amax" else math.inf
+    elif x.dtype == DType.bool:
+        limit = kind == "amin"
     else:
         limit = getattr(np.iinfo(x.dtype.numpy), "min" if kind == "amax" else "max")
     return c.expand(c.scalar(limit, x.dtype), ops.Reduce("sum", axes).result(x.type).shape)
@@ -163,12 +165,21 @@ def batch_normalization(
     momentum: float,
     training_mode: int = 0,
     spatial: int = 1,
-) -> Value:
-    if training_mode or c.output_count > 1:
-        raise Unsupported("it is in training mode. Export the model for inference")
+) -> list[Value]:
+    """Exporters write weight standardisation with `training_mode`, which takes the batch's own."""
     rows = x if x.rank > 1 else c.reshape(x, (*x.shape, 1))
     scale, bias, mean, variance = _parameters(c, x, rows.shape[1:2], *parameters)
-    return c.reshape(c.add(ops.BatchNorm(epsilon), rows, mean, variance, scale, bias), x.shape)
+    running = []
+    if training_mode or c.output_count > 1:
+        axes, before = (0, *range(2, rows.rank)), (mean, variance)
+        statistics = (ops.Reduce("mean", axes), ops.Variance("var", axes, 0))
+        mean, variance = (c.reshape(c.add(op, rows), scale.shape) for op in statistics)
+        running = [
+            c.apply("add", c.apply("mul", old, momentum), c.apply("mul", new, 1 - momentum))
+            for old, new in zip(before, (mean, variance), strict=True)
+        ]
+    y = c.add(ops.BatchNorm(epsilon), rows, mean, variance, scale, bias)
+    return [c.reshape(y, x.shape), *running]
 
 
 @converts("InstanceNormalization")

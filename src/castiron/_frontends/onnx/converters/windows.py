@@ -176,6 +176,11 @@ def average_pool(
 ) -> Value:
     stated, w = _pool_windows(c, x, ceil_mode, sliding)
     is_dense = set(w.dilation) == {1}
+    if count_include_pad and not is_dense and stated != w:
+        raise Unsupported(
+            "ONNX and ONNX Runtime disagree on what to divide by, where ceil_mode lets a dilated "
+            "window hang over the end and count_include_pad is set"
+        )
     if count_include_pad and (stated.before != stated.after or not is_dense):
         x, w = _padded(c, x, stated, 0), _beyond(w, stated)
     if is_dense:
