@@ -10,7 +10,8 @@ from castiron._frontends.onnx import is_onnx
 from castiron._quantise.recipe import PRECISIONS, SCHEMES
 from castiron._runtime.array_files import read_array
 from castiron._support.errors import InputError
-from castiron.llm._contents import CACHE_TYPES, is_language_model
+from castiron._support.hub import is_hub_source
+from castiron.llm._contents import CACHE_TYPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +58,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--quantize", choices=SCHEMES, help="use integer weights and kernels")
     parser.add_argument(
-        "--calibration", metavar="DATA.npz", help="typical inputs, for int8 and 16a4w"
+        "--calibration",
+        metavar="DATA",
+        help="typical inputs, for int8 and 16a4w: a .npz, or a folder of images for a model "
+        "that knows its preprocessing",
     )
     parser.add_argument("--precision", choices=PRECISIONS, default="float32")
     parser.add_argument(
@@ -101,7 +105,7 @@ def _dimension(text: str) -> tuple[str, range]:
 
 
 def execute(options: argparse.Namespace) -> None:
-    if not is_language_model(options.source):
+    if not is_hub_source(options.source):
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
     inputs = [options.source, *(options.example or ()), options.calibration]
     check_output(options.output, filter(None, inputs))

@@ -8,7 +8,7 @@ from castiron._cli.options import check_output
 from castiron._driver.export import FORMATS
 from castiron._interop.c.folder import check_replaceable
 from castiron._interop.pte import BACKENDS
-from castiron.llm._contents import is_language_model
+from castiron._support.hub import is_hub_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    if not is_language_model(options.source):
+    if not is_hub_source(options.source):
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
     if options.to == "c":
         check_replaceable(options.output)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import textwrap
 from dataclasses import asdict
 from typing import Any
 
@@ -50,8 +51,7 @@ def execute(options: argparse.Namespace) -> None:
     if preprocessing := Preprocessing.read(bundle.attachments):
         say(f"preprocessing: {preprocessing}")
     if labels := Labels.read(bundle.attachments):
-        first = "; ".join(labels.names[:3]) + "; ..." * (len(labels.names) > 3)
-        say(f"labels: {len(labels.names)} ({first})")
+        say(f"labels: {len(labels.names)} ({textwrap.shorten('; '.join(labels.names), 80)})")
     for method in bundle.methods:
         _say_method(method)
     for build in bundle.builds:

@@ -16,6 +16,8 @@ from castiron._runtime.program import Program, describe, run_ports
 from castiron._runtime.tensors import from_pairs, to_torch
 from castiron._support.distribution import require_compiler
 from castiron._support.errors import InputError
+from castiron._support.hub import is_hub_source
+from castiron.vision._images import has_image_suffix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    has_model = options.inputs and not options.inputs[0].lower().endswith((".npy", ".npz"))
+    first = options.inputs[0].lower() if options.inputs else ""
+    has_model = first and not first.endswith((".npy", ".npz")) and not has_image_suffix(first)
     options.model = options.inputs.pop(0) if has_model else None
     errors = pte.verify(options) if is_pte(options.file) else _verify_program(options)
     if errors is not None:
@@ -48,8 +51,9 @@ def _verify_program(options: argparse.Namespace) -> dict[str, float]:
         raise InputError("give the model too, as in: castiron verify model.iron model.pt2")
     if options.outputs:
         raise InputError("--outputs is for a .pte: a .iron file knows which results it has kept")
-    with open(options.model, "rb"):  # a mistyped name should not wait for torch to be imported
-        require_compiler("Verifying")
+    if not is_hub_source(options.model):
+        open(options.model, "rb").close()  # a mistyped name should not wait for torch's import
+    require_compiler("Verifying")
     arguments = _arguments(program, options.inputs) if options.inputs else ()
     return castiron.verify(program, options.model, *arguments)
 

@@ -46,7 +46,7 @@ def compile(
 
     `quantize` is `int8`, `int8-dynamic`, `w8`, `w4` or `16a4w`, and `precision` is `float32`,
     `bfloat16` or `float16`. `calibration`, for `int8` and `16a4w`, is an iterable of input tuples
-    or the path of a `.npz`. The modules whose paths are in `keep_float` stay in float32.
+    a DataLoader or Dataset, or the path of a `.npz` or of a folder of images. The modules whose paths are in `keep_float` stay in float32.
 
     `delegates`, from `castiron.delegates`, each take the regions that they accept, in turn.
 

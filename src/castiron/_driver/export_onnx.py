@@ -9,6 +9,7 @@ from castiron._backends.cpu.kernels.microkernels import needs_headroom
 from castiron._driver.job import Request, started
 from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
+from castiron._frontends.hub.repository import is_language_model
 from castiron._interop.onnx.check import check_answers
 from castiron._interop.onnx.files import drafted
 from castiron._interop.onnx.model import to_model
@@ -28,7 +29,6 @@ from castiron._quantise.schemes import Schemes
 from castiron._reference.interpreter import fold_constants
 from castiron._support.atomic_file import check_writable
 from castiron._support.errors import CompileError
-from castiron.llm._contents import is_language_model
 
 
 def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:

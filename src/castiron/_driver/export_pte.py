@@ -12,9 +12,11 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from castiron._backends.cpu.toolchain.commands import scratch_folder
+from castiron._driver.calibration import samples_for
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import check_recipe
 from castiron._driver.sources import read_models
+from castiron._frontends.hub.repository import is_language_model
 from castiron._frontends.torch.advice import summary
 from castiron._interop.pte import BACKENDS
 from castiron._interop.pte.backends import BY_NAME, Backend
@@ -25,12 +27,10 @@ from castiron._interop.pte.rewrites import for_executorch, without_loops
 from castiron._interop.sizes import Assumption, assumptions, references, size_conditions
 from castiron._ir.quantised import is_quantised
 from castiron._quantise.recipe import Recipe
-from castiron._quantise.samples import samples_for
 from castiron._reference.model import Model
 from castiron._support.atomic_file import atomic_file, check_writable
 from castiron._support.errors import CompileError, Error
 from castiron._verify.reference import Reference
-from castiron.llm._contents import is_language_model
 
 PathLike = str | os.PathLike[str]
 
@@ -119,7 +119,7 @@ def _program(
     program = exported(Calls(graph, assumed), graph, example)
     if not recipe.quantize:
         return program, None
-    module = quantised(program, graph, backend, recipe, samples_for(name, models, recipe))
+    module = quantised(program, graph, backend, recipe, samples_for(job, name, models))
     return exported(module, graph, example), module
 
 

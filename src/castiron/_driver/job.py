@@ -3,13 +3,14 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tqdm import tqdm
 
 from castiron._frontends.torch.records import dataclasses_as_trees
 from castiron._frontends.torch.sources import quiet_torch
+from castiron._quantise.calibration_data import open_data
 from castiron._quantise.recipe import Recipe
 from castiron._support.dump import Dump
 from castiron._support.notes import tell
@@ -54,6 +55,8 @@ class Job:
 def started(request: Request) -> Iterator[Job]:
     """One line on stderr says what is happening, if stderr is a terminal."""
     recipe = Recipe(request.quantize, request.precision, request.calibration, request.keep_float)
+    if recipe.calibration is not None:
+        recipe = replace(recipe, calibration=open_data(recipe.calibration))
     delegates, dump = resolve(request.delegates), Dump(os.environ.get("CASTIRON_DUMP"))
     for delegate in delegates:
         if not delegate.dry_run:

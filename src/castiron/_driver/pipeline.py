@@ -13,6 +13,7 @@ from castiron._backends.cpu.kernels.microkernels import without_idle_extensions
 from castiron._backends.cpu.targets import Options, Target
 from castiron._driver import backends
 from castiron._driver.backends import backend_of
+from castiron._driver.calibration import samples_for
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
@@ -27,7 +28,6 @@ from castiron._quantise.non_finite import refuse_non_finite
 from castiron._quantise.prepared import Prepared
 from castiron._quantise.recipe import CALIBRATED
 from castiron._quantise.report import describe_cost
-from castiron._quantise.samples import samples_for
 from castiron._reference.model import Model
 from castiron._runtime.program import Program, describe, from_bundle
 from castiron._support.distribution import version
@@ -115,7 +115,7 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
             job.notes.append(f"{name}: {note}" if len(models) > 1 else note)
         if request.quantize in CALIBRATED:
             graph = run_passes(graph, [refuse_non_finite])
-        graph = backend.finish(job, graph, lambda: samples_for(name, models, job.recipe))
+        graph = backend.finish(job, graph, lambda: samples_for(job, name, models))
         return run_passes(graph, [stripped]) if request.strip else graph
 
     schemes = backend.schemes([Options(target, request.strict_math) for target in chosen])

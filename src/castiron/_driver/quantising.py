@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from castiron._driver.calibration import samples_for
 from castiron._driver.job import Job
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node
@@ -10,7 +11,6 @@ from castiron._passes.unroll_loops import unroll_loops
 from castiron._quantise.prepared import Prepared
 from castiron._quantise.quantise import quantise
 from castiron._quantise.recipe import Recipe
-from castiron._quantise.samples import samples_for
 from castiron._quantise.schemes import Schemes, is_layer
 from castiron._reference.model import Model
 from castiron._support.errors import CompileError
@@ -33,7 +33,7 @@ def prepare(
         if is_exact and not is_quantised(exact):
             return Prepared(model, exact, finish(name, exact))
         job.progress("quantising")
-        graph, report = quantise(exact, recipe, schemes, samples_for(name, models, recipe))
+        graph, report = quantise(exact, recipe, schemes, samples_for(job, name, models))
         job.dump.stage("quantised", graph)
         graph = finish(name, graph)
         report = report.with_outputs(graph, model.signature.output_names)

@@ -7,7 +7,10 @@ from dataclasses import replace
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from castiron._driver.calibration import check_calibration
+from castiron._driver.hub_images import read_image_model
 from castiron._driver.job import Job, Request
+from castiron._frontends.hub.repository import is_language_model
 from castiron._frontends.kinds import STATE_DICT
 from castiron._frontends.onnx import is_onnx
 from castiron._frontends.torch.capture import capture
@@ -17,11 +20,10 @@ from castiron._frontends.ultralytics.recognition import is_ultralytics
 from castiron._quantise.recipe import CALIBRATED
 from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree
-from castiron._support.distribution import require_transformers
 from castiron._support.errors import CompileError
+from castiron._support.hub import is_hub_source
 from castiron._support.onnx_packages import require_onnx
 from castiron.delegates import PyTorch
-from castiron.llm._contents import is_language_model
 from castiron.ultralytics._metadata import require_ultralytics
 
 
@@ -33,10 +35,13 @@ def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
         return _language_model(job)
     if request.context is not None or request.cache is not None:
         raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
+    if is_hub_source(request.source):
+        return read_image_model(job, lambda inner: read_models(inner, whole_resizes))
     if is_ultralytics(request.source):
         request = _ultralytics_network(job)
     if is_onnx(request.source):
         return {"forward": _onnx_model(job)}
+    check_calibration(job, request)
     calls_torch = any(isinstance(x, PyTorch) for x in job.delegates)
 
     def opened(source: Source) -> None:
@@ -74,7 +79,6 @@ def _language_model(job: Job) -> Mapping[str, Model]:
         raise CompileError("A language model takes no args, kwargs, dynamic_shapes or outputs.")
     if job.recipe.quantize in CALIBRATED:
         raise CompileError("A language model takes w4, w8 or int8-dynamic, with no calibration.")
-    require_transformers()
     from castiron._frontends.hub.methods import capture_methods  # it imports transformers
 
     cache = request.cache or ("float32" if job.recipe.is_exact else "float16")

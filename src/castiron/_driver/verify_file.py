@@ -9,6 +9,7 @@ import numpy as np
 
 from castiron._backends.cpu.targets import Options
 from castiron._driver.backends import resolve_targets
+from castiron._driver.hub_images import for_verifying
 from castiron._driver.pipeline import rebuilt
 from castiron._format.bundle import Method
 from castiron._frontends.onnx import is_onnx
@@ -22,6 +23,7 @@ from castiron._reference.torch_private import pytree
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program, describe
 from castiron._support.errors import InputError, VerifyError
+from castiron._support.hub import is_hub_source
 from castiron._support.onnx_packages import require_onnx
 from castiron._verify.noise import WithinNoise, noise_limits
 from castiron._verify.reference import Reference
@@ -48,6 +50,8 @@ def check(
     with quiet_torch(), dataclasses_as_trees((args, kwargs)):
         if isinstance(args, tuple | list) or kwargs:
             _try_call(program, args or (), kwargs or {})
+        if is_hub_source(model):
+            model, args = for_verifying(model, method, args, kwargs)
         if is_ultralytics(model):
             model, args = _ultralytics_network(program, model, args, kwargs)
         captured = (_onnx_model if is_onnx(model) else _torch_model)(program, model, args, kwargs)

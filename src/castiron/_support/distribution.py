@@ -64,7 +64,7 @@ def require_transformers() -> None:
     if found is None or release(found) < release(_TRANSFORMERS):
         have = f", and {found} is installed" if found else ""
         raise CompileError(
-            f"Compiling a language model needs {_TRANSFORMERS}{have}. "
+            f"Compiling a model of transformers needs {_TRANSFORMERS}{have}. "
             f"{install_hint('llm')} '{_TRANSFORMERS}'"
         )
 

@@ -1,21 +1,13 @@
-"""What a language model's file holds besides its code, and which sources make such a file."""
+"""What a language model's file holds besides its code."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-HUB_PREFIX = "hf:"
 CACHE_TYPES = ("float16", "float32")
 
 _TOKENIZER, _SETTINGS = "tokenizer.json", "generation.json"
-
-
-def is_language_model(source: object) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        return False
-    return os.fsdecode(source).startswith(HUB_PREFIX) or os.path.isdir(source)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from castiron._format.reader import read_attachments
+from castiron._runtime.arguments import unflatten
 from castiron._runtime.program import Program, run_ports
 from castiron._runtime.program import load as load_program
 from castiron._support.errors import InputError, LoadError
@@ -42,7 +43,8 @@ class ImageModel:
         return self._labels.names
 
     def __call__(self, image: "ImageLike") -> Any:
-        return self._program(self.preprocess(image))
+        outputs = run_ports(self._program, [self.preprocess(image)])
+        return unflatten(self._program._method.result, outputs)
 
     def preprocess(self, *images: "ImageLike") -> np.ndarray:
         """The program's input. Where it needs a larger batch, the images are repeated."""

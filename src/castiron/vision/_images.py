@@ -51,7 +51,9 @@ def open_image(source: "ImageLike") -> "Image":
     except Image.UnidentifiedImageError:
         if name.lower().endswith(_PHONE_SUFFIXES):
             raise InputError(f"{name}: Pillow cannot read HEIC; save it as a JPEG") from None
-        raise InputError(f"{name}: not an image in any of {', '.join(_FORMATS)}") from None
+        raise InputError(
+            f"{name}: not an image that Pillow reads as {', '.join(_FORMATS)}"
+        ) from None
     except MemoryError:
         raise
     except Exception as error:  # Pillow lets its parsers' own errors through

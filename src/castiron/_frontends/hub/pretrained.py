@@ -1,20 +1,17 @@
-"""Loads a model and its tokenizer with transformers. It runs no code that comes with a model."""
+"""Loads a language model and its tokenizer with transformers. It runs no code of theirs."""
 
-import contextlib
 import json
-import os
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 
-from castiron._frontends.torch.advice import summary
+from castiron._frontends.hub.architectures import read_config, reading
 from castiron._reference.tensors import dtype_of, to_array, to_tensor
 from castiron._support.errors import CompileError
+from castiron._support.hub import HUB_PREFIX
 from castiron._support.spill import SpillStore
-from castiron.llm._contents import HUB_PREFIX, Contents
+from castiron.llm._contents import Contents
 from castiron.llm._settings import listed
 
 _DEFAULT_CONTEXT = 2048
@@ -40,21 +37,12 @@ _SAME_TEXT = {
 
 def load(source: str, context: int | None) -> tuple[Any, Contents]:
     """The model, in float32. All that can be refused without its weights is refused first."""
-    name = source.removeprefix(HUB_PREFIX)
-    if name == source and not os.path.isfile(os.path.join(source, "config.json")):
-        raise CompileError(
-            f"{source} is a folder without config.json. Give a folder from transformers' "
-            f"save_pretrained, {HUB_PREFIX}OWNER/NAME, or a .pt2 file."
-        )
-    with _reading(f"Cannot find or read the model {source}"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise unsupported(source, config, "it is not a decoder that continues text")
+    name, config = source.removeprefix(HUB_PREFIX), read_config(source)
     if getattr(config, "quantization_config", None):
         raise CompileError(f"{source} is already quantised. Give the model that it was made from.")
     context = _checked_context(context, config.get_text_config())
     tokenizer = _tokenizer(source, name)
-    with _reading(f"Cannot read the weights of {source}"):
+    with reading(f"Cannot read the weights of {source}"):
         loader: Any = transformers.AutoModelForCausalLM
         model, found = loader.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
@@ -120,7 +108,7 @@ def _tokenizer(source: str, name: str) -> Any:
         f"{source} has no tokenizer that the tokenizers library can use. Save one beside the "
         "model, with tokenizer.save_pretrained"
     )
-    with _reading(problem):
+    with reading(problem):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Where its files are missing, transformers makes up one that knows only its special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.decode(
@@ -128,20 +116,3 @@ def _tokenizer(source: str, name: str) -> Any:
     ):
         raise CompileError(f"{problem}.")
     return tokenizer
-
-
-@contextlib.contextmanager
-def _reading(problem: str) -> Iterator[None]:
-    switches: Any = transformers.logging
-    hides_progress = switches.is_progress_bar_enabled() and not sys.stderr.isatty()
-    if hides_progress:
-        switches.disable_progress_bar()
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise CompileError(f"{problem}. transformers said: {summary(error)}") from error
-    finally:
-        if hides_progress:
-            switches.enable_progress_bar()

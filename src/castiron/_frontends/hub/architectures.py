@@ -1,0 +1,117 @@
+"""Finds a model's class in transformers, and names the kinds that castiron cannot take by name."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+
+from castiron._frontends.hub.repository import CONFIG
+from castiron._frontends.torch.advice import summary
+from castiron._support.errors import CompileError
+from castiron._support.hub import HUB_PREFIX
+
+
+def read_config(source: str) -> Any:
+    name = source.removeprefix(HUB_PREFIX)
+    if name == source and not os.path.isfile(os.path.join(source, CONFIG)):
+        raise CompileError(
+            f"{source} is a folder without {CONFIG}. Give a folder from transformers' "
+            f"save_pretrained or timm's save_for_hf, {HUB_PREFIX}OWNER/NAME, or a model's file."
+        )
+    with reading(f"Cannot find or read the model {source}"):
+        stated, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        if "auto_map" not in stated or stated.get("model_type") in transformers.CONFIG_MAPPING:
+            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    raise CompileError(
+        f"{source} comes with code of its own, which castiron does not run. If you trust it, load "
+        "it in Python with trust_remote_code=True, and call castiron.compile(model.eval(), (x,))."
+    )
+
+
+def model_class(config: Any) -> Any:
+    """The class that saved the weights, if transformers has it."""
+    if not config.architectures:
+        found = transformers.MODEL_MAPPING.get(type(config), None)
+        return found[0] if isinstance(found, tuple) else found
+    found = getattr(transformers, str(config.architectures[0]), None)
+    is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    return found if is_model else None
+
+
+def is_language_model(source: str) -> bool:
+    """If not, it is an image model. Any other kind is refused."""
+    config = read_config(source)
+    if _is_decoder(config):
+        return True
+    if (kind := model_class(config)) is None:
+        raise CompileError(
+            f"{source} is a {config.model_type} model, and transformers has no class for its "
+            f"architectures, {config.architectures}. Upgrade transformers, or load the model in "
+            "Python, and call castiron.compile(model.eval(), (x,))."
+        )
+    what = _what_it_is(config, kind)
+    if what is None:
+        return False
+    part, whole = ("model.get_encoder()", " Its decoder needs a call of its own.")
+    if not config.is_encoder_decoder:
+        part, whole = "model", ""
+    raise CompileError(
+        f"{source} is {what}, a {config.model_type} model: it is not a decoder that continues text "
+        "or an image model, which castiron takes by name. Compile it in Python, with example "
+        "inputs from its tokenizer or processor:\n"
+        f"  model = transformers.{kind.__name__}.from_pretrained("
+        f"{source.removeprefix(HUB_PREFIX)!r})\n"
+        f"  program = castiron.compile({part}, kwargs=dict(inputs))\n"
+        f"Add dynamic_shapes for inputs of other sizes.{whole}"
+    )
+
+
+def _is_decoder(config: Any) -> bool:
+    """BERT and its kin have a causal head too, which their weights were not trained for."""
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.to_dict().get(
+        "is_decoder"
+    ):
+        return False
+    if any(name.endswith("Classification") for name in config.architectures or ()):
+        return False
+    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return has_head and not config.is_encoder_decoder
+
+
+def _what_it_is(config: Any, kind: Any) -> str | None:
+    """None for a model that takes just an image."""
+    stated = kind.input_modalities
+    inputs = {stated} if isinstance(stated, str) else set(stated)
+    if "audio" in inputs or kind.main_input_name in ("input_values", "input_features"):
+        return "for speech or audio"
+    if "video" in inputs and "text" not in inputs:
+        return "for video"
+    if kind.main_input_name == "pixel_values" and not kind.can_generate():
+        return "for images and text" if inputs >= {"image", "text"} else None
+    if "image" in inputs:
+        return "for images and text" if "text" in inputs else f"for {kind.main_input_name}"
+    if kind.main_input_name != "input_ids" or "text" not in inputs:
+        return f"for {' and '.join(sorted(inputs - {'text'})) or kind.main_input_name}"
+    if kind.__name__.endswith("Classification"):
+        return "a text classifier"
+    return "an encoder-decoder for text" if config.is_encoder_decoder else "a text encoder"
+
+
+@contextlib.contextmanager
+def reading(problem: str) -> Iterator[None]:
+    switches: Any = transformers.logging
+    hides_progress = switches.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hides_progress:
+        switches.disable_progress_bar()
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise CompileError(f"{problem}. transformers said: {summary(error)}") from error
+    finally:
+        if hides_progress:
+            switches.enable_progress_bar()
