@@ -5,6 +5,7 @@ import importlib.resources
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ import huggingface_hub
 import numpy as np
 import timm
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 import castiron
 
@@ -31,67 +32,58 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("resnet50.iron"))
     options = parser.parse_args()
 
-    photo = open_photo(options.photo)
-    model = trained_model() or seeded_model()
-    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    x = prepare(photo)[None]
+    Image.open(options.photo).close()  # a mistyped name should not wait for the compile
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = trained_model() or seeded_model(Path(scratch))
+        started = time.perf_counter()
+        castiron.compile(folder).save(options.output)
+        seconds, megabytes = time.perf_counter() - started, options.output.stat().st_size / 1e6
+        print(f"Compiled to {options.output} ({megabytes:.0f} MB) in {seconds:.0f} s.")
+        original = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
-    started = time.perf_counter()
-    castiron.compile(model, (torch.randn_like(x),)).save(options.output)
-    seconds, megabytes = time.perf_counter() - started, options.output.stat().st_size / 1e6
-    print(f"Compiled to {options.output} ({megabytes:.0f} MB) in {seconds:.0f} s.")
-
-    threads, pixels = torch.get_num_threads(), x.numpy()
-    program = castiron.load(options.output, threads=threads)
-    scores = program(pixels)
+    model = castiron.vision.load(options.output)
     print(f"\n{options.photo.name} shows:")
-    print_labels(scores[0])
-
-    ours = milliseconds(lambda: program(pixels))
-    with torch.inference_mode():
-        theirs, expected = milliseconds(lambda: model(x)), model(x).numpy()
-    error = np.abs(scores - expected).max() / np.abs(expected).max()
-    print(f"\nError against PyTorch: {error:.1e} of the largest score")
-    print(f"Latency at threads={threads}: castiron {ours:.1f} ms, PyTorch {theirs:.1f} ms")
+    for label, probability in model.classify(options.photo):
+        print(f"  {probability:6.1%}  {label}")
+    compare(options.output, original, model.preprocess(options.photo))
 
 
-def open_photo(path: Path) -> Image.Image:
-    with Image.open(path) as photo:
-        return ImageOps.exif_transpose(photo).convert("RGB")
-
-
-def trained_model() -> torch.nn.Module | None:
-    repository, name = f"timm/{MODEL}", "model.safetensors"
+def trained_model() -> Path | None:
+    """Its folder. `castiron.compile("hf:timm/NAME")` would download it too, but has no fallback."""
+    repository, names = f"timm/{MODEL}", ("config.json", "model.safetensors")
     try:
-        weights = huggingface_hub.try_to_load_from_cache(repository, name)
-        if not isinstance(weights, str):
+        files = [huggingface_hub.try_to_load_from_cache(repository, name) for name in names]
+        if not all(isinstance(file, str) for file in files):
             # One request first, since a download spends a long time retrying.
-            url = huggingface_hub.hf_hub_url(repository, name)
+            url = huggingface_hub.hf_hub_url(repository, names[0])
             huggingface_hub.get_hf_file_metadata(url, timeout=10)
-            weights = huggingface_hub.hf_hub_download(repository, name)
+            files = [huggingface_hub.hf_hub_download(repository, name) for name in names]
     except Exception as failure:  # the client's errors have no common base
         print(f"Cannot download {repository} ({type(failure).__name__}): is there a network?")
         return None
     print(f"Using {repository}, trained on ImageNet.")
-    return timm.create_model(
-        MODEL, pretrained=True, pretrained_cfg_overlay={"file": weights}
-    ).eval()
+    return Path(files[0]).parent
 
 
-def seeded_model() -> torch.nn.Module:
+def seeded_model(folder: Path) -> Path:
     print("Using ResNet-50 with seeded random weights instead, so its labels mean nothing.")
     torch.manual_seed(0)
     model = timm.create_model(MODEL, zero_init_last=False)
     # With batch norm's default statistics, most layers would hardly affect the answer.
     torch.optim.swa_utils.update_bn([torch.randn(4, 3, 224, 224)], model)
-    return model.eval()
+    timm.models.save_for_hf(model, folder, safe_serialization=True)
+    return folder
 
 
-def print_labels(scores: np.ndarray) -> None:
-    classes = timm.data.ImageNetInfo()
-    chances, indices = torch.from_numpy(scores).softmax(0).topk(5)
-    for chance, index in zip(chances.tolist(), indices.tolist(), strict=True):
-        print(f"  {chance:6.1%}  {classes.index_to_description(index)}")
+def compare(path: Path, original: torch.nn.Module, pixels: np.ndarray) -> None:
+    threads, x = torch.get_num_threads(), torch.from_numpy(pixels)
+    program = castiron.load(path, threads=threads)
+    ours, scores = milliseconds(lambda: program(pixels)), program(pixels)
+    with torch.inference_mode():
+        theirs, expected = milliseconds(lambda: original(x)), original(x).numpy()
+    error = np.abs(scores - expected).max() / np.abs(expected).max()
+    print(f"\nError against PyTorch: {error:.1e} of the largest score")
+    print(f"Latency at threads={threads}: castiron {ours:.1f} ms, PyTorch {theirs:.1f} ms")
 
 
 def milliseconds(call: Callable[[], object], repeats: int = 15) -> float:

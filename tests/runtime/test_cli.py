@@ -13,8 +13,10 @@ import pytest
 
 import castiron
 from castiron._cli import main
-from castiron._format.bundle import Layer
+from castiron._cli.summary import say_outputs
+from castiron._format.bundle import Layer, Port
 from castiron._runtime.program import from_bundle
+from castiron._support.dtypes import DType
 
 from . import sample
 
@@ -205,3 +207,24 @@ def test_bench_reports_latency_and_memory(capsys):
     assert (report["arena_bytes"], report["scratch_bytes"]) == (16000, 144)
     assert 0 < report["min_ms"] <= report["median_ms"] <= report["p90_ms"]
     assert report["peak_resident_bytes"] > report["file_bytes"]
+
+
+def test_run_prints_a_summary_without_an_output_file(program, capsys):
+    y = program(sample.X)
+    assert status_of("run sample.iron x.npy") == 0
+    expected = f"min {y.min():.5g}, mean {y.mean():.5g}, max {y.max():.5g}"
+    assert capsys.readouterr().out == f"y  float32  {list(y.shape)}  {expected}\n"
+
+
+def test_a_summary_suits_any_output(capsys):
+    outputs = [
+        (DType.float64, np.array([1e308, 1e308, np.nan, -np.inf] * 3), "e+308, 3 NaN, 3 infinite"),
+        (DType.float32, np.full(11, np.nan, np.float32), "]  11 NaN"),
+        (DType.bfloat16, np.array([0x3FC0, 0xC000], np.uint16), "1.5 -2"),
+        (DType.int64, np.array(2**62 + 1), str(2**62 + 1)),
+        (DType.bool, np.arange(12) < 5, "5 of 12 true"),
+        (DType.int8, np.zeros((0, 4), np.int8), "[0, 4]  empty"),
+    ]
+    for dtype, array, ending in outputs:
+        say_outputs([Port("y", dtype, ())], [array])
+        assert capsys.readouterr().out.endswith(f"{ending}\n")

@@ -30,8 +30,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="MODEL",
-        help="a .pt2 or TorchScript file, whose loading can run its author's code; or a language "
-        "model, as hf:OWNER/NAME or its folder",
+        help="a .pt2 or TorchScript file, whose loading can run its author's code; or an image "
+        "or language model, as hf:OWNER/NAME or its folder",
     )
     parser.add_argument(
         "--example",

@@ -6,16 +6,17 @@ import numpy as np
 
 from castiron._cli.terminal import say_table
 from castiron._format.bundle import Port
+from castiron._runtime.tensors import from_pairs
 from castiron._support.dtypes import DType
 
 _MOST_LISTED = 10
 
 
 def say_outputs(ports: Sequence[Port], arrays: Sequence[np.ndarray], indent: int = 0) -> None:
-    rows = [
-        (port.name, port.dtype, list(array.shape), _contents(_numbers(array, port.dtype)))
-        for port, array in zip(ports, arrays, strict=True)
-    ]
+    rows = []
+    for port, array in zip(ports, map(from_pairs, arrays, ports), strict=True):
+        dtype = array.dtype if array.dtype.kind == "c" else port.dtype
+        rows.append((port.name, dtype, list(array.shape), _contents(_numbers(array, port.dtype))))
     say_table(rows, indent)
 
 
@@ -31,6 +32,8 @@ def _numbers(array: np.ndarray, dtype: DType) -> np.ndarray:
 def _contents(values: np.ndarray) -> str:
     if values.size <= _MOST_LISTED:
         return " ".join(map(_text, values)) or "empty"
+    if values.dtype.kind == "c":
+        return f"magnitude {_contents(abs(values))}"
     if values.dtype == bool:
         return f"{values.sum()} of {values.size} true"
     parts = []
@@ -42,4 +45,4 @@ def _contents(values: np.ndarray) -> str:
 
 
 def _text(value: np.generic) -> str:
-    return f"{value.item():.5g}" if isinstance(value, np.floating) else str(value)
+    return f"{value.item():.5g}" if isinstance(value, np.inexact) else str(value)

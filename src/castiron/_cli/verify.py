@@ -23,9 +23,9 @@ from castiron.vision._images import has_image_suffix
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program_arguments(
         parser,
-        f"the model's ONNX or .pt2 file (loading a .pt2 can run its pickles), and then "
-        f"{INPUTS_HELP} (default: the model's examples). With no model, a .pte is only loaded "
-        "and run",
+        f"the model's ONNX or .pt2 file (loading a .pt2 can run its pickles), hf:OWNER/NAME or "
+        f"folder, and then {INPUTS_HELP} (default: the model's examples). With no model, a "
+        ".pte is only loaded and run",
         file="FILE",
     )
     parser.add_argument(

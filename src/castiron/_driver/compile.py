@@ -45,13 +45,15 @@ def compile(
     `strip` leaves module names and source lines out of the file.
 
     `quantize` is `int8`, `int8-dynamic`, `w8`, `w4` or `16a4w`, and `precision` is `float32`,
-    `bfloat16` or `float16`. `calibration`, for `int8` and `16a4w`, is an iterable of input tuples
-    a DataLoader or Dataset, or the path of a `.npz` or of a folder of images. The modules whose paths are in `keep_float` stay in float32.
+    `bfloat16` or `float16`. `calibration`, for `int8` and `16a4w`, is an iterable of input tuples,
+    a DataLoader or Dataset, or the path of a `.npz` or of a folder of images. The modules whose
+    paths are in `keep_float` stay in float32.
 
     `delegates`, from `castiron.delegates`, each take the regions that they accept, in turn.
 
-    `source` may also be a language model, as `hf:OWNER/NAME` or a folder, for `castiron.llm`.
-    Its cache holds `context` tokens, in the type that `cache` names: `float16` or `float32`.
+    `source` may also be `hf:OWNER/NAME` or its folder: an image model, for `castiron.vision`, or a
+    language model, for `castiron.llm`. The latter's cache holds `context` tokens, in the type that
+    `cache` names: `float16` or `float32`.
     """
     options = dict(locals())
     require_compiler()

@@ -33,7 +33,7 @@ def read_image_model(job: Job, read: Callable[[Job], Mapping[str, Model]]) -> Ma
         job.attachments |= image.preprocessing.attachments()
     else:
         job.notes.append(
-            f"The model takes arrays and not images, since its preprocessing was left out: "
+            "The program takes arrays and not images, since its preprocessing was left out: "
             f"{image.why_not}."
         )
     request = replace(request, source=image.module, args=args, dynamic_shapes=shapes)

@@ -54,7 +54,12 @@ def geometry(settings: dict[str, Any]) -> Preprocessing:
         resize, size = "shortest_edge", (size[0], 0)
     fill = np.resize([round(255 * x * (resize == "fit")) for x in settings["mean"]], 3).tolist()
     return Preprocessing(
-        resize, size, settings["interpolation"], (height, width), "even", fill=tuple(fill)
+        resize,
+        size,
+        settings["interpolation"],
+        crop=(height, width),
+        crop_rounding="even",
+        fill=tuple(fill),
     )
 
 

@@ -86,14 +86,14 @@ def _geometries(processor: Any, process: Processor, crop: Size) -> Iterator[Prep
     if size.get("shortest_edge"):
         edges = size["shortest_edge"], size.get("longest_edge") or 0
         yield Preprocessing("shortest_edge", edges, interpolation)
-        yield Preprocessing("shortest_edge", edges, interpolation, crop)
+        yield Preprocessing("shortest_edge", edges, interpolation, crop=crop)
     if size.get("height"):
         yield Preprocessing("stretch", (size["height"], size["width"]), interpolation)
-        yield Preprocessing("stretch", (size["height"], size["width"]), interpolation, crop)
+        yield Preprocessing("stretch", (size["height"], size["width"]), interpolation, crop=crop)
     yield Preprocessing("stretch", crop, interpolation)
     for edge in resized_edges(process):
-        yield Preprocessing("shortest_edge", (edge, 0), interpolation, crop)
-        yield Preprocessing("stretch", (edge, edge), interpolation, crop)
+        yield Preprocessing("shortest_edge", (edge, 0), interpolation, crop=crop)
+        yield Preprocessing("stretch", (edge, edge), interpolation, crop=crop)
 
 
 def _labels(model: Any) -> Labels:
