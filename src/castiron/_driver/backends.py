@@ -19,6 +19,7 @@ from castiron._format.bundle import Build
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph
 from castiron._passes.decompose_ffts import ffts_as_matmuls
+from castiron._passes.integer_weights import integer_layers
 from castiron._passes.optimise import FOR_CPU_CACHES, finish, run_passes
 from castiron._quantise import halves
 from castiron._quantise.schemes import Schemes
@@ -93,7 +94,9 @@ class CudaDriver(BackendDriver):
 
     def check_models(self, models: Mapping[str, Model]) -> None:
         nodes = (node for model in models.values() for node in all_nodes(model.graph))
-        if node := next((x for x in nodes if x.op.is_quantised or x.op.is_qdq), None):
+        found = [x for x in nodes if x.op.is_quantised or x.op.is_qdq]
+        found += (x for m in models.values() for x in integer_layers(m.graph) if x.op.has_weights)
+        if node := next(iter(found), None):
             raise CompileError(
                 f"{str(node.origin) or 'The model'} is quantised, and the target cuda has no "
                 'integer kernels. Give the float model with precision="float16", or compile for a '

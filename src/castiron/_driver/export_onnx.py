@@ -21,6 +21,7 @@ from castiron._passes.cse import cse
 from castiron._passes.flatten_embeddings import flatten_embeddings
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
+from castiron._passes.keep_integer_weights import keep_integer_weights
 from castiron._passes.optimise import run_passes
 from castiron._passes.strip import stripped
 from castiron._passes.unstack_sums import unstack_sums
@@ -61,7 +62,15 @@ def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
 def cleaned(graph: Graph) -> Graph:
     """The passes that leave fewer and plainer operators. The others suit castiron's own kernels."""
     graph = map_nested(graph, cleaned)
-    return run_passes(graph, (fold_batch_norm, fold_padding, unstack_sums, fold_constants, cse))
+    passes = (
+        keep_integer_weights,
+        fold_batch_norm,
+        fold_padding,
+        unstack_sums,
+        fold_constants,
+        cse,
+    )
+    return run_passes(graph, passes)
 
 
 def _refuse_other_options(request: Request) -> None:

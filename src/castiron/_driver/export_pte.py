@@ -25,7 +25,7 @@ from castiron._interop.pte.checking import check
 from castiron._interop.pte.quantising import quantised, within_noise
 from castiron._interop.pte.rewrites import for_executorch, without_loops
 from castiron._interop.sizes import Assumption, assumptions, references, size_conditions
-from castiron._ir.quantised import is_quantised
+from castiron._passes.integer_weights import is_quantised_already
 from castiron._quantise.recipe import Recipe
 from castiron._reference.model import Model
 from castiron._support.atomic_file import atomic_file, check_writable
@@ -100,7 +100,7 @@ def _refuse_unsuited(models: Mapping[str, Model], recipe: Recipe, backend: Backe
             )
         if backend.chip and dynamic_shapes(graph):
             raise CompileError(f"The {backend.name} backend takes no dynamic sizes.")
-        if is_quantised(graph):
+        if is_quantised_already(graph):
             raise CompileError("The model is quantised already. Give the float one, and quantize.")
         if any(write.target in graph.inputs for write in graph.writes):
             raise CompileError(f"The model writes to an input. Clone it first. Or: {_INSTEAD}.")

@@ -7,6 +7,8 @@ from castiron._driver.job import Job
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node
 from castiron._ir.quantised import is_quantised
+from castiron._passes.integer_weights import is_quantised_already
+from castiron._passes.keep_integer_weights import widened_layers
 from castiron._passes.unroll_loops import unroll_loops
 from castiron._quantise.prepared import Prepared
 from castiron._quantise.quantise import quantise
@@ -30,6 +32,12 @@ def prepare(
     def prepared(name: str, model: Model) -> Prepared:
         # Layers inside a loop cannot be quantised.
         exact = simplify(model.graph if recipe.is_exact else unroll_loops(model.graph, _has_layers))
+        if widened := widened_layers(model.graph, exact):
+            names = ", ".join(str(origin) or "forward" for origin in widened)
+            job.notes.append(
+                "These layers have integer weights in a form that no kernel takes, so the file "
+                f"holds them as floats: {names}."
+            )
         if is_exact and not is_quantised(exact):
             return Prepared(model, exact, finish(name, exact))
         job.progress("quantising")
@@ -52,7 +60,7 @@ def _has_layers(loop: Node) -> bool:
 def check_recipe(recipe: Recipe, models: Mapping[str, Model]) -> None:
     graphs = [model.graph for model in models.values()]
     recipe.check_paths(node.origin.module for graph in graphs for node in all_nodes(graph))
-    if recipe.quantize and any(map(is_quantised, graphs)):
+    if recipe.quantize and any(map(is_quantised_already, graphs)):
         raise CompileError("The model is quantised already, and keeps its scales. Drop quantize.")
     if recipe.calibration is not None and len(graphs) > 1 and graphs[0].state:
         raise CompileError(

@@ -17,6 +17,7 @@ from castiron._support.dtypes import FLOATS, DType
 
 GROUP = 32  # neighbouring weights that share a scale
 MOST_IN_16_BITS = 128  # times 255
+_FEWEST_WEIGHTS = 256  # fewer bytes are not worth keeping as integers
 _MOST_PARTS = 128
 _SHORTEST_PART = 8  # so that a part fills a vector
 _LARGEST_INPUT = {DType.uint8: 255, DType.int16: 32768}
@@ -93,6 +94,22 @@ class BlockQuantisedGather(ops.Gather):
         return replace(super().result(*inputs[:2]), dtype=DType.float32)
 
 
+class WeightOnlyLinear(ops.Linear):
+    """Multiplies in float32 by weights that it dequantises, and then rounds to `rounding`.
+
+    It takes x, an int8 weight, a bias, and scales and shifts [out, groups], where the groups divide
+    a row evenly. int8 shifts are zero points; float32 ones are added after scaling.
+    """
+
+    is_qdq = True
+
+    rounding: DType
+
+    @property
+    def is_quantisable(self) -> bool:
+        return False
+
+
 class Rotate(Op):
     """Cuts the last axis into equal parts, and multiplies the column of them by `matrix`.
 
@@ -155,6 +172,21 @@ def affine_parameters(
 
 def is_quantised(graph: Graph) -> bool:
     return any(node.op.is_quantised for node in graph.nodes)
+
+
+def may_be_weights(value: Value) -> bool:
+    """Whether it is constant bytes, which must not be widened before the passes have seen them."""
+    is_bytes = value.dtype in (DType.int8, DType.uint8) and value.rank >= 2
+    return is_bytes and value.data is not None and value.data.size >= _FEWEST_WEIGHTS
+
+
+def widens_weights(node: Node) -> bool:
+    is_widening = isinstance(node.op, ops.Cast) and node.op.dtype.itemsize > 1
+    return is_widening and may_be_weights(node.inputs[0])
+
+
+def fits_nibbles(weight: np.ndarray) -> bool:
+    return bool(weight.min(initial=0) >= -8 and weight.max(initial=0) <= 7)
 
 
 def in_low_precision(layer: Op, zero_point: int = 0) -> Op:

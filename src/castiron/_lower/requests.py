@@ -9,7 +9,12 @@ from castiron._ir import dynamic, ops
 from castiron._ir.attention import Attention
 from castiron._ir.fft import FFT
 from castiron._ir.graph import Value
-from castiron._ir.quantised import BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
+from castiron._ir.quantised import (
+    BlockQuantisedLinear,
+    LowPrecisionConv,
+    LowPrecisionLinear,
+    WeightOnlyLinear,
+)
 from castiron._ir.recurrent import Operands, Recurrent
 from castiron._ir.sizes import Shape, Size, Symbol
 from castiron._lower.loops import Expr, Store
@@ -76,6 +81,15 @@ class BlockQuantisedGemm:
 
 
 @dataclass(frozen=True)
+class WeightOnlyGemm:
+    op: WeightOnlyLinear
+    x: Value
+    weight: Value
+    scales: Value
+    shifts: Value
+
+
+@dataclass(frozen=True)
 class FusedAttention:
     op: Attention
     operands: tuple[Value, ...]
@@ -111,4 +125,12 @@ class Select:
     operands: tuple[View, ...]
 
 
-Request = Gemm | BatchedGemm | Convolution | LowPrecisionLayer | BlockQuantisedGemm | FusedAttention
+Request = (
+    Gemm
+    | BatchedGemm
+    | Convolution
+    | LowPrecisionLayer
+    | BlockQuantisedGemm
+    | WeightOnlyGemm
+    | FusedAttention
+)

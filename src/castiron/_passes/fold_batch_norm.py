@@ -17,7 +17,7 @@ def fold_batch_norm(b: Rewriter, norm: Node) -> Value | None:
         return None
     operands = (*norm.inputs[1:], *layer.inputs[1:])
     arrays = [value.data for value in operands if value.data is not None]
-    if len(arrays) < len(operands):
+    if len(arrays) < len(operands) or layer.op.is_qdq:
         return None
 
     mean, variance, gain, shift, weight, *bias = arrays

@@ -21,6 +21,7 @@ from castiron._passes.fuse_kv_casts import fuse_kv_casts
 from castiron._passes.fuse_qdq import fuse_qdq
 from castiron._passes.fuse_spectrograms import fuse_spectrograms
 from castiron._passes.hoist_epilogues import hoist_epilogues
+from castiron._passes.keep_integer_weights import keep_integer_weights
 from castiron._passes.propagate_quantisation import propagate_quantisation
 from castiron._passes.push_down_slices import push_down_slices
 from castiron._passes.rejoin_slices import rejoin_slices
@@ -35,6 +36,7 @@ from castiron._support.errors import Error, InternalError
 
 PASSES: tuple[Pass, ...] = (
     drop_dead_code,
+    keep_integer_weights,
     fold_batch_norm,
     fold_padding,
     flatten_embeddings,

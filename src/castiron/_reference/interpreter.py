@@ -9,6 +9,7 @@ from torch import Tensor
 from castiron._ir import dynamic
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, Node, Value
+from castiron._ir.quantised import widens_weights
 from castiron._ir.recurrent import Recurrent
 from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.sizes import upper
@@ -55,7 +56,8 @@ def after_call(graph: Graph, tensors: Mapping[Value, Tensor]) -> Graph:
 def fold(node: Node, always: bool = False) -> tuple[Value, ...] | None:
     """The node's results as constants, if they are known now. `always` overrules `Op.folds`."""
     tensors = [to_tensor(x.data, x.dtype) for x in node.inputs if x.data is not None]
-    if len(tensors) < len(node.inputs) or not ((always or node.op.folds) and is_static(node.op)):
+    folds = always or (node.op.folds and not widens_weights(node))
+    if len(tensors) < len(node.inputs) or not (folds and is_static(node.op)):
         return None
     try:
         return tuple(map(to_constant, evaluate(node.op, tensors)))

@@ -306,6 +306,17 @@ def _block_quantised_linear(
     return _linear_in_parts(x, _dequantised, weight, scales) + bias
 
 
+@defines(quantised.WeightOnlyLinear)
+def _weight_only_linear(op: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest: Tensor) -> Tensor:
+    def dequantised(whole: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
+        whole = whole.float().unflatten(1, (scales.shape[1], -1))
+        scales, shifts = scales[..., None], shifts[..., None]
+        found = whole * scales + shifts if shifts.is_floating_point() else (whole - shifts) * scales
+        return found.flatten(1).to(torch_dtype(op.rounding)).float()
+
+    return _linear_in_parts(x, dequantised, weight, *rest) + bias
+
+
 @defines(quantised.BlockQuantisedGather)
 def _block_quantised_gather(op: Any, table: Tensor, indices: Tensor, scales: Tensor) -> Tensor:
     gather = ops.Gather(op.axes, op.wraps)

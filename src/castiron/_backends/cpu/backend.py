@@ -12,6 +12,7 @@ from castiron._backends.cpu.kernels import (
     low_precision,
     recurrent,
     tied,
+    weight_only,
 )
 from castiron._backends.cpu.kernels.common import CpuScheduler
 from castiron._backends.cpu.nests import tile_nest
@@ -49,6 +50,8 @@ class CpuBackend(CpuScheduler):
                 return low_precision.launch(self, request, epilogue)
             case requests.BlockQuantisedGemm():
                 return block_quantised.launch(self, request, epilogue)
+            case requests.WeightOnlyGemm():
+                return weight_only.launch(self, request, epilogue)
         if decode_attention.suits(self, request):
             return decode_attention.launch(self, request, epilogue)
         return attention.launch(self, request, epilogue)

@@ -25,6 +25,7 @@ from castiron._frontends.torch.scalars import Real, as_tensor, calculate
 from castiron._frontends.torch.selections import measures_itself
 from castiron._frontends.torch.symbolic import Sizes
 from castiron._ir.graph import TensorType, Value
+from castiron._ir.quantised import may_be_weights
 from castiron._ir.sizes import Symbolic
 from castiron._reference.tensors import Unsupported, to_constant, to_tensor
 from castiron._reference.torch_private import (
@@ -111,7 +112,7 @@ class Importer:
             return self._stand_in(node)
         if target is operator.getitem:
             return self._result(node, *args)
-        if all(map(_is_known, operands)) and _folds(target):
+        if all(map(_is_known, operands)) and _folds(target) and not _widens(node, operands):
             return _evaluate(node, args, kwargs)
         self.context.origin, self.context.limits.reader = origin_of(node), node
         if target in NUMBER_OPERATORS:
@@ -211,6 +212,15 @@ def _folds(target: Any) -> bool:
     return not (
         is_random or fills or schema_of(target).is_mutable or (expands and target in CONVERTERS)
     )
+
+
+def _widens(node: fx.Node, operands: Sequence[Any]) -> bool:
+    """Whether it makes wider numbers of what may be quantised weights, which stay integers."""
+    result = node.meta.get("val")
+    if node.target not in CONVERTERS or not isinstance(result, torch.Tensor):
+        return False
+    weights = (x for x in operands if isinstance(x, Value) and may_be_weights(x))
+    return result.element_size() > 1 and any(x.shape == result.shape for x in weights)
 
 
 def _evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:

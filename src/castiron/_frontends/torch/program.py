@@ -1,5 +1,6 @@
 """Turns an exported program into a Graph: its inputs, state, guards and results."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -163,7 +164,14 @@ def _define_input(importer: Importer, node: fx.Node, name: str, shape: Shape | N
 
 
 def _read_stored(program: ExportedProgram, name: str, states: States) -> Value:
-    contents = to_constant(stored(program, name))
+    if (tensor := stored(program, name)).is_floating_point() and tensor.element_size() == 1:
+        owner = re.sub(r"parametrizations\.(\w+)\.original\d+$", r"\1", name)  # a subclass's
+        raise CompileError(
+            f"The model's {owner!r} is {str(tensor.dtype).removeprefix('torch.')}, for which "
+            "castiron has no kernels. Quantise to integers instead, as with torchao's "
+            'Int8WeightOnlyConfig, or give the float model with quantize="w8".'
+        )
+    contents = to_constant(tensor)
     state = states.find(program, name, contents)
     return state.value if state else contents
 

@@ -82,6 +82,8 @@ def _open(file: Path, optimised: bool = True) -> Session:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # the exception says the same
     options.intra_op_num_threads = torch.get_num_threads()
+    # Or else it would round the inputs of layers whose weights alone are quantised.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = attempt(onnxruntime.InferenceSession, file, options, ["CPUExecutionProvider"])

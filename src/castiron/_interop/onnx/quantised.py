@@ -81,8 +81,7 @@ def _before_widening(w: Writer, q: Value) -> tuple[Value, Value] | None:
 
 def _smallest(*weights: Value) -> tuple[Value, ...]:
     arrays = [x.data for x in weights if x.data is not None and x.dtype == DType.int8]
-    fits = all(x.min(initial=0) >= -8 and x.max(initial=0) <= 7 for x in arrays)
-    if fits and len(arrays) == len(weights):
+    if all(map(quantised.fits_nibbles, arrays)) and len(arrays) == len(weights):
         return tuple(Nibbles(x.type, x.data) for x in weights)
     return weights
 
@@ -121,3 +120,18 @@ def _block_quantised_gather(
     parts = (table, w.cast(scales, DType.float32))
     rows, scales = (w.add(ops.Gather(op.axes, op.wraps), part, places) for part in parts)
     return _block_dequantised(w, rows, scales, 1)
+
+
+@translates(quantised.WeightOnlyLinear)
+def _weight_only_linear(w: Writer, op: quantised.WeightOnlyLinear, x: Value, *rest: Value) -> Value:
+    weight, bias, scales, shifts = (w.permute(each, reversed(range(each.rank))) for each in rest)
+    (inputs, outputs), groups = weight.shape, scales.shape[0]
+    like, block = TensorType(DType.float32, weight.shape), inputs // groups
+    whole, *zero = _smallest(weight, *[shifts] * (shifts.dtype == DType.int8))
+    columns = w.onnx("DequantizeLinear", whole, scales, *zero, like=like, axis=0, block_size=block)
+    if not zero:
+        by_group = w.reshape(columns, (groups, block, outputs))
+        by_group = w.apply("add", by_group, w.reshape(shifts, (groups, 1, outputs)))
+        columns = w.reshape(by_group, weight.shape)
+    columns = w.cast(w.cast(columns, op.rounding), DType.float32)
+    return w.apply("add", w.add(ops.Matmul(), x, columns), bias)

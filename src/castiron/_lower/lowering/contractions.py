@@ -3,7 +3,12 @@
 from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.graph import Node
-from castiron._ir.quantised import BlockQuantisedLinear, LowPrecisionConv, LowPrecisionLinear
+from castiron._ir.quantised import (
+    BlockQuantisedLinear,
+    LowPrecisionConv,
+    LowPrecisionLinear,
+    WeightOnlyLinear,
+)
 from castiron._ir.sizes import Shape, Size
 from castiron._lower import loops, requests
 from castiron._lower.fusion import has_kernel
@@ -90,4 +95,11 @@ def low_precision(s: Scheduler, op: LowPrecisionConv | LowPrecisionLinear, node:
 def block_quantised_linear(s: Scheduler, op: BlockQuantisedLinear, node: Node) -> None:
     x, weight, _, scales = node.inputs
     request = requests.BlockQuantisedGemm(op, x, weight, scales)
+    s.define_by_kernel(node.output, request, _bias(s, node, -1))
+
+
+@lowers(WeightOnlyLinear)
+def weight_only_linear(s: Scheduler, op: WeightOnlyLinear, node: Node) -> None:
+    x, weight, _, scales, shifts = node.inputs
+    request = requests.WeightOnlyGemm(op, x, weight, scales, shifts)
     s.define_by_kernel(node.output, request, _bias(s, node, -1))

@@ -7,6 +7,7 @@ from castiron._frontends.torch.converters import (  # noqa: F401 - importing the
     creation,
     fourier,
     indexing,
+    integer_products,
     layers,
     ordering,
     pointwise,
