@@ -14,10 +14,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode, is_fake
+from torch.autograd import forward_ad
 from torch.export import ExportedProgram, dynamic_shapes
 from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
 from torch.export.dynamic_shapes import _tree_map_with_path as map_with_shapes
@@ -27,6 +29,7 @@ from torch.fx.experimental import _config, symbolic_shapes
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as extract_tensor_metadata
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
@@ -66,6 +69,24 @@ def hint_of(size: Any, fallback: int) -> int:
 def version_of(tensor: Tensor) -> int:
     """It rises with each write in place, but an inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def plain_tensors(tensor: Any) -> list[Tensor]:
+    """Those that a wrapper subclass, such as torchao's, is made of. Any other is its own."""
+    if not is_wrapper_subclass(tensor):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [x for part in parts if isinstance(part, Tensor) for x in plain_tensors(part)]
+
+
+def is_static_input(placeholder: fx.Node) -> bool:
+    """Whether Dynamo takes it for a module's own tensor, or the user has marked it as one."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def is_transforming() -> bool:
+    """Whether tensors may carry more than their values: under torch.func, or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:

@@ -10,6 +10,9 @@ class Error(Exception):
 class CompileError(Error):
     """The model cannot be compiled."""
 
+    # Where operators are the cause: what their nodes were annotated with before the export.
+    refused: tuple[dict[str, object], ...] = ()
+
 
 class InternalError(CompileError):
     """A fault of the compiler's own. It takes the stage that failed, and what went wrong there."""

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from castiron._frontends.torch.aliases import may_alias, views_every_input, writes
 from castiron._frontends.torch.converters.registry import CONVERTERS
+from castiron._frontends.torch.fast_paths import FAST_PATH_DECOMPOSITIONS
 from castiron._frontends.torch.recurrent import RECURRENT_DECOMPOSITIONS
 from castiron._frontends.torch.scatters import with_scatters
 from castiron._frontends.torch.strided import STRIDED, anchor_strided_views
@@ -57,7 +58,7 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
 def decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions()
     wanted = {op: table[op] for op in table if op not in CONVERTERS or views_every_input(op)}
-    return wanted | get_decompositions(_MORE) | RECURRENT_DECOMPOSITIONS
+    return wanted | get_decompositions(_MORE) | RECURRENT_DECOMPOSITIONS | FAST_PATH_DECOMPOSITIONS
 
 
 def out_of_place(target: Any) -> Any:

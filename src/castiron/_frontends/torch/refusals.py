@@ -10,8 +10,10 @@ from castiron._support.errors import CompileError
 class Refusals:
     def __init__(self) -> None:
         self._places: dict[str, dict[Origin, None]] = {}
+        self._annotations: list[dict[str, object]] = []
 
     def add(self, node: fx.Node, reason: str) -> None:
+        self._annotations += filter(None, [node.meta.get("custom")])
         what = str(getattr(node.target, "__name__", node.target))
         if namespace := getattr(node.target, "namespace", None):
             what = f"{namespace}.{what.removesuffix('.default')}"
@@ -30,4 +32,6 @@ class Refusals:
         lines.append(
             "Rewrite them with other operators, or leave out their results with `outputs`."
         )
-        raise CompileError("\n".join(lines))
+        error = CompileError("\n".join(lines))
+        error.refused = tuple(self._annotations)
+        raise error

@@ -1,0 +1,1 @@
+"""castiron as a backend of `torch.compile`: see docs/torch-compile.md."""
