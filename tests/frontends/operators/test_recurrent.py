@@ -54,9 +54,9 @@ def test_the_steps_do_not_grow_with_the_length():
     assert len(layers(long)) == len(layers(short))
 
 
-@pytest.mark.parametrize("batch", [1, 9])
-def test_a_large_step_gives_the_same_bits_on_any_threads(batch, tmp_path):
-    model, x = side_by_side(nn.LSTM(4, 200), nn.GRU(4, 250)), torch.randn(7, batch, 4)
+@pytest.mark.parametrize(("kind", "units", "batch"), [(nn.LSTM, 200, 1), (nn.GRU, 750, 19)])
+def test_a_large_step_gives_the_same_bits_on_any_threads(kind, units, batch, tmp_path):
+    model, x = kind(4, units).eval(), torch.randn(7, batch, 4)
     program = check(model, x, dynamic_shapes=({0: Dim("time", max=50)},))
     assert "jump" in [layer.kernel for layer in layers(program)]
     agrees(program, model, x[:4])

@@ -31,99 +31,150 @@ typedef struct {
 // What a task works on in one turn. Each pointer is to its first row.
 typedef struct {
   int64_t time, rows, first_unit;
+  int64_t onwards;  // from this time to the next turn's
   const int64_t *lengths;
   const float *input, *bias, *old;
   float *new, *cell, *output, *sums, *gated;
 } recurrent_turn;
 
+// Some neighbouring vectors of a row's units, which go through the gates together.
+typedef struct {
+  const recurrent *layer;
+  const recurrent_turn *turn;
+  int64_t row, unit;
+  int count;
+} unit_block;
+
+#define EACH UNROLL for (int i = 0; i < u->count; i++)
+
 INLINE bool is_active(const recurrent *l, const recurrent_turn *t, int64_t row) {
   return !l->has_lengths || t->time < t->lengths[row];
 }
 
-INLINE int64_t lanes_from(int64_t first, int64_t count) {
-  return count % LANES ? min(count - first, LANES) : LANES;
+// Only a block of one vector can reach past the end of a row.
+INLINE int64_t lanes_in(const unit_block *u, int64_t size) {
+  return u->count == 1 && size % LANES ? min(size - u->unit, LANES) : LANES;
 }
 
-INLINE vec from_input(const recurrent *l, const recurrent_turn *t, int64_t row, int64_t unit,
-                      int gate) {
-  const float *from = t->input + row * l->input.row + gate * l->units + unit;
-  return load_lanes(from, lanes_from(unit, l->units));
+INLINE int64_t in_state(const unit_block *u, int i) {
+  return u->row * u->layer->state_pitch + u->unit + i * LANES;
 }
 
-INLINE float *sums_at(const recurrent *l, const recurrent_turn *t, int64_t row, int64_t unit,
-                      int gate) {
-  return t->sums + row * l->sums_pitch + gate * l->part_units + unit - t->first_unit;
+INLINE float *sums_of(const unit_block *u, int gate, int i) {
+  const recurrent *l = u->layer;
+  int64_t column = gate * l->part_units + u->unit - u->turn->first_unit + i * LANES;
+  return u->turn->sums + u->row * l->sums_pitch + column;
 }
 
-INLINE vec gate_sum(const recurrent *l, const recurrent_turn *t, int64_t row, int64_t unit,
-                    int gate) {
-  return from_input(l, t, row, unit, gate) + load(sums_at(l, t, row, unit, gate));
-}
-
-INLINE void put_hidden(const recurrent *l, const recurrent_turn *t, int64_t row, int64_t unit,
-                       vec hidden) {
-  store(t->new + row * l->state_pitch + unit, hidden);
-  store_lanes(t->output + row * l->output.row + unit, hidden, lanes_from(unit, l->width));
-}
-
-// The gates take two passes, since a core overlaps short chains of operations better than long
-// ones. This one leaves its results in place of the sums.
-INLINE void open_gates(const recurrent *l, const recurrent_turn *t, int64_t row, int64_t unit) {
-  int64_t place = row * l->state_pitch + unit;
-  vec gates[3] = {gate_sum(l, t, row, unit, 0), gate_sum(l, t, row, unit, 1)};
-  if (l->kind == LSTM) {
-    gates[2] = gate_sum(l, t, row, unit, 3);
-    each_sigmoid(gates, 3);
-    vec new = vec_tanh(gate_sum(l, t, row, unit, 2));
-    store(t->cell + place, gates[1] * load(t->cell + place) + gates[0] * new);
-    store(sums_at(l, t, row, unit, 3), gates[2]);
-    return;
+INLINE void load_input(const unit_block *u, int gate, vec to[]) {
+  const recurrent *l = u->layer;
+  const float *from = u->turn->input + u->row * l->input.row + gate * l->units + u->unit;
+  EACH {
+    to[i] = load_lanes(from + i * LANES, lanes_in(u, l->units));
+    uintptr_t next = beyond(from, u->turn->onwards * l->input.time + i * LANES);
+    if (i * LANES % 16 == 0) __builtin_prefetch((const void *)next, 0, 2);
   }
-  each_sigmoid(gates, 2);
-  store(sums_at(l, t, row, unit, 1), gates[1]);
-  float *recalled = sums_at(l, t, row, unit, 2);
-  if (l->kind == GRU) {
-    store(recalled, gates[0] * (load(recalled) + load(t->bias + unit)));
+}
+
+INLINE void open_gate(const unit_block *u, int gate, void activation(vec[], int), vec to[]) {
+  load_input(u, gate, to);
+  EACH to[i] += load(sums_of(u, gate, i));
+  activation(to, u->count);
+}
+
+INLINE void put_output(const unit_block *u, const vec y[]) {
+  const recurrent *l = u->layer;
+  float *to = u->turn->output + u->row * l->output.row + u->unit;
+  EACH {
+    store_lanes(to + i * LANES, y[i], lanes_in(u, l->width));
+    uintptr_t next = beyond(to, u->turn->onwards * l->output.time + i * LANES);
+    if (i * LANES % 16 == 0) __builtin_prefetch((const void *)next, 0, 2);
+  }
+}
+
+INLINE void put_hidden(const unit_block *u, const vec hidden[]) {
+  EACH store(u->turn->new + in_state(u, i), hidden[i]);
+  put_output(u, hidden);
+}
+
+INLINE void lstm_cell(const unit_block *u) {
+  vec gate[TOGETHER], x[TOGETHER];
+  open_gate(u, 2, each_tanh, x);
+  open_gate(u, 0, each_sigmoid, gate);
+  EACH x[i] *= gate[i];
+  open_gate(u, 1, each_sigmoid, gate);
+  EACH x[i] += gate[i] * load(u->turn->cell + in_state(u, i));
+  EACH store(u->turn->cell + in_state(u, i), x[i]);
+  open_gate(u, 3, each_sigmoid, gate);
+  each_tanh(x, u->count);
+  EACH x[i] *= gate[i];
+  if (u->layer->projection.depth) {
+    EACH store(u->turn->gated + in_state(u, i), x[i]);
   } else {
-    store(t->gated + place, gates[0] * load(t->old + place));
+    put_hidden(u, x);
   }
 }
 
-INLINE void update_hidden(const recurrent *l, const recurrent_turn *t, int64_t row, int64_t unit) {
-  int64_t place = row * l->state_pitch + unit;
-  vec hidden;
-  if (l->kind == LSTM) {
-    hidden = load(sums_at(l, t, row, unit, 3)) * vec_tanh(load(t->cell + place));
-  } else if (l->gates == 3) {
-    vec new = vec_tanh(gate_sum(l, t, row, unit, 2));
-    hidden = new + load(sums_at(l, t, row, unit, 1)) * (load(t->old + place) - new);
+INLINE void put_projected(const unit_block *u) {
+  vec x[TOGETHER];
+  EACH x[i] = load(sums_of(u, 0, i));
+  put_hidden(u, x);
+}
+
+INLINE void reset_state(const unit_block *u) {
+  vec gate[TOGETHER];
+  open_gate(u, 0, each_sigmoid, gate);
+  EACH store(u->turn->gated + in_state(u, i), gate[i] * load(u->turn->old + in_state(u, i)));
+}
+
+INLINE void gru_cell(const unit_block *u) {
+  vec gate[TOGETHER], x[TOGETHER];
+  load_input(u, 2, x);
+  if (u->layer->kind == GRU) {
+    open_gate(u, 0, each_sigmoid, gate);
+    EACH x[i] += gate[i] * (load(sums_of(u, 2, i)) + load(u->turn->bias + u->unit + i * LANES));
   } else {
-    hidden = (l->kind == RNN_TANH ? vec_tanh : vec_relu)(gate_sum(l, t, row, unit, 0));
+    EACH x[i] += load(sums_of(u, 2, i));
   }
-  if (l->projection.depth) {
-    store(t->gated + place, hidden);
+  open_gate(u, 1, each_sigmoid, gate);
+  each_tanh(x, u->count);
+  EACH x[i] += gate[i] * (load(u->turn->old + in_state(u, i)) - x[i]);
+  put_hidden(u, x);
+}
+
+INLINE void rnn_cell(const unit_block *u) {
+  vec x[TOGETHER];
+  load_input(u, 0, x);
+  EACH x[i] += load(sums_of(u, 0, i));
+  if (u->layer->kind == RNN_TANH) {
+    each_tanh(x, u->count);
   } else {
-    put_hidden(l, t, row, unit, hidden);
+    EACH x[i] = vec_relu(x[i]);
   }
+  put_hidden(u, x);
 }
 
-INLINE void put_projected(const recurrent *l, const recurrent_turn *t, int64_t row, int64_t unit) {
-  put_hidden(l, t, row, unit, load(sums_at(l, t, row, unit, 0)));
+INLINE void keep_hidden(const unit_block *u) {
+  EACH store(u->turn->new + in_state(u, i), load(u->turn->old + in_state(u, i)));
+  put_output(u, (const vec[TOGETHER]){{0}});
 }
 
-INLINE void keep_hidden(const recurrent *l, const recurrent_turn *t, int64_t row, int64_t unit) {
-  int64_t place = row * l->state_pitch + unit;
-  store(t->new + place, load(t->old + place));
-  store_lanes(t->output + row * l->output.row + unit, splat(0), lanes_from(unit, l->width));
-}
+#undef EACH
 
-// Applies `work` to the task's part of `count` units, in the rows that are `active` or are not.
-INLINE void for_units(const recurrent *l, const recurrent_turn *t, int64_t count, bool active,
-                      void work(const recurrent *, const recurrent_turn *, int64_t, int64_t)) {
-  int64_t end = l->parts == 1 ? count : min(t->first_unit + l->part_units, count);
+// Applies `work` to the task's part of `size` units, in the rows that are `active` or are not.
+INLINE void for_units(const recurrent *l, const recurrent_turn *t, int64_t size, bool active,
+                      void work(const unit_block *)) {
+  int64_t end = l->parts == 1 ? size : min(t->first_unit + l->part_units, size);
+  bool is_even = (size | (l->parts > 1 ? l->part_units : 0)) % (TOGETHER * LANES) == 0;
   ROLLED for (int64_t row = 0; row < t->rows; row++) {
     if (is_active(l, t, row) != active) continue;
-    ROLLED for (int64_t unit = t->first_unit; unit < end; unit += LANES) { work(l, t, row, unit); }
+    int64_t unit = t->first_unit;
+    ROLLED for (; unit + TOGETHER * LANES <= end; unit += TOGETHER * LANES) {
+      work(&(unit_block){l, t, row, unit, TOGETHER});
+    }
+    ROLLED for (; !is_even && unit < end; unit += LANES) {
+      work(&(unit_block){l, t, row, unit, 1});
+    }
   }
 }
 
@@ -133,25 +184,46 @@ INLINE void take_turn(const recurrent *l, const recurrent_turn *t, const char *w
   int64_t rows = t->rows, panel_width = l->weight.vectors * LANES;
   while (rows > 0 && !is_active(l, t, rows - 1)) rows--;
   float *room = t->gated + l->rows * l->state_pitch;
-  int64_t panels = l->kind == GRU_RESET_FIRST ? l->panels / 3 * 2 : l->panels;
-  recurrent_product p = {t->old, l->state_pitch, rows,          weights, scales,
-                         panels, t->sums,        l->sums_pitch, 0};
+  recurrent_product p = {
+      .x = t->old,
+      .x_pitch = l->state_pitch,
+      .rows = rows,
+      .weights = weights,
+      .scales = scales,
+      .panels = l->kind == GRU_RESET_FIRST ? l->panels / 3 * 2 : l->panels,
+      .sums = t->sums,
+      .sums_pitch = l->sums_pitch,
+  };
   multiply_state(&l->weight, p, room, backwards);
-  if (l->gates > 1) for_units(l, t, l->units, true, open_gates);
   if (l->kind == GRU_RESET_FIRST) {
-    p.x = t->gated, p.panels = l->panels - panels, p.weights += panels * panel_bytes(&l->weight);
-    p.sums += panels * panel_width;
-    if (l->weight.format >= WEIGHT_BYTES) p.scales += panels * panel_width;
+    for_units(l, t, l->units, true, reset_state);
+    p.weights += p.panels * panel_bytes(&l->weight), p.sums += p.panels * panel_width;
+    if (l->weight.format >= WEIGHT_BYTES) p.scales += p.panels * panel_width;
+    p.x = t->gated, p.panels /= 2;
     multiply_state(&l->weight, p, room, backwards);
   }
-  for_units(l, t, l->units, true, update_hidden);
+  if (l->gates == 4) for_units(l, t, l->units, true, lstm_cell);
+  if (l->gates == 3) for_units(l, t, l->units, true, gru_cell);
+  if (l->gates == 1) for_units(l, t, l->units, true, rnn_cell);
   if (l->projection.depth) {
-    p.x = t->gated, p.panels = ceil_div(l->width, panel_width),
+    p.x = t->gated, p.panels = ceil_div(l->width, panel_width);
     p.weights = (const char *)projection;
     multiply_state(&l->projection, p, room, backwards);
     for_units(l, t, l->width, true, put_projected);
   }
-  for_units(l, t, l->width, false, keep_hidden);
+  if (l->has_lengths) for_units(l, t, l->width, false, keep_hidden);
+}
+
+// A worker that takes both halves of a layer starts each odd turn with the half that it has just
+// used. The spare end of the state's first row says whether one did so in the turn before.
+INLINE int64_t choose_part(const recurrent *l, float *state, int64_t previous_task, int64_t task) {
+  if (l->parts != 2) return task % l->parts;
+  float *took_both = state + l->state_pitch - 1;
+  if (l->turn & 1) return (task & 1) ^ (*took_both != 0);
+  if (task == 1 && (l->turn == 0 || *took_both != (previous_task == 0))) {
+    *took_both = previous_task == 0;
+  }
+  return task & 1;
 }
 
 // The weights are [direction][part][panel], and the scales follow their columns. The scratch holds,
@@ -161,7 +233,7 @@ INLINE void recurrent_task(const recurrent *l, const float *input, const void *w
                            const int64_t *lengths, float *state, float *output, float *scratch,
                            int64_t previous_task, int64_t task) {
   int64_t blocks = ceil_div(l->batch, l->rows), panel_width = l->weight.vectors * LANES;
-  int64_t part = task % l->parts, direction = task / l->parts / blocks;
+  int64_t part = choose_part(l, state, previous_task, task), direction = task / l->parts / blocks;
   int64_t row = task / l->parts % blocks * l->rows;
   int64_t panel = (direction * l->parts + part) * l->panels;
   bool is_whole = __builtin_constant_p(l->batch) && l->batch % l->rows == 0;
@@ -174,6 +246,7 @@ INLINE void recurrent_task(const recurrent *l, const float *input, const void *w
   recurrent_turn t = {
       .rows = is_whole ? l->rows : min(l->batch - row, l->rows),
       .first_unit = part * l->part_units,
+      .onwards = l->reversed >> direction & 1 ? -1 : 1,
       .lengths = l->has_lengths ? lengths + row : 0,
       .bias = l->kind == GRU ? bias + direction * l->slot_pitch : 0,
       .cell = state + 2 * l->slot_pitch,
@@ -182,12 +255,12 @@ INLINE void recurrent_task(const recurrent *l, const float *input, const void *w
   };
   ROLLED for (int64_t turn = l->turn; turn < (l->parts > 1 ? l->turn + 1 : l->length); turn++) {
     int64_t left = l->length - 1 - turn;
-    t.time = l->reversed >> direction & 1 ? left : turn;
+    t.time = t.onwards < 0 ? left : turn;
     t.input = input + t.time * l->input.time;
     t.output = output + t.time * l->output.time;
     t.old = state + (~left & 1) * l->slot_pitch;
     t.new = state + (left & 1) * l->slot_pitch;
     take_turn(l, &t, (const char *)weights + panel * panel_bytes(&l->weight), scales, projection,
-              turn & 1);
+              l->parts <= 2 && turn & 1);
   }
 }

@@ -11,15 +11,17 @@ from castiron._backends.cpu.targets import Target
 from castiron._backends.cpu.work import Kernel, Parameters
 from castiron._ir.graph import Value
 from castiron._ir.recurrent import GATES
-from castiron._ir.sizes import ceil_div, upper
+from castiron._ir.sizes import ceil_div, lower, upper
 from castiron._lower.memory import Memory, View, row_major, temporary
 from castiron._lower.requests import Recurrence
 from castiron._support.dtypes import DType
 
 _LINE = 16  # floats in a cache line
-_LEAST_PART = 1 << 15  # multiply-adds that repay handing a part to another thread in each turn
-_USUAL_PART = 1 << 20
+_FEWEST_ROWS = 4  # that keep the multipliers busy, on weights that come from beyond L1
+# In multiply-adds of one turn: what repays sharing it between two threads, and then a further part.
+_LEAST_SHARED, _USUAL_PART = 400_000, 1 << 21
 _MOST_PARTS = 16
+_L3_BY_L2 = 8  # about a core's share
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class _Tiling:
     rows: int  # of a task
     parts: int
     part_units: int
-    exceeds_l2: bool
+    prefetches: bool
 
 
 def launch(s: CpuScheduler, request: Recurrence) -> list[View]:
@@ -50,7 +52,7 @@ def launch(s: CpuScheduler, request: Recurrence) -> list[View]:
     to = to if to.is_contiguous_along(2) else temporary(to.dtype, to.shape)
 
     def matrix(kind: str, depth: int) -> Parameters:
-        shared = {name: getattr(tiling, name) for name in ("tile_rows", "vectors", "exceeds_l2")}
+        shared = {name: getattr(tiling, name) for name in ("tile_rows", "vectors", "prefetches")}
         return {"format": f"WEIGHT_{kind}", "depth": depth, **shared}
 
     weight_format = _format(s.target, x.weight)
@@ -95,25 +97,34 @@ def launch(s: CpuScheduler, request: Recurrence) -> list[View]:
 
 
 def _tiling(target: Target, request: Recurrence) -> _Tiling:
-    """Directions and rows are independent. Units are shared out only where those are too few."""
+    """Directions and rows are independent. Sharing out units costs a barrier in each turn."""
     op, x = request.op, request.operands
-    batch, (directions, columns, width) = upper(x.gates.shape[1]), map(upper, x.weight.shape)
+    batch, (directions, columns, width) = x.gates.shape[1], map(upper, x.weight.shape)
     units, tile_rows = columns // GATES[op.kind], target.registers // 4
-    vectors = 4 if batch == 1 else 3
-    exceeds_l2 = columns * width * x.weight.dtype.itemsize > target.l2_bytes * 3 // 4
-    # Weights that come from further away must serve more rows.
-    rows = LIMITS["MOST_STATE_ROWS"] if exceeds_l2 else tile_rows if batch >= 16 else 4
-    rows = max(min(rows, batch), 1)
-    whole, work = directions * -(-batch // rows), rows * columns * width
-    parts = min(max(work // _USUAL_PART // max(whole, 1), 1), _MOST_PARTS)
-    parts = 1 << parts.bit_length() - 1 if parts >= 4 or whole == 1 else 1
-    if whole == 1 and work >= 2 * _LEAST_PART:
-        parts = max(parts, 2)
+    weight_bytes = columns * width * x.weight.dtype.itemsize
+    exceeds_l2 = weight_bytes > target.l2_bytes * 3 // 4
+
+    # Weights that come from further away should serve more rows.
+    if weight_bytes > _L3_BY_L2 * target.l2_bytes:
+        rows = LIMITS["MOST_STATE_ROWS"]
+    else:
+        half = _round_up(max(lower(batch) * directions // 2, 1), _FEWEST_ROWS)
+        rows = min(half, 2 * tile_rows if exceeds_l2 else tile_rows)
+    rows = max(min(rows, upper(batch)), 1)
+
+    tasks = max(directions * -(-upper(batch) // rows), 1)
+    work = max(rows * columns * width, weight_bytes * 3 // 4)  # few rows wait for the weights
+    parts = 1 << min(work // _USUAL_PART // tasks, _MOST_PARTS).bit_length() >> 1
+    if parts < 4:
+        parts = 2 if tasks == 1 and work >= _LEAST_SHARED else 1
     if x.projection or op.kind == "gru_reset_first":  # a second product needs all of the first
         parts = 1
+
+    vectors = 4 if upper(batch) == 1 else 3
     step = vectors * target.lanes if op.kind == "gru_reset_first" else target.lanes
     part_units = _round_up(-(-units // parts), _LINE if parts > 1 else step)
-    return _Tiling(tile_rows, vectors, rows, -(-units // part_units), part_units, exceeds_l2)
+    prefetches = exceeds_l2 and rows >= 2 * tile_rows
+    return _Tiling(tile_rows, vectors, rows, -(-units // part_units), part_units, prefetches)
 
 
 def _format(target: Target, weight: Value) -> str:

@@ -19,7 +19,7 @@ typedef struct {
   weight_format format;
   int tile_rows, vectors;
   int64_t depth;
-  bool exceeds_l2;
+  bool prefetches;
 } recurrent_matrix;
 
 typedef struct {
@@ -65,14 +65,14 @@ INLINE vec add_product(weight_format format, vec sums, vec x, vec weights) {
 
 // Every sum adds its terms in the same order, whatever tile it is in.
 INLINE void product_tile(const recurrent_matrix *m, const recurrent_product *p, int64_t row,
-                         int rows, int64_t panel, int panels, prefetcher *ahead) {
+                         int rows, int64_t panel, int panels, prefetcher ahead) {
   int vectors = panels * m->vectors;
   const float *x = p->x + row * p->x_pitch;
   const char *weights = p->weights + panel * panel_bytes(m);
   vec sums[MOST_SUMS];
   UNROLL for (int i = 0; i < rows * vectors; i++) { sums[i] = splat(0); }
   TWICE for (int64_t k = 0; k < depth_in_words(m); k++) {
-    if (ahead) fetch_next(ahead);
+    if (ahead.count) fetch_next(&ahead);
     vec elements[MOST_SUMS], columns[MOST_SUMS];
     // Whichever operand has fewer vectors stays in registers.
     UNROLL for (int i = 0; i < rows * vectors; i++) {
@@ -103,10 +103,10 @@ INLINE void product_of_spare_rows(const recurrent_matrix *m, const recurrent_pro
   UNROLL for (int rows = 1; rows < m->tile_rows; rows++) {
     if (rows != spare) continue;
     if (panels == 2 && 2 * rows <= m->tile_rows) {
-      product_tile(m, p, p->rows - rows, rows, panel, 2, 0);
+      product_tile(m, p, p->rows - rows, rows, panel, 2, (prefetcher){0});
     } else {
       ROLLED for (int64_t n = 0; n < panels; n++) {
-        product_tile(m, p, p->rows - rows, rows, panel + n, 1, 0);
+        product_tile(m, p, p->rows - rows, rows, panel + n, 1, (prefetcher){0});
       }
     }
   }
@@ -139,14 +139,16 @@ INLINE void multiply_state(const recurrent_matrix *m, recurrent_product p, float
     p.x = room, p.row_scales = row_scales;
   }
   int64_t pairs = ceil_div(p.panels, 2), tiles = p.rows / m->tile_rows;
-  int64_t pitch = ceil_div(m->vectors * vector_bytes(m), max(tiles, 1));
+  // Each tile fetches its share of the next panel.
+  int64_t share = ceil_div(m->vectors * vector_bytes(m), max(tiles, 1));
   ROLLED for (int64_t pair = 0; pair < pairs; pair++) {
     int64_t first = 2 * (backwards ? pairs - 1 - pair : pair), count = min(p.panels - first, 2);
     ROLLED for (int64_t n = 0; n < count; n++) {
       int64_t panel = first + (backwards ? count - 1 - n : n), next = panel + (backwards ? -1 : 1);
-      prefetcher ahead = {(uintptr_t)p.weights + (uintptr_t)(next * panel_bytes(m)), 1, pitch};
       ROLLED for (int64_t t = 0; t < tiles; t++) {
-        product_tile(m, &p, t * m->tile_rows, m->tile_rows, panel, 1, m->exceeds_l2 ? &ahead : 0);
+        int64_t place = next * panel_bytes(m) + t * share * depth_in_words(m);
+        prefetcher ahead = {(uintptr_t)p.weights + (uintptr_t)place, m->prefetches, share};
+        product_tile(m, &p, t * m->tile_rows, m->tile_rows, panel, 1, ahead);
       }
     }
     product_of_spare_rows(m, &p, first, count);

@@ -189,6 +189,18 @@ INLINE void each_gelu(vec x[], int count) {
   EACH x[i] *= clamp(x[i] * (p[i] / q[i]) + 0.5f, 0, 1);
 }
 
+// Relative error 4e-7.
+INLINE void each_tanh(vec x[], int count) {
+  vec s[TOGETHER], p[TOGETHER], q[TOGETHER];
+  EACH s[i] = x[i] * x[i];
+  EACH p[i] = 1.33546507e-8f * s[i] + 2.06090735e-5f, q[i] = 7.77655373e-7f * s[i] + 3.28563387e-4f;
+  EACH p[i] = p[i] * s[i] + 0.0034955875f, q[i] = q[i] * s[i] + 0.0258769803f;
+  EACH p[i] = p[i] * s[i] + 0.133810252f, q[i] = q[i] * s[i] + 0.467143416f;
+  EACH p[i] = p[i] * s[i] + 1, q[i] = q[i] * s[i] + 1;
+  EACH p[i] = x[i] * p[i] / q[i];
+  EACH x[i] = vec_where(s[i] > 7.8f * 7.8f, vec_copysign(splat(1), x[i]), p[i]);
+}
+
 #undef EACH
 
 // For any constant count.
@@ -203,16 +215,9 @@ INLINE void in_turns(void each(vec[], int), vec x[], int count) {
 INLINE vec vec_sigmoid(vec x) { return each_sigmoid(&x, 1), x; }
 INLINE vec vec_silu(vec x) { return each_silu(&x, 1), x; }
 INLINE vec vec_gelu_tanh(vec x) { return each_gelu_tanh(&x, 1), x; }
+INLINE vec vec_tanh(vec x) { return each_tanh(&x, 1), x; }
 INLINE vec vec_erf(vec x) { return each_erf(&x, 1), x; }
 INLINE vec vec_gelu(vec x) { return each_gelu(&x, 1), x; }
-
-// Relative error 4e-7.
-INLINE vec vec_tanh(vec x) {
-  vec s = x * x;
-  vec p = (((1.33546507e-8f * s + 2.06090735e-5f) * s + 0.0034955875f) * s + 0.133810252f) * s + 1;
-  vec q = (((7.77655373e-7f * s + 3.28563387e-4f) * s + 0.0258769803f) * s + 0.467143416f) * s + 1;
-  return vec_where(s > 7.8f * 7.8f, vec_copysign(splat(1), x), x * p / q);
-}
 
 // Combines all lanes, always in the same order.
 INLINE float across_lanes(vec x, vec combine(vec, vec)) {
