@@ -55,7 +55,8 @@ INLINE void word_step(microkernel kind, tile *t, int rows, int vectors, const ti
   bits columns[MOST_VECTORS];
   UNROLL for (int n = 0; n < vectors; n++) { columns[n] = word_weights(kind, b, n); }
   UNROLL for (int m = 0; m < rows; m++) {
-    bits x = splat_word(a->start[m] + k * a->pitch[m]);
+    const float *word = a->start[m] + k * a->pitch[m];
+    bits x = kind == HALF_WEIGHTS ? (bits)splat(*word) : splat_word(word);
     UNROLL for (int n = 0; n < vectors; n++) {
       t->acc[m][n] = word_product(kind, t->acc[m][n], x, columns[n]);
     }

@@ -70,7 +70,7 @@ FLOAT32 = Microkernel("float32", "FLOATS", DType.float32, 32, Cost(), unroll=4)
 # For each type of input, the fastest comes first.
 # fmt: off
 LOW_PRECISION = (
-    Microkernel("float16", "HALF_WEIGHTS", DType.float32, 16, Cost(vector=0.5)),
+    Microkernel("float16", "HALF_WEIGHTS", DType.float32, 16, Cost()),
     Microkernel("bfloat16", "BFLOATS", DType.bfloat16, 16, Cost(latency=6), Feature.BF16_DOT),
     Microkernel("bfloat16", "BFLOATS", DType.bfloat16, 16, Cost(1, 0.5, 0.5, 8),
                 vector_registers=2, spare_registers=2),

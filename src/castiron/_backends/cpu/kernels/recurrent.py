@@ -113,7 +113,8 @@ def _tiling(target: Target, request: Recurrence) -> _Tiling:
     rows = max(min(rows, upper(batch)), 1)
 
     tasks = max(directions * -(-upper(batch) // rows), 1)
-    work = max(rows * columns * width, weight_bytes * 3 // 4)  # few rows wait for the weights
+    # To fetch a float takes as long as three rows take to use it.
+    work = max(rows, 1 if x.scale else 3) * columns * width
     parts = 1 << min(work // _USUAL_PART // tasks, _MOST_PARTS).bit_length() >> 1
     if parts < 4:
         parts = 2 if tasks == 1 and work >= _LEAST_SHARED else 1

@@ -79,7 +79,9 @@ INLINE void product_tile(const recurrent_matrix *m, const recurrent_product *p, 
       int r = rows < vectors ? i % rows : i / vectors, n = rows < vectors ? i / rows : i % vectors;
       int64_t place = n / m->vectors * panel_bytes(m) + n % m->vectors * vector_bytes(m);
       if (r == 0) columns[n] = load_weights(m->format, weights + place);
-      if (n == 0) elements[r] = (vec)splat_word(x + r * p->x_pitch + k);
+      const float *word = x + r * p->x_pitch + k;
+      if (n == 0)
+        elements[r] = m->format == WEIGHT_BYTE_PAIRS ? (vec)splat_word(word) : splat(*word);
       sums[r * vectors + n] =
           add_product(m->format, sums[r * vectors + n], elements[r], columns[n]);
     }

@@ -68,7 +68,10 @@ INTEGER_ACCESS(int16)
 
 INLINE vec widen_float16(uint16_lanes raw) {
   vec value;
-#if (LANES == 8 && defined(__F16C__)) || (LANES == 16 && defined(__AVX512F__))
+#if LANES == 8 && defined(__F16C__) && defined(__clang__) && defined(__FLT16_MAX__)
+  // Unlike the instruction below, this may take its operand from memory.
+  value = __builtin_convertvector((_Float16 __attribute__((vector_size(16))))raw, vec);
+#elif (LANES == 8 && defined(__F16C__)) || (LANES == 16 && defined(__AVX512F__))
   __asm__("vcvtph2ps %1, %0" : "=v"(value) : "v"(raw));
 #elif LANES == 4 && defined(__aarch64__)
   __asm__("fcvtl %0.4s, %1.4h" : "=w"(value) : "w"(raw));
