@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from random_layers import Case, convolution, dice, linear, weights, with_each_ending
+from torch import nn
 
 
 def _window(d, kernel, *, stride, dilation, slack):
@@ -182,6 +183,23 @@ def matrices():
             product(lambda a, b: a.mT @ b, (2, 1, k, m), (3, k, 32)),
         ]
     )
+
+
+def recurrent_layers():
+    """Units and rows below, at and above a tile, and steps that are large enough to be shared."""
+    d = dice("recurrent layers")
+
+    def layer(kind, units, batch, **options):
+        module = kind(3, units, **options).eval().requires_grad_(False)
+        x = 2 * torch.randn(d.randint(2, 5), batch, 3)
+        return Case(f"{module} on {tuple(x.shape)}", lambda x: module(x)[0], (x,), "recurrent")
+
+    return [
+        layer(nn.LSTM, d.randint(65, 90), 11, bidirectional=True),
+        layer(nn.LSTM, d.randint(9, 40), 2, proj_size=d.randint(1, 8)),
+        layer(nn.GRU, d.randint(215, 230), 1),
+        layer(nn.RNN, d.randint(1, 7), 3),
+    ]
 
 
 def transposed_convolutions():

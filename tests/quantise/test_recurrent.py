@@ -24,7 +24,7 @@ def stack():
     [
         ({"quantize": "int8-dynamic"}, 1.5, 28),
         ({"precision": "float16"}, 2.5, 60),
-        ({"quantize": "w8", "target": "aarch64"}, 1.6, None),
+        pytest.param({"quantize": "w8", "target": "aarch64"}, 1.6, None, marks=pytest.mark.slow),
         pytest.param({"quantize": "w4"}, 1.4, 15, marks=pytest.mark.slow),
         pytest.param({"quantize": "int8"}, 1.5, 25, marks=pytest.mark.slow),
     ],

@@ -48,6 +48,12 @@ def test_direct_kernels_stay_in_bounds(target, monkeypatch, tmp_path):
     check_sanitized(share + loop_nests(), *cramped(monkeypatch, [target]), tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS, ids=name_of)
+def test_recurrent_layers_stay_in_bounds(target, monkeypatch, tmp_path):
+    check_sanitized(families.recurrent_layers(), *cramped(monkeypatch, [target]), tmp_path)
+
+
 @pytest.mark.parametrize("place", range(len(SCHEMES)))
 def test_winograd_stays_in_bounds(place, monkeypatch, tmp_path):
     scheme, target = SCHEMES[place], TARGETS[place % len(TARGETS)]

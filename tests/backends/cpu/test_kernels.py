@@ -44,3 +44,8 @@ def test_matrix_products(targets):
 
 def test_transposed_convolution(targets):
     check_cases(families.transposed_convolutions(), targets)
+
+
+def test_recurrent_layers(targets):
+    """The widest vectors. The slow runs under the sanitizers have every width."""
+    check_cases(families.recurrent_layers(), [max(targets, key=lambda target: target.lanes)])

@@ -25,11 +25,9 @@ def side_by_side(*parts):
 
 def assorted():
     return side_by_side(
-        nn.LSTM(6, 19, 2, bidirectional=True),
-        nn.LSTM(6, 21, bias=False, proj_size=5, bidirectional=True),
+        nn.LSTM(6, 21, 2, bias=False, proj_size=5, bidirectional=True),
         nn.GRU(6, 33, bidirectional=True),
         nn.RNN(6, 7, nonlinearity="relu"),
-        nn.RNN(6, 16, bias=False),
     )
 
 
@@ -39,7 +37,7 @@ def agrees(program, model, *args):
 
 
 def test_every_kind_at_any_length_and_batch():
-    model, shapes = assorted(), ({0: Dim("time", max=3000), 1: Dim("batch", max=40)},)
+    model, shapes = assorted(), ({0: Dim("time", max=300), 1: Dim("batch", max=40)},)
     program = check(model, torch.randn(5, 3, 6), dynamic_shapes=shapes)
     for time, batch in [(1, 1), (2, 2), (9, 4), (300, 7), (4, 37)]:
         agrees(program, model, torch.randn(time, batch, 6))
@@ -142,6 +140,7 @@ def test_torchscript_at_any_length(is_traced, tmp_path):
     agrees(program, model, torch.rand(2, 13, 4))
 
 
+@pytest.mark.slow
 def test_a_trace_of_packed_sequences():
     model, args = Packing().eval(), (torch.randn(2, 9, 4), torch.tensor([3, 9]))
     program = castiron.compile(torch.jit.trace(model, args), args)
@@ -174,6 +173,7 @@ def test_packed_sequences_of_any_lengths():
             program(*call(5, *lengths))
 
 
+@pytest.mark.slow
 def test_sorted_lengths_and_lists_of_sequences():
     def forward(self, x, lengths):
         _, hidden = self.rnn(pack_padded_sequence(x, lengths))

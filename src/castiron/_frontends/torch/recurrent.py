@@ -19,6 +19,8 @@ from castiron._reference.recurrent import run_layer
 
 KINDS: tuple[Kind, ...] = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # ATen's operators
 
+_MISFIT = "a recurrent layer's state must be [layers * directions, batch, its size]"
+
 
 def recurrent_layer(
     kind: Kind,
@@ -68,14 +70,14 @@ def stacked_layers(
     """Takes the arguments of ATen's operator of this `kind`, and gives its results."""
     x, reverse = input.transpose(0, 1) if batch_first else input, (False, True)[: 1 + bidirectional]
     each, finals = len(params) // num_layers, []
+    states = hx if kind == "lstm" else [hx]
+    for whole in states:
+        torch._check(whole.shape[0] == num_layers * len(reverse), lambda: _MISFIT)
     for layer in range(num_layers):
         own, apart = params[layer * each : (layer + 1) * each], each // len(reverse)
         stacked: list[Any] = [torch.stack(list(own[place::apart])) for place in range(apart)]
         stacked[2:2] = [] if has_biases else [None, None]
-        state = [
-            whole.narrow(0, layer * len(reverse), len(reverse))
-            for whole in (hx if kind == "lstm" else [hx])
-        ]
+        state = [whole.narrow(0, layer * len(reverse), len(reverse)) for whole in states]
         x = F.dropout(x, dropout) if layer and train and dropout else x
         x, *last = recurrent_layer(kind, x, state, *stacked, reverse=reverse, lengths=lengths)
         finals.append(last)
@@ -105,7 +107,7 @@ def _(kind: Kind, reverse: Sequence[bool], *operands: Any) -> list[Tensor]:
     for state, matrix in zip(states, (x.weight, x.projection), strict=False):
         wanted = (len(reverse), batch, (x.weight if matrix is None else matrix).shape[2])
         for sizes in zip(state.shape, wanted, strict=True):
-            torch._check(sizes[0] == sizes[1], lambda: "the state does not fit the layer's input")
+            torch._check(sizes[0] == sizes[1], lambda: _MISFIT)
     y = x.gates.new_empty(time, batch, len(reverse) * x.weight.shape[2])
     return [y, *(state.new_empty(state.shape) for state in states)]
 

@@ -1,6 +1,7 @@
 """A share of the kernels on Arm. `scripts/test-arm` runs them all."""
 
 import kernel_families as families
+import pytest
 import torch
 import torch.nn.functional as F
 from checking import assert_same, eager
@@ -23,6 +24,12 @@ def test_products_under_qemu(monkeypatch):
     force_scheme(monkeypatch, None)
     cases = [*families.special_direct()[:4:3], *families.depthwise()[:1], linear((23,), 31, 29)]
     check_cases([*cases, attention(13, 9)], [AARCH64])
+
+
+@pytest.mark.slow
+def test_recurrent_layers_under_qemu(monkeypatch):
+    emulate(monkeypatch)
+    check_cases(families.recurrent_layers(), [AARCH64])
 
 
 def test_winograd_under_qemu(monkeypatch):
