@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 import castiron
+from castiron._frontends.torch.draws import used_draws
 from castiron._frontends.torch.float64 import run_in_float64
+from castiron._frontends.torch.model import choosing_alike
 from castiron._frontends.torch.sources import quiet_torch
 from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE, error
 from castiron._runtime.program import poison
@@ -75,15 +77,21 @@ def _check_samples(name: str, samples: Sequence[Sample], target: str) -> Verdict
         if isinstance(failure, castiron.Error) and not _runs_in_pytorch(samples, exported):
             return Verdict(Outcome.unexported, "the exported program fails in PyTorch too")
         return Verdict(Outcome.crashed, traceback.format_exc(limit=-4))
+    answers = _answers(samples, exported)
     for number, (sample, got, given) in enumerate(zip(samples, results, arguments, strict=True)):
-        for difference in _differences(name, sample, [*got, *given]):
+        for difference in _differences(name, sample, [*got, *given], answers[number]):
             return Verdict(Outcome.wrong, f"sample {number}, {difference}")
     return Verdict(Outcome.passed)
 
 
-def _differences(name: str, sample: Sample, got: list[Any]) -> Iterator[str]:
-    """`got` holds the results, and then the arguments as the call left them."""
-    want = [*sample.call(tensors := sample.tensors()), *tensors]
+def _answers(samples: Sequence[Sample], exported: ExportedProgram) -> list[list[Any]]:
+    """For each sample: the results, and then the arguments as the call left them."""
+    arguments = (batch := Batch(samples)).arguments()
+    with choosing_alike(exported, 0 if used_draws(exported) else None):
+        return [[*x, *after] for x, after in zip(batch(*arguments), arguments, strict=True)]
+
+
+def _differences(name: str, sample: Sample, got: list[Any], want: list[Any]) -> Iterator[str]:
     if len(got) != len(want):
         yield f"{len(got)} results and arguments, not {len(want)}"
     for place, (ours, theirs) in enumerate(zip(got, want, strict=False)):

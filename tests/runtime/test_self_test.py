@@ -147,3 +147,10 @@ def test_no_value_of_the_example_is_in_the_file(exported, count):
     others = args[0].flip(0) - 1, args[1] * 2, args[2] + 1
     passing(torch.export.export(model, others)) if exported else passing(model, *others)
     assert Path("model.iron").read_bytes() == first
+
+
+def test_a_model_that_draws_passes_and_takes_a_seed():
+    passing(Function(lambda x: x + torch.randn_like(x)), torch.zeros(50))
+    output_of(runner(), "--seed", "9", "--output_file", "drawn.npy")
+    (program := castiron.load("model.iron")).seed(9)
+    assert np.array_equal(np.load("drawn-0.npy"), program(np.ones(50, np.float32)))

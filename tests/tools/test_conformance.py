@@ -24,7 +24,7 @@ def wrong_in_one_sample(x):
     ("function", "outcome"),
     [
         (torch.relu, Outcome.passed),
-        (torch.linalg.inv, Outcome.refused),
+        (torch.special.airy_ai, Outcome.refused),
         (wrong_in_one_sample, Outcome.wrong),
         (lambda x: x + 1 if len(x) < 3 or x.sum() > 0 else x, Outcome.unexported),
         (lambda x: wrong_in_one_sample(x) if len(x) < 3 or x.sum() > 0 else x, Outcome.wrong),

@@ -10,6 +10,7 @@ from castiron._lower.plan import Step
 from castiron._lower.requests import (
     Epilogue,
     FourierTransform,
+    Matrices,
     Nest,
     Recurrence,
     Request,
@@ -36,6 +37,10 @@ class Backend(ABC):
     def add_fft(self, request: FourierTransform) -> View:
         """The same, for a float32 FFT. Without a kernel, run `ffts_as_matmuls` on the Graph."""
         raise NotImplementedError(request)
+
+    @abstractmethod
+    def add_matrix_kernel(self, request: Matrices) -> None:
+        """Add the step that fills the request's result."""
 
     @abstractmethod
     def allocate(self, value: Value, order: Order) -> View:

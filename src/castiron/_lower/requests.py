@@ -9,6 +9,7 @@ from castiron._ir import dynamic, ops
 from castiron._ir.attention import Attention
 from castiron._ir.fft import FFT
 from castiron._ir.graph import Value
+from castiron._ir.matrices import MatrixFunction
 from castiron._ir.quantised import (
     BlockQuantisedLinear,
     LowPrecisionConv,
@@ -123,6 +124,15 @@ class Select:
 
     op: dynamic.Selection
     operands: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A factorisation or a solve, from dense operands into a dense result."""
+
+    op: MatrixFunction
+    operands: tuple[View, ...]
+    result: View
 
 
 Request = (

@@ -10,37 +10,27 @@ from torch import Tensor
 
 from castiron._ir.draws import GAMMA, ROUNDS, RandomBits
 from castiron._reference.distributions import is_draw, sample
+from castiron._reference.modes import NestingMode
 from castiron._reference.operators import defines
-from castiron._reference.torch_private import TorchDispatchMode
 
 
-class SameDraws(TorchDispatchMode):
+class SameDraws(NestingMode):
     """Has PyTorch draw what a program does in call `call`, from its draw `number` on.
 
     Both count from 0, and draws count in the order in which they run. So the numbers of draw `k`
     in call `c` are `torch.randn(shape)`, or whatever it is, under `SameDraws(c, k)`.
     """
 
-    supports_higher_order_operators = True
-
     def __init__(self, call: int, number: int = 0, seed: int = 0) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._stream, self._number = torch.tensor([seed, call, 0]), number
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_draw(func, args, kwargs):
-            draw = functools.partial(random_bits, self._stream, self._number)
-            self._number += 1
-            return sample(draw, func, args, kwargs)
-        # A mode is off while it handles an operator, and so in a branch or a loop's body.
-        return func(
-            *(functools.partial(self._run, x) if callable(x) else x for x in args), **kwargs
-        )
-
-    def _run(self, function: Any, *args: Any) -> Any:
-        with self:
-            return function(*args)
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not is_draw(func, args, kwargs):
+            return func(*args, **kwargs)
+        draw = functools.partial(random_bits, self._stream, self._number)
+        self._number += 1
+        return sample(draw, func, args, kwargs)
 
 
 def random_bits(stream: Tensor, number: int, shape: Sequence[int]) -> Tensor:

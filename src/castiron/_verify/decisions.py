@@ -19,6 +19,7 @@ from castiron._reference.sampling import resized_maps
 from castiron._reference.tensors import comparable, to_tensor
 from castiron._runtime.program import Program, run_ports
 from castiron._support.errors import Error
+from castiron._verify.factorisations import are_equivalent, spectra
 from castiron._verify.ties import deciders
 
 Rebuild = Callable[[Model], Program]
@@ -31,7 +32,8 @@ def with_own_decisions(
 ) -> list[np.ndarray] | None:
     """The graph's `results`, if it decides from the compiled floats wherever those are right."""
     graph, signature = model.graph, model.signature
-    if not (exposed := deciders(graph)):
+    vectors = spectra(graph)  # at equal values, rounding decides those too
+    if not (exposed := [*deciders(graph), *vectors]):
         return None
     peaks = {x.outputs[0]: x for x in graph.nodes if isinstance(x.op, ResizedPeak)}
     exposed += peaks
@@ -54,6 +56,8 @@ def with_own_decisions(
     def if_close(value: Value, tensor: torch.Tensor) -> torch.Tensor:
         if value in peaks:
             is_close = _are_peaks(ours[value], tensor, *(seen[x] for x in peaks[value].inputs))
+        elif value in vectors:
+            is_close = are_equivalent(vectors[value], to_tensor(ours[value], value.dtype), tensor)
         else:
             is_close = value in ours and error(ours[value], tensor.numpy(force=True)) <= TOLERANCE
         tensor = to_tensor(ours[value], value.dtype) if is_close else tensor

@@ -23,6 +23,7 @@ from castiron._runtime.program import Program
 from castiron._support.dtypes import HALVES, DType
 from castiron._support.errors import OUR_FAULT, VerifyError
 from castiron._verify.decisions import Rebuild
+from castiron._verify.factorisations import are_equivalent, is_spectral
 from castiron._verify.reference import Reference
 from castiron._verify.stepping import Stepper
 
@@ -74,8 +75,10 @@ class StepByStep(Reference):
     ) -> torch.Tensor:
         if (array := ours.take(value)) is None:
             return want
-        found, origin = to_tensor(array, value.dtype), self.graph.producers[value].origin
-        self._compare(comparable(found), want, value, str(origin), call)
+        found, node = to_tensor(array, value.dtype), self.graph.producers[value]
+        if is_spectral(node) and are_equivalent(node, found, want):
+            want = found
+        self._compare(comparable(found), want, value, str(node.origin), call)
         return found
 
     @functools.cached_property

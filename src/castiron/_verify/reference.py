@@ -18,6 +18,7 @@ from castiron._reference.tensors import comparable, to_tensor
 from castiron._runtime.program import Program, run_ports
 from castiron._support.errors import OUR_FAULT, Error, VerifyError
 from castiron._verify.decisions import Rebuild, with_own_decisions
+from castiron._verify.factorisations import ill_posed
 from castiron._verify.inputs import variations
 from castiron._verify.layers import first_difference
 from castiron._verify.loops import loops_end
@@ -267,7 +268,7 @@ class Reference:
     def _answers(self, source: _Answers, calls: Sequence[Call]) -> Iterator[Answer]:
         answers = source(call.inputs for call in calls)
         while True:
-            with StableTies() if self.has_stable_ties else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+            with StableTies() if self.has_stable_ties else contextlib.nullcontext():
                 if (answer := next(answers, None)) is None:
                     return
             yield answer
@@ -286,6 +287,8 @@ class Reference:
         """Whether a near tie has sent the program another way than PyTorch."""
         graph, inputs = self._graph(call), self.inputs(call)
         results = self.results(graph)
+        if self.calls[call].is_probe and ill_posed(graph, inputs, self.model.example):
+            return True
         try:
             tensors = interpret(graph, inputs, keep=())
         except (RuntimeError, IndexError):
@@ -315,6 +318,8 @@ class Reference:
                 return False
             return self._passes(answer, call)
 
+        if flaw := ill_posed(self._graph(call), self.inputs(call)):
+            return f"{flaw}, so rounding decides the answer. Give inputs for which it does not."
         if not agrees(self.model.answers):
             return _NOT_DETERMINISTIC.format(self.model.framework)
         if agrees(self.model.traced_answers):

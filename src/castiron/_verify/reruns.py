@@ -1,11 +1,11 @@
 """Makes PyTorch give another of the answers that it is free to give."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from castiron._reference.modes import NestingMode
 from castiron._reference.torch_private import TorchDispatchMode, schema_of
 
 aten = torch.ops.aten
@@ -28,21 +28,15 @@ _PRODUCTS = {
 }
 
 
-class _Mode(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-
-class StableTies(_Mode):
+class StableTies(NestingMode):
     """Puts equal values in the order of their indices, as castiron does."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A mode is off while it handles an operator, and so in a branch or a loop's body.
-        args = [partial(self._run, x) if callable(x) else x for x in args]
-        result = func(*args, **(kwargs or {}))
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
         if func not in _ORDERINGS or not args[0].ndim:
             return result
         names = (argument.name for argument in schema_of(func).arguments)
-        given = dict(zip(names, args, strict=False)) | (kwargs or {})
+        given = dict(zip(names, args, strict=False)) | kwargs
         x, dim, k = args[0], given.get("dim", -1), given.get("k", 0)
         is_descending = given.get("largest", func is aten.topk.default) or given.get("descending")
         values, places = x.sort(stable=True, dim=dim, descending=bool(is_descending))
@@ -55,13 +49,11 @@ class StableTies(_Mode):
             places = places.where(values == commonest, 0).amax(dim, keepdim=True)
         return x.gather(dim, places).reshape(result[0].shape), places.reshape(result[1].shape)
 
-    def _run(self, function: Any, *args: Any) -> Any:
-        with self:
-            return function(*args)
 
-
-class Rescaled(_Mode):
+class Rescaled(TorchDispatchMode):
     """Scales each product's terms, and its result back. Only the rounding changes."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, factor: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

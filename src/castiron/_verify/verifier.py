@@ -9,8 +9,10 @@ from dataclasses import replace
 from castiron._ir.quantised import is_quantised
 from castiron._quantise.prepared import Prepared
 from castiron._runtime.program import Program
+from castiron._support.errors import VerifyError
 from castiron._verify import self_test
 from castiron._verify.decisions import Rebuild
+from castiron._verify.factorisations import dependence_on_signs, ill_posed
 from castiron._verify.noise import WithinNoise, limits_for
 from castiron._verify.probes import Point, describe_point, inputs_at, probe_points
 from castiron._verify.quantised import StepByStep
@@ -55,7 +57,7 @@ class Verifier:
         """Raise VerifyError, or return what could not be checked. The program's state is reset."""
         for example in self._examples:
             example.check(program, rebuild)
-        notes = []
+        notes = list(dependence_on_signs(self._example.model))
         for point, reference in self._probes:
             try:
                 reference.check(program, rebuild)
@@ -63,6 +65,13 @@ class Verifier:
                 # A Dim starts at 0 unless told otherwise, and many models take no empty input.
                 if all(point.values()):
                     notes.append(f"{str(failure).splitlines()[0]} So that size was not checked.")
+            except VerifyError:
+                model = reference.model
+                if not (flaw := ill_posed(model.graph, reference.first_inputs, model.example)):
+                    raise
+                notes.append(
+                    f"{flaw} on made-up inputs {reference.where}. So that size was not checked."
+                )
         return notes
 
     def trial(self, program: Program, rebuild: Rebuild) -> bytes | None:

@@ -121,7 +121,7 @@ def test_a_dtype_that_pytorch_only_traces_is_refused():
 
 def test_refusals_are_listed_together():
     def model(x):
-        return torch.linalg.inv(x), torch.fft.fft(x).asinh(), x.view(torch.int16), x.sin()
+        return torch.special.airy_ai(x), torch.fft.fft(x).asinh(), x.view(torch.int16), x.sin()
 
-    with pytest.raises(castiron.CompileError, match=r"(?s)linalg_inv.*asinh.*same size"):
+    with pytest.raises(castiron.CompileError, match=r"(?s)airy_ai.*asinh.*same size"):
         castiron.compile(Function(model), (torch.eye(4),))

@@ -10,6 +10,7 @@ from castiron._backends.cpu.kernels import (
     gemm,
     indices,
     low_precision,
+    matrices,
     recurrent,
     tied,
     weight_only,
@@ -66,6 +67,9 @@ class CpuBackend(CpuScheduler):
 
     def add_fft(self, request: requests.FourierTransform) -> View:
         return fft.launch(self, request)
+
+    def add_matrix_kernel(self, request: requests.Matrices) -> None:
+        matrices.launch(self, request)
 
     def allocate(self, value: Value, order: Order) -> View:
         for axis in order:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from castiron._backends.cpu.kernels import matrices
 from castiron._backends.cuda.concurrency import in_waves
 from castiron._backends.cuda.fusion import fuse_nests
 from castiron._backends.cuda.grids import map_to_threads
@@ -52,6 +53,10 @@ class CudaBackend(Scheduler):
         if isinstance(request, requests.Sort):
             return indices.sort(self, request)
         return indices.select(self, request)
+
+    def add_matrix_kernel(self, request: requests.Matrices) -> None:
+        matrices.launch(self, request)
+        indices.on_host(self, request.operands, request.result)
 
     def allocate(self, value: Value, order: Order) -> View:
         """A kernel reads its input by chunks."""

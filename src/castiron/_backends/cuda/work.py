@@ -160,8 +160,13 @@ class OnHost:
         return {view.memory: upper(round_up(bytes_of(view), ALIGNMENT)) for view in views}
 
     @property
+    def first_room(self) -> int:
+        """Where the copies start, after the work's own scratch."""
+        return upper(round_up(self.work.scratch_bytes, ALIGNMENT))
+
+    @property
     def scratch_bytes(self) -> int:
-        return sum(self.rooms.values())
+        return self.first_room + sum(self.rooms.values())
 
     def memories(self) -> Iterator[Memory]:
         return self.work.memories()

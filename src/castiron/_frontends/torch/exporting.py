@@ -16,6 +16,7 @@ from castiron._frontends.torch.attention_flags import traceable_causal_flags
 from castiron._frontends.torch.dimensions import Declared, declared_dims, traceable
 from castiron._frontends.torch.encoders import encoders_as_in_eager
 from castiron._frontends.torch.fixed_sizes import FixedSizes
+from castiron._frontends.torch.linalg import exportable_lstsq
 from castiron._frontends.torch.places import Place
 from castiron._frontends.torch.sequences import Sequences
 from castiron._frontends.torch.stand_ins import standing_in
@@ -47,6 +48,7 @@ def export(
                 traceable_causal_flags(),
                 asserting_distributions(),
                 Sequences(),
+                exportable_lstsq(),
                 fixed.watching(),
             ):
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from castiron._frontends.torch import linalg
 from castiron._frontends.torch.aliases import may_alias, views_every_input, writes
 from castiron._frontends.torch.converters.registry import CONVERTERS
 from castiron._frontends.torch.fast_paths import FAST_PATH_DECOMPOSITIONS
@@ -52,13 +53,15 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
     for module in decomposed.graph_module.modules():
         if isinstance(module, fx.GraphModule):
             anchor_strided_views(module.graph)
+            linalg.unwrap_checks(module.graph)
     return decomposed
 
 
 def decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions()
     wanted = {op: table[op] for op in table if op not in CONVERTERS or views_every_input(op)}
-    return wanted | get_decompositions(_MORE) | RECURRENT_DECOMPOSITIONS | FAST_PATH_DECOMPOSITIONS
+    own = RECURRENT_DECOMPOSITIONS | FAST_PATH_DECOMPOSITIONS | linalg.DECOMPOSITIONS
+    return wanted | get_decompositions(_MORE) | own
 
 
 def out_of_place(target: Any) -> Any:

@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from castiron._format.bundle import Method
 from castiron._frontends.torch.float64 import run_in_float64
 from castiron._frontends.torch.guards import guards_met
+from castiron._frontends.torch.linalg import takes_vectors
 from castiron._frontends.torch.sources import Arguments, Source, copy_arguments, copy_module
 from castiron._frontends.torch.strided_writes import reaches
 from castiron._ir.conditions import evaluate
 from castiron._ir.draws import draws_at_random
 from castiron._ir.sizes import Symbol
 from castiron._reference.draws import SameDraws
+from castiron._reference.matrices import SameSigns
 from castiron._reference.model import Answer, Inputs, Model
 from castiron._reference.tensors import as_pairs, comparable, from_pairs
 from castiron._reference.torch_private import pytree
@@ -89,7 +92,7 @@ class TorchModel(Model):
         module = copy_module(module, not self._writes_parameters(module))
         for call, inputs in enumerate(calls):
             arguments = copy_arguments(self.arguments(inputs))
-            with SameDraws(call) if draws_at_random(self.graph) else contextlib.nullcontext():
+            with choosing_alike(self.source.program, call if draws_at_random(self.graph) else None):
                 result, after = run(module, arguments)
             results, changed = pytree.tree_leaves(result), self._inputs(after)
             kept = [results[i] for i in self.signature.kept]
@@ -123,6 +126,20 @@ class TorchModel(Model):
             if (port := self.signature.taken.index(reach.argument)) in self.written_inputs:
                 flags = {"packed": reach.is_packed, "required": reach.is_required}
                 yield {"input": port, "axes": list(reach.axes), **flags}
+
+
+@contextlib.contextmanager
+def choosing_alike(program: ExportedProgram, call: int | None) -> Iterator[None]:
+    """Where PyTorch may give any of several answers, it gives the compiled program's.
+
+    `call` counts from the initial state, and is None if the program draws no random numbers.
+    """
+    with contextlib.ExitStack() as modes:
+        if call is not None:
+            modes.enter_context(SameDraws(call))
+        if takes_vectors(program):
+            modes.enter_context(SameSigns())
+        yield
 
 
 def _run_eagerly(module: nn.Module, arguments: Arguments) -> tuple[Any, Arguments]:

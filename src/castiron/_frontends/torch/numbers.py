@@ -1,5 +1,6 @@
 """ATen operators that take a number from a tensor, or assert something of one."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch import fx
 from castiron._frontends.torch.frame import UNBOUNDED
 from castiron._frontends.torch.scalars import Real
 from castiron._frontends.torch.symbolic import Sizes, SymNumber
+from castiron._ir.dynamic import CheckFinite
 from castiron._ir.graph import Value
 from castiron._ir.requirements import fits
 from castiron._ir.sizes import Size, product
@@ -17,6 +19,8 @@ from castiron._reference.torch_private import traced_expr
 from castiron._support.dtypes import FLOATS, DType
 
 aten = torch.ops.aten
+
+_FLAWS = {"cholesky": "is not positive-definite", "eigh": "holds NaN", "svd": "holds NaN"}
 
 
 def _item(sizes: Sizes, node: fx.Node, x: Value) -> Real | Size:
@@ -55,6 +59,15 @@ def _assert_tensor(sizes: Sizes, _: fx.Node, x: Value, message: str = "") -> Non
     c.require(c.bind(c.cast(x, DType.bool), 0, 1), message or "an assertion of the model's failed")
 
 
+def _assert_factorised(sizes: Sizes, _: fx.Node, info: Value, function: str, **__: Any) -> None:
+    c, flaw = (
+        sizes.frame,
+        next((x for word, x in _FLAWS.items() if word in function), "is singular"),
+    )
+    marked = c.apply("where", c.apply("eq", info, 0), 0, c.scalar(math.nan, DType.float32))
+    c.add(CheckFinite(f"{function}: the matrix {flaw}"), marked)
+
+
 def _assert_range(
     sizes: Sizes, node: fx.Node, size: Size, min: int | None = None, max: int | None = None
 ) -> None:
@@ -80,6 +93,7 @@ NUMBER_OPERATORS: Mapping[Any, Callable[..., Any]] = {
     aten._assert_scalar.default: _assert_number,
     aten._assert_async.default: _assert_tensor,
     aten._assert_async.msg: _assert_tensor,
+    aten._linalg_check_errors.default: _assert_factorised,
     aten.sym_constrain_range.default: _assert_range,
     aten.sym_constrain_range_for_size.default: _assert_range,
 }

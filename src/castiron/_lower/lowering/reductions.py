@@ -89,7 +89,9 @@ def _at(index: Shape, shape: Shape, run: Sequence[int], flat: Size) -> Shape:
 
 def cut(s: Scheduler, read: Reader, shape: Shape, order: Order, axes: Sequence[int]) -> Chunks:
     def walks_evenly(run: Sequence[int]) -> bool:
-        flat = loops.loop_index(product(shape[axis] for axis in run))
+        if (count := product(shape[axis] for axis in run)) == 0:
+            return False
+        flat = loops.loop_index(count)
         element = read(_at((0,) * len(shape), shape, run, flat))
         return all(slope(i, flat) is not None for x in loops.walk([element]) for i in x.indices)
 

@@ -3,11 +3,16 @@
 import re
 from pathlib import Path
 
+from castiron._ir.matrices import LEADING_PERCENT
 from castiron._ir.ops import MOST_DEPTHWISE_LINES
 from castiron._ir.quantised import GROUP
 
 # Those that are part of an operator's definition. Each generated file starts with them.
-SUPPLIED = {"GROUP": GROUP, "MOST_DEPTHWISE_LINES": MOST_DEPTHWISE_LINES}
+SUPPLIED = {
+    "GROUP": GROUP,
+    "MOST_DEPTHWISE_LINES": MOST_DEPTHWISE_LINES,
+    "LEADING_PERCENT": LEADING_PERCENT,
+}
 
 _HEADERS = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("*.h"))
 

@@ -131,3 +131,45 @@ INLINE double real_i0e(double x) { return scaled_bessel_i(x, 0); }
 INLINE double real_i1e(double x) { return real_copysign(scaled_bessel_i(x, 1), x); }
 INLINE double real_scaled_modified_bessel_k0(double x) { return scaled_bessel_k(x, 0); }
 INLINE double real_scaled_modified_bessel_k1(double x) { return scaled_bessel_k(x, 1); }
+
+// Orthogonal polynomials, by their recurrences. A degree is truncated, and a negative one gives 0.
+#define POLYNOMIAL(first, next)                            \
+  if (!(degree < 0x1p53)) return 0;                        \
+  double before = 1, now = first;                          \
+  for (double k = 1; k + 1 <= degree && now == now; k++) { \
+    double following = next;                               \
+    before = now, now = following;                         \
+  }                                                        \
+  return degree >= 1 ? now : degree > -1
+
+// The four kinds differ in their polynomial of degree 1, which is `first`.
+OUTLINE double chebyshev(double x, double first, double degree) {
+  if (degree > 64 && real_abs(x) <= 1) {  // so that no degree takes long
+    double n = real_trunc(degree), angle = real_acos(x), sine = real_sin(angle);
+    double ratio = real_abs(x) < 1 ? real_sin(n * angle) / sine : n * real_pow(x, n - 1);
+    return real_cos(n * angle) + (first - x) * ratio;
+  }
+  POLYNOMIAL(first, 2 * x * now - before);
+}
+
+INLINE double real_chebyshev_polynomial_t(double x, double n) { return chebyshev(x, x, n); }
+INLINE double real_chebyshev_polynomial_u(double x, double n) { return chebyshev(x, 2 * x, n); }
+INLINE double real_chebyshev_polynomial_v(double x, double n) { return chebyshev(x, 2 * x - 1, n); }
+INLINE double real_chebyshev_polynomial_w(double x, double n) { return chebyshev(x, 2 * x + 1, n); }
+
+OUTLINE double real_hermite_polynomial_h(double x, double degree) {
+  POLYNOMIAL(2 * x, 2 * x * now - 2 * k * before);
+}
+
+OUTLINE double real_hermite_polynomial_he(double x, double degree) {
+  POLYNOMIAL(x, x * now - k * before);
+}
+
+OUTLINE double real_laguerre_polynomial_l(double x, double degree) {
+  POLYNOMIAL(1 - x, ((2 * k + 1 - x) * now - k * before) / (k + 1));
+}
+
+OUTLINE double real_legendre_polynomial_p(double x, double degree) {
+  POLYNOMIAL(x, ((2 * k + 1) * x * now - k * before) / (k + 1));
+}
+#undef POLYNOMIAL

@@ -95,7 +95,8 @@ class Launcher(Image):
             return lines + write_control(work, frame, lambda _: "&number", self.regions)
         assert isinstance(work, OnHost)
         rooms, spell = work.rooms, frame.slots.spell
-        offsets = dict(zip(rooms, itertools.accumulate(rooms.values(), initial=0), strict=False))
+        starts = itertools.accumulate(rooms.values(), initial=work.first_room)
+        offsets = dict(zip(rooms, starts, strict=False))
 
         def address(memory: Memory) -> str:
             place = f"(void *)(context->scratch + {offsets[memory]})"

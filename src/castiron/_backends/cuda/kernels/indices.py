@@ -20,7 +20,7 @@ def sort(s: Scheduler, request: Sort) -> View:
     keys = request.keys
     length = keys.shape[-1]
     if upper(product(keys.shape) * length) > _MOST_COMPARISONS:
-        return _on_host(s, (keys,), indices.sort(s, request))
+        return on_host(s, (keys,), indices.sort(s, request))
     places = temporary(DType.int64, keys.shape)
 
     def ranked(index: Shape) -> list[Store]:
@@ -40,10 +40,10 @@ def sort(s: Scheduler, request: Sort) -> View:
 
 
 def select(s: Scheduler, request: Select) -> View:
-    return _on_host(s, request.operands, indices.select(s, request))
+    return on_host(s, request.operands, indices.select(s, request))
 
 
-def _on_host(s: Scheduler, inputs: tuple[View, ...], result: View) -> View:
+def on_host(s: Scheduler, inputs: tuple[View, ...], result: View) -> View:
     """Moves the CPU's kernel, which is the last step, there."""
     step = s.steps[-1]
     assert isinstance(step.work, cpu.Kernel)

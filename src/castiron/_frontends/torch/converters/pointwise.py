@@ -127,6 +127,13 @@ def leaky_relu(c: Context, x: Value, slope: Any) -> Value:
     return where(c, c.apply("gt", x, 0), x, plain("mul", c, x, slope))
 
 
+@converts("rrelu")
+def rrelu(c: Context, x: Value, low: float, high: float, training: bool, _: Any) -> Value:
+    if training:
+        raise Unsupported(TRAINING)
+    return leaky_relu(c, x, (low + high) / 2)
+
+
 @converts("pow.Tensor_Scalar")
 def power(c: Context, x: Value, exponent: Any) -> Value:
     x = c.cast(x, c.dtype)

@@ -20,6 +20,22 @@ for _function in """erfcx ndtri zeta i0e i1e bessel_j0 bessel_j1 bessel_y0 besse
 converts("special_zeta.self_scalar special_zeta.other_scalar")(functools.partial(plain, "zeta"))
 
 
+def polynomial(function: str, c: Context, x: Any, degree: Any) -> Value:
+    x, degree = (c.tensor(operand, c.dtype) for operand in (x, degree))
+    if function.startswith("shifted_"):
+        x = c.apply("sub", c.apply("add", x, x), 1)
+    return c.apply(function.removeprefix("shifted_"), x, degree)
+
+
+for _function in (
+    *(f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"),
+    *("hermite_polynomial_h", "hermite_polynomial_he"),
+    *("laguerre_polynomial_l", "legendre_polynomial_p"),
+):
+    for _overload in ("default", "x_scalar", "n_scalar"):
+        converts(f"special_{_function}.{_overload}")(functools.partial(polynomial, _function))
+
+
 def unscaled(function: str, c: Context, x: Value) -> Value:
     """A modified Bessel function, from its exponentially scaled twin."""
     x = c.cast(x, DType.float64)
