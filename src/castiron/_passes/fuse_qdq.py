@@ -3,6 +3,8 @@
 Its sums become exact, which changes rounding. A layer that no kernel suits stays in float32.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from castiron._ir import ops
@@ -37,14 +39,30 @@ def _swap(b: Rewriter, node: Node) -> Value | None:
     if scale.number is not None and zero.number is not None:
         operands = map(constant, (whole, bias, factors * np.float32(scale.number)))
         return b.add(in_low_precision(node.op, int(zero.number)), q, *operands)
-    if isinstance(node.op, ops.Conv) or {*scale.shape[-1:], *zero.shape[-1:]} - {1}:
+    # The scale and the zero point are known only during the call. Each row may have its own.
+    op, mixed = node.op, slice(1 if isinstance(node.op, ops.Conv) else -1, None)
+    if any(set(((1,) * (q.rank - each.rank) + each.shape)[mixed]) - {1} for each in (scale, zero)):
         return None
-    # Each row has a scale and a zero point of its own, known only during the call.
+    if isinstance(op, ops.Conv):
+        op, q = _padded_with_zero_point(b, op, q, zero)
     operands = map(constant, (whole, np.zeros_like(bias), factors.copy()))
-    sums = b.add(in_low_precision(node.op), q, *operands)
-    totals = constant((whole.sum(axis=1, dtype=np.float64) * factors).astype(np.float32))
-    centred = b.apply("sub", sums, b.apply("mul", zero, totals))
-    return b.apply("add", b.apply("mul", centred, scale), constant(bias))
+    sums, shape = b.add(in_low_precision(op), q, *operands), (-1, *[1] * (whole.ndim - 2))
+    totals = whole.reshape(len(whole), -1).sum(axis=1, dtype=np.float64) * factors
+    offsets = b.apply("mul", zero, constant(totals.astype(np.float32).reshape(shape)))
+    scaled = b.apply("mul", b.apply("sub", sums, offsets), scale)
+    return b.apply("add", scaled, constant(bias.reshape(shape)))
+
+
+def _padded_with_zero_point(
+    b: Rewriter, op: ops.Conv, q: Value, zero: Value
+) -> tuple[ops.Conv, Value]:
+    w = op.window
+    if not any(w.before + w.after):
+        return op, q
+    pad, none = ops.Pad((0, 0, *w.before), (0, 0, *w.after), "constant"), (0,) * len(w.kernel)
+    inside = b.add(pad, b.expand(constant(np.array(True)), (1, 1, *q.shape[2:])))
+    padded = b.apply("where", inside, b.add(pad, q), b.cast(zero, q.dtype))
+    return replace(op, window=replace(w, before=none, after=none)), padded
 
 
 def _known(b: Rewriter, value: Value) -> np.ndarray | None:

@@ -11,6 +11,7 @@ import numpy as np
 from castiron._ir import ops
 from castiron._ir.dynamic import map_nested
 from castiron._ir.graph import Graph, Node, Value, constant
+from castiron._ir.quantised import Dequantize
 from castiron._ir.rewrite import Rewriter, drop_dead_code, rewrite
 from castiron._ir.sizes import maximum, product
 from castiron._reference.interpreter import fold_constants
@@ -26,7 +27,8 @@ def fuse_idioms(graph: Graph) -> Graph:
         found = next(filter(None, (rule(b, node) for rule in _RULES)), None)
         return found if found and found.type == node.output.type else None
 
-    return fold_constants(rewrite(drop_dead_code(map_nested(graph, fuse_idioms)), first_that_fits))
+    graph = rewrite(drop_dead_code(map_nested(graph, fuse_idioms)), first_that_fits)
+    return fold_constants(rewrite(graph, _symmetric_weights))
 
 
 def _operands(b: Rewriter, x: Value, function: str) -> Sequence[Value]:
@@ -163,6 +165,29 @@ def _bias(b: Rewriter, node: Node) -> Value | None:
         return None
     b.origin = layer.origin
     return b.add(layer.op, *layer.inputs, constant(bias))
+
+
+def _symmetric_weights(b: Rewriter, node: Node) -> Value | None:
+    """The int8 kernels' weights have no zero point. Its share is a multiple of the inputs' sum."""
+    sources = [b.source(x, Dequantize) for x in node.inputs[:2]] if node.op.is_quantisable else []
+    if not sources or not sources[0] or not (source := sources[1]):
+        return None
+    (x, weight, *bias), (whole, scale, zero) = node.inputs, source.inputs
+    if whole.data is None or scale.data is None or zero.data is None or not zero.data.any():
+        return None
+    groups, outputs = getattr(node.op, "groups", 1), len(whole.data)
+    shares = np.broadcast_to(zero.data * scale.data, whole.data.shape).reshape(outputs, -1)
+    if groups not in (1, outputs) or (shares != shares[:, :1]).any():
+        return None
+    one, none = (constant(np.array(number, np.float32)) for number in (1, 0))
+    y = b.add(node.op, x, b.add(source.op, whole, scale, none), *bias)
+    if isinstance(node.op, ops.Linear):
+        sums = b.add(ops.Reduce("sum", (x.rank - 1,)), x)
+    else:
+        ones = constant(np.ones((groups, *whole.data.shape[1:]), np.int8))
+        sums = b.add(node.op, x, b.add(source.op, ones, one, none))
+    by_output = constant(shares[:, 0].reshape(-1, *[1] * (weight.rank - 2)).copy())
+    return b.apply("sub", y, b.apply("mul", sums, by_output))
 
 
 def _batched_transpose(b: Rewriter, node: Node) -> Value | None:

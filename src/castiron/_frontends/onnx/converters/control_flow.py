@@ -14,10 +14,10 @@ from castiron._frontends.onnx.intervals import interval
 from castiron._frontends.torch.control_flow import add_branch
 from castiron._ir import dynamic, ops
 from castiron._ir.conditions import at_most, evaluate, less
-from castiron._ir.graph import Graph, Value
+from castiron._ir.graph import Graph, TensorType, Value
 from castiron._ir.requirements import same
 from castiron._ir.rewrite import drop_dead_code, map_values
-from castiron._ir.sizes import substitute, symbols, upper
+from castiron._ir.sizes import Size, product, substitute, symbols, upper
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
@@ -130,6 +130,19 @@ def scan(
     return results
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """A loop's body, converted."""
+
+    c: Context
+    number: Value
+    turn: Size  # that number
+    inputs: Sequence[Value]  # what is carried, as `_packed` gives it
+    outputs: Sequence[Value]
+    rows: Sequence[Value]
+    goes_on: Value
+
+
 @dataclass
 class _Loop:
     """`step` takes the turn's number and what is carried.
@@ -147,10 +160,12 @@ class _Loop:
         if not all(isinstance(x, Value) for x in self.carried):
             return self._unrolled()
         limits: Limits = {}
-        while True:
-            made = self._while(limits)
-            if made is not None:
-                return made
+        while not (body := self._turn(limits)):
+            pass
+        runs_out = self.test.number and body.goes_on.number
+        if self.count and runs_out and (body.rows or self.c.elements(self.count) is not None):
+            return self._as_for(body, limits, self.count)
+        return self._as_while(body, limits)
 
     def _unrolled(self) -> list[Any]:
         """A sequence's length must be known."""
@@ -176,51 +191,61 @@ class _Loop:
         is_bounded = self._count_bound <= _MOST_TURNS
         return self._count_bound if is_bounded else self.c.declared_range()[1][-1]
 
-    def _while(self, limits: Limits) -> list[Value] | None:
-        """None if another axis of what is carried turns out to vary. `limits` then has its bound.
-
-        Such a tensor is carried with padding up to that bound, and with its present size.
-        """
-        c, inner = self.c, self.c.nested()
+    def _as_while(self, body: _Turn, limits: Limits) -> list[Value]:
+        """It carries the turn, whether to go on, the model's tensors, and room for the rows."""
+        c, inner = self.c, body.c
         state = [c.scalar(0, DType.int64), self.test, *_packed(c, self.carried, limits)]
-        inputs = [Value(x.type) for x in state]
-        values = _unpacked(inner, inputs[2:], limits)
-        turn = inner.bind(inputs[0], 0, max(min(self._count_bound, _MOST_TURNS) - 1, 1))
-        goes_on, *results = self.step(inner, inner.scalar(turn, DType.int64), values)
-        results = [_steady(inner, x, turn) if isinstance(x, Value) else x for x in results]
-        following, rows = results[: len(values)], results[len(values) :]
-        if growing := dict(self._growing(values, following, limits)):
-            limits |= growing
-            return None
-
-        outputs = [inner.apply("add", inputs[0], 1), goes_on, *_packed(inner, following, limits)]
-        for row in rows:
-            own = {symbol for node in inner.nodes for symbol in node.op.binds}
-            if not isinstance(row, Value) or any(symbols(size) & own for size in row.shape):
-                raise Unsupported("the rows that it stacks must have one shape in every turn")
+        inputs = [body.number, Value(self.test.type), *body.inputs]
+        outputs = [inner.apply("add", body.number, 1), body.goes_on, *body.outputs]
+        first_stack = len(state)
+        for row in body.rows:
             state.append(c.expand(c.scalar(0, row.dtype), (self._most_turns, *row.shape)))
             inputs.append(Value(state[-1].type))
-            inner.require(less(turn, self._most_turns), f"it may turn {self._most_turns} times")
+            inner.require(
+                less(body.turn, self._most_turns), f"it may turn {self._most_turns} times"
+            )
             new = inner.reshape(row, (1, *row.shape))
-            outputs.append(inner.add(ops.SliceScatter(0, turn, 1), inputs[-1], new))
+            outputs.append(inner.add(ops.SliceScatter(0, body.turn, 1), inputs[-1], new))
 
         head, heads = c.nested(), [Value(x.type) for x in inputs]
         holds = heads[1]
         if self.count:
             holds = head.apply("bitwise_and", holds, head.apply("lt", heads[0], self.count))
         graphs, arguments = _closed(_graph(head, heads, [holds]), _graph(inner, inputs, outputs))
-        turns, _, *ends = c.add_many(dynamic.While(*graphs), *state, *arguments)
-        stacks = ends[len(ends) - len(rows) :]
-        if rows:
-            runs_out = self.count and self.test.number and goes_on.number
-            is_known = runs_out and c.elements(self.count) is not None
-            length = (
-                c.greatest(c.size(self.count), 0)
-                if is_known
-                else c.bind(turns, 0, self._most_turns)
-            )
-            stacks = [c.slice(stack, 0, 0, length) for stack in stacks]
-        return [*_unpacked(c, ends[: len(ends) - len(rows)], limits), *stacks]
+        ends = c.add_many(dynamic.While(*graphs), *state, *arguments)
+        turns = c.bind(ends[0], 0, self._most_turns) if body.rows else 0
+        stacks = (c.slice(stack, 0, 0, turns) for stack in ends[first_stack:])
+        return [*_unpacked(c, ends[2:first_stack], limits), *stacks]
+
+    def _as_for(self, body: _Turn, limits: Limits, count: Value) -> list[Value]:
+        c, state = self.c, _packed(self.c, self.carried, limits)
+        graph = _graph(body.c, [*body.inputs, body.number], [*body.outputs, *body.rows])
+        (graph,), arguments = _closed(graph)
+        turns = c.counting(c.greatest(c.size(count), 0))
+        ends = c.add_many(dynamic.For(graph, len(state), 1), *state, turns, *arguments)
+        return [*_unpacked(c, ends[: len(state)], limits), *ends[len(state) :]]
+
+    def _turn(self, limits: Limits) -> _Turn | None:
+        """None if another axis of what is carried turns out to vary. `limits` then has its bound.
+
+        Such a tensor is carried with padding up to that bound, and with its present size.
+        """
+        inner, number = self.c.nested(), Value(TensorType(DType.int64, ()))
+        inputs = [Value(x.type) for x in _packed(self.c.nested(), self.carried, limits)]
+        values = _unpacked(inner, inputs, limits)
+        turn = inner.bind(number, 0, max(self._count_bound - 1, 1))
+        goes_on, *results = self.step(inner, inner.scalar(turn, DType.int64), values)
+        results = [_steady(inner, x, turn) if isinstance(x, Value) else x for x in results]
+        following, rows = results[: len(values)], results[len(values) :]
+        if growing := dict(self._growing(values, following, limits)):
+            limits |= growing
+            return None
+        own = {symbol for node in inner.nodes for symbol in node.op.binds}
+        if not all(
+            isinstance(x, Value) and own.isdisjoint(symbols(product(x.shape))) for x in rows
+        ):
+            raise Unsupported("the rows that it stacks must have one shape in every turn")
+        return _Turn(inner, number, turn, inputs, _packed(inner, following, limits), rows, goes_on)
 
     def _growing(
         self, before: Sequence[Value], after: Sequence[Any], limits: Limits

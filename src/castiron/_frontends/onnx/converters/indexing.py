@@ -13,7 +13,7 @@ from castiron._ir import ops
 from castiron._ir.conditions import always, at_most
 from castiron._ir.graph import Value, without_repeats
 from castiron._ir.sizes import Shape, Size, Symbol, dot, product, slope, substitute, symbols, upper
-from castiron._support.dtypes import DType
+from castiron._support.dtypes import FLOATS, DType
 
 _COMBINED_BY = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
@@ -127,9 +127,10 @@ def _scattered(
         return put(x, updates, None)
     if reduction != "mean":
         return c.cast(put(c.widened(x), c.widened(updates), _COMBINED_BY[reduction]), x.dtype)
-    ones = (c.expand(c.scalar(1, DType.float64), each.shape) for each in (x, updates))
-    totals = put(c.cast(x, DType.float64), c.cast(updates, DType.float64), "add")
-    return c.cast(c.apply("div", totals, put(*ones, "add")), x.dtype)
+    dtype, divide = (DType.float64, "div") if x.dtype in FLOATS else (DType.int64, "floor_divide")
+    ones = (c.expand(c.scalar(1, dtype), each.shape) for each in (x, updates))
+    totals = put(c.cast(x, dtype), c.cast(updates, dtype), "add")
+    return c.cast(c.apply(divide, totals, put(*ones, "add")), x.dtype)
 
 
 @moves("ScatterElements Scatter")
