@@ -1,10 +1,9 @@
 """Runs ONNX's backend node tests through castiron. It fails if any is wrong or crashes."""
 
 import argparse
-import contextlib
 import functools
 import gc
-import io
+import logging
 import sys
 import textwrap
 import warnings
@@ -70,6 +69,7 @@ def main() -> int:
     ]
     if not chosen:
         parser.error("no test that is not excluded has such a name")
+    logging.getLogger("castiron").setLevel(logging.ERROR)
     gc.freeze()
     verdicts = {
         name: x for (name, _), x in run(_check, chosen, options.results, options.resume).items()
@@ -90,8 +90,7 @@ def _check(name: str, _: str) -> Verdict:
     for inputs, outputs in case.data_sets:
         inputs = list(map(_array, inputs))
         try:
-            with contextlib.redirect_stderr(io.StringIO()):
-                program = castiron.compile(case.model, inputs, verify=False)
+            program = castiron.compile(case.model, inputs, verify=False)
         except castiron.CompileError as error:
             if type(error) is not castiron.CompileError:
                 raise

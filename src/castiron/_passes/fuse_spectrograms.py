@@ -41,7 +41,7 @@ def _fuse_spectrum(b: Rewriter, node: Node) -> Value | None:
     if node.op == ops.Pointwise("add"):
         real, imag = (_squared(b, x) for x in node.inputs)
         return _from_parts(b, "power", (real, imag), 2) if real and imag else None
-    if not (node.inputs and node.op == ops.Reduce("sum", (node.output.rank - 1,))):
+    if not (node.inputs and node.op == ops.Reduce("sum", (node.inputs[0].rank - 1,))):
         return None
     pairs = _squared(b, node.inputs[0])
     source = pairs and b.producers.get(pairs)

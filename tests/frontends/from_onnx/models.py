@@ -39,6 +39,7 @@ def model(inputs, body, opset=18, functions="", **weights):
 def expected(source, *inputs):
     options = onnx_runtime().SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = onnx_runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     session = onnx_runtime().InferenceSession(source, options)
     names = (port.name for port in session.get_inputs())

@@ -20,7 +20,7 @@ from frontends.from_onnx.models import expected, floats, model
 def forward(self, image):
     x = F.hardswish(F.silu(self.group_norm(self.conv(image)))).roll(2, 3)
     x = self.layer_norm(x.flatten(2).transpose(1, 2))
-    q, k, v = self.linear(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4).unbind()
+    q, k, v = self.linear(x).reshape(-1, 24, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind()
     x = F.gelu(F.scaled_dot_product_attention(q, k, v))
     x[:, :, 1::2] = F.gelu(x[:, :, ::2], approximate="tanh")
     return x

@@ -18,7 +18,7 @@ def test_opset_11_has_its_own_meanings():
         y3 = Squeeze<axes=[0]>(u)
         y4 = ReduceSum<axes=[1], keepdims=0>(x)
         y5, y6 = Split<axis=2, split=[1, 3]>(x)
-        y7 = Resize<mode="nearest", coordinate_transformation_mode="tf_half_pixel_for_nn">(x, none, by)
+        y7 = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn">(x, none, by)
         y8 = Clip(x, "", half)
         """,
         opset=11,
@@ -78,13 +78,13 @@ def test_branches_and_loops():
         y0 = If(is_large) <
             then_branch = a () => (both) { both = Concat<axis=0>(x, x) },
             else_branch = b () => (product) { product = MatMul(x, weight) }>
-        y1, y2 = Loop(count, "", x) <body = counted (i, go, old) => (same, new, row) {
+        y1, y2 = Loop(count, "", x) <body = counted (int64 i, bool go, old) => (same, new, row) {
             same = Identity(go)
             turn = Cast<to=1>(i)
             new = Add(old, turn)
             row = ReduceMax<keepdims=0>(new)
         }>
-        y3, y4 = Loop(nine, yes, x) <body = growing (i, go, old) => (again, new, row) {
+        y3, y4 = Loop(nine, yes, x) <body = growing (int64 i, bool go, old) => (again, new, row) {
             row = Gather(old, i)
             end = Unsqueeze(row, first)
             doubled = Add(end, end)
@@ -95,7 +95,7 @@ def test_branches_and_loops():
         y5, y6 = Scan(start, x) <num_scan_inputs=1, scan_input_directions=[1], scan_output_axes=[1],
             body = running (old, entry) => (new, out) { new = Add(old, entry) out = Tanh(new) }>
         empty = SequenceEmpty()
-        list = Loop(two, yes, empty) <body = listing (i, go, old) => (same, new) {
+        list = Loop(two, yes, empty) <body = listing (int64 i, bool go, old) => (same, new) {
             same = Identity(go)
             new = SequenceInsert(old, x)
         }>
@@ -120,7 +120,10 @@ def test_functions_take_their_callers_attributes():
         """,
         functions="""
         <domain: "local", opset_import: ["": 18, "local": 1]>
-        Twice<slope: float = 0.25>(a) => (c) { b = local.Once<s: float = @slope>(a) c = local.Once<s=2.0>(b) }
+        Twice<slope: float = 0.25>(a) => (c) {
+            b = local.Once<s: float = @slope>(a)
+            c = local.Once<s=2.0>(b)
+        }
         <domain: "local", opset_import: ["": 18]>
         Once<s>(a) => (b) { b = LeakyRelu<alpha: float = @s>(a) }
         """,
@@ -214,35 +217,35 @@ def test_what_onnx_runtimes_optimiser_fuses():
         y6 = com.microsoft.FastGelu(y3)
         y7 = com.microsoft.QuickGelu(y3)
         y8 = com.microsoft.FusedMatMul<alpha=0.5, transB=1>(y0, y3)
-        y9 = com.microsoft.FusedConv<activation="Clip", activation_params=[-1.0, 2.0]>(image, filters)
+        y9 = com.microsoft.FusedConv<activation="Clip", activation_params=[-1.0, 2.0]>(image, w)
         y10 = com.microsoft.MatMulNBits<K=16, N=4, bits=4, block_size=16>(y3, nibbles, steps)
         y11 = SimplifiedLayerNormalization(y3, gain)
         """,
         **{"table": floats(9, 16), "gain": floats(16), "shift": floats(16), "steps": floats(4)},
-        **{"qkv": floats(16, 48) / 4, "biases": floats(48), "filters": floats(3, 2, 3, 3)},
+        **{"qkv": floats(16, 48) / 4, "biases": floats(48), "w": floats(3, 2, 3, 3)},
         nibbles=rng.integers(256, size=(4, 1, 8), dtype=np.uint8),
     )
     mask = np.int32([[1] * 6, [1] * 4 + [0] * 2])
     check(source, (rng.integers(9, size=(2, 6), dtype=np.int32), mask, floats(1, 2, 5, 5)))
 
 
-def test_an_input_that_must_be_constant_takes_the_examples_value(capsys):
+def test_an_input_that_must_be_constant_takes_the_examples_value(caplog):
     source, x = model("float[2, 3] x, int64[1] axes", "y = ReduceSum(x, axes)"), floats(2, 3)
-    with pytest.raises(castiron.CompileError, match="axes must be constant. Make 'axes' an"):
+    with pytest.raises(castiron.CompileError, match=r"axes must be constant\. Make 'axes' an"):
         castiron.compile(source)
     program = castiron.compile(source, (x, np.array([1])))
-    assert "takes only the example's value for it, [1]" in capsys.readouterr().err
+    assert "takes only the example's value for it, [1]" in caplog.text
     assert_agrees(program, source, floats(2, 3), np.array([1]))
     with pytest.raises(castiron.Error, match=r"'axes' was fixed to \[1\]"):
         program(x, np.array([0]))
 
 
-def test_a_size_from_data_gets_a_default_bound_or_an_outputs(capsys):
+def test_a_size_from_data_gets_a_default_bound_or_an_outputs(caplog):
     source = model(
         "int64 n", "line = Range(zero, n, one)\ny = Concat<axis=0>(line, line)", zero=0, one=1
     )
     program = castiron.compile(source)
-    assert "--dim Range_line=0..N" in capsys.readouterr().err
+    assert "--dim Range_line=0..N" in caplog.text
     assert np.array_equal(program(np.array(5000)), expected(source, np.array(5000))[0])
 
     source.graph.output[0].type.tensor_type.elem_type = 7

@@ -7,9 +7,12 @@ import onnx
 import pytest
 
 import castiron
+from castiron._frontends.onnx.capture import capture_onnx
+from castiron._passes.optimise import optimise
 from castiron._reference.answers import decibels
+from castiron._support.dump import Dump
 from castiron._support.onnx_packages import onnx_runtime
-from frontends.from_onnx.models import floats, layers, model
+from frontends.from_onnx.models import expected, floats, model
 
 
 def network():
@@ -44,7 +47,6 @@ def test_every_layer_multiplies_integers(tmp_path, form, activations, weights):
 
     source, path = network(), tmp_path / "quantised.onnx"
     samples = [floats(1, 8, 9, 9) for _ in range(8)]
-    exact = castiron.compile(source, verify=False)(samples[0])
     if form == "dynamic":
         tools.quantize_dynamic(source, path, weight_type=tools.QuantType[weights])
     else:
@@ -59,9 +61,10 @@ def test_every_layer_multiplies_integers(tmp_path, form, activations, weights):
             weight_type=tools.QuantType[weights],
         )
     program = castiron.compile(path)
-    assert decibels(program(samples[0]), exact) > 25
-    kernels = [x.kernel for x in layers(program) if {"conv", "linear"} & set(x.operators)]
-    assert len(kernels) >= 4 and all("int8" in kernel for kernel in kernels), kernels
+    assert decibels(program(samples[0]), expected(path, samples[0])[0]) > 35
+    graph = optimise(capture_onnx(path, None, None, None, None).graph, Dump())
+    products = [node.op for node in graph.nodes if node.op.is_matmul]
+    assert len(products) >= 4 and all(op.is_quantised for op in products)
 
 
 def test_blocks_of_four_bits():

@@ -32,6 +32,7 @@ from castiron._ir.sizes import Symbol, symbols
 from castiron._reference.model import Signature
 from castiron._reference.tensors import to_constant
 from castiron._support.errors import CompileError
+from castiron._verify.probes import example_point, pinned_sizes
 
 _ATTACHMENT = "onnx-bounds"
 
@@ -72,9 +73,20 @@ def capture_onnx(
         for name, x in fixed.items()
     )
     graph = fuse_idioms(graph)
-    example = made_up_example(graph) if example is None else example
-    found = (bounds, fixed, tuple(findings.data_sizes.values()), findings.draws)
-    return OnnxModel(graph, signature, file, example, *found, notes=tuple(notes))
+    model = OnnxModel(
+        graph,
+        signature,
+        file,
+        made_up_example(graph) if example is None else example,
+        bounds,
+        fixed,
+        tuple(findings.data_sizes.values()),
+        findings.draws,
+        is_made_up=example is None,
+        notes=tuple(notes),
+    )
+    _refuse_pinned_sizes(model)
+    return model
 
 
 def attachment(model: OnnxModel) -> dict[str, bytes]:
@@ -178,6 +190,16 @@ def _implied(
                 most = findings.bounds[str(name)][-1]
                 tried = np.arange(min(most, 1 << 24) + 1)
                 yield int(tried[evaluate(size, {symbol: tried}) <= most].max(initial=0))
+
+
+def _refuse_pinned_sizes(model: OnnxModel) -> None:
+    for symbol in pinned_sizes(model):
+        guard = next(x for x in model.graph.guards if symbol in symbols(x.holds))
+        size = (example_point(model) or {})[symbol]
+        raise CompileError(
+            f"The file calls {symbol} dynamic, but its nodes work only where that is {size}: "
+            f"{guard.message}. Give it that one size, or export the model again."
+        )
 
 
 def _refuse_unknown_names(file: File, findings: Findings) -> None:

@@ -18,10 +18,12 @@ from castiron._frontends.onnx.shape_arithmetic import (
     result_elements,
 )
 from castiron._frontends.torch.frame import Frame
+from castiron._frontends.torch.limits import LARGEST_SIZE
 from castiron._frontends.torch.scalars import calculate
 from castiron._ir import ops
 from castiron._ir.draws import STREAM
 from castiron._ir.graph import Node, TensorType, Value, constant
+from castiron._ir.requirements import same
 from castiron._ir.sizes import Size, product
 from castiron._reference.tensors import Unsupported, comparable, to_tensor
 from castiron._support.dtypes import FLOATS, HALVES, DType
@@ -138,6 +140,13 @@ class Context(Frame):
     def counting(self, length: Size, *unit_axes: int) -> Value:
         return self.reshape(self.add(ops.Arange(0, length, 1)), (length, *unit_axes))
 
+    def conformed(self, x: Value, axis: int, size: Size) -> Value:
+        """With that size written as this one. A call checks that they agree."""
+        if x.shape[axis] != size and isinstance(x.shape[axis] - size, int):
+            raise Unsupported(f"axis {axis} of {x.type} must have the size {size}")
+        self.need(same(x.shape[axis], size))
+        return self.slice(x, axis, 0, size)
+
     def least(self, left: Size, right: Size) -> Size:
         found: Size = calculate(self, "minimum", left, right)
         return found
@@ -243,6 +252,8 @@ def _check(node: Node) -> None:
         operands = node.inputs[op.name == "where" :]
         if len({x.dtype for x in operands}) > 1:
             raise Unsupported(f"it mixes {' and '.join(str(x.dtype) for x in operands)}")
+    if isinstance(count := product(result), int) and count > LARGEST_SIZE:
+        raise Unsupported(f"its result would have {count:,} elements")
     needs = [text for holds, text in op.requires(result, *node.types) if holds == 0]
     if needs or any(isinstance(size, int) and size < 0 for size in result):
         shapes = ", ".join(str(kind) for kind in node.types)

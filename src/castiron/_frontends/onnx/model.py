@@ -1,5 +1,6 @@
 """An ONNX model that has been read, whose expected answers come from ONNX Runtime."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,17 @@ from castiron._frontends.onnx.onnx_runtime import Session
 from castiron._ir.sizes import Size, symbols, upper
 from castiron._reference.model import Answer, Inputs, Model
 
+_GIVE_AN_EXAMPLE = "castiron made these inputs up. Give typical ones with --example, or as `args`."
+
+
+@contextlib.contextmanager
+def _advice(text: str) -> Iterator[None]:
+    """ONNX Runtime's errors have no common base."""
+    try:
+        yield
+    except Exception as error:
+        raise RuntimeError(f"{str(error).strip()}\n{text}".strip()) from error
+
 
 @dataclass(frozen=True)
 class OnnxModel(Model):
@@ -25,6 +37,7 @@ class OnnxModel(Model):
     fixed: Mapping[str, torch.Tensor]  # the inputs whose values are compiled in
     data_sizes: Sequence[Size]  # whose bounds are the user's or a default, and so may be passed
     draws: Sequence[Draw]
+    is_made_up: bool  # the example
 
     @property
     def example(self) -> Inputs:
@@ -42,13 +55,15 @@ class OnnxModel(Model):
         return Session(self.file, self.draws)
 
     def _answers(self, calls: Iterable[Inputs], nudged: bool) -> Iterator[Answer]:
-        session = Session(self.file, self.draws, nudged) if nudged else self._session
+        with _advice("If the model is valid, compile it unchecked: --no-verify, or verify=False."):
+            session = Session(self.file, self.draws, nudged) if nudged else self._session
         for call, tensors in enumerate(calls):
             inputs = dict(zip(self.signature.input_names, tensors, strict=True))
             if others := [k for k, x in self.fixed.items() if not torch.equal(x, inputs[k])]:
                 raise ValueError(f"the program is for one value of {others[0]!r}")
-            answer = session.run(self.signature.output_names, inputs, call)
-            self._refuse_beyond_bounds(answer)
+            with _advice(_GIVE_AN_EXAMPLE * self.is_made_up):
+                answer = session.run(self.signature.output_names, inputs, call)
+                self._refuse_beyond_bounds(answer)
             yield answer
 
     def _refuse_beyond_bounds(self, answer: Sequence[np.ndarray]) -> None:

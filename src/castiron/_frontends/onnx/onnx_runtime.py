@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from castiron._frontends.onnx.context import Draw
-from castiron._frontends.onnx.files import CODES, File, opsets_of
+from castiron._frontends.onnx.files import CODES, File, domain_of, opsets_of
 from castiron._frontends.onnx.importer import subgraphs
 from castiron._reference.draws import SameDraws
 from castiron._reference.tensors import dtype_of, to_array
@@ -31,6 +31,7 @@ class Session:
         model = onnx.ModelProto()
         model.CopyFrom(file.proto)
         _take_draws_as_inputs(model, draws)
+        _transform_in_float64(model)
         if nudged:
             _nudge_weights(file, model.graph)
         for tensor in _nested_tensors(model):
@@ -120,6 +121,33 @@ def _inline(tensor: TensorProto, file: File) -> None:
         tensor.ClearField("data_location")
 
 
+def _transform_in_float64(model: onnx.ModelProto) -> None:
+    """Its float32 DFT is off by a thousandth where the length is no power of two."""
+
+    def widened(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+        if node.op_type not in ("DFT", "STFT") or domain_of(node):
+            yield node
+            return
+        signal, output = node.input[0], node.output[0]
+        for place in (0, 2) if node.op_type == "STFT" and any(node.input[2:3]) else (0,):
+            wide = f"{output}:{place}"
+            yield helper.make_node("Cast", [node.input[place]], [wide], to=TensorProto.DOUBLE)
+            node.input[place] = wide
+        node.output[0] = f"{output}:wide"
+        yield from (node, helper.make_node("CastLike", [node.output[0], signal], [output]))
+
+    nested = [graph for node in _all_nodes(model) for graph in subgraphs(node)]
+    for owner in (*reversed(nested), *model.functions, model.graph):
+        _replace_nodes(owner, widened)
+
+
+def _replace_nodes(owner: Any, swap: Callable[[onnx.NodeProto], Iterable[onnx.NodeProto]]) -> None:
+    nodes = [new for node in owner.node for new in swap(node)]
+    if len(nodes) != len(owner.node):
+        owner.ClearField("node")
+        owner.node.extend(nodes)
+
+
 def _nudge(array: np.ndarray) -> np.ndarray:
     """Whole numbers stay, since they may be masks, counts or scales."""
     if array.dtype.kind != "f":
@@ -148,16 +176,8 @@ def _pools(draws: Sequence[Draw], call: int, most: float) -> Iterator[tuple[str,
 
 
 def _take_draws_as_inputs(model: onnx.ModelProto, draws: Sequence[Draw]) -> None:
-    if not draws:
-        return
     graph, names = model.graph, {draw.output for draw in draws}
-    nodes = [
-        new
-        for node in graph.node
-        for new in (_from_pool(model, node) if names.intersection(node.output) else [node])
-    ]
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+    _replace_nodes(graph, lambda x: _from_pool(model, x) if names & {*x.output} else [x])
     pools = (f"{draw.output}:pool" for draw in draws)
     graph.input.extend(helper.make_tensor_value_info(x, TensorProto.FLOAT, [None]) for x in pools)
 

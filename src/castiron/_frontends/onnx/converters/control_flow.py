@@ -265,8 +265,7 @@ def _steady(c: Context, x: Value, turn: Any) -> Value:
         if turn in symbols(size):
             first, second = (substitute(size, {turn: number}) for number in (0, 1))
             if first == second and isinstance(first, int):
-                c.need(same(size, first))
-                x = c.slice(x, axis, 0, first)
+                x = c.conformed(x, axis, first)
     return x
 
 

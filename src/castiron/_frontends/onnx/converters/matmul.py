@@ -23,12 +23,16 @@ def transposed(c: Context, x: Value) -> Value:
     return c.transpose(x, x.rank - 2, x.rank - 1)
 
 
+def linear(c: Context, x: Value, weight: Value, *bias: Value) -> Value:
+    return c.add(ops.Linear(), c.conformed(x, x.rank - 1, weight.shape[1]), weight, *bias)
+
+
 @converts("MatMul")
 def matmul(c: Context, left: Value, right: Value) -> Value:
     if right.rank == 2:
-        return c.add(ops.Linear(), left, transposed(c, right))
+        return linear(c, left, transposed(c, right))
     if right.rank == 1:
-        return c.reshape(c.add(ops.Linear(), left, c.with_rank(right, 2)), left.shape[:-1])
+        return c.reshape(linear(c, left, c.with_rank(right, 2)), left.shape[:-1])
     rows = c.with_rank(left, max(left.rank, 2))
     batch = ops.broadcast(rows.shape[:-2], right.shape[:-2])
     y = c.add(ops.Matmul(), *(c.expand(x, batch + x.shape[-2:]) for x in (rows, right)))
@@ -52,8 +56,8 @@ def gemm(
     x = transposed(c, left) if transA and left.rank > 1 else left
     weight = right if transB else transposed(c, right)
     if bias and alpha == beta == 1 and bias.shape == weight.shape[:1]:
-        return c.add(ops.Linear(), x, weight, bias)
-    y = scaled(c, c.add(ops.Linear(), x, weight), alpha)
+        return linear(c, x, weight, bias)
+    y = scaled(c, linear(c, x, weight), alpha)
     return c.apply("add", y, scaled(c, bias, beta)) if bias and beta else y
 
 

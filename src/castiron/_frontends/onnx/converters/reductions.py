@@ -187,7 +187,7 @@ def instance_normalization(
     c: Context, x: Value, scale: Value, bias: Value, epsilon: float
 ) -> Value:
     (groups,) = fixed(scale.shape, "number of channels")
-    x = c.reshape(x, ops.with_axis(x.shape, 1, groups))
+    x = c.conformed(x, 1, groups)
     return c.add(ops.GroupNorm(groups, epsilon), x, *_parameters(c, x, (groups,), scale, bias))
 
 

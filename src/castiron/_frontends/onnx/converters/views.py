@@ -100,10 +100,8 @@ def reshape(c: Context, x: Value, shape: Value, allowzero: int = 0) -> Value:
 
 def _quotient(total: Size, known: Size) -> Size:
     """As a number, if it is the same at every size."""
-    found = total // known
-    return next(
-        (n for n in (upper(total) // max(upper(known), 1),) if always(equal(found, n))), found
-    )
+    found, at_bounds = total // known, upper(total) // max(upper(known), 1)
+    return at_bounds if always(equal(found, at_bounds)) else found
 
 
 @moves("Flatten")

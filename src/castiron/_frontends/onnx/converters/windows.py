@@ -14,7 +14,6 @@ from castiron._frontends.torch.converters.layers import reaching
 from castiron._frontends.torch.converters.pointwise import power
 from castiron._ir import ops
 from castiron._ir.graph import Value
-from castiron._ir.requirements import same
 from castiron._ir.sizes import Shape, Size, ceil_div, product
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import FLOATS
@@ -60,13 +59,6 @@ def window(
     return replace(w, before=before, after=after)
 
 
-def _with_channels(c: Context, x: Value, channels: Size) -> Value:
-    if x.shape[1] != channels and isinstance(x.shape[1], int) and isinstance(channels, int):
-        raise Unsupported(f"its weights take {channels} channels, and its input is {x.type}")
-    c.need(same(x.shape[1], channels))
-    return c.slice(x, 1, 0, channels)
-
-
 def _bias(c: Context, bias: Value | None, channels: Size) -> list[Value]:
     return [c.reshape(bias, (channels,))] if bias else []
 
@@ -84,7 +76,7 @@ def conv(
 ) -> Value:
     if weight.shape[0] % group != 0:
         raise Unsupported(f"{group} groups do not divide its {weight.shape[0]} filters")
-    x = _with_channels(c, x, weight.shape[1] * group)
+    x = c.conformed(x, 1, weight.shape[1] * group)
     op = ops.Conv(window(c, x.shape[2:], weight.shape[2:], **sliding), group)
     return c.add(op, x, weight, *_bias(c, bias, weight.shape[0]))
 
@@ -103,7 +95,7 @@ def conv_transpose(
     output_shape: Ints = None,
     **sliding: Any,
 ) -> Value:
-    x, space = _with_channels(c, x, weight.shape[0]), x.shape[2:]
+    x, space = c.conformed(x, 1, weight.shape[0]), x.shape[2:]
     w = window(c, space, weight.shape[2:], **sliding)
     before, after = list(w.before), list(w.after)
     for axis, (size, extra) in enumerate(
