@@ -102,6 +102,12 @@ def test_wrong_options(options, message):
         castiron.compile(model("float[n, 3] x", "y = Relu(x)"), **options)
 
 
+def test_a_dimension_that_the_nodes_fix():
+    source = model("float[n, 3] x", "y = Reshape(x, shape)", shape=[3, 2])
+    with pytest.raises(castiron.CompileError, match="work only where that is 2"):
+        castiron.compile(source, dynamic_shapes={"n": (1, 4)})
+
+
 def test_all_that_is_refused_is_listed_together():
     source = model(
         "float[2, 3] x",

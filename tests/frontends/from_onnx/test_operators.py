@@ -142,14 +142,22 @@ def test_recurrent_layers_and_fourier_transforms():
         y5 = GRU<hidden_size=3, linear_before_reset=1>(x, w3, r3, b3, lengths)
         signal = Reshape(x, rows)
         y6 = STFT(signal, hop, window)
-        y7 = DFT<axis=1>(signal)
+        wide = Cast<to=11>(signal)
+        y7 = DFT<axis=1>(wide)
+        y8 = DFT<axis=1, onesided=1>(signal, points)
         """,
         **{"w4": floats(2, 12, 4), "r4": floats(2, 12, 3), "b4": floats(2, 24)},
         **{"w3": floats(1, 9, 4), "r3": floats(1, 9, 3), "b3": floats(1, 18)},
-        **{"rows": [2, -1, 1], "hop": 3, "window": floats(8)},
+        **{"rows": [2, -1, 1], "hop": 3, "points": 16, "window": floats(8)},
     )
     calls = ((floats(time, 2, 4), np.int32([time, 2])) for time in (2, 7))
     check(source, *calls, dynamic_shapes={"time": (2, 8)})
+
+
+def test_the_check_does_not_blame_castiron_for_onnx_runtimes_rough_dft():
+    x = floats(1, 400, 1)
+    y = castiron.compile(model("float[1, 400, 1] x", "y = DFT<axis=1>(x)"))(x)
+    np.testing.assert_allclose(y[..., 0] + 1j * y[..., 1], np.fft.fft(x[..., 0]), atol=1e-4)
 
 
 def test_boxes_and_masks_give_sizes():

@@ -67,7 +67,7 @@ def check_answers(prepared: Prepared, file: Path) -> list[str]:
 
 def _compare(reference: Reference, got: Answer) -> None:
     if wrong := [x for x in reference.findings(got, 0) if x.complaint]:
-        head = f"The answers in ONNX Runtime differ from PyTorch's {reference.where}:"
+        head = f"The answers in ONNX Runtime differ from the model's {reference.where}:"
         raise VerifyError("\n".join([head, *(f"  {x.name}: {x.complaint}" for x in wrong), _SKIP]))
 
 

@@ -36,14 +36,12 @@ def check(
     ]
 
 
-def _model(reference: Reference) -> TorchModel:
-    """A `.pte` takes and returns the leaves of a PyTorch model's own arguments and results."""
-    assert isinstance(reference.model, TorchModel)
-    return reference.model
-
-
 def _inputs(method: Method, reference: Reference, inputs: Inputs) -> list[Any]:
-    leaves = pytree.tree_leaves(_model(reference).arguments(inputs))
+    """A `.pte` takes and returns the leaves of a PyTorch model's own arguments and results."""
+    model = reference.model
+    leaves = pytree.tree_leaves(
+        model.arguments(inputs) if isinstance(model, TorchModel) else inputs
+    )
     return fitted(method, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
 
 
@@ -76,8 +74,8 @@ def _compare(reference: Reference, calls: list[list[Any]], advice: str) -> dict[
         errors |= {x.name: max(x.error, errors.get(x.name, 0.0)) for x in findings}
         if not any(x.complaint for x in findings):
             continue
-        where = reference.calls[call].where
-        lines = [f"In ExecuTorch's runtime, the answers differ from PyTorch's {where}:"]
+        where, framework = reference.calls[call].where, reference.model.framework
+        lines = [f"In ExecuTorch's runtime, the answers differ from {framework}'s {where}:"]
         for x, ours, theirs in zip(findings, got, reference.answers[call], strict=True):
             lines.append(f"  {x.name}: {x.complaint or f'error {x.error:.1e}, which passes'}")
             if x.complaint.startswith("error"):
@@ -88,10 +86,10 @@ def _compare(reference: Reference, calls: list[list[Any]], advice: str) -> dict[
 
 def _answer(reference: Reference, results: list[Any]) -> Answer:
     """ExecuTorch returns the inputs that a method changes first, and its fixed results too."""
-    signature = reference.model.signature
+    model, signature = reference.model, reference.model.signature
     changed = len(reference.names) - len(signature.output_names)
     written, outputs = results[:changed], results[changed:]
-    in_all = _model(reference).source.program.call_spec.out_spec.num_leaves
+    in_all = isinstance(model, TorchModel) and model.source.program.call_spec.out_spec.num_leaves
     if len(signature.kept) < len(outputs) == in_all:
         outputs = [outputs[place] for place in signature.kept]
     if len(outputs) != len(signature.kept):

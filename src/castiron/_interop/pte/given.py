@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from castiron._frontends.onnx import is_onnx
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.signature import read_signature
@@ -16,8 +17,10 @@ from castiron._interop.pte.checking import check, fitted
 from castiron._interop.pte.child import Session
 from castiron._interop.pte.contents import Method, Port
 from castiron._ir.graph import Graph, TensorType, Value
+from castiron._reference.model import Model
 from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError, InputError
+from castiron._support.onnx_packages import require_onnx
 from castiron._verify.reference import Reference
 
 _ADVICE = (
@@ -34,7 +37,16 @@ def compare(
     outputs: Sequence[str] | None,
 ) -> dict[str, float]:
     with quiet_torch():
-        captured = _captured(open_source(model, tuple(arrays) or None, None), outputs)
+        captured: Model
+        if is_onnx(model):
+            require_onnx("Reading an ONNX model")
+            from castiron._frontends.onnx.capture import capture_onnx  # it imports onnx
+
+            ports = (port for port in method.inputs if port.kind == "tensor")
+            example = list(map(_tensor, arrays) if arrays else map(_made_up, ports))
+            captured = capture_onnx(model, example, None, None, outputs)
+        else:
+            captured = _captured(open_source(model, tuple(arrays) or None, None), outputs)
         reference = Reference(captured, captured.example, repeats=True)
         if arrays:
             reference = replace(reference, where="on these inputs")

@@ -8,7 +8,7 @@ import numpy as np
 
 from castiron._frontends.onnx.context import Context
 from castiron._frontends.onnx.converters.attention import projected_attention
-from castiron._frontends.onnx.converters.matmul import gemm, matmul, transposed
+from castiron._frontends.onnx.converters.matmul import gemm, linear, matmul, transposed
 from castiron._frontends.onnx.converters.pointwise import scaled
 from castiron._frontends.onnx.converters.quantised import (
     dynamic_quantize,
@@ -22,6 +22,7 @@ from castiron._frontends.onnx.converters.windows import conv
 from castiron._frontends.torch.converters.indexing import pick
 from castiron._ir import ops
 from castiron._ir.graph import Value, constant
+from castiron._ir.quantised import Dequantize
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
@@ -189,7 +190,7 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Value:
-    """Its weights become float32, since castiron's own blocks have other scales."""
+    """Its input stays in float32, whatever `accuracy_level` allows."""
     x, packed, scales, zeros, order, bias = (*operands, None, None, None)[:6]
     if order or bits not in (2, 4, 8) or any(v and v.data is None for v in (packed, scales, zeros)):
         raise Unsupported("it needs constant weights of 2, 4 or 8 bits, with no g_idx")
@@ -201,9 +202,12 @@ def matmul_n_bits(
     step = scales.data.reshape(N, -1, 1)
     offset = np.full((N, step.shape[1]), 2 ** (bits - 1)) if zeros is None else zeros.data
     offset = unpacked(offset) if offset.dtype == np.uint8 else offset.reshape(N, -1)
-    blocks = unpacked(packed.data).reshape(N, -1, block_size).astype(np.float32)
-    weight = (blocks - offset[:, : step.shape[1], None].astype(np.float32)) * step
-    return _sum(c, c.add(ops.Linear(), x, constant(weight.reshape(N, -1)[:, :K])), bias)
+    middle = np.float32(2 ** (bits - 1))  # the kernels take signed weights
+    whole = (unpacked(packed.data) - middle).astype(np.int8).reshape(N, -1, block_size)
+    offset = offset[:, : step.shape[1], None].astype(np.float32) - middle
+    blocks = c.add(Dequantize(), *map(constant, (whole, step, offset)))
+    weight = c.slice(c.reshape(blocks, (N, whole[0].size)), 1, 0, K)
+    return _sum(c, linear(c, x, weight), bias)
 
 
 def _between_roundings(name: str, count: int, c: Context, *operands: Any, **attributes: Any) -> Any:

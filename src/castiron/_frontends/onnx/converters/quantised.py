@@ -20,7 +20,7 @@ from castiron._frontends.torch.converters.reductions import reduced
 from castiron._ir.graph import Value, constant
 from castiron._ir.quantised import Dequantize, Quantize
 from castiron._ir.sizes import product
-from castiron._support.dtypes import DType
+from castiron._support.dtypes import FLOATS, DType
 
 Integers = Value | Widened
 
@@ -31,7 +31,10 @@ def _plain(x: Integers) -> Value:
 
 def _spread(c: Context, x: Value, parameter: Integers | None, axis: int, block_size: int) -> Value:
     """A scale or a zero point in float32, shaped to broadcast with `x`."""
-    found = c.tensor(_plain(parameter) if parameter else 0, DType.float32)
+    found = _plain(parameter) if parameter else c.scalar(0, DType.float32)
+    if found.data is not None and found.dtype not in FLOATS:  # a cast would pass for a weight's
+        found = constant(found.data.astype(np.float32))
+    found = c.cast(found, DType.float32)
     if product(found.shape) == 1:
         return c.reshape(found, ())
     if found.rank == 1 and not block_size:
