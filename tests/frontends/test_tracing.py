@@ -138,7 +138,11 @@ def test_no_other_value_is_built_in(step):
 @pytest.mark.parametrize(
     ("step", "dim", "words"),
     [
-        (lambda _, x: x * int(x.shape[1]), Dim("n", max=99), ["'n'", "at 8", "x * int(", "int()"]),
+        (
+            lambda _, x: x * int(x.shape[1]),
+            Dim("n", max=99),
+            ["'n'", "makes it 8", "x * int(", "int()"],
+        ),
         (lambda _, x: x * len(x[0]), Dim.AUTO(max=99), ["Dimension 1", "x * len(", "len()"]),
         (lambda self, x: self.head(x), Dim("n", max=99), ["'head' (Linear)", "only this size"]),
         (lambda _, x: x * np.sqrt(x.shape[1]), Dim("n", max=99), ["np.sqrt", "n ** 0.5"]),
@@ -154,7 +158,7 @@ def test_advice_on_a_library_needs_no_change_to_it():
     vit = timm.create_model("vit_tiny_patch16_224", depth=1, embed_dim=12, img_size=32)
     shapes = ({2: 16 * Dim("h", min=1, max=8)},)
     message = refusal(vit, torch.rand(1, 3, 32, 32), dynamic_shapes=shapes)
-    assert "at 32 in the layer 'patch_embed'" in message and "dynamic_img_size" in message
+    assert "makes it 32 in the layer 'patch_embed'" in message and "dynamic_img_size" in message
 
     sizes = {"hidden_size": 12, "intermediate_size": 4, "num_hidden_layers": 1, "vocab_size": 9}
     text = transformers.LongformerModel(transformers.LongformerConfig(attention_window=4, **sizes))

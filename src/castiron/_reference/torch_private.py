@@ -18,6 +18,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode, is_fake
 from torch.autograd import forward_ad
 from torch.export import ExportedProgram, dynamic_shapes
@@ -27,8 +28,8 @@ from torch.export.exported_program import _get_shape_env as shape_env_of
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx.experimental import _config, symbolic_shapes
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as extract_tensor_metadata
+from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -39,6 +40,39 @@ RELEASE = release(torch.__version__)[:2]
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where a module keeps those
 
 assert_async = torch._assert_async
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """Dynamo skips what it meets under a mode. Before 2.14 it then skips that code for good, which
+    breaks the user's own `torch.cond`, so it is kept away.
+    """
+
+    def __enter__(self) -> Any:
+        if RELEASE < (2, 14):
+            vars(self).setdefault("stances", []).append(torch.compiler.set_stance("force_eager"))
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        if RELEASE < (2, 14):
+            vars(self)["stances"].pop().__exit__(*error)
+
+
+def _mend_bincount() -> None:
+    """Before 2.13, the tracer gives its result the dtype of its input."""
+    operator, table = torch.ops.aten.bincount.default, fake_impls.op_implementations_dict
+    trace = table[operator]
+
+    def traced(mode: Any, func: Any, x: Tensor, weights: Any = None, minlength: Any = 0) -> Any:
+        dtype = torch.int64 if weights is None else weights.dtype
+        dtype = dtype if weights is None or dtype == torch.float32 else torch.float64
+        return x.new_empty(trace(mode, func, x, weights, minlength).shape, dtype=dtype)
+
+    table[operator] = traced
+
+
+if RELEASE < (2, 13):
+    _mend_bincount()
 
 
 def name_of(target: Any) -> str:

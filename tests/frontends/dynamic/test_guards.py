@@ -7,6 +7,7 @@ from torch.export import Dim
 
 import castiron
 from castiron import CompileError, InputError, VerifyError
+from castiron._reference.torch_private import RELEASE
 from frontends.dynamic.sizing import agrees, compiled, module_of, saved
 
 
@@ -45,6 +46,7 @@ def test_what_the_tracer_of_a_file_saw_is_enforced(tmp_path):
             program(torch.ones(sizes[0]), {"a": torch.ones(sizes[1])})
 
 
+@pytest.mark.skipif(RELEASE < (2, 14), reason="torch.export rejects such dynamic_shapes")
 @pytest.mark.parametrize("strict", [False, True])
 def test_guards_on_starred_arguments(strict):
     class Model(nn.Module):

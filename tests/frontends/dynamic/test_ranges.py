@@ -195,7 +195,7 @@ def test_a_guard_on_strides_in_a_file_refuses_no_call(example, tmp_path):
 
 
 def test_a_loop_over_a_dynamic_size_is_refused():
-    with pytest.raises(CompileError, match=r"(?i)narrow the range|make the size static"):
+    with pytest.raises(CompileError, match=r"(?s)x.unbind.*out of dynamic_shapes"):
         compiled(lambda x: sum(x.unbind()), ramp(5, 2), dims=({0: Dim("n", min=2, max=99)},))
 
 

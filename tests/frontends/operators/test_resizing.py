@@ -1,5 +1,7 @@
 """Resizing, where PyTorch's answer depends on which of its kernels takes the call."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch.export import Dim
 import castiron
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.sources import open_source
+from castiron._reference.torch_private import RELEASE
 
 
 def image(*shape, channels_last=False, dtype=torch.float32):
@@ -49,7 +52,8 @@ def test_a_layout_that_the_tracer_loses_is_refused_only_where_it_matters():
         return lambda x: F.interpolate(F.group_norm(prepare(x), 2).relu(), scale_factor=factor)
 
     x = image(1, 4, 5, 70, channels_last=True)
-    with pytest.raises(castiron.CompileError, match=r"call \.contiguous\(\) before that norm"):
+    refusal = pytest.raises(castiron.CompileError, match=r"call \.contiguous\(\) before that norm")
+    with refusal if RELEASE >= (2, 14) else contextlib.nullcontext():  # earlier ones keep it
         check(model(2.03), x)
     check(lambda x: (model(2.03, torch.Tensor.contiguous)(x), model(2)(x)), x)
 

@@ -78,7 +78,7 @@ def cannot_trace(error: Exception, place: Place) -> CompileError:
 
 
 def fails_in_eager(error: Exception, place: Place) -> CompileError:
-    is_misfit = isinstance(error, TypeError) and not place.layer and not place.lines
+    is_misfit = isinstance(error, TypeError) and not place.layer and "argument" in str(error)
     fix = "the arguments of the model's forward()" if is_misfit else "ones that the model takes"
     return CompileError(
         f"PyTorch itself fails to run the model{place}{summary(error)}\n"
@@ -102,7 +102,7 @@ def not_dynamic(name: str, fixed: FixedSize) -> CompileError:
             else "Check that it is the right dimension"
         )
     return CompileError(
-        f"{name} is to be dynamic, but the model fixes it at {fixed.value}{fixed.place}{cause}\n"
+        f"{name} is to be dynamic, but the model makes it {fixed.value}{fixed.place}{cause}\n"
         f"{edit}. Or {static}."
     )
 
