@@ -20,7 +20,6 @@ ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (3
 class RandomBits(Op):
     """Takes a stream, and gives the bits of the draw that comes `number` draws on in it."""
 
-    is_fusible = True
     dtype = DType.int64
 
     number: int

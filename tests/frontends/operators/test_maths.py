@@ -129,3 +129,14 @@ def test_a_model_without_scalar_maths_does_not_build_it(monkeypatch):
     monkeypatch.setattr(maths, "recipes", lambda architecture: asked.append(architecture) or [])
     castiron.compile(Function(lambda x: x.log_softmax(0).floor() ** x), (torch.rand(3),))
     assert not asked
+
+
+def test_orthogonal_polynomials():
+    kinds = [f"{shift}chebyshev_polynomial_{x}" for shift in ("", "shifted_") for x in "tuvw"]
+    others = (
+        "hermite_polynomial_h hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p"
+    )
+    points = torch.tensor([0.0, 0.3, 0.8, 1.0, 1.01], dtype=torch.float64)
+    for degrees, names in [([-2, -0.5, 0, 1, 2.7, 9], [*kinds, others]), ([65, 300], kinds[4:])]:
+        functions = named(torch.special, " ".join(names), 2)
+        check_all(functions, points, torch.tensor(degrees, dtype=torch.float64)[:, None])

@@ -7,6 +7,7 @@ A trace freezes a number from Python's or NumPy's process-wide generator, and fo
 import contextlib
 import copy
 import itertools
+import pickle
 import random
 import traceback
 from collections.abc import Callable, Hashable, Iterator
@@ -189,13 +190,12 @@ def _users_line() -> str:
 
 
 def _python_states() -> Hashable:
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), bytes(key), *rest
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 @contextlib.contextmanager
 def _keeping_python_generators() -> Iterator[None]:
-    ours, numpys = random.getstate(), np.random.get_state()
+    ours, numpys = random.getstate(), np.random.get_state(legacy=False)
     try:
         yield
     finally:

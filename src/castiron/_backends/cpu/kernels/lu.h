@@ -6,15 +6,19 @@
 typedef matrices lu;
 
 INLINE void eliminate(double *a, int64_t rows, int64_t columns, double *pivots) {
-  for (int64_t k = 0; k < min(rows, columns); k++) {
+  BY_STEPS for (int64_t k = 0; k < min(rows, columns); k++) {
     int64_t best = k;
+    double peak = real_abs(a[k * columns + k]);
     for (int64_t i = k + 1; i < rows; i++) {
-      if (real_abs(a[i * columns + k]) > real_abs(a[best * columns + k])) best = i;
+      double size = real_abs(a[i * columns + k]);
+      best += (size > peak) * (i - best);  // no branch could be predicted
+      peak = size > peak ? size : peak;
     }
     pivots[k] = (double)(best + 1);
     double *top = a + k * columns;
+    if (k + 1 == rows || peak == 0) continue;
     swap_rows(top, a + best * columns, columns);
-    for (int64_t i = k + 1; i < rows && top[k] != 0; i++) {
+    for (int64_t i = k + 1; i < rows; i++) {
       double *row = a + i * columns;
       row[k] /= top[k];  // a reciprocal would hide that two rows are equal
       add_multiple(row + k + 1, -row[k], top + k + 1, columns - k - 1);

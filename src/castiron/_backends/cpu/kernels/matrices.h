@@ -13,6 +13,13 @@ typedef struct {
   bool variant;
 } matrices;
 
+// Unrolls a small matrix's steps whole, so that the loops inside them get constant bounds.
+#ifdef __clang__
+#define BY_STEPS _Pragma("clang loop unroll_count(4)")
+#else
+#define BY_STEPS
+#endif
+
 #define EACH_MATRIX(at, m, task)                                                                \
   for (int64_t at = (task) * (m)->per_task; at < min(((task) + 1) * (m)->per_task, (m)->count); \
        at++)
@@ -25,6 +32,7 @@ INLINE void fill_doubles(double *to, double value, int64_t length) {
   for (int64_t i = 0; i < length; i++) to[i] = value;
 }
 
+// They may be one row.
 INLINE void swap_rows(double *a, double *b, int64_t length) {
   for (int64_t i = 0; i < length; i++) {
     double kept = a[i];

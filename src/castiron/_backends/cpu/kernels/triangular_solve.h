@@ -7,7 +7,7 @@ typedef matrices triangular_solve;
 
 INLINE void substitute(const double *a, double *x, int64_t rows, int64_t columns, bool is_upper,
                        bool has_unit_diagonal) {
-  for (int64_t step = 0; step < rows; step++) {
+  BY_STEPS for (int64_t step = 0; step < rows; step++) {
     int64_t i = is_upper ? rows - 1 - step : step, first = is_upper ? i + 1 : 0;
     for (int64_t k = first; k < first + step; k++) {
       add_multiple(x + i * columns, -a[i * rows + k], x + k * columns, columns);
