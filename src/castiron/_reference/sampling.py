@@ -1,5 +1,6 @@
 """What the operators that read images at places from data compute."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,14 +9,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from castiron._ir import sampling
+from castiron._ir.dynamic import all_nodes
+from castiron._ir.graph import Graph
+from castiron._reference.modes import NestingMode
 from castiron._reference.operators import defines
+
+_POOLERS = {f"torchvision.{a}roi_{b}.default" for a in ("", "ps_") for b in ("align", "pool")}
 
 
 def _checked(x: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
-    """torchvision would read outside the batch."""
     if not ((rois[:, 0] > -1) & (rois[:, 0] < len(x))).all():
         raise IndexError("a box is for an image that the batch lacks")
     return x, rois
+
+
+class CheckedBoxes(NestingMode):
+    """Raises where a box names no image, as a made-up one may. torchvision would crash."""
+
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if str(func) in _POOLERS:
+            _checked(*args[:2])
+        return func(*args, **kwargs)
+
+
+def checking_boxes(graph: Graph) -> contextlib.AbstractContextManager[Any]:
+    """For running the model that `graph` was read from."""
+    pools = any(isinstance(node.op, sampling.RoiOp) for node in all_nodes(graph))
+    return CheckedBoxes() if pools else contextlib.nullcontext()
 
 
 @defines(sampling.RoiAlign)

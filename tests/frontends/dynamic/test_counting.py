@@ -21,7 +21,7 @@ def test_counts_decide_sizes():
             counts.to(torch.uint8).bincount(x[:, 0], minlength=6),
             runs,
             rows.unique(dim=0, return_inverse=True, return_counts=True),
-            rows.T.unique_consecutive(dim=1, return_counts=True),
+            rows.T.unique_consecutive(dim=-1, return_counts=True),
         )
 
     length = torch.export.Dim("length", min=0, max=40)

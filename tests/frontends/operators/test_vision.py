@@ -1,5 +1,6 @@
 """torchvision's operators."""
 
+import onnxruntime
 import pytest
 import torch
 from checking import assert_same, check, eager, net
@@ -92,3 +93,21 @@ def test_box_utilities():
         "many": lambda _, b: ops.batched_nms(many + b[0, 0], ranks, ranks.long() % 5 * 64, 0.3),
     }
     check_all(functions, boxes(30), boxes(7))
+
+
+def test_export_to_onnx(tmp_path):
+    def forward(self, x, rois):
+        x = self.deform(x, self.offsets(x) * 3, x[:, :1].sigmoid().expand(-1, 9, -1, -1))
+        return (
+            ops.roi_align(x, rois, 3, 0.5),
+            ops.roi_align(x, rois, 2, 0.5, 2, True),
+            ops.roi_pool(x, rois, 2, 0.5),
+            x,
+        )
+
+    model = net(forward, deform=ops.DeformConv2d(4, 6, 3, 1, 1), offsets=nn.Conv2d(4, 18, 1))
+    castiron.export(model, (torch.randn(2, 4, 19, 23), rois()), to="onnx", path=tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    inputs = {"x": torch.rand(2, 4, 19, 23), "rois": rois()}
+    got = session.run(None, {name: x.numpy() for name, x in inputs.items()})
+    assert_same(tuple(map(torch.from_numpy, got)), eager(model, *inputs.values()))

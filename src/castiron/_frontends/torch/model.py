@@ -23,6 +23,7 @@ from castiron._ir.sizes import Symbol
 from castiron._reference.draws import SameDraws
 from castiron._reference.matrices import SameSigns
 from castiron._reference.model import Answer, Inputs, Model
+from castiron._reference.sampling import checking_boxes
 from castiron._reference.tensors import as_pairs, comparable, from_pairs
 from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
@@ -92,7 +93,8 @@ class TorchModel(Model):
         module = copy_module(module, not self._writes_parameters(module))
         for call, inputs in enumerate(calls):
             arguments = copy_arguments(self.arguments(inputs))
-            with choosing_alike(self.source.program, call if draws_at_random(self.graph) else None):
+            drawing = call if draws_at_random(self.graph) else None
+            with checking_boxes(self.graph), choosing_alike(self.source.program, drawing):
                 result, after = run(module, arguments)
             results, changed = pytree.tree_leaves(result), self._inputs(after)
             kept = [results[i] for i in self.signature.kept]
