@@ -28,6 +28,7 @@ from typing import NamedTuple
 
 import pytest
 from llm.small_models import save_model, save_tokenizer
+from vision.small_models import save_timm
 
 from castiron._cli import main
 
@@ -115,8 +116,11 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     blocks = snippets(page)
     # transformers prefers a folder of the same name to a download.
     for name in set(re.findall(r"hf:([\w./-]+)", "".join(block.code for block in blocks))):
-        save_model(name, "llama")
-        save_tokenizer(name)
+        if name.startswith("timm/"):
+            save_timm(name)
+        else:
+            save_model(name, "llama")
+            save_tokenizer(name)
 
     if "manual.md#the-example-model" in page.read_text():
         blocks.insert(0, snippets(ROOT / "docs" / "manual.md")[0])

@@ -176,7 +176,9 @@ def test_a_folder_of_photographs_calibrates_a_batch(tmp_path, monkeypatch, capsy
 def test_a_detector_takes_photographs_of_any_shape(tmp_path):
     model = save_detr(tmp_path)
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
-    program = castiron.vision.ImageModel(castiron.compile(tmp_path))
+    program = castiron.vision.ImageModel(
+        castiron.compile(tmp_path, None, {"output_attentions": False})
+    )
     assert program.labels == tuple(NAMES)
     for photo in (*PHOTOS, CAT.resize((900, 90))):
         expected, found = model(**processor(photo, return_tensors="pt")), program(photo)

@@ -27,8 +27,7 @@ def read_image_model(job: Job, read: Callable[[Job], Mapping[str, Model]]) -> Ma
         image = image.for_call(args or (), request.kwargs or {}, shapes is not None)
     else:
         args = (image.example(),)
-        if shapes is None and (own := image.dynamic_shapes()):
-            shapes = (*own, *(None for _ in request.kwargs or ()))
+        shapes = image.dynamic_shapes(args[0], request.kwargs) if shapes is None else shapes
     if image.preprocessing:
         job.attachments |= image.preprocessing.attachments()
     else:

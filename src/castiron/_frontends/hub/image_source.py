@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
+from torch.export import Dim, ShapesCollection
 
 from castiron._format.bundle import Method
 from castiron._reference.torch_private import pytree
@@ -40,13 +40,15 @@ class ImageSource:
         mean, std = torch.tensor([self.preprocessing.mean, self.preprocessing.std])[..., None, None]
         return (levels - mean) / std
 
-    def dynamic_shapes(self) -> Any:
+    def dynamic_shapes(self, example: Tensor, kwargs: Mapping[str, Any] | None) -> Any:
         """A processor that keeps a photograph's proportions needs a program for all of them."""
         if self.preprocessing is None or not self._keeps_proportions():
             return None
         short, long = self.preprocessing.size
         bounds = {"min": int(long * _THINNEST) or short, "max": long or _LONGEST_RATIO * short}
-        return ({2: Dim("height", **bounds), 3: Dim("width", **bounds)},)
+        shapes: Any = ShapesCollection()
+        shapes[example] = {2: Dim("height", **bounds), 3: Dim("width", **bounds)}
+        return shapes.dynamic_shapes(self.module, (example,), kwargs)
 
     def for_call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], is_dynamic: bool
