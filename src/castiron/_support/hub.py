@@ -3,6 +3,7 @@
 import os
 
 HUB_PREFIX = "hf:"
+CONFIG = "config.json"  # in every model's folder
 
 
 def is_hub_source(source: object) -> bool:

@@ -8,10 +8,9 @@ from typing import Any
 
 import transformers
 
-from castiron._frontends.hub.repository import CONFIG
 from castiron._frontends.torch.advice import summary
 from castiron._support.errors import CompileError
-from castiron._support.hub import HUB_PREFIX
+from castiron._support.hub import CONFIG, HUB_PREFIX
 
 
 def read_config(source: str) -> Any:
@@ -55,9 +54,8 @@ def is_language_model(source: str) -> bool:
     what = _what_it_is(config, kind)
     if what is None:
         return False
-    part, whole = ("model.get_encoder()", " Its decoder needs a call of its own.")
-    if not config.is_encoder_decoder:
-        part, whole = "model", ""
+    part = "model.get_encoder()" if config.is_encoder_decoder else "model"
+    rest = " Its decoder needs a call of its own." if config.is_encoder_decoder else ""
     raise CompileError(
         f"{source} is {what}, a {config.model_type} model: it is not a decoder that continues text "
         "or an image model, which castiron takes by name. Compile it in Python, with example "
@@ -65,15 +63,14 @@ def is_language_model(source: str) -> bool:
         f"  model = transformers.{kind.__name__}.from_pretrained("
         f"{source.removeprefix(HUB_PREFIX)!r})\n"
         f"  program = castiron.compile({part}, kwargs=dict(inputs))\n"
-        f"Add dynamic_shapes for inputs of other sizes.{whole}"
+        f"Add dynamic_shapes for inputs of other sizes.{rest}"
     )
 
 
 def _is_decoder(config: Any) -> bool:
     """BERT and its kin have a causal head too, which their weights were not trained for."""
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.to_dict().get(
-        "is_decoder"
-    ):
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if is_masked and not getattr(config, "is_decoder", False):
         return False
     if any(name.endswith("Classification") for name in config.architectures or ()):
         return False

@@ -9,9 +9,7 @@ from castiron._frontends.torch.advice import summary
 from castiron._frontends.torch.sources import quiet_torch
 from castiron._support.distribution import require_transformers
 from castiron._support.errors import CompileError
-from castiron._support.hub import HUB_PREFIX, is_hub_source
-
-CONFIG = "config.json"
+from castiron._support.hub import CONFIG, HUB_PREFIX, is_hub_source
 
 
 def is_language_model(source: object) -> bool:

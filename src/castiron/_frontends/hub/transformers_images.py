@@ -98,8 +98,8 @@ def _geometries(processor: Any, process: Processor, crop: Size) -> Iterator[Prep
 
 def _labels(model: Any) -> Labels:
     """A config has labels even if the model has no head. Scores are read as in a pipeline."""
-    config, task = model.config, type(model).__name__.partition("For")[2:][0]
-    if not any(x in task for x in ("Classification", "Detection", "Segmentation")):
+    config, kind = model.config, type(model).__name__
+    if not any(task in kind for task in ("Classification", "Detection", "Segmentation")):
         return Labels(())
     names = tuple(
         str(config.id2label.get(i, f"class {i}")) for i in range(max(config.id2label) + 1)
