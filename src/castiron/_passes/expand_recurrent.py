@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from castiron._ir import dynamic, ops
 from castiron._ir.builder import Builder
-from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import Dequantize
+from castiron._ir.graph import Graph, Node, Value, constant
 from castiron._ir.recurrent import Kind, Operands, Recurrent
 from castiron._ir.rewrite import Rewriter, rewrite
-from castiron._reference.interpreter import FoldingBuilder
-from castiron._support.dtypes import DType
+from castiron._ir.sizes import Size, upper
 
 
 def expand_recurrent(graph: Graph) -> Graph:
@@ -20,12 +21,6 @@ def expand_recurrent(graph: Graph) -> Graph:
         return as_loops(b, op.kind, op.reverse, op.operands(node.inputs))
 
     return rewrite(graph, expand)
-
-
-def float_weight(b: Builder, x: Operands[Value]) -> Value:
-    if x.scale:
-        return b.add(Dequantize(), x.weight, x.scale, b.scalar(0, DType.float32))
-    return b.cast(x.weight, x.gates.dtype)
 
 
 def as_loops(
@@ -38,20 +33,18 @@ def as_loops(
         times = b.reshape(b.add(ops.Arange(0, time, 1)), (time, 1, 1))
         masks.append(b.apply("lt", times, b.reshape(x.lengths, (batch, 1))))
 
-    # Weights must be constants inside the loops, so that kernels can pack them.
-    folding = FoldingBuilder()
-    folding.origin = b.origin
-    parameters = (float_weight(folding, x), x.bias, x.projection)
-    own = [[each and _entry(folding, each, n) for each in parameters] for n in range(len(reverse))]
-    for node in folding.nodes:
-        b.append(node)
+    weight = x.weight
+    if weight.data is not None and weight.dtype != x.gates.dtype:
+        scale: Any = x.scale.data if x.scale else 1
+        weight = constant(weight.data.astype(np.float32) * scale)
 
     def run(direction: int, gates: Value) -> tuple[Value, ...]:
         def in_order(sequence: Value) -> Value:
             return b.slice(sequence, 0, time - 1, time, -1) if reverse[direction] else sequence
 
         state = [_entry(b, each, direction) for each in (x.hidden, x.cell) if each]
-        *last, y = _loop(b, kind, state, list(map(in_order, (gates, *masks))), own[direction])
+        own = [each and _entry(b, each, direction) for each in (weight, x.bias, x.projection)]
+        *last, y = _loop(b, kind, state, list(map(in_order, (gates, *masks))), own)
         return in_order(y), *(b.with_rank(each, 3) for each in last)
 
     found = (run(*pair) for pair in enumerate(_chunks(b, x.gates, len(reverse), 2)))
@@ -66,7 +59,7 @@ def _loop(
     sequences: Sequence[Value],
     parameters: Sequence[Value | None],
 ) -> tuple[Value, ...]:
-    body = FoldingBuilder()
+    body = Builder()
     body.origin = b.origin
     old = [Value(each.type) for each in state]
     gates, *masks = (Value(dynamic.row_of(each.type)) for each in sequences)
@@ -97,14 +90,14 @@ def _step(
     )
     if kind.startswith("gru"):
         units = hidden.shape[1]
-        first = weight if kind == "gru" else b.slice(weight, 0, 0, 2 * units)
+        first = weight if kind == "gru" else _part(b, weight, 0, 2 * units)
         products = _chunks(b, linear(hidden, first), 3 if kind == "gru" else 2, 1)
         *others, new = _chunks(b, gates, 3, 1)
         reset, update = (sigmoid(add(*pair)) for pair in zip(others, products, strict=False))
         if kind == "gru":
             recalled = mul(reset, add(products[2], bias) if bias else products[2])
         else:
-            recalled = linear(mul(reset, hidden), b.slice(weight, 0, 2 * units, units))
+            recalled = linear(mul(reset, hidden), _part(b, weight, 2 * units, units))
         new = tanh(add(new, recalled))
         return [add(new, mul(update, b.apply("sub", hidden, new)))]
     gates = add(gates, linear(hidden, weight))
@@ -115,8 +108,16 @@ def _step(
     return [mul(sigmoid(output), tanh(new)), new]
 
 
+def _part(b: Builder, x: Value, start: Size, length: Size) -> Value:
+    """Weights must still be constants inside a loop, so that kernels can pack them."""
+    if x.data is None:
+        return b.slice(x, 0, start, length)
+    return constant(x.data[upper(start) : upper(start + length)], x.dtype)
+
+
 def _entry(b: Builder, x: Value, place: int) -> Value:
-    return b.reshape(b.slice(x, 0, place, 1), x.shape[1:])
+    part = _part(b, x, place, 1)
+    return b.reshape(part, x.shape[1:]) if part.data is None else constant(part.data[0], x.dtype)
 
 
 def _chunks(b: Builder, x: Value, count: int, axis: int) -> list[Value]:

@@ -4,7 +4,7 @@ PyTorch finds the shapes of its own by tracing every step, which also fixes thei
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -84,7 +84,7 @@ def stacked_layers(
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
 
 
-RECURRENT_DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = {
+RECURRENT_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     getattr(torch.ops.aten, kind).input: functools.partial(stacked_layers, kind) for kind in KINDS
 }
 

@@ -112,7 +112,8 @@ class Sequences(TorchFunctionMode):
     ) -> tuple[Tensor, ...]:
         is_active, places = self._places(data, batch_sizes)
         x, (count, _) = data[places * is_active], data.shape
-        y, *state = stacked_layers(kind, x, hx, *options, False, is_active.sum(0))
+        arguments: Any = (x, hx, *options, False, is_active.sum(0))
+        y, *state = stacked_layers(kind, *arguments)
         # All padding goes to one spare place.
         targets = torch.where(is_active, places, count).flatten()
         sources = places.new_zeros(count + 1).scatter(0, targets, torch.arange(targets.shape[0]))

@@ -4,8 +4,9 @@ from typing import Any
 
 from castiron._interop.onnx.writer import ABSENT, Writer, translates
 from castiron._ir.graph import TensorType, Value
+from castiron._ir.quantised import Dequantize
 from castiron._ir.recurrent import GATES, Recurrent
-from castiron._passes.expand_recurrent import as_loops, float_weight
+from castiron._passes.expand_recurrent import as_loops
 from castiron._support.dtypes import DType
 
 # PyTorch's gates, in ONNX's order.
@@ -29,6 +30,9 @@ def _recurrent(w: Writer, op: Recurrent, *inputs: Value) -> tuple[Value, ...]:
     def zeros(count: Any) -> Value:
         return w.expand(w.scalar(0, DType.float32), (directions, count * units))
 
+    recurrence = x.weight
+    if x.scale:
+        recurrence = w.add(Dequantize(), x.weight, x.scale, w.scalar(0, DType.float32))
     biases = [reordered(*bias) if bias else zeros(gates), zeros(gates - bool(x.bias))]
     options: dict[str, Any] = {"hidden_size": units, "direction": _DIRECTIONS[op.reverse]}
     if op.kind == "gru":
@@ -38,7 +42,7 @@ def _recurrent(w: Writer, op: Recurrent, *inputs: Value) -> tuple[Value, ...]:
     operands = [
         source,
         reordered(weight, weight.shape[1]),
-        reordered(float_weight(w, x), units),
+        reordered(recurrence, units),
         w.concat([*biases, *filter(None, [x.bias])], 1),
         w.cast(x.lengths, DType.int32) if x.lengths else ABSENT,
         *filter(None, (x.hidden, x.cell)),

@@ -20,7 +20,7 @@ _LINE = 16  # floats in a cache line
 _FEWEST_ROWS = 4  # that keep the multipliers busy, on weights that come from beyond L1
 # In multiply-adds of one turn: what repays sharing it between two threads, and then a further part.
 _LEAST_SHARED, _USUAL_PART = 400_000, 1 << 21
-_MOST_PARTS = 16
+_MANY_PARTS = (16, 8, 4)
 _L3_BY_L2 = 8  # about a core's share
 
 
@@ -40,6 +40,7 @@ def launch(s: CpuScheduler, request: Recurrence) -> list[View]:
     gates, tiling = GATES[op.kind], _tiling(s.target, request)
     units, panel_width = columns // gates, tiling.vectors * lanes
 
+    # The spare line holds a flag of the kernel's, and keeps rows out of each other's cache sets.
     slot = _round_up(max(units, width), _LINE)
     state = temporary(DType.float32, (directions, batch, (2 + bool(x.cell)) * slot + _LINE))
     s.copy(s.view(x.hidden), state.slice(2, length % 2 * slot, width))
@@ -115,9 +116,8 @@ def _tiling(target: Target, request: Recurrence) -> _Tiling:
     tasks = max(directions * -(-upper(batch) // rows), 1)
     # To fetch a float takes as long as three rows take to use it.
     work = max(rows, 1 if x.scale else 3) * columns * width
-    parts = 1 << min(work // _USUAL_PART // tasks, _MOST_PARTS).bit_length() >> 1
-    if parts < 4:
-        parts = 2 if tasks == 1 and work >= _LEAST_SHARED else 1
+    fewest = 2 if tasks == 1 and work >= _LEAST_SHARED else 1
+    parts = next((n for n in _MANY_PARTS if work >= n * tasks * _USUAL_PART), fewest)
     if x.projection or op.kind == "gru_reset_first":  # a second product needs all of the first
         parts = 1
 
@@ -138,11 +138,8 @@ def _packed(
     s: CpuScheduler, weight: Value, gates: int, tiling: _Tiling, in_pairs: bool = False
 ) -> Memory:
     """As [direction][part][panel][depth][column]. A part's columns are its units of each gate."""
-    parts, part_units, panel_width = (
-        tiling.parts,
-        tiling.part_units,
-        tiling.vectors * s.target.lanes,
-    )
+    parts, part_units = tiling.parts, tiling.part_units
+    panel_width = tiling.vectors * s.target.lanes
 
     def pack() -> np.ndarray:
         assert weight.data is not None
