@@ -69,7 +69,7 @@ def _defines(names: str) -> Callable[[F], F]:
 
 
 def _leading(bits: Tensor, count: int) -> Tensor:
-    return torch.bitwise_right_shift(bits, 64 - count) & (2**count - 1)
+    return bits.bitwise_right_shift(64 - count).bitwise_and(2**count - 1)
 
 
 def _digits(dtype: torch.dtype) -> int:
@@ -141,8 +141,8 @@ for _stem, _convert in (("rand", _unit), ("randn", _standard_normal)):
 
 @_defines("randint")
 def _randint(draw: Draw, *args: Any, dtype: Any = None, **_: Any) -> Tensor:
-    low, high, size = (0, *args)[-3:]
-    return _integers(draw(size), low, high).to(dtype or torch.int64)
+    *bounds, size = args
+    return _integers(draw(size), *(0, *bounds)[-2:]).to(dtype or torch.int64)
 
 
 @_defines("randint_like")
@@ -241,7 +241,7 @@ def _dropout(by_channel: bool, is_alpha: bool, draw: Draw, x: Tensor, p: float, 
     if not is_alpha:
         return x * (kept / (1 - p))
     scale = ((_SELU_SATURATION**2 * p + 1) * (1 - p)) ** -0.5
-    return x * (kept * scale) + (kept - 1 + p) * (_SELU_SATURATION * scale)
+    return torch.add(x * (kept * scale), (kept - 1 + p) * (_SELU_SATURATION * scale))
 
 
 for _stem in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):

@@ -71,14 +71,14 @@ def with_own_draws(program: ExportedProgram, kept: Collection[int]) -> ExportedP
     specs = list(program.graph_signature.input_specs)
     place = sum(spec.kind in (InputKind.TOKEN, InputKind.PARAMETER) for spec in specs)
     specs.insert(place, InputSpec(InputKind.BUFFER, TensorArgument(STREAM), STREAM, False))
-    fake_mode = next(filter(torch.is_tensor, pytree.tree_leaves(used[0].meta["val"]))).fake_mode
+    example: Any = next(filter(torch.is_tensor, pytree.tree_leaves(used[0].meta["val"])))
     program = with_graph(program, copy.deepcopy(program.graph))
     program = with_signature(program, replace(program.graph_signature, input_specs=specs))
     program.constants[STREAM] = _INITIAL
 
     module = program.graph_module
     stream = _add_input(module.graph, place)
-    stream.meta["val"] = fake_mode.from_tensor(_INITIAL, static_shapes=True)
+    stream.meta["val"] = example.fake_mode.from_tensor(_INITIAL, static_shapes=True)
     _thread(module, stream)
     with module.graph.inserting_before(module.graph.output_node()):
         module.graph.call_function(_end_call, (stream,))

@@ -60,7 +60,7 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
 def decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions()
     wanted = {op: table[op] for op in table if op not in CONVERTERS or views_every_input(op)}
-    own = RECURRENT_DECOMPOSITIONS | FAST_PATH_DECOMPOSITIONS | linalg.DECOMPOSITIONS
+    own = {**RECURRENT_DECOMPOSITIONS, **FAST_PATH_DECOMPOSITIONS, **linalg.DECOMPOSITIONS}
     return wanted | get_decompositions(_MORE) | own
 
 

@@ -157,7 +157,7 @@ class _Operations(TorchDispatchMode):
         """A tensor goes by the operation that made it, or else by its contents."""
         for leaf in pytree.tree_leaves(tree):
             if not isinstance(leaf, Tensor):
-                yield repr(leaf) if isinstance(leaf, int | float | str) else type(leaf)
+                yield repr(leaf) if isinstance(leaf, int | float | str) else type(leaf).__name__
             elif leaf in self._names:
                 yield self._names[leaf]
             else:
@@ -172,7 +172,7 @@ def _operations(trial: Trial, order: int) -> list[_Operation]:
     if order:
         key = key[np.argsort([random.getrandbits(32) for _ in key])[::order]]
         random.setstate((3, (*key.tolist(), 0), None))
-    np.random.set_state(("MT19937", key, 0))
+    np.random.set_state(("MT19937", key, 0, 0, 0.0))
     with torch.random.fork_rng([]):
         try:
             result = trial.call(model, operations := _Operations())

@@ -86,7 +86,7 @@ def _apply(function: str, *operands: Tensor, variant: bool = False) -> Tensor:
     return result
 
 
-def _eye(rows: int, columns: int | None = None) -> Tensor:
+def _eye(rows: Any, columns: Any = None) -> Tensor:
     return torch.arange(rows)[:, None] == torch.arange(rows if columns is None else columns)
 
 
@@ -303,7 +303,7 @@ def _svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, **_: A
 def _above(values: Tensor, atol: Any, rtol: Any) -> Tensor:
     """Which of these values of each matrix count for its rank."""
     largest = torch.nn.functional.pad(values.abs(), (0, 1)).amax(-1)
-    return values.abs() > (largest * rtol).clamp_min(atol).unsqueeze(-1)
+    return values.abs().gt((largest * rtol).clamp_min(atol).unsqueeze(-1))
 
 
 def _rounding(a: Tensor) -> Any:
