@@ -18,6 +18,7 @@ from castiron._frontends.torch.float64 import run_in_float64
 from castiron._frontends.torch.model import choosing_alike
 from castiron._frontends.torch.sources import quiet_torch
 from castiron._reference.answers import CONDITIONING_FACTOR, TOLERANCE, error
+from castiron._reference.tensors import as_pairs
 from castiron._runtime.program import poison
 from conformance.samples import Batch, Sample, draw_samples
 from conformance.verdicts import FAULTS, Outcome, Verdict
@@ -117,6 +118,7 @@ def _as_tensor(result: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _error(got: Tensor, want: Tensor) -> float:
+    got, want = as_pairs(got), as_pairs(want)
     return error(*((x.double() if x.is_floating_point() else x).numpy() for x in (got, want)))
 
 

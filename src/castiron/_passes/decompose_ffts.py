@@ -21,7 +21,7 @@ Transform = Callable[[Parts], Parts]  # forward, along the last axis, and not no
 
 _LARGEST_MATRIX = 128
 # The kernel's vectors run across transforms, and it holds a vector of each point in the cache.
-_FEW_TRANSFORMS, _LONGEST_OF_FEW, _LONGEST = 4, 1 << 13, 1 << 17
+_FEW_TRANSFORMS, _LONGEST_ALONE, _LONGEST = 4, 1 << 10, 1 << 17
 _LEAST_FACTOR = 8
 
 
@@ -34,7 +34,7 @@ def decompose_ffts(graph: Graph) -> Graph:
         if node.output.dtype != DType.float32:
             return by_complex_transform(b, op, node.inputs, functools.partial(_by_matmuls, b))
         count = upper(product(n for a, n in enumerate(node.inputs[0].shape) if a != op.axis))
-        longest = _LONGEST_OF_FEW if count <= _FEW_TRANSFORMS else _LONGEST
+        longest = _LONGEST_ALONE * count**2 if count <= _FEW_TRANSFORMS else _LONGEST
         if upper(op.length) <= longest or _even_factor(op.length) < _LEAST_FACTOR:
             return None
         split = functools.partial(_in_two_steps, b, functools.partial(_by_kernel, b))

@@ -3,10 +3,19 @@
 import pytest
 import torch
 from checking import Function
-from stages import TARGETS, bundled, captured, name_of, run_at_every_thread_count, runnable
+from stages import (
+    TARGETS,
+    bundled,
+    captured,
+    name_of,
+    run_at_every_thread_count,
+    run_poisoned,
+    runnable,
+)
 from torch import fft
 
 import castiron
+from backends.cpu.arm.emulation import AARCH64, emulate
 
 ACCURACY = 1e-6  # of a row's largest bin. PyTorch's float32 is within about 3e-7.
 
@@ -45,6 +54,13 @@ def test_rows_are_accurate_and_independent(lengths_and_layouts, target):
     model, capture, args = lengths_and_layouts
     got = run_at_every_thread_count(bundled(capture, runnable(target)), args)
     assert_accurate(model, got, args)
+
+
+@pytest.mark.slow
+def test_arm_under_qemu(lengths_and_layouts, monkeypatch):
+    model, capture, args = lengths_and_layouts
+    emulate(monkeypatch)
+    assert_accurate(model, run_poisoned(bundled(capture, AARCH64), args), args)
 
 
 def test_long_signals():

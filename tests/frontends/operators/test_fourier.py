@@ -53,6 +53,9 @@ def test_a_dynamic_length():
         "convolution": convolve,
         "mixing": lambda x: fft.fftn(x, dim=(1, 2)).real,
         "odd or even": lambda x: fft.irfft(fft.rfft(x, dim=1, norm="ortho"), x.shape[1], 1),
+        "float64": lambda x: fft.rfft(x[..., 0].double()),
+        "frequencies": lambda x: fft.fftshift(fft.fftfreq(x.shape[1], 0.1)) * x[0, :, 0],
+        "low pass": lambda x: fft.rfft(x.mT) * (fft.rfftfreq(x.shape[1]) < 0.21),
         "fixed": lambda x: fft.rfft(x, 300, 1),
     }
     calls = [(torch.randn(n % 3 + 2, n, 6),) for n in (24, 4, 5, 67, 134, 256, 299)]

@@ -63,6 +63,8 @@ def test_vector_functions_are_accurate_in_every_element():
         "expm1": lambda _, x, __: x.expm1(),
         "exp2": lambda _, x, __: x.exp2(),
         "pow": lambda _, x, __: x.abs().clamp(0.25, 8) ** x,
+        "atan2": lambda _, x, y: x.atan2(y),
+        "hypot": lambda x, y, _: x.hypot(x * y),
         "sin": lambda *xs: xs[2].sin(),
         "cos": lambda *xs: xs[2].cos(),
     }

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from castiron._frontends.torch.istft import istft
+from castiron._frontends.torch.spectral import with_dynamic_lengths
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,7 +60,7 @@ def standing_in() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch, "unique_consecutive", unique_consecutive))
-        stack.enter_context(mock.patch.object(torch, "istft", istft))
+        stack.enter_context(with_dynamic_lengths())
         for name, ours in _STAND_INS.items():
             module, _, path = name.partition(":")
             with contextlib.suppress(KeyError, AttributeError):  # not loaded, or another release

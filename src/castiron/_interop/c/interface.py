@@ -137,7 +137,8 @@ def _place(layer: Layer, method: Method) -> str:
 
 
 def _described(port: Port) -> str:
-    return escaped(f"'{port.name}': {port.dtype}{port.shape_text}")
+    parts = ", complex: each real part, and then its imaginary part" * port.is_complex
+    return escaped(f"'{port.name}': {port.dtype}{port.shape_text}{parts}")
 
 
 def _strings(name: str, texts: Sequence[str]) -> list[str]:

@@ -11,7 +11,9 @@ from castiron._frontends.torch.converters.complex_numbers import (
     operand,
     promoted,
 )
-from castiron._frontends.torch.converters.registry import Context
+from castiron._frontends.torch.converters.reductions import axes_of, reduced
+from castiron._frontends.torch.converters.registry import Context, axis_of
+from castiron._ir import ops
 from castiron._ir.graph import Value
 from castiron._support.dtypes import DType
 
@@ -174,3 +176,26 @@ converts_complex("isnan")(lambda c, z: _compare("ne", "bitwise_or", c, z, z))
 def isinf(c: Context, z: Complex) -> Value:
     each = z.map(lambda part: c.apply("eq", c.apply("abs", part), math.inf))
     return c.apply("bitwise_or", each.real, each.imag)
+
+
+def _in_polar_form(product: Callable[[str, Value], Value], c: Context, z: Any) -> Complex:
+    """Magnitudes multiply, and angles add. In float64, since a sum of angles grows large."""
+    wide = promoted(c, z, DType.float64)
+    return polar(c, product("mul", magnitude(c, wide)), product("add", angle(c, wide)))
+
+
+@converts_complex("cumprod")
+def cumprod(c: Context, z: Any, dim: int, **_: Any) -> Complex:
+    def scanned(function: Any, x: Value) -> Value:
+        return c.add(ops.Scan(function, axis_of(x, dim)), x) if x.rank else x
+
+    return _in_polar_form(scanned, c, z)
+
+
+@converts_complex("prod prod.dim_int")
+def prod(c: Context, z: Any, dim: int | None = None, *_: Any, **__: Any) -> Complex:
+    def combined(function: str, x: Value) -> Value:
+        kind = "prod" if function == "mul" else "sum"
+        return c.reshape(reduced(c, kind, x, axes_of(x, dim)), c.result.shape)
+
+    return _in_polar_form(combined, c, z)

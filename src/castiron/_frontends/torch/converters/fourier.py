@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import castiron._frontends.torch.istft  # noqa: F401 - it defines the operator
+import castiron._frontends.torch.spectral  # noqa: F401 - it defines castiron::istft
 from castiron._frontends.torch.converters.complex_numbers import (
     Complex,
     converts_complex,

@@ -1,13 +1,36 @@
-"""Stands in for `torch.istft` while a module is exported.
+"""Stands in for `istft`, `fftfreq` and `rfftfreq` while a module is exported.
 
-PyTorch's own operator fixes a dynamic `length`. The tracer also finds its result's shape by a
-decomposition with several operators for each point of a frame, which can take minutes.
+PyTorch's own operators fix a dynamic length. The tracer also finds the shape of `istft`'s result by
+a decomposition with several operators for each point of a frame, which can take minutes.
 """
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+
+
+@contextlib.contextmanager
+def with_dynamic_lengths() -> Iterator[None]:
+    with (
+        mock.patch.object(torch, "istft", _istft),
+        mock.patch.object(torch.fft, "fftfreq", _frequencies(torch.fft.fftfreq, False)),
+        mock.patch.object(torch.fft, "rfftfreq", _frequencies(torch.fft.rfftfreq, True)),
+    ):
+        yield
+
+
+def _frequencies(original: Callable[..., Tensor], onesided: bool) -> Callable[..., Tensor]:
+    def frequencies(n: Any, d: Any = 1.0, **options: Any) -> Tensor:
+        if not isinstance(n, torch.SymInt):
+            return original(n, d, **options)
+        bins = torch.arange(n // 2 + 1) if onesided else (torch.arange(n) + n // 2) % n - n // 2
+        return bins.to(options.get("dtype") or torch.get_default_dtype()) * (1 / (n * d))
+
+    return frequencies
 
 
 @torch.library.custom_op("castiron::istft", mutates_args=())
@@ -35,7 +58,7 @@ def _(spectrum: Tensor, *options: Any) -> Tensor:
     return spectrum.new_empty((*spectrum.shape[:-2], length), dtype=dtype)
 
 
-def istft(
+def _istft(
     input: Tensor,
     n_fft: int,
     hop_length: int | None = None,
