@@ -15,7 +15,7 @@ from castiron._frontends.torch.dimensions import declared_specs, dynamic_axes
 from castiron._quantise.calibration_data import CalibrationData
 from castiron._quantise.samples import SampleReader, with_signal
 from castiron._reference.model import Inputs, Model
-from castiron._reference.tensors import dtype_of
+from castiron._reference.tensors import as_pairs, dtype_of
 from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
 from castiron.vision._preprocessing import Preprocessing
@@ -100,8 +100,9 @@ def _from_example(request: Request, preprocessing: Preprocessing | None) -> Samp
             name, dtype_of(x.dtype), tuple(dim(place, *size) for size in enumerate(x.shape))
         )
 
-    method = Method("forward", tuple(port(place, *leaves[place]) for place in taken), (), (), {})
-    tensors = [leaves[place][1] for place in taken]
+    tensors = [as_pairs(leaves[place][1]) for place in taken]
+    ports = (port(place, leaves[place][0], x) for place, x in zip(taken, tensors, strict=True))
+    method = Method("forward", tuple(ports), (), (), {})
     return SampleReader(method, tensors, taken, len(leaves), preprocessing, [])
 
 

@@ -18,7 +18,7 @@ from castiron._quantise.batches import Batcher, wrong_shape
 from castiron._quantise.calibration_data import HOW, CalibrationData
 from castiron._quantise.labelled import InputFinder
 from castiron._reference.model import Inputs
-from castiron._reference.tensors import torch_dtype
+from castiron._reference.tensors import as_pairs, torch_dtype
 from castiron._support.dtypes import FLOATS
 from castiron._support.errors import CompileError, InputError
 
@@ -39,7 +39,7 @@ class SampleReader:
         """Each is the graph's inputs. None of `samples` is kept."""
         ports, count, calls = self.method.inputs, 0, 0
         find = InputFinder(
-            ports, self.taken, self.argument_count, data.is_dataset, self._from_image, self.notes
+            ports, self.taken, self.argument_count, data.is_dataset, self._as_reals, self.notes
         )
         batcher = Batcher(ports, data.has_batches)
         try:
@@ -64,7 +64,11 @@ class SampleReader:
                 f"the samples into consecutive calls of {ports[0].shape_text}."
             )
 
-    def _from_image(self, value: Any) -> Any:
+    def _as_reals(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind == "c":
+            return np.stack([value.real, value.imag], -1)
+        if isinstance(value, Tensor):
+            return as_pairs(value)
         images = sys.modules.get("PIL.Image")
         is_image = images is not None and isinstance(value, images.Image)
         return self.preprocess(value) if self.preprocess and is_image else value
