@@ -11,9 +11,9 @@ from torch import fft, nn
 from torch.export import Dim
 
 import castiron
-from castiron._interop.onnx.packages import onnx_runtime
 from castiron._reference.answers import decibels
 from castiron._reference.tensors import as_pairs
+from castiron._support.onnx_packages import onnx_runtime
 from interop.c.test_export import WARNINGS
 from interop.pte.test_rewrites import cleaned_and_checked
 

@@ -26,10 +26,8 @@ def _fuse_window(b: Rewriter, node: Node) -> Value | None:
         return None
     upright = ops.with_axis((1,) * source.output.rank, op.axis, op.length)
     for signal, window in (source.inputs, source.inputs[::-1]):
-        if (
-            signal.shape == source.output.shape
-            and ops.broadcast(window.shape, (1,) * signal.rank) == upright
-        ):
+        is_window = ops.broadcast(window.shape, (1,) * signal.rank) == upright
+        if is_window and signal.shape == source.output.shape:
             return b.add(op, signal, b.reshape(window, (op.length,)))
     return None
 
@@ -49,9 +47,7 @@ def _fuse_spectrum(b: Rewriter, node: Node) -> Value | None:
         is_pairs = all(x.shape == node.output.shape for x in source.inputs)
         return _from_parts(b, "power", source.inputs, 1) if is_pairs else None
     if pairs and source and isinstance(source.op, FFT) and source.op.gives_pairs:
-        return b.reshape(
-            b.add(replace(source.op, spectrum="power"), *source.inputs), node.output.shape
-        )
+        return b.reshape(_giving(b, "power", source), node.output.shape)
     return None
 
 
@@ -85,17 +81,20 @@ def _from_parts(b: Rewriter, spectrum: Any, parts: Sequence[Value], uses: int) -
     is_private = b.uses[pairs] == 2 and b.uses[real] == b.uses[imag] == uses
     if not is_private or {*ours[:1], *theirs[:1]} != cuts or ours[1:] != theirs[1:]:
         return None
-    result = b.reshape(
-        b.add(replace(source.op, spectrum=spectrum), *source.inputs), (*pairs.shape[:-1], 1)
-    )
-    return _replay(b, ours[1:], result)
+    result, views = _giving(b, spectrum, source), ours[1:]
+    if views and isinstance(views[0], ops.Reshape):  # which drops the axis of the parts
+        return _replay(b, views[1:], b.reshape(result, views[0].shape))
+    return _replay(b, views, b.reshape(result, (*result.shape, 1)))
+
+
+def _giving(b: Rewriter, spectrum: Any, fft: Node) -> Value:
+    assert isinstance(fft.op, FFT)
+    return b.add(replace(fft.op, spectrum=spectrum), *fft.inputs)
 
 
 def _replay(b: Rewriter, views: list[Op], value: Value) -> Value:
     for view in views:
-        value = (
-            b.reshape(value, view.shape) if isinstance(view, ops.Reshape) else b.add(view, value)
-        )
+        value = b.add(view, value)
     return value
 
 
@@ -107,4 +106,4 @@ def _fuse_square(b: Rewriter, node: Node) -> Value | None:
     source = b.private_source(whole) if views else b.producers.get(whole)
     if not (source and isinstance(source.op, FFT) and source.op.spectrum == "magnitude"):
         return None
-    return _replay(b, views, b.add(replace(source.op, spectrum="power"), *source.inputs))
+    return _replay(b, views, _giving(b, "power", source))

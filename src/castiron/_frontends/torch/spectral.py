@@ -25,10 +25,10 @@ def with_dynamic_lengths() -> Iterator[None]:
 
 def _frequencies(original: Callable[..., Tensor], onesided: bool) -> Callable[..., Tensor]:
     def frequencies(n: Any, d: Any = 1.0, **options: Any) -> Tensor:
-        if not isinstance(n, torch.SymInt):
+        if isinstance(n, int | Tensor):
             return original(n, d, **options)
         bins = torch.arange(n // 2 + 1) if onesided else (torch.arange(n) + n // 2) % n - n // 2
-        return bins.to(options.get("dtype") or torch.get_default_dtype()) * (1 / (n * d))
+        return torch.div(bins.to(options.get("dtype") or torch.get_default_dtype()), n * d)
 
     return frequencies
 

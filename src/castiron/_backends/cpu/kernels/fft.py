@@ -1,7 +1,7 @@
 """Sets up fft.h."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from castiron._backends.cpu.kernels.common import CpuScheduler
 from castiron._backends.cpu.kernels.constants import LIMITS
@@ -15,7 +15,8 @@ _TASK_POINTS = 1024  # in each lane
 _LEVELS = ("outer", "inner", "row")
 
 
-class _Level(NamedTuple):
+@dataclass(frozen=True)
+class _Level:
     """A loop over transforms, with its pitch in the input and in the output."""
 
     count: Size = 1
@@ -71,8 +72,9 @@ def _levels(source: View, to: View, axis: int) -> list[_Level]:
         a for a in to.order if a != axis and a < len(source.shape) and source.shape[a] != 1
     ):
         level = _Level(source.shape[other], source.strides[other], to.strides[other])
-        if levels and levels[-1][1:] == (level.count * level.input, level.count * level.output):
-            level = level._replace(count=levels.pop().count * level.count)
+        whole = (level.count * level.input, level.count * level.output)
+        if levels and (levels[-1].input, levels[-1].output) == whole:
+            level = replace(level, count=levels.pop().count * level.count)
         levels.append(level)
     return levels
 

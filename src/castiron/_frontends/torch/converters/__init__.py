@@ -14,6 +14,7 @@ from castiron._frontends.torch.converters import (  # noqa: F401 - importing the
     quantised,
     reductions,
     sampling,
+    short_time,
     special,
     strides,
     views,
