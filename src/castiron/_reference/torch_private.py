@@ -6,7 +6,9 @@ A release may change any of these. `scripts/test-torch` runs the tests on anothe
 import contextlib
 import copy
 import importlib
+import math
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -254,3 +256,11 @@ def asserting_distributions() -> contextlib.AbstractContextManager[Any]:
         return True
 
     return mock.patch.object(torch, "_is_all_true", assume)
+
+
+@contextlib.contextmanager
+def symbolic_fft_norms() -> Iterator[None]:
+    """PyTorch's FFTs take `math.sqrt` of the length for norm="ortho", which fixes a dynamic one."""
+    symbolic = SimpleNamespace(**vars(math) | {"sqrt": torch.sym_sqrt})
+    with mock.patch("torch._refs.fft.math", symbolic):
+        yield

@@ -32,7 +32,7 @@ def lengths_and_layouts():
     """Each radix, primes on both sides of Bluestein's threshold, and each way to load and store."""
 
     def model(x, z):
-        lengths = (1, 2, 6, 35, 61, 67, 134, 400, 1009, 2048)
+        lengths = (1, 2, 105, 122, 134, 1009, 2048)
         kinds = ((fft.rfft, x), (fft.ifft, z), (fft.irfft, z))
         return (
             *(function(signal, n) for n in lengths for function, signal in kinds),

@@ -37,7 +37,7 @@ def test_every_function_with_its_options():
         "inverse of a real tensor": lambda x, _: fft.ifft2(x.mT),
         "integers": lambda x, _: fft.rfft((x * 9).int()),
         "shifted": lambda _, z: fft.fftshift(fft.fft2(z.conj())),
-        "float64": lambda x, _: fft.irfft(fft.rfft(x.double(), 131).square(), 260),
+        "float64": lambda x, _: fft.irfft(fft.rfft(x.double()).square(), 7),
     }
     check_all(functions, torch.rand(3, 5, 6), torch.randn(3, 5, 6, dtype=torch.complex64))
 

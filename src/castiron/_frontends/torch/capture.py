@@ -19,9 +19,11 @@ from castiron._frontends.torch.ranges import Ranges
 from castiron._frontends.torch.signature import read_signature
 from castiron._frontends.torch.sources import Source
 from castiron._frontends.torch.state import States, refuse_shared_memory, with_writes_trackable
+from castiron._reference.torch_private import symbolic_fft_norms
 from castiron._support.errors import CompileError
 
 
+@symbolic_fft_norms()  # decomposing and finding guards trace the operators again
 def capture(
     sources: Collection[Source],
     outputs: Sequence[str] | None,

@@ -28,7 +28,8 @@ def _frequencies(original: Callable[..., Tensor], onesided: bool) -> Callable[..
         if isinstance(n, int | Tensor):
             return original(n, d, **options)
         bins = torch.arange(n // 2 + 1) if onesided else (torch.arange(n) + n // 2) % n - n // 2
-        return torch.div(bins.to(options.get("dtype") or torch.get_default_dtype()), n * d)
+        spacing: float = 1 / (n * d)
+        return bins.to(options.get("dtype") or torch.get_default_dtype()) * spacing
 
     return frequencies
 
