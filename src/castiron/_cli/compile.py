@@ -7,6 +7,7 @@ from typing import Any
 import castiron
 from castiron._cli.options import check_output
 from castiron._frontends.onnx import is_onnx
+from castiron._frontends.ultralytics import is_ultralytics
 from castiron._quantise.recipe import PRECISIONS, SCHEMES
 from castiron._runtime.array_files import read_array
 from castiron._support.errors import InputError
@@ -30,8 +31,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="MODEL",
-        help="a .pt2 or TorchScript file, whose loading can run its author's code; or an image "
-        "or language model, as hf:OWNER/NAME or its folder",
+        help="a .pt2 or TorchScript file, whose loading can run its author's code; an ONNX file; "
+        "an Ultralytics checkpoint; or an image or language model, as hf:OWNER/NAME or its folder",
     )
     parser.add_argument(
         "--example",
@@ -44,8 +45,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=_dimension,
         metavar="NAME=MIN..MAX",
-        help="the sizes of an ONNX model's open dimension, as batch=1..8, batch=1, or in steps as "
-        "height=32..640:32; repeat it for each",
+        help="the sizes of an ONNX model's open dimension, or of an Ultralytics model's batch, "
+        "height or width, as batch=1..8, batch=1, or in steps as height=32..640:32; "
+        "repeat it for each",
     )
     parser.add_argument(
         "--target",
@@ -104,6 +106,10 @@ def _dimension(text: str) -> tuple[str, range]:
     )
 
 
+def _has_named_dimensions(source: str) -> bool:
+    return not is_hub_source(source) and (is_onnx(source) or is_ultralytics(source))
+
+
 def execute(options: argparse.Namespace) -> None:
     if not is_hub_source(options.source):
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
@@ -113,8 +119,11 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def compile_options(options: argparse.Namespace) -> dict[str, Any]:
-    if options.dim and not is_onnx(options.source):
-        raise InputError("--dim is for an ONNX model. Others get their dynamic sizes when exported")
+    if options.dim and not _has_named_dimensions(options.source):
+        raise InputError(
+            "--dim is for an ONNX or Ultralytics model. Others get their dynamic sizes when "
+            "exported"
+        )
     return {
         "source": options.source,
         "args": options.example and tuple(map(read_array, options.example)),

@@ -51,6 +51,10 @@ def compile(
 
     `delegates`, from `castiron.delegates`, each take the regions that they accept, in turn.
 
+    An Ultralytics `YOLO`, or the path of its checkpoint, needs no example, and is for
+    `castiron.ultralytics`. Its `dynamic_shapes` may give `batch`, `height` and `width` by name,
+    each a size or its two bounds.
+
     `source` may also be `hf:OWNER/NAME` or its folder: an image model, for `castiron.vision`, or a
     language model, for `castiron.llm`. The latter's cache holds `context` tokens, in the type that
     `cache` names: `float16` or `float32`.

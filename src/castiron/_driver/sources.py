@@ -16,7 +16,7 @@ from castiron._frontends.onnx import is_onnx
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.size_coverage import capture_model, covered
 from castiron._frontends.torch.sources import Source, open_source
-from castiron._frontends.ultralytics.recognition import is_ultralytics
+from castiron._frontends.ultralytics import is_ultralytics
 from castiron._quantise.recipe import CALIBRATED
 from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree

@@ -17,7 +17,7 @@ from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.records import dataclasses_as_trees
 from castiron._frontends.torch.sources import copy_arguments, open_source, quiet_torch
-from castiron._frontends.ultralytics.recognition import is_ultralytics
+from castiron._frontends.ultralytics import is_ultralytics
 from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree
 from castiron._runtime.opened import open_method

@@ -17,6 +17,8 @@ from castiron.ultralytics._network import CompiledNetwork
 
 
 class CompiledYOLO(YOLO):
+    predictor: Any
+
     def __init__(self, name: str, program: Program) -> None:
         super().__init__("compiled")
         self.model = CompiledNetwork(program)
@@ -40,6 +42,13 @@ class CompiledYOLO(YOLO):
         predictor = _subclass(classes["predictor"], _Predictor)
         validator = _subclass(_Validator, classes["validator"])
         return {self.task: {"predictor": predictor, "validator": validator}}
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().predict(*args, **kwargs)
+        finally:
+            if self.predictor and self.predictor.model is None:  # its settings were refused
+                self.predictor = None
 
     def _load(self, weights: str, task: str | None = None) -> None:
         """There is no checkpoint for the base class to find or download."""

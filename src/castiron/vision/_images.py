@@ -2,7 +2,9 @@
 
 import io
 import os
+import sys
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -46,7 +48,7 @@ def open_image(source: "ImageLike") -> "Image":
             if isinstance(source, Image.Image):
                 return _as_rgb(ImageOps.exif_transpose(source))
             file = io.BytesIO(source) if isinstance(source, bytes) else source
-            with Image.open(file, formats=_FORMATS) as image:
+            with _pillows_open()(file, formats=_FORMATS) as image:
                 return _as_rgb(ImageOps.exif_transpose(image))
     except Image.UnidentifiedImageError:
         if name.lower().endswith(_PHONE_SUFFIXES):
@@ -58,6 +60,13 @@ def open_image(source: "ImageLike") -> "Image":
         raise
     except Exception as error:  # Pillow lets its parsers' own errors through
         raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _pillows_open() -> Callable[..., "Image"]:
+    """Ultralytics replaces it with one that installs a plugin when a file is no image."""
+    from PIL import Image
+
+    return getattr(sys.modules.get("ultralytics.utils.patches"), "_image_open", Image.open)
 
 
 def _from_array(array: np.ndarray) -> "Image":

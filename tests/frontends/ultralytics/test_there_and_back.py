@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -110,7 +111,7 @@ def test_a_checkpoint_compiles_from_the_command_line(capsys):
     model.ckpt = {"train_args": {"imgsz": SIZE}}
     model.fuse().save("pose.pt")
     cv2.imwrite("photo.png", photographs()[0])
-    assert main(["compile", "pose.pt", "-o", "pose.iron"]) == 0
+    assert main(["compile", "pose.pt", "--dim", "batch=2", "-o", "pose.iron"]) == 0
     assert_same(
         castiron.ultralytics.load("pose.iron")(photographs()), YOLO("pose.pt")(photographs())
     )
@@ -118,12 +119,30 @@ def test_a_checkpoint_compiles_from_the_command_line(capsys):
     capsys.readouterr()
     assert main(["inspect", "pose.iron", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
+    assert report["methods"][0]["inputs"][0]["shape"] == [2, 3, SIZE, SIZE]
     assert report["labels"] == list(model.names.values())
     assert report["ultralytics"]["kpt_shape"] == [2, 3]
     assert main(["inspect", "pose.iron"]) == 0
     assert "task pose, stride 32, imgsz 96x96, keypoints [2, 3]" in capsys.readouterr().out
     assert main(["run", "pose.iron", "photo.png"]) == 0
     assert main(["verify", "pose.iron", "pose.pt"]) == 0
+
+
+def test_a_folder_of_photographs_calibrates():
+    model = yolo("detect26")
+    data = data_set(model, rect=False)
+    options = {"quantize": "int8", "calibration": "data/images", "keep_float": ["model.4.cv2"]}
+    loaded = castiron.ultralytics.load(castiron.compile(model, **options))
+
+    with pytest.raises(castiron.InputError, match="needs the model's NMS-free head"):
+        loaded(photographs(), nms=False)
+    for ours, theirs in zip(loaded(photographs()), model(photographs()), strict=True):
+        assert abs(ours.boxes.conf.max() - theirs.boxes.conf.max()) < 0.05
+    wanted = metrics(model, data, rect=False)["metrics/mAP50(B)"]
+    assert metrics(loaded, data)["metrics/mAP50(B)"] == pytest.approx(wanted, rel=0.25)
+    Path("data/images/0.png").write_text("no image")
+    with pytest.raises(castiron.CompileError, match=r"0\.png: not an image"):
+        castiron.compile(model, **options)
 
 
 def test_the_nms_free_head_is_compiled_where_predict_would_use_it():
