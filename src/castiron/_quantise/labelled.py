@@ -1,6 +1,5 @@
 """Finds a model's inputs in a calibration sample, which may hold labels and more besides."""
 
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -29,22 +28,18 @@ class _Leaf(NamedTuple):
 
     def fits(self, port: Port) -> bool:
         """Whatever its batch."""
-        value = self.value
-        if not isinstance(value, Tensor | np.ndarray | numbers.Real):
+        value = np.asarray(self.value) if isinstance(self.value, int | float) else self.value
+        if isinstance(value, Tensor):
+            is_float = value.is_floating_point()
+        elif isinstance(value, np.ndarray | np.number):
+            is_float = value.dtype.kind == "f"
+        else:
             return False
-        is_float = (
-            value.is_floating_point()
-            if isinstance(value, Tensor)
-            else np.asarray(value).dtype.kind == "f"
-        )
+        if is_float != (port.dtype in FLOATS) or abs(self.rank - len(port.shape)) > 1:
+            return False
         dims = port.shape[1:] if self.rank <= len(port.shape) else port.shape
-        sizes = zip(reversed(dims), reversed(np.shape(value)), strict=False)
-        is_sized = all(dim.lower <= size <= dim.upper for dim, size in sizes)
-        return (
-            is_float == (port.dtype in FLOATS)
-            and abs(self.rank - len(port.shape)) <= 1
-            and is_sized
-        )
+        sizes = zip(reversed(dims), reversed(value.shape), strict=False)
+        return all(dim.lower <= size <= dim.upper for dim, size in sizes)
 
 
 @dataclass(frozen=True)

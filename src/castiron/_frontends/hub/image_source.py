@@ -34,7 +34,7 @@ class ImageSource:
         """Smooth, like a photograph, and in the range of one."""
         batch, channels, *size = shape or self.shape
         coarse = torch.rand(batch, channels, 12, 12, generator=torch.Generator().manual_seed(0))
-        levels = nn.functional.interpolate(coarse, size, mode="bilinear")
+        levels: Tensor = nn.functional.interpolate(coarse, size, mode="bilinear")
         if self.preprocessing is None:
             return levels
         mean, std = torch.tensor([self.preprocessing.mean, self.preprocessing.std])[..., None, None]
