@@ -8,12 +8,13 @@ from castiron._frontends.torch.converters.indexing import put
 from castiron._frontends.torch.converters.ordering import bisect
 from castiron._frontends.torch.converters.registry import converts, moves
 from castiron._frontends.torch.frame import Frame
+from castiron._frontends.torch.selections import flattened
 from castiron._frontends.torch.symbolic import Sizes
 from castiron._ir import ops
 from castiron._ir.conditions import equal
 from castiron._ir.graph import Value
 from castiron._ir.requirements import same
-from castiron._ir.sizes import Size, product
+from castiron._ir.sizes import Size
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
@@ -45,12 +46,8 @@ def measure_bins(sizes: Sizes, example: Any, x: Value, weights: Any, least: Size
 
 
 def _refuse_any(c: Frame, is_wrong: Value, message: str) -> None:
-    wrong = c.add(ops.Reduce("sum", (0,)), c.cast(_flat(c, is_wrong), DType.int64))
+    wrong = c.add(ops.Reduce("sum", (0,)), c.cast(flattened(c, is_wrong), DType.int64))
     c.require(c.bind(c.apply("eq", wrong, 0), 0, 1), message)
-
-
-def _flat(c: Frame, x: Value) -> Value:
-    return c.reshape(x, (product(x.shape),))
 
 
 def _totals(c: Frame, count: Size, bins: Value, weights: Value | None = None) -> Value:
@@ -106,7 +103,7 @@ def _histogram(
 
 @moves("histc")
 def histc(c: Frame, x: Value, count: Size, first: Any, last: Any) -> Value:
-    x = _flat(c, x)
+    x = flattened(c, x)
     ends = _parted(c, *_outer_edges(c, x, None if first == last else (first, last)), 1)
     low, high = (c.cast(end, x.dtype) for end in ends)
     place = c.apply("div", c.apply("mul", c.apply("sub", x, low), count), c.apply("sub", high, low))
@@ -117,13 +114,13 @@ def histc(c: Frame, x: Value, count: Size, first: Any, last: Any) -> Value:
 def histogram(
     c: Frame, x: Value, edges: Any, weight: Value | None, density: bool, range: Any = None
 ) -> tuple[Value, Value]:
-    x, (count,) = _flat(c, x), c.result.shape
+    x, (count,) = flattened(c, x), c.result.shape
     if not isinstance(edges, Value):
         ends = (0, 1) if x.shape == (0,) and not range else range
         edges = c.cast(spaced(c, *_parted(c, *_outer_edges(c, x, ends), 0.5), count + 1), x.dtype)
     bins = c.apply("sub", bisect(c, edges, x, right=True), 1)
     low, high = (c.slice(edges, 0, place, 1) for place in (0, count))
-    totals = _histogram(c, x, low, high, bins, weight and _flat(c, weight))
+    totals = _histogram(c, x, low, high, bins, weight and flattened(c, weight))
     if density:
         widths = c.apply("sub", c.slice(edges, 0, 1, count), c.slice(edges, 0, 0, count))
         shares = c.apply("div", totals, c.add(ops.Reduce("sum", (0,)), totals))

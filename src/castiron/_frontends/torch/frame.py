@@ -69,11 +69,9 @@ class Frame(Context):
         """A tensor's one element, as a size."""
         if number.data is not None:
             return int(number.data.item())
-        limit = self.limits.chosen.get(self.limits.reader)
-        is_default = limit is not None and max(-lowest, highest) > LARGEST_SIZE
-        if limit and is_default:
-            lowest = -limit if lowest < -LARGEST_SIZE else lowest
-            highest = max(lowest, 0) + limit if highest > LARGEST_SIZE else highest
+        stated = lowest, highest
+        lowest, highest = self.limits.narrowed(*stated)
+        is_default = (lowest, highest) != stated
         symbol = Symbol(name, lowest, highest) if name else self.symbol("item", lowest, highest)
         limits = [f"{lowest} <= "] * (lowest > -UNBOUNDED) + [str(symbol)]
         limits += [f" <= {highest}"] * (highest < UNBOUNDED)
@@ -81,7 +79,7 @@ class Frame(Context):
         if is_default:
             message = f"a size from data is outside {max(lowest, 0)}..{highest}. "
             message += dynamic.STATE_A_BOUND
-        elif is_unbounded(symbol) and self.limits.reader:
+        elif is_unbounded(symbol) and self.limits.reader not in (None, *self.limits.chosen):
             self.limits.unbounded[symbol] = self.limits.reader
         number = self.cast(self.reshape(number, ()), DType.int64)
         self.add(dynamic.Bind(symbol, message, is_default), number)

@@ -26,6 +26,13 @@ class Limits:
     unbounded: dict[Symbol, Hashable] = field(default_factory=dict)  # with the reader of each
     wanted: set[Hashable] = field(default_factory=set)  # the readers that turned out to give sizes
 
+    def narrowed(self, lowest: int, highest: int) -> tuple[int, int]:
+        """The bounds of a number that the present reader gives."""
+        if (limit := self.chosen.get(self.reader)) is None:
+            return lowest, highest
+        lowest = -limit if lowest < -LARGEST_SIZE else lowest
+        return lowest, max(limit, 2 * lowest) if highest > LARGEST_SIZE else highest
+
     def excuses(self, size: Size) -> bool:
         """Whether another reading may bound this size, which is too large."""
         self.wanted.update(self.unbounded[x] for x in symbols(size) if x in self.unbounded)

@@ -21,7 +21,7 @@ from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
 
-def _flat(c: Frame, x: Value) -> Value:
+def flattened(c: Frame, x: Value) -> Value:
     return c.reshape(x, (product(x.shape),))
 
 
@@ -31,7 +31,7 @@ def _nonzero_places(c: Frame, mask: Value) -> Value:
         return constant(np.flatnonzero(c.cast(mask, DType.bool).data))  # type: ignore[arg-type]
     if mask not in c.made:
         count = c.symbol("count", 0, upper(product(mask.shape)))
-        c.made[mask] = c.add(dynamic.Nonzero(count), _flat(c, c.cast(mask, DType.bool)))
+        c.made[mask] = c.add(dynamic.Nonzero(count), flattened(c, c.cast(mask, DType.bool)))
     places: Value = c.made[mask]
     return places
 
@@ -52,7 +52,7 @@ def _nonzero(c: Frame, x: Value) -> Value:
 def _masked_select(c: Frame, x: Value, mask: Value) -> Value:
     shape = ops.broadcast(x.shape, mask.shape)
     places = _nonzero_places(c, c.expand(mask, shape))
-    return _rows(c, _flat(c, c.expand(x, shape)), places)
+    return _rows(c, flattened(c, c.expand(x, shape)), places)
 
 
 def _nms(c: Frame, boxes: Value, scores: Value, threshold: Any, groups: Any = None) -> Value:
@@ -77,7 +77,7 @@ def _runs(c: Frame, rows: Value, order: Value | None) -> list[Value]:
     is_first = c.add(ops.Reduce("sum", (1,)), c.cast(is_first, DType.int64))
     numbers = c.add(ops.Arange(0, rows.shape[0], 1))
     is_first = c.apply(
-        "bitwise_or", c.cast(_flat(c, is_first), DType.bool), c.apply("eq", numbers, 0)
+        "bitwise_or", c.cast(flattened(c, is_first), DType.bool), c.apply("eq", numbers, 0)
     )
     starts = _nonzero_places(c, is_first)
     runs = c.apply("sub", c.add(ops.Scan("add", 0), c.cast(is_first, DType.int64)), 1)
@@ -105,7 +105,7 @@ def _lexical_order(c: Frame, rows: Value) -> Value:
         return c.add(ops.Arange(0, count, 1))
     order = c.add(ops.Argsort(0, count, descending=False), rows)
     if width == 1:
-        return _flat(c, order)
+        return flattened(c, order)
     steps = _starts_run(c, c.add(ops.Gather((0,), False), rows, order))
     ranks = c.add(ops.Scan("add", 0), c.cast(steps, DType.int64))
     ranks = c.add(ops.Scatter((0,), False), ranks, ranks, order)
@@ -117,7 +117,7 @@ def _lexical_order(c: Frame, rows: Value) -> Value:
 def _unique(
     c: Frame, x: Value, dim: int | None, sorts: bool, gives_places: bool, gives_counts: bool
 ) -> list[Value]:
-    source, axis = (_flat(c, x), 0) if dim is None else (x, axis_of(x, dim))
+    source, axis = (flattened(c, x), 0) if dim is None else (x, axis_of(x, dim))
     moved = c.permute(source, (axis, *(other for other in range(source.rank) if other != axis)))
     rows = c.reshape(moved, (moved.shape[0], product(moved.shape[1:])))
     firsts, places, counts = _runs(c, rows, _lexical_order(c, rows) if sorts else None)
