@@ -75,13 +75,6 @@ INLINE void store(float *to, vec value) { *(unaligned_vec *)to = value; }
 
 // The next four touch no memory past their lanes. Lanes that are not loaded are zero.
 INLINE vec load_strided(const float *from, int64_t pitch, int64_t lanes) {
-  if (__builtin_constant_p(pitch) && pitch == 2 && lanes >= LANES) {  // as a complex number's parts
-#define EVEN(lane) 2 * (lane) + ((lane) >= LANES / 2)
-#define EVENS(lane) EVEN(lane), EVEN(lane + 1), EVEN(lane + 2), EVEN(lane + 3)
-    return __builtin_shufflevector(load(from), load(from + LANES - 1), EACH_QUAD(EVENS));
-#undef EVEN
-#undef EVENS
-  }
   vec value = {0};
   UNROLL for (int lane = 0; lane < LANES; lane++) {
     if (lane < lanes) value[lane] = from[lane * pitch];
