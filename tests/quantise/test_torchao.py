@@ -132,7 +132,8 @@ def test_what_cannot_stay_integers_is_refused(config, options, words):
 
 def test_integer_arithmetic_written_by_hand():
     """Unsigned weights, and `_int_mm` as torchao calls it on a CPU with VNNI, are recognised.
-    Bytes that are no layer's weights, scales by column and exact sums are computed as written."""
+    Bytes that are no layer's weights, scales by column and exact sums are computed as written,
+    and a zero point that is not whole is not rounded."""
 
     def forward(self, x, q):
         unsigned = x @ ((self.u.float() - 131) * self.scales)
@@ -140,6 +141,7 @@ def test_integer_arithmetic_written_by_hand():
         by_column = x @ (self.u * self.scales[:32, None])
         return (
             unsigned,
+            (q.float() - 0.5) @ self.s.float(),
             sums.float(),
             by_column,
             x[:, :1] * self.u[:2].float(),
@@ -149,4 +151,4 @@ def test_integer_arithmetic_written_by_hand():
     u, s = torch.randint(256, (32, 200)).byte(), torch.randint(-128, 128, (32, 24)).char()
     model = net(forward, u=u, s=s, scales=torch.rand(200))
     program = check(model, torch.rand(2, 32), torch.randint(-128, 128, (3, 32)).char())
-    assert len(kernels(program, "weight-only")) == len(kernels(program, "int8")) == 1
+    assert (len(kernels(program, "weight-only")), len(kernels(program, "int8"))) == (2, 1)

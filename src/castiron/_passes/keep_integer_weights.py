@@ -105,13 +105,15 @@ def _as_dequantised(b: Rewriter, x: Value) -> Value | None:
     if (view := b.source(x, ops.Reshape)) and view.inputs[0].shape[-1:] == x.shape[-1:]:
         x = view.inputs[0]
     if source := b.source(x, Dequantize):
-        is_by_row = {n for each in source.inputs[1:] for n in each.shape[-1:]} <= {1}
-        return x if is_by_row and source.inputs[0].dtype in _BYTES else None
+        is_bytes = source.inputs[0].dtype in _BYTES
+        return x if is_bytes and _is_by_row(*source.inputs, result=x) else None
     parameters = {"mul": _number(1), "sub": _number(0)}
     for function in parameters:
         node = b.source(x, ops.Pointwise)
-        if node and node.op.name == function and set(node.inputs[1].shape[-1:]) <= {1}:
+        if node and node.op.name == function and _is_by_row(*node.inputs, result=x):
             x, parameters[function] = node.inputs[0], b.cast(node.inputs[1], DType.float32)
+    if (parameters["sub"].number or 0) % 1:  # a kernel's zero point is whole
+        return None
     if not (cast := b.source(x, ops.Cast)) or (whole := cast.inputs[0]).dtype not in _BYTES:
         return None
     # The kernels take unsigned bytes. It also tells the check that the model rounds here.
@@ -119,6 +121,10 @@ def _as_dequantised(b: Rewriter, x: Value) -> Value | None:
     whole = b.add(Quantize(DType.uint8, 0, 255), b.cast(whole, DType.float32), _number(1), shift)
     zero = b.apply("add", parameters["sub"], shift)
     return b.add(Dequantize(), whole, parameters["mul"], zero)
+
+
+def _is_by_row(x: Value, *parameters: Value, result: Value) -> bool:
+    return x.shape == result.shape and {n for each in parameters for n in each.shape[-1:]} <= {1}
 
 
 def _embedding(b: Rewriter, lookup: Node) -> Value | None:

@@ -63,7 +63,7 @@ def _runs(
             and all(x.is_tensor or x.is_number for x in outer)
         ):
             members[node] = None
-            own |= facts.storages if facts.creates else set()
+            own |= facts.creates
         else:
             yield from ((members, True), ([node], False))
             members, own = {}, set()

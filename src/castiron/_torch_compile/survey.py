@@ -42,7 +42,7 @@ class Facts:
     is_tensor: bool
     is_number: bool
     storages: frozenset[UntypedStorage]  # of its results
-    creates: bool = False  # whether some of those are new
+    creates: frozenset[UntypedStorage] = frozenset()  # those of them that are new
     writes: frozenset[UntypedStorage] = frozenset()
     is_compilable: bool = False  # as far as can be told without trying
     is_weight: bool = False  # a tensor of the model's, which the graph only reads
@@ -124,9 +124,10 @@ class _Surveyor(fx.Interpreter):
             node.replace_all_uses_with(same)
         if _is_part(node):
             whole = facts_of(node.all_input_nodes[0])
-            facts = replace(facts, creates=whole.creates, is_compilable=whole.is_compilable)
+            creates = whole.creates & facts.storages
+            facts = replace(facts, creates=creates, is_compilable=whole.is_compilable)
         elif node.op.startswith("call"):
-            facts = replace(facts, creates=bool(facts.storages - given))
+            facts = replace(facts, creates=facts.storages - given)
             is_pure = seen.is_pure and not isinstance(
                 node.target, torch_private.HigherOrderOperator
             )
