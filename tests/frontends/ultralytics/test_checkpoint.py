@@ -41,6 +41,7 @@ def rewrite(path, *replacements):
 def test_an_old_training_checkpoint_gives_its_average():
     network = yolo("pose").model
     del network.task
+    network.model[-1].detect = tasks.Detect.forward
     network.args = get_cfg()
     network.criterion = tasks.v8DetectionLoss(network)
     saved = {

@@ -172,6 +172,8 @@ def _attribute(owner: Any, name: str) -> Any:
     """Pickle saves a method with `getattr`, and some releases of Python an enum's member too."""
     if owner is InterpolationMode:
         return InterpolationMode[name]
+    if isinstance(owner, type) and issubclass(owner, _StandIn) and name == "forward":
+        return None  # YOLOv8's first heads kept their base class's, which nothing calls now
     if isinstance(owner, _StandIn) and name in ("forward", "forward_fuse", "forward_split"):
         return _Method(name)
     raise ValueError(f"it reads the attribute {name!r} of an object")

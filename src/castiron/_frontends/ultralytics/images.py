@@ -108,10 +108,10 @@ def _bounds(name: str, size: Any) -> Bounds:
             return size, size
         case range() if size:  # before any other sequence
             return min(size[0], size[-1]), max(size[0], size[-1])
-        case (int(lowest), int(highest)):
-            return lowest, highest
-    if isinstance(getattr(size, "max", None), int):  # an unbounded Dim's is SymPy's infinity
-        return size.min or 0, size.max
+        case (int(), int()):
+            return size[0], size[1]
+        case object(min=(int() | None) as lowest, max=int(highest)):  # a Dim that has a bound
+            return lowest or 0, highest
     raise CompileError(
         f"The {name} needs a size, or its two bounds, as (64, 672) or Dim('{name}', max=672): "
         "memory is planned for the largest."
