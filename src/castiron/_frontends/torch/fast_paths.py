@@ -49,7 +49,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        arguments = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
+        arguments: Any = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
         return _attention(*arguments)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
