@@ -38,7 +38,7 @@ class ImageSource:
         if self.preprocessing is None:
             return levels
         mean, std = torch.tensor([self.preprocessing.mean, self.preprocessing.std])[..., None, None]
-        return (levels - mean) / std
+        return levels.sub(mean).div(std)
 
     def dynamic_shapes(self, example: Tensor, kwargs: Mapping[str, Any] | None) -> Any:
         """A processor that keeps a photograph's proportions needs a program for all of them."""
