@@ -12,6 +12,7 @@ from castiron._ir.graph import Graph
 from castiron._reference.interpreter import after_call, interpret
 
 _TIMES_THE_EXAMPLE, _ALWAYS_ALLOWED = 30, 20_000  # operators
+_WITH_NO_EXAMPLE = 500_000
 
 
 def loops_end(graph: Graph, example: Sequence[Tensor], calls: Sequence[Sequence[Tensor]]) -> bool:
@@ -26,6 +27,17 @@ def loops_end(graph: Graph, example: Sequence[Tensor], calls: Sequence[Sequence[
                 graph = after_call(graph, interpret(graph, inputs, keep=()))
     except (TimeoutError, RuntimeError, IndexError):
         return False
+    return True
+
+
+def loops_end_soon(graph: Graph, inputs: Sequence[Tensor]) -> bool:
+    """For inputs that are made up, where there is no example to compare them with."""
+    try:
+        with _Budget(_WITH_NO_EXAMPLE):
+            if any(isinstance(node.op, While) for node in all_nodes(graph)):
+                interpret(graph, inputs, keep=())
+    except (TimeoutError, RuntimeError, IndexError) as failure:
+        return not isinstance(failure, TimeoutError)
     return True
 
 

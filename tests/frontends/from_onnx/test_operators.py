@@ -111,6 +111,23 @@ def test_branches_and_loops():
         program(calls[0][0], np.array(13))
 
 
+def test_a_loop_that_made_up_inputs_never_end_is_not_run(monkeypatch):
+    monkeypatch.setattr("castiron._verify.loops._WITH_NO_EXAMPLE", 1000)
+    source = model(
+        "float x",
+        """
+        y = Loop("", yes, x) <body = squaring (int64 i, bool go, old) => (again, new) {
+            new = Mul(old, old)
+            again = Less(new, limit)
+        }>
+        """,
+        yes=True,
+        limit=100.0,
+    )
+    with pytest.raises(castiron.CompileError, match="Give typical ones with --example"):
+        castiron.compile(source)
+
+
 def test_functions_take_their_callers_attributes():
     source = model(
         "float[2, 5] x",

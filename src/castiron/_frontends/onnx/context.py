@@ -14,7 +14,6 @@ from castiron._frontends.onnx.intervals import interval
 from castiron._frontends.onnx.shape_arithmetic import (
     as_elements,
     is_small,
-    moved_inputs,
     result_elements,
 )
 from castiron._frontends.torch.frame import Frame
@@ -24,7 +23,7 @@ from castiron._ir import ops
 from castiron._ir.draws import STREAM
 from castiron._ir.graph import Node, TensorType, Value, constant
 from castiron._ir.requirements import same
-from castiron._ir.sizes import Size, product
+from castiron._ir.sizes import Size, product, upper
 from castiron._reference.tensors import Unsupported, comparable, to_tensor
 from castiron._support.dtypes import FLOATS, HALVES, DType
 
@@ -218,13 +217,10 @@ class Context(Frame):
         if not is_small(x):
             raise Unsupported(f"it needs a fixed number of sizes, and gets {x.type}")
         node = self.producer(x)
-        sources = moved_inputs(node) if node else ()
-        if node and isinstance(node.op, ops.Cast) and node.inputs[0].dtype not in FLOATS:
-            sources = node.inputs
-        if node and sources and all(map(is_small, sources)):
-            found = self._derived(node, [self._measured(v, limit) for v in sources])
+        if node and _keeps_integers(node) and all(map(is_small, node.inputs)):
+            found = self._derived(node, [self._measured(v, limit) for v in node.inputs])
         if found is None:
-            flat = self.reshape(self.cast(x, DType.int64), (count := math.prod(x.shape),))  # type: ignore[arg-type]
+            flat = self.reshape(self.cast(x, DType.int64), (count := upper(product(x.shape)),))
             parts = [self.slice(flat, 0, place, 1) for place in range(count)]
             found = as_elements([self._bound(part, limit) for part in parts], x.shape)
         if limit is None:  # or else they may have been cut to it
@@ -243,6 +239,12 @@ class Context(Frame):
             self.want_inputs_of(number)
         self.findings.data_sizes[name] = self.bind(number, sizes[0], sizes[-1], name)
         return self.findings.data_sizes[name]
+
+
+def _keeps_integers(node: Node) -> bool:
+    """Whether it gives all of its inputs' elements, of which some may be known already."""
+    keeps = isinstance(node.op, ops.Cast | ops.Concat) or node.op.keeps_order(*node.types)
+    return keeps and node.inputs[0].dtype not in FLOATS
 
 
 def _check(node: Node) -> None:

@@ -15,6 +15,7 @@ from castiron._reference.tensors import torch_dtype
 from castiron._support.dtypes import FLOATS, DType
 from castiron._support.errors import CompileError
 from castiron._verify.inputs import least_numbers, table_sizes
+from castiron._verify.loops import loops_end_soon
 from castiron._verify.probes import nearest_allowed
 
 _USUAL_BATCH, _USUAL_SIZE = 2, 64
@@ -91,4 +92,10 @@ def made_up_example(graph: Graph) -> list[Tensor]:
             return torch.randint(limit, shape, generator=generator)
         return torch.full(shape, max(least.get(x, 1), 1))
 
-    return [values(x, shape).to(torch_dtype(x.dtype)) for x, shape in shapes.items()]
+    example = [values(x, shape).to(torch_dtype(x.dtype)) for x, shape in shapes.items()]
+    if not loops_end_soon(graph, example):
+        raise CompileError(
+            "A loop of the model's goes on and on with the inputs that castiron made up. Give "
+            "typical ones with --example, or as `args`."
+        )
+    return example

@@ -62,6 +62,8 @@ class Importer:
             return self._graph(c, self._file.proto.graph, scope, inputs, outputs)
         except _Refused:
             raise CompileError("\n".join(self._complaint())) from None
+        except Unsupported as reason:
+            raise CompileError(f"Cannot compile an output of the model: {reason}.") from None
 
     def _complaint(self) -> Iterator[str]:
         yield "The model uses operators that castiron cannot compile:"
@@ -100,9 +102,8 @@ class Importer:
             )
         for node in needed:
             name = node.name or f"{node.op_type}:{node.output[0]}"
-            name = (
-                scope.caller if scope.is_standard else f"{scope.caller}/{name}"[not scope.caller :]
-            )
+            if scope.caller:
+                name = scope.caller if scope.is_standard else f"{scope.caller}/{name}"
             c.origin = Origin(name)
             try:
                 results = self._convert(c, node, scope)
@@ -158,9 +159,8 @@ class Importer:
                 return results
         assert schema
         body = _standard_function(schema, opset, node, given, operands)
-        return self._call(
-            c, node, body, replace(scope, attributes=given, is_standard=True), operands
-        )
+        scope = replace(scope, attributes=given, is_standard=True)
+        return self._call(c, node, body, scope, operands)
 
     def _call(
         self, c: Context, node: NodeProto, body: onnx.FunctionProto, scope: _Scope, operands: Any

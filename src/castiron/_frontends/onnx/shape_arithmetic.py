@@ -16,7 +16,7 @@ from castiron._frontends.torch.scalars import Real, calculate
 from castiron._ir import ops
 from castiron._ir.conditions import always, at_most, choose, less
 from castiron._ir.graph import Node, Value
-from castiron._ir.sizes import Size, Symbolic, bounds, product
+from castiron._ir.sizes import Size, Symbolic, bounds, product, upper
 from castiron._ir.symbols import is_static
 from castiron._reference.operators import evaluate
 from castiron._reference.tensors import Unsupported, to_tensor
@@ -34,7 +34,7 @@ _REDUCED_BY = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"
 
 def is_small(x: Value) -> bool:
     is_fixed = all(isinstance(size, int) for size in x.shape)
-    return is_fixed and bounds(product(x.shape))[1] <= _MOST_ELEMENTS and x.dtype not in HALVES
+    return is_fixed and upper(product(x.shape)) <= _MOST_ELEMENTS and x.dtype not in HALVES
 
 
 def as_elements(items: Sequence[Any], shape: Any) -> np.ndarray:
@@ -48,7 +48,7 @@ def decided(condition: Size) -> Size:
     return 1 if always(condition) else 0 if always(1 - condition) else condition
 
 
-def moved_inputs(node: Node) -> Sequence[Value]:
+def _moved_inputs(node: Node) -> Sequence[Value]:
     """Those whose elements make up the result, if the node only moves them to known places."""
     op = node.op
     if isinstance(op, ops.ViewOp | ops.Concat | ops.SliceScatter):
@@ -65,7 +65,7 @@ def result_elements(c: Frame, node: Node, operands: Sequence[np.ndarray]) -> np.
     try:
         if isinstance(op, ops.Arange) and isinstance(op.length, int):
             return as_elements([op.start + i * op.step for i in range(op.length)], op.length)
-        if moved := moved_inputs(node):
+        if moved := _moved_inputs(node):
             return _moved(node, operands[: len(moved)])
         if isinstance(op, ops.Cast):
             function = functools.partial(_cast, c, result.dtype)

@@ -84,14 +84,15 @@ def _settled(c: Context, test: Value) -> bool:
 def loop(
     c: Context, count: Value | None = None, test: Value | None = None, *carried: Any, body: Body
 ) -> list[Any]:
+    """The body can end it even if there is no `test`, as in ONNX Runtime."""
     count = count and c.reshape(count, ())
-    keeps_going = c.reshape(test, ()) if test else c.scalar(True, DType.bool)
+    starts = c.reshape(test, ()) if test else c.scalar(True, DType.bool)
 
     def step(inner: Context, turn: Value, values: Sequence[Any]) -> list[Any]:
         goes_on, *results = body(inner, [turn, c.scalar(True, DType.bool), *values])
-        return [inner.reshape(goes_on, ()) if test else keeps_going, *results]
+        return [inner.reshape(goes_on, ()), *results]
 
-    return _Loop(c, count, keeps_going, carried, step).results()
+    return _Loop(c, count, starts, carried, step).results()
 
 
 @moves("Scan")
@@ -163,6 +164,8 @@ class _Loop:
         while not (body := self._turn(limits)):
             pass
         runs_out = self.test.number and body.goes_on.number
+        if runs_out and not self.count:
+            raise Unsupported("it never ends")
         if self.count and runs_out and (body.rows or self.c.elements(self.count) is not None):
             return self._as_for(body, limits, self.count)
         return self._as_while(body, limits)

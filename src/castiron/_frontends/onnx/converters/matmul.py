@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and the determinant."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from castiron._frontends.onnx.context import Context
 from castiron._frontends.onnx.converters.pointwise import scaled
 from castiron._frontends.onnx.converters.registry import converts
+from castiron._frontends.torch.converters.indexing import pick
 from castiron._frontends.torch.converters.reductions import reduced
 from castiron._ir import ops
 from castiron._ir.graph import Value
+from castiron._ir.matrices import MatrixFunction
 from castiron._ir.quantised import Dequantize
 from castiron._ir.sizes import Size, product
 from castiron._reference.tensors import Unsupported
+from castiron._support.dtypes import DType
 
 Labelled = tuple[Value, list[str]]  # with a label for each axis
 
@@ -59,6 +62,20 @@ def gemm(
         return linear(c, x, weight, bias)
     y = scaled(c, linear(c, x, weight), alpha)
     return c.apply("add", y, scaled(c, bias, beta)) if bias and beta else y
+
+
+@converts("Det")
+def determinant(c: Context, x: Value) -> Value:
+    """The product of U's diagonal, with a change of sign for each exchange of rows."""
+    *batch, size = x.shape[:-1]
+    last = x.rank - 1
+    packed = c.add(MatrixFunction("lu"), c.cast(c.conformed(x, last, size), DType.float64))
+    cells = c.reshape(packed, (*batch, (size + 1) * size))
+    diagonal = pick(c, cells, last - 1, c.add(ops.Arange(0, size, size + 1)))
+    pivots = c.cast(c.slice(cells, last - 1, size * size, size), DType.int64)
+    is_kept = c.apply("eq", pivots, c.add(ops.Arange(1, size, 1)))
+    factors = c.apply("where", is_kept, diagonal, c.apply("neg", diagonal))
+    return c.cast(c.reshape(reduced(c, "prod", factors, (last - 1,)), batch), x.dtype)
 
 
 @converts("Einsum")

@@ -153,6 +153,27 @@ def tile(c: Context, x: Value, repeats: Value) -> Value:
     return aten.repeat(expecting(c, x, shape), x, counts)
 
 
+@moves("DepthToSpace")
+def depth_to_space(c: Context, x: Value, blocksize: int, mode: str = "DCR") -> Value:
+    (batch, depth, height, width), block = x.shape, (blocksize, blocksize)
+    channels = depth // blocksize**2
+    parts, order = {
+        "DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3)),
+    }[mode]
+    y = c.permute(c.reshape(x, (batch, *parts, height, width)), order)
+    return c.reshape(y, (batch, channels, height * blocksize, width * blocksize))
+
+
+@moves("SpaceToDepth")
+def space_to_depth(c: Context, x: Value, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = c.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
+    y = c.permute(blocks, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode])
+    return c.reshape(y, (batch, channels * blocksize**2, rows, columns))
+
+
 @moves("Concat")
 def concat(c: Context, *pieces: Value, axis: int) -> Value:
     rank = max(piece.rank for piece in pieces)
