@@ -108,9 +108,9 @@ def _check(name: str, _: str) -> Verdict:
 
 
 def _last_digit(want: np.ndarray) -> float:
-    """Of the largest element of a float32 result. A sum that cancels keeps that much rounding."""
-    is_float32 = want.dtype == np.float32
-    return float(np.spacing(np.abs(want[np.isfinite(want)]).max(initial=0))) if is_float32 else 0
+    """Of a result's largest element. A sum that cancels keeps that much rounding."""
+    is_wide = want.dtype in (np.float32, np.float64)
+    return float(np.spacing(np.abs(want[np.isfinite(want)]).max(initial=0))) if is_wide else 0
 
 
 def _difference(got: np.ndarray, want: np.ndarray, rtol: float, atol: float) -> str:

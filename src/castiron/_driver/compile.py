@@ -8,11 +8,14 @@ from castiron._runtime.program import Program
 from castiron._support.distribution import require_compiler
 
 if TYPE_CHECKING:
+    import onnx
     import torch
 
     from castiron.delegates import Delegate
 
-    Source = torch.nn.Module | torch.export.ExportedProgram | str | os.PathLike[str]
+    Source = (
+        torch.nn.Module | torch.export.ExportedProgram | onnx.ModelProto | str | os.PathLike[str]
+    )
 
 
 def compile(
@@ -54,6 +57,9 @@ def compile(
     An Ultralytics `YOLO`, or the path of its checkpoint, needs no example, and is for
     `castiron.ultralytics`. Its `dynamic_shapes` may give `batch`, `height` and `width` by name,
     each a size or its two bounds.
+
+    `source` may be an ONNX file or a ModelProto, which needs no example and is checked against ONNX
+    Runtime. `dynamic_shapes` then bounds its open dimensions by name, as in `{"batch": (1, 8)}`.
 
     `source` may also be `hf:OWNER/NAME` or its folder: an image model, for `castiron.vision`, or a
     language model, for `castiron.llm`. The latter's cache holds `context` tokens, in the type that

@@ -13,6 +13,7 @@ from castiron._frontends.onnx.files import dtype_of
 from castiron._ir.graph import TensorType, Value
 from castiron._ir.sizes import Size, Symbol
 from castiron._reference.tensors import Unsupported, describe, torch_dtype
+from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError
 
 Bounds = Mapping[str, range]  # by the dimension's name
@@ -61,7 +62,7 @@ def read_bounds(dynamic_shapes: Any, ports: Sequence[onnx.ValueInfoProto]) -> di
     return {name: _as_range(name, given) for name, given in entries()}
 
 
-def _name_of(port: onnx.ValueInfoProto, axis: Any) -> str:
+def _name_of(port: onnx.ValueInfoProto, axis: int) -> str:
     own = dimensions(port)
     if axis not in range(-len(own), len(own)):
         raise CompileError(f"The input {port.name!r} has {len(own)} axes, and none is {axis!r}.")
@@ -123,7 +124,7 @@ def with_example_sizes(
         )
         dtype = _dtype(port)
         if not fits or given.dtype != torch_dtype(dtype):
-            wanted = ", ".join(f"{x} = {found[x]}" if x in found else str(x) for x in own)  # type: ignore[index]
+            wanted = ", ".join(f"{x} = {found[x]}" if x in found else str(x) for x in own)
             raise CompileError(
                 f"The input {port.name!r} is {dtype}[{wanted}], and its example is "
                 f"{describe(given)}."
@@ -168,10 +169,10 @@ def input_values(
 
 
 def _has_shape(port: onnx.ValueInfoProto) -> bool:
-    return port.type.tensor_type.HasField("shape")
+    return bool(port.type.tensor_type.HasField("shape"))
 
 
-def _dtype(port: onnx.ValueInfoProto) -> Any:
+def _dtype(port: onnx.ValueInfoProto) -> DType:
     try:
         if not port.type.HasField("tensor_type"):
             raise Unsupported("only tensors are supported, not sequences, maps or optionals")

@@ -154,7 +154,7 @@ class Importer:
             c.output_count = max(place for place, name in enumerate(node.output, 1) if name)
             c.outermost_output = node.output[0] if scope.depth == 1 else ""
             attributes = {name: self._attribute(x, scope) for name, x in given.items()}
-            results = _apply(c, converter, operands, attributes)
+            results: list[Any] = _apply(c, converter, operands, attributes)
             if results is not NotImplemented:
                 return results
         assert schema
@@ -281,7 +281,8 @@ def _standard_function(
             raise Unsupported(f"its inputs or attributes are not valid ({error})") from None
     if not body:
         raise Unsupported("ONNX does not define it for these inputs and attributes")
-    return onnx.FunctionProto.FromString(body)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
+    return function
 
 
 def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:

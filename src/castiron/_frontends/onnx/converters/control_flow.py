@@ -172,7 +172,7 @@ class _Loop:
 
     def _unrolled(self) -> list[Any]:
         """A sequence's length must be known."""
-        c, carried, test, rows = self.c, self.carried, self.test, []
+        c, carried, test, rows = self.c, self.carried, self.test, list[Any]()
         what = "number of turns, since it carries a sequence,"
         count = c.numbers(self.count, what)[0] if self.count else _MOST_UNROLLED + 1
         while len(rows) < count and c.numbers(test, what)[0]:

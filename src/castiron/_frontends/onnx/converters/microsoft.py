@@ -17,7 +17,7 @@ from castiron._frontends.onnx.converters.quantised import (
     real_bias,
 )
 from castiron._frontends.onnx.converters.reductions import layer_normalization, rms_normalization
-from castiron._frontends.onnx.converters.registry import CONVERTERS, converts, flat
+from castiron._frontends.onnx.converters.registry import CONVERTERS, F, converts, flat, with_absent
 from castiron._frontends.onnx.converters.windows import conv
 from castiron._frontends.torch.converters.indexing import pick
 from castiron._ir import ops
@@ -27,7 +27,7 @@ from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import DType
 
 
-def contrib(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def contrib(names: str) -> Callable[[F], F]:
     return converts(" ".join(f"com.microsoft.{name}" for name in names.split()))
 
 
@@ -132,8 +132,9 @@ def skip_rms_normalization(
 def embed_layer_normalization(
     c: Context, *operands: Any, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> list[Value]:
-    given = (*operands, None, None)[:9]
-    tokens, kinds, by_token, by_place, by_kind, scale, shift, mask, places = given
+    tokens, kinds, by_token, by_place, by_kind, scale, shift, mask, places = with_absent(
+        operands, 9
+    )
     lookups = (
         (by_token, tokens),
         (by_place, places or c.counting(tokens.shape[1])),
@@ -150,7 +151,7 @@ def embed_layer_normalization(
 
 @contrib("MatMulIntegerToFloat")
 def matmul_integer_to_float(c: Context, *operands: Any) -> Value:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias = (*operands, None, None, None)[:7]
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = with_absent(operands, 7)
     return _sum(c, matmul(c, real(c, a, a_scale, a_zero, -2), real(c, b, b_scale, b_zero)), bias)
 
 
@@ -164,16 +165,14 @@ def dynamic_quantize_matmul(
 
 @contrib("QAttention")
 def quantised_attention(c: Context, *operands: Any, **attributes: Any) -> Value:
-    x, weight, bias, scale, weight_scale, mask, zero, weight_zero, past = (*operands, *[None] * 4)[
-        :9
-    ]
+    x, weight, bias, scale, weight_scale, mask, zero, weight_zero, past = with_absent(operands, 9)
     x, weight = real(c, x, scale, zero), real(c, weight, weight_scale, weight_zero)
     return projected_attention(c, x, weight, bias, mask, past, **attributes)
 
 
 @contrib("QGemm")
 def quantised_gemm(c: Context, *operands: Any, alpha: float = 1, **attributes: Any) -> Any:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = (*operands, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = with_absent(operands, 9)
     weight = real(c, b, b_scale, b_zero, 0 if attributes.get("transB") else 1)
     x, bias = real(c, a, a_scale, a_zero), real_bias(c, bias, a_scale, b_scale)
     y = scaled(c, gemm(c, x, weight, bias, **attributes), alpha)
@@ -191,7 +190,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
 ) -> Value:
     """Its input stays in float32, whatever `accuracy_level` allows."""
-    x, packed, scales, zeros, order, bias = (*operands, None, None, None)[:6]
+    x, packed, scales, zeros, order, bias = with_absent(operands, 6)
     if order or bits not in (2, 4, 8) or any(v and v.data is None for v in (packed, scales, zeros)):
         raise Unsupported("it needs constant weights of 2, 4 or 8 bits, with no g_idx")
 
@@ -212,8 +211,8 @@ def matmul_n_bits(
 
 def _between_roundings(name: str, count: int, c: Context, *operands: Any, **attributes: Any) -> Any:
     """Each of `count` inputs comes with its scale and zero point, and then come the result's."""
-    *inputs, scale, zero = (*operands, None)[: 3 * count + 2]
-    reals = [real(c, *inputs[first : first + 3]) for first in range(0, len(inputs), 3)]  # type: ignore[call-arg]
+    *inputs, scale, zero = with_absent(operands, 3 * count + 2)
+    reals = [real(c, *inputs[first : first + 3]) for first in range(0, len(inputs), 3)]
     is_channels_last, rank = attributes.pop("channels_last", 0), reals[0].rank
     if is_channels_last:
         reals = [c.permute(reals[0], (0, rank - 1, *range(1, rank - 1)))]
@@ -236,5 +235,5 @@ def quantised_concat(c: Context, scale: Value, zero: Value, *pieces: Value, axis
 
 @contrib("QLinearWhere")
 def quantised_where(c: Context, test: Value, *operands: Any) -> Any:
-    y = c.apply("where", test, real(c, *operands[:3]), real(c, *operands[3:6]))  # type: ignore[call-arg]
+    y = c.apply("where", test, real(c, *operands[:3]), real(c, *operands[3:6]))
     return quantize(c, y, *operands[6:])

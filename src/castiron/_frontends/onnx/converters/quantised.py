@@ -12,7 +12,13 @@ from onnx import TensorProto
 
 from castiron._frontends.onnx.context import Context
 from castiron._frontends.onnx.converters.matmul import matmul
-from castiron._frontends.onnx.converters.registry import along, axis_of, converts, moves
+from castiron._frontends.onnx.converters.registry import (
+    along,
+    axis_of,
+    converts,
+    moves,
+    with_absent,
+)
 from castiron._frontends.onnx.converters.windows import conv
 from castiron._frontends.onnx.files import CODES, WIDENED, Widened, dtype_of
 from castiron._frontends.torch.converters.indexing import pick
@@ -106,6 +112,7 @@ def dynamic_quantize(c: Context, x: Value) -> list[Value]:
 
 
 def real(c: Context, q: Value, scale: Value, zero: Value | None, axis: int = -1) -> Value:
+    """Dequantised to float32."""
     return dequantize(c, q, c.cast(scale, DType.float32), zero, axis=axis)
 
 
@@ -141,9 +148,10 @@ def conv_integer(
 
 
 @moves("QLinearMatMul")
-def qlinear_matmul(c: Context, *operands: Value) -> Any:
-    y = matmul(c, real(c, *operands[:3], axis=-2), real(c, *operands[3:6]))  # type: ignore[misc]
-    return quantize(c, y, *operands[6:], axis=-2)
+def qlinear_matmul(c: Context, *operands: Any) -> Any:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
+    y = matmul(c, real(c, a, a_scale, a_zero, -2), real(c, b, b_scale, b_zero))
+    return quantize(c, y, scale, zero, axis=-2)
 
 
 def real_bias(c: Context, bias: Value | None, x_scale: Value, weight_scale: Value) -> Value | None:
@@ -153,7 +161,9 @@ def real_bias(c: Context, bias: Value | None, x_scale: Value, weight_scale: Valu
 
 @moves("QLinearConv")
 def qlinear_conv(c: Context, *operands: Any, **attributes: Any) -> Any:
-    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias = (*operands, None)[:9]
+    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias = with_absent(
+        operands, 9
+    )
     x, weight = real(c, x, x_scale, x_zero), real(c, weight, weight_scale, weight_zero, 0)
     y = conv(c, x, weight, real_bias(c, bias, x_scale, weight_scale), **attributes)
     return quantize(c, y, scale, zero)

@@ -47,6 +47,13 @@ def moves(names: str) -> Callable[[F], F]:
     return converts(names, computes=False)
 
 
+def with_absent(operands: Sequence[Any], count: int) -> list[Any]:
+    """With None for each of the last ones that the node leaves out."""
+    if len(operands) > count:
+        raise Unsupported(f"it is not supported with more than {count} inputs")
+    return [*operands, *[None] * (count - len(operands))]
+
+
 def axis_of(rank: int, axis: int) -> int:
     if not -rank <= axis < rank:
         raise Unsupported(f"there is no axis {axis} among {rank}")

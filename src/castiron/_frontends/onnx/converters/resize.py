@@ -41,8 +41,7 @@ class _Axis:
 @converts("Upsample")
 def upsample(c: Context, x: Value, scales: Numbers, mode: str) -> Value:
     scales = scales if isinstance(scales, Value) else constant(np.array(scales, np.float32))
-    options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return _resized(c, x, _by_scales(c, x, range(x.rank), scales), mode, **options)
+    return _resized(c, x, _by_scales(c, x, range(x.rank), scales), mode, "asymmetric", "floor")
 
 
 @converts("Resize")
