@@ -27,7 +27,7 @@ from harness.markdown import paragraph, table
 
 _ROOT = Path(__file__).parent.parent
 _FIXED = "with an input's value compiled in"
-_ROUNDED = "within the last digit of its largest element"
+_ROUNDED, _AS_THEIRS = "rounded", "the answer is ONNX Runtime's"
 _BFLOAT16_RTOL = 2**-6  # as in ONNX's own runner
 
 
@@ -87,7 +87,7 @@ def _array(x: Any) -> np.ndarray:
 
 def _check(name: str, _: str) -> Verdict:
     """The test's own outputs judge, since ONNX Runtime lacks some of these operators and types."""
-    case, details = _cases()[name], set()
+    case = _cases()[name]
     for inputs, outputs in case.data_sets:
         inputs = list(map(_array, inputs))
         try:
@@ -96,15 +96,18 @@ def _check(name: str, _: str) -> Verdict:
             if type(error) is not castiron.CompileError:
                 raise
             return Verdict(Outcome.refused, "".join(str(error).splitlines()[:2][-1:]).strip())
-        if capture_onnx(case.model, inputs, None, None, None).fixed:
-            details.add(_FIXED)
+        model = capture_onnx(case.model, inputs, None, None, None)
         bits = [x.view(np.uint16) if x.dtype.name == "bfloat16" else x for x in inputs]
-        for got, want in zip(run_ports(program, bits), map(_array, outputs), strict=True):
-            if _difference(got, want, case.rtol, case.atol):
-                if problem := _difference(got, want, case.rtol, _last_digit(want)):
-                    return Verdict(Outcome.wrong, problem)
-                details.add(_ROUNDED)
-    return Verdict(Outcome.passed, "; ".join(sorted(details)), len(case.data_sets))
+        for place, (got, want) in enumerate(zip(run_ports(program, bits), outputs, strict=True)):
+            if problem := _difference(got, _array(want), case.rtol, case.atol):
+                theirs = next(model.answers([model.example]))[place]
+                is_rounding = not _difference(got, theirs, case.rtol, _last_digit(theirs))
+                return (
+                    Verdict(_ROUNDED, _AS_THEIRS)
+                    if is_rounding
+                    else Verdict(Outcome.wrong, problem)
+                )
+    return Verdict(Outcome.passed, _FIXED * bool(model.fixed), len(case.data_sets))
 
 
 def _last_digit(want: np.ndarray) -> float:
@@ -126,13 +129,13 @@ def _difference(got: np.ndarray, want: np.ndarray, rtol: float, atol: float) -> 
 
 def _totals(verdicts: Mapping[str, Verdict]) -> str:
     def row(title: str, some: list[Verdict]) -> list[object]:
-        counts, fixed = Counter(x.outcome for x in some), sum(_FIXED in x.detail for x in some)
+        counts, fixed = Counter(x.outcome for x in some), sum(x.detail == _FIXED for x in some)
         shares = ((counts[Outcome.passed] - less) / max(len(some), 1) for less in (0, fixed))
-        others = (counts[outcome] for outcome in (Outcome.refused, *FAULTS))
+        others = (counts[outcome] for outcome in (_ROUNDED, Outcome.refused, *FAULTS))
         passes = (counts[Outcome.passed] - fixed, fixed)
         return [title, len(some), *passes, *others, *(f"{share:.1%}" for share in shares)]
 
-    header = ["tests", "count", "pass", "pass, fixed", "refused", "wrong", "crashed"]
+    header = ["tests", "count", "pass", "pass, fixed", _ROUNDED, "refused", "wrong", "crashed"]
     plain = [verdict for name, verdict in verdicts.items() if "_expanded" not in name]
     rows = [row("all", list(verdicts.values())), row("not `_expanded`", plain)]
     return table([*header, "share", "share without fixed"], rows)
@@ -157,7 +160,6 @@ def _page(verdicts: Mapping[str, Verdict]) -> str:
             ["outcome", "cause", "tests"], ([*k, ", ".join(x)] for k, x in failures.items())
         ),
         operators=paragraph(", ".join(f"`{name}`" for name in whole)),
-        rounded=paragraph(", ".join(f"`{k}`" for k, x in verdicts.items() if _ROUNDED in x.detail)),
         exclusions=table(["why", "tests"], excluded.items()),
     )
 
