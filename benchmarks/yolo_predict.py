@@ -92,7 +92,9 @@ def _write_files(name: str, folder: Path, target: str, is_dynamic: bool) -> None
     program.save(folder / _FILES["castiron"])
     for kind in ("openvino", "onnx"):
         YOLO(checkpoint).export(format=kind, dynamic=is_dynamic)
-    [result] = YOLO(checkpoint).predict(photograph(*_PHOTOGRAPH), rect=is_dynamic)
+    # It is kept, since a few of its pixels depend on the number of torch's threads.
+    np.save(folder / "photograph.npy", image := photograph(*_PHOTOGRAPH))
+    [result] = YOLO(checkpoint).predict(image, rect=is_dynamic)
     np.save(folder / "wanted.npy", _scores(result))
 
 
@@ -129,7 +131,7 @@ def _start(path: Path, threads: int) -> np.ndarray:
         mock.patch("openvino.Core", core),
     ):
         model = castiron.ultralytics.load(path, threads) if path.suffix == ".iron" else YOLO(path)
-        _predict = partial(model.predict, photograph(*_PHOTOGRAPH))
+        _predict = partial(model.predict, np.load(path.with_name("photograph.npy")))
         _predict()
     torch.set_num_threads(min(threads, torch.get_num_threads()))  # Ultralytics has set its own
     return _scores(_predict()[0])
