@@ -58,6 +58,8 @@ converts("argmax")(functools.partial(arg_reduce, "argmax"))
 converts("argmin")(functools.partial(arg_reduce, "argmin"))
 converts("any any.dim any.dims")(functools.partial(any_or_all, "amax"))
 converts("all all.dim all.dims")(functools.partial(any_or_all, "amin"))
+converts("_is_any_true")(lambda c, x: any_or_all("amax", c, x))
+converts("_is_all_true")(lambda c, x: any_or_all("amin", c, x))
 converts("max.dim")(
     lambda c, x, dim, _: (reduce("amax", c, x, dim), arg_reduce("argmax", c, x, dim))
 )

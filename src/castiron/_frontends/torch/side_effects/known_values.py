@@ -4,12 +4,14 @@ The tracer hides all values. Here the calls that made such a tensor are run agai
 """
 
 import concurrent.futures
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
 from castiron._reference.torch_private import assert_async, is_fake, pytree, version_of
 
@@ -40,10 +42,27 @@ class KnownValues:
         self.written: set[str] = set()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        is_known, tensors = (
-            all(map(self._is_known, _leaves((args, kwargs)))),
-            _tensors((args, kwargs)),
-        )
+        """A tensor may stand for a size, as in `x[:end]`. Then its value takes its place."""
+        numbers = [x for x in _tensors((args[1:], kwargs)) if self._is_known_integer(x)]
+        if not numbers:
+            return self._call(function, args, kwargs)
+        with contextlib.suppress(GuardOnDataDependentSymNode):
+            result = self._call(function, args, kwargs)
+            if _sizes_from_data(result) <= _sizes_from_data((args, kwargs)):
+                return result
+
+        def plain(leaf: Any) -> Any:
+            if type(leaf) is slice:
+                return slice(*map(plain, (leaf.start, leaf.stop, leaf.step)))
+            is_number = any(leaf is x for x in numbers)
+            return self._call(Tensor.item, (leaf,), {}) if is_number else leaf
+
+        rest, kwargs = pytree.tree_map(plain, (args[1:], kwargs))
+        return self._call(function, (*args[:1], *rest), kwargs)
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tensors = _tensors((args, kwargs))
+        is_known = all(map(self._is_known, _leaves((args, kwargs))))
         if is_known and function in _READS and (values := self._values(tensors)):
             for tensor in tensors:  # in case a call of another size changes them
                 is_same = torch.isclose(tensor, values[id(tensor)], 1e-5, 0, equal_nan=True).all()
@@ -68,9 +87,12 @@ class KnownValues:
             return isinstance(leaf, (*_FIXED, torch.memory_format))
         if leaf.layout != torch.strided or not all(isinstance(n, int) for n in leaf.shape):
             return False
-        return (id(leaf) in self._known or not is_fake(leaf)) and _storage(
-            leaf
-        ) not in self._overwritten
+        was_known = id(leaf) in self._known or not is_fake(leaf)
+        return was_known and _storage(leaf) not in self._overwritten
+
+    def _is_known_integer(self, tensor: Tensor) -> bool:
+        is_integer = tensor.dtype in (torch.int32, torch.int64) and not tensor.ndim
+        return is_integer and self._is_known(tensor)
 
     def _values(self, tensors: list[Tensor]) -> dict[int, Tensor] | None:
         """By each traced tensor's id. None if random draws decide them."""
@@ -119,6 +141,10 @@ def _leaves(tree: Any) -> list[Any]:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in _leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided]
+
+
+def _sizes_from_data(tree: Any) -> set[Any]:
+    return {symbol for x in _tensors(tree) for symbol in free_unbacked_symbols(x.shape)}
 
 
 def _storage(tensor: Tensor) -> Any:
