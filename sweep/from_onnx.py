@@ -16,7 +16,7 @@ from harness.markdown import number, table
 from harness.process import ChildError, in_child
 from harness.timing import cpu_seconds, medians, timed
 from sweep.catalogue import ENTRIES, Entry
-from sweep.records import IRON, ONNX, Check, Outcome, Record, folder_of
+from sweep.records import IRON, ONNX, Check, Outcome, Peer, Record, folder_of
 
 _PROGRAM = "from_onnx.iron"
 _ALLOWED_SLOWDOWN = 1.05
@@ -63,8 +63,8 @@ def main() -> int:
 
 
 def _has_files(entry: Entry) -> bool:
-    check = Check.load(entry)
-    return bool(check and check.outcome == Outcome.PASSES and (folder_of(entry) / ONNX).exists())
+    check, peer = Check.load(entry), Peer.load(entry)
+    return bool(check and check.outcome == Outcome.PASSES and peer and not peer.failure)
 
 
 def _compile_apart(entry: Entry) -> None:
@@ -89,7 +89,8 @@ def _compiled(entry: Entry) -> FromOnnx:
     except castiron.VerifyError as error:
         return FromOnnx(Outcome.WRONG, str(error))
     answers = Answers.load(folder)
-    same, error = answers.check(run_ports(program, answers.inputs))
+    results = program(*answers.inputs)  # the file may name one output twice
+    same, error = answers.check(list(results) if isinstance(results, tuple) else [results])
     if not same:
         return FromOnnx(Outcome.WRONG, f"its error against PyTorch is {error:.0e}")
     program.save(folder / _PROGRAM)

@@ -20,11 +20,17 @@ def test_opset_11_has_its_own_meanings():
         y5, y6 = Split<axis=2, split=[1, 3]>(x)
         y7 = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn">(x, none, by)
         y8 = Clip(x, "", half)
+        y9 = Gather<axis=1>(x, windows)
+        block = Unsqueeze<axes=[0]>(x)
+        deep = Transpose<perm=[0, 3, 1, 2]>(block)
+        y10 = DepthToSpace<blocksize=2, mode="CRD">(deep)
+        y11 = SpaceToDepth<blocksize=2>(y10)
         """,
         opset=11,
         none=np.zeros(0),
         by=[1, 1, 1.7],
         half=0.5,
+        windows=[[0, 1], [1, 2]],
     )
     check(source, [floats(1, 3, 4)], [floats(5, 3, 4)], dynamic_shapes={"n": (1, 5)})
 

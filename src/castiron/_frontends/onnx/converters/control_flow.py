@@ -237,11 +237,16 @@ class _Loop:
         inputs = [Value(x.type) for x in _packed(self.c.nested(), self.carried, limits)]
         values = _unpacked(inner, inputs, limits)
         turn = inner.bind(number, 0, max(self._count_bound - 1, 1))
+        named = inner.findings.data_sizes
+        earlier = len(named)
         goes_on, *results = self.step(inner, inner.scalar(turn, DType.int64), values)
+        names = list(named)[earlier:]
         results = [_steady(inner, x, turn) if isinstance(x, Value) else x for x in results]
         following, rows = results[: len(values)], results[len(values) :]
         if growing := dict(self._growing(values, following, limits)):
             limits |= growing
+            for name in names:  # so that the next attempt's sizes get them
+                del named[name]
             return None
         own = {symbol for node in inner.nodes for symbol in node.op.binds}
         if not all(

@@ -12,7 +12,18 @@ from castiron._frontends.torch.converters import indexing as aten
 from castiron._ir import ops
 from castiron._ir.conditions import always, at_most
 from castiron._ir.graph import Value, without_repeats
-from castiron._ir.sizes import Shape, Size, Symbol, dot, product, slope, substitute, symbols, upper
+from castiron._ir.sizes import (
+    Shape,
+    Size,
+    Symbol,
+    dot,
+    lower,
+    product,
+    slope,
+    substitute,
+    symbols,
+    upper,
+)
 from castiron._support.dtypes import FLOATS, DType
 
 _COMBINED_BY = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
@@ -24,8 +35,27 @@ def gather(c: Context, x: Value, indices: Value, axis: int) -> Value:
     if product(indices.shape) == 1 and c.elements(indices) is not None:
         one = c.slice(x, axis, from_start(c.size(indices), x.shape[axis]), 1)
         return c.reshape(one, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    if indices.rank == 2 and (view := _windows(x, indices, axis)):
+        return c.add(view, flat(c, x))
     wraps = indices.data is None or bool((indices.data < 0).any())
     return aten.index(c, x, [*[None] * axis, indices], wraps)
+
+
+def _windows(x: Value, indices: Value, axis: int) -> ops.AsStrided | None:
+    """Exporters write `unfold` as a gather of evenly spaced runs, which strides can say."""
+    if (
+        indices.data is None
+        or min(indices.data.shape) < 2
+        or indices.data.max() >= lower(x.shape[axis])
+    ):
+        return None
+    count, length = indices.data.shape
+    step = int(indices.data[1, 0])
+    if step < 1 or (indices.data != np.add.outer(step * np.arange(count), np.arange(length))).any():
+        return None
+    strides = [product(x.shape[later + 1 :]) for later in range(x.rank)]
+    shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    return ops.AsStrided(0, shape, (*strides[:axis], step * strides[axis], *strides[axis:]))
 
 
 @moves("GatherElements")
