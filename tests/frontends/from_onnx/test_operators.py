@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import castiron
+from castiron._frontends.onnx.capture import capture_onnx
 from frontends.from_onnx.models import assert_agrees, check, expected, floats, model, rng
 
 
@@ -181,6 +183,29 @@ def test_the_check_does_not_blame_castiron_for_onnx_runtimes_rough_dft():
     x = floats(1, 400, 1)
     y = castiron.compile(model("float[1, 400, 1] x", "y = DFT<axis=1>(x)"))(x)
     np.testing.assert_allclose(y[..., 0] + 1j * y[..., 1], np.fft.fft(x[..., 0]), atol=1e-4)
+
+
+@pytest.mark.parametrize("opset", [17, 18])
+def test_nor_for_its_long_sums(opset):
+    source = model(
+        "float[1, 1, 700, 700] x",
+        """
+        y0 = InstanceNormalization(x, one, one)
+        y1 = GlobalAveragePool(x)
+        y2 = ReduceMean<keepdims=0>(x)
+        y3 = LayerNormalization<axis=2>(x, one)
+        """,
+        opset,
+        one=[1.0],
+    )
+    x = np.full((1, 1, 700, 700), 0.37, np.float32)
+    x[..., :200] += floats(700, 200)
+    norm, mean, *others = next(
+        capture_onnx(source, [x], None, None, None).answers([[torch.tensor(x)]])
+    )
+    exact = (x - x.mean(dtype=float)) / np.sqrt(x.var(dtype=float) + 1e-5)
+    np.testing.assert_allclose([mean.item(), others[0]], x.mean(dtype=float), rtol=1e-6)
+    np.testing.assert_allclose([norm - 1, others[1]], [exact] * 2, atol=1e-5)
 
 
 def test_boxes_and_masks_give_sizes():

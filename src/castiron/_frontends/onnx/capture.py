@@ -78,10 +78,8 @@ def capture_onnx(
         signature,
         file,
         made_up_example(graph) if example is None else example,
-        bounds,
+        findings,
         fixed,
-        tuple(findings.data_sizes.values()),
-        findings.draws,
         is_made_up=example is None,
         notes=tuple(notes),
     )
@@ -91,7 +89,7 @@ def capture_onnx(
 
 def attachment(model: OnnxModel) -> dict[str, bytes]:
     """With it, a later check reads the model within the same bounds."""
-    bounds = {name: (x.start, x.stop, x.step) for name, x in model.bounds.items()}
+    bounds = {name: (x.start, x.stop, x.step) for name, x in model.findings.bounds.items()}
     return {_ATTACHMENT: json.dumps(bounds).encode()}
 
 

@@ -54,6 +54,8 @@ class Findings:
     data_sizes: dict[str, Size] = field(default_factory=dict)  # that the graph does not bound
     wanted_inputs: set[str] = field(default_factory=set)  # whose values should be constants
     draws: list[Draw] = field(default_factory=list)
+    # The type of each one in the main graph, by the name of its node's first output.
+    first_inputs: dict[str, TensorType] = field(default_factory=dict)
     stream: Value = field(default_factory=lambda: Value(TensorType(DType.int64, (3,)), name=STREAM))
 
     @property

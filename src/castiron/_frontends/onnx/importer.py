@@ -153,6 +153,8 @@ class Importer:
             c.version = schema.since_version if schema else opset
             c.output_count = max(place for place, name in enumerate(node.output, 1) if name)
             c.outermost_output = node.output[0] if scope.depth == 1 else ""
+            if c.outermost_output and operands and isinstance(operands[0], Value):
+                c.findings.first_inputs[c.outermost_output] = operands[0].type
             attributes = {name: self._attribute(x, scope) for name, x in given.items()}
             results: list[Any] = _apply(c, converter, operands, attributes)
             if results is not NotImplemented:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from castiron._frontends.onnx.context import Draw
-from castiron._frontends.onnx.dimensions import Bounds
+from castiron._frontends.onnx.context import Findings
 from castiron._frontends.onnx.files import File
 from castiron._frontends.onnx.onnx_runtime import Session
-from castiron._ir.sizes import Size, symbols, upper
+from castiron._ir.sizes import symbols, upper
 from castiron._reference.model import Answer, Inputs, Model
 
 _GIVE_AN_EXAMPLE = "castiron made these inputs up. Give typical ones with --example, or as `args`."
@@ -33,10 +32,8 @@ class OnnxModel(Model):
 
     file: File
     inputs: Inputs
-    bounds: Bounds  # of the inputs' dimensions, and of sizes from data
+    findings: Findings
     fixed: Mapping[str, torch.Tensor]  # the inputs whose values are compiled in
-    data_sizes: Sequence[Size]  # whose bounds are the user's or a default, and so may be passed
-    draws: Sequence[Draw]
     is_made_up: bool  # the example
 
     @property
@@ -52,11 +49,11 @@ class OnnxModel(Model):
 
     @functools.cached_property
     def _session(self) -> Session:
-        return Session(self.file, self.draws)
+        return Session(self.file, self.findings)
 
     def _answers(self, calls: Iterable[Inputs], nudged: bool) -> Iterator[Answer]:
         with _advice("If the model is valid, compile it unchecked: --no-verify, or verify=False."):
-            session = Session(self.file, self.draws, nudged) if nudged else self._session
+            session = Session(self.file, self.findings, nudged) if nudged else self._session
         for call, tensors in enumerate(calls):
             inputs = dict(zip(self.signature.input_names, tensors, strict=True))
             if others := [k for k, x in self.fixed.items() if not torch.equal(x, inputs[k])]:
@@ -68,10 +65,11 @@ class OnnxModel(Model):
 
     def _refuse_beyond_bounds(self, answer: Sequence[np.ndarray]) -> None:
         """The program is right to refuse such a call."""
+        chosen = set(self.findings.data_sizes.values())
         for name, value, array in zip(
             self.signature.output_names, self.graph.outputs, answer, strict=True
         ):
             for size, found in zip(value.shape, array.shape, strict=False):
-                if found > upper(size) and (limiting := symbols(size) & {*self.data_sizes}):
+                if found > upper(size) and (limiting := symbols(size) & chosen):
                     names = ", ".join(sorted(map(str, limiting)))
                     raise ValueError(f"{name!r} is longer than the bound on {names} allows.")

@@ -1,19 +1,24 @@
 """Runs a copy of the model in ONNX Runtime, for the answers that a program must give."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 from torch import Tensor
 
-from castiron._frontends.onnx.context import Draw
-from castiron._frontends.onnx.files import CODES, File, domain_of, opsets_of
-from castiron._frontends.onnx.importer import subgraphs
+from castiron._frontends.onnx.context import Draw, Findings
+from castiron._frontends.onnx.files import CODES, File
+from castiron._frontends.onnx.reference_nodes import (
+    all_nodes,
+    pool_name,
+    sum_in_float64,
+    take_draws_as_inputs,
+    transform_in_float64,
+)
 from castiron._reference.draws import SameDraws
 from castiron._reference.tensors import dtype_of, to_array
 from castiron._support.onnx_packages import onnx_runtime
@@ -26,12 +31,13 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 class Session:
     """If it is `nudged`, each weight and input moves to a neighbouring float, as rounding would."""
 
-    def __init__(self, file: File, draws: Sequence[Draw], nudged: bool = False) -> None:
-        self._draws, self._nudged = draws, nudged
+    def __init__(self, file: File, findings: Findings, nudged: bool = False) -> None:
+        self._draws, self._nudged = findings.draws, nudged
         model = onnx.ModelProto()
         model.CopyFrom(file.proto)
-        _take_draws_as_inputs(model, draws)
-        _transform_in_float64(model)
+        take_draws_as_inputs(model, findings.draws)
+        transform_in_float64(model)
+        sum_in_float64(model, findings.first_inputs)
         if nudged:
             _nudge_weights(file, model.graph)
         for tensor in _nested_tensors(model):
@@ -74,7 +80,7 @@ def _start(model: onnx.ModelProto, file: File) -> Any:
     # Its rewrites are a second opinion that is not wanted. But without the one that makes int8
     # weights unsigned, its integer kernels saturate on AVX2.
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if any(_multiplies_integers(node.op_type) for node in _all_nodes(model)):
+    if any(_multiplies_integers(node.op_type) for node in all_nodes(model)):
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.add_session_config_entry("session.x64quantprecision", "1")
     for tensor in filter(_is_external, model.graph.initializer):
@@ -95,19 +101,10 @@ def _is_external(tensor: TensorProto) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL
 
 
-def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-        for node in nodes:
-            yield node
-            yield from walk(inner for graph in subgraphs(node) for inner in graph.node)
-
-    return walk(itertools.chain(model.graph.node, *(x.node for x in model.functions)))
-
-
 def _nested_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     """All but the main graph's initializers. ONNX Runtime would look for their files itself."""
     sparse = list(model.graph.sparse_initializer)
-    for node in _all_nodes(model):
+    for node in all_nodes(model):
         for attribute in node.attribute:
             yield from (attribute.t, *attribute.tensors, *attribute.g.initializer)
             sparse += (attribute.sparse_tensor, *attribute.g.sparse_initializer)
@@ -119,33 +116,6 @@ def _inline(tensor: TensorProto, file: File) -> None:
         tensor.raw_data = bytes(file.external_bytes(tensor))
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-
-
-def _transform_in_float64(model: onnx.ModelProto) -> None:
-    """Its float32 DFT is off by a thousandth where the length is no power of two."""
-
-    def widened(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-        if node.op_type not in ("DFT", "STFT") or domain_of(node):
-            yield node
-            return
-        signal, output = node.input[0], node.output[0]
-        for place in (0, 2) if node.op_type == "STFT" and any(node.input[2:3]) else (0,):
-            wide = f"{output}:{place}"
-            yield helper.make_node("Cast", [node.input[place]], [wide], to=TensorProto.DOUBLE)
-            node.input[place] = wide
-        node.output[0] = f"{output}:wide"
-        yield from (node, helper.make_node("CastLike", [node.output[0], signal], [output]))
-
-    nested = [graph for node in _all_nodes(model) for graph in subgraphs(node)]
-    for owner in (*reversed(nested), *model.functions, model.graph):
-        _replace_nodes(owner, widened)
-
-
-def _replace_nodes(owner: Any, swap: Callable[[onnx.NodeProto], Iterable[onnx.NodeProto]]) -> None:
-    nodes = [new for node in owner.node for new in swap(node)]
-    if len(nodes) != len(owner.node):
-        owner.ClearField("node")
-        owner.node.extend(nodes)
 
 
 def _nudge(array: np.ndarray) -> np.ndarray:
@@ -172,35 +142,4 @@ def _pools(draws: Sequence[Draw], call: int, most: float) -> Iterator[tuple[str,
     for number, draw in enumerate(draws):
         with SameDraws(call, number):
             numbers = (torch.randn if draw.is_normal else torch.rand)(int(min(draw.most, most)))
-        yield f"{draw.output}:pool", (numbers * draw.scale + draw.shift).numpy()
-
-
-def _take_draws_as_inputs(model: onnx.ModelProto, draws: Sequence[Draw]) -> None:
-    graph, names = model.graph, {draw.output for draw in draws}
-    _replace_nodes(graph, lambda x: _from_pool(model, x) if names & {*x.output} else [x])
-    pools = (f"{draw.output}:pool" for draw in draws)
-    graph.input.extend(helper.make_tensor_value_info(x, TensorProto.FLOAT, [None]) for x in pools)
-
-
-def _from_pool(model: onnx.ModelProto, node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    attributes = {x.name: helper.get_attribute_value(x) for x in node.attribute}
-    (output,), nodes = node.output, list[onnx.NodeProto]()
-
-    def add(operator: str, *inputs: str, **own: Any) -> str:
-        nodes.append(helper.make_node(operator, inputs, [name := f"{output}:{len(nodes)}"], **own))
-        return name
-
-    def integers(*numbers: int) -> str:
-        return add("Constant", value=numpy_helper.from_array(np.array(numbers, np.int64)))
-
-    shape = add("Shape", node.input[0]) if node.input else integers(*attributes["shape"])
-    count = add("ReduceProd", add("Concat", shape, integers(1), axis=0))
-    x = add("Reshape", add("Slice", f"{output}:pool", integers(0), count), shape)
-    if node.op_type == "Bernoulli":
-        x = add("Less", add("CastLike", x, node.input[0]), node.input[0])
-    if "dtype" in attributes:
-        add("Cast", x, to=attributes["dtype"])
-    elif node.input and opsets_of(model)[""] >= 15:
-        add("CastLike", x, node.input[0])
-    nodes[-1].output[0] = output
-    return nodes
+        yield pool_name(draw.output), (numbers * draw.scale + draw.shift).numpy()
