@@ -127,6 +127,17 @@ def test_a_snapshot_follows_a_mapped_file(tmp_path, mode):
     assert snapshot.changed()
 
 
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_snapshot_sees_a_mapped_file_saved_over(tmp_path, is_read):
+    (path := tmp_path / "weights").write_bytes(bytes(1 << 17))
+    tensor = torch.from_numpy(np.memmap(path, mode="c"))
+    snapshots = [Snapshot([(0, tensor)]) for _ in range(2)]
+    for byte in (1, 0, 2):
+        path.write_bytes(bytes(50_000) + bytes([byte]) + bytes((1 << 17) - 50_001))
+        assert not is_read or tensor.sum() == byte
+        assert [bool(each.changed()) for each in snapshots] == [byte != 0] * 2
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_snapshot_sees_writes_in_a_child_process():
     own, shared = torch.zeros(1 << 15), torch.zeros(1 << 15).share_memory_()

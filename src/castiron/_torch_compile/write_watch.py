@@ -25,7 +25,7 @@ _USER_MODE_ONLY = 1  # which needs no privilege
 _UFFD_API, _WP_UNPOPULATED, _WP_ASYNC, _REGISTER_MODE_WP = 0xAA, 1 << 13, 1 << 15, 1 << 1
 _UFFDIO_API, _UFFDIO_REGISTER, _PAGEMAP_SCAN = 0xC018AA3F, 0xC020AA00, 0xC0606610
 _WP_MATCHING, _CHECK_WPASYNC = 1 << 0, 1 << 1
-_PAGE_IS_WRITTEN, _PAGE_IS_FILE = 1 << 1, 1 << 2
+_PAGE_IS_WRITTEN, _PAGE_IS_FILE, _PAGE_IS_PRESENT = 1 << 1, 1 << 2, 1 << 3
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 
 
@@ -50,22 +50,32 @@ class WriteWatch:
     def __init__(self, start: int, end: int) -> None:
         self._start, self._end = start, end
         self._region = _words(0, 0, 0)  # where a scan reports what it finds
-        self._find_written = self._scan(_CHECK_WPASYNC, _PAGE_IS_WRITTEN)
+        self._find_written = self._scan(_PAGE_IS_WRITTEN, flags=_CHECK_WPASYNC)
+        # Truncating a mapped file, as saving over it does, drops the copies of its pages and leaves
+        # them protected. That always takes the last page.
+        self._find_dropped = self._scan(
+            start=end - PAGE,
+            category_anyof_mask=_PAGE_IS_FILE | _PAGE_IS_PRESENT,
+            category_inverted=_PAGE_IS_PRESENT,
+        )
         self._missed_a_write, self._is_watchable = True, True
         with _lock:
             _watches.add(self)
 
     def is_written(self) -> bool:
         with _lock:
-            return self._missed_a_write or self._finds(self._find_written)
+            return self._missed_a_write or self._may_differ()
 
     def reset(self) -> None:
         with _lock:
-            if self._is_watchable and self._finds(self._find_written):
+            if self._is_watchable and self._may_differ():
                 for other in _watches:  # the bits are theirs too
                     other._missed_a_write |= other._start < self._end and self._start < other._end
                 self._is_watchable = self._protect()
             self._missed_a_write = not self._is_watchable
+
+    def _may_differ(self) -> bool:
+        return self._finds(self._find_written) or self._finds(self._find_dropped)
 
     def _protect(self) -> bool:
         if not (kernel := _kernel()) or not self._make_anonymous(kernel):
@@ -79,15 +89,17 @@ class WriteWatch:
 
     def _make_anonymous(self, kernel: _Kernel) -> bool:
         """A file's pages, and shared ones, can change without this process writing to them."""
-        find_files, size = self._scan(0, _PAGE_IS_FILE), self._end - self._start
+        find_files, size = self._scan(_PAGE_IS_FILE), self._end - self._start
         if kernel.madvise(self._start, size, _MADV_POPULATE_READ):
             return False
         if self._finds(find_files) and _is_private(self._start, self._end):
             kernel.madvise(self._start, size, _MADV_POPULATE_WRITE)  # it copies them
         return not self._finds(find_files)
 
-    def _scan(self, flags: int, category: int) -> Any:
-        scan = _Scan(ctypes.sizeof(_Scan), flags, self._start, self._end)
+    def _scan(self, category: int = 0, **fields: int) -> Any:
+        """For the first page that matches."""
+        fields = {"start": self._start, "end": self._end} | fields
+        scan = _Scan(size=ctypes.sizeof(_Scan), **fields)
         scan.vec, scan.vec_len, scan.max_pages = ctypes.addressof(self._region), 1, 1
         scan.category_mask = scan.return_mask = category
         return ctypes.byref(scan)
