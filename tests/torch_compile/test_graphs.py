@@ -124,10 +124,12 @@ def test_dynamic_sizes_get_bounds_that_grow(activity):
 
 def test_gradients_are_those_of_eager(activity):
     def forward(self, x):
-        y = self.body(x)
+        y = self.body(x + self.cached)
         return y, y.argmax(1), x.detach() * 2
 
-    model = net(forward, body=mlp())
+    with torch.inference_mode():
+        cached = torch.rand(12)
+    model = net(forward, body=mlp(), cached=cached)
     model.body[0].bias.requires_grad = False
     found = []
     for run in (compiled(model), model):

@@ -20,11 +20,12 @@ class Differentiable:
     requires_grad: Sequence[bool]  # of each result
 
     def __call__(self, compiled: Function, inputs: Sequence[Any]) -> Any:
-        # The model may go on to overwrite an input that eager autograd would not have needed.
-        kept = (
-            x.clone() if isinstance(x, Tensor) and place not in self.weights else x
-            for place, x in enumerate(inputs)
-        )
+        # Eager autograd may not have needed an input, which the model is then free to overwrite, or
+        # to have made in inference mode.
+        def needs_copy(place: int, x: Any) -> bool:
+            return isinstance(x, Tensor) and (place not in self.weights or x.is_inference())
+
+        kept = (x.clone() if needs_copy(place, x) else x for place, x in enumerate(inputs))
         return _Recomputed.apply(self, compiled, *kept)
 
 
