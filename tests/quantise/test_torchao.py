@@ -130,6 +130,20 @@ def test_what_cannot_stay_integers_is_refused(config, options, words):
         castiron.compile(quantised(nn.Linear(32, 16), config), (torch.rand(2, 32),), **options)
 
 
+def test_integers_that_wrap_around_or_are_cut_by_a_dynamic_size():
+    def forward(self, x):
+        rows = (self.u.float() * self.scales)[: x.shape[0]]
+        return x @ rows.t(), x @ ((self.u - 128).float() * self.scales).t()
+
+    model = net(forward, u=torch.randint(256, (64, 64)).byte(), scales=torch.rand(64, 1) / 99)
+    shapes = ({0: torch.export.Dim("rows", max=8)},)
+    program, x = (
+        castiron.compile(model, (torch.rand(3, 64),), dynamic_shapes=shapes),
+        torch.rand(7, 64),
+    )
+    assert_same(program(x), model(x))
+
+
 def test_integer_arithmetic_written_by_hand():
     """Unsigned weights, and `_int_mm` as torchao calls it on a CPU with VNNI, are recognised.
     Bytes that are no layer's weights, scales by column and exact sums are computed as written,

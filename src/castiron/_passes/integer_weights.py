@@ -13,6 +13,7 @@ from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.quantised import Dequantize, is_quantised, widens_weights
 from castiron._ir.sizes import upper
+from castiron._ir.symbols import is_static
 from castiron._reference.interpreter import fold
 from castiron._reference.operators import evaluate
 from castiron._reference.tensors import to_tensor
@@ -107,7 +108,7 @@ def _affine(b: Builder, value: Value) -> _Affine | None:
         is_bytes = value.dtype in (DType.int8, DType.uint8)
         return _Affine(to_tensor(value.data, value.dtype)) if is_bytes else None
     node = b.producers.get(value)
-    if not node or not (node.op.is_view or node.op.is_elementwise):
+    if not node or not (node.op.is_view or node.op.is_elementwise) or not is_static(node.op):
         return None
     source, *others = node.inputs
     if node.op.name in ("mul", "add") and source.shape != value.shape:
@@ -141,7 +142,7 @@ def _computed(inner: _Affine, node: Node, *operands: Tensor) -> _Affine | None:
             return replace(inner, rounding=dtype)
         return inner if dtype in FLOATS - HALVES else None
     match node.op.name:
-        case "sub" if not is_shifted:
+        case "sub" if not is_shifted and dtype.itemsize > 1:  # in bytes, it would wrap around
             return replace(inner, zero=operands[0])
         case "mul" if not is_scaled and dtype == DType.float32:
             return replace(inner, scale=operands[0])
