@@ -7,8 +7,11 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 import pytest
 import torch
+from torchvision.models.feature_extraction import DualGraphModule
 from ultralytics.cfg import get_cfg
 from ultralytics.nn import tasks
+from ultralytics.nn.distill_model import FeatureHook
+from ultralytics.nn.modules import Conv
 
 import castiron
 from benchmarks.seeding import picture
@@ -44,6 +47,7 @@ def test_an_old_training_checkpoint_gives_its_average():
     network.model[-1].detect = tasks.Detect.forward
     network.args = get_cfg()
     network.criterion = tasks.v8DetectionLoss(network)
+    network.model[2].register_forward_hook(FeatureHook({}, 2))
     saved = {
         "model": yolo("detect").model,
         "ema": network.half(),
@@ -79,6 +83,23 @@ def test_no_constructor_runs():
         open_network("built.pt")
         assert tasks.DetectionModel in torch.serialization.get_safe_globals()
     assert not Path("evaluated").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda x: x.add_module('quote"', torch.nn.ReLU()), "attribute called 'quote\"'"),
+        (lambda x: vars(x).update(__deepcopy__=torch.nn.ReLU()), "called '__deepcopy__'"),
+        (lambda x: vars(x).update(_apply=torch.nn.ReLU()), "replaces the _apply of a Conv"),
+        (lambda x: x.register_forward_hook(torch.nn.ReLU()), "replaces the _forward_hooks"),
+        (lambda x: vars(x).update(graph=DualGraphModule), "needs torchvision.*DualGraphModule"),
+    ],
+)
+def test_a_layer_holds_only_data_and_layers(change, problem):
+    change(layer := Conv(3, 4))
+    torch.save({"model": layer}, "odd.pt")
+    with pytest.raises(castiron.CompileError, match=problem):
+        castiron.compile("odd.pt")
 
 
 def test_bad_checkpoints_are_refused():

@@ -2,12 +2,15 @@
 
 That unpickler lets a file call any class that is allowed, and some of Ultralytics' constructors
 evaluate text or download weights. So it is only given stand-ins, which hold an object's attributes.
-Each becomes an instance of its real class once the file has been read.
+Each becomes an instance of its real class once the file has been read, if its attributes are only
+data and layers.
 """
 
 import contextlib
 import importlib
+import inspect
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
@@ -54,6 +57,8 @@ _LEFTOVERS = (
     "ultralytics.utils.tal.",
     "ultralytics.yolo.",
 )
+# torch.fx writes the names of layers and tensors into Python source as they are.
+_PLAIN_NAME = re.compile(r"(?!__)[\w-]+")
 _IN_PYTHON = "If you trust it, load it in Python: castiron.compile(ultralytics.YOLO(path))."
 
 
@@ -146,17 +151,24 @@ def _allowed_class(name: str) -> Any:
         found = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError):
         return None
-    is_layer = isinstance(found, type) and issubclass(found, nn.Module)
-    return found if name in _TRANSFORMS or (is_layer and _is_from_packages(found)) else None
+    return found if name in _TRANSFORMS or _is_layer(found) else None
 
 
-def _is_from_packages(layer: type) -> bool:
-    return f"{layer.__module__}.".startswith(_PACKAGES)
+def _is_layer(found: Any) -> bool:
+    """Its bases count too: torchvision has a GraphModule, which runs source that it keeps."""
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        return False
+    bases = (base for base in found.__mro__ if issubclass(base, nn.Module))
+    return all(f"{base.__module__}.".startswith(_PACKAGES) for base in bases)
 
 
 def _restore(instance: Any, real: type) -> None:
     """In place, since other objects already refer to it."""
     state = dict(instance.state)
+    for place, hook in list(state.get("_forward_hooks", {}).items()):
+        if type(hook).__name__.startswith(_LEFTOVERS):  # distillation records features with one
+            del state["_forward_hooks"][place]
+    _check_state(state, real)
     vars(instance).clear()
     instance.__class__ = real
     for key, value in state.items():
@@ -168,15 +180,33 @@ def _restore(instance: Any, real: type) -> None:
         vars(instance).update(state)
 
 
+def _check_state(state: dict[str, Any], real: type) -> None:
+    """The file may choose layers, but not what their methods, copying or tracing will call."""
+    tables = [state.get(name, {}) for name in ("_modules", "_parameters", "_buffers")]
+    for name in (name for table in (state, *tables) for name in dict.keys(table)):
+        if not _PLAIN_NAME.fullmatch(name):
+            raise ValueError(f"a {real.__name__} has an attribute called {name!r}")
+    for name, value in state.items():
+        is_hook = name.endswith("_hooks") and bool(value)
+        can_be_called = callable(value) or isinstance(value, _StandIn)
+        if is_hook or (can_be_called and inspect.isroutine(getattr(real, name, None))):
+            raise ValueError(f"it replaces the {name} of a {real.__name__}")
+
+
 def _attribute(owner: Any, name: str) -> Any:
     """Pickle saves a method with `getattr`, and some releases of Python an enum's member too."""
-    if owner is InterpolationMode:
+    if owner is _interpolation:
         return InterpolationMode[name]
     if isinstance(owner, type) and issubclass(owner, _StandIn) and name == "forward":
         return None  # YOLOv8's first heads kept their base class's, which nothing calls now
     if isinstance(owner, _StandIn) and name in ("forward", "forward_fuse", "forward_split"):
         return _Method(name)
     raise ValueError(f"it reads the attribute {name!r} of an object")
+
+
+def _interpolation(value: str) -> InterpolationMode:
+    """With the class itself allowed, a file could rewrite its members for the whole process."""
+    return InterpolationMode(value)
 
 
 def _number(dtype: _StandIn, data: bytes) -> Any:
@@ -187,5 +217,5 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "builtins.getattr": _attribute,
     "numpy.core.multiarray.scalar": _number,
     "numpy._core.multiarray.scalar": _number,
-    "torchvision.transforms.functional.InterpolationMode": InterpolationMode,
+    "torchvision.transforms.functional.InterpolationMode": _interpolation,
 }
