@@ -1,7 +1,7 @@
 """A Program in the place of an Ultralytics network."""
 
-import copy
 import warnings
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -17,6 +17,16 @@ from castiron.vision._preprocessing import Preprocessing
 _WITH_OVERRIDE = "Set model.overrides[{!r}] = {!r} on the PyTorch model, and compile it again."
 
 
+@dataclass(frozen=True)
+class _Shared:
+    """Each predictor and validator copies the network. They can share the file and its threads."""
+
+    program: Program
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
 class CompiledNetwork(nn.Module):
     """It has the attributes that Ultralytics reads from a network, and takes any batch size."""
 
@@ -26,7 +36,7 @@ class CompiledNetwork(nn.Module):
         attachments = description.bundle.attachments
         metadata, labels = Metadata.read(attachments), Labels.read(attachments)
         assert metadata and labels
-        self.program, self.metadata = program, metadata
+        self._shared, self.metadata = _Shared(program), metadata
         self.batch, channels, self.height, self.width = description.method.inputs[0].shape
         self.names, self.stride = dict(enumerate(labels.names)), torch.tensor([metadata.stride])
         self.yaml = {"channels": channels.upper}
@@ -37,9 +47,9 @@ class CompiledNetwork(nn.Module):
         self.placeholder = nn.Parameter(torch.empty(0), False)  # Ultralytics asks for its device
         self.eval()
 
-    def __deepcopy__(self, memo: object) -> Self:
-        """Each predictor and validator takes a copy. They can share the file and its threads."""
-        return copy.copy(self)
+    @property
+    def program(self) -> Program:
+        return self._shared.program
 
     @property
     def end2end(self) -> bool:

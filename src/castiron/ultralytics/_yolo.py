@@ -1,7 +1,8 @@
 """Ultralytics' `YOLO`, predictors and validators, subclassed to keep to a file's image sizes."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import cv2
 import numpy as np
@@ -49,6 +50,20 @@ class CompiledYOLO(YOLO):
         finally:
             if self.predictor and self.predictor.model is None:  # its settings were refused
                 self.predictor = None
+
+    def fuse(self, *_: Any, **__: Any) -> Self:
+        """Compiling has done it."""
+        return self
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """`to`, `cpu` and the like may ask for what the file already is."""
+        device, wanted = self.model.program.device, fn(torch.empty(0))
+        if wanted.dtype != torch.float32 or not device.startswith(wanted.device.type):
+            raise InputError(
+                f"the file takes float32 and runs on {device}. For another device or precision, "
+                "compile the model again with target or precision."
+            )
+        return self
 
     def _load(self, weights: str, task: str | None = None) -> None:
         """There is no checkpoint for the base class to find or download."""

@@ -85,8 +85,17 @@ def test_a_rectangle_that_the_file_does_not_take_is_padded_in_full(dynamic):
     assert_same_metrics(metrics(loaded, data, imgsz=128), wanted)
 
 
+def test_a_loaded_model_can_be_copied_fused_and_kept_where_it_is(dynamic):
+    model, program = dynamic
+    loaded = copy.deepcopy(castiron.ultralytics.load(program).to("cpu").fuse().eval())
+    assert loaded.model.program is program
+    assert_same(loaded(photographs()), model(photographs()))
+
+
 def test_what_a_file_cannot_do_is_refused(dynamic):
     loaded = castiron.ultralytics.load(dynamic[1])
+    with pytest.raises(castiron.InputError, match="takes float32 and runs on cpu"):
+        loaded.half()
     with pytest.raises(castiron.InputError, match=r"64\.\.128 by 64\.\.128 pixels, got 320 by 320"):
         loaded(photographs(), imgsz=320)
     for method in (loaded.train, loaded.export, loaded.save):
