@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import castiron
 from castiron._driver import calibration, sources
+from castiron._frontends.torch import size_coverage
 
 X, LABELS = torch.arange(7 * 6.0).reshape(7, 2, 3), torch.arange(7)
 PAIRS = TensorDataset(X, LABELS)
@@ -147,6 +148,27 @@ def test_a_guess_is_told(read):
 def test_bad_data_is_refused_before_the_export(read, data, message):
     with pytest.raises(castiron.CompileError, match=message):
         read(data(), X[:1])
+
+
+def test_bad_data_is_refused_before_an_exported_programs_graph_is_read(tmp_path, monkeypatch):
+    def capture(*_, **__):
+        raise Exporting
+
+    monkeypatch.setattr(size_coverage, "capture", capture)
+    monkeypatch.setattr(sources, "capture", capture)
+    sizes = {0: Dim("batch", max=4), 1: 2 * Dim("pairs", min=1, max=3)}
+    exported = torch.export.export(
+        Two(),
+        (X[:2].repeat(1, 2, 1), -X[:2].repeat(1, 2, 1), True),
+        dynamic_shapes=(sizes, sizes, None),
+    )
+    torch.export.save(exported, path := tmp_path / "two.pt2")
+    good, bad = [(X[:1], X[:1]), (X, X)], [(X, X), (X, X[..., :2])]
+    for source, wrap in ((path, list), (exported, list), ({"a": exported}, lambda x: {"a": x})):
+        with pytest.raises(Exporting):
+            castiron.compile(source, quantize="int8", calibration=wrap(good))
+        with pytest.raises(castiron.CompileError, match=r"sample 2 for \w+: '\w+' needs shape"):
+            castiron.compile(source, quantize="int8", calibration=wrap(bad))
 
 
 def test_a_loader_gives_the_file_that_its_rows_give(caplog):

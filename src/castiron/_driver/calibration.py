@@ -12,6 +12,10 @@ from torch import Tensor, nn
 from castiron._driver.job import Job, Request
 from castiron._format.bundle import Dim, Method, Port
 from castiron._frontends.torch.dimensions import declared_specs, dynamic_axes
+from castiron._frontends.torch.frame import UNBOUNDED
+from castiron._frontends.torch.signature import read_signature, user_inputs
+from castiron._frontends.torch.sources import Source
+from castiron._frontends.torch.symbolic import limits
 from castiron._quantise.calibration_data import CalibrationData
 from castiron._quantise.samples import SampleReader, with_signal
 from castiron._reference.model import Inputs, Model
@@ -45,11 +49,22 @@ def check_calibration(job: Job, request: Request) -> None:
         return
     data = _data_of(job, "forward", ["forward"])
     if reader := _from_example(request, Preprocessing.read(job.attachments)):
-        job.progress("checking the calibration data")
-        with torch.random.fork_rng(devices=()):  # a loader that shuffles draws as if this never was
-            for _ in reader.calls(data, data.preview(reader.method, [])):
-                pass
+        _check(job, reader, data)
         job.progress("exporting")
+
+
+def check_exported_calibration(job: Job, sources: Mapping[str, Source]) -> None:
+    """Against the programs that the user has exported, before their graphs are read."""
+    for name, source in sources.items() if job.recipe.calibration is not None else ():
+        if source.is_users_export and (reader := _from_program(name, source)):
+            _check(job, reader, _data_of(job, name, list(sources)))
+
+
+def _check(job: Job, reader: SampleReader, data: CalibrationData) -> None:
+    job.progress("checking the calibration data")
+    with torch.random.fork_rng(devices=()):  # a loader that shuffles draws as if this never was
+        for _ in reader.calls(data, data.preview(reader.method, [])):
+            pass
 
 
 def _data_of(job: Job, name: str, names: list[str]) -> CalibrationData:
@@ -104,6 +119,30 @@ def _from_example(request: Request, preprocessing: Preprocessing | None) -> Samp
     ports = (port(place, leaves[place][0], x) for place, x in zip(taken, tensors, strict=True))
     method = Method("forward", tuple(ports), (), (), {})
     return SampleReader(method, tensors, taken, len(leaves), preprocessing, [])
+
+
+def _from_program(name: str, source: Source) -> SampleReader | None:
+    """None if it takes a number that varies."""
+    signature, traced = read_signature(source.program, None), user_inputs(source.program)
+    inputs = [traced[place] for place in signature.taken]
+    if not inputs or not all(isinstance(x, Tensor) for x in inputs):
+        return None
+
+    def dim(size: Any) -> Dim:
+        if isinstance(size, int):
+            return Dim(size, size)
+        stated = source.program.range_constraints.get(size.node.expr)
+        lowest, highest = (0, UNBOUNDED) if stated is None else limits(stated)
+        return Dim(lowest if lowest > 2 else 0, highest)  # the tracer assumes at least 2
+
+    leaves = pytree.tree_leaves(source.example)
+    tensors = [as_pairs(leaves[place]) for place in signature.taken]
+    ports = tuple(
+        Port(port_name, dtype_of(x.dtype), tuple(map(dim, (*fake.shape, *x.shape[fake.ndim :]))))
+        for port_name, fake, x in zip(signature.input_names, inputs, tensors, strict=True)
+    )
+    method = Method(name, ports, (), (), {})
+    return SampleReader(method, tensors, signature.taken, len(traced), None, [])
 
 
 def _positional_names(module: nn.Module) -> list[str]:

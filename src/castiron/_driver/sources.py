@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from castiron._driver.calibration import check_calibration
+from castiron._driver.calibration import check_calibration, check_exported_calibration
 from castiron._driver.hub_images import read_image_model
 from castiron._driver.job import Job, Request
 from castiron._frontends.hub.repository import is_language_model
@@ -48,13 +48,22 @@ def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
         job.dump.stage("exported", source.program.graph)
         job.progress("reading the graph")
 
+    def opened_alone(source: Source) -> None:
+        check_exported_calibration(job, {"forward": source})
+        opened(source)
+
     if not isinstance(request.source, Mapping):
         given = (request.source, request.args, request.kwargs, request.dynamic_shapes)
         model = capture_model(
-            *given, request.outputs, opened, whole_resizes=whole_resizes, calls_torch=calls_torch
+            *given,
+            request.outputs,
+            opened_alone,
+            whole_resizes=whole_resizes,
+            calls_torch=calls_torch,
         )
         return {"forward": model}
     sources = _open_methods(request)
+    check_exported_calibration(job, sources)
     for source in sources.values():
         opened(source)
     models = capture(sources.values(), None, whole_resizes, calls_torch)
