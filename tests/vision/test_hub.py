@@ -160,11 +160,13 @@ def test_a_folder_of_photographs_calibrates_a_batch(tmp_path, monkeypatch, capsy
     for stray in ("labels.csv", ".DS_Store", "0/._0.JPG"):
         Path("photos", stray).write_text("stray")
     Path("photos/1/up").symlink_to("..")
-    np.save("batch.npy", np.zeros((2, 3, 48, 48), np.float32))
-    command = "compile model --example batch.npy --quantize int8 --calibration photos -o m.iron"
+    assert "only the batch can be" in said("compile model --dim height=64 -o m.iron", capsys, 1)
+    assert "sizes from 1 to" in said("compile model --dim batch=0 -o m.iron", capsys, 1)
+    command = "compile model --dim batch=2..3 --quantize int8 --calibration photos -o m.iron"
     said(command, capsys)
     assert "not images: photos/labels.csv." in caplog.text
     program, photo = castiron.vision.load("m.iron"), "photos/0/0.JPG"
+    assert "[batch=2..3, 3, 48, 48]" in said("inspect m.iron", capsys)
     expected = model(torch.from_numpy(program.preprocess(photo))).softmax(1)[0].tolist()
     assert dict(program.classify(photo, 7)) == pytest.approx(
         dict(zip(NAMES, expected, strict=True)), abs=0.03

@@ -45,9 +45,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=_dimension,
         metavar="NAME=MIN..MAX",
-        help="the sizes of an ONNX model's open dimension, or of an Ultralytics model's batch, "
-        "height or width, as batch=1..8, batch=1, or in steps as height=32..640:32; "
-        "repeat it for each",
+        help="the sizes of an ONNX model's open dimension, of an Ultralytics model's batch, height "
+        "or width, or of a Hub image model's batch, as batch=1..8, batch=1, or in steps as "
+        "height=32..640:32; repeat it for each",
     )
     parser.add_argument(
         "--target",
@@ -107,7 +107,7 @@ def _dimension(text: str) -> tuple[str, range]:
 
 
 def _has_named_dimensions(source: str) -> bool:
-    return not is_hub_source(source) and (is_onnx(source) or is_ultralytics(source))
+    return is_hub_source(source) or is_onnx(source) or is_ultralytics(source)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -121,8 +121,8 @@ def execute(options: argparse.Namespace) -> None:
 def compile_options(options: argparse.Namespace) -> dict[str, Any]:
     if options.dim and not _has_named_dimensions(options.source):
         raise InputError(
-            "--dim is for an ONNX or Ultralytics model. Others get their dynamic sizes when "
-            "exported"
+            "--dim is for an ONNX or Ultralytics model, or an image model of the Hub. Others get "
+            "their dynamic sizes when exported"
         )
     return {
         "source": options.source,

@@ -61,9 +61,9 @@ def compile(
     `source` may be an ONNX file or a ModelProto, which needs no example and is checked against ONNX
     Runtime. `dynamic_shapes` then bounds its open dimensions by name, as in `{"batch": (1, 8)}`.
 
-    `source` may also be `hf:OWNER/NAME` or its folder: an image model, for `castiron.vision`, or a
-    language model, for `castiron.llm`. The latter's cache holds `context` tokens, in the type that
-    `cache` names: `float16` or `float32`.
+    `source` may also be `hf:OWNER/NAME` or its folder: an image model, for `castiron.vision`, whose
+    `dynamic_shapes` may give `batch` by name; or a language model, for `castiron.llm`, whose cache
+    holds `context` tokens, in the type that `cache` names: `float16` or `float32`.
     """
     options = dict(locals())
     require_compiler()

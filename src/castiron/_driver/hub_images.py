@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from castiron._driver.job import Job
+from castiron._driver.job import Job, Request
 from castiron._format.bundle import Method
 from castiron._frontends.hub.repository import is_for_timm, is_language_model
 from castiron._reference.model import Model
 from castiron._support.distribution import require
-from castiron._support.errors import InputError
+from castiron._support.errors import CompileError, InputError
 
 if TYPE_CHECKING:
     from castiron._frontends.hub.image_source import ImageSource
@@ -21,13 +21,14 @@ if TYPE_CHECKING:
 
 def read_image_model(job: Job, read: Callable[[Job], Mapping[str, Model]]) -> Mapping[str, Model]:
     """`read` takes the job for its module. The user's own example and dynamic shapes stand."""
-    request, image = job.request, _load(job.request.source)
-    args, shapes = request.args, request.dynamic_shapes
+    request, batch = job.request, _named_batch(job.request)
+    image = _load(request.source)
+    args, shapes = request.args, request.dynamic_shapes if batch is None else None
     if _has_example(args, request.kwargs):
         image = image.for_call(args or (), request.kwargs or {}, shapes is not None)
     else:
-        args = (image.example(),)
-        shapes = image.dynamic_shapes(args[0], request.kwargs) if shapes is None else shapes
+        example, usual = image.usual_call(1 if batch is None else batch, request.kwargs)
+        args, shapes = (example,), usual if shapes is None else shapes
     if image.preprocessing:
         job.attachments |= image.preprocessing.attachments()
     else:
@@ -57,6 +58,22 @@ def for_verifying(source: Any, method: Method, args: Any, kwargs: Any) -> tuple[
             min(max(size, dim.lower), dim.upper) for size, dim in zip(shape, dims, strict=True)
         ]
     return image.module, (image.example(shape),)
+
+
+def _named_batch(request: Request) -> Any:
+    """None if `dynamic_shapes` is torch.export's, which goes by arguments and their axes."""
+    shapes = request.dynamic_shapes
+    if not isinstance(shapes, Mapping):
+        return None
+    if "batch" not in shapes and not any(isinstance(x, int | range) for x in shapes.values()):
+        return None
+    if shapes.keys() != {"batch"} or _has_example(request.args, request.kwargs):
+        raise CompileError(
+            "Of an image model's dimensions, only the batch can be given by name, as in --dim "
+            "batch=1..8, and then with no example. For other sizes, give an example and "
+            "torch.export's dynamic_shapes."
+        )
+    return shapes["batch"]
 
 
 def _has_example(args: Any, kwargs: Any) -> bool:

@@ -36,7 +36,8 @@ def open_image(source: "ImageLike") -> "Image":
 
     is_path = isinstance(source, str | os.PathLike)
     name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else "the image"
-    if not (is_path or isinstance(source, bytes | io.IOBase | np.ndarray | Image.Image)):
+    is_file = hasattr(source, "read")  # a temporary file or an upload may be no IOBase
+    if not (is_path or is_file or isinstance(source, bytes | np.ndarray | Image.Image)):
         raise InputError(
             f"an image is a path, a file, its bytes, a PIL image or a NumPy array; got "
             f"{type(source).__name__}"

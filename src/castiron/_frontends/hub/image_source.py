@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
 
 from castiron._format.bundle import Method
+from castiron._frontends.torch.dimensions import named_bounds
 from castiron._reference.torch_private import pytree
+from castiron._support.errors import CompileError
 from castiron.vision._labels import Labels
 from castiron.vision._preprocessing import Preprocessing
 
@@ -20,6 +22,7 @@ PHOTOGRAPH = (480, 640)  # the height and width of a usual one
 # export treats apart.
 _THINNEST = 1 / 16
 _LONGEST_RATIO = 3  # where the processor sets no limit of its own
+_LARGEST_BATCH = 4096
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,25 @@ class ImageSource:
         mean, std = torch.tensor([self.preprocessing.mean, self.preprocessing.std])[..., None, None]
         return levels.sub(mean).div(std)
 
-    def dynamic_shapes(self, example: Tensor, kwargs: Mapping[str, Any] | None) -> Any:
-        """A processor that keeps a photograph's proportions needs a program for all of them."""
-        if self.preprocessing is None or not self._keeps_proportions():
-            return None
-        short, long = self.preprocessing.size
-        bounds = {"min": int(long * _THINNEST) or short, "max": long or _LONGEST_RATIO * short}
+    def usual_call(self, batch: Any, kwargs: Mapping[str, Any] | None) -> tuple[Tensor, Any]:
+        """An example and its dynamic shapes. `batch` is a size, or its bounds."""
+        lowest, highest = named_bounds("batch", batch)
+        if not (lowest := max(lowest, 1)) <= highest <= _LARGEST_BATCH:
+            raise CompileError(
+                f"The batch needs sizes from 1 to {_LARGEST_BATCH}, the least first."
+            )
+        example = self.example((lowest, *self.shape[1:]))
+        dims = {0: Dim("batch", min=lowest, max=highest)} if lowest < highest else {}
+        # A processor that keeps a photograph's proportions needs a program for all of them.
+        if self.preprocessing and self._keeps_proportions():
+            short, long = self.preprocessing.size
+            bounds = {"min": int(long * _THINNEST) or short, "max": long or _LONGEST_RATIO * short}
+            dims |= {2: Dim("height", **bounds), 3: Dim("width", **bounds)}
+        if not dims:
+            return example, None
         shapes: Any = ShapesCollection()
-        shapes[example] = {2: Dim("height", **bounds), 3: Dim("width", **bounds)}
-        return shapes.dynamic_shapes(self.module, (example,), kwargs)
+        shapes[example] = dims
+        return example, shapes.dynamic_shapes(self.module, (example,), kwargs)
 
     def for_call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], is_dynamic: bool

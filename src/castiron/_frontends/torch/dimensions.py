@@ -74,6 +74,23 @@ def is_dynamic(dim: Any) -> bool:
     return hasattr(dim, "max") and getattr(dim, "type", None) != Dim.STATIC.type
 
 
+def named_bounds(name: str, size: Any) -> tuple[int, int]:
+    """The least and the greatest size of a dimension that the user gives by name."""
+    match size:
+        case int():
+            return size, size
+        case range() if size:  # before any other sequence
+            return min(size[0], size[-1]), max(size[0], size[-1])
+        case (int(), int()):
+            return size[0], size[1]
+        case object(min=(int() | None) as lowest, max=int(highest)):  # a Dim that has a bound
+            return lowest or 0, highest
+    raise CompileError(
+        f"The {name} needs a size, or its two bounds, as (1, 64) or Dim('{name}', max=64): "
+        "memory is planned for the largest."
+    )
+
+
 def traceable(example: Any, declared: Declared) -> Any:
     """PyTorch fixes a size that is 0 or 1 in the example, so trace with 2 in its place."""
     leaves, nesting = pytree.tree_flatten(example)

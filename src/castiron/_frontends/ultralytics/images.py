@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.export import Dim
 
-from castiron._frontends.torch.dimensions import dynamic_axes
+from castiron._frontends.torch.dimensions import dynamic_axes, named_bounds
 from castiron._reference.tensors import describe
 from castiron._support.errors import CompileError
 
@@ -89,30 +89,16 @@ def _declared(dynamic_shapes: Any, shape: Sequence[int]) -> dict[str, Bounds]:
         return {}
     is_mapping = isinstance(dynamic_shapes, Mapping)
     if is_mapping and dynamic_shapes.keys() <= _AXES.keys():
-        return {name: _bounds(name, size) for name, size in dynamic_shapes.items()}
+        return {name: named_bounds(name, size) for name, size in dynamic_shapes.items()}
     specs = list(dynamic_shapes.values()) if is_mapping else dynamic_shapes
     is_one = isinstance(specs, list | tuple) and len(specs) == 1
     if is_one and isinstance(specs[0], dict | list | tuple | None):
         dims = dict(dynamic_axes(torch.empty(shape, device="meta"), specs[0]))
         if dims.keys() <= set(_AXES.values()) and (dims or not is_mapping):
-            return {name: _bounds(name, dims[axis]) for name, axis in _AXES.items() if axis in dims}
+            return {
+                name: named_bounds(name, dims[axis]) for name, axis in _AXES.items() if axis in dims
+            }
     raise CompileError(
         "An Ultralytics model's dimensions are batch, height and width, as in "
         "dynamic_shapes={'batch': (1, 8), 'height': (64, 672), 'width': 640}."
-    )
-
-
-def _bounds(name: str, size: Any) -> Bounds:
-    match size:
-        case int():
-            return size, size
-        case range() if size:  # before any other sequence
-            return min(size[0], size[-1]), max(size[0], size[-1])
-        case (int(), int()):
-            return size[0], size[1]
-        case object(min=(int() | None) as lowest, max=int(highest)):  # a Dim that has a bound
-            return lowest or 0, highest
-    raise CompileError(
-        f"The {name} needs a size, or its two bounds, as (64, 672) or Dim('{name}', max=672): "
-        "memory is planned for the largest."
     )
