@@ -130,7 +130,8 @@ def _items(value: object, kind: str, count: int, path: str) -> Sequence[object]:
 def _entries(value: object, keys: list[Any], path: str) -> Mapping[Any, object]:
     dataclasses = sys.modules.get("dataclasses")  # without it, the caller has made none
     if dataclasses and dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = [*(field.name for field in dataclasses.fields(value)), *map(str, keys)]
+        fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
         # torch.export leaves out the fields that are None.
         value = {name: each for name, each in fields.items() if each is not None or name in keys}
     if isinstance(value, Mapping) and set(value) == set(keys):

@@ -38,9 +38,10 @@ _CALL_FIXES = {
         "Return tensors, in tuples, lists or dicts. For a transformers model, pass use_cache=False."
     ),
     r"Unsupported input type": "Give tensors and numbers, in tuples, lists, dicts or dataclasses.",
-    r"dynamic_shapes": (
+    r"dynamic_shapes|Node arity mismatch": (
         "dynamic_shapes needs one entry for each argument, nested as they are, as in "
-        "({0: Dim('batch', max=8)}, None)."
+        "({0: Dim('batch', max=8)}, None). A dataclass takes a list, with an entry for each "
+        "attribute that is not None."
     ),
 }
 # These are to the model's code: the cause, and the fix if that code is the user's own.

@@ -49,17 +49,20 @@ def declared_specs(
     places = {id(leaf): place for place, leaf in enumerate(leaves)}
     specs, names = dict[int, Any](), dict[int, str]()
 
-    def note(path: Any, leaf: Any, spec: Any) -> None:
+    def note(_: Any, leaf: Any, spec: Any) -> None:
+        """The path that it is given starts afresh in a dataclass."""
         if isinstance(leaf, torch.Tensor | IntWrapper):
-            keys = [getattr(key, "key", getattr(key, "idx", key)) for key in path]
-            keys[0] = keys[0] if isinstance(shapes, dict) else list(named)[keys[0]]
-            specs[places[id(leaf)]], names[places[id(leaf)]] = spec, ".".join(map(str, keys))
+            specs[places[id(leaf)]] = spec
 
     if shapes:
         args, kwargs = pytree.tree_unflatten(leaves, nesting)
         named, shapes = named_arguments(module, args, kwargs, shapes)
         arguments = named if isinstance(shapes, dict) else type(shapes)(named.values())
         map_with_shapes(note, arguments, shapes, tree_name="inputs")
+        for path, leaf in pytree.tree_leaves_with_path(named):
+            if (place := places.get(id(leaf), -1)) in specs:
+                keys = (getattr(key, "key", getattr(key, "idx", key)) for key in path)
+                names[place] = ".".join(str(key).lstrip(".") for key in keys)
     return specs, names
 
 

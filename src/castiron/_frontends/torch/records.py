@@ -24,19 +24,20 @@ def _is_record(leaf: Any) -> bool:
 
 
 def _fields(record: Any) -> tuple[list[tuple[Any, Any]], list[list[str]]]:
-    """As torch.export.register_dataclass has it, those that are None are only named."""
-    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    names = [name for name, value in values.items() if value is not None]
+    """With any other attributes, as `__post_init__` may set. As in torch.export.register_dataclass,
+    fields that are None are only named."""
+    fields = {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+    unset = [name for name, value in fields.items() if value is None]
+    values = fields | getattr(record, "__dict__", {})
+    names = [name for name in values if name not in unset]
     children = [(pytree.GetAttrKey(name), values[name]) for name in names]
-    return children, [names, [name for name in values if name not in names]]
+    return children, [names, unset]
 
 
 def _rebuilt(kind: type, children: Iterable[Any], context: list[list[str]]) -> Any:
     """Not by its constructor: `__post_init__` has done its work on these values already."""
     record: Any = object.__new__(kind)
-    for name, value in (
-        *zip(context[0], children, strict=True),
-        *dict.fromkeys(context[1]).items(),
-    ):
+    names, unset = context
+    for name, value in (dict(zip(names, children, strict=True)) | dict.fromkeys(unset)).items():
         object.__setattr__(record, name, value)
     return record
