@@ -31,7 +31,6 @@ from castiron._frontends.torch.side_effects.argument_edits import (
 from castiron._frontends.torch.side_effects.dataflow import memory_of
 from castiron._frontends.torch.side_effects.holders import is_a
 from castiron._frontends.torch.side_effects.isolation import isolation_of
-from castiron._frontends.torch.side_effects.known_values import KnownValues
 from castiron._frontends.torch.side_effects.opaque import Unreadable, contents_of
 from castiron._frontends.torch.side_effects.phases import ChangesLate, Phases, traced_numbers
 from castiron._frontends.torch.side_effects.rehearsal import NUMBERS, Memory, Rehearsal, Unsettled
@@ -75,6 +74,7 @@ class Exported:
     footprint: Footprint = field(default_factory=Footprint)
     numbers: set[str] = field(default_factory=set)  # the paths that hold numbers taken from tensors
     sizes: set[str] = field(default_factory=set)  # and those that hold a dynamic size
+    stored: Mapping[str, torch.Tensor] | None = None  # the model's, if Python reads values
 
 
 def export_with_side_effects(
@@ -114,16 +114,14 @@ def _first_call(
     trace: Trace, example: Any, shapes: Any, stored: Mapping[str, torch.Tensor] | None = None
 ) -> Exported:
     """With `stored`, the model's tensors by path, Python sees the values that no input decides."""
-    found, module = Exported(), trace.module
+    found, module = Exported(stored=stored), trace.module
     weights: list[torch.Tensor] = []  # the tracer takes those outside the module for constants
 
     def call(args: Any, kwargs: Any) -> Any:
         given, before = leaves_by_keys((args, kwargs)), trace.slots()
         contents = {path: contents_of(slot.value) for path, slot in before.items()}
         if stored is not None:
-            trace.known = KnownValues(
-                {k: (before[k].value, x) for k, x in stored.items() if k in before}
-            )
+            trace.see_values(stored)
         result, after = trace.run(args, kwargs), trace.slots()
         now = {path: trace.current(slot.value) for path, slot in after.items()}
         replaced = {
@@ -173,7 +171,7 @@ def _all_calls(
     def traced(memory: Memory, branches: bool = False) -> tuple[Exported, Phases]:
         module = copy(True)
         phases = Phases(module, memory, branches)
-        found = _with_state(module, phases, example(), shapes)
+        found = _with_state(module, phases, example(), shapes, first.stored)
         found.writes_parameters = memory.writes_parameters
         found.footprint = replace(first.footprint, memory=memory)
         if phases.has_forks and _indexes(found.program, phases.counters):
@@ -252,11 +250,19 @@ def _rehearsing() -> Iterator[None]:
         ) from error
 
 
-def _with_state(module: nn.Module, phases: Phases, example: Any, shapes: Any) -> Exported:
+def _with_state(
+    module: nn.Module,
+    phases: Phases,
+    example: Any,
+    shapes: Any,
+    stored: Mapping[str, torch.Tensor] | None,
+) -> Exported:
     found, trace = Exported(), Trace(module)
 
     def call(args: Any, kwargs: Any) -> Any:
         given = leaves_by_keys((args, kwargs))
+        if stored is not None:
+            trace.see_values(stored)
         result, arguments = phases.call(trace, (args, kwargs))
         result, found.edits = trace_edits(given, leaves_by_keys(arguments), result)
         return result

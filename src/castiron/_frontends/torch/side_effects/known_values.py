@@ -5,6 +5,7 @@ The tracer hides all values. Here the calls that made such a tensor are run agai
 
 import concurrent.futures
 import contextlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,11 @@ _READS = {
     *(Tensor.tolist, Tensor.equal, Tensor.allclose, Tensor.is_nonzero),
     *(torch.equal, torch.allclose, torch.is_nonzero),
 }
-_FIXED = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout)
+_FIXED = (
+    *(bool, int, float, complex, str, type(None), type(...)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_IN_PLACE = re.compile(r"[^_].*_|__(setitem|iand|ior|ixor|ilshift|irshift)__")
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class KnownValues:
         written = {
             _storage(x) for x, old in zip(tensors, versions, strict=True) if version_of(x) != old
         }
+        written.update(map(_storage, _unversioned_writes(function, args, kwargs)))
         if written:
             self.written.update(p for p, x, _ in self._stored.values() if _storage(x) in written)
         if not is_known:
@@ -84,7 +90,7 @@ class KnownValues:
 
     def _is_known(self, leaf: Any) -> bool:
         if not isinstance(leaf, Tensor):
-            return isinstance(leaf, (*_FIXED, torch.memory_format))
+            return isinstance(leaf, _FIXED)
         if leaf.layout != torch.strided or not all(isinstance(n, int) for n in leaf.shape):
             return False
         was_known = id(leaf) in self._known or not is_fake(leaf)
@@ -120,6 +126,13 @@ class KnownValues:
 
         found: dict[int, Tensor] | None = _untraced(replay)
         return found
+
+
+def _unversioned_writes(function: Callable[..., Any], args: Any, kwargs: Any) -> list[Tensor]:
+    """A tensor that was made in inference mode has no version, so only the call can tell."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    in_place = args[:1] if _IN_PLACE.fullmatch(name) or kwargs.get("inplace") else ()
+    return [x for x in _tensors((in_place, kwargs.get("out"))) if x.is_inference()]
 
 
 def _run(function: Callable[..., Any], arguments: Any, values: Mapping[int, Tensor]) -> Any:

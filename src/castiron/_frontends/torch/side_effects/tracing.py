@@ -1,7 +1,7 @@
 """Stands between torch.export and the model, to see to what the tracer would miss."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -41,6 +41,12 @@ class Trace(TorchFunctionMode):
 
     def slots(self) -> dict[str, Slot]:
         return slots_of(self.module, self._isolation)
+
+    def see_values(self, stored: Mapping[str, Tensor]) -> None:
+        """From here on, Python sees what these tensors of the model, by path, alone decide."""
+        traced = self.slots()
+        pairs = {path: (traced[path].value, x) for path, x in stored.items() if path in traced}
+        self.known = KnownValues(pairs)
 
     def current(self, item: Any) -> Any:
         """What was last assigned to its `.data`, or else the item itself."""
