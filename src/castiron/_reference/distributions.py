@@ -93,10 +93,21 @@ def _open_unit(bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _standard_normal(bits: Tensor, dtype: torch.dtype) -> Tensor:
     """By the Box-Muller transform."""
-    if dtype.is_complex:
-        raise NotImplementedError("draw the real and the imaginary parts, for torch.complex")
     radius = ((_leading(bits, 32) + 1).to(_wide(dtype)) * 2.0**-32).log().mul(-2).sqrt()
     return radius * ((bits & (2**32 - 1)).to(_wide(dtype)) * (math.tau * 2.0**-32)).cos()
+
+
+def _uniforms(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if dtype.is_complex:
+        return torch.view_as_complex(_uniforms(draw, [*shape, 2], dtype.to_real()))
+    return _unit(draw(shape), dtype)
+
+
+def _normals(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The parts of a complex number share its variance."""
+    if dtype.is_complex:
+        return torch.view_as_complex(_normals(draw, [*shape, 2], dtype.to_real()) * 0.5**0.5)
+    return _standard_normal(draw(shape), dtype)
 
 
 def _integers(bits: Tensor, low: int, high: int | Tensor) -> Tensor:
@@ -124,19 +135,19 @@ def _require(holds: Tensor, message: str) -> None:
 # Operators that make a tensor.
 
 
-def _sized(convert: Any, draw: Draw, size: Sequence[int], **options: Any) -> Tensor:
+def _sized(numbers: Any, draw: Draw, size: Sequence[int], **options: Any) -> Tensor:
     dtype = options.get("dtype") or getattr(options.get("out"), "dtype", torch.get_default_dtype())
-    drawn: Tensor = convert(draw(size), dtype).to(dtype)
+    drawn: Tensor = numbers(draw, size, dtype).to(dtype)
     return drawn
 
 
-def _shaped(convert: Any, draw: Draw, x: Tensor, **options: Any) -> Tensor:
-    return _like(x, convert(draw(x.shape), options.get("dtype") or x.dtype), **options)
+def _shaped(numbers: Any, draw: Draw, x: Tensor, **options: Any) -> Tensor:
+    return _like(x, numbers(draw, x.shape, options.get("dtype") or x.dtype), **options)
 
 
-for _stem, _convert in (("rand", _unit), ("randn", _standard_normal)):
-    _defines(_stem)(functools.partial(_sized, _convert))
-    _defines(f"{_stem}_like")(functools.partial(_shaped, _convert))
+for _stem, _numbers in (("rand", _uniforms), ("randn", _normals)):
+    _defines(_stem)(functools.partial(_sized, _numbers))
+    _defines(f"{_stem}_like")(functools.partial(_shaped, _numbers))
 
 
 @_defines("randint")
@@ -159,14 +170,15 @@ def _randperm(draw: Draw, count: int, dtype: Any = None, **_: Any) -> Tensor:
 def _normal(draw: Draw, *args: Any, **options: Any) -> Tensor:
     if len(args) == 3 and isinstance(args[0], Tensor):
         x, mean, std = args
-        return _like(x, _standard_normal(draw(x.shape), x.dtype) * std + mean)
+        mean = complex(mean, mean) if x.is_complex() else mean
+        return _like(x, _normals(draw, x.shape, x.dtype) * std + mean)
     mean, std, *size = args
     if size:
-        return _sized(lambda *bits: _standard_normal(*bits) * std + mean, draw, *size, **options)
+        return _sized(lambda *kind: _normals(*kind) * std + mean, draw, *size, **options)
     if isinstance(std, Tensor):
         _require(std >= 0, "normal needs a standard deviation of 0 or more")
     x = torch.broadcast_tensors(*(x for x in (mean, std) if isinstance(x, Tensor)))[0]
-    drawn: Tensor = _standard_normal(draw(x.shape), x.dtype) * std + mean
+    drawn: Tensor = _normals(draw, x.shape, x.dtype) * std + mean
     return drawn.to(x.dtype)
 
 
@@ -189,6 +201,8 @@ def _multinomial(draw: Draw, weights: Tensor, count: int, replacement: bool, **_
 
 @_defines("uniform")
 def _uniform(draw: Draw, x: Tensor, low: float, high: float, **_: Any) -> Tensor:
+    if x.is_complex():
+        return torch.view_as_complex(_uniform(draw, torch.view_as_real(x), low, high))
     drawn = (_unit(draw(x.shape), x.dtype) * (high - low) + low).to(x.dtype)
     return _like(x, drawn if low == 0 and high == 1 else drawn.masked_fill(drawn >= high, low))
 

@@ -8,6 +8,7 @@ from typing import Any
 from castiron._frontends.torch.converters.complex_numbers import (
     Complex,
     converts_complex,
+    one_for_zero,
     operand,
     promoted,
 )
@@ -61,10 +62,6 @@ def angle(c: Context, z: Complex) -> Value:
     return c.apply("atan2", z.imag, z.real)
 
 
-def _one_for_zero(c: Context, x: Value) -> Value:
-    return c.apply("where", c.apply("eq", x, 0), 1, x)
-
-
 @converts_complex("reciprocal")
 def reciprocal(c: Context, z: Complex) -> Complex:
     return promoted(c, 1) / z
@@ -95,7 +92,7 @@ def log(c: Context, z: Complex) -> Complex:
 def sqrt(c: Context, z: Complex) -> Complex:
     size = z.map(functools.partial(c.apply, "abs"))
     larger = c.apply("sqrt", c.apply("mul", c.apply("add", magnitude(c, z), size.real), 0.5))
-    smaller = c.apply("div", c.apply("mul", size.imag, 0.5), _one_for_zero(c, larger))
+    smaller = c.apply("div", c.apply("mul", size.imag, 0.5), one_for_zero(c, larger))
     is_left = c.apply("lt", z.real, 0)
     imag = c.apply("copysign", c.apply("where", is_left, larger, smaller), z.imag)
     return Complex(c, c.apply("where", is_left, smaller, larger), imag)
@@ -109,7 +106,7 @@ def power(c: Context, base: Any, exponent: Any) -> Complex:
     if not isinstance(w, Complex):
         return polar(c, c.apply("pow", size, w), c.apply("mul", turn, w))
     shrunk = c.apply("exp", c.apply("neg", c.apply("mul", turn, w.imag)))
-    logarithm = Complex(c, c.apply("log", _one_for_zero(c, size)), turn)
+    logarithm = Complex(c, c.apply("log", one_for_zero(c, size)), turn)
     return polar(c, c.apply("mul", c.apply("pow", size, w.real), shrunk), (logarithm * w).imag)
 
 
@@ -144,7 +141,7 @@ def _times_i(z: Complex) -> Complex:
 
 
 _FROM_OTHERS: dict[str, Callable[[Context, Complex], Complex]] = {
-    "sgn": lambda c, z: z / _one_for_zero(c, magnitude(c, z)),
+    "sgn": lambda c, z: z / one_for_zero(c, magnitude(c, z)),
     "rsqrt": lambda c, z: reciprocal(c, sqrt(c, z)),
     "exp2": lambda c, z: exp(c, z * math.log(2)),
     "log2": lambda c, z: log(c, z) / math.log(2),

@@ -70,12 +70,13 @@ class Complex:
         c = self.c
         if not isinstance(other, Complex):
             return self.map(lambda part: c.apply("div", part, other))
-        # Scaled down first, so that no square overflows. Zero divides each part, as in PyTorch.
-        size = c.apply("maximum", c.apply("abs", other.real), c.apply("abs", other.imag))
-        is_zero = c.apply("eq", size, 0)
-        unit = other / c.apply("where", is_zero, 1, size)
-        unit = Complex(c, c.apply("where", is_zero, 1, unit.real), c.apply("neg", unit.imag))
-        return self * unit / (other * unit).real
+        # Smith's method, in which no square overflows. Zero divides each part, as in PyTorch.
+        is_flat = c.apply("ge", c.apply("abs", other.real), c.apply("abs", other.imag))
+        larger = c.apply("where", is_flat, other.real, other.imag)
+        smaller = c.apply("where", is_flat, other.imag, other.real)
+        ratio = c.apply("div", smaller, one_for_zero(c, larger))
+        unit = Complex(c, c.apply("where", is_flat, 1, ratio), c.apply("where", is_flat, ratio, 1))
+        return self * unit.conj() / (other * unit.conj()).real
 
     def _by_parts(self, function: str, other: Operand) -> "Complex":
         c = self.c
@@ -84,6 +85,10 @@ class Complex:
             return Complex(c, c.apply(function, self.real, other.real), imag)
         real = c.apply(function, self.real, other)
         return Complex(c, real, c.expand(self.imag, real.shape))
+
+
+def one_for_zero(c: Context, x: Value) -> Value:
+    return c.apply("where", c.apply("eq", x, 0), 1, x)
 
 
 def product(multiply: Callable[[Any, Any], Value], left: Operand, right: Operand) -> Complex:
