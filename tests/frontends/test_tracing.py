@@ -40,8 +40,10 @@ def refusal(model, x, **options):
 @dataclasses.dataclass(frozen=True)
 class Weights:
     values: torch.Tensor
+    peak = 1.0  # no field
 
     def __post_init__(self):
+        object.__setattr__(self, "peak", self.values.max())
         object.__setattr__(self, "values", self.values * 2)
 
 
@@ -52,13 +54,13 @@ class Batch:
     mask: torch.Tensor | None = None
 
     def weighted(self):
-        return self.rows @ self.weights.values
+        return self.rows @ self.weights.values / self.weights.peak
 
 
 def test_a_plain_dataclass_is_an_argument():
     model = Net(lambda _, batch: batch.weighted())
     example, other = (Batch(torch.rand(rows, 3), Weights(torch.rand(3))) for rows in (2, 5))
-    shapes = ([{0: Dim("rows", max=8)}, [None]],)
+    shapes = ([{0: Dim("rows", max=8)}, [None, None]],)
     program = castiron.compile(model, (example,), dynamic_shapes=shapes)
     agree(program, model, other)
     assert castiron.verify(program, model, (other,))["output"] < 1e-5
@@ -81,6 +83,26 @@ def test_transformer_takes_any_mask_at_any_length():
     agree(program, model, torch.rand(2, 7, 8), torch.ones(7, 7).triu().log())
 
 
+def test_pooling_keeps_sizes_dynamic():
+    def step(_, x):
+        pool, row = nn.functional, x[:, :, 0]
+        kept = row[..., row[0, 0] > 0]
+        torch._check(kept.shape[2] >= 1)
+        return (
+            pool.max_pool1d(row, row.size(2)),
+            pool.max_pool1d(row, 3, 2, 1, ceil_mode=True),
+            pool.max_pool1d(row[0], 2),
+            pool.avg_pool2d(x, x.shape[2:]),
+            pool.max_pool1d(kept, kept.size(2)),
+            pool.adaptive_avg_pool1d(kept, 1),
+        )
+
+    model, shapes = Net(step), ({0: Dim("batch", max=4), 3: Dim("n", min=4, max=30)},)
+    program = castiron.compile(model, (torch.rand(2, 3, 2, 9),), dynamic_shapes=shapes)
+    for length in (4, 17):
+        agree(program, model, torch.arange(18.0 * length).cos().reshape(3, 3, 2, length))
+
+
 def test_a_causal_flag_may_depend_on_a_size():
     def step(_, x):
         is_causal = x.shape[1] > 4 and x.shape[2] > 1
@@ -92,7 +114,9 @@ def test_a_causal_flag_may_depend_on_a_size():
         agree(program, model, torch.rand(1, length, 4))
 
 
-def test_python_sees_values_that_no_input_decides():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_python_sees_values_that_no_input_decides(mode):
+    @mode()
     def step(self, x):
         if not self.is_ready:
             self.is_ready.fill_(1)
@@ -108,6 +132,19 @@ def test_python_sees_values_that_no_input_decides():
 
     model = Net(step, is_ready=torch.ones(1), counts=torch.tensor([1, 2]), scale=nn.Linear(3, 3))
     agree(castiron.compile(model, (torch.rand(2, 3),)), model, torch.rand(2, 3) * 5)
+
+
+def test_python_sees_values_beside_state():
+    def step(self, x):
+        y = x + 1 if self.is_ready else x
+        self.total = y if self.total is None else self.total / 2 + y
+        return self.total.clone()
+
+    model = Net(step, is_ready=torch.ones(1))
+    model.total = None
+    program = castiron.compile(model, (torch.rand(3),))
+    for x in torch.rand(3, 3):
+        agree(program, model, x)
 
 
 def by_input(self, x):
@@ -127,11 +164,18 @@ def by_assigned_state(self, x):
     return x + 1 if self.count > 3 else x
 
 
+def by_later_state(self, x):
+    if hasattr(self, "has_run"):
+        self.count.add_(1)
+    self.has_run = True
+    return x + 1 if self.count > 3 else x
+
+
 def by_chance(self, x):
     return x + 1 if torch.rand(()) > 0.5 else x
 
 
-@pytest.mark.parametrize("step", [by_input, by_state, by_assigned_state, by_chance])
+@pytest.mark.parametrize("step", [by_input, by_state, by_assigned_state, by_later_state, by_chance])
 def test_no_other_value_is_built_in(step):
     message = refusal(Net(step, count=torch.zeros(1)), torch.rand(2, 3))
     assert "test_tracing.py" in message and "torch.cond" in message

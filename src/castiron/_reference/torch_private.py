@@ -172,6 +172,12 @@ def ignoring_assignments() -> contextlib.AbstractContextManager[Any]:
     return mock.patch("torch.export._trace.register_buffer_assignment_hook")
 
 
+def keeping_effects() -> contextlib.AbstractContextManager[Any]:
+    """Decomposing then keeps a check whose result nothing reads, also inside a branch or a loop."""
+    kept = {*fx.node._side_effectful_functions, torch.ops.higher_order.with_effects}
+    return mock.patch.object(fx.node, "_side_effectful_functions", kept)
+
+
 def watching_specialisations(note: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
     """Calls `note` each time that the tracer has replaced a symbol by a number."""
     replace = symbolic_shapes.ShapeEnv._set_replacement

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from checking import Function, assert_same, check, eager, layers, net
-from torch import fft, nn
+from torch import fft, istft, nn
 from torch.export import Dim
 
 import castiron
@@ -56,6 +56,9 @@ def test_a_dynamic_length():
         "float64": lambda x: fft.rfft(x[..., 0].double()),
         "frequencies": lambda x: fft.fftshift(fft.fftfreq(x.shape[1], 0.1)) * x[0, :, 0],
         "low pass": lambda x: fft.rfft(x.mT) * (fft.rfftfreq(x.shape[1]) < 0.21),
+        "hann": lambda x: fft.rfft(x.mT * torch.hann_window(x.shape[1])),
+        "hamming": lambda x: torch.hamming_window(x.shape[1] - 2, False),
+        "blackman": lambda x: torch.blackman_window(x.shape[1], dtype=torch.float64),
         "fixed": lambda x: fft.rfft(x, 300, 1),
     }
     calls = [(torch.randn(n % 3 + 2, n, 6),) for n in (24, 4, 5, 67, 134, 256, 299)]
@@ -83,6 +86,7 @@ def test_stft_with_its_options():
 def test_istft_with_its_options():
     window = torch.hamming_window(12)
     functions = {
+        "imported by name": lambda z: istft(z[:, :9], 16, length=50),
         "defaults": lambda z: torch.istft(z[:, :9], 16),
         "uneven hop": lambda z: torch.istft(z[0, :9], 16, 5, 12, window, normalized=True),
         "cut": lambda z: torch.istft(z[:, :7], 12, 4, window=window, center=False, length=30),
@@ -92,11 +96,20 @@ def test_istft_with_its_options():
     check_all(functions, torch.randn(2, 12, 11, dtype=torch.complex64))
 
 
+def test_istft_needs_windows_that_overlap():
+    model = Function(lambda z, window: istft(z, 8, 4, window=window, center=False))
+    z = torch.randn(5, 6, dtype=torch.complex64)
+    program = check(model, z, torch.hamming_window(8))
+    for run in (model, program):
+        with pytest.raises((RuntimeError, castiron.RunError), match="overlap"):
+            run(z, torch.hann_window(8))
+
+
 def test_a_denoiser_at_any_length():
     def forward(self, wave):
         z = spectrogram(wave, 400, 160, window=self.window)
         z = torch.polar(z.abs() * self.gate(z.abs()).sigmoid(), z.angle())
-        same = torch.istft(z, 400, 160, window=self.window, length=wave.shape[1])
+        same = istft(z, 400, 160, window=self.window, length=wave.shape[1])
         return same, torch.istft(z, 400, 160, window=self.window)
 
     model = net(forward, window=torch.hamming_window(400), gate=nn.Conv1d(201, 201, 1))

@@ -105,6 +105,17 @@ def test_what_pytorch_rejects_is_an_error_and_nothing_hangs():
     assert all(results[place].isnan().all() for place in (0, 2, 3, 7))
 
 
+def test_a_branch_solves_and_checks_too():
+    def solved(a):
+        return (a.inverse() + linalg.lstsq(a, a + 1).solution).contiguous()
+
+    model = Function(lambda a: torch.cond(a.sum() > 0, solved, torch.neg, (a,)))
+    program = castiron.compile(model, (torch.eye(3),), verify=False)
+    assert_same(program(a := torch.eye(3) * 2 + torch.rand(3, 3)), solved(a))
+    with pytest.raises(castiron.RunError, match="singular"):
+        program(torch.ones(3, 3))
+
+
 def test_kabsch_passes_the_check_at_every_number_of_points(caplog):
     def kabsch(p, q):
         u, _, vh = linalg.svd((p - p.mean(0)).T @ (q - q.mean(0)))

@@ -9,18 +9,23 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castiron._frontends.torch import detection, nms  # noqa: F401 - they register stand-ins
+from castiron._frontends.torch import (  # noqa: F401 - they register stand-ins
+    detection,
+    encoders,
+    linalg,
+    nms,
+    plain_arguments,
+    pooling,
+    spectral,
+)
 from castiron._frontends.torch.advice import cannot_trace
 from castiron._frontends.torch.assignments import assignments_as_writes, refuse_misfits
-from castiron._frontends.torch.attention_flags import traceable_causal_flags
 from castiron._frontends.torch.dimensions import Declared, declared_dims, traceable
-from castiron._frontends.torch.encoders import encoders_as_in_eager
 from castiron._frontends.torch.fixed_sizes import FixedSizes
-from castiron._frontends.torch.linalg import exportable_lstsq
 from castiron._frontends.torch.places import Place
 from castiron._frontends.torch.sequences import Sequences
 from castiron._frontends.torch.stand_ins import standing_in
-from castiron._reference.torch_private import asserting_distributions, buffers_of, parameters_of
+from castiron._reference.torch_private import buffers_of, parameters_of
 from castiron._support.errors import CompileError
 
 
@@ -39,18 +44,10 @@ def export(
     declared: Declared = {}
     try:
         # On a failure, PyTorch prints the whole graph so far.
-        with torch.no_grad(), standing_in(), contextlib.redirect_stderr(io.StringIO()):
+        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
             declared = declared_dims(module, example, shapes)
             args, kwargs = traceable(example, declared)
-            with (
-                tracing(module) as misfits,
-                encoders_as_in_eager(),
-                traceable_causal_flags(),
-                asserting_distributions(),
-                Sequences(),
-                exportable_lstsq(),
-                fixed.watching(),
-            ):
+            with tracing(module) as misfits, standing_in(), Sequences(), fixed.watching():
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
     except own_errors:
         raise

@@ -23,6 +23,7 @@ from castiron._reference.torch_private import (
     HigherOrderOperator,
     OpOverload,
     get_decompositions,
+    keeping_effects,
     name_of,
     overload_of,
     schema_of,
@@ -44,7 +45,8 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
         if _writes_are_private(list(scattered.graph.nodes)):
             return scattered
     try:
-        decomposed: ExportedProgram = program.run_decompositions(decompositions())
+        with keeping_effects():
+            decomposed: ExportedProgram = program.run_decompositions(decompositions())
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise CompileError(

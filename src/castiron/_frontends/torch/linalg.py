@@ -1,16 +1,15 @@
 """Decomposes torch.linalg into the few functions of `_ir/matrices.py`, which work in float64."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from castiron._frontends.torch.converters.registry import Context, moves
+from castiron._frontends.torch.stand_ins import stands_in_for
 from castiron._ir.graph import Value
 from castiron._ir.matrices import MatrixFunction, packed_shape
 from castiron._reference.matrices import matrix_function, over_a_row
@@ -49,11 +48,6 @@ def unwrap_checks(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if torch.ops.aten._linalg_check_errors.default in node.args[1:2]:
             node.target, node.args = node.args[1], node.args[2:]
-
-
-def exportable_lstsq() -> contextlib.AbstractContextManager[Any]:
-    """torch.export refuses PyTorch's own, since the matrix's rank can decide a result's size."""
-    return mock.patch.object(torch.linalg, "lstsq", _lstsq)
 
 
 def _decomposes(name: str) -> Callable[[F], F]:
@@ -324,19 +318,24 @@ def _pinv(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = Fa
     return result
 
 
-def _lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
-    """The solution of least norm. It is traced, so it calls PyTorch's functions."""
-    driver, nothing = (driver or "gelsy").lower(), a.new_empty(0)
+@stands_in_for("torch.linalg:lstsq")
+def _lstsq(
+    input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None
+) -> Any:
+    """The solution of least norm. torch.export refuses PyTorch's own, since the matrix's rank can
+    decide a result's size. This is traced, so it calls PyTorch's functions."""
+    a, driver, nothing = input, (driver or "gelsy").lower(), input.new_empty(0)
+    wide = torch.promote_types(a.dtype, torch.float64)
     if rcond is None or rcond < 0:
         rcond = _rounding(a) if rcond is None else torch.finfo(a.dtype).eps / 2
-    columns = (b.unsqueeze(-1) if (are_vectors := _are_vectors(b, a)) else b).double()
-    u, values, vh = torch.linalg.svd(a.double(), full_matrices=False)
+    columns = (b.unsqueeze(-1) if (are_vectors := _are_vectors(b, a)) else b).to(wide)
+    u, values, vh = torch.linalg.svd(a.to(wide), full_matrices=False)
     counts = _above(values, 0, 0 if driver == "gels" else rcond)
     x = vh.mT @ (torch.where(counts, 1 / values, 0).unsqueeze(-1) * (u.mT @ columns))
     has_residuals = driver != "gelsy" and a.shape[-2] > a.shape[-1]
     results = (
         (x.squeeze(-1) if are_vectors else x).to(a.dtype),
-        (a.double() @ x - columns).square().sum(-2).to(a.dtype) if has_residuals else nothing,
+        (a.to(wide) @ x - columns).square().sum(-2).to(a.dtype) if has_residuals else nothing,
         nothing.long() if driver == "gels" else counts.sum(-1).expand(x.shape[:-2]),
         values.to(a.dtype).expand(*x.shape[:-2], -1) if driver in ("gelsd", "gelss") else nothing,
     )

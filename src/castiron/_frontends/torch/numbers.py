@@ -1,6 +1,5 @@
 """ATen operators that take a number from a tensor, or assert something of one."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +10,6 @@ from torch import fx
 from castiron._frontends.torch.frame import UNBOUNDED
 from castiron._frontends.torch.scalars import Real
 from castiron._frontends.torch.symbolic import Sizes, SymNumber
-from castiron._ir.dynamic import CheckFinite
 from castiron._ir.graph import Value
 from castiron._ir.requirements import fits
 from castiron._ir.sizes import Size, product
@@ -60,12 +58,8 @@ def _assert_tensor(sizes: Sizes, _: fx.Node, x: Value, message: str = "") -> Non
 
 
 def _assert_factorised(sizes: Sizes, _: fx.Node, info: Value, function: str, **__: Any) -> None:
-    c, flaw = (
-        sizes.frame,
-        next((x for word, x in _FLAWS.items() if word in function), "is singular"),
-    )
-    marked = c.apply("where", c.apply("eq", info, 0), 0, c.scalar(math.nan, DType.float32))
-    c.add(CheckFinite(f"{function}: the matrix {flaw}"), marked)
+    flaw = next((x for word, x in _FLAWS.items() if word in function), "is singular")
+    sizes.frame.fail_if_any(sizes.frame.apply("ne", info, 0), f"{function}: the matrix {flaw}")
 
 
 def _assert_range(

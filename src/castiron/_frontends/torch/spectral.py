@@ -1,37 +1,54 @@
-"""Stands in for `istft`, `fftfreq` and `rfftfreq` while a module is exported.
+"""Stands in for `istft`, `fftfreq`, `rfftfreq` and the usual windows while a module is exported.
 
 PyTorch's own operators fix a dynamic length. The tracer also finds the shape of `istft`'s result by
 a decomposition with several operators for each point of a frame, which can take minutes.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from castiron._frontends.torch.stand_ins import stands_in_for
 
-@contextlib.contextmanager
-def with_dynamic_lengths() -> Iterator[None]:
-    with (
-        mock.patch.object(torch, "istft", _istft),
-        mock.patch.object(torch.fft, "fftfreq", _frequencies(torch.fft.fftfreq, False)),
-        mock.patch.object(torch.fft, "rfftfreq", _frequencies(torch.fft.rfftfreq, True)),
-    ):
-        yield
+_COSINE_WINDOWS = {"hann": (0.5, -0.5), "hamming": (0.54, -0.46), "blackman": (0.42, -0.5, 0.08)}
 
 
-def _frequencies(original: Callable[..., Tensor], onesided: bool) -> Callable[..., Tensor]:
-    def frequencies(n: Any, d: Any = 1.0, **options: Any) -> Tensor:
-        if isinstance(n, int | Tensor):
-            return original(n, d, **options)
-        bins = torch.arange(n // 2 + 1) if onesided else (torch.arange(n) + n // 2) % n - n // 2
-        spacing: float = 1 / (n * d)
-        return bins.to(options.get("dtype") or torch.get_default_dtype()) * spacing
+@stands_in_for("torch.fft:fftfreq")
+def _fftfreq(n: Any, d: Any = 1.0, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    if not isinstance(n, torch.SymInt):
+        return NotImplemented
+    return _frequencies(torch.arange(n).add(n // 2).remainder(n) - n // 2, n * d, dtype)
 
-    return frequencies
+
+@stands_in_for("torch.fft:rfftfreq")
+def _rfftfreq(n: Any, d: Any = 1.0, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    if not isinstance(n, torch.SymInt):
+        return NotImplemented
+    return _frequencies(torch.arange(n // 2 + 1), n * d, dtype)
+
+
+def _frequencies(bins: Tensor, duration: float, dtype: torch.dtype | None) -> Tensor:
+    return bins.to(dtype or torch.get_default_dtype()) * (1 / duration)
+
+
+def _cosine_window(
+    weights: Sequence[float], window_length: Any, periodic: bool = True, *rest: Any, **options: Any
+) -> Any:
+    if not isinstance(window_length, torch.SymInt) or rest or options.keys() & {"alpha", "beta"}:
+        return NotImplemented
+    places = torch.arange(window_length, dtype=torch.float64)
+    angles = places.mul(math.tau).div(window_length - (not periodic))
+    window = sum(weight * (angles * k).cos() for k, weight in enumerate(weights))
+    is_single = torch.full((), window_length) == 1
+    return torch.where(is_single, 1, window).to(options.get("dtype") or torch.get_default_dtype())
+
+
+for _name, _weights in _COSINE_WINDOWS.items():
+    stands_in_for(f"torch:{_name}_window")(functools.partial(_cosine_window, _weights))
 
 
 @torch.library.custom_op("castiron::istft", mutates_args=())
@@ -59,6 +76,7 @@ def _(spectrum: Tensor, *options: Any) -> Tensor:
     return spectrum.new_empty((*spectrum.shape[:-2], length), dtype=dtype)
 
 
+@stands_in_for("torch:istft")
 def _istft(
     input: Tensor,
     n_fft: int,

@@ -6,18 +6,20 @@ A stand-in gives the same results as its original, or NotImplemented to leave a 
 import contextlib
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, TypeVar
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from castiron._frontends.torch.spectral import with_dynamic_lengths
+from castiron._reference.torch_private import asserting_distributions, trusting_causal_hints
 
-F = TypeVar("F", bound=Callable[..., Any])
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
 
-_STAND_INS: dict[str, Callable[..., Any]] = {}
+_STAND_INS: dict[str, Function] = {}
 
 
 def stands_in_for(name: str) -> Callable[[F], F]:
@@ -30,14 +32,40 @@ def stands_in_for(name: str) -> Callable[[F], F]:
     return register
 
 
+@contextlib.contextmanager
+def standing_in() -> Iterator[None]:
+    """For the libraries that are loaded. A model may have imported a function by name."""
+    builtins: dict[Function, Function] = {}
+    with contextlib.ExitStack() as stack:
+        for name, ours in _STAND_INS.items():
+            module, _, path = name.partition(":")
+            try:
+                theirs = operator.attrgetter(path)(sys.modules[module])
+            except (KeyError, AttributeError):  # not loaded, or another release
+                continue
+            if isinstance(theirs, FunctionType) and not theirs.__closure__:
+                stack.enter_context(_with_code_swapped(theirs, ours))
+            else:
+                builtins[theirs] = _wrapped(theirs, ours)
+                stack.enter_context(mock.patch(f"{module}.{path}", builtins[theirs]))
+        with _Redirecting(builtins), trusting_causal_hints(), asserting_distributions():
+            yield
+
+
 def _redirect(*args: Any, stand_in: Any, original: Any, **kwargs: Any) -> Any:
     result = stand_in(*args, **kwargs)
     return original(*args, **kwargs) if result is NotImplemented else result
 
 
+def _wrapped(theirs: Function, ours: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return _redirect(*args, stand_in=ours, original=theirs, **kwargs)
+
+    return wrapper
+
+
 @contextlib.contextmanager
-def _swapped(theirs: FunctionType, ours: Callable[..., Any]) -> Iterator[None]:
-    """Swaps the function's code, since the model may have imported it by name."""
+def _with_code_swapped(theirs: FunctionType, ours: Function) -> Iterator[None]:
     original = FunctionType(theirs.__code__, theirs.__globals__, argdefs=theirs.__defaults__)
     original.__kwdefaults__ = theirs.__kwdefaults__
     theirs.__code__ = _redirect.__code__
@@ -48,21 +76,18 @@ def _swapped(theirs: FunctionType, ours: Callable[..., Any]) -> Iterator[None]:
         theirs.__code__, theirs.__kwdefaults__ = original.__code__, original.__kwdefaults__
 
 
-@contextlib.contextmanager
-def standing_in() -> Iterator[None]:
-    """For the libraries that are loaded."""
-    unique = torch.unique_consecutive
+class _Redirecting(TorchFunctionMode):
+    """Catches torch's functions whose code cannot be swapped, under any name.
 
-    def unique_consecutive(input: Any, *args: Any, **kwargs: Any) -> Any:
-        """The tracer gets the result's shape wrong for `dim=-1`."""
-        given = dict(zip(("return_inverse", "return_counts", "dim"), args, strict=False)) | kwargs
-        return unique(input, **given | ({"dim": input.ndim - 1} if given.get("dim") == -1 else {}))
+    Their own names are patched too, since a mode sees a call only after its arguments are parsed,
+    and sees none inside a branch or a loop.
+    """
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(torch, "unique_consecutive", unique_consecutive))
-        stack.enter_context(with_dynamic_lengths())
-        for name, ours in _STAND_INS.items():
-            module, _, path = name.partition(":")
-            with contextlib.suppress(KeyError, AttributeError):  # not loaded, or another release
-                stack.enter_context(_swapped(operator.attrgetter(path)(sys.modules[module]), ours))
-        yield
+    def __init__(self, functions: Mapping[Function, Function]) -> None:
+        super().__init__()
+        self._functions = functions
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            func = self._functions.get(func, func)
+        return func(*args, **(kwargs or {}))

@@ -7,7 +7,9 @@ from castiron._ir.graph import Graph, TensorType, Value
 from castiron._ir.sizes import Symbol, upper
 from castiron._support.dtypes import DType
 
-translates(dynamic.Check)(lambda w, op: Value(w.result))  # ONNX cannot refuse a call
+# ONNX cannot refuse a call.
+translates(dynamic.Check)(lambda w, op: Value(w.result))
+translates(dynamic.CheckFinite)(lambda w, op, x: Value(w.result))
 
 
 @translates(dynamic.Bind)

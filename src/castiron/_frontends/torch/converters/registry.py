@@ -1,5 +1,6 @@
 """The table of converters, and what each one is given."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
+from castiron._ir.dynamic import CheckFinite
 from castiron._ir.graph import Node, TensorType, Value
 from castiron._ir.requirements import Requirement
 from castiron._ir.sizes import Size, Symbolic
@@ -44,6 +46,12 @@ class Context(FoldingBuilder):
     def need(self, requirement: Requirement) -> None:
         """Refuse a call whose sizes break it."""
         raise NotImplementedError
+
+    def fail_if_any(self, is_wrong: Value, message: str) -> None:
+        """Fail a call in which any element is true, as PyTorch's operator would."""
+        if is_wrong.data is None or is_wrong.data.any():
+            marked = self.apply("where", is_wrong, self.scalar(math.nan, DType.float32), 0)
+            self.add(CheckFinite(message), marked)
 
     def tensor(self, operand: Value | float | Size, dtype: DType) -> Value:
         if isinstance(operand, Value):

@@ -24,6 +24,8 @@ from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, minimum, product, upper
 from castiron._reference.tensors import Unsupported
 
+_LEAST_ENVELOPE = 1e-11  # as in PyTorch
+
 
 def _window(c: Context, window: Any, length: Size | None, points: Size) -> Any:
     """In the middle of a frame. By default it is rectangular."""
@@ -105,9 +107,16 @@ def istft(
     kept = minimum(c.result.shape[-1], points + hop * (count - 1) - start)
     # The sum of the squared windows, which is what overlapping has multiplied each sample by.
     envelope = _overlap_add(c, c.expand(window, (1, count, points)), window, hop)
+    envelope = c.slice(envelope, 1, start, kept)
+    c.fail_if_any(
+        c.apply("lt", envelope, _LEAST_ENVELOPE),
+        "istft: the windows overlap to zero at a sample. Use a shorter hop, or center=True",
+    )
 
     def signal(part: Value) -> Value:
-        sums = (c.slice(x, 1, start, kept) for x in (_overlap_add(c, part, window, hop), envelope))
-        return c.reshape(resized(c, c.apply("div", *sums), 1, c.result.shape[-1]), c.result.shape)
+        samples = c.apply(
+            "div", c.slice(_overlap_add(c, part, window, hop), 1, start, kept), envelope
+        )
+        return c.reshape(resized(c, samples, 1, c.result.shape[-1]), c.result.shape)
 
     return each_part(frames, signal)
