@@ -23,7 +23,7 @@ from castiron._interop.pte.backends import BY_NAME, Backend
 from castiron._interop.pte.calls import STATE, Calls, dynamic_shapes, exported
 from castiron._interop.pte.checking import check
 from castiron._interop.pte.quantising import quantised, within_noise
-from castiron._interop.pte.rewrites import for_executorch, without_loops
+from castiron._interop.pte.rewrites import for_executorch, straight_line
 from castiron._interop.sizes import Assumption, assumptions, references, size_conditions
 from castiron._passes.integer_weights import is_quantised_already
 from castiron._quantise.recipe import Recipe
@@ -90,7 +90,7 @@ def _check_paths(path: PathLike, etrecord: PathLike | None) -> None:
 
 
 def _refuse_unsuited(models: Mapping[str, Model], recipe: Recipe, backend: Backend) -> None:
-    graphs = [without_loops(model.graph) for model in models.values()]
+    graphs = [straight_line(model.graph) for model in models.values()]
     for graph in graphs:
         if node := next((node for node in graph.nodes if node.op.has_effect), None):
             raise CompileError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.size_coverage import gaps
-from castiron._ir.dynamic import Check
+from castiron._ir.dynamic import Check, CheckFinite
 from castiron._ir.sizes import Size
 from castiron._reference.model import Model
 from castiron._verify.probes import (
@@ -53,7 +53,7 @@ def size_conditions(model: Model, assumed: Sequence[Assumption], runtime: str) -
     if gap := next((x for x in gaps(model) if not x.guard.is_traced), None):
         raise gap.refusal(f"{runtime} does not check that, so the file would be wrong there.")
     list(narrowed_ranges(model))  # it refuses a dynamic size that the guards pin
-    checks = (node.op for node in model.graph.nodes if isinstance(node.op, Check))
+    checks = (node.op for node in model.graph.nodes if isinstance(node.op, Check | CheckFinite))
     needs = [x.message for x in model.graph.guards if not x.is_traced] + [x.message for x in checks]
     notes = {
         f"A call will fail in {runtime} unless these hold:": [x.text for x in assumed],

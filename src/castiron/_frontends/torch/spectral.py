@@ -40,8 +40,8 @@ def _cosine_window(
 ) -> Any:
     if not isinstance(window_length, torch.SymInt) or rest or options.keys() & {"alpha", "beta"}:
         return NotImplemented
-    places = torch.arange(window_length, dtype=torch.float64)
-    angles = places.mul(math.tau).div(window_length - (not periodic))
+    period: Any = window_length - (not periodic)
+    angles = torch.arange(window_length, dtype=torch.float64) * math.tau / period
     window = sum(weight * (angles * k).cos() for k, weight in enumerate(weights))
     is_single = torch.full((), window_length) == 1
     return torch.where(is_single, 1, window).to(options.get("dtype") or torch.get_default_dtype())

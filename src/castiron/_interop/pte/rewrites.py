@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from castiron._ir import ops
+from castiron._ir.dynamic import CheckFinite
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.rewrite import Rewriter, drop_dead_code, rewrite_pass
 from castiron._ir.sizes import Size
@@ -39,12 +40,14 @@ _PASSES = (
 _SWAP_DEPTH = (0, 2, 1, 3, 4)
 
 
-def without_loops(graph: Graph) -> Graph:
-    return unroll_loops(expand_recurrent(graph))
+def straight_line(graph: Graph) -> Graph:
+    """With its loops unrolled, and without the checks on values, which a .pte cannot make."""
+    graph = unroll_loops(expand_recurrent(graph))
+    return replace(graph, nodes=tuple(x for x in graph.nodes if not isinstance(x.op, CheckFinite)))
 
 
 def for_executorch(graph: Graph) -> Graph:
-    return run_passes(graph, (without_loops, *_PASSES, ffts_as_matmuls, _in_planes, fold_constants))
+    return run_passes(graph, (straight_line, *_PASSES, ffts_as_matmuls, _in_planes, fold_constants))
 
 
 @rewrite_pass

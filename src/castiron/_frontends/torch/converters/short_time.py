@@ -108,10 +108,8 @@ def istft(
     # The sum of the squared windows, which is what overlapping has multiplied each sample by.
     envelope = _overlap_add(c, c.expand(window, (1, count, points)), window, hop)
     envelope = c.slice(envelope, 1, start, kept)
-    c.fail_if_any(
-        c.apply("lt", envelope, _LEAST_ENVELOPE),
-        "istft: the windows overlap to zero at a sample. Use a shorter hop, or center=True",
-    )
+    is_bare = c.apply("lt", envelope, _LEAST_ENVELOPE)
+    c.fail_if_any(is_bare, "istft needs windows that overlap to more than zero at each sample")
 
     def signal(part: Value) -> Value:
         samples = c.apply(
