@@ -58,7 +58,7 @@ class CompiledYOLO(YOLO):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         """`to`, `cpu` and the like may ask for what the file already is."""
         device, wanted = self.model.program.device, fn(torch.empty(0))
-        if wanted.dtype != torch.float32 or not device.startswith(wanted.device.type):
+        if wanted.dtype != torch.float32 or not str(device).startswith(wanted.device.type):
             raise InputError(
                 f"the file takes float32 and runs on {device}. For another device or precision, "
                 "compile the model again with target or precision."
