@@ -122,6 +122,19 @@ def test_dynamic_sizes_get_bounds_that_grow(activity):
     assert activity.runs == 6
 
 
+def test_a_growing_cache_has_one_program(activity):
+    def step(query, keys, values):
+        keys, values = torch.cat([keys, query], 2), torch.cat([values, query * 2], 2)
+        return F.scaled_dot_product_attention(query, keys, values), keys, values
+
+    fast, cache = compiled(step), (torch.rand(1, 2, 5, 8), torch.rand(1, 2, 5, 8))
+    for query in torch.rand(14, 1, 2, 1, 8):
+        got = fast(query, *cache)
+        assert_same(got, step(query, *cache))
+        cache = got[1:]
+    assert (activity.compiles, activity.runs) == (2, 14)  # Dynamo's first graph is of one size
+
+
 def test_gradients_are_those_of_eager(activity):
     def forward(self, x):
         y = self.body(x + self.cached)

@@ -1,10 +1,11 @@
 """Compiles a region for the sizes of one call, and finds the program that serves another."""
 
 import contextlib
+import enum
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,8 +24,22 @@ from castiron._torch_compile.survey import facts_of
 _LEAST_BOUND = 8
 _MODULE_NAME = re.compile(r"\['(\w+)'\]|\[(\d+)\]|\.(\w+)|, '(\w+)'\)")
 
-# For a tensor's axis, by the tensor's place among the inputs: its least and greatest size.
-_Bounds = Mapping[tuple[int, int], tuple[int, int]]
+
+class Sizing(enum.Enum):
+    """How a program takes the sizes that Dynamo has made dynamic. Each is tried in turn."""
+
+    INDEPENDENT = enum.auto()
+    EQUAL = enum.auto()  # those that are equal now stay so, as a cache's keys and values do
+    FIXED = enum.auto()
+
+
+class _Range(NamedTuple):
+    lowest: int
+    highest: int
+    name: str = ""  # axes that share one have the same size
+
+
+_Bounds = Mapping[tuple[int, int], _Range]  # by a tensor's place among the inputs, and its axis
 
 
 class Compiled:
@@ -48,8 +63,9 @@ class Compiled:
         with torch.inference_mode(False), torch.no_grad():
             module = _as_module(region, inputs, self._orders)
             example = tuple(x.detach().clone() for x in self._ports(inputs))
+            dims = {each: _dim(each) for each in bounds.values()}
             shapes = tuple(
-                [_dim(bounds.get((place, axis))) for axis in order]
+                [dims[bounds[place, axis]] if (place, axis) in bounds else None for axis in order]
                 for place, order in self._orders.items()
             )
             self._program = _compiled(module, example, shapes if bounds else None, options)
@@ -61,10 +77,12 @@ class Compiled:
         self._results = [(tuple(np.argsort(x)), y) for x, y in zip(results, dtypes, strict=True)]
 
     def serves(self, inputs: Sequence[Any]) -> bool:
-        return all(
-            lowest <= inputs[place].shape[axis] <= highest
-            for (place, axis), (lowest, highest) in self._bounds.items()
-        )
+        named: dict[str, int] = {}
+        for (place, axis), (lowest, highest, name) in self._bounds.items():
+            size = inputs[place].shape[axis]
+            if not lowest <= size <= highest or (name and named.setdefault(name, size) != size):
+                return False
+        return True
 
     def __call__(self, *inputs: Any) -> list[Tensor]:
         arrays = zip(run_ports(self._program, self._ports(inputs)), self._results, strict=True)
@@ -81,7 +99,7 @@ class Programs(list[Compiled]):
         return next((program for program in self if program.serves(inputs)), None)
 
 
-def bounds_for(region: fx.GraphModule, inputs: Sequence[Any], has_room: bool) -> _Bounds:
+def bounds_for(region: fx.GraphModule, inputs: Sequence[Any], sizing: Sizing) -> _Bounds:
     """Dynamo's dynamic sizes have no upper bound, so leave some room above those of this call."""
     dynamic = {
         (place, axis): size
@@ -89,24 +107,28 @@ def bounds_for(region: fx.GraphModule, inputs: Sequence[Any], has_room: bool) ->
         for axis, size in enumerate(facts.sizes if facts.is_tensor else ())
         if size
     }
+    now = {(place, axis): inputs[place].shape[axis] for place, axis in dynamic}
     # The arena grows with the product of the bounds.
     symbols = {symbol for size in dynamic.values() for symbol in size.expression.free_symbols}
-    growth = 4 if len(symbols) == 1 else 1.5
+    growth = 4 if len(set(now.values()) if sizing is Sizing.EQUAL else symbols) == 1 else 1.5
 
-    def bounds(size: int, lowest: int, highest: int) -> tuple[int, int]:
-        if size < 2 or not has_room:
-            return size, size
+    def range_of(axis: tuple[int, int], size: int) -> _Range:
+        if size < 2 or sizing is Sizing.FIXED:
+            return _Range(size, size)
+        equal = [x for x in now if now[x] == size] if sizing is Sizing.EQUAL else [axis]
         room = max(1 << (int(growth * size) - 1).bit_length(), _LEAST_BOUND)
-        return min(max(lowest, 2), size), max(min(room, highest), size)
+        lowest = max(2, *(dynamic[x].lowest for x in equal))
+        highest = min(room, *(dynamic[x].highest for x in equal))
+        return _Range(min(lowest, size), max(highest, size), f"size_{size}" * (len(equal) > 1))
 
-    return {
-        (place, axis): bounds(inputs[place].shape[axis], size.lowest, size.highest)
-        for (place, axis), size in dynamic.items()
-    }
+    return {axis: range_of(axis, size) for axis, size in now.items()}
 
 
-def _dim(bounds: tuple[int, int] | None) -> Any:
-    return Dim.DYNAMIC(min=bounds[0], max=bounds[1]) if bounds and bounds[0] < bounds[1] else None
+def _dim(sizes: _Range) -> Any:
+    if sizes.lowest == sizes.highest:
+        return None
+    ends = {"min": sizes.lowest, "max": sizes.highest}
+    return Dim(sizes.name, **ends) if sizes.name else Dim.DYNAMIC(**ends)
 
 
 def _as_module(

@@ -14,7 +14,7 @@ from castiron._support.errors import CompileError, Error, InputError, RunError
 from castiron._torch_compile.gradients import Differentiable
 from castiron._torch_compile.options import Options
 from castiron._torch_compile.partition import partition, results_of
-from castiron._torch_compile.programs import Compiled, Programs, bounds_for
+from castiron._torch_compile.programs import Compiled, Programs, Sizing, bounds_for
 from castiron._torch_compile.survey import facts_of
 from castiron._torch_compile.weights import Weights
 
@@ -47,7 +47,7 @@ class _Region:
         self._numbers: dict[int, Any] = {
             place: None for place, node in enumerate(self._inputs) if facts_of(node).is_number
         }
-        self._has_room = True  # whether to try for programs that take a range of sizes
+        self._sizing = Sizing.INDEPENDENT
         self._fallback: Callable[..., Any] = module.forward
         self._is_abandoned = False
         self._lock = threading.RLock()
@@ -86,7 +86,7 @@ class _Region:
         if wrapped := [place for place in others if is_wrapper_subclass(inputs[place])]:
             why = "it takes a tensor subclass that is no constant"
             return self._leave_to_torch(self._readers(wrapped), why)
-        bounds = bounds_for(self._module, inputs, self._has_room)
+        bounds = bounds_for(self._module, inputs, self._sizing)
         try:
             program = Compiled(self._module, inputs, constants, bounds, self._options)
         except Error as error:
@@ -95,9 +95,11 @@ class _Region:
             )
             if refused := [node for node in self._module.graph.nodes if node.name in names]:
                 return self._leave_to_torch(refused, str(error))
-            if any(lowest < highest for lowest, highest in bounds.values()):
-                log.info("A region is compiled for each size by itself: %s", error)
-                self._has_room = False
+            if any(sizes.lowest < sizes.highest for sizes in bounds.values()):
+                equal = bounds_for(self._module, inputs, Sizing.EQUAL).values()
+                may_equate = self._sizing is Sizing.INDEPENDENT and any(x.name for x in equal)
+                self._sizing = Sizing.EQUAL if may_equate else Sizing.FIXED
+                log.info("A region is compiled for %s sizes: %s", self._sizing.name.lower(), error)
                 return self._compile(inputs, programs)
             log.warning("castiron leaves a part of the model to PyTorch: %s", error)
             self._is_abandoned = True
