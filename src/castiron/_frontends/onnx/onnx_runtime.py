@@ -25,14 +25,15 @@ from castiron._support.onnx_packages import onnx_runtime
 
 _USUAL_DRAW = 1 << 18  # numbers; making as many as the bounds allow would take long
 _NUDGED_BYTES = 1 << 30  # a ModelProto holds 2 GiB
+_MOST_NUDGES = 4  # units in the last place, which is what a long sum rounds by
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
 
 class Session:
-    """If it is `nudged`, each weight and input moves to a neighbouring float, as rounding would."""
+    """If it is `nudged`, each weight moves in its last digit, as by rounding."""
 
     def __init__(self, file: File, findings: Findings, nudged: bool = False) -> None:
-        self._draws, self._nudged = findings.draws, nudged
+        self._draws = findings.draws
         model = onnx.ModelProto()
         model.CopyFrom(file.proto)
         take_draws_as_inputs(model, findings.draws)
@@ -44,10 +45,13 @@ class Session:
             _inline(tensor, file)
         self._session = _start(model, file)
 
-    def run(self, outputs: Sequence[str], inputs: dict[str, Tensor], call: int) -> list[np.ndarray]:
+    def run(
+        self, outputs: Sequence[str], inputs: dict[str, Tensor], call: int, seed: int = 0
+    ) -> list[np.ndarray]:
+        """Any `seed` but 0 nudges the inputs."""
         arrays = {name: to_array(x.contiguous()) for name, x in inputs.items()}
-        if self._nudged:
-            arrays = {name: _nudge(array) for name, array in arrays.items()}
+        if seed:
+            arrays = {name: _nudge(array, seed) for name, array in arrays.items()}
         wrap = onnx_runtime().OrtValue.ortvalue_from_numpy_with_onnx_type
         codes = {name: CODES[dtype_of(x.dtype)] for name, x in inputs.items()}
 
@@ -118,14 +122,16 @@ def _inline(tensor: TensorProto, file: File) -> None:
         tensor.ClearField("data_location")
 
 
-def _nudge(array: np.ndarray) -> np.ndarray:
+def _nudge(array: np.ndarray, seed: int = 0) -> np.ndarray:
     """Whole numbers stay, since they may be masks, counts or scales."""
     if array.dtype.kind != "f":
         return array
-    ways = np.random.default_rng(array.size).choice(
-        np.array([-np.inf, np.inf], array.dtype), array.shape
+    most = 1 if array.itemsize == 2 else _MOST_NUDGES
+    steps = np.random.default_rng([array.size, seed]).integers(
+        -most, most + 1, array.shape, np.int8
     )
-    return np.where(array == np.round(array), array, np.nextafter(array, ways))
+    with np.errstate(all="ignore"):
+        return np.where(array == np.round(array), array, array + steps * np.spacing(array))
 
 
 def _nudge_weights(file: File, graph: onnx.GraphProto) -> None:
