@@ -4,6 +4,8 @@ import torch
 from torch import nn
 
 import castiron
+from castiron._ir import ops
+from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, TensorType, Value
 from castiron._quantise.noise import noise_of_outputs
 from castiron._support.dtypes import DType
@@ -39,3 +41,12 @@ def test_a_precision_that_suits_no_layer_is_only_a_note(caplog):
     model = nn.Conv2d(4, 4, 3, groups=4).eval()
     castiron.compile(model, (torch.randn(1, 4, 8, 8),), precision="bfloat16")
     assert "No layer gains by it" in caplog.text
+
+
+def test_rows_that_change_places_are_not_called_noise():
+    b = Builder()
+    scores, boxes = (Value(TensorType(DType.float32, (2,))) for _ in range(2))
+    best = b.add(ops.Gather((0,), False), boxes, b.add(ops.Argsort(0, 2, True), scores))
+    graph, given = Graph((scores, boxes), tuple(b.nodes), (best,)), torch.tensor([1.0, 9])
+    (loss,) = noise_of_outputs(graph, [torch.tensor([0.5, 0.501]), given], [given])
+    assert "changed places" in loss.text

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from castiron._ir import ops
 from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, Node, Value
 from castiron._reference.answers import balanced_decibels, decibels, informative
@@ -69,7 +70,20 @@ def is_magnitude(graph: Graph, value: Value) -> bool:
     return value.dtype in FLOATS
 
 
-def loss_of(got: np.ndarray, want: np.ndarray, of_magnitudes: bool) -> Loss:
+def _is_ranked(graph: Graph, value: Value) -> bool:
+    """Whether sorting picks its elements after the last layer, as it picks a detector's boxes."""
+    seen, pending = set[Node](), [value]
+    while pending:
+        node = graph.producers.get(pending.pop())
+        if node and node not in seen and not node.op.has_weights:
+            seen.add(node)
+            pending += node.inputs
+    return any(isinstance(node.op, ops.Argsort) for node in seen)
+
+
+def loss_of(
+    got: np.ndarray, want: np.ndarray, of_magnitudes: bool, is_ranked: bool = False
+) -> Loss:
     if got.shape != want.shape:
         return Loss(f"shape {list(got.shape)}, where float32 gives {list(want.shape)}")
     if not of_magnitudes:
@@ -77,13 +91,23 @@ def loss_of(got: np.ndarray, want: np.ndarray, of_magnitudes: bool) -> Loss:
         return Loss(f"{count} of {want.size} differ", share=count / max(informative(want), 1))
     got, want = got.astype(float), want.astype(float)
     found = decibels(got, want)
-    warning = ", so much of it is noise" * (found < SUFFERS_BELOW)
+    why = (
+        "but rows with close scores may have changed places"
+        if is_ranked
+        else "so much of it is noise"
+    )
+    warning = f", {why}" * (found < SUFFERS_BELOW)
     return Loss(in_words(found) + warning, found, balanced_decibels(got, want))
 
 
 def noise_of_outputs(graph: Graph, inputs: Sequence[Tensor], exact: Sequence[Tensor]) -> list[Loss]:
     tensors = interpret(graph, inputs, keep=())
     return [
-        loss_of(tensors[value].double().numpy(), want.double().numpy(), is_magnitude(graph, value))
+        loss_of(
+            tensors[value].double().numpy(),
+            want.double().numpy(),
+            is_magnitude(graph, value),
+            _is_ranked(graph, value),
+        )
         for value, want in zip(graph.outputs, exact, strict=True)
     ]

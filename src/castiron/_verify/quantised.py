@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import Quantize, is_quantised
+from castiron._ir.quantised import Dequantize, Quantize, is_quantised
 from castiron._reference.answers import TOLERANCE, error, informative, units
 from castiron._reference.interpreter import after_call, interpret
 from castiron._reference.tensors import comparable, to_array, to_tensor
@@ -106,12 +106,24 @@ class StepByStep(Reference):
     def _compare(
         self, got: np.ndarray, tensor: torch.Tensor, value: Value, place: str, call: int = 0
     ) -> None:
-        if problem := _difference(got, comparable(tensor), self._allowed(value)):
+        allowed, span = self._allowed(value), self._quantised_range(value)
+        if problem := _difference(got, comparable(tensor), allowed, span):
             raise VerifyError(
                 f"The program differs from the quantised graph {self.calls[call].where}, first in "
                 f"{place or 'forward'}, a {value.type}: {problem}. {OUR_FAULT}"
             )
         self._followed.add(value)
+
+    def _quantised_range(self, value: Value) -> float:
+        """Of floats that were just rounded, or else 0. One call may fill little of it."""
+        producers = self.graph.producers
+        while (node := producers.get(value)) and node.op.is_view:
+            value = node.inputs[0]
+        if not node or not isinstance(node.op, Dequantize) or node.inputs[0] in self._followed:
+            return 0
+        source = producers.get(node.inputs[0])
+        steps = source.op.high - source.op.low if source and isinstance(source.op, Quantize) else 0
+        return steps * (node.inputs[1].number or 0)
 
     def _allowed(self, value: Value) -> _Allowed:
         """By the coarsest rounding on the way from the values that were followed."""
@@ -133,7 +145,9 @@ def _rounds_coarsely(node: Node) -> bool:
     return is_half or node.op.rounds_input
 
 
-def _difference(got: np.ndarray, want: np.ndarray, allowed: _Allowed) -> str | None:
+def _difference(
+    got: np.ndarray, want: np.ndarray, allowed: _Allowed, least_span: float = 0
+) -> str | None:
     if got.shape != want.shape:
         return f"its shape is {got.shape}, and should be {want.shape}"
     if np.array_equal(got, want):
@@ -142,7 +156,7 @@ def _difference(got: np.ndarray, want: np.ndarray, allowed: _Allowed) -> str | N
         if not np.isfinite(error(got.ravel(), want.ravel())):
             return "it differs in NaN, infinity or zeros"
         got, want = (np.where(np.isfinite(want), x, 0) for x in (got, want))
-        span, count = units(want), int(np.count_nonzero(want))
+        span, count = np.maximum(units(want), least_span), int(np.count_nonzero(want))
     elif want.dtype in (np.uint8, np.int8, np.int16):
         span, count = np.array(256**want.itemsize - 1), informative(want)
         if count > 1 and not informative(got):

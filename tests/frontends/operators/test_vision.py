@@ -111,3 +111,10 @@ def test_export_to_onnx(tmp_path):
     inputs = {"x": torch.rand(2, 4, 19, 23), "rois": rois()}
     got = session.run(None, {name: x.numpy() for name, x in inputs.items()})
     assert_same(tuple(map(torch.from_numpy, got)), eager(model, *inputs.values()))
+
+
+@pytest.mark.parametrize("pool", [ops.ps_roi_align, ops.ps_roi_pool])
+def test_onnx_lacks_the_position_sensitive_kinds(pool, tmp_path):
+    model, inputs = net(lambda _, x, rois: pool(x, rois, 2)), (torch.randn(2, 8, 9, 9), rois())
+    with pytest.raises(castiron.CompileError, match=pool.__name__):
+        castiron.export(model, inputs, to="onnx", path=tmp_path / "model.onnx")

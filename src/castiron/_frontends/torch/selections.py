@@ -114,13 +114,21 @@ def _lexical_order(c: Frame, rows: Value) -> Value:
     return _lexical_order(c, c.apply("add", c.apply("mul", major, count), minor))
 
 
+def distinct_slices(c: Frame, x: Value, axis: int, sorts: bool = True) -> list[Value]:
+    """Where each first occurs, which one each slice is, and their counts.
+
+    Unless it `sorts`, only neighbours count as the same.
+    """
+    moved = c.permute(x, (axis, *(other for other in range(x.rank) if other != axis)))
+    rows = c.reshape(moved, (moved.shape[0], product(moved.shape[1:])))
+    return _runs(c, rows, _lexical_order(c, rows) if sorts else None)
+
+
 def _unique(
     c: Frame, x: Value, dim: int | None, sorts: bool, gives_places: bool, gives_counts: bool
 ) -> list[Value]:
     source, axis = (flattened(c, x), 0) if dim is None else (x, axis_of(x, dim))
-    moved = c.permute(source, (axis, *(other for other in range(source.rank) if other != axis)))
-    rows = c.reshape(moved, (moved.shape[0], product(moved.shape[1:])))
-    firsts, places, counts = _runs(c, rows, _lexical_order(c, rows) if sorts else None)
+    firsts, places, counts = distinct_slices(c, source, axis, sorts)
     if dim is not None:  # the tracer has all three, whatever is asked for
         return [pick(c, source, axis, firsts), places, counts]
     nothing = constant(np.zeros(0, np.int64))

@@ -11,7 +11,7 @@ from castiron._support.dtypes import DType
 @translates(sampling.RoiAlign, sampling.RoiPool)
 def _roi(w: Writer, op: sampling.RoiOp, x: Value, rois: Value) -> Value:
     if op.position_sensitive:
-        raise Unsupported("ONNX has none that is position-sensitive")
+        raise Unsupported(f"ONNX lacks its position-sensitive kind, ps_{op.name}")
     if not isinstance(op, sampling.RoiAlign):
         return w.onnx("MaxRoiPool", x, rois, pooled_shape=op.space, spatial_scale=float(op.scale))
     return w.onnx(
