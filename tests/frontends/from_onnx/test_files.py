@@ -9,7 +9,7 @@ import castiron
 from castiron._cli import main
 from castiron._frontends.onnx.capture import capture_onnx
 from castiron._runtime.program import describe
-from frontends.from_onnx.models import assert_agrees, expected, floats, layers, model
+from frontends.from_onnx.models import assert_agrees, check, expected, floats, layers, model
 
 
 def encoder():
@@ -176,3 +176,10 @@ def test_a_model_and_its_weights_may_both_be_links_as_in_the_hubs_cache(tmp_path
         (tmp_path / "snapshot" / name).symlink_to(blob.with_name(name))
     program = castiron.compile(tmp_path / "snapshot" / "model.onnx")
     assert program(np.ones(8, np.float32)).tolist() == list(range(1, 9))
+
+
+def test_axes_with_one_name_have_one_size_unless_it_is_no_name():
+    shapes = {"x": {0: (1, 2), 1: (1, 9)}}
+    check(model("float[None, None] x", "y = Relu(x)"), [floats(2, 7)], dynamic_shapes=shapes)
+    with pytest.raises(castiron.CompileError, match="several axes 'n'"):
+        castiron.compile(model("float[n, n] x", "y = Relu(x)"), dynamic_shapes=shapes)

@@ -309,3 +309,92 @@ def test_a_size_from_data_gets_a_default_bound_or_an_outputs(caplog):
     program = check(source, [np.array(10)], [np.array(-2)], dynamic_shapes={"length": (0, 21)})
     with pytest.raises(castiron.Error, match="Range_line <= 10"):
         program(np.array(11))
+
+
+def test_resizing_at_near_ties_at_unchanged_sizes_and_of_bytes():
+    source = model(
+        "float[1, 1, n] x, uint8[1, 1, 2, 3] bytes",
+        """
+        y0 = Resize(x, "", "", sizes)
+        y1 = Resize<nearest_mode="round_prefer_ceil">(x, "", "", two)
+        y2 = Resize<mode="linear">(x, "", little)
+        y3 = Resize<mode="linear">(bytes, "", whole)
+        """,
+        **{"sizes": [1, 1, 21], "two": [1, 1, 2], "little": [1, 1, 1.2], "whole": [1, 1, 2, 4.0]},
+    )
+    pixels = rng.integers(0, 256, (1, 1, 2, 3), np.uint8)
+    check(source, *([floats(1, 1, n), pixels] for n in range(2, 57)), dynamic_shapes={"n": (2, 56)})
+    old = model("float[1, 1, 8, 8] x", "y = Resize(x, by)", opset=10, by=[1, 1, 0.6, 1.5])
+    check(old, [floats(1, 1, 8, 8)])
+
+
+def test_reductions_of_nothing_and_operands_of_another_precision():
+    source = model(
+        "float[n, 3] x",
+        """
+        y0 = ReduceMax<keepdims=0>(x)
+        whole = Cast<to=7>(x)
+        y1 = ReduceMin(whole, first)
+        y2 = ReduceMean(x, first)
+        y3 = Pow(x, two)
+        """,
+        first=[0],
+        two=np.float16(2),
+    )
+    check(source, *([floats(n, 3)] for n in (0, 1, 4)), dynamic_shapes={"n": (0, 4)})
+
+
+def test_a_scripted_loop_appends_to_a_list():
+    source = model(
+        "float[t, 2, 3] x",
+        """
+        shape = Shape(x)
+        count = Gather(shape, zero)
+        first = Gather(x, zero)
+        start = SequenceConstruct(first)
+        list, end, rows = Loop(count, "", start, first) <
+            body = turn(int64 i, bool go, seq(float[2, 3]) xs, float[2, 3] h) => (on, ys, g, r) {
+                row = Gather(x, i)
+                g = Add(h, row)
+                ys = SequenceInsert(xs, g)
+                r = Neg(g)
+                on = Identity(go)
+            }
+        >
+        y2 = ConcatFromSequence<axis=1, new_axis=1>(list)
+        longer = SequenceInsert(list, first)
+        y3 = ConcatFromSequence<axis=-1>(longer)
+        y4 = SequenceAt(list, last)
+        y5 = SequenceLength(list)
+        y0 = Identity(end)
+        y1 = Identity(rows)
+        """,
+        zero=0,
+        last=-1,
+    )
+    check(source, [floats(1, 2, 3)], [floats(5, 2, 3)], dynamic_shapes={"t": (1, 5)})
+
+
+def test_an_input_switches_off_a_branch_that_cannot_be_compiled():
+    source = model(
+        "float[1, 8] x, int64 rate",
+        """
+        is_usual = Equal(rate, usual)
+        y = If(is_usual) <
+            then_branch = wide() => (a) { a = MatMul(x, weight) },
+            else_branch = narrow() => (b) { b = Reshape(x, shape) }
+        >
+        """,
+        **{"usual": 16000, "weight": floats(8, 4), "shape": [1, 4]},
+    )
+    rate = np.array(16000)
+    program = check(source, [floats(1, 8), rate], args=(floats(1, 8), rate))
+    with pytest.raises(castiron.Error, match="fixed to 16000"):
+        program(floats(1, 8), np.array(8000))
+
+
+def test_the_check_does_not_blame_castiron_for_onnx_runtimes_rough_sigmoid():
+    body = "low = Sub(x, shift)\nscores = Sigmoid(low)\ny0, y1 = TopK(scores, k)"
+    x = floats(50)
+    best = castiron.compile(model("float[50] x", body, shift=17.0, k=[9]))(x).y1
+    assert best.tolist() == np.argsort(-x)[:9].tolist()

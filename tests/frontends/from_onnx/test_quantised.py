@@ -84,3 +84,19 @@ def test_blocks_of_four_bits():
     source.graph.node[0].attribute[0].t.CopyFrom(packed)
     weight, x = np.float32([[-4, 14], [1.5, -2], [0, 15], [-1, 6]]), floats(3, 8)
     np.testing.assert_allclose(castiron.compile(source)(x), x.reshape(6, 4) @ weight, atol=1e-5)
+
+
+def test_a_tie_may_round_either_way_in_an_output_that_fills_little_of_its_range():
+    source = model(
+        "float[1, 4, 8, 8] x",
+        """
+        a = QuantizeLinear(x, scale, zero)
+        b = DequantizeLinear(a, scale, zero)
+        c = Resize<mode="linear">(b, "", by)
+        d = QuantizeLinear(c, scale, zero)
+        y = DequantizeLinear(d, scale, zero)
+        """,
+        **{"scale": 0.07, "zero": np.uint8(128), "by": [1, 1, 2, 2.0]},
+    )
+    x = floats(1, 4, 8, 8)
+    assert np.abs(castiron.compile(source)(x) - expected(source, x)[0]).max() < 0.071

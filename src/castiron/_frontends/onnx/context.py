@@ -1,9 +1,10 @@
 """The builder that ONNX's converters use. It knows which tensors are constants or sizes."""
 
+import contextlib
 import math
 import re
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -196,6 +197,16 @@ class Context(Frame):
         names = sorted(port.name for port in self._small_inputs_of(x))
         self.findings.wanted_inputs.update(names)
         return names
+
+    @contextlib.contextmanager
+    def switched_by(self, x: Value) -> Iterator[None]:
+        """If a nested graph is refused, an input's value in the example may still avoid that."""
+        try:
+            yield
+        except Exception:
+            if all(product(port.shape) == 1 for port in self._small_inputs_of(x)):
+                self.want_inputs_of(x)
+            raise
 
     def _small_inputs_of(self, x: Value) -> list[Value]:
         """There are none unless it follows from only a few numbers."""

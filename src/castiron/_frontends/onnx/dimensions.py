@@ -19,6 +19,7 @@ from castiron._support.errors import CompileError
 Bounds = Mapping[str, range]  # by the dimension's name
 
 _LARGEST = 2**31
+_NO_NAMES = ("", "?", "None", "-1")  # converters give these to dimensions that need not be equal
 
 
 def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -32,7 +33,7 @@ def dimensions(port: onnx.ValueInfoProto) -> list[int | str]:
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim.dim_param.strip("?") or f"{port.name}.{axis}"
+        else (f"{port.name}.{axis}" if dim.dim_param in _NO_NAMES else dim.dim_param)
         for axis, dim in enumerate(port.type.tensor_type.shape.dim)
     ]
 
@@ -59,7 +60,14 @@ def read_bounds(dynamic_shapes: Any, ports: Sequence[onnx.ValueInfoProto]) -> di
             else:
                 yield name, given
 
-    return {name: _as_range(name, given) for name, given in entries()}
+    bounds: dict[str, range] = {}
+    for name, given in entries():
+        if bounds.setdefault(name, sizes := _as_range(name, given)) != sizes:
+            raise CompileError(
+                f"The file calls several axes {name!r}, so they have one size, but dynamic_shapes "
+                "gives them different bounds. Give one, or export it with a name for each."
+            )
+    return bounds
 
 
 def _name_of(port: onnx.ValueInfoProto, axis: int) -> str:
@@ -102,9 +110,13 @@ def size_within(name: str, sizes: range) -> Size:
 
 def how_to_bound(names: Iterable[str]) -> str:
     """The options to add, in a shell and in Python."""
-    ends = {name: 8 if "batch" in name.lower() or name.endswith(".0") else 512 for name in names}
-    options = " ".join(f"--dim {shlex.quote(f'{name}=1..{end}')}" for name, end in ends.items())
-    python = {name: (1, end) for name, end in ends.items()}
+
+    def typical(name: str) -> tuple[int, int]:
+        starts_empty = name.startswith("past") and "+" not in name  # a decoder's keys and values
+        return int(not starts_empty), 8 if "batch" in name.lower() or name.endswith(".0") else 512
+
+    python = {name: typical(name) for name in names}
+    options = " ".join(f"--dim {shlex.quote(f'{k}={a}..{b}')}" for k, (a, b) in python.items())
     return (
         f"Give the least and the greatest size that you need, or one size, as in\n  {options}\n"
         f"or, in Python, dynamic_shapes={python}."

@@ -156,7 +156,7 @@ class Importer:
             if c.outermost_output and operands and isinstance(operands[0], Value):
                 c.findings.first_inputs[c.outermost_output] = operands[0].type
             attributes = {name: self._attribute(x, scope) for name, x in given.items()}
-            results: list[Any] = _apply(c, converter, operands, attributes)
+            results: list[Any] = _apply(c, converter, schema, operands, attributes)
             if results is not NotImplemented:
                 return results
         assert schema
@@ -189,12 +189,22 @@ class Importer:
         return found.decode(errors="replace") if isinstance(found, bytes) else found
 
 
-def _apply(c: Context, converter: Converter, operands: list[Any], attributes: Any) -> Any:
+def _half_result(schema: Any, operands: Sequence[Any]) -> DType | None:
+    """The first result's dtype, if that is a half. An exponent or a scale may have its own."""
+    formals = zip(operands, schema.inputs if schema else (), strict=False)
+    alike = [x for x, formal in formals if formal.type_str == schema.outputs[0].type_str]
+    dtypes = (x.dtype for x in alike or operands if isinstance(x, Value))
+    return next((dtype for dtype in dtypes if dtype in HALVES), None)
+
+
+def _apply(
+    c: Context, converter: Converter, schema: Any, operands: list[Any], attributes: Any
+) -> Any:
     for operand in operands:
         if isinstance(operand, Widened) and not converter.takes_widened:
             raise Unsupported(f"{type_name(operand.code)} tensors are not supported")
-    half = next((x.dtype for x in operands if isinstance(x, Value) and x.dtype in HALVES), None)
-    if converter.computes and half:
+    half = _half_result(schema, operands)
+    if converter.computes:
         operands = [c.widened(x) if isinstance(x, Value) else x for x in operands]
     try:
         call = _signature(converter.convert).bind(c, *operands, **attributes)

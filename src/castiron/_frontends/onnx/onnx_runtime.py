@@ -15,6 +15,7 @@ from castiron._frontends.onnx.files import CODES, File
 from castiron._frontends.onnx.reference_nodes import (
     all_nodes,
     pool_name,
+    spell_out_sigmoids,
     sum_in_float64,
     take_draws_as_inputs,
     transform_in_float64,
@@ -39,6 +40,7 @@ class Session:
         take_draws_as_inputs(model, findings.draws)
         transform_in_float64(model)
         sum_in_float64(model, findings.first_inputs)
+        spell_out_sigmoids(model, findings.first_inputs)
         if nudged:
             _nudge_weights(file, model.graph)
         for tensor in _nested_tensors(model):

@@ -133,6 +133,21 @@ def sum_in_float64(model: onnx.ModelProto, first_inputs: Mapping[str, TensorType
     _replace(model.graph, widened)
 
 
+def spell_out_sigmoids(model: onnx.ModelProto, first_inputs: Mapping[str, TensorType]) -> None:
+    """Its Sigmoid is off by up to 2e-7 however small the result, which reorders low scores."""
+
+    def exact(node: NodeProto) -> list[NodeProto]:
+        x = first_inputs.get(node.output[0]) if node.op_type == "Sigmoid" else None
+        if not x or x.dtype != DType.float32:
+            return [node]
+        new = _Replacement(model, node)
+        power = new.add("Exp", new.add("Neg", *node.input))
+        new.add("Reciprocal", new.add("Add", power, new.constant(np.ones((), np.float32))))
+        return new.finished()
+
+    _replace(model.graph, exact)
+
+
 def _over_space(new: _Replacement, axes: Sequence[int], x: str, *parameters: str) -> str:
     """The mean or, with a scale and a bias, the instance norm."""
     add, mean = new.add, new.mean(x, axes)

@@ -8,8 +8,13 @@ from typing import Any
 
 from castiron._frontends.onnx.context import Context
 from castiron._frontends.onnx.converters.registry import axis_of, moves
-from castiron._frontends.onnx.converters.sequences import concat_from_sequence
-from castiron._frontends.onnx.converters.views import slice_, squeeze
+from castiron._frontends.onnx.converters.sequences import (
+    Appended,
+    Stacked,
+    concat_from_sequence,
+    known,
+)
+from castiron._frontends.onnx.converters.views import slice_, squeeze, unsqueeze
 from castiron._frontends.onnx.intervals import interval
 from castiron._frontends.torch.control_flow import add_branch
 from castiron._ir import dynamic, ops
@@ -59,7 +64,8 @@ def if_(c: Context, test: Value, then_branch: Body, else_branch: Body) -> list[A
     if test.data is not None:
         return (then_branch if test.data else else_branch)(c, [])
     inners = c.nested(), c.nested()
-    left, right = then_branch(inners[0], []), else_branch(inners[1], [])
+    with c.switched_by(test):
+        left, right = then_branch(inners[0], []), else_branch(inners[1], [])
     pairs = list(zip(left, right, strict=True))
     if any(a.rank != b.rank for a, b in pairs if isinstance(a, Value) and isinstance(b, Value)):
         return (then_branch if _settled(c, test) else else_branch)(c, [])
@@ -159,7 +165,10 @@ class _Loop:
 
     def results(self) -> list[Any]:
         if not all(isinstance(x, Value) for x in self.carried):
-            return self._unrolled()
+            if not self.count or self.count.data is not None:
+                return self._unrolled()
+            with self.c.switched_by(self.count):
+                return self._appending()
         limits: Limits = {}
         while not (body := self._turn(limits)):
             pass
@@ -171,7 +180,7 @@ class _Loop:
         return self._as_while(body, limits)
 
     def _unrolled(self) -> list[Any]:
-        """A sequence's length must be known."""
+        """Each sequence then has a known length in every turn."""
         c, carried, test, rows = self.c, self.carried, self.test, list[Any]()
         what = "number of turns, since it carries a sequence,"
         count = c.numbers(self.count, what)[0] if self.count else _MOST_UNROLLED + 1
@@ -182,6 +191,32 @@ class _Loop:
             carried = results[: len(carried)]
             rows.append(results[len(carried) :])
         return [*carried, *(concat_from_sequence(c, xs, 0, 1) for xs in zip(*rows, strict=True))]
+
+    def _appending(self) -> list[Any]:
+        """A scripted loop appends to a list in each turn. Here those tensors are stacked rows."""
+        c, count = self.c, len(self.carried)
+        plain = [place for place, x in enumerate(self.carried) if isinstance(x, Value)]
+        lists = [place for place in range(count) if place not in plain]
+
+        def step(inner: Context, turn: Value, values: Sequence[Any]) -> list[Any]:
+            tensors = dict(zip(plain, values, strict=True))
+            given = [tensors.get(place) or Appended(place) for place in range(count)]
+            goes_on, *results = self.step(inner, turn, given)
+            for place in lists:
+                x = results[place]
+                if not isinstance(x, Appended) or x.place != place or len(x.tensors) != 1:
+                    raise Unsupported(
+                        "with no constant count, each turn must append one tensor to each sequence"
+                    )
+            rows = [*results[count:], *(results[place].tensors[0] for place in lists)]
+            return [goes_on, *(results[place] for place in plain), *rows]
+
+        ends = _Loop(c, self.count, self.test, [self.carried[i] for i in plain], step).results()
+        carried: dict[int, Any] = dict(zip(plain, ends, strict=False))
+        for place, rows in zip(lists, ends[-len(lists) :], strict=True):
+            earlier = [unsqueeze(c, x, [0]) for x in known(self.carried[place])]
+            carried[place] = Stacked(c.concat([*earlier, rows], 0))
+        return [*(carried[place] for place in range(count)), *ends[len(plain) : -len(lists)]]
 
     @functools.cached_property
     def _count_bound(self) -> int:

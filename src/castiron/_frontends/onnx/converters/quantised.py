@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from castiron._frontends.onnx.context import Context
 from castiron._frontends.onnx.converters.matmul import matmul
+from castiron._frontends.onnx.converters.reductions import extreme
 from castiron._frontends.onnx.converters.registry import (
     along,
     axis_of,
@@ -22,7 +23,6 @@ from castiron._frontends.onnx.converters.registry import (
 from castiron._frontends.onnx.converters.windows import conv
 from castiron._frontends.onnx.files import CODES, WIDENED, Widened, dtype_of
 from castiron._frontends.torch.converters.indexing import pick
-from castiron._frontends.torch.converters.reductions import reduced
 from castiron._ir.graph import Value, constant
 from castiron._ir.quantised import Dequantize, Quantize
 from castiron._ir.sizes import product
@@ -102,7 +102,7 @@ def dequantize(
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(c: Context, x: Value) -> list[Value]:
     axes = tuple(range(x.rank))
-    least, most = (c.reshape(reduced(c, kind, x, axes), ()) for kind in ("amin", "amax"))
+    least, most = (c.reshape(extreme(kind, c, x, axes), ()) for kind in ("amin", "amax"))
     least, most = c.apply("clamp_max", least, 0), c.apply("clamp_min", most, 0)
     scale = c.apply("div", c.apply("sub", most, least), 255)
     scale = c.apply("where", c.apply("eq", scale, 0), 1, scale)

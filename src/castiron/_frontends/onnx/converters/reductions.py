@@ -17,9 +17,11 @@ from castiron._frontends.onnx.converters.registry import (
     fixed,
 )
 from castiron._frontends.onnx.converters.views import flatten
+from castiron._frontends.onnx.shape_arithmetic import decided
 from castiron._frontends.torch.converters.pointwise import power
 from castiron._frontends.torch.converters.reductions import reduced
 from castiron._ir import ops
+from castiron._ir.conditions import equal
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Shape, product
 from castiron._reference.tensors import Unsupported
@@ -33,21 +35,28 @@ def _sum(c: Context, x: Value, axes: Axes) -> Value:
     return reduced(c, "sum", x, axes)
 
 
-def _extreme(kind: str, c: Context, x: Value, axes: Axes) -> Value:
+def _mean(c: Context, x: Value, axes: Axes) -> Value:
+    """That of no elements is 0, as in ONNX Runtime."""
+    y, is_empty = reduced(c, "mean", x, axes), decided(equal(product(x.shape[i] for i in axes), 0))
+    return y if is_empty == 0 else c.apply("where", c.scalar(is_empty, DType.bool), 0, y)
+
+
+def extreme(kind: str, c: Context, x: Value, axes: Axes) -> Value:
     """That of no elements is the dtype's limit."""
-    if all(x.shape[axis] != 0 for axis in axes):
-        return reduced(c, kind, x, axes)
     if x.dtype in FLOATS:
         limit: float = -math.inf if kind == "amax" else math.inf
     elif x.dtype == DType.bool:
         limit = kind == "amin"
     else:
         limit = getattr(np.iinfo(x.dtype.numpy), "min" if kind == "amax" else "max")
-    return c.expand(c.scalar(limit, x.dtype), ops.Reduce("sum", axes).result(x.type).shape)
+    missing = tuple(decided(equal(n, 0)) if axis in axes else 0 for axis, n in enumerate(x.shape))
+    if any(missing):
+        x = c.add(ops.Pad((0,) * x.rank, missing, "constant", limit), x)
+    return reduced(c, kind, x, axes)
 
 
 def _log_sum_exp(c: Context, x: Value, axes: Axes) -> Value:
-    peak = _extreme("amax", c, x, axes)
+    peak = extreme("amax", c, x, axes)
     peak = c.apply("where", c.apply("lt", c.apply("abs", peak), math.inf), peak, 0)
     total = _sum(c, c.apply("exp", c.apply("sub", x, peak)), axes)
     return c.apply("add", c.apply("log", total), peak)
@@ -61,13 +70,13 @@ def lp_norm(c: Context, x: Value, axes: Axes, p: float) -> Value:
 _REDUCTIONS: dict[str, Reduction] = {
     "Sum": _sum,
     "Prod": lambda c, x, axes: reduced(c, "prod", x, axes),
-    "Max": functools.partial(_extreme, "amax"),
-    "Min": functools.partial(_extreme, "amin"),
+    "Max": functools.partial(extreme, "amax"),
+    "Min": functools.partial(extreme, "amin"),
     "L1": lambda c, x, axes: _sum(c, c.apply("abs", x), axes),
     "SumSquare": lambda c, x, axes: _sum(c, c.apply("mul", x, x), axes),
 }
 _OF_FLOATS: dict[str, Reduction] = {
-    "Mean": lambda c, x, axes: reduced(c, "mean", x, axes),
+    "Mean": _mean,
     "L2": functools.partial(lp_norm, p=2),
     "LogSum": lambda c, x, axes: c.apply("log", _sum(c, x, axes)),
     "LogSumExp": _log_sum_exp,

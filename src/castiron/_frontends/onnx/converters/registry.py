@@ -16,9 +16,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Converter:
     """`convert` takes a Context, the node's inputs by position, and its attributes by name.
 
-    An absent input is None, and a sequence is a tuple. Attributes have the defaults of the
-    operator's version, and one that `convert` does not name is refused. It returns a Value, or a
-    list of results, or NotImplemented to leave the node to the function that ONNX defines it by.
+    An absent input is None, and a sequence is usually a tuple. Attributes have the defaults of
+    the operator's version, and one that `convert` does not name is refused. It returns a Value, or
+    a list of results, or NotImplemented to leave the node to the function that ONNX defines it by.
     If it `computes`, half precision arrives as float32, and the results are rounded back.
     """
 

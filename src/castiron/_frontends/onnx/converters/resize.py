@@ -13,17 +13,19 @@ import numpy as np
 
 from castiron._frontends.onnx.context import Context, Numbers
 from castiron._frontends.onnx.converters.registry import along, axes_of, converts, fixed
+from castiron._frontends.onnx.shape_arithmetic import decided
 from castiron._frontends.torch.converters import sampling as aten
 from castiron._frontends.torch.converters.indexing import pick
 from castiron._ir import ops
-from castiron._ir.conditions import always, either, less
+from castiron._ir.conditions import always, either, equal, less
 from castiron._ir.graph import Value, constant
-from castiron._ir.sizes import Size, ceil_div, maximum
+from castiron._ir.sizes import Size, ceil_div, maximum, product
 from castiron._reference.tensors import Unsupported
 from castiron._support.dtypes import FLOATS, DType
 
 _RADIUS = {"linear": 1, "cubic": 2}
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+_NEAR_TIE = 1e-6  # ONNX Runtime takes a place that is so near the middle of two cells for a tie
 _GRID_MODES = {"linear": 0, "bilinear": 0, "nearest": 1, "cubic": 2, "bicubic": 2}
 _GRID_PADDINGS = ("zeros", "border", "reflection")
 
@@ -36,6 +38,11 @@ class _Axis:
     scale: Value  # float32, as ONNX Runtime has it: its rounding decides the nearest cell
     factor: float | None  # if the scale is a constant, and is not just the ratio of the sizes
     crop: Sequence[Value] = ()
+
+    @property
+    def is_doubled(self) -> bool:
+        """Up to three times. Every place and weight is then exact in floats."""
+        return not self.factor and self.resized in [self.size * n for n in (2, 4, 8)]
 
 
 @converts("Upsample")
@@ -117,20 +124,33 @@ def _resized(
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
 ) -> Value:
-    if mode != "nearest" and x.dtype not in FLOATS:
-        raise Unsupported(f"it is not supported for {x.dtype}, except in nearest mode")
     how = coordinate_transformation_mode
     plan = [a for a in plan if a.resized != a.size or a.factor or a.crop]
+    if mode != "nearest" and x.dtype not in FLOATS:
+        is_exact = how in (*_CENTRED, "asymmetric") and all(a.is_doubled for a in plan)
+        if not is_exact or mode != "linear" or antialias or x.dtype.itemsize > 1:
+            raise Unsupported(
+                f"on {x.dtype} it takes nearest mode, or linear mode on bytes at a scale of 2, 4 "
+                "or 8. Resize floats instead, as a file quantised in the QDQ format does"
+            )
+        return c.cast(_resized(c, c.cast(x, DType.float32), plan, mode, how, nearest_mode), x.dtype)
     if plan and not antialias and (op := _whole(x, plan, mode, how, nearest_mode)):
         return c.add(op, x)
+    # If no size changes, ONNX Runtime and PyTorch copy the input, whatever the scales.
+    is_copy = product(0 if a.crop else decided(equal(a.resized, a.size)) for a in plan)
     outside = []
     for a in reversed(plan):
         place = _source_places(c, a, how)
+        if is_copy != 0:
+            own = c.cast(c.counting(a.resized), place.dtype)
+            place = c.apply("where", c.scalar(is_copy, DType.bool), own, place)
         if a.crop:
             beyond = (c.apply("lt", place, 0), c.apply("gt", place, a.size - 1))
             outside.append(along(c, c.apply("bitwise_or", *beyond), a.axis, x.rank))
         if mode == "nearest":
-            x = pick(c, x, a.axis, aten.inside(c, _nearest(c, place, nearest_mode), a.size))
+            rounds_up = c.version < 11 and (a.scale.number or 1) < 1  # when it shrinks
+            cells = _nearest(c, place, "ceil" if rounds_up else nearest_mode)
+            x = pick(c, x, a.axis, aten.inside(c, cells, a.size))
             continue
         cells, weights = _taps(c, a, c.cast(place, x.dtype), mode, antialias, cubic_coeff_a)
         if exclude_outside:
@@ -155,7 +175,7 @@ def _whole(
         repeats = (how, rounding) == ("asymmetric", "floor") or (
             how in _CENTRED and rounding.startswith("round")
         )
-        is_whole = all(not a.factor and a.resized in [a.size * n for n in (2, 4, 8)] for a in plan)
+        is_whole = all(a.is_doubled for a in plan)
         return ops.Resize(space, "nearest", False, None) if repeats and is_whole else None
     if mode != "linear" or any(a.factor for a in plan):
         return None
@@ -191,13 +211,12 @@ def _source_places(c: Context, a: _Axis, how: str) -> Value:
 
 
 def _nearest(c: Context, place: Value, rounding: str) -> Value:
-    function, shift = {
-        "floor": ("floor", 0),
-        "ceil": ("ceil", 0),
-        "round_prefer_floor": ("ceil", -0.5),
-        "round_prefer_ceil": ("floor", 0.5),
-    }[rounding]
-    return c.apply(function, c.apply("add", place, shift))
+    if rounding in ("floor", "ceil"):
+        return c.apply(rounding, place)
+    middle = 0.5 + {"round_prefer_floor": _NEAR_TIE, "round_prefer_ceil": -_NEAR_TIE}[rounding]
+    below = c.apply("floor", place)
+    is_above = c.apply("ge", c.apply("sub", place, below), middle)
+    return c.apply("add", below, c.cast(is_above, place.dtype))
 
 
 def _taps(

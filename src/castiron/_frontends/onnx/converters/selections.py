@@ -2,24 +2,16 @@
 
 from castiron._frontends.onnx.context import Context
 from castiron._frontends.onnx.converters.registry import axis_of, converts, flat, moves
-from castiron._frontends.torch.converters.indexing import index, pick, put
-from castiron._frontends.torch.selections import true_indices
+from castiron._frontends.torch.converters.indexing import index, pick
+from castiron._frontends.torch.selections import distinct_slices, true_indices
 from castiron._ir import dynamic, ops
 from castiron._ir.graph import Value
-from castiron._ir.sizes import Size, maximum, product, upper
+from castiron._ir.sizes import Size, maximum, upper
 from castiron._support.dtypes import DType
 
 
 def _order(c: Context, keys: Value, descending: bool = False) -> Value:
     return c.add(ops.Argsort(0, keys.shape[0], descending), keys)
-
-
-def _starts_run(c: Context, rows: Value) -> Value:
-    """Whether each row of a matrix differs from the one before it."""
-    places = c.counting(rows.shape[0])
-    before = pick(c, rows, 0, c.apply("clamp_min", c.apply("sub", places, 1), 0))
-    differs = flat(c, c.add(ops.Reduce("amax", (1,)), c.apply("ne", rows, before)))
-    return c.apply("bitwise_or", c.apply("eq", places, 0), differs)
 
 
 @converts("TopK")
@@ -48,21 +40,12 @@ def compress(c: Context, x: Value, condition: Value, axis: int | None = None) ->
 @converts("Unique")
 def unique(c: Context, x: Value, sorted: int, axis: int | None = None) -> list[Value]:
     x, axis = (flat(c, x), 0) if axis is None else (x, axis_of(x.rank, axis))
-    others = [other for other in range(x.rank) if other != axis]
-    length, width = x.shape[axis], product(x.shape[other] for other in others)
-    rows, order = c.reshape(c.permute(x, (axis, *others)), (length, width)), c.counting(length)
-    for column in reversed(range(width)):  # type: ignore[arg-type]
-        keys = pick(c, flat(c, c.slice(rows, 1, column, 1)), 0, order)
-        order = pick(c, order, 0, _order(c, keys))
-    is_first = _starts_run(c, pick(c, rows, 0, order))
-    firsts = pick(c, order, 0, true_indices(c, is_first)[0])
-    runs = c.apply("sub", c.add(ops.Scan("add", 0), c.cast(is_first, DType.int64)), 1)
+    firsts, places, counts = distinct_slices(c, x, axis)
     if not sorted:
-        by_place = _order(c, firsts)
-        firsts, runs = pick(c, firsts, 0, by_place), pick(c, _order(c, by_place), 0, runs)
-    zeros = c.expand(c.scalar(0, DType.int64), firsts.shape)
-    counts = put(c, zeros, [runs], c.scalar(1, DType.int64), "add")
-    return [pick(c, x, axis, firsts), firsts, put(c, runs, [order], runs), counts]
+        order = _order(c, firsts)
+        firsts, counts = (pick(c, each, 0, order) for each in (firsts, counts))
+        places = pick(c, _order(c, order), 0, places)
+    return [pick(c, x, axis, firsts), firsts, places, counts]
 
 
 @converts("NonMaxSuppression")
@@ -101,11 +84,10 @@ def non_max_suppression(
     )
     places = pick(c, places, 0, pick(c, kept, 0, _order(c, pick(c, groups, 0, kept))))
 
-    turns = c.counting(places.shape[0])
-    is_first = _starts_run(c, c.reshape(split(places, count)[0], (*places.shape, 1)))
-    ranks = c.apply(
-        "sub", turns, c.add(ops.Scan("maximum", 0), c.apply("where", is_first, turns, 0))
-    )
+    turns, (groups, _) = c.counting(places.shape[0]), split(places, count)
+    before = pick(c, groups, 0, c.apply("clamp_min", c.apply("sub", turns, 1), 0))
+    starts = c.apply("where", c.apply("ne", groups, before), turns, 0)
+    ranks = c.apply("sub", turns, c.add(ops.Scan("maximum", 0), starts))  # within each group
     is_wanted = c.apply("lt", ranks, c.reshape(most, ()) if most else 0)
     groups, box = split(pick(c, places, 0, true_indices(c, is_wanted)[0]), count)
     return c.concat([c.reshape(x, (*x.shape, 1)) for x in (*split(groups, classes), box)], 1)
