@@ -17,7 +17,8 @@ class Touches(list):
 
 class Recorder(Scheduler):
     few_channels = 0
-    add_index_kernel = read_table = reduction_chunk = None  # this model needs none of them
+    # This model needs none of these.
+    add_index_kernel = add_matrix_kernel = read_table = reduction_chunk = None
 
     def add_nest(self, nest, role):
         used = (x.memory for x in loops.walk(nest.stores) if isinstance(x, loops.Load))
