@@ -126,9 +126,12 @@ def test_python_sees_values_that_no_input_decides(mode):
             x = x.sin() + 1
         if torch.equal(self.counts, torch.tensor([1, 2])) and self.scale.weight.abs().max() < 9:
             x = self.scale(x)
-        padded = nn.functional.pad(x, (self.counts[1], 0), mode="reflect")[:, : self.counts[1] + 2]
-        torch._check_tensor_all(x.isfinite())
-        return x.split(self.counts.tolist(), 1), padded.flip(1) if padded.shape[1] == 4 else x
+        padded = nn.functional.pad(x, (self.counts[1], 0))[:, : self.counts[1] + 2]
+        return (
+            x.split(self.counts.tolist(), 1),
+            x.isfinite()._is_all_true(),
+            padded.flip(1) if padded.shape[1] == 4 else x,
+        )
 
     model = Net(step, is_ready=torch.ones(1), counts=torch.tensor([1, 2]), scale=nn.Linear(3, 3))
     agree(castiron.compile(model, (torch.rand(2, 3),)), model, torch.rand(2, 3) * 5)

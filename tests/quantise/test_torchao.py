@@ -9,6 +9,7 @@ from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization.granularity import PerAxis, PerGroup, PerTensor
 
 import castiron
+from castiron._reference.torch_private import RELEASE
 from castiron._runtime.program import describe
 
 ASYMMETRIC = ao.MappingType.ASYMMETRIC
@@ -144,6 +145,7 @@ def test_integers_that_wrap_around_or_are_cut_by_a_dynamic_size():
     assert_same(program(x), model(x))
 
 
+@pytest.mark.skipif(RELEASE < (2, 14), reason="PyTorch's _int_mm takes no uint8")
 def test_integer_arithmetic_written_by_hand():
     """Unsigned weights, and `_int_mm` as torchao calls it on a CPU with VNNI, are recognised.
     Bytes that are no layer's weights, scales by column and exact sums are computed as written,

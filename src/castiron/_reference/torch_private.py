@@ -18,6 +18,7 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
+from torch._higher_order_ops import effects
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_impls
@@ -75,6 +76,8 @@ def _mend_bincount() -> None:
 
 if RELEASE < (2, 13):
     _mend_bincount()
+    # Or decomposing drops the check for a singular matrix.
+    effects._register_effectful_op("aten::_linalg_check_errors", effects.EffectType.ORDERED)
 
 
 def name_of(target: Any) -> str:

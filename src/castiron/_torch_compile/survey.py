@@ -23,7 +23,9 @@ from castiron._reference.torch_private import name_of, plain_tensors, pytree, sc
 from castiron._support.dtypes import DType
 
 # After these, a tensor is more than its values, and a region could not hand it over.
-_CHANGES_AUTOGRAD = re.compile(r"hook|requires_grad_|retain_grad|^grad$|^backward$|^setattr$")
+_CHANGES_AUTOGRAD = re.compile(
+    r"hook|requires_grad_|retain_grad|^grad$|^backward$|^setattr$|_increment_nesting$"
+)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

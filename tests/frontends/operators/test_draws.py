@@ -17,6 +17,7 @@ from torch.export import Dim
 import castiron
 from castiron._cli import main
 from castiron._reference.draws import SameDraws, _split_mix
+from castiron._reference.torch_private import RELEASE
 from castiron._runtime.program import describe
 
 COUNT = 20_000
@@ -130,6 +131,7 @@ def test_the_seed_is_state(tmp_path):
             program.seed(seed)
 
 
+@pytest.mark.skipif(RELEASE < (2, 14), reason="PyTorch's own scan draws in another order")
 def test_draws_in_branches_and_loops_follow_pytorchs_order():
     def forward(x, turns):
         y = torch.cond(
@@ -183,6 +185,7 @@ def test_parameters_that_pytorch_rejects_are_errors():
             program(*(-x if at == place else x for at, x in enumerate(good)))
 
 
+@pytest.mark.skipif(RELEASE < (2, 14), reason="torch.export takes no Generator")
 def test_a_models_own_generator_gives_way_to_the_programs_seed():
     own = torch.Generator().manual_seed(3)
     model = net(lambda self, x: x + torch.randn(3, generator=self.own), own=own)
@@ -190,6 +193,7 @@ def test_a_models_own_generator_gives_way_to_the_programs_seed():
     assert own.get_state().equal(before) and not program(x).equal(program(x))
 
 
+@pytest.mark.skipif(RELEASE < (2, 14), reason="torch.export takes no Generator")
 def test_draws_that_the_model_seeds_in_each_call_are_pytorchs_own():
     def forward(x):
         torch.manual_seed(4)

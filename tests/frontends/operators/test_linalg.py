@@ -13,6 +13,7 @@ from castiron._backends.cuda import emulator
 from castiron._ir.graph import Node, Origin
 from castiron._ir.matrices import MatrixFunction
 from castiron._reference.matrices import SameSigns, matrix_function
+from castiron._reference.torch_private import RELEASE
 from castiron._verify.factorisations import are_equivalent
 
 BATCH = {0: Dim("batch", min=1, max=300)}
@@ -105,6 +106,7 @@ def test_what_pytorch_rejects_is_an_error_and_nothing_hangs():
     assert all(results[place].isnan().all() for place in (0, 2, 3, 7))
 
 
+@pytest.mark.skipif(RELEASE < (2, 13), reason="PyTorch cannot decompose a check in a branch")
 def test_a_branch_solves_and_checks_too():
     def solved(a):
         return (a.inverse() + linalg.lstsq(a, a + 1).solution).contiguous()

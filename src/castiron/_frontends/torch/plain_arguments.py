@@ -34,4 +34,6 @@ def _unique_consecutive(
     """The tracer gets the result's shape wrong for `dim=-1`."""
     if dim != -1 or not input.ndim:
         return NotImplemented
-    return torch.unique_consecutive(input, return_inverse, return_counts, input.ndim - 1)
+    # By position, PyTorch takes each flag for the other.
+    flags = {"return_inverse": return_inverse, "return_counts": return_counts}
+    return torch.unique_consecutive(input, dim=input.ndim - 1, **flags)

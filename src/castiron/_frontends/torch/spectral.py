@@ -40,7 +40,7 @@ def _cosine_window(
 ) -> Any:
     if not isinstance(window_length, torch.SymInt) or rest or options.keys() & {"alpha", "beta"}:
         return NotImplemented
-    period: Any = window_length - (not periodic)
+    period: Any = window_length - int(not periodic)
     angles = torch.arange(window_length, dtype=torch.float64) * math.tau / period
     window = sum(weight * (angles * k).cos() for k, weight in enumerate(weights))
     is_single = torch.full((), window_length) == 1
