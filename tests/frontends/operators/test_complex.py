@@ -12,7 +12,6 @@ from torch.export import Dim
 
 import castiron
 from castiron._cli import main
-from castiron._reference.torch_private import RELEASE
 from frontends.operators.together import check_all, named
 
 
@@ -73,9 +72,7 @@ def test_moves_sums_and_products():
         "filled": lambda a, _: torch.ones_like(a) + torch.full_like(a, 1j) + a.new_zeros(6),
         "sums": lambda a, b: a.cumsum(-1) - b.mean((0, -1), keepdim=True) + a.sum(),
         "products": lambda a, b: a.cumprod(-1) + b.prod(1, keepdim=True),
-        "spread": lambda a, _: (
-            a.std(1) + torch.linalg.vector_norm(a if RELEASE >= (2, 14) else a.abs(), dim=1)
-        ),
+        "spread": lambda a, _: a.std(1) + torch.linalg.vector_norm(a, dim=1),
         "as reals": lambda a, _: torch.view_as_complex(torch.view_as_real(a).flip(-1)),
         "as floats": lambda a, _: (a.view(torch.float32) + 1).view(torch.complex64),
         "matmul": lambda a, b: a @ b.mH,

@@ -30,11 +30,11 @@ from castiron._reference.torch_private import (
 )
 from castiron._support.errors import CompileError
 
-# PyTorch has decompositions for these, which export leaves out of its table.
+# PyTorch has decompositions for these, which export leaves out of its table in some release.
 _MORE = [
     operator.attrgetter(name)(torch.ops.aten)
     for name in """_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional dist
-        native_batch_norm native_group_norm native_layer_norm
+        linalg_vector_norm native_batch_norm native_group_norm native_layer_norm
         _native_batch_norm_legit.no_stats""".split()
 ]
 
