@@ -33,6 +33,8 @@ _METHOD = f"""\
 - **The list** is `sweep/catalogue.py`, fixed before the first run. Each model is the smallest
   variant of its family or one of them, unchanged, in float32 at batch 1, with all its outputs.
   The transformers have `use_cache=False`, and those that read text take a padding mask.
+  Detectors take 300 by 400 images. Those named by their class are built from the settings in
+  `sweep/configured.py`.
 - **Weights** are trained where the table says so, and come from the Hugging Face Hub. The others
   are seeded, with batch-norm statistics taken from data and no scale or head left at zero. Inputs
   are synthetic.
@@ -94,7 +96,7 @@ def _headline(rows: list[_Row]) -> str:
     exported = len(rows) - sum(counts[outcome] for outcome in _UNCOUNTED)
     passes = counts[Outcome.PASSES]
     text = (
-        f"Of {len(rows)} public architectures, `torch.export` accepts {exported}. Of those, "
+        f"Of {len(rows)} public architectures, {exported} can be traced. Of those, "
         f"{passes} ({passes / max(exported, 1):.0%}) compile and give PyTorch's answers, "
         f"and {counts[Outcome.WRONG] or 'none'} give a wrong answer."
     )
