@@ -18,7 +18,6 @@ os.environ.update(NO_TELEMETRY, YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VER
 
 import numpy as np
 import onnxruntime
-import openvino
 import torch
 from ultralytics import YOLO
 
@@ -119,6 +118,8 @@ def _start(path: Path, threads: int) -> np.ndarray:
     global _predict
     session = onnxruntime.SessionOptions()
     session.intra_op_num_threads = threads
+    import openvino  # here, so that --help works without it
+
     make_session, make_core = onnxruntime.InferenceSession, openvino.Core
 
     def core() -> openvino.Core:
