@@ -42,9 +42,10 @@ def yolo(kind, **settings):
         **settings,
     }
     task = "detect" if kind == "detr" else None  # Ultralytics tells the others by their heads
+    candidates = 60 if kind == "segment26" else 25  # with fewer, it finds too little to compare
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "short.yaml").write_text(json.dumps(config))
-        model = seeded_yolo(Path(folder, "short.yaml"), SIZE, 25, task)
+        model = seeded_yolo(Path(folder, "short.yaml"), SIZE, candidates, task)
     model.model.names, model.overrides["imgsz"] = dict(NAMES), SIZE
     return model
 
