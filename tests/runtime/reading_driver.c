@@ -1,4 +1,5 @@
 // Reads a file of many blocks on several threads. It is built with --wrap=pthread_create.
+#include <pthread.h>
 #include <string.h>
 
 #include "check.h"
@@ -29,7 +30,7 @@ static int check_read(const char *path, castiron_options options) {
 }
 
 static void check_a_file_that_shrinks(const char *path) {
-  int descriptor;
+  system_file descriptor;
   uint64_t bytes;
   region memory;
   castiron_message message;

@@ -201,7 +201,7 @@ def test_offsets_are_checked_even_under_a_good_checksum(tag):
 
 def test_each_section_is_needed_and_checked(tmp_path):
     sections = sample_sections()
-    for lost in (each for each in sections if each.tag != b"ATCH"):
+    for lost in (each for each in sections if each.tag not in (b"ATCH", b"CALL")):
         renamed = Section(b"XTRA", lost.contents, required=False)
         with pytest.raises(castiron.LoadError, match=r"model\.iron: the file is damaged"):
             load_bytes(tmp_path, join_sections([renamed if s is lost else s for s in sections]))

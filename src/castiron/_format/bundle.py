@@ -67,6 +67,7 @@ class Build:
     routines: tuple[Routine, ...]  # one for each method, in the same order
     strict_math: bool = False  # unless set, the runtime flushes denormals to zero during a call
     gpu: GpuCode | None = None
+    portable: bool = True  # if not, the image keeps only to the calling convention of Linux
 
 
 @dataclass(frozen=True)

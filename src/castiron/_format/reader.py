@@ -12,7 +12,7 @@ def read_bundle(file: memoryview) -> Bundle:
     """Its weights and state are views of `file`."""
     reader = _Reader(file)
     producer, methods = reader.description()
-    builds = tuple(reader.build(row, len(methods)) for row in reader.rows(b"BILD"))
+    builds = tuple(reader.build(i, len(methods)) for i in range(len(reader.rows(b"BILD"))))
     stored = reader.contents[b"STAT"]
     state_bytes = records.STATE.unpack_first(stored).state_bytes
     state = Blob(state_bytes, blob_of(stored[records.STATE.size :]).pieces)
@@ -39,7 +39,8 @@ class _Reader(Tables):
         super().__init__(file)
         self._sections = split_sections(file)
 
-    def build(self, row: SimpleNamespace, method_count: int) -> Build:
+    def build(self, index: int, method_count: int) -> Build:
+        [row] = self.rows(b"BILD", index, 1)
         return Build(
             target=self.text(row.target),
             architecture=self.text(row.architecture),
@@ -49,7 +50,14 @@ class _Reader(Tables):
             routines=tuple(map(self._routine, self.rows(b"ROUT", row.first_routine, method_count))),
             strict_math=bool(row.flags & records.BUILD_STRICT_MATH),
             gpu=self._gpu(row.code_section + 1) if row.flags & records.BUILD_CUDA else None,
+            portable=self._is_portable(index),
         )
+
+    def _is_portable(self, build: int) -> bool:
+        if b"CALL" not in self.contents:
+            return False
+        conventions = list(records.CONVENTION.unpack_all(self.contents[b"CALL"]))
+        return bool(conventions[build].flags & records.CONVENTION_PORTABLE)
 
     def _gpu(self, section: int) -> GpuCode:
         contents = _view(self._sections[section].contents)

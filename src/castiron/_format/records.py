@@ -43,11 +43,13 @@ SECTION_REQUIRED = int(_DEFINITIONS["SECTION_REQUIRED"])
 PORT_WRITTEN = int(_DEFINITIONS["PORT_WRITTEN"])
 BUILD_STRICT_MATH = int(_DEFINITIONS["BUILD_STRICT_MATH"])
 BUILD_CUDA = int(_DEFINITIONS["BUILD_CUDA"])
+CONVENTION_PORTABLE = int(_DEFINITIONS["CONVENTION_PORTABLE"])
 
 HEADER = Record("header_record")
 SECTION = Record("section_record")
 STATE = Record("state_record")
 PTX = Record("ptx_record")
+CONVENTION = Record("convention_record")
 TABLES = {
     b"METH": Record("method_record"),
     b"PORT": Record("port_record"),

@@ -36,6 +36,7 @@ def write_bundle(bundle: Bundle) -> memoryview:
         named = delegate.encode().ljust(records.DELEGATE_NAME_BYTES, b"\0") + payload
         sections.append(Section(b"DLGT", blob_of(named)))
     sections += tables.sections()
+    sections.append(Section(b"CALL", _conventions(bundle.builds), required=False))
     sections.append(Section(b"JSON", blob_of(_python_description(bundle)), required=False))
     for name, contents in sorted(bundle.attachments.items()):
         named = name.encode() + b"\0" + contents
@@ -139,6 +140,11 @@ def _ptx(gpu: GpuCode) -> Blob:
         raise ValueError("a PTX module must hold no null byte")
     header = records.PTX.pack(module_count=len(gpu.modules), counter_count=gpu.counter_count)
     return blob_of(b"".join((header, *(module + b"\0" for module in gpu.modules))))
+
+
+def _conventions(builds: Iterable[Build]) -> Blob:
+    flags = (records.CONVENTION_PORTABLE * build.portable for build in builds)
+    return blob_of(b"".join(records.CONVENTION.pack(flags=each) for each in flags))
 
 
 def _state(state: Blob) -> Blob:

@@ -5,6 +5,13 @@
 
 #include <stdint.h>
 
+// Calls into and out of the code follow System V on x86-64 and AAPCS64 on Arm, on every system.
+#if defined(_WIN32) && defined(__x86_64__)
+#define CASTIRON_CALL __attribute__((sysv_abi))
+#else
+#define CASTIRON_CALL
+#endif
+
 // An input or an output of a delegate's region: dense and row-major. `dtype` is as in a port.
 typedef struct castiron_call_operand {
   void *data;
@@ -54,8 +61,9 @@ typedef struct castiron_context {
   int64_t previous_task;
   // Has a delegate run the file's n-th region, on its inputs and then its outputs. Only a step with
   // one task may call it, and must return what it returns.
-  int64_t (*run_region)(void *runtime, int64_t region, const castiron_call_operand *operands,
-                        int64_t input_count, int64_t output_count);
+  int64_t(CASTIRON_CALL *run_region)(void *runtime, int64_t region,
+                                     const castiron_call_operand *operands, int64_t input_count,
+                                     int64_t output_count);
   void *runtime;
   // NULL, or where the binding step may put the least bytes that a call of these sizes writes, so
   // that the runtime can refuse one that does not fit the machine.
@@ -64,10 +72,10 @@ typedef struct castiron_context {
   // The rest is for a GPU's build. Its ports, weights, state and arena are device addresses,
   // aligned to 16 bytes at least, and its scratch is the host's. Each step has at most one task,
   // which must return at once any result of these functions that is not 0.
-  int64_t (*launch)(void *runtime, const castiron_launch *launch);
+  int64_t(CASTIRON_CALL *launch)(void *runtime, const castiron_launch *launch);
   // Each waits for all launches so far, and then copies.
-  int64_t (*to_host)(void *runtime, void *to, const void *from, int64_t bytes);
-  int64_t (*to_device)(void *runtime, void *to, const void *from, int64_t bytes);
+  int64_t(CASTIRON_CALL *to_host)(void *runtime, void *to, const void *from, int64_t bytes);
+  int64_t(CASTIRON_CALL *to_device)(void *runtime, void *to, const void *from, int64_t bytes);
   castiron_device_flags *device_flags;
 } castiron_context;
 
@@ -89,6 +97,7 @@ static inline void castiron_report_working_bytes(const castiron_context *context
 // A method's first step binds sizes. It has one task and touches no tensor: it checks
 // the inputs' dimensions and writes the outputs'. One that depends on data gets its upper bound
 // there, and its real value from a later step.
-typedef int64_t castiron_entry(const castiron_context *context, int64_t step, int64_t task);
+typedef CASTIRON_CALL int64_t castiron_entry(const castiron_context *context, int64_t step,
+                                             int64_t task);
 
 #endif

@@ -67,6 +67,17 @@ static bool is_present(const feature_bit *feature) {
 
 const char *cpu_architecture(void) { return "x86_64"; }
 
+// `names` are separated by zero bytes, and end with two.
+static bool has_all(const char *names) {
+  while (*names && cpu_has(names)) names += strlen(names) + 1;
+  return !*names;
+}
+
+const char *cpu_best_target(void) {
+  if (!has_all("avx\0avx2\0fma\0f16c\0bmi1\0bmi2\0movbe\0abm\0")) return "generic";
+  return has_all("avx512f\0avx512bw\0avx512cd\0avx512dq\0avx512vl\0") ? "x86_64-v4" : "x86_64-v3";
+}
+
 void cpu_restore_floats(uint64_t control) { __builtin_ia32_ldmxcsr((uint32_t)control); }
 
 uint64_t cpu_set_floats(bool flush_denormals) {
@@ -95,6 +106,8 @@ static bool is_present(const feature_bit *feature) {
 }
 
 const char *cpu_architecture(void) { return "aarch64"; }
+
+const char *cpu_best_target(void) { return "aarch64"; }
 
 void cpu_restore_floats(uint64_t control) { __asm__ volatile("msr fpcr, %0" : : "r"(control)); }
 

@@ -8,6 +8,9 @@ const char *cpu_architecture(void);
 // `feature` is spelled as in /proc/cpuinfo. An unknown one counts as missing.
 bool cpu_has(const char *feature);
 
+// What to give as `--target` for this CPU, without the features for quantised layers.
+const char *cpu_best_target(void);
+
 // Sets this thread to round to nearest, with no traps. Returns what `cpu_restore_floats` takes.
 uint64_t cpu_set_floats(bool flush_denormals);
 void cpu_restore_floats(uint64_t control);

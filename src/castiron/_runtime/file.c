@@ -118,7 +118,7 @@ static castiron_status check_body(iron_file *file, file_reading *reading,
   return CASTIRON_OK;
 }
 
-static castiron_status read_open_file(iron_file *file, int descriptor,
+static castiron_status read_open_file(iron_file *file, system_file descriptor,
                                       const castiron_options *options, castiron_message *message) {
   header_record header = {0};
   TRY(system_read(descriptor, (char *)&header, 0, least(file->bytes, sizeof header), message));
@@ -142,7 +142,7 @@ static castiron_status read_open_file(iron_file *file, int descriptor,
 castiron_status file_read(iron_file *file, const char *path, const castiron_options *options,
                           castiron_message *message) {
   *file = (iron_file){0};
-  int descriptor;
+  system_file descriptor;
   TRY(system_open(path, &descriptor, &file->bytes, message));
   castiron_status status = read_open_file(file, descriptor, options, message);
   system_close(descriptor);

@@ -13,6 +13,7 @@
 #define PORT_WRITTEN 1
 #define BUILD_STRICT_MATH 1
 #define BUILD_CUDA 2
+#define CONVENTION_PORTABLE 1
 
 // The same in every version, so that a newer file can be told from a damaged one.
 typedef struct {
@@ -81,6 +82,12 @@ typedef struct {
   uint32_t weights_section;
   uint32_t first_routine;  // one for each method
 } build_record;
+
+// CALL, one for each build. Without it, the code is for Linux alone. It is no flag of the build's,
+// so that a runtime from before it still runs the file.
+typedef struct {
+  uint32_t flags;
+} convention_record;
 
 // ROUT
 typedef struct {

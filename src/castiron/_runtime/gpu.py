@@ -5,7 +5,8 @@ import ctypes
 import os
 from collections.abc import Iterator
 
-from castiron._runtime.library import SUPPORTED_SYSTEM, Message, Options, gpu_driver, library
+from castiron._runtime import machine
+from castiron._runtime.library import Message, Options, gpu_driver, library
 
 
 @contextlib.contextmanager
@@ -20,7 +21,7 @@ def using_driver(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def why_unusable(device: int = 0) -> str | None:
     """None if a CUDA build would run here. It starts the driver, but takes no device memory."""
-    if not SUPPORTED_SYSTEM:
+    if not machine.IS_SUPPORTED:
         return "GPU code needs Linux on x86-64 or aarch64"
     options = Options(ctypes.sizeof(Options), gpu_device=device, gpu_driver=gpu_driver.get())
     message = Message()

@@ -68,7 +68,7 @@ static int64_t result_for_code(gpu_program *gpu, castiron_status status) {
   return -1;
 }
 
-static int64_t on_launch(void *runtime, const castiron_launch *launch) {
+static CASTIRON_CALL int64_t on_launch(void *runtime, const castiron_launch *launch) {
   gpu_program *gpu = gpu_of(runtime);
   if (launch->may_fault) gpu->may_have_faulted = true;
   if (gpu->launching != GPU_IN_GRAPHS)
@@ -77,21 +77,23 @@ static int64_t on_launch(void *runtime, const castiron_launch *launch) {
       gpu, gpu_graphs_record(&gpu->graphs, launch, gpu->step, gpu->stream, &gpu->why));
 }
 
-static int64_t on_to_host(void *runtime, void *to, const void *from, int64_t bytes) {
+static CASTIRON_CALL int64_t on_to_host(void *runtime, void *to, const void *from, int64_t bytes) {
   gpu_program *gpu = gpu_of(runtime);
   gpu->has_copied = true;
   return result_for_code(gpu, gpu_call_read(gpu, to, from, (uint64_t)bytes, &gpu->why));
 }
 
-static int64_t on_to_device(void *runtime, void *to, const void *from, int64_t bytes) {
+static CASTIRON_CALL int64_t on_to_device(void *runtime, void *to, const void *from,
+                                          int64_t bytes) {
   gpu_program *gpu = gpu_of(runtime);
   gpu->has_copied = true;
   return result_for_code(gpu, write_to_device(gpu, to, from, (uint64_t)bytes, &gpu->why));
 }
 
 // A delegate may use CUDA too, and change the current context.
-static int64_t on_run_region(void *runtime, int64_t number, const castiron_call_operand *operands,
-                             int64_t input_count, int64_t output_count) {
+static CASTIRON_CALL int64_t on_run_region(void *runtime, int64_t number,
+                                           const castiron_call_operand *operands,
+                                           int64_t input_count, int64_t output_count) {
   gpu_program *gpu = gpu_of(runtime);
   gpu_leave(gpu->device);
   int64_t result = regions_run(runtime, number, operands, input_count, output_count);

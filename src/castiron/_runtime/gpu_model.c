@@ -1,6 +1,7 @@
 #include "gpu_model.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -59,7 +60,6 @@ castiron_status gpu_model_create(gpu_model **result, const gpu_device *device,
                                  castiron_message *message) {
   gpu_model *model = *result = calloc(1, sizeof *model);
   if (!model) return fail(message, CASTIRON_NO_MEMORY, "out of memory");
-  pthread_mutex_init(&model->lock, NULL);
   model->device = *device;
   cuda_context context;
   TRY(CUDA(device, message, cuDevicePrimaryCtxRetain, &context, device->handle));
@@ -79,7 +79,6 @@ void gpu_model_free(gpu_model *model) {
     gpu_leave(device);
   }
   if (device->context) device->cuDevicePrimaryCtxRelease_v2(device->handle);
-  pthread_mutex_destroy(&model->lock);
   free(model->modules);
   free(model->kernels);
   free(model);
@@ -135,8 +134,9 @@ static castiron_status find_kernel(gpu_model *model, uint32_t module, const char
 castiron_status gpu_model_kernel(gpu_model *model, uint32_t module, const char *name,
                                  uint32_t shared_bytes, cuda_function *function,
                                  castiron_message *message) {
-  pthread_mutex_lock(&model->lock);
+  while (atomic_exchange(&model->locked, 1)) system_sleep(&model->locked, 1);
   castiron_status status = find_kernel(model, module, name, shared_bytes, function, message);
-  pthread_mutex_unlock(&model->lock);
+  atomic_store(&model->locked, 0);
+  system_wake_all(&model->locked);
   return status;
 }

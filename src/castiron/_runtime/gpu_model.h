@@ -17,7 +17,7 @@ typedef struct {
   gpu_buffer weights;
   cuda_module *modules;
   uint32_t module_count, counter_count;
-  pthread_mutex_t lock;  // of the kernels, which are found as they are first launched
+  _Atomic uint32_t locked;  // for the kernels, which are found as they are first launched
   gpu_kernel *kernels;
   size_t kernel_count;
 } gpu_model;

@@ -3,8 +3,6 @@
 import ctypes
 import functools
 import os
-import platform
-import sys
 from contextvars import ContextVar
 from ctypes import (
     POINTER,
@@ -19,11 +17,11 @@ from ctypes import (
     c_void_p,
 )
 
+from castiron._runtime import machine
 from castiron._support.errors import Cancelled, Error, InputError, LoadError, RunError
 
 PATH = os.path.join(os.path.dirname(__file__), "libcastiron.so")
 MAX_THREADS = 1024
-SUPPORTED_SYSTEM = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 gpu_driver: ContextVar[bytes | None] = ContextVar("gpu_driver", default=None)
 
 BAD_INPUT, FAULT, CANCELLED = 7, 8, 10  # of `castiron_status`
@@ -117,6 +115,7 @@ _SIGNATURES = {
     "castiron_cancel": (None, (c_void_p,)),
     "castiron_reset": (None, (c_void_p,)),
     "castiron_seed": (c_int, (c_void_p, c_uint64, POINTER(Message))),
+    "castiron_python_cpu_has": (c_bool, (c_char_p,)),
     "castiron_python_facts": (None, (c_void_p, POINTER(Facts))),
     "castiron_python_check": (
         c_int,
@@ -140,11 +139,8 @@ _PYTHON_FUNCTIONS = """PyEval_SaveThread PyEval_RestoreThread PyGILState_Ensure 
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    if not SUPPORTED_SYSTEM:
-        raise LoadError(
-            "castiron's runtime supports only Linux on x86-64 and aarch64, "
-            f"and this is {platform.system()} on {platform.machine()}"
-        )
+    if not machine.IS_SUPPORTED:
+        raise LoadError(machine.why_unsupported())
     try:
         loaded = ctypes.CDLL(PATH)
     except OSError as error:
@@ -160,3 +156,9 @@ def library() -> ctypes.CDLL:
     functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON_FUNCTIONS]
     loaded.castiron_python_start((c_void_p * len(functions))(*functions))
     return loaded
+
+
+@functools.cache
+def cpu_has(feature: str) -> bool:
+    """`feature` is spelled as in /proc/cpuinfo, on every system."""
+    return bool(library().castiron_python_cpu_has(feature.encode()))

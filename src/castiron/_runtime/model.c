@@ -7,6 +7,18 @@
 #include "cpu.h"
 #include "message.h"
 
+#if defined(__linux__) && !defined(__ANDROID__)
+enum { NEEDS_PORTABLE_CODE = false };
+#else
+enum { NEEDS_PORTABLE_CODE = true };
+#endif
+
+static bool suits_this_system(const file_tables *tables, const build_record *build) {
+  const convention_record *conventions = tables->conventions;
+  return !NEEDS_PORTABLE_CODE ||
+         (conventions && conventions[build - tables->builds].flags & CONVENTION_PORTABLE);
+}
+
 // Appends to `message` what stands in the way, if anything does.
 static castiron_status check_build(const file_tables *tables, const build_record *build,
                                    castiron_message *message) {
@@ -18,6 +30,10 @@ static castiron_status check_build(const file_tables *tables, const build_record
   if (build->flags & ~(uint32_t)(BUILD_STRICT_MATH | BUILD_CUDA)) {
     message_append(message, " needs a newer castiron");
     return CASTIRON_NEWER;
+  }
+  if (!suits_this_system(tables, build)) {
+    message_append(message, " comes from an older castiron, whose code runs only on Linux");
+    return CASTIRON_WRONG_CPU;
   }
   castiron_status status = CASTIRON_OK;
   for (uint64_t i = 0; i < build->feature_count; i++) {
@@ -43,7 +59,8 @@ static castiron_status refuse(const file_tables *tables, castiron_status gpu_sta
     if (on_host == CASTIRON_NEWER) status = CASTIRON_NEWER;
     message_append(message, ";");
   }
-  message_append(message, "%s compile the model again for this CPU", lacks_gpu ? " or" : "");
+  message_append(message, "%s compile the model again with --target %s", lacks_gpu ? " or" : "",
+                 cpu_best_target());
   return status;
 }
 

@@ -8,8 +8,6 @@
 
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "cpu.h"
 #include "system.h"
@@ -34,11 +32,12 @@ typedef struct {
 
   alignas(CACHE_LINE) castiron_context context;
   thread_pool *pool;
-  pthread_t thread;
+  system_thread thread;
   bool started;
 } worker;
 
 struct thread_pool {
+  region memory;  // its own
   castiron_entry *entry;
   castiron_parallel_for *parallel_for;  // with one, no worker has a thread
   void *application_pool;
@@ -181,13 +180,13 @@ static uint64_t work(worker *self) {
   return ran;
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
   worker *self = argument;
   thread_pool *pool = self->pool;
   cpu_set_floats(pool->flush_denormals);
   for (;;) {
     wait_until(has_work, self, &pool->work_posted);
-    if (atomic_load_explicit(&pool->stopping, memory_order_relaxed)) return NULL;
+    if (atomic_load_explicit(&pool->stopping, memory_order_relaxed)) return;
     atomic_fetch_add_explicit(&pool->finished, work(self), memory_order_release);
     notify(&pool->work_finished);
   }
@@ -257,9 +256,10 @@ static void start_workers(thread_pool *pool) {
 thread_pool *pool_create(const castiron_options *options, castiron_entry *entry,
                          bool flush_denormals) {
   size_t bytes = sizeof(thread_pool) + options->threads * sizeof(worker);
-  thread_pool *pool = aligned_alloc(CACHE_LINE, bytes);
-  if (!pool) return NULL;
-  memset(pool, 0, bytes);
+  region memory;
+  if (system_allocate(&memory, bytes, "the threads", NULL) != CASTIRON_OK) return NULL;
+  thread_pool *pool = (thread_pool *)memory.start;
+  pool->memory = memory;
   pool->entry = entry;
   pool->parallel_for = options->parallel_for;
   pool->application_pool = options->pool;
@@ -278,14 +278,15 @@ void pool_set_context(thread_pool *pool, const castiron_context *context, uint64
 }
 
 void pool_free(thread_pool *pool) {
-  if (pool && pool->fork_count == system_fork_count()) {
+  if (!pool) return;
+  if (pool->fork_count == system_fork_count()) {
     atomic_store(&pool->stopping, true);
     notify(&pool->work_posted);
     for (uint32_t w = 1; w < pool->count; w++) {
-      if (pool->workers[w].started) pthread_join(pool->workers[w].thread, NULL);
+      if (pool->workers[w].started) system_join_thread(&pool->workers[w].thread);
     }
   }
-  free(pool);
+  system_release(pool->memory);
 }
 
 void pool_begin_call(thread_pool *pool) {

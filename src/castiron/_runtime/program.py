@@ -14,10 +14,11 @@ import numpy as np
 
 from castiron._format.methods import Method
 from castiron._format.tables import read_methods
+from castiron._runtime import machine
 from castiron._runtime.argument_changes import assign, out_of_reach, with_copies
 from castiron._runtime.arguments import Signature, unflatten
 from castiron._runtime.instance import Instance, check_file
-from castiron._runtime.library import MAX_THREADS, SUPPORTED_SYSTEM
+from castiron._runtime.library import MAX_THREADS
 from castiron._runtime.tensors import Inputs, from_pairs, is_torch, to_pairs, to_torch
 from castiron._support.errors import InputError, LoadError
 
@@ -293,6 +294,6 @@ def _borrow(
     try:
         return Instance.from_memory(file, threads, device)
     except LoadError as error:
-        if SUPPORTED_SYSTEM:
+        if machine.IS_SUPPORTED:
             check_file(file)
         return _Unrunnable(file.toreadonly(), read_methods(file), str(error))

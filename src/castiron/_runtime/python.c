@@ -1,6 +1,7 @@
 // What the Python package needs beyond castiron.h. It ships with that package, so may change.
 #include <string.h>
 
+#include "cpu.h"
 #include "gpu_call.h"
 #include "message.h"
 #include "program.h"
@@ -20,6 +21,8 @@ CASTIRON_API void castiron_python_facts(const castiron_program *program, program
                            model->tables.state->state_bytes,
                            program->gpu ? program->gpu->own_stream : NULL};
 }
+
+CASTIRON_API bool castiron_python_cpu_has(const char *feature) { return cpu_has(feature); }
 
 // Checks a file and maps none of its code. `build` is the one that would run, or -1 with the
 // reason in `message`.

@@ -11,13 +11,13 @@ enum { MOST_HELPERS = 7 };  // with more, the caller's hashing could not keep up
 enum { UNREAD, READ, FAILED };
 
 struct file_reading {
-  int descriptor;
+  system_file descriptor;
   char *into;
   uint64_t bytes, block_count;
   uint64_t awaited;  // the blocks that the caller has seen arrive
   _Atomic uint64_t claimed;
   uint32_t helper_count;
-  pthread_t helpers[MOST_HELPERS];
+  system_thread helpers[MOST_HELPERS];
   _Atomic uint32_t blocks[];
 };
 
@@ -38,13 +38,12 @@ static bool read_another(file_reading *reading) {
   return true;
 }
 
-static void *help(void *reading) {
+static void help(void *reading) {
   while (read_another(reading)) {
   }
-  return NULL;
 }
 
-file_reading *reading_start(int descriptor, char *into, uint64_t bytes, uint64_t threads) {
+file_reading *reading_start(system_file descriptor, char *into, uint64_t bytes, uint64_t threads) {
   uint64_t block_count = (bytes + BLOCK - 1) / BLOCK;
   file_reading *reading = calloc(1, sizeof *reading + block_count * sizeof *reading->blocks);
   if (!reading) return NULL;
@@ -74,6 +73,6 @@ castiron_status reading_await(file_reading *reading, uint64_t end, castiron_mess
 
 void reading_stop(file_reading *reading) {
   atomic_store(&reading->claimed, reading->block_count);
-  for (uint32_t i = 0; i < reading->helper_count; i++) pthread_join(reading->helpers[i], NULL);
+  for (uint32_t i = 0; i < reading->helper_count; i++) system_join_thread(&reading->helpers[i]);
   free(reading);
 }

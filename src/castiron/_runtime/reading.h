@@ -7,7 +7,7 @@
 typedef struct file_reading file_reading;
 
 // `threads` counts the caller. Returns NULL when out of memory.
-file_reading *reading_start(int descriptor, char *into, uint64_t bytes, uint64_t threads);
+file_reading *reading_start(system_file descriptor, char *into, uint64_t bytes, uint64_t threads);
 // Returns once all before `end` is in memory, where it no longer changes.
 castiron_status reading_await(file_reading *reading, uint64_t end, castiron_message *message);
 // Leaves unread what no thread has begun.

@@ -68,8 +68,9 @@ static bool is_empty(const castiron_call_operand *operand) {
   return false;
 }
 
-int64_t regions_run(void *argument, int64_t number, const castiron_call_operand *operands,
-                    int64_t input_count, int64_t output_count) {
+CASTIRON_CALL int64_t regions_run(void *argument, int64_t number,
+                                  const castiron_call_operand *operands, int64_t input_count,
+                                  int64_t output_count) {
   castiron_program *program = argument;
   open_regions *regions = &program->regions;
   if (number < 0 || number >= regions->count) return -1;

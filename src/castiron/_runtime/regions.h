@@ -24,5 +24,6 @@ void regions_close(open_regions *regions);
 const char *regions_reason(open_regions *regions);
 
 // The context's `run_region`, whose `runtime` is the program.
-int64_t regions_run(void *program, int64_t region, const castiron_call_operand *operands,
-                    int64_t input_count, int64_t output_count);
+CASTIRON_CALL int64_t regions_run(void *program, int64_t region,
+                                  const castiron_call_operand *operands, int64_t input_count,
+                                  int64_t output_count);

@@ -1,7 +1,7 @@
-// All that the runtime asks of the operating system.
+// All that the runtime asks of the operating system. Each system has a file system_NAME.c, which is
+// empty on the others.
 #pragma once
 
-#include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -26,14 +26,16 @@ castiron_status system_map_code(region *memory, const char *image, uint64_t byte
                                 castiron_message *message);
 void system_release(region memory);
 
-castiron_status system_open(const char *path, int *descriptor, uint64_t *bytes,
+typedef intptr_t system_file;
+
+castiron_status system_open(const char *path, system_file *file, uint64_t *bytes,
                             castiron_message *message);
-castiron_status system_read(int descriptor, char *into, uint64_t offset, uint64_t bytes,
+castiron_status system_read(system_file file, char *into, uint64_t offset, uint64_t bytes,
                             castiron_message *message);
-// Read-only. It outlasts the descriptor.
-castiron_status system_map_file(region *memory, int descriptor, uint64_t bytes,
+// Read-only. It may be used after `system_close`.
+castiron_status system_map_file(region *memory, system_file file, uint64_t bytes,
                                 castiron_message *message);
-void system_close(int descriptor);
+void system_close(system_file file);
 
 // It stays loaded for good, since a driver's threads cannot be stopped. If it returns NULL, `why`
 // lasts until this thread's next use of a library.
@@ -41,8 +43,16 @@ void *system_open_library(const char *path, const char **why);
 // NULL if there is none.
 void *system_find_symbol(void *library, const char *name);
 
+// It must stay in place until it is joined.
+typedef struct {
+  void (*body)(void *);
+  void *argument;
+  uintptr_t handle;
+} system_thread;
+
 // The thread takes no signals, which are the application's.
-bool system_start_thread(pthread_t *thread, void *(*body)(void *), void *argument);
+bool system_start_thread(system_thread *thread, void (*body)(void *), void *argument);
+void system_join_thread(system_thread *thread);
 void system_yield(void);
 // Sleeps if `*word` is `expected`. It may return early.
 void system_sleep(_Atomic uint32_t *word, uint32_t expected);

@@ -23,7 +23,7 @@ static bool has_tag(const section_record *section, const char *tag) {
 
 static bool is_known(const section_record *section) {
   static const char tags[][5] = {"STRS", "LIST", "METH", "PORT", "DIMS", "BILD", "ROUT",
-                                 "LAYR", "STAT", "CODE", "WGTS", "DLGT", "PTX "};
+                                 "LAYR", "STAT", "CODE", "WGTS", "DLGT", "PTX ", "CALL"};
   for (size_t i = 0; i < sizeof tags / sizeof *tags; i++) {
     if (has_tag(section, tags[i])) return true;
   }
@@ -78,19 +78,21 @@ const char *tables_attachment(const iron_file *file, const char *name, uint64_t 
 }
 
 static bool find_all(file_tables *t, const iron_file *file) {
-  uint64_t state_bytes = 0;
+  uint64_t state_bytes = 0, convention_count = 0;
   t->strings = find(file, "STRS", 1, &t->string_bytes);
   t->items = find(file, "LIST", sizeof *t->items, &t->item_count);
   t->methods = find(file, "METH", sizeof *t->methods, &t->method_count);
   t->ports = find(file, "PORT", sizeof *t->ports, &t->port_count);
   t->dims = find(file, "DIMS", sizeof *t->dims, &t->dim_count);
   t->builds = find(file, "BILD", sizeof *t->builds, &t->build_count);
+  t->conventions = find(file, "CALL", sizeof *t->conventions, &convention_count);
   t->routines = find(file, "ROUT", sizeof *t->routines, &t->routine_count);
   t->layers = find(file, "LAYR", sizeof *t->layers, &t->layer_count);
   t->state = find(file, "STAT", 1, &state_bytes);
   t->stored_state_bytes = state_bytes - sizeof *t->state;
   return t->strings && t->items && t->methods && t->ports && t->dims && t->builds && t->routines &&
-         t->layers && t->state && state_bytes >= sizeof *t->state;
+         t->layers && t->state && state_bytes >= sizeof *t->state &&
+         (!t->conventions || convention_count == t->build_count);
 }
 
 // In 64 bits, where the sum of a few 32-bit fields cannot overflow.

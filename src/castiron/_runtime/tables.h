@@ -10,6 +10,7 @@ typedef struct {
   const port_record *ports;
   const dim_record *dims;
   const build_record *builds;
+  const convention_record *conventions;  // may be NULL
   const routine_record *routines;
   const layer_record *layers;
   const state_record *state;

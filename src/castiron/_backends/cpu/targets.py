@@ -1,11 +1,11 @@
 """The CPUs that castiron writes code for."""
 
 import enum
-import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
+from castiron._runtime import machine
+from castiron._runtime.library import cpu_has
 from castiron._support.errors import CompileError
 
 
@@ -83,7 +83,7 @@ _TARGETS = (
     Target("x86_64-v4", "x86_64", _AVX512, 16, 32, 1 << 20, flags=_V4),
     Target("x86_64-v3", "x86_64", _AVX2, 8, 16, 1 << 19, flags=_V3),
     Target("aarch64", "aarch64", (), 4, 32, 1 << 19, multiplies_by_lane=True),
-    Target("generic", platform.machine(), (), 4, 16, 1 << 18),
+    Target("generic", machine.ARCHITECTURE, (), 4, 16, 1 << 18),
 )
 _BASES = {target.name: target for target in _TARGETS}
 _EXTENSIONS = {
@@ -100,16 +100,12 @@ WASM32 = Target("wasm32", "wasm32", ("simd128",), 4, 16, 1 << 18)
 
 
 def runs_here(target: Target) -> bool:
-    present = set(Path("/proc/cpuinfo").read_text().split())
-    return target.architecture == platform.machine() and present.issuperset(target.features)
+    return target.architecture == machine.ARCHITECTURE and all(map(cpu_has, target.features))
 
 
 def native() -> Target:
-    if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
-        raise CompileError(
-            f"castiron needs Linux on x86-64 or aarch64; this is {platform.system()} on "
-            f"{platform.machine()}."
-        )
+    if not machine.IS_SUPPORTED:
+        raise CompileError(machine.why_unsupported())
     base = next(filter(runs_here, _TARGETS))
     return base.extended(x for x in _EXTENSIONS.get(base.name, ()) if runs_here(base.extended([x])))
 

@@ -1,8 +1,7 @@
 """The target `cuda`: NVIDIA GPUs from sm_80 on, and the CPU that launches their kernels."""
 
-import platform
-
 from castiron._backends.cpu.targets import Target
+from castiron._runtime import machine
 
 NAMES = ("cuda", "cuda-x86_64", "cuda-aarch64")
 
@@ -15,7 +14,7 @@ WARP = 32
 
 def named(name: str) -> Target:
     """As a CPU target, that of the launcher, which needs no more than its architecture has."""
-    architecture = name.partition("-")[2] or platform.machine()
+    architecture = name.partition("-")[2] or machine.ARCHITECTURE
     return Target("cuda", architecture, (), lanes=4, registers=16, l2_bytes=0)
 
 

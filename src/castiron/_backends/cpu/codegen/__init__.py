@@ -160,7 +160,9 @@ def _entry_file(functions: Sequence[Function], cases: Sequence[_Case], lanes: in
         return [*block("switch (step)", lines), "return 0;"]
 
     counts, runs = zip(*cases, strict=True)
-    head = "int64_t entry(const castiron_context *context, int64_t step, int64_t task)"
+    head = (
+        "CASTIRON_CALL int64_t entry(const castiron_context *context, int64_t step, int64_t task)"
+    )
     body = [*block("if (task == CASTIRON_COUNT_TASKS)", switch(counts)), *switch(runs)]
     prototypes = "\n".join(f"{function.prototype};" for function in functions)
     return _file(lanes, ["line_buffer.h"], [prototypes, "\n".join(block(head, body))])

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from castiron._backends.cpu.targets import Target
-from castiron._backends.cpu.toolchain import errata, maths
+from castiron._backends.cpu.toolchain import convention, errata, maths
 from castiron._backends.cpu.toolchain.cache import cached
 from castiron._backends.cpu.toolchain.commands import ZIG, run, scratch_folder
+from castiron._runtime import machine
 from castiron._support.errors import CompileError
 
 _PACKAGE = Path(__file__).parents[3]
@@ -21,7 +22,7 @@ FREESTANDING = INCLUDES[0] / "freestanding.c"
 OUR_CLANG = [str(ZIG), "clang", f"-isystem{ZIG.parent / 'lib' / 'include'}"]
 _FLAGS = """-O2 -g0 -std=gnu11 -fPIC -ffreestanding -fvisibility=hidden -ffunction-sections
     -fno-math-errno -ffp-contract=on -fno-stack-protector -fno-asynchronous-unwind-tables
-    -fno-unwind-tables -fomit-frame-pointer -fno-slp-vectorize -Wall -Wextra -Werror
+    -fno-unwind-tables -fno-slp-vectorize -Wall -Wextra -Werror
     -Wno-unused-parameter -Wno-psabi -Wno-pass-failed""".split()
 
 
@@ -37,6 +38,7 @@ def compile_command(target: Target, flags: Sequence[str] = _FLAGS) -> list[str]:
         f"--target={target.architecture}-linux-none",
         *target.flags,
         *errata.compiler_flags(target.architecture),
+        *convention.clang_flags(target.architecture),
         *flags,
         *includes,
     ]
@@ -84,7 +86,7 @@ def unfit_for_avx512(sources: Mapping[str, str], target: Target) -> set[str]:
 def make_all(
     recipes: Sequence[Callable[[], bytes]], advance: Callable[[int, int], None]
 ) -> list[bytes]:
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    pool = ThreadPoolExecutor(machine.usable_cpus())
     try:
         objects = []
         advance(0, len(recipes))

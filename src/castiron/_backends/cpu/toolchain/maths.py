@@ -9,7 +9,7 @@ import importlib.metadata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from castiron._backends.cpu.toolchain import errata
+from castiron._backends.cpu.toolchain import convention, errata
 from castiron._backends.cpu.toolchain.cache import cached
 from castiron._backends.cpu.toolchain.commands import ZIG, run, scratch_folder
 
@@ -48,15 +48,17 @@ def bitcode_recipes(
 
 def _from_musl(architecture: str, name: str) -> bytes:
     flags = [f"--target={architecture}-linux-none", *_SECTIONS]
-    return _musl(architecture, [*flags, *errata.compiler_flags(architecture)], name)
+    flags += [*convention.clang_flags(architecture), *errata.compiler_flags(architecture)]
+    return _musl(architecture, flags, name)
 
 
 def _from_zig(architecture: str, path: Path) -> bytes:
     fixes = (
         flag.removeprefix("-m").replace("-", "_") for flag in errata.compiler_flags(architecture)
     )
-    target = ["-target", f"{architecture}-linux-none", "-mcpu", "+".join(["baseline", *fixes])]
-    return _zig([*target, *_SECTIONS], "-femit-bin", path)
+    cpu = "+".join(["baseline", *fixes, *convention.zig_features(architecture)])
+    target = ["-target", f"{architecture}-linux-none", "-mcpu", cpu]
+    return _zig([*target, *_SECTIONS, *convention.zig_flags(architecture)], "-femit-bin", path)
 
 
 def _musl(architecture: str, flags: Sequence[str], name: str) -> bytes:

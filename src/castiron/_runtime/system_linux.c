@@ -1,26 +1,22 @@
+// Linux and Android, with system_posix.c.
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
 
 #include "system.h"
 
-#ifndef __linux__
-#error "The castiron runtime supports only Linux. Another system needs its own system.c."
-#endif
+#ifdef __linux__
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <time.h>
@@ -28,7 +24,7 @@
 
 #include "message.h"
 
-enum { HUGE_PAGE = 2 << 20, WORKER_STACK = 4 << 20 };
+enum { HUGE_PAGE = 2 << 20 };
 enum { LEAST_RETURNED_BYTES = 256 << 10 };  // fewer are not worth the page faults that follow
 
 // ---- Memory
@@ -110,69 +106,7 @@ void system_release(region memory) {
   if (memory.start) munmap(memory.start, memory.bytes);
 }
 
-// ---- Files
-
-static castiron_status unreadable(castiron_message *message, const char *reason) {
-  return fail(message, CASTIRON_UNREADABLE, "cannot read the file: %s", reason);
-}
-
-castiron_status system_open(const char *path, int *descriptor, uint64_t *bytes,
-                            castiron_message *message) {
-  *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe would wait for a writer
-  if (*descriptor < 0) return unreadable(message, strerror(errno));
-  struct stat facts;
-  const char *problem = fstat(*descriptor, &facts) != 0 ? strerror(errno)
-                        : S_ISDIR(facts.st_mode)        ? "it is a directory"
-                        : !S_ISREG(facts.st_mode)       ? "it is not a regular file"
-                                                        : NULL;
-  if (problem) {
-    close(*descriptor);
-    return unreadable(message, problem);
-  }
-  *bytes = (uint64_t)facts.st_size;
-  return CASTIRON_OK;
-}
-
-castiron_status system_read(int descriptor, char *into, uint64_t offset, uint64_t bytes,
-                            castiron_message *message) {
-  for (uint64_t done = 0; done < bytes;) {
-    ssize_t got = pread(descriptor, into + done, bytes - done, (off_t)(offset + done));
-    if (got == 0) return unreadable(message, "it shrank while it was being read");
-    if (got < 0 && errno != EINTR) return unreadable(message, strerror(errno));
-    if (got > 0) done += (uint64_t)got;
-  }
-  return CASTIRON_OK;
-}
-
-castiron_status system_map_file(region *memory, int descriptor, uint64_t bytes,
-                                castiron_message *message) {
-  void *start = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  if (start == MAP_FAILED) return unreadable(message, strerror(errno));
-  *memory = (region){start, bytes};
-  return CASTIRON_OK;
-}
-
-void system_close(int descriptor) { close(descriptor); }
-
 // ---- Threads
-
-bool system_start_thread(pthread_t *thread, void *(*body)(void *), void *argument) {
-  pthread_attr_t attributes;
-  if (pthread_attr_init(&attributes) != 0) return false;
-  pthread_attr_setstacksize(&attributes, WORKER_STACK);  // musl's default is only 128 KB
-  sigset_t blocked, previous;
-  sigfillset(&blocked);
-  // A crash should still reach the application's handler.
-  static const int crashes[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
-  for (size_t i = 0; i < sizeof crashes / sizeof *crashes; i++) sigdelset(&blocked, crashes[i]);
-  pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-  bool started = pthread_create(thread, &attributes, body, argument) == 0;
-  pthread_sigmask(SIG_SETMASK, &previous, NULL);
-  pthread_attr_destroy(&attributes);
-  return started;
-}
-
-void system_yield(void) { sched_yield(); }
 
 void system_sleep(_Atomic uint32_t *word, uint32_t expected) {
   syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0);
@@ -180,25 +114,6 @@ void system_sleep(_Atomic uint32_t *word, uint32_t expected) {
 
 void system_wake_all(_Atomic uint32_t *word) {
   syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
-}
-
-void *system_open_library(const char *path, const char **why) {
-  void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  const char *error = library ? NULL : dlerror();
-  if (error) *why = error;
-  return library;
-}
-
-void *system_find_symbol(void *library, const char *name) { return dlsym(library, name); }
-
-static uint32_t fork_count;  // written only in a new child, which has one thread
-static void count_fork(void) { fork_count++; }
-static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
-
-uint32_t system_fork_count(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, watch_forks);
-  return fork_count;
 }
 
 static uint64_t read_clock(clockid_t clock) {
@@ -322,3 +237,5 @@ uint64_t system_usable_memory(const char *root) {
 uint64_t system_hardware_capabilities(int word) {
   return getauxval(word == 0 ? AT_HWCAP : AT_HWCAP2);
 }
+
+#endif
