@@ -1,12 +1,12 @@
 """The calling convention that lets one image run on every system of its architecture.
 
 Windows may write below the stack pointer, and grows a stack one page at a time. Android and Apple
-reserve x18, and Apple wants x29 to point at a frame record.
+reserve x18, and Apple wants x29 to point at a frame record, even in a leaf.
 """
 
 _CLANG = {
     "x86_64": "-mno-red-zone -fomit-frame-pointer",
-    "aarch64": "-ffixed-x18 -fno-omit-frame-pointer -momit-leaf-frame-pointer",
+    "aarch64": "-ffixed-x18 -fno-omit-frame-pointer -mno-omit-leaf-frame-pointer",
 }
 _ZIG = {"x86_64": "-mno-red-zone", "aarch64": "-fno-omit-frame-pointer"}
 
