@@ -1,11 +1,11 @@
 """Builds the C runtime for wheels and editable installs.
 
-`CASTIRON_WHEEL_ARCH=aarch64 pip wheel --no-deps .` makes the wheel for another machine. After a
-change to the runtime's sources, `python hatch_build.py` rebuilds Python's copy in place.
+`CASTIRON_WHEEL_SYSTEM=linux CASTIRON_WHEEL_ARCH=aarch64 pip wheel --no-deps .` makes the wheel for
+another machine; each defaults to this one's. After a change to the runtime's sources,
+`python hatch_build.py` rebuilds Python's copy in place.
 """
 
 import os
-import platform
 import runpy
 import shutil
 import sys
@@ -19,26 +19,38 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 RUNTIME = Path(__file__).parent / "src" / "castiron" / "_runtime"
 building = SimpleNamespace(**runpy.run_path(str(RUNTIME / "building.py")))
-LIBRARY = Path(building.LIBRARY).name
+machine = SimpleNamespace(**runpy.run_path(str(RUNTIME / "machine.py")))
 
 
-def machine(wanted: str | None = None) -> tuple[str, str, str] | None:
-    """The architecture, the libc and the wheel's platform tag; None where there is no runtime."""
-    if wanted and wanted not in building.ARCHITECTURES:
-        raise ValueError(f"CASTIRON_WHEEL_ARCH must be one of {building.ARCHITECTURES}: {wanted}")
-    architecture = wanted or platform.machine()
-    if not wanted and (sys.platform != "linux" or architecture not in building.ARCHITECTURES):
+def this_machine() -> tuple[str, str] | None:
+    """Its system and architecture, or None if there is no runtime for it."""
+    if not machine.IS_SUPPORTED:
         return None
-    if not wanted and "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
-        return architecture, "musl", f"musllinux_1_2_{architecture}"
-    return architecture, building.GLIBC, f"manylinux_2_17_{architecture}"
+    has_musl = "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or "")
+    return "linux-musl" if has_musl else machine.SYSTEM, machine.ARCHITECTURE
 
 
-def replace_in_place(library: bytes) -> None:
+def wheel_machine() -> tuple[str, str] | None:
+    system, architecture = (os.environ.get(f"CASTIRON_WHEEL_{x}") for x in ("SYSTEM", "ARCH"))
+    if not system and not architecture:
+        return this_machine()
+    system = system or machine.SYSTEM
+    systems = tuple(name for name, each in building.SYSTEMS.items() if each.wheel_tag)
+    if system not in systems:
+        raise ValueError(f"CASTIRON_WHEEL_SYSTEM must be one of {systems}: {system}")
+    known = building.SYSTEMS[system].architectures
+    if architecture and architecture not in known:
+        raise ValueError(f"CASTIRON_WHEEL_ARCH must be one of {known} for {system}: {architecture}")
+    usual = machine.ARCHITECTURE if machine.ARCHITECTURE in known else known[0]
+    return system, architecture or usual
+
+
+def replace_in_place(system: str, files: dict[str, bytes]) -> None:
     """Written aside and renamed, since a running process may have the old one mapped."""
+    library = building.SYSTEMS[system].library
     aside = RUNTIME / f".{os.getpid()}.so"
-    aside.write_bytes(library)
-    aside.replace(RUNTIME / LIBRARY)
+    aside.write_bytes(files[library])
+    aside.replace(RUNTIME / Path(library).name)
 
 
 class RuntimeHook(BuildHookInterface):
@@ -46,11 +58,11 @@ class RuntimeHook(BuildHookInterface):
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         editable = version == "editable"
-        supported = machine(None if editable else os.environ.get("CASTIRON_WHEEL_ARCH"))
+        supported = this_machine() if editable else wheel_machine()
         if supported is None:
             return  # the package explains, when it is asked to load a file
-        architecture, libc, tag = supported
-        files = building.build_library(architecture, self.metadata.version, libc)
+        system, architecture = supported
+        files = building.build_library(architecture, self.metadata.version, system)
 
         # These go under the environment's prefix, where CMake and pkg-config look.
         self.scratch = Path(tempfile.mkdtemp(prefix="castiron-"))
@@ -59,12 +71,13 @@ class RuntimeHook(BuildHookInterface):
             built.write_bytes(contents)
             build_data["shared_data"][str(built)] = name
         if editable:
-            replace_in_place(files[building.LIBRARY])
+            replace_in_place(system, files)
             return
-        for_python = shutil.copy(self.scratch / LIBRARY, self.scratch / "python.so")
-        build_data["force_include"][str(for_python)] = f"castiron/_runtime/{LIBRARY}"
+        library = Path(building.SYSTEMS[system].library).name
+        for_python = shutil.copy(self.scratch / library, self.scratch / "for-python")
+        build_data["force_include"][str(for_python)] = f"castiron/_runtime/{library}"
         build_data["pure_python"] = False
-        build_data["tag"] = f"py3-none-{tag}"
+        build_data["tag"] = f"py3-none-{building.SYSTEMS[system].wheel_tag(architecture)}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         if self.scratch is not None:
@@ -72,7 +85,7 @@ class RuntimeHook(BuildHookInterface):
 
 
 if __name__ == "__main__":
-    if (supported := machine()) is None:
-        sys.exit("The castiron runtime supports only Linux on x86-64 and aarch64.")
-    architecture, libc, _ = supported
-    replace_in_place(building.build_library(architecture, "", libc)[building.LIBRARY])
+    if (supported := this_machine()) is None:
+        sys.exit(machine.why_unsupported())
+    system, architecture = supported
+    replace_in_place(system, building.build_library(architecture, "", system))

@@ -1,17 +1,18 @@
-"""Builds the C library and the runner, for any Linux machine, with the clang in `ziglang`.
+"""Builds the C library and the runner, for any system, with the clang in `ziglang`.
 
 The wheel's build runs this file on its own, so it imports nothing of castiron's.
 """
 
+import functools
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 ARCHITECTURES = ("x86_64", "aarch64")
-GLIBC = "gnu.2.17"
-LIBRARY = "lib/libcastiron.so"
 
 _HERE = Path(__file__).absolute().parent  # the compiler runs in another folder
 _CORE = sorted(_HERE.glob("*.c"))
@@ -22,11 +23,25 @@ _PACKAGING = {
     "castiron-config.cmake": "lib/cmake/castiron",
     "castiron-config-version.cmake": "lib/cmake/castiron",
 }
-# The baseline CPU, so that any machine can at least be told what a file needs.
-_FLAGS = """-std=c11 -O2 -g0 -mcpu=baseline -fPIC -fvisibility=hidden -fno-sanitize=all -pthread
-    -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror""".split()
+_FLAGS = [
+    *"-std=c11 -O2 -g0 -fvisibility=hidden -fno-sanitize=all".split(),
+    *"-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror".split(),
+    f"-I{_HERE}",
+]
 # They are set for the machine's own compiler, and would put its headers before the toolchain's.
 _NOT_INHERITED = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "CCC_OVERRIDE_OPTIONS")
+
+
+class System(NamedTuple):
+    """An operating system. Its functions take an empty folder to work in, and an architecture."""
+
+    architectures: tuple[str, ...]
+    library: str  # the shared library's path under a prefix
+    link_libraries: Callable[[Path, str], dict[str, bytes]]  # by their paths under a prefix
+    link_runner: Callable[[Path, str, bool], bytes]  # the flag says that it is for a GPU
+    wheel_tag: Callable[[str], str] | None  # of an architecture; None if there is no wheel
+    runner: str = "castiron-run"
+    has_gpu: bool = False  # whether NVIDIA has a driver for it
 
 
 class BuildError(ChildProcessError):
@@ -39,42 +54,75 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
 
 
-def build_runner(architecture: str, gpu: bool = False) -> bytes:
-    """`castiron-run`. It is static, unless it is for a GPU, whose driver needs glibc."""
-    libc, linking = (GLIBC, []) if gpu else ("musl", ["-static", "-DCASTIRON_STATIC"])
+def build_runner(architecture: str, gpu: bool = False, system: str = "linux") -> bytes:
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
-        sources = [*_CORE, *_RUNNER, _MAIN]
-        _compile(folder, architecture, libc, *sources, *linking, "-s", "-o", "runner")
-        return Path(folder, "runner").read_bytes()
+        return SYSTEMS[system].link_runner(Path(folder), architecture, gpu)
 
 
-def build_library(architecture: str, version: str, libc: str = GLIBC) -> dict[str, bytes]:
+def build_library(architecture: str, version: str, system: str = "linux") -> dict[str, bytes]:
     """The files that an application is built against, by their paths under a prefix."""
     files = {"include/castiron.h": (_HERE / "castiron.h").read_bytes()}
     for name, place in _PACKAGING.items():
         template = (_HERE / "packaging" / name).read_bytes()
         files[f"{place}/{name}"] = template.replace(b"@VERSION@", version.encode())
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
-        shared = ("-shared", "-s", f"-Wl,-soname,{Path(LIBRARY).name}", "-o", "shared")
-        _compile(folder, architecture, libc, *_CORE, *shared)
-        _compile(folder, architecture, libc, *_RUNNER, "-r", "-o", "runner.o")
-        _zig(folder, "ar", "rcsD", "archive", "runner.o")
-        files[LIBRARY] = Path(folder, "shared").read_bytes()
-        files["lib/libcastiron_runner.a"] = Path(folder, "archive").read_bytes()
-    return files
+        return files | SYSTEMS[system].link_libraries(Path(folder), architecture)
 
 
-def _compile(folder: str, architecture: str, libc: str, *arguments: str | Path) -> None:
-    flags = ["-target", f"{architecture}-linux-{libc}", *_FLAGS, "-I", str(_HERE)]
-    if architecture == "aarch64":
-        # Cortex-A53 errata. 843419 needs an ADRP, and zig cc cannot have its linker patch those.
-        # The tiny code model has none, but reaches only 1 MB, so it is for what is linked here.
-        flags += ["-mfix-cortex-a53-835769", *([] if "-r" in arguments else ["-mcmodel=tiny"])]
+def _cc(folder: Path, target: str, *arguments: str | Path) -> None:
+    # The baseline CPU, so that any machine can at least be told what a file needs.
+    flags = ("-target", target, "-mcpu=baseline", "-fPIC", "-pthread", *_FLAGS)
     _zig(folder, "cc", *flags, *arguments)
 
 
-def _zig(folder: str, *arguments: str | Path) -> None:
+def _zig(folder: Path, *arguments: str | Path) -> None:
     command = [sys.executable, "-m", "ziglang", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, env=environment())
     if done.returncode:
         raise BuildError(done.returncode, done.stderr.decode(errors="replace"))
+
+
+# ---- Linux
+
+LIBRARY = "lib/libcastiron.so"
+_GLIBC = "gnu.2.17"
+
+
+def _linux_runner(folder: Path, architecture: str, gpu: bool) -> bytes:
+    """It is static, unless it is for a GPU, whose driver needs glibc."""
+    libc, linking = (_GLIBC, []) if gpu else ("musl", ["-static", "-DCASTIRON_STATIC"])
+    _linux_cc(folder, architecture, libc, *_CORE, *_RUNNER, _MAIN, *linking, "-s", "-o", "runner")
+    return (folder / "runner").read_bytes()
+
+
+def _linux_libraries(libc: str, folder: Path, architecture: str) -> dict[str, bytes]:
+    shared = ("-shared", "-s", f"-Wl,-soname,{Path(LIBRARY).name}", "-o", "shared")
+    _linux_cc(folder, architecture, libc, *_CORE, *shared)
+    _linux_cc(folder, architecture, libc, *_RUNNER, "-r", "-o", "runner.o")
+    _zig(folder, "ar", "rcsD", "archive", "runner.o")
+    return {
+        LIBRARY: (folder / "shared").read_bytes(),
+        "lib/libcastiron_runner.a": (folder / "archive").read_bytes(),
+    }
+
+
+def _linux_cc(folder: Path, architecture: str, libc: str, *arguments: str | Path) -> None:
+    flags = []
+    if architecture == "aarch64":
+        # Cortex-A53 errata. 843419 needs an ADRP, and zig cc cannot have its linker patch those.
+        # The tiny code model has none, but reaches only 1 MB, so it is for what is linked here.
+        flags = ["-mfix-cortex-a53-835769", *([] if "-r" in arguments else ["-mcmodel=tiny"])]
+    _cc(folder, f"{architecture}-linux-{libc}", *flags, *arguments)
+
+
+def _linux(libc: str, wheel_tag: str) -> System:
+    libraries = functools.partial(_linux_libraries, libc)
+    return System(ARCHITECTURES, LIBRARY, libraries, _linux_runner, wheel_tag.format, has_gpu=True)
+
+
+# ---- Every system, by the name that `--system` takes
+
+SYSTEMS = {
+    "linux": _linux(_GLIBC, "manylinux_2_17_{}"),
+    "linux-musl": _linux("musl", "musllinux_1_2_{}"),
+}

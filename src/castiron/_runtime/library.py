@@ -20,7 +20,8 @@ from ctypes import (
 from castiron._runtime import machine
 from castiron._support.errors import Cancelled, Error, InputError, LoadError, RunError
 
-PATH = os.path.join(os.path.dirname(__file__), "libcastiron.so")
+_NAMES = {"windows": "castiron.dll", "macos": "libcastiron.dylib"}
+PATH = os.path.join(os.path.dirname(__file__), _NAMES.get(machine.SYSTEM, "libcastiron.so"))
 MAX_THREADS = 1024
 gpu_driver: ContextVar[bytes | None] = ContextVar("gpu_driver", default=None)
 

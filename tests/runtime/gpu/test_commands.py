@@ -71,7 +71,7 @@ def test_which_runner_is_built(said, monkeypatch, arguments, machine):
     from_bundle(cpu_sample.bundle()).save("cpu.iron")
     monkeypatch.setattr(building, "build_runner", lambda *wanted: repr(wanted).encode())
     said(f"runner {arguments}")
-    assert Path("castiron-run").read_text() == repr(machine)
+    assert Path("castiron-run").read_text() == repr((*machine, "linux"))
 
 
 def test_the_runner_for_a_gpu_finds_libcuda_or_says_why_not(said):
