@@ -6,8 +6,7 @@ from typing import Any
 
 import castiron
 from castiron._cli.options import check_output
-from castiron._frontends.onnx import is_onnx
-from castiron._frontends.ultralytics import is_ultralytics
+from castiron._frontends.kinds import Kind, kind_of
 from castiron._quantise.recipe import PRECISIONS, SCHEMES
 from castiron._runtime.array_files import read_array
 from castiron._support.errors import InputError
@@ -106,10 +105,6 @@ def _dimension(text: str) -> tuple[str, range]:
     )
 
 
-def _has_named_dimensions(source: str) -> bool:
-    return is_hub_source(source) or is_onnx(source) or is_ultralytics(source)
-
-
 def execute(options: argparse.Namespace) -> None:
     if not is_hub_source(options.source):
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
@@ -119,7 +114,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def compile_options(options: argparse.Namespace) -> dict[str, Any]:
-    if options.dim and not _has_named_dimensions(options.source):
+    if options.dim and kind_of(options.source) not in (Kind.HUB, Kind.ONNX, Kind.ULTRALYTICS):
         raise InputError(
             "--dim is for an ONNX or Ultralytics model, or an image model of the Hub. Others get "
             "their dynamic sizes when exported"

@@ -9,7 +9,7 @@ from castiron._cli import pte
 from castiron._cli.inputs import INPUTS_HELP, read_call
 from castiron._cli.options import add_program_arguments, open_program
 from castiron._cli.terminal import say, say_table
-from castiron._frontends.onnx import is_onnx
+from castiron._frontends.kinds import Kind, kind_of
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.arguments import unflatten
 from castiron._runtime.program import Program, describe, run_ports
@@ -40,7 +40,7 @@ def execute(options: argparse.Namespace) -> None:
     options.model = options.inputs.pop(0) if has_model else None
     errors = pte.verify(options) if is_pte(options.file) else _verify_program(options)
     if errors is not None:
-        framework = "ONNX Runtime" if is_onnx(options.model) else "PyTorch"
+        framework = "ONNX Runtime" if kind_of(options.model) is Kind.ONNX else "PyTorch"
         say(f"The answers are the same as {framework}'s.")
         say_table([(name, f"error {error:.1e}") for name, error in errors.items()], indent=2)
 

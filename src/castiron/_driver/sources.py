@@ -11,17 +11,14 @@ from castiron._driver.calibration import check_calibration, check_exported_calib
 from castiron._driver.hub_images import read_image_model
 from castiron._driver.job import Job, Request
 from castiron._frontends.hub.repository import is_language_model
-from castiron._frontends.kinds import STATE_DICT
-from castiron._frontends.onnx import is_onnx
+from castiron._frontends.kinds import STATE_DICT, Kind, kind_of
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.size_coverage import capture_model, covered
 from castiron._frontends.torch.sources import Source, open_source
-from castiron._frontends.ultralytics import is_ultralytics
 from castiron._quantise.recipe import CALIBRATED
 from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
-from castiron._support.hub import is_hub_source
 from castiron._support.onnx_packages import require_onnx
 from castiron.delegates import PyTorch
 from castiron.ultralytics._metadata import require_ultralytics
@@ -29,18 +26,23 @@ from castiron.ultralytics._metadata import require_ultralytics
 
 def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
     """One for each method of the program."""
-    request = job.request
+    request, kind = job.request, kind_of(job.request.source)
     job.progress("exporting")
-    if is_language_model(request.source):
+    if kind is Kind.HUB and is_language_model(request.source):
         return _language_model(job)
     if request.context is not None or request.cache is not None:
         raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
-    if is_hub_source(request.source):
-        return read_image_model(job, lambda inner: read_models(inner, whole_resizes))
-    if is_ultralytics(request.source):
-        request = _ultralytics_network(job)
-    if is_onnx(request.source):
-        return {"forward": _onnx_model(job)}
+    match kind:
+        case Kind.HUB:
+            return read_image_model(job, lambda inner: read_models(inner, whole_resizes))
+        case Kind.ONNX:
+            return {"forward": _onnx_model(job)}
+        case Kind.ULTRALYTICS:
+            request = _ultralytics_network(job)
+    return _torch_models(job, request, whole_resizes)
+
+
+def _torch_models(job: Job, request: Request, whole_resizes: bool) -> Mapping[str, Model]:
     check_calibration(job, request)
     calls_torch = any(isinstance(x, PyTorch) for x in job.delegates)
 

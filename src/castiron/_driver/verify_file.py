@@ -12,18 +12,16 @@ from castiron._driver.backends import resolve_targets
 from castiron._driver.hub_images import for_verifying
 from castiron._driver.pipeline import rebuilt
 from castiron._format.bundle import Method
-from castiron._frontends.onnx import is_onnx
+from castiron._frontends.kinds import Kind, kind_of
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.records import dataclasses_as_trees
 from castiron._frontends.torch.sources import copy_arguments, open_source, quiet_torch
-from castiron._frontends.ultralytics import is_ultralytics
 from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import Program, describe
 from castiron._support.errors import InputError, VerifyError
-from castiron._support.hub import is_hub_source
 from castiron._support.onnx_packages import require_onnx
 from castiron._verify.noise import WithinNoise, noise_limits
 from castiron._verify.reference import Reference
@@ -50,11 +48,7 @@ def check(
     with quiet_torch(), dataclasses_as_trees((args, kwargs)):
         if isinstance(args, tuple | list) or kwargs:
             _try_call(program, args or (), kwargs or {})
-        if is_hub_source(model):
-            model, args = for_verifying(model, method, args, kwargs)
-        if is_ultralytics(model):
-            model, args = _ultralytics_network(program, model, args, kwargs)
-        captured = (_onnx_model if is_onnx(model) else _torch_model)(program, model, args, kwargs)
+        captured = _read_model(program, model, args, kwargs)
         ours, theirs = map(_types, (method, captured.method(method.name)))
         if ours != theirs:
             raise VerifyError(f"The program is {ours}, but the model is {theirs}.")
@@ -69,6 +63,17 @@ def check(
             repeats=True,
         )
         return reference.check(program, functools.partial(_rebuilt_like, program))
+
+
+def _read_model(program: Program, model: Any, args: Any, kwargs: Any) -> Model:
+    match kind_of(model):
+        case Kind.HUB:
+            model, args = for_verifying(model, describe(program).method, args, kwargs)
+        case Kind.ONNX:
+            return _onnx_model(program, model, args, kwargs)
+        case Kind.ULTRALYTICS:
+            model, args = _ultralytics_network(program, model, args, kwargs)
+    return _torch_model(program, model, args, kwargs)
 
 
 def _torch_model(program: Program, model: Any, args: Any, kwargs: Any) -> Model:

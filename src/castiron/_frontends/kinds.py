@@ -1,16 +1,18 @@
-"""Tells what kind of model a file holds, by its contents. Nothing in the file is run."""
+"""Tells what kind of model a source is. A file goes by its contents, and none of it is run."""
 
 import enum
 import os
 import pickletools
 import re
 import stat
+import sys
 import zipfile
 import zlib
 from pathlib import Path, PurePath
 
 from castiron._format.records import MAGIC
 from castiron._support.errors import CompileError
+from castiron._support.hub import is_hub_source
 
 
 class Kind(enum.Enum):
@@ -18,6 +20,8 @@ class Kind(enum.Enum):
     TORCHSCRIPT = enum.auto()
     ULTRALYTICS = enum.auto()
     ONNX = enum.auto()
+    HUB = enum.auto()
+    OBJECT = enum.auto()  # any other, which the PyTorch front end takes or refuses
 
 
 _HEAD_BYTES = 1 << 16  # a pickle names its first classes well within these
@@ -69,8 +73,23 @@ _SAFETENSORS = re.compile(rb'.{4}\0{4}\{\s*"', re.DOTALL)  # the header's length
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _ONNX = re.compile(rb"\x08[\x01-\x7f]")  # a protocol buffer whose first field is `ir_version`
 
+# An object of one of these classes means that its module is imported.
+_BY_CLASS = {
+    ("onnx", "ModelProto"): Kind.ONNX,
+    ("ultralytics.engine.model", "Model"): Kind.ULTRALYTICS,
+}
 
-def kind_of(path: str | os.PathLike[str]) -> Kind:
+
+def kind_of(source: object) -> Kind:
+    if isinstance(source, str | os.PathLike):
+        return Kind.HUB if is_hub_source(source) else kind_of_file(source)
+    for (module, name), kind in _BY_CLASS.items():
+        if isinstance(source, getattr(sys.modules.get(module), name, ())):
+            return kind
+    return Kind.OBJECT
+
+
+def kind_of_file(path: str | os.PathLike[str]) -> Kind:
     """Refuses any other file, with what it is and the way forward."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from castiron._frontends.kinds import Kind, kind_of
+from castiron._frontends.kinds import Kind, kind_of_file
 from castiron._frontends.torch.advice import summary
 from castiron._reference.torch_private import loading_on_the_cpu, pytree
 from castiron._support.errors import CompileError
@@ -40,7 +40,7 @@ pytree.register_pytree_node(
 
 
 def load(path: Path) -> Any:
-    kind = kind_of(path)
+    kind = kind_of_file(path)
     if kind not in (Kind.EXPORTED_PROGRAM, Kind.TORCHSCRIPT):
         raise CompileError(f"{path} is not a .pt2 or TorchScript file, which is needed here.")
     is_script = kind is Kind.TORCHSCRIPT

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from castiron._frontends.onnx import is_onnx
+from castiron._frontends.kinds import Kind, kind_of
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.signature import read_signature
@@ -38,7 +38,7 @@ def compare(
 ) -> dict[str, float]:
     with quiet_torch():
         captured: Model
-        if is_onnx(model):
+        if kind_of(model) is Kind.ONNX:
             require_onnx("Reading an ONNX model")
             from castiron._frontends.onnx.capture import capture_onnx  # it imports onnx
 
