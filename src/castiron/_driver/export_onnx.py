@@ -9,7 +9,7 @@ from castiron._backends.cpu.kernels.microkernels import needs_headroom
 from castiron._driver.job import Request, started
 from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
-from castiron._frontends.hub.repository import is_language_model
+from castiron._frontends.hub.repository import hub_kind
 from castiron._interop.onnx.check import check_answers
 from castiron._interop.onnx.files import drafted
 from castiron._interop.onnx.model import to_model
@@ -30,6 +30,7 @@ from castiron._quantise.schemes import Schemes
 from castiron._reference.interpreter import fold_constants
 from castiron._support.atomic_file import check_writable
 from castiron._support.errors import CompileError
+from castiron._support.hub import HubKind
 
 
 def export_onnx(request: Request, path: str | os.PathLike[str]) -> None:
@@ -74,10 +75,16 @@ def cleaned(graph: Graph) -> Graph:
 
 
 def _refuse_other_options(request: Request) -> None:
-    if is_language_model(request.source) or isinstance(request.source, Mapping):
+    kind = hub_kind(request.source)
+    if kind is HubKind.CAUSAL or isinstance(request.source, Mapping):
         raise CompileError(
             "An ONNX file has one method and no state, so it cannot hold a language model or a "
             "dict of methods. Export one module."
+        )
+    if kind and kind is not HubKind.IMAGE:
+        raise CompileError(
+            f"{request.source} is {kind.value}, which needs the tokenizer and settings that only "
+            "a .iron file holds. Compile it, or export its module with example inputs."
         )
     given = {
         "precision": request.precision != "float32",

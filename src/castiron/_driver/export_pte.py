@@ -16,7 +16,7 @@ from castiron._driver.calibration import samples_for
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import check_recipe
 from castiron._driver.sources import read_models
-from castiron._frontends.hub.repository import is_language_model
+from castiron._frontends.hub.repository import hub_kind
 from castiron._frontends.torch.advice import summary
 from castiron._interop.pte import BACKENDS
 from castiron._interop.pte.backends import BY_NAME, Backend
@@ -30,6 +30,7 @@ from castiron._quantise.recipe import Recipe
 from castiron._reference.model import Model
 from castiron._support.atomic_file import atomic_file, check_writable
 from castiron._support.errors import CompileError, Error
+from castiron._support.hub import HubKind
 from castiron._verify.reference import Reference
 
 PathLike = str | os.PathLike[str]
@@ -70,8 +71,8 @@ def export_pte(
 def _backend(request: Request, name: str) -> Backend:
     if name not in BY_NAME:
         raise CompileError(f"There is no backend {name!r}. Choose from: {', '.join(BACKENDS)}.")
-    if is_language_model(request.source):
-        raise CompileError(f"A language model cannot be exported as a .pte. {_INSTEAD}.")
+    if (kind := hub_kind(request.source)) and kind is not HubKind.IMAGE:
+        raise CompileError(f"{kind.value.capitalize()} cannot be exported as a .pte. {_INSTEAD}.")
     if request.precision != "float32" or request.strict_math:
         raise CompileError("precision and strict_math are for castiron's kernels, not for a .pte.")
     targets = [request.target] if isinstance(request.target, str) else list(request.target)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from castiron._driver.job import Job, Request
 from castiron._format.bundle import Method
-from castiron._frontends.hub.repository import is_for_timm, is_language_model
+from castiron._frontends.hub.repository import hub_kind, is_for_timm
 from castiron._reference.model import Model
 from castiron._support.distribution import require
 from castiron._support.errors import CompileError, InputError
+from castiron._support.hub import HubKind
 
 if TYPE_CHECKING:
     from castiron._frontends.hub.image_source import ImageSource
@@ -44,9 +45,9 @@ def read_image_model(job: Job, read: Callable[[Job], Mapping[str, Model]]) -> Ma
 
 def for_verifying(source: Any, method: Method, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The module, and `args` or else an example that `method` takes."""
-    if is_language_model(source):
+    if (kind := hub_kind(source)) and kind is not HubKind.IMAGE:
         raise InputError(
-            f"{source} is a language model, which is checked when it is compiled. To check its "
+            f"{source} is {kind.value}, which is checked when it is compiled. To check its "
             "file again, use `castiron-run --self-test`"
         )
     image = _load(source)

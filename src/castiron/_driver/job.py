@@ -39,6 +39,11 @@ class Request:
     context: int | None
     cache: str | None
 
+    @property
+    def describes_calls(self) -> bool:
+        options = (self.args, self.kwargs, self.dynamic_shapes, self.outputs)
+        return any(option is not None for option in options)
+
 
 @dataclass
 class Job:

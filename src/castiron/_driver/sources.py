@@ -9,16 +9,17 @@ from torch.export import ExportedProgram
 
 from castiron._driver.calibration import check_calibration, check_exported_calibration
 from castiron._driver.hub_images import read_image_model
+from castiron._driver.hub_text import READERS
 from castiron._driver.job import Job, Request
-from castiron._frontends.hub.repository import is_language_model
+from castiron._frontends.hub.repository import hub_kind
 from castiron._frontends.kinds import STATE_DICT, Kind, kind_of
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.size_coverage import capture_model, covered
 from castiron._frontends.torch.sources import Source, open_source
-from castiron._quantise.recipe import CALIBRATED
 from castiron._reference.model import Model
 from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
+from castiron._support.hub import HubKind
 from castiron._support.onnx_packages import require_onnx
 from castiron.delegates import PyTorch
 from castiron.ultralytics._metadata import require_ultralytics
@@ -28,8 +29,8 @@ def read_models(job: Job, whole_resizes: bool = False) -> Mapping[str, Model]:
     """One for each method of the program."""
     request, kind = job.request, kind_of(job.request.source)
     job.progress("exporting")
-    if kind is Kind.HUB and is_language_model(request.source):
-        return _language_model(job)
+    if (model_kind := hub_kind(request.source)) and model_kind is not HubKind.IMAGE:
+        return READERS[model_kind](job)
     if request.context is not None or request.cache is not None:
         raise CompileError("context and cache are for a language model: hf:NAME, or its folder.")
     match kind:
@@ -84,21 +85,6 @@ def _onnx_model(job: Job) -> Model:
     return model
 
 
-def _language_model(job: Job) -> Mapping[str, Model]:
-    request = job.request
-    if _describes_calls(request):
-        raise CompileError("A language model takes no args, kwargs, dynamic_shapes or outputs.")
-    if job.recipe.quantize in CALIBRATED:
-        raise CompileError("A language model takes w4, w8 or int8-dynamic, with no calibration.")
-    from castiron._frontends.hub.methods import capture_methods  # it imports transformers
-
-    cache = request.cache or ("float32" if job.recipe.is_exact else "float16")
-    models, attachments, notes = capture_methods(request.source, request.context, cache)
-    job.attachments |= attachments
-    job.notes += notes
-    return models
-
-
 def _ultralytics_network(job: Job) -> Request:
     """The request, with the model's network as its source."""
     request = job.request
@@ -126,14 +112,9 @@ def _open_methods(request: Request) -> dict[str, Source]:
             "A dict gives methods by name, each an ExportedProgram or a .pt2 path, as in "
             "castiron.compile({'encode': torch.export.export(encoder, (x,)), ...})."
         )
-    if _describes_calls(request):
+    if request.describes_calls:
         raise CompileError(
             "Each method has its own inputs and results, so a dict of methods takes no args, "
             "kwargs, dynamic_shapes or outputs."
         )
     return {name: open_source(source, None, None) for name, source in methods}
-
-
-def _describes_calls(request: Request) -> bool:
-    options = (request.args, request.kwargs, request.dynamic_shapes, request.outputs)
-    return any(option is not None for option in options)

@@ -1,9 +1,21 @@
 """How a model of the Hugging Face Hub is named."""
 
 import os
+from enum import Enum
 
 HUB_PREFIX = "hf:"
 CONFIG = "config.json"  # in every model's folder
+
+
+class HubKind(Enum):
+    """What a model is for, as a message says it. Each kind has one reader."""
+
+    IMAGE = "an image model"
+    CAUSAL = "a language model"
+    EMBEDDING = "an embedding model"
+    RERANKING = "a cross-encoder"
+    ENCODER_DECODER = "an encoder-decoder"
+    SPEECH = "a speech model"
 
 
 def is_hub_source(source: object) -> bool:

@@ -1,4 +1,4 @@
-"""Finds a model's class in transformers, and names the kinds that castiron cannot take by name."""
+"""Finds a model's class in transformers, and tells its kind by its config."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ import transformers
 
 from castiron._frontends.torch.advice import summary
 from castiron._support.errors import CompileError
-from castiron._support.hub import CONFIG, HUB_PREFIX
+from castiron._support.hub import CONFIG, HUB_PREFIX, HubKind
 
 
 def read_config(source: str) -> Any:
@@ -40,11 +40,11 @@ def model_class(config: Any) -> Any:
     return found if is_model else None
 
 
-def is_language_model(source: str) -> bool:
-    """If not, it is an image model. Any other kind is refused."""
+def kind_of(source: str) -> HubKind:
+    """A kind that castiron cannot take by name is named, and refused."""
     config = read_config(source)
     if _is_decoder(config):
-        return True
+        return HubKind.CAUSAL
     if (kind := model_class(config)) is None:
         raise CompileError(
             f"{source} is a {config.model_type} model, and transformers has no class for its "
@@ -53,7 +53,7 @@ def is_language_model(source: str) -> bool:
         )
     what = _what_it_is(config, kind)
     if what is None:
-        return False
+        return HubKind.IMAGE
     part = "model.get_encoder()" if config.is_encoder_decoder else "model"
     rest = " Its decoder needs a call of its own." if config.is_encoder_decoder else ""
     raise CompileError(

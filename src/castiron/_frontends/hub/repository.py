@@ -1,4 +1,4 @@
-"""Tells which library a model of the Hub is for, and whether it is a language model."""
+"""Tells which library a model of the Hub is for, and what kind of model it is."""
 
 import importlib.util
 import json
@@ -9,20 +9,20 @@ from castiron._frontends.torch.advice import summary
 from castiron._frontends.torch.sources import quiet_torch
 from castiron._support.distribution import require_transformers
 from castiron._support.errors import CompileError
-from castiron._support.hub import CONFIG, HUB_PREFIX, is_hub_source
+from castiron._support.hub import CONFIG, HUB_PREFIX, HubKind, is_hub_source
 
 
-def is_language_model(source: object) -> bool:
-    """A model of the Hub that is neither that nor an image model is refused."""
+def hub_kind(source: object) -> HubKind | None:
+    """None if it is not a model of the Hub. One of a kind that has no reader is refused."""
     if not isinstance(source, str | os.PathLike) or not is_hub_source(source):
-        return False
+        return None
     if is_for_timm(name := os.fsdecode(source)):
-        return False
+        return HubKind.IMAGE
     require_transformers()
     with quiet_torch():
         from castiron._frontends.hub import architectures  # it imports transformers
 
-        return architectures.is_language_model(name)
+        return architectures.kind_of(name)
 
 
 def is_for_timm(source: str) -> bool:
