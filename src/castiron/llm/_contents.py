@@ -18,6 +18,15 @@ class Contents:
     chat_template: str | None
     special_tokens: dict[str, str]  # as the template names them
     settings: dict[str, Any] = field(default_factory=dict)  # the rest of generation_config.json
+    # How many tokens a call may go back, where a window or a recurrent state forgets earlier ones.
+    rewind: int | None = None
+    forgets_after: int = 0  # the tokens that such a cache holds before it has forgotten any
+
+    def resumable(self, position: int, furthest: int) -> bool:
+        """Whether a call may start there, if those since position 0 have read up to `furthest`."""
+        if self.rewind is None or position == 0 or furthest <= self.forgets_after:
+            return True
+        return position >= furthest - self.rewind
 
     def attachments(self) -> dict[str, bytes]:
         settings = {name: value for name, value in vars(self).items() if name != "tokenizer"}
