@@ -49,6 +49,7 @@ TARGETS = {
         [
             *RUNTIME.glob("*.c"),
             *(_RUNNER / f"{name}.c" for name in ("self_test", "job", "elements", "text")),
+            _RUNNER / "host_posix.c",
             "-Wl,--wrap=system_reserve",
             "-Wl,--wrap=system_map_code,--wrap=system_allocate,--wrap=system_release",
             "-Wl,--wrap=calloc,--wrap=aligned_alloc",

@@ -4,11 +4,11 @@ The wheel's build runs this file on its own, so it imports nothing of castiron's
 """
 
 import functools
+import importlib.resources
 import os
 import subprocess
-import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ ARCHITECTURES = ("x86_64", "aarch64")
 _HERE = Path(__file__).absolute().parent  # the compiler runs in another folder
 _CORE = sorted(_HERE.glob("*.c"))
 _MAIN = _HERE / "runner" / "main.c"
-_RUNNER = sorted(set(_MAIN.parent.glob("*.c")) - {_MAIN})
+_RUNNER = sorted(path for path in _MAIN.parent.glob("*.c") if not path.match("main*"))
 _PACKAGING = {
     "castiron.pc": "lib/pkgconfig",
     "castiron-config.cmake": "lib/cmake/castiron",
@@ -54,6 +54,12 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
 
 
+def zig() -> Path:
+    """The toolchain's one program. Its headers and sources are in `lib`, beside it."""
+    name = "zig.exe" if os.name == "nt" else "zig"
+    return Path(str(importlib.resources.files("ziglang")), name)
+
+
 def build_runner(architecture: str, gpu: bool = False, system: str = "linux") -> bytes:
     with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
         return SYSTEMS[system].link_runner(Path(folder), architecture, gpu)
@@ -76,7 +82,7 @@ def _cc(folder: Path, target: str, *arguments: str | Path) -> None:
 
 
 def _zig(folder: Path, *arguments: str | Path) -> None:
-    command = [sys.executable, "-m", "ziglang", *arguments]
+    command = [zig(), *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, env=environment())
     if done.returncode:
         raise BuildError(done.returncode, done.stderr.decode(errors="replace"))
@@ -120,9 +126,82 @@ def _linux(libc: str, wheel_tag: str) -> System:
     return System(ARCHITECTURES, LIBRARY, libraries, _linux_runner, wheel_tag.format, has_gpu=True)
 
 
+# ---- Windows
+#
+# `zig cc` would first spend minutes on building MinGW's C library. Windows has one of its own, so
+# these files take only MinGW's headers, its lists of what Windows exports, and its `printf`s.
+
+_WINDOWS_DLL = "bin/castiron.dll"
+_WINDOWS_START = _MAIN.with_name("main_windows.c")
+_WINDOWS_IMPORTS = "ucrtbase kernel32 api-ms-win-core-synch-l1-2-0".split()
+_WINDOWS_PRINTFS = "printf fprintf snprintf vsnprintf __local_stdio_printf_options".split()
+
+
+def windows_objects(folder: Path, sources: Sequence[Path], *flags: str) -> list[str]:
+    _windows_clang(folder, *_FLAGS, *flags, "-c", *sources)
+    return [f"{source.stem}.o" for source in sources]
+
+
+def windows_system_library(folder: Path) -> str:
+    """An archive with all that the runtime and the runner take from the system."""
+    mingw, lists = zig().parent / "lib/libc/mingw", [*_WINDOWS_IMPORTS, "ntdll"]
+    for name in _WINDOWS_IMPORTS:
+        (exports,) = mingw.glob(f"lib-common/{name}.def*")
+        preprocess = ("-E", "-P", "-w", "-x", "c", f"-I{mingw / 'def-include'}")
+        _windows_clang(folder, *preprocess, exports, "-o", f"{name}.def")
+    (folder / "ntdll.def").write_bytes(b"LIBRARY ntdll.dll\nEXPORTS __chkstk\n")
+    for name in lists:
+        _zig(folder, "dlltool", "-m", "i386:x86-64", "-d", f"{name}.def", "-l", f"{name}.lib")
+    printfs = windows_objects(folder, [mingw / f"stdio/ucrt_{x}.c" for x in _WINDOWS_PRINTFS], "-w")
+    _zig(folder, "lib", "-out:system.lib", *(f"{name}.lib" for name in lists), *printfs)
+    return "system.lib"
+
+
+def windows_link(folder: Path, output: str, *arguments: str) -> bytes:
+    # Both functions touch each page of a large stack frame, and take its size in the same way.
+    flags = ["-nodefaultlib", "-Brepro", "-alternatename:___chkstk_ms=__chkstk"]
+    flags += ["-dll", "-noentry"] if output.endswith(".dll") else ["-subsystem:console"]
+    _zig(folder, "lld-link", *flags, f"-out:{output}", *arguments)
+    return (folder / output).read_bytes()
+
+
+def _windows_clang(folder: Path, *arguments: str | Path) -> None:
+    headers = [zig().parent / "lib" / x for x in ("include", "libc/include/any-windows-any")]
+    flags = ["--target=x86_64-windows-gnu", "-nostdinc", "-D_WIN32_WINNT=0x0A00"]
+    _zig(folder, "clang", *flags, *(f"-isystem{each}" for each in headers), *arguments)
+
+
+def _windows_runner(folder: Path, architecture: str, gpu: bool) -> bytes:
+    objects = windows_objects(folder, [*_CORE, *_RUNNER, _MAIN, _WINDOWS_START])
+    return windows_link(folder, "runner.exe", *objects, windows_system_library(folder))
+
+
+def _windows_libraries(folder: Path, architecture: str) -> dict[str, bytes]:
+    """The runner's is a DLL too, so that it suits any compiler and C library."""
+    system = windows_system_library(folder)
+    core = windows_objects(folder, _CORE, "-DCASTIRON_EXPORTS")
+    windows_link(folder, "castiron.dll", *core, system)
+    runner = [*windows_objects(folder, _RUNNER), "-export:castiron_runner_main"]
+    windows_link(folder, "castiron_runner.dll", *runner, "castiron.lib", system)
+    return {
+        f"{place}/{name}.{ending}": (folder / f"{name}.{ending}").read_bytes()
+        for name in ("castiron", "castiron_runner")
+        for place, ending in (("bin", "dll"), ("lib", "lib"))
+    }
+
+
 # ---- Every system, by the name that `--system` takes
 
 SYSTEMS = {
     "linux": _linux(_GLIBC, "manylinux_2_17_{}"),
     "linux-musl": _linux("musl", "musllinux_1_2_{}"),
+    "windows": System(
+        ("x86_64",),
+        _WINDOWS_DLL,
+        _windows_libraries,
+        _windows_runner,
+        lambda _: "win_amd64",
+        runner="castiron-run.exe",
+        has_gpu=True,
+    ),
 }

@@ -14,7 +14,9 @@
 extern "C" {
 #endif
 
-#if defined(__GNUC__)
+#if defined(_WIN32) && defined(CASTIRON_EXPORTS)
+#define CASTIRON_API __declspec(dllexport)
+#elif defined(__GNUC__) && !defined(_WIN32)
 #define CASTIRON_API __attribute__((visibility("default")))
 #else
 #define CASTIRON_API
@@ -96,7 +98,7 @@ typedef struct castiron_options {
   // A list that ends with NULL; the structs are copied. Without one, a clone keeps its original's.
   const castiron_delegate *const *delegates;
   // For a file with code for a GPU: CUDA's number for the device, and the driver's library if it
-  // is not libcuda.so.1. A clone stays on its original's device.
+  // is not libcuda.so.1 or nvcuda.dll. A clone stays on its original's device.
   uint64_t gpu_device;
   const char *gpu_driver;
 } castiron_options;
@@ -104,6 +106,7 @@ typedef struct castiron_options {
 #define CASTIRON_MAX_THREADS 1024
 
 // Reads the file into private memory, so it may then be replaced. `options` may be NULL.
+// On Windows, a path is UTF-8; one that is not valid as such is read in the system's code page.
 CASTIRON_API castiron_status castiron_load_file(const char *path, const castiron_options *options,
                                                 castiron_program **program,
                                                 castiron_message *message);

@@ -63,10 +63,16 @@ static castiron_status no_driver(const char *why, castiron_message *message) {
 #endif
 }
 
+#ifdef _WIN32
+#define DRIVER "nvcuda.dll"
+#else
+#define DRIVER "libcuda.so.1"
+#endif
+
 static castiron_status open_driver(gpu_device *device, const char *path,
                                    castiron_message *message) {
   const char *why = "";
-  void *library = system_open_library(path ? path : "libcuda.so.1", &why);
+  void *library = system_open_library(path ? path : DRIVER, &why);
   if (!library) return no_driver(why, message);
   const char *missing = find_functions(device, library);
   int version = 0;

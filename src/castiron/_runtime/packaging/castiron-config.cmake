@@ -5,14 +5,24 @@ endif()
 get_filename_component(_castiron_prefix "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
 
 add_library(castiron::castiron SHARED IMPORTED)
+if(WIN32)
+  add_library(castiron::runner SHARED IMPORTED)
+  set_target_properties(castiron::castiron PROPERTIES
+    IMPORTED_LOCATION "${_castiron_prefix}/bin/castiron.dll"
+    IMPORTED_IMPLIB "${_castiron_prefix}/lib/castiron.lib")
+  set_target_properties(castiron::runner PROPERTIES
+    IMPORTED_LOCATION "${_castiron_prefix}/bin/castiron_runner.dll"
+    IMPORTED_IMPLIB "${_castiron_prefix}/lib/castiron_runner.lib")
+else()
+  add_library(castiron::runner STATIC IMPORTED)
+  set_target_properties(castiron::castiron PROPERTIES
+    IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron.so"
+    IMPORTED_SONAME libcastiron.so)
+  set_target_properties(castiron::runner PROPERTIES
+    IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron_runner.a")
+endif()
 set_target_properties(castiron::castiron PROPERTIES
-  IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron.so"
-  IMPORTED_SONAME libcastiron.so
   INTERFACE_INCLUDE_DIRECTORIES "${_castiron_prefix}/include")
-
-add_library(castiron::runner STATIC IMPORTED)
-set_target_properties(castiron::runner PROPERTIES
-  IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron_runner.a"
-  INTERFACE_LINK_LIBRARIES castiron::castiron)
+set_target_properties(castiron::runner PROPERTIES INTERFACE_LINK_LIBRARIES castiron::castiron)
 
 unset(_castiron_prefix)

@@ -17,7 +17,7 @@ const char flags_help[] =
     "  --seed N              for the model's random draws; default: 0\n"
     "  --cpu_threads N       default: -1, the physical cores that may be used\n"
     "  --gpu_device N        the GPU that must be used; default: the first, or else the CPU\n"
-    "  --gpu_driver FILE     default: libcuda.so.1\n"
+    "  --gpu_driver FILE     default: libcuda.so.1, or nvcuda.dll on Windows\n"
     "  --print_output MODE   none, summary (the default) or all\n"
     "  --profile FILE        writes each step's time, for `castiron profile --times FILE`\n"
     "  --mmap                maps the file instead of reading it\n"

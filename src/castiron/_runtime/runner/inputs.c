@@ -21,7 +21,7 @@ typedef struct {
 
 // Stops a little past `wanted` bytes, so that a huge or endless file is refused quickly.
 static bool read_start(input_file *file, uint64_t wanted) {
-  FILE *stream = fopen(file->path, "rb");
+  FILE *stream = host_open(file->path, "rb");
   int error = stream ? 0 : errno;
   for (uint64_t room = HEADER_ROOM; !error && !file->is_whole; room *= 2) {
     if (file->bytes > HEADER_ROOM && file->bytes - HEADER_ROOM > wanted) break;
@@ -141,16 +141,16 @@ static bool fill_with_ones(runner_job *job, uint32_t index) {
   return true;
 }
 
-bool inputs_next_path(const char **list, char path[PATH_MAX]) {
+bool inputs_next_path(const char **list, char path[HOST_PATH_BYTES]) {
   if (!**list) return false;
   size_t length = strcspn(*list, ",");
-  snprintf(path, PATH_MAX, "%.*s", (int)length, *list);
+  snprintf(path, HOST_PATH_BYTES, "%.*s", (int)length, *list);
   *list += length + ((*list)[length] == ',');
   return true;
 }
 
 bool inputs_read(runner_job *job, const char *list) {
-  char path[PATH_MAX];
+  char path[HOST_PATH_BYTES];
   uint32_t given = 0, needed = job->method->input_count;
   for (const char *rest = list; inputs_next_path(&rest, path);) given++;
   if (given > 0 && given != needed) {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "elements.h"
+#include "host.h"
 #include "text.h"
 
 bool job_start(runner_job *job, castiron_program *program, uint32_t index) {
@@ -26,7 +27,7 @@ bool job_start(runner_job *job, castiron_program *program, uint32_t index) {
 
 void job_free(runner_job *job) {
   for (uint32_t i = 0; i < job->call.tensor_count; i++) {
-    free(job->call.tensors[i].data);
+    host_free(job->call.tensors[i].data);
     free(job->call.tensors[i].shape);
     free(job->originals[i]);
   }
@@ -52,7 +53,7 @@ bool job_allocate(runner_job *job, uint32_t index) {
   uint64_t count = job_count(job, index);
   if (count < INT64_MAX / port->element_bytes) {
     tensor->bytes = count * port->element_bytes;
-    tensor->data = aligned_alloc(LINE, tensor->bytes / LINE * LINE + LINE);
+    tensor->data = host_allocate(LINE, tensor->bytes / LINE * LINE + LINE);
   }
   return tensor->data || text_complain("out of memory for '%s', of shape %s", port->name,
                                        text_of_shape(tensor->shape, port->rank).text);

@@ -1,16 +1,12 @@
-#define _XOPEN_SOURCE 700
-
 #include "outputs.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "elements.h"
+#include "host.h"
 #include "inputs.h"
 #include "npy.h"
 #include "text.h"
@@ -20,63 +16,40 @@
 typedef struct {
   FILE *stream;
   const char *path;
-  char target[PATH_MAX];
-  char temporary[PATH_MAX + 32];  // empty for a device, pipe or stream, which is not replaced
+  char target[HOST_PATH_BYTES];
+  char
+      temporary[HOST_PATH_BYTES + 32];  // empty for a device, pipe or stream, which is not replaced
 } draft;
 
 static bool cannot_write(const char *path) {
-  return text_complain("%s: cannot write the file: %s", path, strerror(errno));
-}
-
-static bool is_special(const char *path) {
-  struct stat facts;
-  return stat(path, &facts) == 0 && !S_ISREG(facts.st_mode) && !S_ISDIR(facts.st_mode);
-}
-
-static bool is_same_file(const struct stat *a, const struct stat *b) {
-  return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
-}
-
-// The descriptor that a link such as /dev/stdout stands for, among a shell's 1 to 9; or -1.
-static int redirection(const char *path) {
-  struct stat named, open;
-  if (lstat(path, &named) != 0 || !S_ISLNK(named.st_mode) || stat(path, &named) != 0) return -1;
-  for (int descriptor = 1; descriptor <= 9; descriptor++) {
-    if (fstat(descriptor, &open) == 0 && is_same_file(&named, &open) &&
-        (fcntl(descriptor, F_GETFL) & O_ACCMODE) != O_RDONLY) {
-      return descriptor;
-    }
-  }
-  return -1;
+  const char *reason = errno == EBUSY ? "another program has it open" : strerror(errno);
+  return text_complain("%s: cannot write the file: %s", path, reason);
 }
 
 static bool draft_open(draft *file, const char *path) {
   *file = (draft){.path = path};
-  int descriptor = redirection(path);
-  if (descriptor >= 0) return (file->stream = fdopen(dup(descriptor), "wb")) || cannot_write(path);
-  if (is_special(path)) return (file->stream = fopen(path, "wb")) || cannot_write(path);
-  struct stat old;
-  bool exists = stat(path, &old) == 0;
-  if (exists && S_ISDIR(old.st_mode)) return text_complain("%s: it is a directory", path);
-  // A symbolic link stays one.
-  if (!realpath(path, file->target)) snprintf(file->target, sizeof file->target, "%s", path);
+  if ((file->stream = host_open_redirection(path))) return true;
+  if (host_is_special(path)) return (file->stream = host_open(path, "wb")) || cannot_write(path);
+  if (host_is_directory(path)) return text_complain("%s: it is a directory", path);
+  host_follow_links(path, file->target);                // a symbolic link stays one
   for (unsigned number = 0; !file->stream; number++) {  // a killed run may have left its draft
     snprintf(file->temporary, sizeof file->temporary, "%s.%u.tmp", file->target, number);
-    if (!(file->stream = fopen(file->temporary, "wbx")) && errno != EEXIST)
+    if (!(file->stream = host_open(file->temporary, "wbx")) && errno != EEXIST)
       return cannot_write(path);
   }
-  if (exists) fchmod(fileno(file->stream), old.st_mode & 0777);
+  host_copy_permissions(path, file->stream);
   return true;
 }
 
 static bool draft_finish(draft *file) {
   bool replaces = file->temporary[0];
-  bool written = fflush(file->stream) == 0 && !ferror(file->stream) &&
-                 (!replaces ||
-                  (fsync(fileno(file->stream)) == 0 && rename(file->temporary, file->target) == 0));
+  bool written =
+      fflush(file->stream) == 0 && !ferror(file->stream) && (!replaces || host_sync(file->stream));
   if (!written) cannot_write(file->path);
   fclose(file->stream);
-  if (!written && replaces) unlink(file->temporary);
+  if (written && replaces)
+    written = host_replace(file->temporary, file->target) || cannot_write(file->path);
+  if (!written && replaces) host_remove(file->temporary);
   return written;
 }
 
@@ -87,33 +60,32 @@ static bool path_of_port(const runner_job *job, uint32_t port, const char *base,
   uint32_t inputs = job->method->input_count;
   if (!*base || (port < inputs && !job_port(job, port)->written)) return false;
   bool is_npy = text_ends_with(base, ".npy");
-  snprintf(path, PATH_MAX, "%.*s-%s%" PRIu32 ".%s", (int)strlen(base) - (is_npy ? 4 : 0), base,
-           port < inputs ? "input-" : "", port < inputs ? port : port - inputs,
+  snprintf(path, HOST_PATH_BYTES, "%.*s-%s%" PRIu32 ".%s", (int)strlen(base) - (is_npy ? 4 : 0),
+           base, port < inputs ? "input-" : "", port < inputs ? port : port - inputs,
            is_npy ? "npy" : "bin");
   return true;
 }
 
 static bool spares(const char *output, const char *input) {
-  struct stat a, b;
-  return stat(output, &a) != 0 || stat(input, &b) != 0 || !is_same_file(&a, &b) ||
+  return !host_is_same_file(output, input) ||
          text_complain("%s: the output would overwrite the input %s", output, input);
 }
 
 static bool may_write(const char *path, const runner_flags *flags) {
-  if (is_special(path)) return true;
-  char input[PATH_MAX];
+  if (host_is_special(path)) return true;
+  char input[HOST_PATH_BYTES];
   for (const char *rest = flags->inputs; inputs_next_path(&rest, input);) {
     if (!spares(path, input)) return false;
   }
   draft file;
   if (!spares(path, flags->model_path) || !draft_open(&file, path)) return false;
   fclose(file.stream);
-  if (file.temporary[0]) unlink(file.temporary);
+  if (file.temporary[0]) host_remove(file.temporary);
   return true;
 }
 
 bool outputs_check(const runner_job *job, const runner_flags *flags) {
-  char path[PATH_MAX];
+  char path[HOST_PATH_BYTES];
   for (uint32_t i = 0; i < job->call.tensor_count; i++) {
     if (path_of_port(job, i, flags->output_file, path) && !may_write(path, flags)) return false;
   }
@@ -158,7 +130,7 @@ static bool save_profile(const runner_job *job, const runner_flags *flags,
 }
 
 bool outputs_save(const runner_job *job, const runner_flags *flags, const runner_profile *profile) {
-  char path[PATH_MAX];
+  char path[HOST_PATH_BYTES];
   for (uint32_t i = 0; i < job->call.tensor_count; i++) {
     if (path_of_port(job, i, flags->output_file, path) && !save_port(job, i, path)) return false;
   }

@@ -1,27 +1,18 @@
 // castiron-run. It uses nothing of the runtime but castiron.h and the file's header.
-#define _XOPEN_SOURCE 700
-
 #include <errno.h>
 #include <inttypes.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "../format.h"
 #include "flags.h"
+#include "host.h"
 #include "inputs.h"
 #include "outputs.h"
 #include "self_test.h"
 #include "text.h"
 
 enum { FAILED = 1, MISUSED = 2 };
-
-static double milliseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (double)now.tv_sec * 1e3 + (double)now.tv_nsec * 1e-6;
-}
 
 static bool load(const runner_flags *flags, const castiron_options *given,
                  castiron_program **program) {
@@ -57,13 +48,13 @@ static bool find_method(const castiron_program *program, const char *name, uint3
 }
 
 static bool execute(runner_job *job, int64_t executions, uint64_t *times) {
-  double start = milliseconds();
+  double start = host_milliseconds();
   for (int64_t run = 0; run < executions; run++) {
     if (times) job->call.step_nanoseconds = times + run * job->method->step_count;
     if (!job_run(job)) return false;
   }
   const castiron_info *info = castiron_get_info(job->program);
-  double taken = milliseconds() - start;
+  double taken = host_milliseconds() - start;
   char place[192];
   if (info->gpu_device < 0) {
     snprintf(place, sizeof place, "%" PRIu32 " thread(s)", info->threads);
@@ -78,7 +69,7 @@ static bool execute(runner_job *job, int64_t executions, uint64_t *times) {
 static bool start_profile(const runner_job *job, const runner_flags *flags,
                           runner_profile *profile) {
   header_record header;
-  FILE *file = fopen(flags->model_path, "rb");
+  FILE *file = host_open(flags->model_path, "rb");
   bool is_read = file && fread(&header, sizeof header, 1, file) == 1;
   if (file) fclose(file);
   if (!is_read) return text_complain("%s: cannot read the file again", flags->model_path);
@@ -120,7 +111,7 @@ int castiron_runner_main(int argc, char **argv, const castiron_options *options)
   runner_flags flags;
   if (!flags_parse(&flags, argc, argv)) return MISUSED;
   if (flags.help) return fputs(flags_help, stdout) < 0 ? FAILED : 0;
-  signal(SIGXFSZ, SIG_IGN);  // so that the write fails, and its temporary file is removed
+  host_start();
   castiron_program *program;
   bool done = load(&flags, options, &program) && use(program, &flags);
   castiron_free(program);

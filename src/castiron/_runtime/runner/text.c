@@ -4,18 +4,22 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "host.h"
+
 static void print_escaped(FILE *stream, const char *format, va_list values) {
-  char line[4096];
+  char line[4096], escaped[4 * sizeof line], *end = escaped;
   vsnprintf(line, sizeof line, format, values);
   for (const unsigned char *at = (const unsigned char *)line; *at; at++) {
-    if (at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0) {  // the controls above ASCII
-      fprintf(stream, "\\x%02x", *++at);
-    } else if (*at < ' ' || *at == 0x7F) {
-      fprintf(stream, "\\x%02x", *at);
+    bool is_high_control = at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0;  // above ASCII
+    if (is_high_control) at++;
+    if (is_high_control || *at < ' ' || *at == 0x7F) {
+      end += snprintf(end, sizeof "\\x00", "\\x%02x", *at);
     } else {
-      fputc(*at, stream);
+      *end++ = (char)*at;
     }
   }
+  *end = '\0';
+  host_print(stream, escaped);
 }
 
 void text_print(FILE *stream, const char *format, ...) {
