@@ -1,4 +1,4 @@
-"""Write a model as C source, ONNX or an ExecuTorch program, and check it against PyTorch."""
+"""Write a model as C, an ES module, ONNX or an ExecuTorch program, and check its answers."""
 
 import argparse
 
@@ -14,7 +14,7 @@ from castiron._support.hub import is_hub_source
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", choices=FORMATS, required=True)
     parser.add_argument(
-        "-o", "--output", metavar="OUT", required=True, help="a file or, for c, a new folder"
+        "-o", "--output", metavar="OUT", required=True, help="a file; for c and web, a new folder"
     )
     parser.add_argument("--name", help="for c: starts its names (default: the folder's name)")
     parser.add_argument("--backend", choices=BACKENDS, help="for pte (default: xnnpack)")
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     if not is_hub_source(options.source):
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
-    if options.to == "c":
+    if options.to in ("c", "web"):
         check_replaceable(options.output)
     else:
         inputs = [options.source, options.calibration, *(options.example or ())]

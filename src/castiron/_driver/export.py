@@ -12,7 +12,7 @@ from castiron._support.errors import CompileError
 if TYPE_CHECKING:
     from castiron._driver.compile import Source
 
-FORMATS = ("c", "onnx", "pte")
+FORMATS = ("c", "web", "onnx", "pte")
 
 
 def export(
@@ -34,6 +34,8 @@ def export(
 
     With `to="c"`, `path` is a folder for C source. `name` starts the name of every file and
     function; by default it is the folder's. `target` may be `wasm32` too.
+
+    With `to="web"`, `path` is a folder for an ES module, its types, its WebAssembly and weights.
 
     With `to="onnx"`, `path` is an ONNX model. Weights past 2 GiB go to a file beside it.
 
@@ -63,6 +65,10 @@ def export(
         from castiron._driver.export_c import export_c
 
         export_c(request, path, name)
+    elif to == "web":
+        from castiron._driver.export_web import export_web
+
+        export_web(request, path)
     elif to == "onnx":
         from castiron._support.onnx_packages import require_onnx
 

@@ -42,6 +42,7 @@ from castiron.delegates import PyTorch
 from castiron.delegates._placing import check_modules, place
 
 Methods = Mapping[str, Prepared]
+Checked = Callable[[Bundle, Mapping[str, Verifier]], object]
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class _Compiled:
     trials: Sequence[bytes | None]  # each method's part of the self-test
 
 
-def _ignore(_: object) -> None:
+def _ignore(*_: object) -> None:
     pass
 
 
@@ -64,9 +65,13 @@ def compile_program(request: Request) -> Program:
 
 
 def run(
-    job: Job, chosen: Sequence[Target], generated: Callable[[Code], object] = _ignore
+    job: Job,
+    chosen: Sequence[Target],
+    generated: Callable[[Code], object] = _ignore,
+    passed: Checked = _ignore,
 ) -> Program:
-    """`generated` sees each target's code before it is linked."""
+    """`generated` sees each target's code before it is linked. `passed` sees its bundle after the
+    check, and may make another."""
     groups = {backend: list(some) for backend, some in itertools.groupby(chosen, backend_of)}
     for backend in groups:
         backend.check_options(job)
@@ -78,7 +83,7 @@ def run(
     parts = []
     for backend, group in groups.items():
         with backend.able_to_run(job):
-            parts.append(_compiled(job, _optimised(job, models, group), group, generated))
+            parts.append(_compiled(job, _optimised(job, models, group), group, generated, passed))
 
     # The first rounds the most, so what it may lose holds for all.
     first, bundles = parts[0], [bundle for part in parts for bundle in part.bundles]
@@ -128,7 +133,11 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
 
 
 def _compiled(
-    job: Job, methods: Methods, chosen: Sequence[Target], generated: Callable[[Code], object]
+    job: Job,
+    methods: Methods,
+    chosen: Sequence[Target],
+    generated: Callable[[Code], object],
+    passed: Checked,
 ) -> _Compiled:
     request, graphs = job.request, [method.graph for method in methods.values()]
     chosen = targets.best_first(without_idle_extensions(x, graphs) for x in chosen)
@@ -140,6 +149,8 @@ def _compiled(
         options = [Options(target, strict_math) for target in chosen]
         bundles = [_bundle(methods, x, job.dump, job.progress, generated) for x in options]
         trials = _check(job, methods, verifiers, options, bundles) if verifiers else []
+        for bundle in bundles:
+            passed(bundle, verifiers)
         return _Compiled(methods, bundles, trials)
 
     try:

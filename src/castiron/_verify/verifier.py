@@ -41,9 +41,11 @@ class Verifier:
 
         self._example = kind(model, model.example, varies=True, repeats=True)
         self._examples = [self._example]
-        if prepared.report and is_quantised(prepared.exact):  # no float graph vouches for it
+        if prepared.report:
             limits = limits_for(prepared.report.outputs, _ENOUGH_DESPITE_DRIFT)
-            self._examples.append(WithinNoise(model, model.example, repeats=True, limits=limits))
+            self._within_noise = WithinNoise(model, model.example, repeats=True, limits=limits)
+            if is_quantised(prepared.exact):  # no float graph vouches for it
+                self._examples.append(self._within_noise)
         self._probes = [(point, reference_at(point)) for point in probe_points(model)]
         self._seeded = self_test.candidates(self._example)
         # Before there is a program, so that its weights and the model's are not in memory together.
@@ -73,6 +75,13 @@ class Verifier:
                     f"{flaw} on made-up inputs {reference.where}. So that size was not checked."
                 )
         return notes
+
+    def check_results(self, program: Program, rebuild: Rebuild) -> None:
+        """For another build of code that has passed `check`, whose steps cannot be looked into."""
+        if self._is_quantised:
+            self._within_noise.check(program, rebuild)
+        else:
+            self.check(program, rebuild)
 
     def trial(self, program: Program, rebuild: Rebuild) -> bytes | None:
         """This method's part of the self-test, once `check` has passed."""

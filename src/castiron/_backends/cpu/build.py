@@ -2,11 +2,12 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 from castiron._backends.cpu.backend import CpuBackend
 from castiron._backends.cpu.codegen import Code, Image
-from castiron._backends.cpu.targets import Options
-from castiron._backends.cpu.toolchain.clang import build_image, compile_command
+from castiron._backends.cpu.targets import WASM32, Options, Target
+from castiron._backends.cpu.toolchain import clang, webassembly
 from castiron._format.bundle import Build
 from castiron._ir.graph import Graph
 from castiron._lower.plan import Plan
@@ -28,7 +29,8 @@ def generate(
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
     code = Image(plans, target.lanes).write()
-    dump.files(target.name, {**code.sources, "command.txt": shlex.join(compile_command(target))})
+    command = _toolchain(target).compile_command(target)
+    dump.files(target.name, {**code.sources, "command.txt": shlex.join(command)})
     return code
 
 
@@ -43,8 +45,12 @@ def link(code: Code, options: Options, report: Callable[[str], object]) -> Build
         target.name,
         target.architecture,
         target.features,
-        build_image(code.sources, target, advance),
+        _toolchain(target).build_image(code.sources, target, advance),
         code.weights,
         code.routines,
         options.strict_math,
     )
+
+
+def _toolchain(target: Target) -> ModuleType:
+    return webassembly if target.architecture == WASM32.architecture else clang

@@ -96,7 +96,9 @@ _EXTENSIONS = {
 }
 
 # No runtime loads its code, so it is for `export` alone.
-WASM32 = Target("wasm32", "wasm32", ("simd128",), 4, 16, 1 << 18)
+WASM32 = Target("wasm32", "wasm32", ("simd128",), 4, 16, 1 << 18, flags=("-msimd128",))
+# The same plans, with fused multiply-adds where the engine's CPU has them.
+WASM32_RELAXED = replace(WASM32, name="wasm32+relaxed", flags=("-msimd128", "-mrelaxed-simd"))
 
 
 def runs_here(target: Target) -> bool:
@@ -130,8 +132,8 @@ def _named(name: object, others: Sequence[str]) -> Target:
         return native()
     if name == WASM32.name:
         raise CompileError(
-            "A .iron file cannot hold WebAssembly. Export the model as C instead: "
-            "castiron export MODEL.pt2 --to c --target wasm32 -o FOLDER"
+            "A .iron file cannot hold WebAssembly. Export the model instead: castiron export "
+            "MODEL.pt2 --to web -o FOLDER, or --to c --target wasm32 for its C."
         )
     base, *added = str(name).split("+")
     if base not in _BASES:

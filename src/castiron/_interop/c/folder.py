@@ -12,6 +12,8 @@ from castiron._support.errors import InputError
 
 _RECORD = ".castiron-export"  # each file's checksum, as sha256sum writes them
 
+Pieces = Iterable[str | memoryview]  # of a file
+
 
 def check_replaceable(path: str | os.PathLike[str]) -> None:
     """Raises now what `write_folder` would raise after a long job."""
@@ -19,15 +21,15 @@ def check_replaceable(path: str | os.PathLike[str]) -> None:
         _check(folder, path)
 
 
-def write_folder(path: str | os.PathLike[str], files: Iterable[tuple[str, Iterable[str]]]) -> None:
-    """`files` gives each one's path in the folder, and its text in pieces."""
+def write_folder(path: str | os.PathLike[str], files: Iterable[tuple[str, Pieces]]) -> None:
+    """`files` gives each one's path in the folder, and its contents."""
     with _beside(path) as (folder, work):
         new, old = work / "new", work / "old"
         record = []
         for name, pieces in files:
-            _write(new / name, pieces)
+            write_file(new / name, pieces)
             record.append(f"{_record_line(new, new / name)}\n")
-        _write(new / _RECORD, record)
+        write_file(new / _RECORD, record)
         _check(folder, path)
         try:
             if folder.exists():
@@ -74,10 +76,10 @@ def _record_line(root: Path, file: Path) -> str:
         return f"{hashlib.file_digest(opened, 'sha256').hexdigest()}  {file.relative_to(root)}"
 
 
-def _write(file: Path, pieces: Iterable[str]) -> None:
+def write_file(file: Path, pieces: Pieces) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("x", encoding="utf-8") as opened:
-        opened.writelines(pieces)
+    with file.open("xb") as opened:
+        opened.writelines(x.encode() if isinstance(x, str) else x for x in pieces)
         opened.flush()
         os.fsync(opened.fileno())
 

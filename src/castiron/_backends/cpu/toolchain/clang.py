@@ -20,13 +20,13 @@ INCLUDES = (_PACKAGE / "_backends/cpu/kernels", _PACKAGE / "_runtime")
 FREESTANDING = INCLUDES[0] / "freestanding.c"
 
 OUR_CLANG = [str(ZIG), "clang", f"-isystem{ZIG.parent / 'lib' / 'include'}"]
-_FLAGS = """-O2 -g0 -std=gnu11 -fPIC -ffreestanding -fvisibility=hidden -ffunction-sections
+FLAGS = """-O2 -g0 -std=gnu11 -fPIC -ffreestanding -fvisibility=hidden -ffunction-sections
     -fno-math-errno -ffp-contract=on -fno-stack-protector -fno-asynchronous-unwind-tables
     -fno-unwind-tables -fno-slp-vectorize -Wall -Wextra -Werror
     -Wno-unused-parameter -Wno-psabi -Wno-pass-failed""".split()
 
 
-def compile_command(target: Target, flags: Sequence[str] = _FLAGS) -> list[str]:
+def compile_command(target: Target, flags: Sequence[str] = FLAGS) -> list[str]:
     """`CC` may name another clang."""
     try:
         compiler = shlex.split(os.environ.get("CC", "")) or OUR_CLANG

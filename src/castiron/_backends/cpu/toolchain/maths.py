@@ -24,12 +24,26 @@ _C_FLAGS = """-O2 -g0 -std=c99 -w -nostdinc -ffreestanding -fvisibility=hidden -
     -fno-stack-protector -fno-asynchronous-unwind-tables -D_XOPEN_SOURCE=700""".split()
 _ZIG_FLAGS = "-O ReleaseFast -fstrip -fno-unwind-tables".split()
 
+# musl has no port to wasm32, whose types are those of this one.
+_LIKE_WASM = "riscv32"
+WASM_HEADERS = [_LIBRARY / "libc/include" / x for x in (f"{_LIKE_WASM}-linux-musl", "generic-musl")]
+
 
 def recipes(architecture: str) -> list[Callable[[], bytes]]:
     """A call for each of the library's objects."""
     return [
         *(functools.partial(_from_zig, architecture, path) for path in _ZIG_FILES),
         *(functools.partial(_from_musl, architecture, name) for name in _MUSL_FILES),
+    ]
+
+
+def wasm_recipes() -> list[Callable[[], bytes]]:
+    """The same for WebAssembly, in a memory that threads share."""
+    clang_flags = ["--target=wasm32", "-matomics", "-mbulk-memory", "-fno-builtin"]
+    zig_flags = ["-target", "wasm32-freestanding", "-mcpu", "generic+atomics", "-fno-builtin"]
+    return [
+        *(functools.partial(_zig, zig_flags, "-femit-bin", path) for path in _ZIG_FILES),
+        *(functools.partial(_musl, _LIKE_WASM, clang_flags, name) for name in _MUSL_FILES),
     ]
 
 

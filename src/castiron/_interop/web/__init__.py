@@ -1,0 +1,1 @@
+"""An ES module with WebAssembly, for browsers and node."""
