@@ -10,6 +10,7 @@ from castiron._lower.plan import Step
 from castiron._lower.requests import (
     Epilogue,
     FourierTransform,
+    IndexedGemm,
     Matrices,
     Nest,
     Recurrence,
@@ -60,6 +61,10 @@ class Backend(ABC):
         A back end with no kernel for it runs the pass `expand_recurrent` instead.
         """
         raise NotImplementedError(request)
+
+    def add_indexed_gemm(self, request: IndexedGemm) -> View | None:
+        """Add its step, and return where its result lies. With no kernel, it becomes loops."""
+        return None
 
     def fuse_steps(self, steps: list[Step]) -> list[Step]:
         """A last chance to join a method's steps, before its arena is laid out."""

@@ -7,6 +7,7 @@ producer that cannot write there writes elsewhere, and the concat or output then
 from collections.abc import Sequence
 
 from castiron._ir import ops, sampling
+from castiron._ir.experts import IndexedLinear
 from castiron._ir.fft import FFT
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.sizes import Size, product, upper
@@ -80,7 +81,7 @@ def _innermost(value: Value, order: Order) -> list[int]:
 def _axis_wanted_innermost(user: Node, value: Value, few_channels: int) -> int | None:
     if isinstance(user.op, ops.Conv) and value is user.inputs[0]:
         return 1 if user.op.is_quantised or upper(value.shape[1]) > few_channels else None
-    if isinstance(user.op, ops.Linear) and value is user.inputs[0]:
+    if isinstance(user.op, ops.Linear | IndexedLinear) and value is user.inputs[0]:
         return value.rank - 1
     if isinstance(user.op, ops.Conv) and value is user.inputs[1]:
         return 0  # vectors run along the outputs
@@ -101,7 +102,7 @@ def _order(node: Node, value: Value, orders: dict[Value, Order]) -> Order:
         return channels_last(value.rank)
     if isinstance(op, sampling.BilinearSample):
         return (0, *range(3, value.rank), 1, 2)
-    if op.is_matmul:
+    if op.is_matmul or isinstance(op, IndexedLinear):
         return row_major(value.rank)
     if isinstance(op, FFT):  # the two parts lie apart, so that vectors can run along each
         return (value.rank - 1,) * op.gives_pairs + orders[node.inputs[0]]

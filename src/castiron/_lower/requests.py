@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from castiron._ir import dynamic, ops
 from castiron._ir.attention import Attention
+from castiron._ir.experts import IndexedLinear
 from castiron._ir.fft import FFT
 from castiron._ir.graph import Value
 from castiron._ir.matrices import MatrixFunction
@@ -88,6 +89,15 @@ class WeightOnlyGemm:
     weight: Value
     scales: Value
     shifts: Value
+
+
+@dataclass(frozen=True)
+class IndexedGemm:
+    op: IndexedLinear
+    x: Value
+    stored: tuple[Value, ...]  # the weights, and any scales
+    experts: View  # dense int32, all in range
+    destination: View  # a kernel that cannot write there chooses other memory
 
 
 @dataclass(frozen=True)

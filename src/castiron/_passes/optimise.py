@@ -21,6 +21,7 @@ from castiron._passes.fuse_kv_casts import fuse_kv_casts
 from castiron._passes.fuse_qdq import fuse_qdq
 from castiron._passes.fuse_spectrograms import fuse_spectrograms
 from castiron._passes.hoist_epilogues import hoist_epilogues
+from castiron._passes.index_experts import index_experts
 from castiron._passes.keep_integer_weights import keep_integer_weights
 from castiron._passes.propagate_quantisation import propagate_quantisation
 from castiron._passes.push_down_slices import push_down_slices
@@ -44,6 +45,7 @@ PASSES: tuple[Pass, ...] = (
     unstack_sums,
     split_transposed_convs,
     split_channel_multipliers,
+    index_experts,
     fuse_attention,
     cse,
     fuse_spectrograms,

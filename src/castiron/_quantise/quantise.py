@@ -9,6 +9,7 @@ from torch import Tensor
 from castiron._ir import ops
 from castiron._ir.builder import Builder
 from castiron._ir.dynamic import all_nodes
+from castiron._ir.experts import IndexedLinear
 from castiron._ir.graph import Graph, Node, Origin, Value
 from castiron._ir.recurrent import Recurrent
 from castiron._ir.rewrite import rewrite
@@ -58,6 +59,10 @@ def quantise(
         is_shared = recipe.quantize == "int8-dynamic" and weight_of(layer) in tied
         # A recurrent layer feeds its errors back, so it keeps 8 bits, and a state of 16 or more.
         is_w8 = is_shared or (recipe.quantize and isinstance(layer.op, Recurrent))
+        # Experts have kernels only for weights in blocks.
+        is_w8 = is_w8 or (
+            isinstance(layer.op, IndexedLinear) and recipe.quantize not in (None, "w4")
+        )
         chosen |= first_that_suits(layer, "w8" if is_w8 else recipe.quantize, recipe.precision)
 
     samples = iter(samples)
@@ -74,6 +79,8 @@ def quantise(
                 return None
             case _ if isinstance(layer.op, Recurrent):
                 return schemes.recurrent(b, layer.op, layer, name)
+            case _ if isinstance(layer.op, IndexedLinear):
+                return schemes.indexed(b, layer.op, layer, name)
             case "int8" | "16a4w":
                 assert calibration
                 return schemes.static(b, layer, op, calibration.seen(original))

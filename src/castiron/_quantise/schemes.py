@@ -10,6 +10,11 @@ from torch import Tensor
 
 from castiron._ir import ops
 from castiron._ir.builder import Builder
+from castiron._ir.experts import (
+    BlockQuantisedIndexedLinear,
+    IndexedLinear,
+    LowPrecisionIndexedLinear,
+)
 from castiron._ir.graph import Node, Value, constant
 from castiron._ir.ops import is_depthwise
 from castiron._ir.quantised import (
@@ -41,7 +46,7 @@ _SMALLEST_TABLE = 4096
 
 def is_layer(node: Node) -> bool:
     """Whether it is a convolution, an embedding, or linear or recurrent, with known weights."""
-    if isinstance(node.op, Recurrent):
+    if isinstance(node.op, Recurrent | IndexedLinear):
         return node.inputs[1].dtype == DType.float32
     if node.op.is_quantisable:
         known = node.inputs[1:]
@@ -86,6 +91,8 @@ class Schemes:
             return False
         if isinstance(op, Recurrent):
             return scheme == "w8" or (scheme == "float16" and self._fits(scheme, weight))
+        if isinstance(op, IndexedLinear):
+            return scheme in ("w8", "w4") or self._fits(scheme, weight)
         if isinstance(op, ops.Gather):
             is_large = upper(weight.shape[0] * weight.shape[1]) >= _SMALLEST_TABLE
             if scheme in ("w8", "w4"):  # a shorter row is padded to a whole group
@@ -148,6 +155,15 @@ class Schemes:
             x = replace(x, weight=whole, scale=scale)
         return add_recurrent(b, op.kind, op.reverse, x)
 
+    def indexed(self, b: Builder, op: IndexedLinear, layer: Node, scheme: str) -> Value:
+        x, weights, experts = layer.inputs
+        if scheme in ("w8", "w4"):
+            bits = 4 if scheme == "w4" else 8
+            whole, scales = self._once(weights, _by_expert, bits)
+            return b.add(BlockQuantisedIndexedLinear(op.wraps, bits), x, whole, experts, scales)
+        (halves,) = self._once(weights, _cast, DType[scheme])
+        return b.add(LowPrecisionIndexedLinear(op.wraps), x, halves, experts)
+
     def _fits(self, scheme: str, weight: Value) -> bool:
         largest = {"bfloat16": 3e38, "float16": 65504}.get(scheme, -1)
         return all(abs(float(end)) <= largest for end in _tensor(weight).aminmax())
@@ -186,6 +202,12 @@ def _rotated(weight: Tensor, rotation: Rotate, needs_headroom: bool) -> rounding
 def _by_row(weight: Tensor) -> rounding.Rounded:
     whole, scales = rounding.by_channel(weight.flatten(0, 1), 127)
     return whole.reshape(weight.shape), scales.reshape(*weight.shape[:2], 1)
+
+
+def _by_expert(weights: Tensor, bits: int) -> rounding.Rounded:
+    rounded = (rounding.by_group(weight.contiguous(), bits) for weight in weights)
+    whole, scales = map(torch.stack, zip(*rounded, strict=True))
+    return whole, scales
 
 
 def _cast(weight: Tensor, dtype: DType) -> tuple[Tensor]:

@@ -14,7 +14,12 @@ from castiron._ir.recurrent import Recurrent
 from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.sizes import upper
 from castiron._ir.symbols import bind_symbols, is_static, sizes_found, specialise
-from castiron._reference import draws, matrices, sampling  # noqa: F401 - they register their references
+from castiron._reference import (  # noqa: F401 - they register their references
+    draws,
+    experts,
+    matrices,
+    sampling,
+)
 from castiron._reference.operators import defines, evaluate
 from castiron._reference.recurrent import run_layer
 from castiron._reference.tensors import to_array, to_constant, to_tensor, torch_dtype

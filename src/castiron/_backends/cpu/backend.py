@@ -8,6 +8,7 @@ from castiron._backends.cpu.kernels import (
     decode_attention,
     fft,
     gemm,
+    indexed_gemm,
     indices,
     low_precision,
     matrices,
@@ -64,6 +65,9 @@ class CpuBackend(CpuScheduler):
 
     def add_recurrence(self, request: requests.Recurrence) -> list[View]:
         return recurrent.launch(self, request)
+
+    def add_indexed_gemm(self, request: requests.IndexedGemm) -> View:
+        return indexed_gemm.launch(self, request)
 
     def add_fft(self, request: requests.FourierTransform) -> View:
         return fft.launch(self, request)

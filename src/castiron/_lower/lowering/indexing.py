@@ -4,12 +4,21 @@ from collections.abc import Callable, Sequence
 
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
-from castiron._ir.sizes import Shape, upper
+from castiron._ir.sizes import Shape, Size, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr, apply
 from castiron._lower.lowering.elements import broadcast_reader
 from castiron._lower.lowering.registry import lowers
 from castiron._lower.scheduler import Scheduler
+
+
+def checked_index(given: Expr, size: Size, wraps: bool) -> tuple[Expr, Expr, str]:
+    """The index from the start, whether it is in range, and the fault if it is not."""
+    count = loops.number(size)
+    if wraps:
+        given = apply("where", apply("lt", given, 0), given + count, given)
+    fits = apply("bitwise_and", apply("ge", given, 0), apply("lt", given, count))
+    return given, fits, f"an index is out of range for a dimension of size {size}"
 
 
 class Places:
@@ -30,12 +39,8 @@ class Places:
         place = [0 if size == 1 else i for size, i in zip(self._shape, index, strict=True)]
         checks = []
         for axis, read in zip(self._op.axes, self._readers, strict=True):
-            size, given = self._shape[axis], read(index)
-            count = loops.number(size)
-            if self._op.wraps:
-                given = apply("where", apply("lt", given, 0), given + count, given)
-            fits = apply("bitwise_and", apply("ge", given, 0), apply("lt", given, count))
-            fault = f"an index is out of range for a dimension of size {size}"
+            size = self._shape[axis]
+            given, fits, fault = checked_index(read(index), size, self._op.wraps)
             place[axis] = loops.as_index(loops.require(given, fits, fault), size)
             checks.append((place[axis], fits, fault))
 

@@ -1,14 +1,16 @@
 """Sets up block_quantised.h."""
 
+import functools
+
 import numpy as np
 
 from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, fuse, panels
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.tiles import even_blocks
 from castiron._backends.cpu.targets import Feature
-from castiron._backends.cpu.work import Kernel
+from castiron._backends.cpu.work import Kernel, Parameters
 from castiron._ir.graph import Value
-from castiron._ir.quantised import GROUP
+from castiron._ir.quantised import GROUP, BlockQuantisedLinear
 from castiron._ir.sizes import Shape, Size, ceil_div, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr, Reader, apply
@@ -25,7 +27,7 @@ def launch(s: CpuScheduler, request: BlockQuantisedGemm, epilogue: Epilogue) -> 
     op, weight, order = request.op, request.weight, row_major(request.x.rank)
     matrix = as_matrices(s, request.x, order)
     (_, pixels, channels), outputs = matrix.shape, upper(weight.shape[0])
-    packed, width = _packed(s, weight, request.scales, op.bits), _width(s)
+    packed, width = _packed(s, weight, request.scales, op.bits), panel_width(s)
     rows = min(even_blocks(upper(pixels), _MOST_ROWS), _MOST_ROWS)
     block_pixels = even_blocks(upper(pixels), _BLOCK_PIXELS, rows)
     unpacks = block_pixels > 2 * rows
@@ -38,10 +40,7 @@ def launch(s: CpuScheduler, request: BlockQuantisedGemm, epilogue: Epilogue) -> 
         "pitch": matrix.strides[1],
         "channels": channels,
         "outputs": outputs,
-        "bits": op.bits,
-        "input_limit": op.input_limit,
-        "unsigned_dots": s.target.has(Feature.U8S8_DOT),
-        "signed_dots": s.target.has(Feature.S8S8_DOT),
+        **arithmetic(s, op),
         "rows": rows,
         "vectors": width // s.target.lanes,
         "block_pixels": block_pixels,
@@ -57,9 +56,18 @@ def launch(s: CpuScheduler, request: BlockQuantisedGemm, epilogue: Epilogue) -> 
     return fused.to
 
 
+def arithmetic(s: CpuScheduler, op: BlockQuantisedLinear) -> Parameters:
+    return {
+        "bits": op.bits,
+        "input_limit": op.input_limit,
+        "unsigned_dots": s.target.has(Feature.U8S8_DOT),
+        "signed_dots": s.target.has(Feature.S8S8_DOT),
+    }
+
+
 def reader(s: CpuScheduler, weight: Value, scales: Value) -> Reader:
     """Reads an 8-bit weight from the packing that a linear layer uses, so that they share it."""
-    packed, width = _packed(s, weight, scales, 8), _width(s)
+    packed, width = _packed(s, weight, scales, 8), panel_width(s)
     group_bytes, groups = width * (2 + GROUP), scales.shape[1]
 
     def byte(index: Size, dtype: DType) -> Expr:
@@ -76,23 +84,24 @@ def reader(s: CpuScheduler, weight: Value, scales: Value) -> Reader:
     return element
 
 
-def _width(s: CpuScheduler) -> int:
+def panel_width(s: CpuScheduler) -> int:
     """It does not depend on the layer, so that prefill and decode share one packing."""
     return s.target.lanes * s.target.registers // 8
 
 
 def _packed(s: CpuScheduler, weight: Value, scales: Value, bits: int) -> Memory:
-    def pack() -> np.ndarray:
-        assert weight.data is not None and scales.data is not None
-        outputs, groups = scales.data.shape
-        whole = np.pad(weight.data, ((0, 0), (0, -weight.data.shape[1] % GROUP)))
-        whole = whole.reshape(outputs, groups, GROUP)
-        if bits == 4:
-            nibbles = (whole + 8).view(np.uint8)
-            entries = (nibbles[..., : GROUP // 2] | nibbles[..., GROUP // 2 :] << 4).view(np.uint32)
-        else:
-            entries = whole.view(np.uint16)
-        parts = (panels(part[None], _width(s))[0] for part in (scales.data, entries))
-        return np.concatenate([x.reshape(len(x), groups, -1).view(np.int8) for x in parts], axis=2)
+    assert weight.data is not None and scales.data is not None
+    packing = functools.partial(pack, weight.data, scales.data, bits, panel_width(s))
+    return Memory(s.weights((weight, scales, bits), packing, DType.int8))
 
-    return Memory(s.weights((weight, scales, bits), pack, DType.int8))
+
+def pack(weight: np.ndarray, scales: np.ndarray, bits: int, width: int) -> np.ndarray:
+    outputs, groups = scales.shape
+    whole = np.pad(weight, ((0, 0), (0, -weight.shape[1] % GROUP))).reshape(outputs, groups, GROUP)
+    if bits == 4:
+        nibbles = (whole + 8).view(np.uint8)
+        entries = (nibbles[..., : GROUP // 2] | nibbles[..., GROUP // 2 :] << 4).view(np.uint32)
+    else:
+        entries = whole.view(np.uint16)
+    parts = (panels(part[None], width)[0] for part in (scales, entries))
+    return np.concatenate([x.reshape(len(x), groups, -1).view(np.int8) for x in parts], axis=2)

@@ -7,6 +7,7 @@ import numpy as np
 
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.targets import Feature, Target
+from castiron._ir.experts import BlockQuantisedIndexedLinear
 from castiron._ir.graph import Graph
 from castiron._ir.quantised import BlockQuantisedLinear, LowPrecision, fits_16_bits
 from castiron._support.dtypes import DType
@@ -102,7 +103,8 @@ def without_idle_extensions(target: Target, graphs: Iterable[Graph]) -> Target:
     """A file should not ask for instructions that its code never uses."""
     nodes = [node for graph in graphs for node in graph.nodes]
     inputs = {node.inputs[0].dtype for node in nodes if isinstance(node.op, LowPrecision)}
-    inputs |= {DType.uint8 for node in nodes if node.op == BlockQuantisedLinear(4)}
+    layers = (x.op.layer if isinstance(x.op, BlockQuantisedIndexedLinear) else x.op for x in nodes)
+    inputs |= {DType.uint8 for op in layers if op == BlockQuantisedLinear(4)}
     used = {x.feature for x in LOW_PRECISION if x.input in inputs}
     return target.extended(x for x in target.extensions if x.feature in used)
 
