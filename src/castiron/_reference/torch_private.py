@@ -5,6 +5,7 @@ A release may change any of these. `scripts/test-torch` runs the tests on anothe
 
 import contextlib
 import copy
+import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
+from torch._export import utils as export_utils
 from torch._higher_order_ops import effects
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
@@ -179,6 +181,13 @@ def keeping_effects() -> contextlib.AbstractContextManager[Any]:
     """Decomposing then keeps a check whose result nothing reads, also inside a branch or a loop."""
     kept = {*fx.node._side_effectful_functions, torch.ops.higher_order.with_effects}
     return mock.patch.object(fx.node, "_side_effectful_functions", kept)
+
+
+def listing_operators_once() -> contextlib.AbstractContextManager[Any]:
+    """Decomposing lists all of PyTorch's operators for each namespace, twice. That takes longer
+    than a small model does."""
+    once = functools.cache(export_utils._materialize_cpp_cia_ops)
+    return mock.patch.object(export_utils, "_materialize_cpp_cia_ops", once)
 
 
 def watching_specialisations(note: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:

@@ -24,6 +24,7 @@ from castiron._reference.torch_private import (
     OpOverload,
     get_decompositions,
     keeping_effects,
+    listing_operators_once,
     name_of,
     overload_of,
     schema_of,
@@ -45,7 +46,7 @@ def make_convertible(program: ExportedProgram) -> ExportedProgram:
         if _writes_are_private(list(scattered.graph.nodes)):
             return scattered
     try:
-        with keeping_effects():
+        with keeping_effects(), listing_operators_once():
             decomposed: ExportedProgram = program.run_decompositions(decompositions())
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

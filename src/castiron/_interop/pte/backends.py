@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from torch import fx
 from torch.export import ExportedProgram
 
+from castiron._reference.torch_private import listing_operators_once
 from castiron._support.errors import CompileError
 
 Programs = Mapping[str, ExportedProgram]
@@ -152,6 +153,7 @@ def _lower(programs: Programs, etrecord: bool, **options: Any) -> Any:
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
     config = EdgeCompileConfig(_check_ir_validity=False)
-    return to_edge_transform_and_lower(
-        dict(programs), compile_config=config, generate_etrecord=etrecord, **options
-    )
+    with listing_operators_once():
+        return to_edge_transform_and_lower(
+            dict(programs), compile_config=config, generate_etrecord=etrecord, **options
+        )
