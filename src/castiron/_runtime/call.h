@@ -42,6 +42,17 @@ typedef struct castiron_device_flags {
   uint32_t counters[];  // they start at zero, and each kernel leaves them so
 } castiron_device_flags;
 
+#define CASTIRON_MOST_CALLS 16
+
+// Calls of one method that run a task in turn, on one worker and with one scratch. Those that have
+// no such task are left out. The first may do the others' work, and leave their results in scratch.
+typedef struct castiron_call_batch {
+  int64_t count;          // from 2 to CASTIRON_MOST_CALLS
+  int64_t index;          // of this call
+  char *const *arenas;    // of each call
+  int64_t previous_task;  // as in a context, for the same calls; the context's own is -1
+} castiron_call_batch;
+
 // Each worker has a context of its own. Weights, state, arena and scratch are 64-byte aligned;
 // ports are aligned only to their element type.
 typedef struct castiron_context {
@@ -69,7 +80,7 @@ typedef struct castiron_context {
   // that the runtime can refuse one that does not fit the machine.
   int64_t *working_bytes;
 
-  // The rest is for a GPU's build. Its ports, weights, state and arena are device addresses,
+  // The next four are for a GPU's build. Its ports, weights, state and arena are device addresses,
   // aligned to 16 bytes at least, and its scratch is the host's. Each step has at most one task,
   // which must return at once any result of these functions that is not 0.
   int64_t(CASTIRON_CALL *launch)(void *runtime, const castiron_launch *launch);
@@ -77,7 +88,13 @@ typedef struct castiron_context {
   int64_t(CASTIRON_CALL *to_host)(void *runtime, void *to, const void *from, int64_t bytes);
   int64_t(CASTIRON_CALL *to_device)(void *runtime, void *to, const void *from, int64_t bytes);
   castiron_device_flags *device_flags;
+
+  const castiron_call_batch *batch;  // NULL for a call that runs this task alone
 } castiron_context;
+
+static inline const castiron_call_batch *castiron_batch_of(const castiron_context *context) {
+  return context->size > __builtin_offsetof(castiron_context, batch) ? context->batch : 0;
+}
 
 static inline void castiron_report_working_bytes(const castiron_context *context, int64_t bytes) {
   if (context->size <= __builtin_offsetof(castiron_context, working_bytes)) return;

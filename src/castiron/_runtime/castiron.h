@@ -236,6 +236,17 @@ CASTIRON_API castiron_status castiron_bind(castiron_program *program, const cast
 CASTIRON_API castiron_status castiron_run(castiron_program *program, const castiron_call *call,
                                           castiron_message *message);
 
+// Makes `calls[i]` on `programs[i]`, for `count` clones of `host`, which may be one of them. All
+// call one method, and each gets the results of `castiron_run`, bit for bit. They go through the
+// layers together on the host's threads, so that weights are read once; the clones need no threads
+// of their own. Each uses its own arena, except that a batch of one uses the host's. If one call
+// fails, all have failed. Cancel it through `host`. It times no steps. With a GPU or a delegate,
+// the calls are only made in turn, each by its own program.
+CASTIRON_API castiron_status castiron_run_batch(castiron_program *host,
+                                                castiron_program *const *programs,
+                                                const castiron_call *const *calls, uint32_t count,
+                                                castiron_message *message);
+
 // Has the `castiron_run` that is under way return CASTIRON_CANCELLED, once each thread has finished
 // its piece of a layer. With none under way, it does nothing. Any thread may call it, and so may a
 // signal handler.

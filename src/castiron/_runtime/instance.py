@@ -95,16 +95,22 @@ class MethodCall:
                 tensor.shape = shape
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        outputs = self.prepare(inputs)
+        if status := self._run(*self._arguments, self._flags):
+            raise self._message.call_error(status)
+        return self.results(outputs)
+
+    def prepare(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Points `struct` at the inputs, and at the new outputs that it returns."""
         shapes = self._bind_sizes(inputs) if self._is_dynamic else self._static_output_shapes
         outputs = list(map(Results.empty, self._results, shapes))
         for tensor, array in zip(self._tensors, (*inputs, *outputs)):  # noqa: B905 (it is slow)
             tensor.data = _data_address(array)
             tensor.bytes = array.nbytes
-        if status := self._run(*self._arguments, self._flags):
-            raise self._message.call_error(status)
-        if self._is_dynamic:
-            return list(map(trimmed, outputs, self._output_shapes))
         return outputs
+
+    def results(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        return list(map(trimmed, outputs, self._output_shapes)) if self._is_dynamic else outputs
 
     def bind(self, inputs: Sequence[Any]) -> list[tuple[int, ...]]:
         """The most that each output needs, for inputs with these `shape`s."""
@@ -196,9 +202,9 @@ class Instance:
             )
         )
 
-    def clone(self) -> "Instance":
+    def clone(self, threads: int | None = None) -> "Instance":
         clone, ours = library().castiron_clone, self.handle
-        threads = self.threads if self.gpu is None else ours.threads  # for delegates
+        threads = threads or (self.threads if self.gpu is None else ours.threads)  # for delegates
         handle = _Handle(clone, ours.pointer, threads=threads, borrowed=ours.borrowed)
         return Instance(handle, self.methods)
 
@@ -229,6 +235,25 @@ class Instance:
                 if nanoseconds is not None:
                     call.struct.step_nanoseconds = None
                 self._calls[method] = call
+
+    def run_batch(
+        self, method: int, clones: Sequence["Instance"], inputs: Sequence[Sequence[np.ndarray]]
+    ) -> list[list[np.ndarray]]:
+        """A call on each of `clones`, on this one's threads. Nothing else may be using any."""
+        calls = [clone._calls.get(method) or clone._new_call(method) for clone in clones]
+        outputs = list(map(MethodCall.prepare, calls, inputs))
+        pointers, message = ctypes.c_void_p * len(clones), Message()
+        self._flags.handles_signals = threading.get_ident() == _main_thread
+        if status := library().castiron_python_run_batch(
+            self.handle.pointer,
+            pointers(*(clone.handle.pointer for clone in clones)),
+            pointers(*(ctypes.addressof(call.struct) for call in calls)),
+            len(calls),
+            ctypes.byref(message),
+            ctypes.byref(self._flags),
+        ):
+            raise message.call_error(status)
+        return list(map(MethodCall.results, calls, outputs))
 
     def time_steps(self, method: int, inputs: Sequence[np.ndarray]) -> list[float]:
         steps = library().castiron_get_method(self.handle.pointer, method).contents.step_count

@@ -152,7 +152,7 @@ def library() -> ctypes.CDLL:
     for name, (result, parameters) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, parameters
-    for name in ("castiron_python_run", "castiron_python_step"):
+    for name in ("castiron_python_run", "castiron_python_run_batch", "castiron_python_step"):
         vars(loaded)[name] = _PythonRun((name, loaded))
     functions = [ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON_FUNCTIONS]
     loaded.castiron_python_start((c_void_p * len(functions))(*functions))

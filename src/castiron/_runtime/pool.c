@@ -277,6 +277,8 @@ void pool_set_context(thread_pool *pool, const castiron_context *context, uint64
   }
 }
 
+void pool_set_entry(thread_pool *pool, castiron_entry *entry) { pool->entry = entry; }
+
 void pool_free(thread_pool *pool) {
   if (!pool) return;
   if (pool->fork_count == system_fork_count()) {

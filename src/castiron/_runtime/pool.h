@@ -14,6 +14,8 @@ thread_pool *pool_create(const castiron_options *options, castiron_entry *entry,
                          bool flush_denormals);
 // Worker w gets a copy of `context` whose scratch is w * `scratch_stride` bytes further on.
 void pool_set_context(thread_pool *pool, const castiron_context *context, uint64_t scratch_stride);
+// Has workers call `entry` from now on. It is for between steps.
+void pool_set_entry(thread_pool *pool, castiron_entry *entry);
 // Accepts NULL.
 void pool_free(thread_pool *pool);
 

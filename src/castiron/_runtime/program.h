@@ -20,7 +20,8 @@ struct castiron_program {
   int64_t working_bytes;
   uint64_t machine_bytes;  // 0 until a call needs to know
   open_regions regions;
-  castiron_context context;  // for counting tasks; workers have copies
+  castiron_context context;             // for counting tasks; workers have copies
+  const struct batch_step *batch_step;  // the one that its threads are running, as a batch's host
 };
 
 // Runs a call a step at a time, in place of `castiron_run`. Step 0 begins it, and `next_step` is

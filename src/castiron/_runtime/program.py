@@ -93,11 +93,13 @@ class Program:
             raise InputError(f"there is no method {name!r}; the program has {', '.join(names)}")
         return Program(self._loaded, self._threads, names.index(name))
 
-    def clone(self) -> "Program":
+    def clone(self, threads: int | None = None) -> "Program":
         """A program that shares code and weights, starts from the initial state, and can run at
-        the same time as this one."""
-        loaded = self._loaded.clone() if isinstance(self._loaded, Instance) else self._loaded
-        return Program(loaded, self._threads, self._index)
+        the same time as this one. `threads` is as for `load`; by default it has this one's."""
+        threads, loaded = _checked_threads(threads), self._loaded
+        if isinstance(loaded, Instance):
+            loaded = loaded.clone(threads)
+        return Program(loaded, threads or self._threads, self._index)
 
     def reset(self) -> None:
         """Restores the state to what it was at compile time."""

@@ -72,17 +72,36 @@ typedef struct {
   bool running;
 } call_flags;
 
+static void *leave_python(castiron_program *program, call_flags *flags) {
+  flags->running = true;
+  pool_set_poll(program->pool, flags->handles_signals ? a_signal_handler_raises : NULL);
+  return python.PyEval_SaveThread();
+}
+
+static void return_to_python(castiron_program *program, call_flags *flags, void *thread) {
+  python.PyEval_RestoreThread(thread);
+  pool_set_poll(program->pool, NULL);
+  flags->running = false;
+}
+
 // `castiron_run`, for a caller that holds the GIL.
 CASTIRON_API castiron_status castiron_python_run(castiron_program *program,
                                                  const castiron_call *call,
                                                  castiron_message *message, call_flags *flags) {
-  flags->running = true;
-  pool_set_poll(program->pool, flags->handles_signals ? a_signal_handler_raises : NULL);
-  void *thread = python.PyEval_SaveThread();
+  void *thread = leave_python(program, flags);
   castiron_status status = castiron_run(program, call, message);
-  python.PyEval_RestoreThread(thread);
-  pool_set_poll(program->pool, NULL);
-  flags->running = false;
+  return_to_python(program, flags, thread);
+  return status;
+}
+
+CASTIRON_API castiron_status castiron_python_run_batch(castiron_program *host,
+                                                       castiron_program *const *programs,
+                                                       const castiron_call *const *calls, int count,
+                                                       castiron_message *message,
+                                                       call_flags *flags) {
+  void *thread = leave_python(host, flags);
+  castiron_status status = castiron_run_batch(host, programs, calls, (uint32_t)count, message);
+  return_to_python(host, flags, thread);
   return status;
 }
 

@@ -1,20 +1,11 @@
 // One call: binding sizes, checking buffers and running steps.
+#include "run.h"
+
 #include <inttypes.h>
 #include <string.h>
 
 #include "gpu_call.h"
 #include "message.h"
-#include "program.h"
-
-// A checked call, and the parts of the model that it names.
-typedef struct {
-  castiron_program *program;
-  castiron_call call;
-  const castiron_method *method;
-  const castiron_port *ports;
-  const routine_record *routine;
-  castiron_message *message;
-} active_call;
 
 // ---- Messages
 
@@ -80,15 +71,15 @@ static castiron_status step_faulted(const active_call *active, int64_t step, int
   return step_failed(active, step, fault_text(active, fault));
 }
 
-static castiron_status check_not_cancelled(const active_call *active) {
-  if (!pool_is_cancelled(active->program->pool)) return CASTIRON_OK;
+static castiron_status check_not_cancelled(const active_call *active, thread_pool *pool) {
+  if (!pool_is_cancelled(pool)) return CASTIRON_OK;
   return fail(active->message, CASTIRON_CANCELLED, "the call was cancelled");
 }
 
 // ---- Sizes and buffers
 
-static castiron_status begin(active_call *active, castiron_program *program,
-                             const castiron_call *given, castiron_message *message) {
+castiron_status call_begin(active_call *active, castiron_program *program,
+                           const castiron_call *given, castiron_message *message) {
   if (!program || !given) return fail(message, CASTIRON_BAD_INPUT, "the program or call is null");
   castiron_call call;
   TRY(read_sized_struct(&call, sizeof call, given, message));
@@ -131,9 +122,9 @@ static castiron_status read_shapes(const active_call *active) {
   return CASTIRON_OK;
 }
 
-// Gives the caller the outputs' shapes. They never exceed their bounds, nor, after the binding
-// step, what that step allowed: the caller reads its buffers by them.
-static castiron_status write_shapes(const active_call *active, int64_t step) {
+// They never exceed their bounds, nor, after the binding step, what that step allowed: the caller
+// reads its buffers by them.
+castiron_status call_write_shapes(const active_call *active, int64_t step) {
   const int64_t *size = active->program->sizes;
   int64_t *bound = active->program->bound_sizes;
   for (uint32_t i = 0; i < active->call.tensor_count; i++) {
@@ -175,7 +166,7 @@ static castiron_status bind_sizes(const active_call *active) {
   int64_t fault = pool_run(active->program->pool, active->routine->entry_step, 1);
   if (fault) return sizes_refused(active, fault);
   TRY(check_memory(active));
-  return write_shapes(active, 0);
+  return call_write_shapes(active, 0);
 }
 
 static castiron_status take_buffers(const active_call *active) {
@@ -204,10 +195,15 @@ static castiron_status take_buffers(const active_call *active) {
   return CASTIRON_OK;
 }
 
+castiron_status call_bind(const active_call *active) {
+  TRY(bind_sizes(active));
+  return take_buffers(active);
+}
+
 castiron_status castiron_bind(castiron_program *program, const castiron_call *call,
                               castiron_message *message) {
   active_call active;
-  TRY(begin(&active, program, call, message));
+  TRY(call_begin(&active, program, call, message));
   TRY(bind_sizes(&active));
   const int64_t *sizes = program->sizes;
   for (uint32_t i = 0; i < active.call.tensor_count; sizes += active.ports[i++].rank) {
@@ -220,23 +216,36 @@ castiron_status castiron_bind(castiron_program *program, const castiron_call *ca
 
 // ---- Steps
 
-static castiron_status run_step(const active_call *active, int64_t step) {
+castiron_status call_count_tasks(const active_call *active, int64_t step, int64_t *tasks) {
   castiron_program *program = active->program;
   int64_t number = active->routine->entry_step + step;
   program->next_step = step + 1;
-  int64_t tasks = program->model->entry(&program->context, number, CASTIRON_COUNT_TASKS);
-  if (tasks < 0) return step_failed(active, step, "the compiled code cannot count its tasks");
-  int64_t fault = pool_run(program->pool, number, tasks);
+  *tasks = program->model->entry(&program->context, number, CASTIRON_COUNT_TASKS);
+  if (*tasks < 0) return step_failed(active, step, "the compiled code cannot count its tasks");
+  return CASTIRON_OK;
+}
+
+castiron_status call_end_step(const active_call *active, thread_pool *pool, int64_t step,
+                              int64_t fault) {
+  castiron_program *program = active->program;
   if (program->regions.failed) {
     program->regions.failed = false;
     return step_failed(active, step, regions_reason(&program->regions));
   }
-  TRY(check_not_cancelled(active));
+  TRY(check_not_cancelled(active, pool));
   if (fault) return step_faulted(active, step, fault);
   if (program->next_step < 1 || program->next_step > active->routine->layer_count) {
     return step_failed(active, step, "the compiled code branched out of its method");
   }
   return CASTIRON_OK;
+}
+
+static castiron_status run_step(const active_call *active, int64_t step) {
+  thread_pool *pool = active->program->pool;
+  int64_t tasks;
+  TRY(call_count_tasks(active, step, &tasks));
+  return call_end_step(active, pool, step,
+                       pool_run(pool, active->routine->entry_step + step, tasks));
 }
 
 static void add_time(uint64_t *total, uint64_t *since) {
@@ -254,7 +263,7 @@ static castiron_status run_steps(const active_call *active, uint64_t since) {
     TRY(run_step(active, step));
     if (times) add_time(&times[step], &since);
   }
-  return write_shapes(active, step);
+  return call_write_shapes(active, step);
 }
 
 // ---- Steps on a GPU
@@ -294,10 +303,10 @@ static castiron_status run_gpu_steps(const active_call *active, uint64_t since) 
     add_time(&on_host, &since);
     times[step] += gpu->kernel_nanoseconds && !gpu->has_copied ? gpu->kernel_nanoseconds : on_host;
   }
-  TRY(write_shapes(active, step));
+  TRY(call_write_shapes(active, step));
   TRY(gpu_call_finish(gpu, &ports, active->message));
   if (times) add_time(&times[0], &since);
-  return check_not_cancelled(active);
+  return check_not_cancelled(active, active->program->pool);
 }
 
 static castiron_status end_on_gpu(const active_call *active, castiron_status status) {
@@ -316,8 +325,7 @@ static castiron_status run_call(const active_call *active) {
     memset(times, 0, active->routine->layer_count * sizeof *times);
     since = system_nanoseconds();
   }
-  TRY(bind_sizes(active));
-  TRY(take_buffers(active));
+  TRY(call_bind(active));
   gpu_program *gpu = active->program->gpu;
   if (!gpu) return run_steps(active, since);
   TRY(gpu_call_begin(gpu, &active->call, times ? GPU_TIMED : GPU_IN_GRAPHS, active->message));
@@ -327,7 +335,7 @@ static castiron_status run_call(const active_call *active) {
 castiron_status castiron_run(castiron_program *program, const castiron_call *call,
                              castiron_message *message) {
   active_call active;
-  TRY(begin(&active, program, call, message));
+  TRY(call_begin(&active, program, call, message));
   pool_set_cancelled(program->pool, false);
   pool_begin_call(program->pool);
   castiron_status status = run_call(&active);
@@ -336,10 +344,7 @@ castiron_status castiron_run(castiron_program *program, const castiron_call *cal
 }
 
 static castiron_status run_only(const active_call *active, int64_t step) {
-  if (step == 0) {
-    TRY(bind_sizes(active));
-    TRY(take_buffers(active));
-  }
+  if (step == 0) TRY(call_bind(active));
   gpu_program *gpu = active->program->gpu;
   if (!gpu) return step == 0 ? CASTIRON_OK : run_step(active, step);
   TRY(gpu_call_begin(gpu, &active->call, GPU_ONE_BY_ONE, active->message));
@@ -352,7 +357,7 @@ static castiron_status run_only(const active_call *active, int64_t step) {
 castiron_status run_one_step(castiron_program *program, const castiron_call *call, int64_t step,
                              castiron_message *message) {
   active_call active;
-  TRY(begin(&active, program, call, message));
+  TRY(call_begin(&active, program, call, message));
   pool_begin_call(program->pool);
   castiron_status status = run_only(&active, step);
   pool_end_call(program->pool);
