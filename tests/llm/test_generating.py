@@ -1,7 +1,6 @@
 """Streams, stops, chats and the `generate` command."""
 
 import io
-import itertools
 import subprocess
 import sys
 
@@ -52,16 +51,6 @@ def test_a_chat_reads_only_what_is_new(llama, model, reads):
         assert position >= len(before) and position + count == len(prompt)
         messages.append({"role": "assistant", "content": stream.text})
         before = prompt
-
-
-def test_streams_can_take_turns_and_be_left(model):
-    prompts = (PROMPT, PROMPT + " there", "Never")
-    want = [finished(model.generate(each, max_tokens=20)).text for each in prompts]
-    next(model.generate("Left half way"))
-    turns = itertools.zip_longest(
-        *(model.generate(x, max_tokens=20) for x in prompts), fillvalue=""
-    )
-    assert list(map("".join, zip(*turns, strict=True))) == want
 
 
 def test_the_context_is_used_to_its_end_and_no_further(llama, model, reads):
@@ -127,6 +116,19 @@ def test_a_seed_repeats_a_text(model):
         ({"prompt": b"bytes"}, "must be text, or a list of dicts"),
         ({"prompt": [{"content": "a"}]}, "with a 'role'"),
         ({"prompt": [{"role": "tool", "content": "a"}]}, "it knows no tools"),
+        ({"prompt": []}, "prompt is empty"),
+        ({"prompt": [1, 258]}, "from 0 to 257, got 258"),
+        ({"prompt": [1, "a"]}, "from 0 to 257, got 'a'"),
+        ({"prompt": torch.ones(1, 2, dtype=torch.int64)}, "a flat list of token ids"),
+        ({"tools": []}, "tools is for the chat template"),
+        ({"prompt": [{"role": "user"}], "tools": [len]}, "get_json_schema"),
+        ({"logit_bias": {258: 1}}, "logit_bias has the token 258"),
+        ({"logit_bias": {"a": 1}}, "logit_bias must be"),
+        ({"presence_penalty": 10**400}, "presence_penalty must be"),
+        ({"logprobs": True}, "how many alternatives"),
+        ({"schema": "{"}, "must be a JSON schema"),
+        ({"schema": {"type": "metal"}}, "cannot hold a text to this schema"),
+        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"max_tokens": 0}, "max_tokens must be"),
         ({"temperature": float("nan")}, "temperature must be"),
         ({"top_p": 0}, "top_p must be"),

@@ -5,6 +5,7 @@ import json
 import sys
 import unicodedata
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from castiron import llm
@@ -12,6 +13,9 @@ from castiron._cli.terminal import printable
 from castiron._support.errors import InputError
 
 _PYTHON_WORDS = {"None": None, "True": True, "False": False}
+_FOR_TEMPLATE = ("tools", "enable_thinking", "chat_template_kwargs")
+_FLAGS = """max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty
+    frequency_penalty seed stop schema tools enable_thinking skip_special_tokens""".split()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="draw from this likeliest share")
     add("--min-p", type=float, metavar="P", help="draw no token below this share of the likeliest")
     add("--repetition-penalty", type=float, metavar="R", help="above 1, it discourages repeats")
+    add("--presence-penalty", type=float, metavar="X", help="lowers each token that it has made")
+    add("--frequency-penalty", type=float, metavar="X", help="the same, for each time that it has")
     add(
         "--set",
         action="append",
@@ -39,6 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated"
     )
+    add("--schema", type=_json, metavar="JSON", help="hold the text to this JSON schema, or file's")
+    add("--tools", type=_json, metavar="JSON", help="a list of tools for the chat, or its file")
+    add(
+        "--thinking",
+        action=argparse.BooleanOptionalAction,
+        dest="enable_thinking",
+        help="the chat template's enable_thinking",
+    )
+    add(
+        "--special-tokens",
+        action="store_false",
+        dest="skip_special_tokens",
+        help="keep them in the text",
+    )
     add("--threads", type=int, metavar="N", help="default: the physical cores that may be used")
 
 
@@ -50,7 +70,8 @@ def execute(options: argparse.Namespace) -> None:
             raise InputError(f"{cause} there is no chat: give a text with --prompt")
         _say_answer(model, options.prompt, options)
         return
-    model.generate("Hi", **_sampling(options))  # a wrong flag should not wait for the first turn
+    # A wrong flag should not wait for the first turn.
+    model.generate([0], **_sampling(options) | dict.fromkeys(_FOR_TEMPLATE))
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
     for turn in _turns() if options.prompt is None else [options.prompt]:
         asked = [*messages, {"role": "user", "content": turn}]
@@ -84,9 +105,18 @@ def _setting(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a name, = and a value in JSON") from None
 
 
+def _json(given: str) -> Any:
+    """The text itself, or the file that it names."""
+    try:
+        return json.loads(given if given.lstrip()[:1] in ("{", "[") else Path(given).read_bytes())
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {given!r}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not valid JSON: {error}") from None
+
+
 def _sampling(options: argparse.Namespace) -> dict[str, Any]:
-    names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    flags = {name: getattr(options, name) for name in (*names, "seed", "stop")}
+    flags = {name: getattr(options, name) for name in _FLAGS}
     return {name: value for name, value in flags.items() if value is not None} | dict(options.set)
 
 

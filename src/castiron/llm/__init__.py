@@ -1,11 +1,9 @@
 """Text generation, with a language model from `castiron.compile`. It imports no torch."""
 
 import functools
-import math
 import os
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,44 +12,35 @@ from castiron._runtime.program import Program
 from castiron._runtime.program import load as load_program
 from castiron._support.distribution import require
 from castiron._support.errors import InputError, LoadError
-from castiron.llm._cache import CachedModel
+from castiron.llm._cache import Cache
+from castiron.llm._choosing import Chooser
 from castiron.llm._contents import Contents
+from castiron.llm._logprobs import Logprobs, TokenLogprob
 from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler
+from castiron.llm._scheduler import Busy, Job, Scheduler
+from castiron.llm._schema import Schemas
 from castiron.llm._settings import listed, resolve
-from castiron.llm._text import check_encoding, completes, pieces_of, until
+from castiron.llm._stream import Answer, Stream
+from castiron.llm._text import check_encoding
 
 if TYPE_CHECKING:
     from castiron.llm._chat import ChatTemplate
 
-__all__ = ["LanguageModel", "Stream", "load"]
+__all__ = ["Busy", "LanguageModel", "Stream", "TokenLogprob", "load"]
 
 Messages = Sequence[Mapping[str, Any]]
-
-
-class Stream(Iterator[str]):
-    """Pieces of text, each made when it is asked for.
-
-    `tokens` are those made so far, the one that stopped it included. When it has ended, `reason`
-    says why: it came to a `stop`, to `max_tokens` or `max_time`, or to the end of the `context`.
-    After an error, it makes no more and has no reason.
-    """
-
-    tokens: list[int]
-    reason: Literal["stop", "max_tokens", "max_time", "context"] | None
-    _pieces: Iterator[str]
-
-    def __init__(self) -> None:
-        self.tokens, self.reason = [], None
-
-    def __next__(self) -> str:
-        return next(self._pieces)
+Prompt = str | Messages | Sequence[int] | np.ndarray
 
 
 class LanguageModel:
-    """It shares `program`'s code and weights, and has a cache of its own for `context` tokens."""
+    """It shares `program`'s code and weights. Each open stream has a cache for `context` tokens.
 
-    def __init__(self, program: Program) -> None:
+    With `max_streams` of them open, `generate` raises `Busy`.
+    """
+
+    def __init__(self, program: Program, max_streams: int | None = None) -> None:
+        _check_count("max_streams", max_streams)
         contents = Contents.read(read_attachments(program._loaded.file))
         if contents is None:
             raise LoadError(
@@ -68,79 +57,124 @@ class LanguageModel:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._contents = contents
-        self._model = CachedModel(program.clone())
+        self._vocabulary = program.method("decode")._method.outputs[0].shape[0].upper
+        self._cache_type = cache_type = Cache
+        self._scheduler = Scheduler(program, lambda clone: cache_type(clone, contents), max_streams)
+        self._templates: dict[str, ChatTemplate] = {}
 
     @property
     def context(self) -> int:
         return self._contents.context
 
     @property
+    def max_streams(self) -> int | None:
+        return self._scheduler.max_streams
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._contents.chat_template
+
+    @property
     def has_chat_template(self) -> bool:
-        return self._contents.chat_template is not None
+        return self.chat_template is not None
 
     def generate(
         self,
-        prompt: str | Messages,
+        prompt: Prompt,
         *,
         max_tokens: int | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        schema: Mapping[str, Any] | str | None = None,
+        logprobs: int | None = None,
+        skip_special_tokens: bool = True,
         **settings: Any,
     ) -> Stream:
-        """Continues a text, or answers messages such as `{"role": "user", "content": "Hi"}`.
+        """Continues a text or token ids, or answers messages: `{"role": "user", "content": "Hi"}`.
 
         It follows the model's generation_config.json, which `settings` of the same names override:
         `temperature`, `top_k`, `top_p`, `repetition_penalty` and so on. A `temperature` of 0 takes
         the likeliest token, and any other samples. It ends at the model's own stop tokens, and
-        before any text or token in `stop`. What the prompt shares with the start of the last prompt
-        and its answer is not read again.
+        before any text or token in `stop`. With `schema`, the text is JSON that fits it. With
+        `logprobs`, the stream keeps those of its tokens, and of that many alternatives to each.
+
+        Streams that are read together are decoded as one batch. What a prompt shares with the start
+        of an earlier prompt and its answer is not read again.
         """
+        _check_count("max_tokens", max_tokens)
         if max_tokens is not None:
-            if not (isinstance(max_tokens, int | np.integer) and max_tokens > 0):
-                raise InputError(
-                    f"max_tokens must be None or an integer from 1 up, got {max_tokens!r}"
-                )
             settings["max_new_tokens"] = max_tokens
         own = self._contents.settings | {"eos_token_id": self._contents.stop_tokens}
         chosen, stops = resolve(own, settings), _checked_stops(stop)
-        given, sample = self._encode(prompt), Sampler(chosen, seed)
-        process = Processors(chosen, len(given), self._model.vocabulary)
-        special = self._tokenizer.get_added_tokens_decoder().items()
-        # Special tokens have no text in which to find them.
-        ends = {i for i, token in special if token.content in stops}
-        stream = Stream()
-
-        def tokens() -> Iterator[int]:
-            so_far, deadline = list(given), time.monotonic() + chosen.get("max_time", math.inf)
-            while len(so_far) != process.max_length:
-                if len(so_far) > self.context:
-                    stream.reason = "context"
-                    return
-                so_far.append(token := sample(process(so_far, self._model.logits_after(so_far))))
-                stream.tokens.append(token)
-                if token in ends or token in listed(chosen.get("eos_token_id")):
-                    return
-                yield token
-                if completes(self._tokenizer, so_far, listed(chosen.get("stop_strings"))):
-                    return
-                if time.monotonic() > deadline:
-                    stream.reason = "max_time"
-                    return
-            stream.reason = "max_tokens"
-
-        def pieces() -> Iterator[str]:
-            yield from until(pieces_of(self._tokenizer, given, tokens()), stops)
-            stream.reason = stream.reason or "stop"
-
-        stream._pieces = pieces()
+        given = self.encode(
+            prompt,
+            tools=tools,
+            enable_thinking=enable_thinking,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        self._check_length(given)
+        start = self._cache_type.first_tokens(given)
+        chooser = Chooser(
+            Processors(chosen, len(start), self._vocabulary),
+            Sampler(chosen, seed),
+            {*listed(chosen.get("eos_token_id")), *self._added_tokens(stops)},
+            self.context,
+            None if schema is None else self._schemas.matcher(schema),
+            None if logprobs is None else Logprobs(self._tokenizer, logprobs),
+        )
+        job, scheduler = Job(given, start, chooser), self._scheduler
+        skips = bool(skip_special_tokens)
+        stream = Stream(Answer(scheduler, job, self._tokenizer, chosen, stops, skips))
+        scheduler.open(job)
         return stream
 
-    def _encode(self, prompt: str | Messages) -> list[int]:
-        is_plain = isinstance(prompt, str)
-        text = prompt if isinstance(prompt, str) else self._template.render(_checked(prompt))
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The tokens that `generate` reads for this prompt."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise InputError("chat_template_kwargs must be a dict of the template's variables")
+        named = {"tools": tools, "enable_thinking": enable_thinking}
+        variables = {name: value for name, value in named.items() if value is not None}
+        variables = {**(chat_template_kwargs or {}), **variables}
+        items = None if isinstance(prompt, str) else _as_list(prompt)
+        if items and not isinstance(items[0], int | np.integer):
+            # A template writes the special tokens itself.
+            return self._tokenize(self._render(items, variables), add_special_tokens=False)
+        if variables:
+            raise InputError(
+                f"{next(iter(variables))} is for the chat template, so the prompt must be messages"
+            )
+        if isinstance(prompt, str):
+            return self._tokenize(prompt, add_special_tokens=True)
+        return self._checked_ids(items or [])
+
+    def decode(self, tokens: Sequence[int] | np.ndarray, skip_special_tokens: bool = True) -> str:
+        """The text of token ids."""
+        return str(self._tokenizer.decode(self._checked_ids(list(tokens)), skip_special_tokens))
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         check_encoding(text, "the prompt")
-        # A template writes the special tokens itself.
-        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=is_plain).ids
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def _checked_ids(self, tokens: list[Any]) -> list[int]:
+        for token in tokens:
+            is_integer = isinstance(token, int | np.integer) and not isinstance(token, bool)
+            if not (is_integer and 0 <= token < self._vocabulary):
+                raise InputError(
+                    f"a token id must be an integer from 0 to {self._vocabulary - 1}, got {token!r}"
+                )
+        return list(map(int, tokens))
+
+    def _check_length(self, tokens: list[int]) -> None:
         if not tokens:
             raise InputError("the prompt is empty, and the model needs a token to start from")
         if len(tokens) > self.context:
@@ -148,32 +182,55 @@ class LanguageModel:
                 f"the prompt has {len(tokens)} tokens, and the context holds {self.context}. "
                 "Shorten it, or compile the model with a longer context"
             )
-        return tokens
 
-    @functools.cached_property
-    def _template(self) -> "ChatTemplate":
+    def _added_tokens(self, names: Sequence[str]) -> list[int]:
+        """Special tokens have no text in which to find them."""
+        added = self._tokenizer.get_added_tokens_decoder() if names else {}
+        return [number for number, token in added.items() if token.content in names]
+
+    def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
         from castiron.llm._chat import ChatTemplate
 
-        if self._contents.chat_template is None:
+        contents = self._contents
+        has_tools = variables.get("tools") is not None
+        source = (contents.tool_template if has_tools else None) or contents.chat_template
+        if source is None:
             raise InputError("the model has no chat template: give it plain text to continue")
-        return ChatTemplate(self._contents.chat_template, self._contents.special_tokens)
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(source, contents.special_tokens)
+        return self._templates[source].render(messages, variables)
+
+    @functools.cached_property
+    def _schemas(self) -> Schemas:
+        return Schemas(self._tokenizer, self._vocabulary)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> LanguageModel:
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, max_streams: int | None = None
+) -> LanguageModel:
     """As `castiron.load`, for a language model."""
     program = load_program(path, threads)
     try:
-        return LanguageModel(program)
+        return LanguageModel(program, max_streams)
     except LoadError as error:
         raise LoadError(f"{os.fsdecode(path)}: {error}") from None
 
 
-def _checked(messages: object) -> Messages:
-    if isinstance(messages, bytes) or not (isinstance(messages, Sequence) and messages):
+def _check_count(name: str, count: object) -> None:
+    if not (count is None or (isinstance(count, int | np.integer) and count > 0)):
+        raise InputError(f"{name} must be None or an integer from 1 up, got {count!r}")
+
+
+def _as_list(prompt: Any) -> list[Any]:
+    """Messages, or token ids, which may come in an array or a tensor."""
+    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    is_list = isinstance(items, Sequence) and not isinstance(items, bytes | bytearray)
+    if not is_list or (items and isinstance(items[0], list | str | float)):
         raise InputError(
-            "the prompt must be text, or a list of dicts with a 'role' and a 'content'"
+            "the prompt must be text, or a list of dicts with a 'role' and a 'content', or a flat "
+            "list of token ids"
         )
-    return messages
+    return list(items)
 
 
 def _checked_stops(stop: object) -> Sequence[str]:

@@ -1,35 +1,53 @@
-"""Runs a language model's methods, and remembers which tokens its cache holds."""
-
-import threading
+"""One stream's cache: a clone of the program, and the tokens that its state holds."""
 
 import numpy as np
 
-from castiron._runtime.program import Program, describe
+from castiron._runtime.batch import Call
+from castiron._runtime.program import Program
+from castiron.llm._contents import Contents
 
 
-class CachedModel:
-    def __init__(self, program: Program) -> None:
+class Cache:
+    """It runs nothing itself. It gives the calls, so that those of all streams can be one batch."""
+
+    def __init__(self, program: Program, contents: Contents) -> None:
         self._prefill, self._decode = program.method("prefill"), program.method("decode")
-        method = describe(self._prefill).method
-        self._chunk = method.inputs[0].shape[0].upper
-        self.vocabulary: int = method.outputs[0].shape[0].upper
-        self._held: list[int] = []
-        self._lock = threading.Lock()
+        self._chunk = self._prefill._method.inputs[0].shape[0].upper
+        self._contents = contents
+        self.held: list[int] = []
+        self._furthest = 0  # that any call has read, since one began at the start
 
-    def logits_after(self, tokens: list[int]) -> np.ndarray:
-        """Reads only the tokens from the first that the cache does not hold."""
-        with self._lock:
-            del self._held[_shared_length(self._held, tokens[:-1]) :]
-            for start in range(len(self._held), len(tokens), self._chunk):
-                chunk = tokens[start : start + self._chunk]
-                method = self._decode if len(chunk) == 1 else self._prefill
-                logits: np.ndarray = method(np.array(chunk, np.int64), start)
-                self._held += chunk
-            return logits
+    @staticmethod
+    def first_tokens(prompt: list[int]) -> list[int]:
+        """The text that generating continues."""
+        return prompt
 
+    def shared(self, prompt: list[int]) -> int:
+        """How many tokens it need not read. The last is always read, for its logits."""
+        pairs = zip(self.held, prompt[:-1], strict=False)
+        most = min(len(self.held), len(prompt) - 1)
+        length = next((place for place, (x, y) in enumerate(pairs) if x != y), most)
+        return length if self._contents.resumable(length, self._furthest) else 0
 
-def _shared_length(first: list[int], second: list[int]) -> int:
-    most = min(len(first), len(second))
-    return (
-        most if first == second else next((i for i in range(most) if first[i] != second[i]), most)
-    )
+    def start(self, prompt: list[int]) -> int:
+        """A stream takes it. Returns how many tokens of the prompt it has kept."""
+        del self.held[self.shared(prompt) :]
+        return len(self.held)
+
+    def prefill(self, text: list[int]) -> tuple[Call, list[int]]:
+        """The next call towards holding all of `text`, and the tokens that it adds."""
+        chunk = text[len(self.held) : len(self.held) + self._chunk]
+        return (self._prefill, (np.array(chunk, np.int64), len(self.held))), chunk
+
+    def decode(self, token: int) -> Call:
+        return self._decode, (np.array([token], np.int64), len(self.held))
+
+    def add(self, tokens: list[int]) -> None:
+        """After the call that read them."""
+        self._furthest = max(self._furthest if self.held else 0, len(self.held) + len(tokens))
+        self.held += tokens
+
+    def recover(self, text: list[int]) -> None:
+        """After a call that may not have ended, it keeps what it safely can of `text`."""
+        is_spoilt = self._contents.rewind is not None
+        del self.held[0 if is_spoilt else len(text) - 1 :]

@@ -32,34 +32,50 @@ class ChatTemplate:
         environment.globals.update(
             raise_exception=_refuse, strftime_now=_now, dict=_DictMaker(), namespace=_Namespace
         )
-        self._variables = {**special_tokens, "tools": None, "documents": None}
+        self._variables = {
+            **special_tokens,
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+        }
         try:
             self._template = environment.from_string(source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise InputError(f"the model's chat template is not valid: {error}") from None
 
-    def render(self, messages: Sequence[Any]) -> str:
-        plain = [_message(each, number) for number, each in enumerate(messages, 1)]
+    def render(self, messages: Sequence[Any], variables: Mapping[str, Any] | None = None) -> str:
         try:
-            return self._template.render(
-                self._variables, messages=plain, add_generation_prompt=True
-            )
+            plain = [_message(each, number) for number, each in enumerate(messages, 1)]
+            given = self._variables | _inert(variables or {})
+        except RecursionError:
+            raise InputError("the messages or tools are nested too deeply") from None
+        _check_tools(given["tools"])
+        try:
+            return self._template.render(given, messages=plain)
         except Exception as error:  # a template can fail in any way that Python can
             raise InputError(f"the model's chat template refuses the messages: {error}") from None
 
 
 def _message(given: object, number: int) -> dict[str, Any]:
     fields = _inert(given)
-    if not (
-        isinstance(fields, dict) and "role" in fields and {"content", "tool_calls"} & {*fields}
-    ):
-        raise InputError(f"message {number} must be a dict with a 'role' and a 'content'")
+    if not (isinstance(fields, dict) and "role" in fields):
+        raise InputError(f"message {number} must be a dict with a 'role'")
     check_encoding(str(fields.get("content")), f"message {number}")
     kept = {name: value for name, value in fields.items() if value is not None}
     # Templates know a message's reasoning by different names.
     if found := [kept[name] for name in _REASONING if name in kept]:
         return {"thinking": found[0], **kept, "reasoning_content": found[0]}
     return kept
+
+
+def _check_tools(tools: object) -> None:
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)
+    ):
+        raise InputError(
+            "tools must be a list of dicts, each a function's JSON schema. "
+            "transformers.utils.get_json_schema makes one from a Python function"
+        )
 
 
 def _inert(value: Any) -> Any:

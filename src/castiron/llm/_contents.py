@@ -18,6 +18,7 @@ class Contents:
     chat_template: str | None
     special_tokens: dict[str, str]  # as the template names them
     settings: dict[str, Any] = field(default_factory=dict)  # the rest of generation_config.json
+    tool_template: str | None = None  # for a chat with tools, if the model has one apart
     # How many tokens a call may go back, where a window or a recurrent state forgets earlier ones.
     rewind: int | None = None
     forgets_after: int = 0  # the tokens that such a cache holds before it has forgotten any

@@ -30,6 +30,7 @@ class Processors:
         self._ends = known("eos_token_id")
         self._suppressed, self._not_first = known("suppress_tokens"), known("begin_suppress_tokens")
         self._biases = {tuple(word): bias for word, bias in get("sequence_bias", ())}
+        self._logit_bias = {int(token): bias for token, bias in get("logit_bias", {}).items()}
         self._bad_words = {
             tuple(word): -np.inf
             for word in get("bad_words_ids", ())
@@ -37,6 +38,7 @@ class Processors:
         }
         named = {name: [listed(get(name))] for name in _FORCED}
         named |= {"sequence_bias": [*self._biases], "bad_words_ids": [*self._bad_words]}
+        named["logit_bias"] = [[*self._logit_bias]]
         for name, words in named.items():
             if wrong := [token for word in words for token in word if not 0 <= token < vocabulary]:
                 raise InputError(f"{name} has the token {wrong[0]}, and the model has {vocabulary}")
@@ -51,10 +53,16 @@ class Processors:
                 "have overflowed: compile it with a float32 cache"
             )
         _add_biases(scores, self._biases, tokens)
+        if self._logit_bias:
+            scores[[*self._logit_bias]] += np.array([*self._logit_bias.values()], np.float32)
         if (reward := get("encoder_repetition_penalty", 1)) != 1:
             _penalise(scores, tokens[: self._start], 1 / reward)
         if (penalty := get("repetition_penalty", 1)) != 1:
             _penalise(scores, tokens, penalty)
+        once, each_time = get("presence_penalty", 0), get("frequency_penalty", 0)
+        if once or each_time:  # as in OpenAI's API, the prompt does not count
+            made, counts = np.unique(np.array(tokens[self._start :], int), return_counts=True)
+            scores[made] -= float(once) + float(each_time) * counts
         if size := get("no_repeat_ngram_size"):
             scores[_repeats(tokens, tokens, size)] = -np.inf
         if size := get("encoder_no_repeat_ngram_size"):

@@ -1,6 +1,8 @@
 """The settings of generation_config.json: which are followed, and the values that they take."""
 
 import math
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 
 from castiron._support.errors import InputError
 
-Settings = Mapping[str, Any]  # by transformers' names; one that is absent is off
+Settings = Mapping[str, Any]  # by the names of transformers or OpenAI; one that is absent is off
 
 _Rule = tuple[Callable[[Any], object], str]
 
@@ -18,7 +20,9 @@ def _is_integer(x: Any) -> bool:
 
 
 def _is_real(x: Any) -> bool:
-    return isinstance(x, int | float | np.integer | np.floating) and not math.isnan(x)
+    if _is_integer(x):
+        return abs(int(x)) <= sys.float_info.max
+    return isinstance(x, float | np.floating) and not math.isnan(x)
 
 
 def _list_of(is_item: Callable[[Any], object]) -> Callable[[Any], bool]:
@@ -37,10 +41,20 @@ def _is_word(x: Any) -> bool:
     return _list_of(_is_integer)(x) and len(x) > 0
 
 
+def _is_biases(x: Any) -> bool:
+    """In JSON, keys can only be text."""
+    return isinstance(x, Mapping) and all(
+        (_is_integer(key) or (isinstance(key, str) and re.fullmatch("[0-9]{1,18}", key)))
+        and _is_real(bias)
+        for key, bias in x.items()
+    )
+
+
 _SWITCH: _Rule = (lambda x: isinstance(x, bool | np.bool_), "true or false")
 _COUNT: _Rule = (lambda x: _is_integer(x) and x >= 0, "an integer from 0 up")
 _LENGTH: _Rule = (lambda x: _is_integer(x) and x > 0, "an integer from 1 up")
 _POSITIVE: _Rule = (lambda x: _is_real(x) and 0 < x < math.inf, "a finite number above 0")
+_FINITE: _Rule = (lambda x: _is_real(x) and abs(x) < math.inf, "a finite number")
 _MASS: _Rule = (lambda x: _is_real(x) and 0 < x <= 1, "above 0 and at most 1")
 _CUTOFF: _Rule = (lambda x: _is_real(x) and 0 <= x <= 1, "from 0 to 1")
 _TOKENS: _Rule = (_one_or_list_of(_is_integer), "a token id, or a list of them")
@@ -64,6 +78,9 @@ _FOLLOWED: dict[str, _Rule] = _SAMPLING | {
     "sequence_bias": (_list_of(_pair_of(_is_word, _is_real)), "a list of [token ids, bias]"),
     "encoder_repetition_penalty": _POSITIVE,
     "repetition_penalty": _POSITIVE,
+    "presence_penalty": _FINITE,
+    "frequency_penalty": _FINITE,
+    "logit_bias": (_is_biases, "a dict from token ids to numbers"),
     "no_repeat_ngram_size": _COUNT,
     "encoder_no_repeat_ngram_size": _COUNT,
     "bad_words_ids": (_list_of(_is_word), "a list of lists of token ids"),

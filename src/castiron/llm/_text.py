@@ -1,5 +1,6 @@
 """Turns tokens into text as they come."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,16 +10,21 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+# A byte-level tokenizer spells a byte as itself if that is printable, and the rest from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 def pieces_of(
-    tokenizer: "Tokenizer", prompt: Sequence[int], tokens: Iterable[int]
+    tokenizer: "Tokenizer", prompt: Sequence[int], tokens: Iterable[int], skip_special: bool = True
 ) -> Iterator[str]:
     """A token's text depends on what comes before it, and may be only part of a character."""
     before, pending = list(prompt), list[int]()
 
     def added() -> str:
-        old, new = tokenizer.decode(before), tokenizer.decode(before + pending)
+        old, new = (tokenizer.decode(x, skip_special) for x in (before, before + pending))
         return str(new[len(old) :])
 
     for token in tokens:
@@ -28,6 +34,18 @@ def pieces_of(
             yield text
     if pending and (text := added()):
         yield text
+
+
+def bytes_of(tokenizer: "Tokenizer", token: int) -> bytes:
+    """In the middle of a text: some tokenizers drop a space from the first token."""
+    once, twice = (tokenizer.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
+    if _UNFINISHED in once:
+        name = tokenizer.id_to_token(token) or ""
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        if {*name} <= _BYTES.keys():
+            return bytes(_BYTES[each] for each in name)
+    return str(twice[len(once) :]).encode()
 
 
 def completes(tokenizer: "Tokenizer", tokens: Sequence[int], texts: Sequence[str]) -> bool:

@@ -60,6 +60,7 @@ def load(source: str, context: int | None) -> tuple[Any, Contents]:
         template.get("default") if isinstance(template, dict) else template,
         {role: text for role, text in tokenizer.special_tokens_map.items() if type(text) is str},
         settings,
+        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
     )
 
 

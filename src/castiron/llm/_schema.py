@@ -1,0 +1,87 @@
+"""Holds a text to a JSON schema. llguidance tells which tokens may come next."""
+
+import copy
+import json
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from castiron._support.distribution import require
+from castiron._support.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from llguidance import JsonCompileOptions, LLMatcher
+    from tokenizers import Tokenizer
+
+_UNUSED_END = "<|end of schema|>"
+# Free whitespace would let a model that is unsure write it for ever.
+_LAYOUT: "JsonCompileOptions" = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+
+
+class Matcher:
+    """Follows one text."""
+
+    def __init__(self, matcher: "LLMatcher", unused_end: int) -> None:
+        self._matcher, self._unused_end = matcher, unused_end
+
+    def restrict(self, scores: np.ndarray, ends: Collection[int]) -> None:
+        """Rules out what cannot come next. `ends` can, only once the value is whole."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        allowed = np.unpackbits(mask, bitorder="little").view(bool)
+        allowed[self._unused_end] = False
+        allowed[[end for end in ends if 0 <= end < len(allowed)]] = self._matcher.is_accepting()
+        np.putmask(scores, ~allowed[: len(scores)], -np.inf)
+
+    def is_completed_by(self, token: int) -> bool:
+        """Takes the token, and tells whether nothing more can follow."""
+        self._matcher.consume_token(token)
+        self._check()
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise RunError(f"the text cannot be held to the schema: {cause}")
+
+
+class Schemas:
+    """Makes matchers for one tokenizer, whose index of tokens takes a while to build."""
+
+    def __init__(self, tokenizer: "Tokenizer", vocabulary: int) -> None:
+        require("A schema", "llm", "llguidance", error=InputError)
+        from llguidance import LLTokenizer
+
+        # The library needs a stop token. Each stream has its own, so it gets one that is never used.
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.add_special_tokens([_UNUSED_END])
+        size = max(vocabulary, max(tokenizer.get_vocab().values()) + 1)
+        try:
+            self._tokenizer = LLTokenizer(
+                tokenizer.to_str(), size, tokenizer.token_to_id(_UNUSED_END)
+            )
+        except ValueError as error:
+            raise InputError(
+                f"a schema needs a tokenizer whose tokens stand for bytes, unlike this one: {error}"
+            ) from None
+
+    def matcher(self, schema: object) -> Matcher:
+        from llguidance import LLMatcher
+
+        try:
+            parsed = json.loads(schema) if isinstance(schema, str) else schema
+            if not isinstance(parsed, Mapping):
+                raise TypeError(f"got {type(parsed).__name__}")
+            text = json.dumps(dict(parsed), allow_nan=False)
+            grammar = LLMatcher.grammar_from_json_schema(text, defaults=_LAYOUT)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"schema must be a JSON schema, as a dict or text: {error}") from None
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        if matcher.is_error():
+            raise InputError(f"cannot hold a text to this schema: {matcher.get_error()}")
+        return Matcher(matcher, self._tokenizer.eos_token)
