@@ -57,7 +57,7 @@ class Schemas:
         require("A schema", "llm", "llguidance", error=InputError)
         from llguidance import LLTokenizer
 
-        # The library needs a stop token. Each stream has its own, so it gets one that is never used.
+        # The library needs a stop token. Streams have their own, so it gets one that is not used.
         tokenizer = copy.copy(tokenizer)
         tokenizer.add_special_tokens([_UNUSED_END])
         size = max(vocabulary, max(tokenizer.get_vocab().values()) + 1)
