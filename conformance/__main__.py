@@ -3,8 +3,6 @@
 import argparse
 import gc
 import sys
-from fnmatch import fnmatchcase
-from pathlib import Path
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -12,10 +10,10 @@ from torch.testing._internal.common_methods_invocations import op_db
 from castiron._backends.cuda import emulator
 from conformance.check import check_entry
 from conformance.exclusions import reason_to_exclude
+from conformance.options import ROOT, add_arguments, is_named
 from conformance.report import DTYPES, page, totals
 from conformance.verdicts import FAULTS, Verdict, run
 
-_ROOT = Path(__file__).parent.parent
 _ENTRIES = {entry.full_name: entry for entry in op_db}
 
 
@@ -29,7 +27,7 @@ def main() -> int:
         for dtype in options.dtype or DTYPES
         for name, entry in _ENTRIES.items()
         if not reason_to_exclude(name) and entry.supports_dtype(getattr(torch, dtype), "cpu")
-        if any(fnmatchcase(name, pattern) for pattern in options.names or ["*"])
+        if is_named(name, options.names)
     ]
     if not chosen:
         parser.error("no entry that is not excluded has such a name and dtype")
@@ -40,7 +38,7 @@ def main() -> int:
     verdicts = run(_check_emulated if is_emulated else _check, chosen, results, options.resume)
     print(totals(verdicts))
     if not (options.names or options.dtype or is_emulated):
-        (_ROOT / "docs" / "operators.md").write_text(page(verdicts, _ENTRIES))
+        (ROOT / "docs" / "operators.md").write_text(page(verdicts, _ENTRIES))
     return any(verdict.outcome in FAULTS for verdict in verdicts.values())
 
 
@@ -59,18 +57,12 @@ def _parser() -> argparse.ArgumentParser:
         description=__doc__,
         epilog="A native run of every entry in the default dtypes writes docs/operators.md.",
     )
-    parser.add_argument("names", nargs="*", help="entries to run, as 'topk' or 'nn.functional.*'")
+    add_arguments(parser, "entries", "'topk' or 'nn.functional.*'")
     parser.add_argument(
         "--dtype", action="append", help=f"a dtype to run, in place of {', '.join(DTYPES)}"
     )
     parser.add_argument(
         "--target", choices=("native", "cuda"), default="native", help="cuda runs in the emulator"
-    )
-    parser.add_argument(
-        "--resume", action="store_true", help="run only entries that are new, wrong or crashed"
-    )
-    parser.add_argument(
-        "--results", type=Path, default=_ROOT / "build" / "conformance", help="where they are kept"
     )
     return parser
 

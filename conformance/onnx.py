@@ -9,7 +9,6 @@ import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +21,10 @@ import castiron._driver.pipeline  # once, for all children
 from castiron._frontends.onnx.capture import capture_onnx
 from castiron._frontends.onnx.files import CODES
 from castiron._runtime.program import run_ports
+from conformance.options import ROOT, add_arguments, is_named
 from conformance.verdicts import FAULTS, Outcome, Verdict, run
 from harness.markdown import paragraph, table
 
-_ROOT = Path(__file__).parent.parent
 _FIXED = "with an input's value compiled in"
 _ROUNDED, _AS_THEIRS = "rounded", "the answer is ONNX Runtime's"
 _BFLOAT16_RTOL = 2**-6  # as in ONNX's own runner
@@ -54,18 +53,12 @@ def main() -> int:
         description=__doc__,
         epilog="A run of every test writes docs/onnx-operators.md.",
     )
-    parser.add_argument("names", nargs="*", help="tests to run, as 'relu' or 'resize_*'")
-    parser.add_argument(
-        "--resume", action="store_true", help="run only tests that are new, wrong or crashed"
-    )
-    parser.add_argument(
-        "--results", type=Path, default=_ROOT / "build" / "conformance", help="where they are kept"
-    )
+    add_arguments(parser, "tests", "'relu' or 'resize_*'")
     options = parser.parse_args()
     chosen = [
         (name, "onnx")
         for name in _cases()
-        if any(fnmatchcase(name, pattern) for pattern in options.names or ["*"])
+        if is_named(name, options.names)
         if not _reason_to_exclude(name)
     ]
     if not chosen:
@@ -77,7 +70,7 @@ def main() -> int:
     }
     print(_totals(verdicts))
     if not options.names:
-        (_ROOT / "docs" / "onnx-operators.md").write_text(_page(verdicts))
+        (ROOT / "docs" / "onnx-operators.md").write_text(_page(verdicts))
     return any(verdict.outcome in FAULTS for verdict in verdicts.values())
 
 
