@@ -24,7 +24,8 @@ from castiron._reference.torch_private import (
 from castiron._support.errors import CompileError
 
 # What `dynamic_shapes` says, by an argument's place in flattened order and an axis.
-Declared = Mapping[tuple[int, int], Any]
+Axis = tuple[int, int]  # an argument's place in flattened order, and one of its axes
+Declared = Mapping[Axis, Any]
 
 
 def declared_dims(module: nn.Module, example: Any, shapes: Any) -> Declared:

@@ -9,11 +9,9 @@ from typing import Any
 from torch import nn
 
 from castiron._frontends.torch.advice import FixedSize, not_dynamic
-from castiron._frontends.torch.dimensions import Declared
+from castiron._frontends.torch.dimensions import Axis, Declared
 from castiron._frontends.torch.places import Place
 from castiron._reference.torch_private import pytree, watching_specialisations
-
-Axis = tuple[int, int]  # an argument's place in flattened order, and one of its axes
 
 
 class FixedSizes:

@@ -9,15 +9,19 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from castiron._frontends.torch.dimensions import Declared, declared_specs, dynamic_axes, is_dynamic
+from castiron._frontends.torch.dimensions import (
+    Axis,
+    Declared,
+    declared_specs,
+    dynamic_axes,
+    is_dynamic,
+)
 from castiron._frontends.torch.frame import UNBOUNDED
 from castiron._ir.conditions import evaluate
 from castiron._ir.graph import Graph
 from castiron._ir.sizes import Shape, Size, Symbol, substitute, symbols
 from castiron._ir.symbols import bind_symbols
 from castiron._reference.torch_private import IntWrapper, pytree
-
-Axis = tuple[int, int]  # an argument's place, and one of its axes
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from torch import nn
 
 from castiron._frontends.torch.capture import capture
 from castiron._frontends.torch.decisions import recording_decisions
+from castiron._frontends.torch.dimensions import Axis
 from castiron._frontends.torch.idle_decisions import without_idle_decisions
 from castiron._frontends.torch.model import TorchModel
-from castiron._frontends.torch.ranges import Axis, Ranges, declared_ranges
+from castiron._frontends.torch.ranges import Ranges, declared_ranges
 from castiron._frontends.torch.shared_state import (
     Merged,
     SharedState,
