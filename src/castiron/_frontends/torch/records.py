@@ -12,14 +12,14 @@ from castiron._reference.torch_private import pytree, temporary_pytree_node
 @contextlib.contextmanager
 def dataclasses_as_trees(arguments: Any) -> Iterator[None]:
     with contextlib.ExitStack() as registered:
-        while kinds := {type(x) for x in pytree.tree_leaves(arguments) if _is_record(x)}:
+        while kinds := {type(x) for x in pytree.tree_leaves(arguments) if is_record(x)}:
             for kind in kinds:
                 rebuild = functools.partial(_rebuilt, kind)
                 registered.enter_context(temporary_pytree_node(kind, _fields, rebuild))
         yield
 
 
-def _is_record(leaf: Any) -> bool:
+def is_record(leaf: Any) -> bool:
     return dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)
 
 

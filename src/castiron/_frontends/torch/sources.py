@@ -32,6 +32,7 @@ from castiron._frontends.torch.generators import (
     with_seeded_draws_fixed,
 )
 from castiron._frontends.torch.places import Place
+from castiron._frontends.torch.records import is_record
 from castiron._frontends.torch.side_effects.argument_edits import Edit
 from castiron._frontends.torch.side_effects.export import Footprint, export_with_side_effects
 from castiron._frontends.torch.side_effects.isolation import isolate, isolation_of
@@ -270,7 +271,7 @@ def _returning_dicts(module: nn.Module, share_parameters: bool) -> nn.Module:
     """A copy whose plain dataclasses come back as dicts, which torch.export can follow."""
 
     def as_dict(leaf: Any) -> Any:
-        if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
+        if not is_record(leaf):
             return leaf
         return pytree.tree_map(
             as_dict, {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}
