@@ -1,7 +1,7 @@
 """What a front end gives the compiler: a Graph, a signature, and a source of expected answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from castiron._format.bundle import Dim, Method, Parameter, Port, Tree
 from castiron._ir.graph import Graph, Value
 from castiron._ir.sizes import Size, Symbol, bounds
+from castiron._support.errors import CompileError
 
 Inputs = Sequence[Tensor]  # of one call, in the graph's order
 Answer = list[np.ndarray]  # of one call: the outputs, then the inputs that it changes
@@ -28,6 +29,18 @@ class Signature:
     output_names: tuple[str, ...]
     kept: tuple[int, ...]  # each output's place among the model's flattened results
     complex_ports: frozenset[int] = frozenset()  # counted among the inputs, and then the outputs
+
+
+def chosen_outputs(
+    outputs: Sequence[str], known: Collection[str], listed: Iterable[str]
+) -> list[str]:
+    """The names in the user's `outputs`. A refusal offers those of `listed`."""
+    names = [str(outputs)] if isinstance(outputs, str | int) else list(map(str, outputs))
+    unknown = ", ".join(name for name in names if name not in known)
+    if not names or not set(names) <= set(known):
+        problem = f"has no output named {unknown}" if names else "needs an output"
+        raise CompileError(f"The model {problem}. Its outputs are: {', '.join(listed)}.")
+    return names
 
 
 @dataclass(frozen=True)

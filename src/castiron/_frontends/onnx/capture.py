@@ -29,7 +29,7 @@ from castiron._ir import ops
 from castiron._ir.conditions import evaluate
 from castiron._ir.graph import Graph, State, Value, Write, constant
 from castiron._ir.sizes import Symbol, symbols
-from castiron._reference.model import Signature
+from castiron._reference.model import Signature, chosen_outputs
 from castiron._reference.tensors import to_constant
 from castiron._support.errors import CompileError
 from castiron._verify.probes import example_point, pinned_sizes
@@ -100,11 +100,7 @@ def attached_bounds(attachments: Mapping[str, bytes]) -> Bounds | None:
 
 def _signature(file: File, inputs: Sequence[str], outputs: Sequence[str] | None) -> Signature:
     known = [port.name for port in file.proto.graph.output]
-    names = known if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
-    if not names or not set(names) <= set(known):
-        unknown = ", ".join(str(name) for name in names if name not in known)
-        problem = f"has no output named {unknown}" if unknown else "needs an output"
-        raise CompileError(f"The model {problem}. Its outputs are: {', '.join(known)}.")
+    names = chosen_outputs(known if outputs is None else outputs, known, known)
     kept = tuple(dict.fromkeys(names))
     fields = [[name, {"tensor": kept.index(name)}] for name in names]
     result: Tree = {"record": fields} if len(names) > 1 else {"tensor": 0}

@@ -12,7 +12,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from castiron._format.bundle import Parameter, Tree
 from castiron._frontends.torch.symbolic import SymNumber
-from castiron._reference.model import Signature
+from castiron._reference.model import Signature, chosen_outputs
 from castiron._reference.torch_private import pytree
 from castiron._support.errors import CompileError
 
@@ -145,13 +145,8 @@ def _select(result: _Nested, outputs: Sequence[str] | None) -> _Nested:
     if outputs is None:
         return result
     known = {node.path or "output": node for node in result.walk()}
-    names = [outputs] if isinstance(outputs, str | int) else list(outputs)
-    unknown = [str(name) for name in names if str(name) not in known]
-    if unknown or not names:
-        leaves = ", ".join(name for name, node in known.items() if node.kind == "leaf")
-        problem = f"has no output named {', '.join(unknown)}" if unknown else "needs an output"
-        raise CompileError(f"The model {problem}. Its outputs are: {leaves}.")
-    chosen = [known[str(name)] for name in names]
+    leaves = (name for name, node in known.items() if node.kind == "leaf")
+    chosen = [known[name] for name in chosen_outputs(outputs, known, leaves)]
     return chosen[0] if len(chosen) == 1 else _Nested("", "tuple", tuple(enumerate(chosen)))
 
 
