@@ -3,8 +3,9 @@
 They loop over detections in Python, branch on how many there are, or take floats of image sizes.
 """
 
+import contextlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,24 @@ from castiron._reference.sampling import resized_peak
 _DETECTION = "torchvision.models.detection"
 
 
-def unscaled_poolers(model: nn.Module) -> dict[str, nn.Module]:
+def with_scales(
+    model: nn.Module, copy: Callable[..., nn.Module], example: Callable[[], tuple[Any, Any]]
+) -> nn.Module:
+    """A copy whose poolers have seen the example, so that every later size gets the same scales."""
+    if not _unscaled_poolers(model):
+        return model
+    model, called = copy(model), copy(model, share_parameters=False)
+    with contextlib.suppress(Exception):  # the export says what is wrong
+        args, kwargs = example()
+        with torch.no_grad():
+            called(*args, **kwargs)
+    for name, pooler in _unscaled_poolers(model).items():
+        seen = called.get_submodule(name)
+        pooler.scales, pooler.map_levels = seen.scales, seen.map_levels
+    return model
+
+
+def _unscaled_poolers(model: nn.Module) -> dict[str, nn.Module]:
     """Each MultiScaleRoIAlign that has not run. It keeps the scales that its first call shows."""
     kind = getattr(sys.modules.get("torchvision.ops"), "MultiScaleRoIAlign", ())
     return {name: x for name, x in model.named_modules() if isinstance(x, kind) and not x.scales}

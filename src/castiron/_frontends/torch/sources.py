@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from castiron._frontends.torch.advice import fails_in_eager
 from castiron._frontends.torch.assignments import refuse_wrong_assignments
-from castiron._frontends.torch.detection import unscaled_poolers
+from castiron._frontends.torch.detection import with_scales
 from castiron._frontends.torch.dimensions import Declared
 from castiron._frontends.torch.examples import fitted, refuse_merged_inputs
 from castiron._frontends.torch.exporting import export
@@ -108,22 +108,8 @@ def open_source(
         module = as_traceable(copy_module(source), *copy_arguments(example))
         program, declared = export(module, copy_arguments(example), dynamic_shapes)
         return Source(program, example, lambda: source, declared)
-    return _from_module(_with_scales(source, example), example, dynamic_shapes, kept)
-
-
-def _with_scales(module: nn.Module, example: Arguments) -> nn.Module:
-    """A copy whose poolers have seen the example, so that every later size gets the same scales."""
-    if not unscaled_poolers(module):
-        return module
-    module, called = copy_module(module), copy_module(module, share_parameters=False)
-    with contextlib.suppress(Exception):  # the export says what is wrong
-        args, kwargs = copy_arguments(example)
-        with torch.no_grad():
-            called(*args, **kwargs)
-    for name, pooler in unscaled_poolers(module).items():
-        seen = called.get_submodule(name)
-        pooler.scales, pooler.map_levels = seen.scales, seen.map_levels
-    return module
+    source = with_scales(source, copy_module, lambda: copy_arguments(example))
+    return _from_module(source, example, dynamic_shapes, kept)
 
 
 def _refuse_other_devices(source: Any) -> None:
