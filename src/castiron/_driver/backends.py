@@ -58,6 +58,11 @@ class BackendDriver:
     def schemes(self, chosen: Sequence[Options]) -> Schemes:
         return Schemes(needs_headroom=False)
 
+    @staticmethod
+    def legalise(graph: Graph) -> Graph:
+        """Rewrites what none of its kernels takes. `finish` includes it."""
+        return graph
+
     def finish(self, job: Job, graph: Graph, samples: Callable[[], Iterable[Inputs]]) -> Graph:
         """The passes after quantisation."""
         return finish(graph, job.dump)
@@ -78,6 +83,10 @@ class CpuDriver(BackendDriver):
 
 class CudaDriver(BackendDriver):
     generate, link = staticmethod(cuda.generate), staticmethod(cuda.link)
+
+    @staticmethod
+    def legalise(graph: Graph) -> Graph:
+        return cuda.legalise(ffts_as_matmuls(graph))
 
     def check_options(self, job: Job) -> None:
         recipe = job.recipe
@@ -107,7 +116,7 @@ class CudaDriver(BackendDriver):
         def store_halves(graph: Graph) -> Graph:
             return halves.store_halves(graph, job.recipe.keeps_float, *samples())
 
-        passes = [ffts_as_matmuls, cuda.legalise]
+        passes = [self.legalise]
         passes += [store_halves] if job.recipe.precision == "float16" else []
         return run_passes(finish(graph, job.dump, FOR_CPU_CACHES), passes, job.dump)
 

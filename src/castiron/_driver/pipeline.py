@@ -104,7 +104,8 @@ def run(
 
 def rebuilt(options: Options, model: Model) -> Program:
     """Unquantised and unchecked, for a check that needs more of the model's values."""
-    methods = {"forward": Prepared(model, model.graph, optimise(model.graph, Dump()))}
+    graph = backend_of(options.target).legalise(optimise(model.graph, Dump()))
+    methods = {"forward": Prepared(model, model.graph, graph)}
     return from_bundle(_bundle(methods, options, Dump()))
 
 

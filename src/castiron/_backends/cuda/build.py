@@ -33,9 +33,9 @@ class CudaCode(Code):
 
 
 def legalise(graph: Graph) -> Graph:
-    """Rewrites what no kernel takes."""
-    graph = unroll_loops(expand_recurrent(graph), _is_short)
-    return unfuse_wide_attention(map_nested(graph, legalise))
+    """Rewrites what no kernel takes. `schedule` needs that done, and no FFTs."""
+    graph = map_nested(graph, legalise)  # before unrolling brings their nodes here
+    return unfuse_wide_attention(unroll_loops(expand_recurrent(graph), _is_short))
 
 
 def _is_short(loop: Node) -> bool:
@@ -45,7 +45,7 @@ def _is_short(loop: Node) -> bool:
 
 
 def schedule(graphs: Sequence[Graph], options: Options) -> list[Plan]:
-    return plan_methods(CudaBackend, options, list(map(legalise, graphs)))
+    return plan_methods(CudaBackend, options, graphs)
 
 
 def generate(
