@@ -1,7 +1,10 @@
-"""Finds where the user wrote an fx node."""
+"""Finds where the user wrote an fx node, and tells whose code a file holds."""
 
+import enum
+import functools
 import itertools
 import re
+import sysconfig
 from pathlib import PurePath
 
 import torch
@@ -10,17 +13,43 @@ from torch import fx
 from castiron._ir.graph import Origin
 
 _TORCH = PurePath(torch.__file__).parent
+_CASTIRON = PurePath(__file__).parents[2]
+_STANDARD_LIBRARY = PurePath(sysconfig.get_path("stdlib"))
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
+class Owner(enum.IntEnum):
+    """Of a file of code. The higher, the more that its lines tell the user."""
+
+    TOOLING = enum.auto()  # Python's own modules, and those that the tracer works out sizes with
+    TORCH = enum.auto()
+    CASTIRON = enum.auto()
+    LIBRARY = enum.auto()
+    USER = enum.auto()
+
+
 def origin_of(node: fx.Node) -> Origin:
+    """The innermost of the user's own lines or, if there is none, of a library's."""
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = [(PurePath(f), line) for f, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     frames = [frame for frame in frames if not frame[0].name.startswith("<eval_with_key>")]
-    outside_torch = [frame for frame in frames if not is_torch_file(frame[0])]
+    frames.sort(key=lambda frame: owner_of(frame[0]))
     # The file's name alone keeps a compiled file the same on every machine.
-    source = [f"{file.name}:{line}" for file, line in (outside_torch or frames)[-1:]]
+    source = [f"{file.name}:{line}" for file, line in frames[-1:]]
     return Origin("".join(modules[-1:]), "".join(source))
+
+
+@functools.lru_cache(1024)
+def owner_of(file: PurePath) -> Owner:
+    library = library_of(file)
+    if is_torch_file(file):
+        return Owner.TORCH
+    if library == "castiron" or file.is_relative_to(_CASTIRON):
+        return Owner.CASTIRON
+    if library:
+        return Owner.TOOLING if library in ("sympy", "mpmath") else Owner.LIBRARY
+    is_pythons = file.is_relative_to(_STANDARD_LIBRARY) or file.name.startswith("<frozen ")
+    return Owner.TOOLING if is_pythons else Owner.USER
 
 
 def is_torch_file(file: PurePath) -> bool:
@@ -31,4 +60,4 @@ def is_torch_file(file: PurePath) -> bool:
 def library_of(file: PurePath) -> str | None:
     """The installed package that holds it."""
     pairs = itertools.pairwise(file.parts)
-    return next((name for folder, name in pairs if folder.endswith("-packages")), None)
+    return next((name for at, name in pairs if at in ("site-packages", "dist-packages")), None)
