@@ -5,22 +5,20 @@ import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import FrameType
 from typing import Self
 
 from torch import nn
 
-from castiron._frontends.torch.origins import is_torch_file, library_of
-
-_PACKAGE = Path(__file__).parents[2]
+from castiron._frontends.torch.origins import Owner, library_of, owner_of
 
 Line = tuple[str, int]  # a file, and a line's number
 
 
 @dataclass(frozen=True)
 class Place:
-    lines: tuple[Line, ...]  # outermost first, without those of PyTorch and castiron
+    lines: tuple[Line, ...]  # outermost first, of the user's code and the model's libraries
     layer: str = ""  # the innermost, unless that is the model itself
 
     @classmethod
@@ -66,9 +64,7 @@ class Place:
 
 
 def _is_the_models(line: Line) -> bool:
-    file = PurePath(line[0])
-    is_ours = is_torch_file(file) or file.is_relative_to(_PACKAGE)
-    return not is_ours and bool(linecache.getline(*line))
+    return owner_of(PurePath(line[0])) >= Owner.LIBRARY and bool(linecache.getline(*line))
 
 
 def _quoted(line: Line) -> str:
