@@ -75,7 +75,11 @@ static bool has_all(const char *names) {
 
 const char *cpu_best_target(void) {
   if (!has_all("avx\0avx2\0fma\0f16c\0bmi1\0bmi2\0movbe\0abm\0")) return "generic";
-  return has_all("avx512f\0avx512bw\0avx512cd\0avx512dq\0avx512vl\0") ? "x86_64-v4" : "x86_64-v3";
+  if (!has_all("avx512f\0avx512bw\0avx512cd\0avx512dq\0avx512vl\0")) {
+    return cpu_has("avx_vnni") ? "x86_64-v3+vnni" : "x86_64-v3";
+  }
+  if (!cpu_has("avx512_vnni")) return "x86_64-v4";
+  return cpu_has("avx512_bf16") ? "x86_64-v4+vnni+bf16" : "x86_64-v4+vnni";
 }
 
 void cpu_restore_floats(uint64_t control) { __builtin_ia32_ldmxcsr((uint32_t)control); }
@@ -107,7 +111,7 @@ static bool is_present(const feature_bit *feature) {
 
 const char *cpu_architecture(void) { return "aarch64"; }
 
-const char *cpu_best_target(void) { return "aarch64"; }
+const char *cpu_best_target(void) { return cpu_has("asimddp") ? "aarch64+dotprod" : "aarch64"; }
 
 void cpu_restore_floats(uint64_t control) { __asm__ volatile("msr fpcr, %0" : : "r"(control)); }
 

@@ -8,7 +8,7 @@ const char *cpu_architecture(void);
 // `feature` is spelled as in /proc/cpuinfo. An unknown one counts as missing.
 bool cpu_has(const char *feature);
 
-// What to give as `--target` for this CPU, without the features for quantised layers.
+// What to give as `--target` for this CPU: what `native` would stand for here.
 const char *cpu_best_target(void);
 
 // Sets this thread to round to nearest, with no traps. Returns what `cpu_restore_floats` takes.

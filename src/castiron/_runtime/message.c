@@ -27,6 +27,13 @@ void message_append(castiron_message *message, const char *format, ...) {
   va_end(values);
 }
 
+void message_shorten(castiron_message *message, size_t room) {
+  if (!message) return;
+  size_t longest = sizeof message->text - sizeof "...: " - LONGEST_PATH_SHOWN - room;
+  if (strlen(message->text) <= longest) return;
+  memcpy(message->text + longest - strlen("...;"), "...;", sizeof "...;");
+}
+
 void message_name_file(castiron_message *message, const char *path) {
   if (!message) return;
   castiron_message reason = *message;

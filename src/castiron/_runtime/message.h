@@ -18,3 +18,6 @@ castiron_status fail(castiron_message *message, castiron_status status, const ch
 PRINTF(2) void message_append(castiron_message *message, const char *format, ...);
 // Puts "path: " before it.
 void message_name_file(castiron_message *message, const char *path);
+
+// Cuts a list short, so that `room` more bytes fit, and a file's name too.
+void message_shorten(castiron_message *message, size_t room);

@@ -13,6 +13,12 @@ enum { NEEDS_PORTABLE_CODE = false };
 enum { NEEDS_PORTABLE_CODE = true };
 #endif
 
+enum { LONGEST_REMEDY = 104 };
+
+static bool is_foreign(const file_tables *tables, const build_record *build) {
+  return strcmp(tables->strings + build->architecture, cpu_architecture()) != 0;
+}
+
 static bool suits_this_system(const file_tables *tables, const build_record *build) {
   const convention_record *conventions = tables->conventions;
   return !NEEDS_PORTABLE_CODE ||
@@ -22,8 +28,8 @@ static bool suits_this_system(const file_tables *tables, const build_record *bui
 // Appends to `message` what stands in the way, if anything does.
 static castiron_status check_build(const file_tables *tables, const build_record *build,
                                    castiron_message *message) {
-  const char *architecture = tables->strings + build->architecture;
-  if (strcmp(architecture, cpu_architecture()) != 0) {
+  if (is_foreign(tables, build)) {
+    const char *architecture = tables->strings + build->architecture;
     message_append(message, " is for %s, not %s", architecture, cpu_architecture());
     return CASTIRON_WRONG_CPU;
   }
@@ -45,6 +51,22 @@ static castiron_status check_build(const file_tables *tables, const build_record
   return status;
 }
 
+static void append_remedy(const file_tables *tables, castiron_message *message) {
+  const char *target = cpu_best_target();
+  bool has_native = false, has_foreign_gpu = false;
+  for (uint64_t i = 0; i < tables->build_count; i++) {
+    const build_record *build = &tables->builds[i];
+    has_native |= !is_foreign(tables, build);
+    has_foreign_gpu |= is_foreign(tables, build) && build->flags & BUILD_CUDA;
+  }
+  message_append(message, " compile the model again with --target %s", target);
+  // This one target takes the architecture of the machine that compiles.
+  if (!has_native && strcmp(target, "generic") == 0) {
+    message_append(message, " on an %s machine", cpu_architecture());
+  }
+  if (has_foreign_gpu) message_append(message, " (or cuda-%s, for a GPU)", cpu_architecture());
+}
+
 // `gpu_status` is CASTIRON_OK if no build got as far as needing a GPU.
 static castiron_status refuse(const file_tables *tables, castiron_status gpu_status,
                               const castiron_message *gpu_needs, castiron_message *message) {
@@ -59,8 +81,9 @@ static castiron_status refuse(const file_tables *tables, castiron_status gpu_sta
     if (on_host == CASTIRON_NEWER) status = CASTIRON_NEWER;
     message_append(message, ";");
   }
-  message_append(message, "%s compile the model again with --target %s", lacks_gpu ? " or" : "",
-                 cpu_best_target());
+  message_shorten(message, LONGEST_REMEDY);
+  if (lacks_gpu) message_append(message, " or");
+  append_remedy(tables, message);
   return status;
 }
 
