@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import pty
+import re
 import struct
 import subprocess
 import sys
@@ -62,17 +63,18 @@ def test_compile_shows_progress_on_a_terminal_and_the_file_runs(model):
     status, shown = on_a_terminal(COMMAND, "compile", "model.pt2", "-o", "model.iron")
     assert status == 0, shown
     assert shown.index("scheduling") < shown.index("compiling") < shown.index("checking")
-    assert "\n" not in shown and not shown.rstrip("\r").rpartition("\r")[2].strip()
+    assert shown.count("\n") == 1 and shown.rstrip().rpartition("\r")[2].startswith("model.iron: ")
 
     subprocess.run([COMMAND, "run", "model.iron", "x.npy", "-o", "y.npz"], check=True)
     got = {name: torch.from_numpy(array) for name, array in np.load("y.npz").items()}
     assert_same(got, eager(model, torch.from_numpy(np.load("x.npy"))))
 
 
-def test_flags_take_effect_and_nothing_is_printed_to_a_pipe(model, capfd):
+def test_flags_take_effect_and_only_the_summary_is_printed_to_a_pipe(model, capfd):
     flags = "--target generic --outputs score --strict-math"
     assert main(f"compile model.pt2 -o model.iron {flags}".split()) == 0
-    assert capfd.readouterr() == ("", "")
+    out, err = capfd.readouterr()
+    assert not out and re.fullmatch(r"model.iron: .* \(generic\) .* against PyTorch\n", err)
     program, x = castiron.load("model.iron"), torch.from_numpy(np.load("x.npy"))
     assert describe(program).target == "generic"
     assert not any("winograd" in layer.kernel for layer in layers(program))

@@ -12,8 +12,9 @@ import numpy as np
 
 from castiron._cli.inputs import INPUTS_HELP, read_call
 from castiron._cli.options import add_program_arguments, duration, made_up_inputs, open_program
-from castiron._cli.terminal import quantity, say_table
+from castiron._cli.terminal import say_table
 from castiron._runtime.program import Program, describe, run_ports
+from castiron._support.units import quantity
 
 _WARM_UP_SHARE = 0.2
 _FEWEST_CALLS = 3

@@ -2,15 +2,18 @@
 
 import argparse
 import re
+import sys
 from typing import Any
 
 import castiron
 from castiron._cli.options import check_output
+from castiron._cli.terminal import printable
 from castiron._frontends.kinds import Kind, kind_of
 from castiron._quantise.recipe import PRECISIONS, SCHEMES
 from castiron._runtime.array_files import read_array
 from castiron._support.errors import InputError
 from castiron._support.hub import is_hub_source
+from castiron._support.notes import holding_summaries
 from castiron.llm._contents import CACHE_TYPES
 
 
@@ -110,7 +113,10 @@ def execute(options: argparse.Namespace) -> None:
         open(options.source, "rb").close()  # a mistyped name should not wait for torch's import
     inputs = [options.source, *(options.example or ()), options.calibration]
     check_output(options.output, filter(None, inputs))
-    castiron.compile(**compile_options(options), delegates=options.delegate).save(options.output)
+    with holding_summaries() as summaries:
+        program = castiron.compile(**compile_options(options), delegates=options.delegate)
+    program.save(options.output)
+    print(printable(f"{options.output}: {summaries[-1]}"), file=sys.stderr)
 
 
 def compile_options(options: argparse.Namespace) -> dict[str, Any]:

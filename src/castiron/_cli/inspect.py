@@ -8,12 +8,13 @@ from typing import Any
 
 from castiron._cli import pte
 from castiron._cli.options import CheckedFile, read_file
-from castiron._cli.terminal import quantity, say, say_table
+from castiron._cli.terminal import say, say_table
 from castiron._format import records
 from castiron._format.bundle import Build, Bundle, Layer, Method, Port
 from castiron._interop.pte.contents import is_pte
 from castiron._runtime.opened import OpenedMethod
 from castiron._runtime.registry import KINDS
+from castiron._support.units import quantity
 from castiron.ultralytics._metadata import Metadata
 from castiron.vision._labels import Labels
 from castiron.vision._preprocessing import Preprocessing

@@ -6,12 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from castiron._cli.terminal import quantity, say, say_table
+from castiron._cli.terminal import say, say_table
 from castiron._interop.pte import has_executorch, how_to_install, require_executorch, runtime
 from castiron._interop.pte.contents import Method, read_contents
 from castiron._runtime.array_files import read_array
 from castiron._support.distribution import require_compiler
 from castiron._support.errors import InputError, VerifyError
+from castiron._support.units import quantity
 
 
 def inspect(options: argparse.Namespace) -> None:

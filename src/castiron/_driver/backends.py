@@ -71,6 +71,10 @@ class BackendDriver:
         """Encloses the building and the check."""
         return contextlib.nullcontext()
 
+    def is_emulated(self) -> bool:
+        """Inside `able_to_run`."""
+        return False
+
 
 class CpuDriver(BackendDriver):
     generate, link = staticmethod(cpu.generate), staticmethod(cpu.link)
@@ -132,6 +136,9 @@ class CudaDriver(BackendDriver):
                     "code."
                 )
             yield
+
+    def is_emulated(self) -> bool:
+        return emulator.is_running()
 
 
 _CPU, _CUDA = CpuDriver(), CudaDriver()

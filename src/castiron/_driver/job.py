@@ -54,6 +54,7 @@ class Job:
     progress: Callable[[str], object]
     notes: list[str] = field(default_factory=list)  # for the user, if the job succeeds
     attachments: dict[str, bytes] = field(default_factory=dict)  # for the file
+    summary: str = ""  # of the program, once there is one
 
 
 @contextlib.contextmanager

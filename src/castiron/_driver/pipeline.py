@@ -17,6 +17,7 @@ from castiron._driver.calibration import samples_for
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
+from castiron._driver.summary import Check, summarise
 from castiron._format.bundle import Bundle
 from castiron._format.step_map import as_attachment
 from castiron._ir.delegated import regions_of
@@ -33,6 +34,7 @@ from castiron._runtime.program import Program, describe, from_bundle
 from castiron._support.distribution import version
 from castiron._support.dump import Dump
 from castiron._support.errors import VerifyError
+from castiron._support.notes import tell_summary
 from castiron._verify import self_test
 from castiron._verify.noise import noise_attachment
 from castiron._verify.probes import narrowed_ranges
@@ -52,6 +54,7 @@ class _Compiled:
     methods: Methods
     bundles: Sequence[Bundle]  # one for each target
     trials: Sequence[bytes | None]  # each method's part of the self-test
+    checks: Sequence[Check]
 
 
 def _ignore(*_: object) -> None:
@@ -61,7 +64,9 @@ def _ignore(*_: object) -> None:
 def compile_program(request: Request) -> Program:
     chosen = backends.resolve_targets(request.target)
     with started(request) as job:
-        return run(job, chosen)
+        program = run(job, chosen)
+    tell_summary(job.summary)
+    return program
 
 
 def run(
@@ -96,9 +101,13 @@ def run(
     if job.request.precision == "bfloat16":
         for name in (target.name for target in chosen if not target.has(targets.Feature.BF16_DOT)):
             job.notes.append(f"{name} has no bfloat16 instructions, so float32 is faster there.")
+    file, rounding = describe(program), ""
     if losses:
         scheme = job.recipe.name or "float16" * any(not x.is_exact for x in job.delegates)
-        job.notes.append(describe_cost(scheme, first.methods, describe(program).file_bytes))
+        job.notes.append(describe_cost(scheme, first.methods, file.file_bytes))
+        rounding = f"{scheme} rounding" if scheme else "its own quantisation"
+    checks = [check for part in parts for check in part.checks]
+    job.summary = summarise(file, checks, next(iter(models.values())).framework, rounding)
     return program
 
 
@@ -149,10 +158,10 @@ def _compiled(
     def checked(strict_math: bool) -> _Compiled:
         options = [Options(target, strict_math) for target in chosen]
         bundles = [_bundle(methods, x, job.dump, job.progress, generated) for x in options]
-        trials = _check(job, methods, verifiers, options, bundles) if verifiers else []
+        found = _check(job, methods, verifiers, options, bundles) if verifiers else ([], [])
         for bundle in bundles:
             passed(bundle, verifiers)
-        return _Compiled(methods, bundles, trials)
+        return _Compiled(methods, bundles, *found)
 
     try:
         return checked(request.strict_math)
@@ -191,11 +200,15 @@ def _check(
     verifiers: Mapping[str, Verifier],
     builds: Sequence[Options],
     bundles: Sequence[Bundle],
-) -> list[bytes | None]:
-    """Raises VerifyError, or returns each method's part of the self-test."""
+) -> tuple[list[bytes | None], list[Check]]:
+    """Raises VerifyError, or returns the methods' parts of the self-test and the builds' checks."""
     trials: dict[str, bytes | None] = {}
+    checks = []
     for options, bundle in zip(builds, bundles, strict=True):
-        if not targets.runs_here(target := options.target):
+        target, errors = options.target, []
+        proxy = "in an emulator" if backend_of(target).is_emulated() else ""
+        if not targets.runs_here(target):
+            proxy = proxy or "by proxy, as code for this CPU"
             name = target.name if target.features else target.architecture
             job.notes.append(
                 f"This CPU cannot run {name} code, so the same plan was built for this "
@@ -206,8 +219,11 @@ def _check(
         job.progress(f"checking against {next(iter(methods.values())).model.framework}")
         program, rebuild = from_bundle(bundle), functools.partial(rebuilt, options)
         for name, verifier in verifiers.items():
-            job.notes += verifier.check(program.method(name), rebuild)
+            error, notes = verifier.check(program.method(name), rebuild)
+            errors.append(error)
+            job.notes += notes
             if name not in trials:
                 trials[name] = verifier.trial(program.method(name), rebuild)
         del program  # its arena, and its copy of the weights
-    return list(trials.values())
+        checks.append(Check(target.name, max(errors), proxy))
+    return list(trials.values()), checks

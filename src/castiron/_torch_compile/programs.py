@@ -17,6 +17,7 @@ from castiron._frontends.torch.origins import origin_of
 from castiron._runtime.program import Program, describe, from_bundle, run_ports
 from castiron._runtime.tensors import to_torch
 from castiron._support.errors import CompileError, Error
+from castiron._support.notes import holding_summaries
 from castiron._torch_compile.options import Options
 from castiron._torch_compile.partition import results_of
 from castiron._torch_compile.survey import facts_of
@@ -167,7 +168,7 @@ def _provenance(node: fx.Node) -> dict[str, Any]:
 def _compiled(module: fx.GraphModule, example: Any, shapes: Any, options: Options) -> Program:
     def attempt(chosen: Options) -> Program:
         given = {name: x for name, x in vars(chosen).items() if name != "threads"}
-        with _notes_as_info():
+        with _notes_as_info(), holding_summaries():
             return compile(module, example, dynamic_shapes=shapes, **given)
 
     options = options.for_modules({origin_of(node).module for node in module.graph.nodes})

@@ -62,13 +62,14 @@ class StepByStep(Reference):
         if not self._exact_graph_agrees:
             super().check(rebuild(self.model), rebuild)  # it can tell ties from faults
         graph, ours = self.graph, _ProgramValues(program, self.graph)
-        for call, answer in enumerate(self.runs(program)[:_MOST_CALLS]):
+        answers = self.runs(program)
+        for call, answer in enumerate(answers[:_MOST_CALLS]):
             ours.start(inputs := self.inputs(call))
             tensors = interpret(graph, inputs, functools.partial(self._follow, ours, call), keep=())
             for name, value, array in zip(self.names, self.results(graph), answer, strict=True):
                 self._compare(array, tensors[value], value, f"the result {name}", call)
             graph = after_call(graph, tensors)
-        return {}
+        return dict(zip(self.names, map(_distance, answers[0], self.answers[0]), strict=True))
 
     def _follow(
         self, ours: "_ProgramValues", call: int, value: Value, want: torch.Tensor
@@ -136,6 +137,13 @@ class StepByStep(Reference):
         if has_shorts and not any(map(_rounds_coarsely, nodes)):
             return _SHORTS if value.dtype == DType.int16 else _FLOATS_FROM_SHORTS
         return _BYTES_WITH_TIES if is_quantised(self.exact) else _BYTES
+
+
+def _distance(got: np.ndarray, want: np.ndarray) -> float:
+    """As in a Finding: of integers and booleans, the share that differs."""
+    found = error(got, want)
+    is_share = found and want.dtype.kind != "f" and got.shape == want.shape
+    return float(np.mean(got != want)) if is_share else found
 
 
 def _rounds_coarsely(node: Node) -> bool:

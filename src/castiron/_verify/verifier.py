@@ -55,10 +55,12 @@ class Verifier:
         for first in itertools.islice(self._candidates(), 1):
             first.reference.prepare()
 
-    def check(self, program: Program, rebuild: Rebuild) -> list[str]:
-        """Raise VerifyError, or return what could not be checked. The program's state is reset."""
-        for example in self._examples:
-            example.check(program, rebuild)
+    def check(self, program: Program, rebuild: Rebuild) -> tuple[float, list[str]]:
+        """Raise VerifyError, or return the error on the example, and what could not be checked.
+
+        The program's state is reset.
+        """
+        errors, *_ = [example.check(program, rebuild) for example in self._examples]
         notes = list(dependence_on_signs(self._example.model))
         for point, reference in self._probes:
             try:
@@ -74,7 +76,7 @@ class Verifier:
                 notes.append(
                     f"{flaw} on made-up inputs {reference.where}. So that size was not checked."
                 )
-        return notes
+        return max(errors.values(), default=0.0), notes
 
     def check_results(self, program: Program, rebuild: Rebuild) -> None:
         """For another build of code that has passed `check`, whose steps cannot be looked into."""

@@ -18,6 +18,7 @@ from castiron._frontends.torch.state import stored
 from castiron._frontends.torch.symbolic import limits
 from castiron._reference.torch_private import ValueRanges, bound_sympy, name_of, pytree
 from castiron._runtime.program import Program, describe
+from castiron._support.notes import holding_summaries
 from castiron._verify.reference import ReferenceFails
 
 aten = torch.ops.aten
@@ -54,6 +55,7 @@ class CastironBackend(BackendDetails):  # type: ignore[misc]
         fakes = [(node.meta["val"], _order(node)) for node in inputs]
         shapes = tuple([_dim(fake.shape[axis]) for axis in order] for fake, order in fakes)
 
+        @holding_summaries()  # a region is no file of the user's
         def compiled(integer: int) -> Program:
             return compile(
                 _as_module(graph, inputs, constants),
