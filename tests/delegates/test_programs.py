@@ -102,6 +102,24 @@ def test_a_profile_spans_the_examples():
     assert ranges == [[[2, 1], [2, 4], [2, 9]], [[], [], []]]
 
 
+def test_a_clones_delegates_get_its_thread_count():
+    counts = []
+
+    class Counting(Crashing):
+        name = "counting"
+
+        @staticmethod
+        def load(payload, threads):
+            counts.append(threads)
+            return Crashing.load(payload, threads)
+
+    x = torch.linspace(-2, 2, 5)
+    program = castiron.compile(Function(torch.tanh), (x,), delegates=[Counting(min_block_size=1)])
+    clone = program.clone(threads=5).clone()
+    assert counts[-2:] == [5, 5]
+    assert_same(clone(x), x.tanh())
+
+
 def test_a_crash_a_hang_and_a_wrong_answer_fall_back(caplog):
     class Wrong(Delegate):
         name = "wrong"

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import resource
 import threading
 import time
@@ -28,6 +29,19 @@ def assert_relay_is_right(program, tasks, rounds=50):
     y, runs = program.method("relay")(x, np.array(rounds))
     np.testing.assert_array_equal(y, np.roll(x, -rounds) + rounds)
     np.testing.assert_array_equal(runs, rounds)
+
+
+def test_a_clone_has_its_own_thread_count_in_its_methods_clones_and_pickles():
+    program = from_bundle(sample.bundle(), 2)
+    clone = program.method("trace").clone(threads=3)
+    for each in (clone, clone.method("relay"), clone.clone(), pickle.loads(pickle.dumps(clone))):
+        assert describe(each).threads == 3
+        assert_relay_is_right(each, 7)
+    assert describe(clone).method.name == "trace"
+    assert [describe(x).threads for x in (program, program.clone(), clone.clone(1))] == [2, 2, 1]
+    for wrong in (0, -1, 1.5, "2", 1 << 40):
+        with pytest.raises(castiron.InputError, match="threads must be"):
+            program.clone(wrong)
 
 
 def thread_ids():
