@@ -5,6 +5,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from castiron._cli import main
+
 from .sample import RUNTIME
 
 WARNINGS = ("-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror")
@@ -36,6 +38,13 @@ def runner(sanitized=True):
     built = Path(_folder().name, f"runner-{sanitized}")
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if sanitized else []
     gcc("-O0", *flags, *SOURCES, *RUNTIME.glob("runner/*.c"), "-o", built)
+    return built
+
+
+@functools.cache
+def arm_runner():
+    built = Path(_folder().name, "runner-aarch64")
+    assert main(["runner", "--target", "aarch64", "-o", str(built)]) == 0
     return built
 
 

@@ -14,12 +14,11 @@ from backends.cpu.arm.errata import multiply_adds_after_memory, page_addresses_a
 from checking import Function
 
 import castiron
-from castiron._cli import main
 from castiron._format import records
 from castiron._format.bundle import GpuCode
 from castiron._runtime.program import describe, from_bundle
 
-from .native import finished, output_of, runner
+from .native import arm_runner, finished, output_of, runner
 from .sample import MACHINE
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -71,8 +70,7 @@ def test_an_older_cpu_is_told_which_features_it_lacks(tmp_path):
 
 
 def test_the_static_runner_on_arm_at_any_page_size(tmp_path):
-    built = tmp_path / "castiron-run"
-    assert main(["runner", "--target", "aarch64", "-o", str(built)]) == 0
+    built = arm_runner()
     assert multiply_adds_after_memory(built.read_bytes()) == 0
     assert page_addresses_at_page_ends(built.read_bytes()) == 0
     assert "no dynamic section" in output_of("readelf", "-d", built)
