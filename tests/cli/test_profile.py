@@ -20,9 +20,11 @@ from castiron._cli.reports.times import file_hash
 from castiron._runtime.opened import open_method
 from castiron._runtime.program import from_bundle
 
-MARKUP = "</script><!--<img src=x onerror=alert(1)>&amp;$data\"'"
+MARKUP = "</script><!--<img src=x onerror=alert(1)>&amp;$data\"'" + "long" * 20
 STEPS = ["", "body.0", "body.1", MARKUP, "head"]
 MICROSECONDS = [0, 100, 300, 500, 100]
+CLIPPED = """return [...document.querySelectorAll("html, section, footer, td, th, #timeline div")]
+    .filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.textContent)"""
 
 
 class Net(nn.Module):
@@ -97,6 +99,22 @@ def test_a_devices_times_give_time_speed_and_share(run):
     assert ["2", "0.400", "40.0%", "0.1", "body"] in rows
 
 
+def test_layers_have_the_shapes_that_they_take_and_give(run):
+    layers = json.loads(run("profile far.iron --times times.json --json"))["layers"]
+    wide = "float32[10, 32]"
+    assert [layer["inputs"] for layer in layers] == [[], [wide], [wide], [wide, wide], [wide]]
+    assert layers[-1]["outputs"] == ["float32[10, 8]"]
+
+
+def test_a_file_with_no_shapes_or_no_step_map_still_profiles(run):
+    bundle = open_method(castiron.load("model.iron")).bundle
+    [(name, steps)] = bundle.attachments.items()
+    for attachments in ({name: json.dumps(json.loads(bytes(steps))[:-1]).encode()}, {}):
+        from_bundle(replace(bundle, attachments=attachments)).save("old.iron")
+        layers = json.loads(run("profile old.iron --seconds 0 --json --html old.html"))["layers"]
+        assert [(x["module"], x["outputs"]) for x in layers] == [(step, []) for step in STEPS]
+
+
 def test_the_runners_times_are_reported(run, files):
     output_of(runner(), "--model_path=model.iron", "--num_executions=3", "--profile=device.json")
     runs = json.loads((files / "device.json").read_text())["runs"]
@@ -122,7 +140,9 @@ def test_no_speed_is_claimed_for_smaller_inputs(run):
     castiron.compile(model, (x,), dynamic_shapes=sizes, verify=False).save("dynamic.iron")
     np.save("x.npy", x)
     assert json.loads(run("profile dynamic.iron --seconds 0 --json"))["gflops"] > 0
-    assert json.loads(run("profile dynamic.iron x.npy --seconds 0 --json"))["gflops"] is None
+    report = json.loads(run("profile dynamic.iron x.npy --seconds 0 --json"))
+    assert report["gflops"] is None
+    assert report["layers"][1]["outputs"] == ["float32[rows, 4]"]
 
 
 def test_the_trace_nests_layers_in_their_modules(run, files):
@@ -201,6 +221,7 @@ def test_the_page_in_a_browser(run, files, browser):
     assert read("#slowest .share")[:2] == ["50.0%", "30.0%"]
     assert MARKUP in read("#details dd")
     assert MARKUP in read("#timeline div")
+    assert read("#layers .shapes")[-1].strip() == "[10, 32] → [10, 8]"
     assert not find("img, [src], [href]")
     assert sorted(read("#edges path", "data-steps")) == ["0 1", "1 2", "1 3", "2 3", "3 4"]
     assert [title.split(", ")[-1] for title in read("#arena title")] == [
@@ -222,4 +243,10 @@ def test_the_page_in_a_browser(run, files, browser):
 
     find("#search")[0].send_keys("BODY")
     assert read("#layers tr:not(.dimmed)", "data-steps") == ["1", "2"]
+
+    for width in (1300, 800, 360):
+        metrics = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        browser.refresh()
+        assert browser.execute_script(CLIPPED) == []
     assert browser.get_log("browser") == []

@@ -50,11 +50,19 @@ class ArenaBuffer(NamedTuple):
     last_step: int
 
 
+class Shapes(NamedTuple):
+    """Of the tensors that a step takes and gives, but for weights, as in `float32[batch, 8]`."""
+
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+
+
 class StepMap(NamedTuple):
     """Of one method. Steps are numbered as its layers are."""
 
     steps: Sequence[StepFacts]
     arena: Sequence[ArenaBuffer]
+    shapes: Sequence[Shapes] = ()  # older files have none
 
 
 def evaluate(formula: Formula, sizes: Sequence[int]) -> int:
@@ -67,17 +75,22 @@ def evaluate(formula: Formula, sizes: Sequence[int]) -> int:
 
 
 def as_attachment(target: str, methods: Sequence[StepMap]) -> dict[str, bytes]:
-    return {_name(target): json.dumps(methods, separators=(",", ":")).encode()}
+    """The shapes follow the methods' entries, where older readers do not look."""
+    entries = [*((x.steps, x.arena) for x in methods), {"shapes": [x.shapes for x in methods]}]
+    return {_name(target): json.dumps(entries, separators=(",", ":")).encode()}
 
 
 def read_step_map(attachments: Mapping[str, bytes], target: str, method: int) -> StepMap | None:
     if _name(target) not in attachments:
         return None
     try:
-        steps, arena = json.loads(attachments[_name(target)])[method]
+        entries = json.loads(attachments[_name(target)])
+        steps, arena = entries[method]
+        shapes = entries[-1]["shapes"][method] if isinstance(entries[-1], dict) else ()
         return StepMap(
             [StepFacts(reads, size, [Result(*x) for x in made]) for reads, size, made in steps],
             [ArenaBuffer(*each) for each in arena],
+            [Shapes(*each) for each in shapes],
         )
     except (LookupError, TypeError, ValueError):
         raise LoadError(f"the file is damaged: {_name(target)} is not valid") from None

@@ -37,6 +37,8 @@ const most = (items, of) => items.reduce((best, item) => Math.max(best, of(item)
 const milliseconds = (ms) => ms.toFixed(ms < 100 ? 3 : 1);
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const speed = (gflops) => (gflops === null ? "" : gflops.toFixed(1));
+// A long name wraps after its dots.
+const breakable = (text) => text.split(/(?<=\.)(?!py:)/).flatMap((part) => [part, html("wbr", {})]);
 const nameOf = (layer) => layer.module || profile.method;
 const workOf = (layer) => layer.operators.join(" + ") || layer.kernel;
 
@@ -74,7 +76,10 @@ function drawHeader() {
 
 // ---- One call, with each run of layers under its module
 
+let zoomed = layers;
+
 function drawTimeline(shown = layers) {
+  zoomed = shown;
   const total = sum(shown, (layer) => layer.ms) || 1;
   const depth = most(layers, (layer) => pathOf(layer).length);
   const boxes = [];
@@ -95,7 +100,7 @@ function drawTimeline(shown = layers) {
     }
   };
   const whole = shown === layers ? profile.method : `← all of ${profile.method}`;
-  box(0, total, 0, { onclick: () => drawTimeline() }, whole);
+  box(0, total, 0, { title: whole, onclick: () => drawTimeline() }, whole);
   addModules(shown, 0, 0);
   let start = 0;
   for (const layer of shown) {
@@ -105,6 +110,9 @@ function drawTimeline(shown = layers) {
   }
   byId("timeline").style.height = `${(depth + 2) * ROW}px`;
   byId("timeline").replaceChildren(...boxes);
+  // A label is whole or absent. The tooltip has it, and zooming in makes room.
+  const cramped = boxes.filter((each) => each.firstChild.offsetWidth > each.clientWidth);
+  for (const each of cramped) each.firstChild.hidden = true;
 }
 
 const pathOf = (layer) => (layer.module ? layer.module.split(".") : []);
@@ -122,22 +130,32 @@ function runsOf(items, keyOf) {
 // ---- Tables
 
 const largestShare = most(layers, (layer) => layer.share) || 1;
-const cell = (text, style = "") => html("td", { class: style, title: text }, text);
+const cell = (text, style = "") => html("td", { class: style }, text);
+const nameCell = (layer) => html("td", { class: "module" }, ...breakable(nameOf(layer)));
+
+// The usual type goes without saying.
+function shapesCell({ inputs, outputs }) {
+  const list = (shapes) => shapes.map((shape) => html("span", {}, shape.replace(/^float32/, "")));
+  const [from, to] = [list(inputs), list(outputs)];
+  to[0]?.prepend("→ ");
+  return html("td", { class: "shapes" }, ...[...from, ...to].flatMap((shape) => [shape, " "]));
+}
 
 function row(layer, ...cells) {
   const bar = html("i", { style: { "--part": layer.share / largestShare } });
   const share = html("td", { class: "share" }, html("span", {}, percent(layer.share)), bar);
-  const costs = [cell(milliseconds(layer.ms), "number"), cell(speed(layer.gflops), "number"), share];
+  const costs = [cell(milliseconds(layer.ms), "number ms"), cell(speed(layer.gflops), "number gflops"), share];
   return html("tr", { step: layer.step }, ...cells, ...costs);
 }
 
 function drawTables() {
   for (const layer of [...layers].sort((a, b) => b.ms - a.ms).slice(0, SLOWEST_SHOWN)) {
-    byId("slowest").append(row(layer, cell(nameOf(layer)), cell(workOf(layer))));
+    byId("slowest").append(row(layer, nameCell(layer), cell(workOf(layer))));
   }
   for (const layer of layers) {
-    const named = [cell(`${layer.step}`, "number step quiet"), cell(nameOf(layer)), cell(workOf(layer))];
-    byId("layers").append(row(layer, ...named, cell(layer.kernel, "quiet"), cell(layer.source, "quiet")));
+    const named = [cell(`${layer.step}`, "number step quiet"), nameCell(layer), cell(workOf(layer))];
+    const made = [shapesCell(layer), cell(layer.kernel, "quiet"), cell(layer.source, "quiet")];
+    byId("layers").append(row(layer, ...named, ...made));
   }
   byId("search").oninput = ({ target }) => {
     const misses = (each) => !each.textContent.toLowerCase().includes(target.value.toLowerCase());
@@ -163,16 +181,20 @@ function drawGraph() {
     busyUntil[lane] = readers[step].at(-1) ?? step;
     return lane;
   });
-  const pitch = Math.min(16, 280 / busyUntil.length);
+  const pitch = Math.min(16, (0.15 * document.body.clientWidth) / busyUntil.length);
   const x = (step) => 10 + lanes[step] * pitch;
-  const y = (step) => (step + 0.5) * ROW;
   const edges = byId("edges");
   edges.setAttribute("width", 20 + (busyUntil.length - 1) * pitch);
-  edges.setAttribute("height", layers.length * ROW);
+  edges.replaceChildren();
+  // Rows are as high as their text needs, beside lanes of that width.
+  const top = edges.getBoundingClientRect().top;
+  const tops = [...byId("layers").rows].map((each) => each.getBoundingClientRect().top - top);
+  const y = (step) => tops[step] + ROW / 2;
+  edges.setAttribute("height", tops.at(-1) + ROW);
   readers.forEach((steps, from) => {
     for (const to of steps) {
-      const bend = `C${x(from)} ${y(to - 0.3)} ${x(to)} ${y(to - 0.7)} ${x(to)} ${y(to)}`;
-      edges.append(svg("path", { d: `M${x(from)} ${y(from)}V${y(to - 1)}${bend}`, "data-steps": `${from} ${to}` }));
+      const bend = `C${x(from)} ${y(to) - 0.3 * ROW} ${x(to)} ${y(to) - 0.7 * ROW} ${x(to)} ${y(to)}`;
+      edges.append(svg("path", { d: `M${x(from)} ${y(from)}V${y(to) - ROW}${bend}`, "data-steps": `${from} ${to}` }));
     }
   });
   for (const { step, share } of layers) {
@@ -184,8 +206,9 @@ function drawGraph() {
 
 function drawArena() {
   const arena = byId("arena");
-  const { width, height } = arena.viewBox.baseVal;
-  const [left, right, top, bottom] = [56, width - 12, 8, height - 22];
+  const { width, height } = arena.getBoundingClientRect();
+  const [left, right, top, bottom] = [56, width - 18, 8, height - 22];
+  arena.replaceChildren();
   if (!profile.buffers.length) {
     const reason = profile.arena_bytes ? "The file does not list its buffers." : "This method needs no arena.";
     arena.append(svg("text", { x: width / 2, y: height / 2, "text-anchor": "middle" }, reason));
@@ -211,7 +234,10 @@ function drawArena() {
 
 // ---- The chosen layer is marked in every view
 
+let chosen;
+
 function choose(step) {
+  chosen = step;
   for (const element of document.querySelectorAll(".chosen")) element.classList.remove("chosen");
   for (const element of document.querySelectorAll(`[data-steps~="${step}"]`)) element.classList.add("chosen");
   const layer = layers[step];
@@ -222,6 +248,8 @@ function choose(step) {
     Module: nameOf(layer),
     Source: layer.source,
     Operators: layer.operators.join(" + "),
+    Inputs: layer.inputs.join(", "),
+    Outputs: layer.outputs.join(", "),
     Kernel: layer.kernel,
     Time: `${milliseconds(layer.ms)} ms, ${percent(layer.share)}`,
     GFLOPS: speed(layer.gflops),
@@ -237,9 +265,17 @@ function goTo(step) {
   byId("layers").rows[step].scrollIntoView({ block: "center" });
 }
 
+function drawToFit() {
+  drawTimeline(zoomed);
+  drawGraph();
+  drawArena();
+}
+
 drawHeader();
-drawTimeline();
 drawTables();
-drawGraph();
-drawArena();
+drawToFit();
 byId("slowest").rows[0].click();
+addEventListener("resize", () => {
+  drawToFit();
+  choose(chosen);
+});

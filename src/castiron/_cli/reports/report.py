@@ -9,6 +9,7 @@ import numpy as np
 
 from castiron._cli.reports.times import Times
 from castiron._format.bundle import Layer
+from castiron._format.step_map import Shapes
 from castiron._runtime.opened import OpenedMethod
 
 Report = dict[str, Any]
@@ -30,6 +31,8 @@ def summarise(opened: OpenedMethod, times: Times) -> Report:
             "gflops": flops / nanoseconds if has_speed else None,
         }
 
+    step_map = opened.step_map()
+    shapes = step_map.shapes if step_map and step_map.shapes else [Shapes()] * len(layers)
     whole = cost(range(len(layers)))
     return {
         "method": opened.method.name,
@@ -39,7 +42,10 @@ def summarise(opened: OpenedMethod, times: Times) -> Report:
         "at_largest_sizes": times.at_largest_sizes,
         "ms": whole["ms"],
         "gflops": whole["gflops"],
-        "layers": [{"step": n, **asdict(layer), **cost([n])} for n, layer in enumerate(layers)],
+        "layers": [
+            {"step": n, **asdict(layer), **shapes[n]._asdict(), **cost([n])}
+            for n, layer in enumerate(layers)
+        ],
         "modules": [
             {"module": module, "steps": steps, **cost(steps)}
             for module, steps in _steps_by_module(layers).items()

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
-from castiron._format.step_map import ArenaBuffer, Formula, Result, StepFacts, StepMap
+from castiron._format.step_map import ArenaBuffer, Formula, Result, Shapes, StepFacts, StepMap
 from castiron._ir.graph import Graph, Value
 from castiron._ir.sizes import Operation, Polynomial, Size, Symbol, symbols
 from castiron._lower.memory import Buffer, Space
 from castiron._lower.plan import Plan
+from castiron._lower.shapes import step_shapes
 from castiron._lower.updates import Snapshot
 
 
@@ -53,7 +54,9 @@ def map_steps(
         buffers = {memory.buffer for memory in step.work.memories()}
         weights = sum(buffer.bytes for buffer in buffers if _holds_weights(buffer))
         facts[number] = StepFacts(sorted(reads), weights, [x for v in whole for x in result(v)])
-    return StepMap(facts, _arena(plan))
+    shapes = [Shapes()] * step_count
+    shapes[1 : len(plan.steps) + 1] = step_shapes(plan)
+    return StepMap(facts, _arena(plan), shapes)
 
 
 def _holds_weights(buffer: Buffer) -> bool:
