@@ -37,8 +37,8 @@ const most = (items, of) => items.reduce((best, item) => Math.max(best, of(item)
 const milliseconds = (ms) => ms.toFixed(ms < 100 ? 3 : 1);
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const speed = (gflops) => (gflops === null ? "" : gflops.toFixed(1));
-// A long name wraps after its dots.
-const breakable = (text) => text.split(/(?<=\.)(?!py:)/).flatMap((part) => [part, html("wbr", {})]);
+// A long name wraps after its dots and underscores.
+const breakable = (text) => text.split(/(?<=[._])/).flatMap((part) => [part, html("wbr", {})]);
 const nameOf = (layer) => layer.module || profile.method;
 const workOf = (layer) => layer.operators.join(" + ") || layer.kernel;
 
