@@ -116,7 +116,8 @@ def execute(options: argparse.Namespace) -> None:
     with holding_summaries() as summaries:
         program = castiron.compile(**compile_options(options), delegates=options.delegate)
     program.save(options.output)
-    print(printable(f"{options.output}: {summaries[-1]}"), file=sys.stderr)
+    for summary in summaries:
+        print(printable(f"{options.output}: {summary}"), file=sys.stderr)
 
 
 def compile_options(options: argparse.Namespace) -> dict[str, Any]:
