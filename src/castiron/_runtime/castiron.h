@@ -87,7 +87,8 @@ typedef void castiron_parallel_for(void *pool, void (*work)(void *argument, uint
 // Zero is every field's default: `castiron_options options = {sizeof options};`
 typedef struct castiron_options {
   uint64_t size;
-  // The caller included. The default is the number of physical cores that the process may use.
+  // The caller included. The default is the number of physical cores that the process may use,
+  // without the little ones where there are big ones too.
   uint64_t threads;
   // The application's own thread pool. With one, the library starts no threads.
   castiron_parallel_for *parallel_for;

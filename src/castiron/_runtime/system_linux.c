@@ -138,20 +138,77 @@ static void read_text(char *text, size_t capacity, const char *folder, const cha
   text[got > 0 ? got : 0] = '\0';
 }
 
-static uint32_t physical_cores(const char *root) {
-  enum { SETS = 8, CPUS = SETS * CPU_SETSIZE };
-  cpu_set_t allowed[SETS], cores[SETS];
-  if (sched_getaffinity(0, sizeof allowed, allowed) != 0) return 1;
-  CPU_ZERO_S(sizeof cores, cores);
-  for (size_t cpu = 0; cpu < CPUS; cpu++) {
-    if (!CPU_ISSET_S(cpu, sizeof allowed, allowed)) continue;
-    char name[96], siblings[32];
-    snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list", cpu);
-    read_text(siblings, sizeof siblings, root, name);
-    size_t core = siblings[0] ? strtoul(siblings, NULL, 10) : cpu;  // known by its first CPU
-    CPU_SET_S(core, sizeof cores, cores);
+enum { CPU_SETS = 8, MOST_CPUS = CPU_SETS * CPU_SETSIZE };
+
+typedef struct {
+  cpu_set_t parts[CPU_SETS];
+} cpu_mask;
+
+static bool holds(const cpu_mask *mask, size_t cpu) {
+  return CPU_ISSET_S(cpu, sizeof *mask, mask->parts);
+}
+
+// The number that one of a CPU's files starts with, or `otherwise`.
+static uint64_t cpu_number(const char *root, size_t cpu, const char *file, uint64_t otherwise) {
+  char name[96], text[32];
+  snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%zu/%s", cpu, file);
+  read_text(text, sizeof text, root, name);
+  return text[0] ? strtoul(text, NULL, 0) : otherwise;
+}
+
+// `list` is as "0-3,8".
+static bool is_listed(char *list, size_t cpu) {
+  while (*list >= '0' && *list <= '9') {
+    size_t first = strtoul(list, &list, 10);
+    size_t last = *list == '-' ? strtoul(list + 1, &list, 10) : first;
+    if (first <= cpu && cpu <= last) return true;
+    list += *list == ',';
   }
-  return (uint32_t)CPU_COUNT_S(sizeof cores, cores);
+  return false;
+}
+
+static bool is_little_arm_core(const char *root, size_t cpu) {
+  // Cortex-A53, A35, A55, A510 and A520, and Qualcomm's three Kryo Silvers.
+  static const uint32_t parts[] = {0x41D03, 0x41D04, 0x41D05, 0x41D46,
+                                   0x41D80, 0x51801, 0x51803, 0x51805};
+  uint64_t id = cpu_number(root, cpu, "regs/identification/midr_el1", 0);
+  uint64_t maker_and_part = (id >> 24 & 0xFF) << 12 | (id >> 4 & 0xFFF);
+  for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
+    if (parts[i] == maker_and_part) return true;
+  }
+  return false;
+}
+
+// The scheduler's rating of the weakest CPUs, if it is under half that of the strongest; or 0.
+static uint64_t little_capacity(const char *root, const cpu_mask *allowed) {
+  uint64_t least = UINT64_MAX, most = 0;
+  for (size_t cpu = 0; cpu < MOST_CPUS; cpu++) {
+    if (!holds(allowed, cpu)) continue;
+    uint64_t capacity = cpu_number(root, cpu, "cpu_capacity", 0);
+    if (capacity == 0) return 0;
+    if (capacity < least) least = capacity;
+    if (capacity > most) most = capacity;
+  }
+  return least < most / 2 ? least : 0;
+}
+
+// Top frequencies play no part: they differ among the equal cores of a server.
+static uint32_t big_cores(const char *root) {
+  cpu_mask allowed = {0}, cores = {0}, big = {0};
+  if (sched_getaffinity(0, sizeof allowed, allowed.parts) != 0) return 1;
+  char atoms[256];  // Intel's efficient cores
+  read_text(atoms, sizeof atoms, root, "sys/devices/cpu_atom/cpus");
+  uint64_t little = little_capacity(root, &allowed);
+  for (size_t cpu = 0; cpu < MOST_CPUS; cpu++) {
+    if (!holds(&allowed, cpu)) continue;
+    size_t core = cpu_number(root, cpu, "topology/thread_siblings_list", cpu);  // its first CPU
+    bool is_little = is_listed(atoms, cpu) || is_little_arm_core(root, cpu) ||
+                     (little && cpu_number(root, cpu, "cpu_capacity", 0) == little);
+    CPU_SET_S(core, sizeof cores, cores.parts);
+    if (!is_little) CPU_SET_S(core, sizeof big, big.parts);
+  }
+  int count = CPU_COUNT_S(sizeof big, big.parts);
+  return (uint32_t)(count > 0 ? count : CPU_COUNT_S(sizeof cores, cores.parts));
 }
 
 // In whole cores, rounded down since a spinning worker uses up quota too.
@@ -223,7 +280,7 @@ static uint64_t limited(uint64_t most, const char *root, const char *controller,
 }
 
 uint32_t system_usable_cores(const char *root) {
-  uint64_t cores = limited(physical_cores(root), root, "cpu", group_cores);
+  uint64_t cores = limited(big_cores(root), root, "cpu", group_cores);
   return cores > 0 ? (uint32_t)cores : 1;
 }
 
