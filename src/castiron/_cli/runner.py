@@ -72,7 +72,8 @@ def _machine(options: argparse.Namespace, system: str) -> tuple[str, bool]:
     gpu = options.gpu or (options.target or "").partition("-")[0] == "cuda"
     if gpu and not has_gpu:
         raise InputError(f"NVIDIA has no driver for {system}, so its runner cannot use a GPU")
-    choices = sorted(known, key=lambda each: each != machine.ARCHITECTURE)
+    usual = machine.ARCHITECTURE if system.startswith(machine.SYSTEM) else known[0]
+    choices = sorted(known, key=lambda each: each != usual)
     if options.target:
         choices = [_architecture(options.target)]
         if choices[0] not in known:

@@ -8,6 +8,7 @@ import importlib.resources
 import os
 import subprocess
 import tempfile
+import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -190,6 +191,86 @@ def _windows_libraries(folder: Path, architecture: str) -> dict[str, bytes]:
     }
 
 
+# ---- macOS. zig has its headers and the list of what it exports, and signs what it links for Arm.
+
+_MACOS_DYLIB = "lib/libcastiron.dylib"
+_OLDEST_MACOS = "11.0"  # the first for Apple's own CPUs
+# The system has all of the compiler's helpers. The padding is for `codesign` and other such tools.
+_MACOS_LINKING = ("-s", "-rtlib=none", "-Wl,-headerpad_max_install_names")
+
+
+def _macos_runner(folder: Path, architecture: str, gpu: bool) -> bytes:
+    _macos_cc(folder, architecture, *_CORE, *_RUNNER, _MAIN, *_MACOS_LINKING, "-o", "castiron-run")
+    return (folder / "castiron-run").read_bytes()
+
+
+def _macos_libraries(folder: Path, architecture: str) -> dict[str, bytes]:
+    name = Path(_MACOS_DYLIB).name
+    shared = ("-shared", *_MACOS_LINKING, f"-Wl,-install_name,@rpath/{name}", "-o", name)
+    _macos_cc(folder, architecture, *_CORE, *shared)
+    for source in _RUNNER:
+        _macos_cc(folder, architecture, "-c", source, "-o", f"{source.stem}.o")
+    _zig(folder, "ar", "--format=darwin", "rcsD", "archive", *(f"{x.stem}.o" for x in _RUNNER))
+    return {
+        _MACOS_DYLIB: (folder / name).read_bytes(),
+        "lib/libcastiron_runner.a": (folder / "archive").read_bytes(),
+    }
+
+
+def _macos_cc(folder: Path, architecture: str, *arguments: str | Path) -> None:
+    target = f"{architecture}-macos.{_OLDEST_MACOS}"
+    _cc(folder, target, "-Wunguarded-availability", *arguments)
+
+
+def _macos_wheel_tag(architecture: str) -> str:
+    return f"macosx_{_OLDEST_MACOS.replace('.', '_')}_{architecture.replace('aarch', 'arm')}"
+
+
+# ---- Android. android/imports.toml says how its library is built without the NDK.
+
+_ANDROID = _HERE / "android"
+_ANDROID_API = 23
+_ANDROID_ABIS = {"aarch64": "arm64-v8a", "x86_64": "x86_64"}
+
+
+def _android_libraries(folder: Path, architecture: str) -> dict[str, bytes]:
+    """The one library has both the C interface and the Java binding's native methods."""
+    sources = [*_CORE, *sorted(_ANDROID.glob("*.c"))]
+    _android_clang(folder, architecture, *_FLAGS, "-D__errno_location=__errno", *sources)
+    objects = [f"{source.stem}.o" for source in sources]
+    # It stays loaded because of its handler for `fork`. Google Play asks for 16 KB pages.
+    flags = "-s --no-undefined --build-id --eh-frame-hdr -z now -z nodelete -z max-page-size=16384"
+    errata = ["--fix-cortex-a53-843419"] if architecture == "aarch64" else []
+    linked = [*flags.split(), *errata, *objects, *_android_stubs(folder, architecture)]
+    _zig(folder, "ld.lld", "-shared", "-soname", Path(LIBRARY).name, *linked, "-o", "shared")
+    library = (folder / "shared").read_bytes()
+    java = sorted(_ANDROID.glob("java/*/*.java"))
+    return {
+        LIBRARY: library,
+        f"jniLibs/{_ANDROID_ABIS[architecture]}/{Path(LIBRARY).name}": library,
+        **{path.relative_to(_ANDROID).as_posix(): path.read_bytes() for path in java},
+    }
+
+
+def _android_stubs(folder: Path, architecture: str) -> list[str]:
+    """Libraries of empty functions to link against, as the NDK's are."""
+    imports: dict[str, str] = tomllib.loads((_ANDROID / "imports.toml").read_text("utf-8"))
+    for library, names in imports.items():
+        (folder / "stub.c").write_text("".join(f"void {x}(void) {{}}\n" for x in names.split()))
+        _android_clang(folder, architecture, "-fno-builtin", "-w", "stub.c")
+        _zig(folder, "ld.lld", "-shared", "-soname", library, "stub.o", "-o", library)
+    return list(imports)
+
+
+def _android_clang(folder: Path, architecture: str, *arguments: str | Path) -> None:
+    family = architecture.removesuffix("_64")
+    libc = (f"{architecture}-linux-musl", "generic-musl", f"{family}-linux-any", "any-linux-any")
+    headers = [zig().parent / "lib" / x for x in ("include", *(f"libc/include/{x}" for x in libc))]
+    flags = [f"--target={architecture}-linux-android{_ANDROID_API}", "-fPIC", "-nostdinc"]
+    flags += ["-mno-outline-atomics"] if architecture == "aarch64" else []  # no helpers are linked
+    _zig(folder, "clang", *flags, *(f"-isystem{each}" for each in headers), "-c", *arguments)
+
+
 # ---- Every system, by the name that `--system` takes
 
 SYSTEMS = {
@@ -204,4 +285,9 @@ SYSTEMS = {
         runner="castiron-run.exe",
         has_gpu=True,
     ),
+    "macos": System(
+        ("aarch64", "x86_64"), _MACOS_DYLIB, _macos_libraries, _macos_runner, _macos_wheel_tag
+    ),
+    # Its kernel is Linux, which is all that a static runner needs.
+    "android": System(tuple(_ANDROID_ABIS), LIBRARY, _android_libraries, _linux_runner, None),
 }

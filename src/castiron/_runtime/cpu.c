@@ -57,6 +57,10 @@ static uint32_t saved_registers(void) {
   if (!cpuid_bit(1, 0, ECX, OSXSAVE)) return 0;
   uint32_t low, high;
   __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+#ifdef __APPLE__
+  // XCR0 has the bits for AVX-512 only once this thread has used it.
+  low = system_saves_avx512() ? low | ZMM : low & YMM;
+#endif
   return low;
 }
 
@@ -98,15 +102,28 @@ void cpu_relax(void) { __builtin_ia32_pause(); }
 typedef struct {
   char name[16];
   uint8_t word, bit;
+  const char *on_macos;  // a sysctl, or NULL if every Mac has it: macOS 11 has no name for some
 } feature_bit;
 
 static const feature_bit features[] = {
-    {"fp", 0, 0},   {"asimd", 0, 1},     {"fphp", 0, 9}, {"asimdhp", 0, 10}, {"asimddp", 0, 20},
-    {"sve", 0, 22}, {"asimdfhm", 0, 23}, {"sve2", 1, 1}, {"i8mm", 1, 13},    {"bf16", 1, 14},
+    {"fp", 0, 0, NULL},
+    {"asimd", 0, 1, NULL},
+    {"fphp", 0, 9, NULL},
+    {"asimdhp", 0, 10, NULL},
+    {"asimddp", 0, 20, NULL},
+    {"sve", 0, 22, "hw.optional.arm.FEAT_SVE"},
+    {"asimdfhm", 0, 23, NULL},
+    {"sve2", 1, 1, "hw.optional.arm.FEAT_SVE2"},
+    {"i8mm", 1, 13, "hw.optional.arm.FEAT_I8MM"},
+    {"bf16", 1, 14, "hw.optional.arm.FEAT_BF16"},
 };
 
 static bool is_present(const feature_bit *feature) {
+#ifdef __APPLE__
+  return !feature->on_macos || system_has_cpu_option(feature->on_macos);
+#else
   return system_hardware_capabilities(feature->word) >> feature->bit & 1;
+#endif
 }
 
 const char *cpu_architecture(void) { return "aarch64"; }

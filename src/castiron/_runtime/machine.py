@@ -5,7 +5,7 @@ import platform
 import sys
 
 # The architectures for which each system has a runtime.
-SYSTEMS = {"linux": ("x86_64", "aarch64"), "windows": ("x86_64",)}
+SYSTEMS = {"linux": ("x86_64", "aarch64"), "windows": ("x86_64",), "macos": ("x86_64", "aarch64")}
 
 SYSTEM = {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
 ARCHITECTURE = {"AMD64": "x86_64", "arm64": "aarch64"}.get(platform.machine(), platform.machine())

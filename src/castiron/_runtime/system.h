@@ -63,10 +63,14 @@ uint64_t system_nanoseconds(void);
 // Right to a few milliseconds, and several times as quick to read.
 uint64_t system_coarse_nanoseconds(void);
 
-// The physical cores in the affinity mask, or the CPU quota if that is less. `root` is put before
-// the paths in /proc and /sys.
+// The physical cores in the affinity mask, or the CPU quota if that is less. Little cores count
+// only where there are no others. `root` is put before the paths in /proc and /sys.
 uint32_t system_usable_cores(const char *root);
 // The machine's memory or a control group's limit, whichever is less, with the swap.
 uint64_t system_usable_memory(const char *root);
-// AT_HWCAP for 0, AT_HWCAP2 for 1.
+
+// Only Linux has this one: AT_HWCAP for 0, AT_HWCAP2 for 1.
 uint64_t system_hardware_capabilities(int word);
+// Only macOS has these two. `name` is a sysctl's.
+bool system_has_cpu_option(const char *name);
+bool system_saves_avx512(void);

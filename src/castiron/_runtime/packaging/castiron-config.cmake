@@ -15,9 +15,15 @@ if(WIN32)
     IMPORTED_IMPLIB "${_castiron_prefix}/lib/castiron_runner.lib")
 else()
   add_library(castiron::runner STATIC IMPORTED)
-  set_target_properties(castiron::castiron PROPERTIES
-    IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron.so"
-    IMPORTED_SONAME libcastiron.so)
+  if(APPLE)
+    set_target_properties(castiron::castiron PROPERTIES
+      IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron.dylib"
+      IMPORTED_SONAME "@rpath/libcastiron.dylib")
+  else()
+    set_target_properties(castiron::castiron PROPERTIES
+      IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron.so"
+      IMPORTED_SONAME libcastiron.so)
+  endif()
   set_target_properties(castiron::runner PROPERTIES
     IMPORTED_LOCATION "${_castiron_prefix}/lib/libcastiron_runner.a")
 endif()
