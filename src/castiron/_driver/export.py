@@ -33,7 +33,7 @@ def export(
     not at all.
 
     With `to="c"`, `path` is a folder for C source. `name` starts the name of every file and
-    function; by default it is the folder's. `target` may be `wasm32` too.
+    function; by default it is the folder's. `target` may be `wasm32` or `armv7` too.
 
     With `to="web"`, `path` is a folder for an ES module, its types, its WebAssembly and weights.
 

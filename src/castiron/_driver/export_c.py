@@ -16,6 +16,7 @@ from castiron._support.errors import CompileError
 
 # As text they are up to four times as long, and clang reads no file past 2 GiB.
 MOST_WEIGHT_BYTES = 500 << 20
+_MOST_BYTES_IN_32_BITS = 2 << 30  # of one object, as the model's memory is
 
 
 def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -> None:
@@ -29,6 +30,8 @@ def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -
                 f"The packed weights and state take {size >> 20} MiB, and C source can hold "
                 f"{MOST_WEIGHT_BYTES >> 20}. Compile the model into a .iron file instead."
             )
+        if target.name in targets.EXPORT_ONLY:
+            _check_fits_32_bits(code, target)
         generated[:] = [code]
 
     is_foreign = not targets.runs_here(target)
@@ -41,18 +44,29 @@ def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -
                 f"This CPU cannot run {target.name} code, so the same C was built for this CPU "
                 "and checked."
             )
+        if request.strict_math and target is targets.ARMV7:
+            job.notes.append("NEON on 32-bit Arm flushes denormals to zero, even with strict_math.")
+
+
+def _check_fits_32_bits(code: Code, target: targets.Target) -> None:
+    size = code.state.size + max(x.arena_bytes + x.scratch_bytes for x in code.routines)
+    if size >= _MOST_BYTES_IN_32_BITS:
+        raise CompileError(
+            f"The model needs {size >> 20} MiB to work in, and {target.name} can address "
+            f"{_MOST_BYTES_IN_32_BITS >> 20}. Use smaller inputs, or lower bounds for their sizes."
+        )
 
 
 def _target(names: str | Sequence[str]) -> targets.Target:
     names = [names] if isinstance(names, str) else list(names)
     if len(names) > 1:
         raise CompileError("C is exported for one target. Export each into a folder of its own.")
-    if names == [targets.WASM32.name]:
-        return targets.WASM32
+    if names and names[0] in targets.EXPORT_ONLY:
+        return targets.EXPORT_ONLY[names[0]]
     try:
         return targets.resolve(names)[0]
     except CompileError as error:
-        raise CompileError(f"{error} C can be exported for wasm32 too.") from None
+        raise CompileError(f"{error} C can be exported for wasm32 and armv7 too.") from None
 
 
 def _name(given: str | None, path: str | os.PathLike[str]) -> str:

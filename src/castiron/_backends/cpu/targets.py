@@ -14,6 +14,7 @@ class Feature(enum.Enum):
 
     U8S8_DOT = enum.auto()
     S8S8_DOT = enum.auto()
+    S8S8_WIDENING = enum.auto()  # to 16-bit products, which are then added in pairs
     BF16_DOT = enum.auto()
 
 
@@ -40,9 +41,10 @@ class Target:
     multiplies_by_lane: bool = False  # rather than by a broadcast from memory
     flags: tuple[str, ...] = ()  # for GCC and clang
     extensions: tuple[Extension, ...] = ()
+    built_in: tuple[Feature, ...] = ()  # what all of its CPUs have
 
     def has(self, feature: Feature) -> bool:
-        return any(extension.feature is feature for extension in self.extensions)
+        return feature in (*self.built_in, *(x.feature for x in self.extensions))
 
     def extended(self, extensions: Iterable[Extension]) -> "Target":
         """The same CPUs with these extensions, and no others."""
@@ -95,10 +97,22 @@ _EXTENSIONS = {
     "aarch64": (Extension("dotprod", "asimddp", "-march=armv8.2-a+dotprod", Feature.S8S8_DOT),),
 }
 
-# No runtime loads its code, so it is for `export` alone.
+# No runtime loads their code, so these are for `export` alone.
 WASM32 = Target("wasm32", "wasm32", ("simd128",), 4, 16, 1 << 18, flags=("-msimd128",))
 # The same plans, with fused multiply-adds where the engine's CPU has them.
 WASM32_RELAXED = replace(WASM32, name="wasm32+relaxed", flags=("-msimd128", "-mrelaxed-simd"))
+ARMV7 = Target(
+    "armv7",
+    "arm",
+    ("neon",),
+    4,
+    16,
+    1 << 17,
+    multiplies_by_lane=True,
+    flags=("-march=armv7-a", "-mfpu=neon"),
+    built_in=(Feature.S8S8_WIDENING,),
+)
+EXPORT_ONLY = {target.name: target for target in (WASM32, ARMV7)}
 
 
 def runs_here(target: Target) -> bool:
@@ -134,6 +148,11 @@ def _named(name: object, others: Sequence[str]) -> Target:
         raise CompileError(
             "A .iron file cannot hold WebAssembly. Export the model instead: castiron export "
             "MODEL.pt2 --to web -o FOLDER, or --to c --target wasm32 for its C."
+        )
+    if name == ARMV7.name:
+        raise CompileError(
+            "A .iron file cannot hold code for 32-bit Arm. Export the model as C instead: "
+            "castiron export MODEL.pt2 --to c --target armv7 -o FOLDER"
         )
     base, *added = str(name).split("+")
     if base not in _BASES:

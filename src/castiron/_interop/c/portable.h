@@ -12,6 +12,16 @@
 #error "the weights are little-endian"
 #endif
 
+#if defined(__arm__) && defined(__ARM_NEON) && !defined(__clang__)
+// NEON flushes denormals on 32-bit Arm, so GCC uses it only for "unsafe" maths. The rewrites that
+// come with that option are turned off again.
+#pragma GCC optimize("unsafe-math-optimizations", "no-associative-math", "no-reciprocal-math", \
+                     "signed-zeros", "trapping-math")
+#pragma GCC optimize("no-schedule-insns")  // it would spill the register tiles
+#elif defined(__arm__) && !defined(__ARM_NEON) && __ARM_ARCH_PROFILE == 'A'
+#pragma message "this is many times as fast with -mfpu=neon, if the CPU has NEON"
+#endif
+
 // Steps share one signature, vectors never cross a call, and unrolling is only a wish.
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #pragma GCC diagnostic ignored "-Wpsabi"

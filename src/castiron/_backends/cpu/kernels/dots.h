@@ -31,7 +31,7 @@ INLINE bits load_words(const void *from) {
 INLINE bits in_order(bits sums) {
 #if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512F__))
   __asm__ volatile("" : "+v"(sums));
-#elif LANES == 4 && defined(__aarch64__)
+#elif (LANES == 4 && defined(__aarch64__)) || defined(ARMV7_NEON)
   __asm__ volatile("" : "+w"(sums));
 #endif
   return sums;
@@ -60,6 +60,14 @@ INLINE shorts byte_pairs(bits u, bits s) {
 #endif
 }
 
+#ifdef ARMV7_NEON
+// The low 16 bits of each lane, and then the high: NEON multiplies and widens half a register.
+INLINE bits unzipped(bits x) {
+  __asm__("vuzp.16 %e0, %f0" : "+w"(x));
+  return x;
+}
+#endif
+
 INLINE bits short_pairs(shorts a, shorts b) {
 #if LANES == 4 && defined(__SSE2__)
   return (bits)__builtin_ia32_pmaddwd128(a, b);
@@ -67,6 +75,12 @@ INLINE bits short_pairs(shorts a, shorts b) {
   return (bits)__builtin_ia32_pmaddwd256(a, b);
 #elif LANES == 16 && defined(__AVX512BW__) && defined(__clang__)
   return (bits)__builtin_ia32_pmaddwd512(a, b);
+#elif defined(ARMV7_NEON)
+  bits sums;
+  __asm__("vmull.s16 %q0, %e1, %e2\n vmlal.s16 %q0, %f1, %f2"
+          : "=&w"(sums)
+          : "w"(unzipped((bits)a)), "w"(unzipped((bits)b)));
+  return sums;
 #else
   mask low = ((mask)((bits)a << 16) >> 16) * ((mask)((bits)b << 16) >> 16);
   return (bits)low + (bits)(((mask)a >> 16) * ((mask)b >> 16));
@@ -78,6 +92,9 @@ INLINE bits add_pairs(shorts x) {
   // The compiler would keep the ones in a register, and spill a sum for it.
   static const shorts ones = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
   __asm__("vpmaddwd %1, %0, %0" : "+x"(x) : "m"(ones));
+  return (bits)x;
+#elif defined(ARMV7_NEON)
+  __asm__("vpaddl.s16 %q0, %q1" : "=w"(x) : "w"(x));
   return (bits)x;
 #else
   return short_pairs(x, (shorts){0} + 1);
@@ -99,8 +116,15 @@ INLINE bits dot_bytes(bits sums, bits u, bits s) {
 }
 
 INLINE bits dot_signed_bytes(bits sums, bits a, bits b) {
-#if LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
+#if LANES == 4 && defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+  return sums;
+#elif defined(ARMV7_NEON)
+  shorts low, high;
+  __asm__ volatile(
+      "vmull.s8 %q1, %e3, %e4\n vmull.s8 %q2, %f3, %f4\n vpadal.s16 %q0, %q1\n vpadal.s16 %q0, %q2"
+      : "+w"(sums), "=&w"(low), "=&w"(high)
+      : "w"(unzipped(a)), "w"(unzipped(b)));
   return sums;
 #else
   return sums + short_pairs(low_bytes(a), low_bytes(b)) + short_pairs(high_bytes(a), high_bytes(b));

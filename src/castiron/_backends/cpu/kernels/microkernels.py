@@ -78,6 +78,8 @@ LOW_PRECISION = (
     Microkernel("int8", "BYTES", DType.uint8, 8, Cost(), Feature.U8S8_DOT),
     Microkernel("int8", "SIGNED_BYTES", DType.uint8, 8, Cost(row=0.5), Feature.S8S8_DOT,
                 input_offset=128, spare_registers=2),
+    Microkernel("int8", "SIGNED_BYTES", DType.uint8, 8, Cost(2, 0.5, 1), Feature.S8S8_WIDENING,
+                input_offset=128, most_rows=5, spare_registers=4),
     Microkernel("int8 in fours", "BYTES_IN_FOURS", DType.uint8, 8, Cost(0.9, latency=1),
                 headroom=2, vector_registers=2, spare_registers=3),
     Microkernel("int8 in pairs", "BYTES_IN_PAIRS", DType.uint8, 8, Cost(1, latency=1),

@@ -75,6 +75,8 @@ INLINE vec widen_float16(uint16_lanes raw) {
   __asm__("vcvtph2ps %1, %0" : "=v"(value) : "v"(raw));
 #elif LANES == 4 && defined(__aarch64__)
   __asm__("fcvtl %0.4s, %1.4h" : "=w"(value) : "w"(raw));
+#elif defined(ARMV7_NEON) && (__ARM_FP & 2)
+  __asm__("vcvt.f32.f16 %q0, %P1" : "=w"(value) : "w"(raw));
 #else
   // Subtracting makes a small half a normal float, which no flushing of denormals can touch.
   bits word = __builtin_convertvector(raw, bits), size = (word & 0x7fff) << 13;
@@ -91,6 +93,8 @@ INLINE uint16_lanes round_to_float16(vec value) {
   __asm__("vcvtps2ph $0, %1, %0" : "=v"(raw) : "v"(value));
 #elif LANES == 4 && defined(__aarch64__)
   __asm__("fcvtn %0.4h, %1.4s" : "=w"(raw) : "w"(value));
+#elif defined(ARMV7_NEON) && (__ARM_FP & 2)
+  __asm__("vcvt.f16.f32 %P0, %q1" : "=w"(raw) : "w"(value));
 #else
   ROLLED for (int lane = 0; lane < LANES; lane++) { raw[lane] = to_float16(value[lane]); }
 #endif

@@ -76,6 +76,16 @@ INLINE void pull_into_l1(const float *b, int64_t b_pitch, int vectors) {
   }
 }
 
+INLINE vec add_product(vec sums, vec a, vec b) {
+#ifdef ARMV7_NEON
+  // Volatile, since compilers would move all of a loop's loads before it, and spill the sums.
+  __asm__ volatile("vmla.f32 %q0, %q1, %q2" : "+w"(sums) : "w"(a), "w"(b));
+  return sums;
+#else
+  return sums + a * b;
+#endif
+}
+
 INLINE void tile_step(tile *t, int rows, int vectors, const tile_rows *a, int64_t k,
                       const float *b) {
   vec columns[MOST_VECTORS];
@@ -84,17 +94,36 @@ INLINE void tile_step(tile *t, int rows, int vectors, const tile_rows *a, int64_
   UNROLL for (int m = 0; m < rows; m++) {
     vec element = splat(a->start[m][k * a->pitch[m]]);
     UNROLL for (int n = 0; n < vectors; n++)
-      t->acc[m][n] += element * columns[n];
+      t->acc[m][n] = add_product(t->acc[m][n], element, columns[n]);
   }
 }
 
 // NEON multiplies by any lane of a register, so one load serves a row for four steps.
 INLINE bool multiplies_by_lane(const tile_rows *a, int rows, int vectors) {
 #if defined(__aarch64__) && LANES == 4
-  return __builtin_constant_p(a->pitch[0]) && a->pitch[0] == 1 &&
-         rows * vectors + rows + vectors <= 32;
+  int registers = 32;
+#elif defined(ARMV7_NEON)
+  int registers = rows <= 6 ? 16 : 0;  // only the first eight have lanes to multiply by
 #else
-  return false;
+  int registers = 0;
+#endif
+  return __builtin_constant_p(a->pitch[0]) && a->pitch[0] == 1 &&
+         rows * vectors + rows + vectors <= registers;
+}
+
+INLINE vec add_product_by_lane(vec sums, vec column, vec elements, int lane) {
+#ifdef ARMV7_NEON
+  // Compilers would copy the lane into a register of its own, or multiply and add apart.
+#define VMLA(operand) \
+  __asm__ volatile("vmla.f32 %q0, %q1, " operand : "+w"(sums) : "w"(column), "t"(elements))
+  if (lane == 0) VMLA("%e2[0]");
+  if (lane == 1) VMLA("%e2[1]");
+  if (lane == 2) VMLA("%f2[0]");
+  if (lane == 3) VMLA("%f2[1]");
+#undef VMLA
+  return sums;
+#else
+  return sums + splat(elements[lane]) * column;
 #endif
 }
 
@@ -105,7 +134,9 @@ INLINE void tile_steps_by_lane(tile *t, int rows, int vectors, const tile_rows *
   UNROLL for (int i = 0; i < 4; i++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       vec column = load(b + i * b_pitch + n * LANES);
-      UNROLL for (int m = 0; m < rows; m++) { t->acc[m][n] += splat(elements[m][i]) * column; }
+      UNROLL for (int m = 0; m < rows; m++) {
+        t->acc[m][n] = add_product_by_lane(t->acc[m][n], column, elements[m], i);
+      }
     }
   }
 }

@@ -9,6 +9,11 @@
 #define LANES 8
 #endif
 
+// NEON as 32-bit Arm has it: 16 registers, with no doubles, division or square root.
+#if LANES == 4 && defined(__arm__) && defined(__ARM_NEON)
+#define ARMV7_NEON
+#endif
+
 // Where no constant folds, inlining would only make huge functions.
 #ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline, unused))

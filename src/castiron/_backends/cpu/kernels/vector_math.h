@@ -51,6 +51,9 @@ INLINE vec vec_clamp_min(vec x, vec bound) {
   return __builtin_ia32_maxps256(bound, x);
 #elif defined(HAS_ARM_MAXIMUM)
   return __builtin_elementwise_maximum(x, bound);
+#elif defined(ARMV7_NEON)
+  __asm__("vmax.f32 %q0, %q1, %q2" : "=w"(x) : "w"(x), "w"(bound));
+  return x;
 #else
   return vec_where(bound > x, bound, x);
 #endif
@@ -61,6 +64,9 @@ INLINE vec vec_clamp_max(vec x, vec bound) {
   return __builtin_ia32_minps256(bound, x);
 #elif defined(HAS_ARM_MAXIMUM)
   return __builtin_elementwise_minimum(x, bound);
+#elif defined(ARMV7_NEON)
+  __asm__("vmin.f32 %q0, %q1, %q2" : "=w"(x) : "w"(x), "w"(bound));
+  return x;
 #else
   return vec_where(bound < x, bound, x);
 #endif
@@ -125,6 +131,22 @@ INLINE vec vec_exp(vec x) {
   return exp_near_zero(r) * power_of_two(half) * power_of_two(rest);
 }
 
+// a / b to a few ulps, for a b of 1 or more.
+INLINE vec near_quotient(vec a, vec b) {
+#ifdef ARMV7_NEON
+  vec inverse, correction;
+  b *= 0.25f;  // past 2^126, its inverse would flush to zero
+  __asm__("vrecpe.f32 %q0, %q1" : "=w"(inverse) : "w"(b));
+  UNROLL for (int newton_step = 0; newton_step < 2; newton_step++) {
+    __asm__("vrecps.f32 %q0, %q1, %q2" : "=w"(correction) : "w"(b), "w"(inverse));
+    inverse *= correction;
+  }
+  return a * inverse * 0.25f;
+#else
+  return a / b;
+#endif
+}
+
 // An activation is one long chain of operations, and a core looks ahead over only two or three
 // such chains. So these take several vectors through each operation together, in place.
 enum { TOGETHER = 4 };
@@ -136,7 +158,7 @@ INLINE void each_sigmoid(vec x[], int count) {
   vec rounded[TOGETHER], even[TOGETHER];
   EACH x[i] = clamp(x[i], -89, 87);
   EACH rounded[i] = ROUNDER - x[i] * LOG2_E;
-#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#if defined(__FMA__) || defined(__aarch64__)
   EACH x[i] = (ROUNDER - rounded[i]) * 0.693147181f - x[i];
 #else  // the product would be rounded, so ln 2 comes in two parts
   EACH x[i] = (ROUNDER - rounded[i]) * 0.693359375f - x[i];
@@ -145,7 +167,7 @@ INLINE void each_sigmoid(vec x[], int count) {
   EACH even[i] = x[i] * x[i];
   EACH even[i] = 0.166250452f * even[i] + 2.0000124f;
   EACH rounded[i] = (even[i] + x[i]) * power_of_two(rounded[i]) + (even[i] - x[i]);
-  EACH x[i] = (even[i] - x[i]) / rounded[i];
+  EACH x[i] = near_quotient(even[i] - x[i], rounded[i]);
 }
 
 INLINE void each_silu(vec x[], int count) {
@@ -172,7 +194,7 @@ INLINE void each_erf(vec x[], int count) {
   EACH p[i] = p[i] * s[i] + 0.0526682176f, q[i] = q[i] * s[i] + 0.113819376f;
   EACH p[i] = p[i] * s[i] + 0.189667836f, q[i] = q[i] * s[i] + 0.501421511f;
   EACH p[i] = p[i] * s[i] + 1.12837911f, q[i] = q[i] * s[i] + 1;
-  EACH p[i] = x[i] * p[i] / q[i];
+  EACH p[i] = near_quotient(x[i] * p[i], q[i]);
   EACH x[i] = vec_where(s[i] > 3.7f * 3.7f, vec_copysign(splat(1), x[i]), p[i]);
 }
 
@@ -186,7 +208,7 @@ INLINE void each_gelu(vec x[], int count) {
   EACH p[i] = p[i] * s[i] + 3892.55687f, q[i] = q[i] * s[i] + 23792.9087f;
   EACH p[i] = p[i] * s[i] + 28035.6113f, q[i] = q[i] * s[i] + 209635.243f;
   EACH p[i] = p[i] * s[i] + 333581.052f, q[i] = q[i] * s[i] + 836163.739f;
-  EACH x[i] *= clamp(x[i] * (p[i] / q[i]) + 0.5f, 0, 1);
+  EACH x[i] *= clamp(x[i] * near_quotient(p[i], q[i]) + 0.5f, 0, 1);
 }
 
 // Relative error 4e-7.
@@ -197,7 +219,7 @@ INLINE void each_tanh(vec x[], int count) {
   EACH p[i] = p[i] * s[i] + 0.0034955875f, q[i] = q[i] * s[i] + 0.0258769803f;
   EACH p[i] = p[i] * s[i] + 0.133810252f, q[i] = q[i] * s[i] + 0.467143416f;
   EACH p[i] = p[i] * s[i] + 1, q[i] = q[i] * s[i] + 1;
-  EACH p[i] = x[i] * p[i] / q[i];
+  EACH p[i] = near_quotient(x[i] * p[i], q[i]);
   EACH x[i] = vec_where(s[i] > 7.8f * 7.8f, vec_copysign(splat(1), x[i]), p[i]);
 }
 
