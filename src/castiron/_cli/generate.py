@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="skip_special_tokens",
         help="keep them in the text",
     )
-    add("--threads", type=int, metavar="N", help="default: the physical cores that may be used")
+    add("--threads", type=int, metavar="N", help="default: the big cores that may be used")
 
 
 def execute(options: argparse.Namespace) -> None:

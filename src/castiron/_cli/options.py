@@ -34,7 +34,7 @@ def add_program_arguments(
     parser.add_argument("inputs", metavar="INPUT", nargs="*", default=[], help=inputs_help)
     parser.add_argument("--method", metavar="NAME", help="default: the first")
     parser.add_argument(
-        "--threads", type=int, metavar="N", help="default: the physical cores that may be used"
+        "--threads", type=int, metavar="N", help="default: the big cores that may be used"
     )
     parser.add_argument(
         "--device", type=int, metavar="N", help="the GPU to use (default: the first, or the CPU)"

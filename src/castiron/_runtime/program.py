@@ -177,7 +177,7 @@ def load(
 ) -> Program:
     """Reads and checks a `.iron` file. The file is a program: running it means trusting it.
 
-    `threads` counts the caller's. The default is the physical cores that the process may use.
+    `threads` counts the caller's. The default is the big cores that the process may use.
     `mmap` maps the file instead of reading it, so that processes share its pages. The file may
     then be replaced, as `save` does, but writing into it can crash the process.
 

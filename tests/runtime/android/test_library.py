@@ -51,7 +51,13 @@ def test_the_binding_on_a_jvm(tmp_path, path):
     (tmp_path / "bionic.c").write_text(BIONIC)
     for name in ("libc.so", "libdl.so"):
         gcc("-shared", "-fPIC", tmp_path / "bionic.c", "-o", folder / "lib" / name)
-    sources = [HERE / "android/Checks.java", *folder.glob("java/*/*.java")]
+    page = (HERE.parents[1] / "docs/apple-and-android.md").read_text()
+    (tmp_path / "Classify.java").write_text(re.search("```java\n(.*?)```", page, re.S)[1])
+    sources = [
+        HERE / "android/Checks.java",
+        tmp_path / "Classify.java",
+        *folder.glob("java/*/*.java"),
+    ]
     strict = ("--release", "8", "-Xlint:all,-options", "-Werror")
     output_of("javac", *(f"-J{x}" for x in QUICK_JVM), *strict, "-d", tmp_path, *sources)
 

@@ -15,7 +15,7 @@ const char flags_help[] =
     "  --output_file BASE    writes BASE-0.bin and so on; BASE.npy writes BASE-0.npy\n"
     "  --num_executions N    default: 1\n"
     "  --seed N              for the model's random draws; default: 0\n"
-    "  --cpu_threads N       default: -1, the physical cores that may be used\n"
+    "  --cpu_threads N       default: -1, the big cores that may be used\n"
     "  --gpu_device N        the GPU that must be used; default: the first, or else the CPU\n"
     "  --gpu_driver FILE     default: libcuda.so.1, or nvcuda.dll on Windows\n"
     "  --print_output MODE   none, summary (the default) or all\n"

@@ -208,7 +208,7 @@ INLINE void each_gelu(vec x[], int count) {
   EACH p[i] = p[i] * s[i] + 3892.55687f, q[i] = q[i] * s[i] + 23792.9087f;
   EACH p[i] = p[i] * s[i] + 28035.6113f, q[i] = q[i] * s[i] + 209635.243f;
   EACH p[i] = p[i] * s[i] + 333581.052f, q[i] = q[i] * s[i] + 836163.739f;
-  EACH x[i] *= clamp(x[i] * near_quotient(p[i], q[i]) + 0.5f, 0, 1);
+  EACH x[i] *= clamp(x[i] * (p[i] / q[i]) + 0.5f, 0, 1);  // the sum cancels, so divide exactly
 }
 
 // Relative error 4e-7.
