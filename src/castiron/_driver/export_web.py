@@ -69,7 +69,7 @@ def _check_in_node(
     for options, each in zip(builds, bundle.builds, strict=True):
         job.progress(f"checking {each.target} in node")
         if not _check_build(node, replace(bundle, builds=(each,)), options, verifiers):
-            job.notes.append("This node has no relaxed SIMD, so only the plain build was run.")
+            job.notes.append("This node cannot run the relaxed SIMD build, so it checked the other.")
 
 
 def _check_build(

@@ -39,6 +39,7 @@ class Target:
     # the machine that compiles has no say in the result.
     l2_bytes: int
     multiplies_by_lane: bool = False  # rather than by a broadcast from memory
+    loads_first: bool = False  # whether all of a loop's loads may come before its arithmetic
     flags: tuple[str, ...] = ()  # for GCC and clang
     extensions: tuple[Extension, ...] = ()
     built_in: tuple[Feature, ...] = ()  # what all of its CPUs have
@@ -98,9 +99,12 @@ _EXTENSIONS = {
 }
 
 # No runtime loads their code, so these are for `export` alone.
-WASM32 = Target("wasm32", "wasm32", ("simd128",), 4, 16, 1 << 18, flags=("-msimd128",))
-# The same plans, with fused multiply-adds where the engine's CPU has them.
-WASM32_RELAXED = replace(WASM32, name="wasm32+relaxed", flags=("-msimd128", "-mrelaxed-simd"))
+WASM32 = Target(
+    "wasm32", "wasm32", ("simd128",), 4, 16, 1 << 18, loads_first=True, flags=("-msimd128",)
+)
+# The same plans, with fused multiply-adds and dot products of bytes.
+_RELAXED = ("-msimd128", "-mrelaxed-simd", "-DRELAXED_DOT_IS_UNSIGNED")
+WASM32_RELAXED = replace(WASM32, name="wasm32+relaxed", flags=_RELAXED)
 ARMV7 = Target(
     "armv7",
     "arm",

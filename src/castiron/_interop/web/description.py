@@ -15,6 +15,7 @@ from castiron._support.errors import CompileError
 from castiron.vision._labels import Labels
 from castiron.vision._preprocessing import Preprocessing
 
+_RELAXED_DOT = b"\xfd\x92\x02"  # where other bytes spell it, an engine only loses some speed
 _STACK_BYTES = 1 << 20
 _MOST_BYTES = (1 << 32) - (1 << 17)  # less the last page, and room to align each part
 
@@ -30,6 +31,7 @@ def describe(bundle: Bundle, file_bytes: int) -> Description:
     return {
         "layout": _layout(bundle, file_bytes),
         "seedOffset": seed and int.from_bytes(seed, "little"),
+        "hasRelaxedDots": any(_RELAXED_DOT in build.image for build in bundle.builds),
         "methods": methods,
         "preprocessing": preprocessing and asdict(preprocessing),
         "labels": labels and _labels(labels, methods[0]),

@@ -7,12 +7,13 @@ import { setFlagsFromString } from "node:v8";
 
 const exported = (name) => import(pathToFileURL(name));
 const { description } = await exported("model.js");
-const { Instance, hasRelaxedSimd } = await exported("runtime/instance.js");
+const { suitsRelaxedBuild } = await exported("runtime/features.js");
+const { Instance } = await exported("runtime/instance.js");
 const { STORAGE } = await exported("runtime/tensors.js");
 
-if (!hasRelaxedSimd()) setFlagsFromString("--experimental-wasm-relaxed-simd"); // before node 21
+if (parseInt(process.versions.node) === 20) setFlagsFromString("--experimental-wasm-relaxed-simd");
 const [code, weights] = [process.argv[2], "weights.bin"].map((name) => pathToFileURL(name));
-const canRun = hasRelaxedSimd() || !process.argv[2].includes("relaxed");
+const canRun = suitsRelaxedBuild(description) || !process.argv[2].includes("relaxed");
 const instance = canRun && (await Instance.load(description, code, weights, 1));
 console.log(JSON.stringify({ canRun }));
 

@@ -1,25 +1,13 @@
 // A loaded model: its memory, weights and threads. It takes and returns flat ports, each as
 // `{data, shape}` in the typed array that stores its dtype.
 import { InputError, LoadError, RunError } from "./errors.js";
+import { hasSimd } from "./features.js";
 import * as host from "./host.js";
 import { STORAGE, countOf } from "./tensors.js";
 
 const PAGE_BYTES = 1 << 16;
 const MOST_BYTES = 2 ** 32 - PAGE_BYTES;
 const INPUT_FAULT = 1 << 30; // as in call.h
-
-/** Whether the engine takes a module with one function, which returns nothing. */
-function accepts(...instructions) {
-  const body = [0, ...instructions, 0x1a, 0x0b];
-  const header = [0, 97, 115, 109, 1, 0, 0, 0, 1, 4, 1, 96, 0, 0, 3, 2, 1, 0];
-  const code = [10, body.length + 2, 1, body.length, ...body];
-  return globalThis.WebAssembly?.validate(new Uint8Array([...header, ...code])) ?? false;
-}
-
-const ZEROS = [0x41, 0, 0xfd, 0x11]; // i32x4.splat of 0
-const RELAXED_MADD = [0xfd, 0x85, 0x02];
-
-export const hasRelaxedSimd = () => accepts(...ZEROS, ...ZEROS, ...ZEROS, ...RELAXED_MADD);
 
 export class Instance {
   #description;
@@ -29,7 +17,7 @@ export class Instance {
 
   /** `weights` is a URL or bytes. */
   static async load(description, code, weights, threads) {
-    if (!accepts(...ZEROS)) throw new LoadError("this JavaScript engine has no WebAssembly SIMD");
+    if (!hasSimd()) throw new LoadError("this JavaScript engine has no WebAssembly SIMD");
     const instance = new Instance(description, threads);
     const [module] = await Promise.all([host.compile(code), instance.#readWeights(weights)]);
     const [id] = WebAssembly.Module.customSections(module, "castiron");

@@ -1,8 +1,9 @@
 // What users call: `load`, and the model that it gives.
 import { assign, flatten, unflatten } from "./arguments.js";
 import { InputError, LoadError, RunError, describe } from "./errors.js";
+import { suitsRelaxedBuild } from "./features.js";
 import * as host from "./host.js";
-import { Instance, hasRelaxedSimd } from "./instance.js";
+import { Instance } from "./instance.js";
 import { fromPort, toPort, writeBack } from "./tensors.js";
 
 const MOST_THREADS = 64; // as in steps.c
@@ -20,7 +21,7 @@ export async function loadModel(description, files, Kind, place, options) {
   const { threads, relaxedSimd = true, weights } = checkedOptions(options ?? {});
   const folder = place === undefined ? undefined : await folderAt(place);
   const locate = (name) => (folder ? new URL(name, folder) : files[name]);
-  const isRelaxed = relaxedSimd && hasRelaxedSimd();
+  const isRelaxed = relaxedSimd && suitsRelaxedBuild(description);
   const instance = await Instance.load(
     description,
     locate(isRelaxed ? "model.relaxed.wasm" : "model.wasm"),

@@ -55,6 +55,10 @@ INLINE shorts byte_pairs(bits u, bits s) {
   return __builtin_ia32_pmaddubsw256((chars)u, (chars)s);
 #elif LANES == 16 && defined(__AVX512BW__) && defined(__clang__)
   return __builtin_ia32_pmaddubsw512((chars)u, (chars)s);
+#elif LANES == 4 && defined(RELAXED_DOT_IS_UNSIGNED)
+  // Each engine chooses what the top bit of `u` means, so the loader asks before it takes this code.
+  typedef signed char bytes __attribute__((vector_size(16)));
+  return __builtin_wasm_relaxed_dot_i8x16_i7x16_s_i16x8((bytes)s, (bytes)u);
 #else
   return low_unsigned_bytes(u) * low_bytes(s) + high_unsigned_bytes(u) * high_bytes(s);
 #endif
@@ -71,6 +75,8 @@ INLINE bits unzipped(bits x) {
 INLINE bits short_pairs(shorts a, shorts b) {
 #if LANES == 4 && defined(__SSE2__)
   return (bits)__builtin_ia32_pmaddwd128(a, b);
+#elif LANES == 4 && defined(__wasm_simd128__)
+  return (bits)__builtin_wasm_dot_s_i32x4_i16x8(a, b);
 #elif LANES == 8 && defined(__AVX2__)
   return (bits)__builtin_ia32_pmaddwd256(a, b);
 #elif LANES == 16 && defined(__AVX512BW__) && defined(__clang__)
@@ -96,6 +102,8 @@ INLINE bits add_pairs(shorts x) {
 #elif defined(ARMV7_NEON)
   __asm__("vpaddl.s16 %q0, %q1" : "=w"(x) : "w"(x));
   return (bits)x;
+#elif LANES == 4 && defined(__wasm_simd128__)
+  return (bits)__builtin_wasm_extadd_pairwise_i16x8_s_i32x4(x);
 #else
   return short_pairs(x, (shorts){0} + 1);
 #endif

@@ -87,6 +87,17 @@ INLINE void word_accumulate(microkernel kind, tile *t, int rows, int vectors, co
     tile_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
     return;
   }
+  if (TAKES_SINGLE_STEPS) {
+    int words = kind == BYTES_IN_FOURS ? 2 : 1;
+    tile_rows next = *a;
+    walk_rows(&next, rows, 0), b = opaque(b);
+    ROLLED for (int32_t left = (int32_t)depth; left > 0; left -= words) {
+      if (words == 2) double_word_step(t, rows, vectors, &next, 0, b, b_pitch);
+      if (words == 1) word_step(kind, t, rows, vectors, &next, 0, b);
+      walk_rows(&next, rows, words), b = opaque(b + words * b_pitch);
+    }
+    return;
+  }
   int64_t k = 0;
   ROLLED for (; k + 2 <= depth; k += 2) {
     UNROLL for (int i = 0; i < 4; i++) {

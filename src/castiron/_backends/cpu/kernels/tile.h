@@ -141,9 +141,34 @@ INLINE void tile_steps_by_lane(tile *t, int rows, int vectors, const tile_rows *
   }
 }
 
+// A WebAssembly engine allocates the registers, and V8 may put all of a loop's loads before its
+// arithmetic. So a turn of a loop takes a single step, and its pointers walk.
+#ifdef __wasm__
+enum { TAKES_SINGLE_STEPS = true };
+#else
+enum { TAKES_SINGLE_STEPS = false };
+#endif
+
+INLINE void walk_rows(tile_rows *a, int rows, int64_t steps) {
+  bool is_even = __builtin_constant_p(a->apart) && a->apart;
+  UNROLL for (int m = 0; m < rows; m++) {
+    a->start[m] =
+        is_even && m ? a->start[0] + m * a->apart : opaque(a->start[m] + steps * a->pitch[m]);
+  }
+}
+
 // Adds `depth` products. The k-th takes its vectors from `b + k * b_pitch`.
 INLINE void tile_accumulate(tile *t, int rows, int vectors, const tile_rows *a, const float *b,
                             int64_t b_pitch, int64_t depth, prefetcher *ahead) {
+  if (TAKES_SINGLE_STEPS) {
+    tile_rows next = *a;
+    walk_rows(&next, rows, 0), b = opaque(b);
+    ROLLED for (int32_t left = (int32_t)depth; left > 0; left--) {
+      tile_step(t, rows, vectors, &next, 0, b);
+      walk_rows(&next, rows, 1), b = opaque(b + b_pitch);
+    }
+    return;
+  }
   bool by_lane = multiplies_by_lane(a, rows, vectors);
   int64_t k = 0;
   ROLLED for (; k + 4 <= depth; k += 4) {

@@ -98,10 +98,16 @@ def choose_tile(
         for m in range(min(most_rows, upper(rows)), 0, -1)
         if width in (None, n * target.lanes)
     ]
-    tiles = [tile for tile in tiles if tile.registers <= target.registers]
+    tiles = [tile for tile in tiles if _fits(tile, target)]
     if not isinstance(rows, int):  # a low tile leaves no remainder, but loads too many weights
         tiles = [tile for tile in tiles if tile.rows >= _FEWEST_DYNAMIC_ROWS] or tiles
     return min(tiles, key=lambda tile: tile.waste(rows, upper(columns)))
+
+
+def _fits(tile: Tile, target: Target) -> bool:
+    """Where loads come first, each row holds its element, beside a product and the engine's own
+    scratch register."""
+    return tile.registers + target.loads_first * (tile.rows + 1) <= target.registers
 
 
 def typical(size: Size) -> int:

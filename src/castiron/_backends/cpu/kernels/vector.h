@@ -75,6 +75,15 @@ INLINE vec vec_where(mask chosen, vec if_set, vec if_clear) {
   return (vec)((chosen & (mask)if_set) | (~chosen & (mask)if_clear));
 }
 
+// WebAssembly adds a constant to an address for free, but only where the sum cannot wrap. The
+// compiler forgets that it cannot once it rewrites a pointer, so this hides where one came from.
+INLINE void *opaque(const void *pointer) {
+#ifdef __wasm__
+  __asm__("" : "+r"(pointer));
+#endif
+  return (void *)pointer;
+}
+
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec value) { *(unaligned_vec *)to = value; }
 

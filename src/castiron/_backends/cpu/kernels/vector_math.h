@@ -54,6 +54,8 @@ INLINE vec vec_clamp_min(vec x, vec bound) {
 #elif defined(ARMV7_NEON)
   __asm__("vmax.f32 %q0, %q1, %q2" : "=w"(x) : "w"(x), "w"(bound));
   return x;
+#elif LANES == 4 && defined(__wasm_simd128__)
+  return __builtin_wasm_pmax_f32x4(x, bound);
 #else
   return vec_where(bound > x, bound, x);
 #endif
@@ -67,6 +69,8 @@ INLINE vec vec_clamp_max(vec x, vec bound) {
 #elif defined(ARMV7_NEON)
   __asm__("vmin.f32 %q0, %q1, %q2" : "=w"(x) : "w"(x), "w"(bound));
   return x;
+#elif LANES == 4 && defined(__wasm_simd128__)
+  return __builtin_wasm_pmin_f32x4(x, bound);
 #else
   return vec_where(bound < x, bound, x);
 #endif
