@@ -95,6 +95,13 @@ def write_castiron(
     return timed(lambda: castiron.compile(model, args, **options).save(path))[0]
 
 
+def write_web(name: str, path: Path) -> None:
+    """The benchmark checks the answers itself."""
+    reference = MODELS[name]
+    options = {"outputs": reference.outputs, "verify": False}
+    castiron.export(reference.build(), reference.inputs(), to="web", path=path, **options)
+
+
 def time_after_export(name: str, target: str, path: Path) -> float:
     """Return the seconds that a compile takes from the exported program on."""
     reference = MODELS[name]

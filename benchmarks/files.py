@@ -71,6 +71,13 @@ def castiron_file(model: str, target: str, **options: Any) -> Path:
     return folder / _IRON
 
 
+def web_folder(model: str) -> Path:
+    """Like `castiron_file`, for an export for the web."""
+    folder = _folder(model, "web", ["ziglang"], [convert.write_web], cache.source_digest())
+    cache.fill(folder, lambda scratch: in_child(convert.write_web, model, scratch / "export"))
+    return folder / "export"
+
+
 def float_logits(model: str, calls: list[Inputs]) -> np.ndarray:
     folder = _folder(model, "logits", (), [convert.write_logits], _digest(calls))
     write = partial(convert.write_logits, model, calls)

@@ -17,7 +17,7 @@ from castiron._interop.web.files import files
 from castiron._interop.web.node import OLDEST, InNode, find_node, started_node
 from castiron._reference.model import Model
 from castiron._runtime.program import Program, describe, from_bundle
-from castiron._support.errors import CompileError
+from castiron._support.errors import CompileError, VerifyError
 from castiron._verify.verifier import Verifier
 
 _TARGETS = (WASM32_RELAXED, WASM32)
@@ -68,8 +68,13 @@ def _check_in_node(
         return
     for options, each in zip(builds, bundle.builds, strict=True):
         job.progress(f"checking {each.target} in node")
-        if not _check_build(node, replace(bundle, builds=(each,)), options, verifiers):
-            job.notes.append("This node cannot run the relaxed SIMD build, so it checked the other.")
+        try:
+            has_run = _check_build(node, replace(bundle, builds=(each,)), options, verifiers)
+        except VerifyError as failure:
+            where = f"The C passed on this CPU, but not as WebAssembly ({each.target}) in node."
+            raise VerifyError(f"{where}\n{failure}") from failure
+        if not has_run:
+            job.notes.append("This node cannot run the relaxed build, so it checked the other.")
 
 
 def _check_build(

@@ -1,11 +1,7 @@
 """Exports models for the web, and runs JavaScript on them."""
 
-import contextlib
-import functools
-import http.server
 import json
 import subprocess
-import threading
 
 import numpy as np
 import torch
@@ -87,27 +83,6 @@ def in_page(browser, module, body, given=None):
           .then((value) => done(encode(value)), (error) => done(encode(error.stack)));
     """
     return decode(browser.execute_async_script(script, module, encode(given)))
-
-
-@contextlib.contextmanager
-def served(folder, isolated):
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def end_headers(self):
-            if isolated:
-                self.send_header("Cross-Origin-Opener-Policy", "same-origin")
-                self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
-            super().end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    handler = functools.partial(Handler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def assert_close(got, want):

@@ -62,9 +62,7 @@ export function unflatten(tree, outputs) {
   return Object.fromEntries(tree.object.map(([key, child]) => [key, unflatten(child, outputs)]));
 }
 
-/** Puts a tensor into the caller's own object or array, as the model does in Python. */
-export function assign(holder, [key, ...rest], tensor) {
-  if (rest.length && Object.hasOwn(holder, key)) return assign(holder[key], rest, tensor);
-  const value = rest.reduceRight((inner, outer) => ({ [outer]: inner }), tensor);
-  Object.defineProperty(holder, key, { value, writable: true, enumerable: true, configurable: true });
+/** Replaces an input in the caller's own object or array, as the model does in Python. */
+export function assign(holder, keys, tensor) {
+  keys.slice(0, -1).reduce((outer, key) => outer[key], holder)[keys.at(-1)] = tensor;
 }

@@ -11,11 +11,13 @@
 #include "hash.h"
 
 #define EXPORT(name) __attribute__((export_name(#name))) name
+// An engine optimises a function for its next call, and `serve` has none.
+#define OPTIMISABLE static __attribute__((noinline))
 #define NO_FAULT UINT64_MAX
 
 enum { MOST_THREADS = 64, CACHE_LINE = 128 };
 // Each turn takes a cycle or two, so that these outlast a serial step and a gap between calls.
-enum { SPINS_IN_CALL = 1 << 22, SPINS_BETWEEN_CALLS = 1 << 19 };
+enum { SPINS_IN_CALL = 1 << 20, SPINS_BETWEEN_CALLS = 1 << 18 };
 
 castiron_entry entry;
 
@@ -43,7 +45,7 @@ static void advance(event *e, uint32_t by) {
   if (e->sleepers) __builtin_wasm_memory_atomic_notify((int *)&e->count, MOST_THREADS);
 }
 
-static void wait_for_change(event *e, uint32_t seen, bool may_sleep) {
+OPTIMISABLE void wait_for_change(event *e, uint32_t seen, bool may_sleep) {
   for (uint32_t spins = 0; e->count == seen && !is_stopped; spins++) {
     if (!may_sleep || spins < (in_call ? SPINS_IN_CALL : SPINS_BETWEEN_CALLS)) continue;
     e->sleepers++;
@@ -70,7 +72,7 @@ static void record_fault(int64_t task, int64_t fault) {
 }
 
 // Runs tasks until none is left to claim, and returns how many it ran.
-static uint32_t work(worker *self) {
+OPTIMISABLE uint32_t work(worker *self) {
   uint32_t ran = 0;
   int64_t previous = -1;
   worker *owner = self;

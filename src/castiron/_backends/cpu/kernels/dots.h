@@ -56,7 +56,8 @@ INLINE shorts byte_pairs(bits u, bits s) {
 #elif LANES == 16 && defined(__AVX512BW__) && defined(__clang__)
   return __builtin_ia32_pmaddubsw512((chars)u, (chars)s);
 #elif LANES == 4 && defined(RELAXED_DOT_IS_UNSIGNED)
-  // Each engine chooses what the top bit of `u` means, so the loader asks before it takes this code.
+  // Each engine chooses what the top bit of `u` means, so the loader asks before it takes this
+  // code.
   typedef signed char bytes __attribute__((vector_size(16)));
   return __builtin_wasm_relaxed_dot_i8x16_i7x16_s_i16x8((bytes)s, (bytes)u);
 #else
