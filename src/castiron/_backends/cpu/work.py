@@ -94,6 +94,7 @@ class Kernel:
     scratch_bytes: int = 0
     by_rows: ByRows | None = None
     written: int = 1  # how many operands that is
+    takes_context: bool = False  # after its scratch, in place of the previous task
 
     def __str__(self) -> str:
         return str(self.parameters)

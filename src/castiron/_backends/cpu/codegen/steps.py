@@ -96,8 +96,8 @@ def _write_bare_call(kernel: Kernel, writer: Writer) -> list[str]:
 
 
 def _scratch_arguments(kernel: Kernel) -> list[str]:
-    arguments = ["(float *)(void *)context->scratch", "context->previous_task"]
-    return arguments if kernel.scratch_bytes else []
+    second = "context" if kernel.takes_context else "context->previous_task"
+    return ["(float *)(void *)context->scratch", second] if kernel.scratch_bytes else []
 
 
 def _write_epilogue(epilogue: KernelEpilogue, writer: Writer) -> list[str]:

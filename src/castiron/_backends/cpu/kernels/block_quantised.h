@@ -65,16 +65,20 @@ INLINE void round_group(const block_quantised *g, char *to, const float *x, int6
   __builtin_memcpy(to, &head, sizeof head);
 }
 
-// Scratch holds [tile][group][row]. A last tile that is not full repeats its last row.
-INLINE void round_rows(const block_quantised *g, char *to, const float *x, int64_t count) {
+// Scratch holds [tile][group][row].
+INLINE void round_row(const block_quantised *g, char *to, int64_t row, const float *from) {
   int64_t groups = ceil_div(g->channels, GROUP), pitch = g->rows * input_bytes(g);
+  char *place = to + row / g->rows * groups * pitch + row % g->rows * input_bytes(g);
+  ROLLED for (int64_t i = 0; i < g->channels / GROUP; i++, place += pitch, from += GROUP) {
+    round_group(g, place, from, GROUP);
+  }
+  if (g->channels % GROUP) round_group(g, place, from, g->channels % GROUP);
+}
+
+// A last tile that is not full repeats its last row.
+INLINE void round_rows(const block_quantised *g, char *to, const float *x, int64_t count) {
   ROLLED for (int64_t row = 0; row < ceil_div(count, g->rows) * g->rows; row++) {
-    const float *from = x + min(row, count - 1) * g->pitch;
-    char *place = to + row / g->rows * groups * pitch + row % g->rows * input_bytes(g);
-    ROLLED for (int64_t i = 0; i < g->channels / GROUP; i++, place += pitch, from += GROUP) {
-      round_group(g, place, from, GROUP);
-    }
-    if (g->channels % GROUP) round_group(g, place, from, g->channels % GROUP);
+    round_row(g, to, row, x + min(row, count - 1) * g->pitch);
   }
 }
 

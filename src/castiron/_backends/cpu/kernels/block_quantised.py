@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from castiron._backends.cpu.kernels import batch
 from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, fuse, panels
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.tiles import even_blocks
@@ -52,6 +53,9 @@ def launch(s: CpuScheduler, request: BlockQuantisedGemm, epilogue: Epilogue) -> 
     tasks = ceil_div(pixels, block_pixels) * -(-apart // block_panels)
     fused = fuse(s, epilogue, order)
     kernel = Kernel("block_quantised", parameters, (matrix.memory, packed), fused, tasks, scratch)
+    if batch.suits(s, matrix.memory, pixels):
+        sums = 4 * streams * block_panels * width
+        kernel = batch.wrapped(kernel, batch.TILE_ROWS, sums + groups * (8 + 8 * op.bits))
     s.add_step(kernel, f"block-quantised {op.bits}-bit {rows}x{width}")
     return fused.to
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from castiron._backends.cpu.kernels import prefetch
+from castiron._backends.cpu.kernels import batch, prefetch
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, panels, zeros
 from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice
@@ -169,6 +169,10 @@ def add_step(
     operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
     by_rows = _by_rows(p, tile, s.target)
     kernel = Kernel("conv", parameters, operands, fused, p.groups * blocks, 0, by_rows)
+    is_plain = p.is_flat and p.groups == p.channel_pitch == 1 and weights.is_constant
+    if is_plain and batch.suits(s, p.x, pixels):
+        tall = choose_tile(batch.TILE_ROWS, p.outputs, s.target, tile.width, False, p.microkernel)
+        kernel = batch.wrapped(kernel, tall.rows, 4 * block_panels * tile.width)
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}", share=share)
     return fused.to
 
