@@ -68,7 +68,7 @@ def _open(model: Any, number: int, options: argparse.Namespace) -> Any:
 
     text = sorted(topics.values(), key=len, reverse=True)[number]
     return model.generate(
-        model.encode(" ".join(text.split()))[: options.prompt],
+        model.encode(" ".join(text.split()[: options.prompt]))[: options.prompt],
         max_tokens=options.tokens,
         temperature=options.temperature,
         top_p=0.95,

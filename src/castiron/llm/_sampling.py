@@ -9,6 +9,7 @@ from castiron._support.errors import InputError, RunError
 from castiron.llm._settings import Settings
 
 _BLOCK = 256
+_COLUMNS = 1024
 _FLOAT32 = np.finfo(np.float32)
 _TOP_H_TOKENS = 100  # as in transformers
 
@@ -24,6 +25,9 @@ class Sampler:
             for name, (keeps, off) in _FILTERS.items()
             if name in settings and settings[name] not in off
         ]
+        self._top_k = (
+            None if "top_h" in settings else settings.get("top_k") or None
+        )  # if it is first
         self._random = np.random.default_rng(seed)
 
     def __call__(self, scores: np.ndarray) -> int:
@@ -41,10 +45,12 @@ class Sampler:
 
     def candidates(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may be drawn, and their probabilities."""
+        tokens = _shortlist(scores, self._top_k)
         with np.errstate(over="ignore"):
-            scaled = (scores - scores.max()) / self._temperature
-        tokens = np.flatnonzero(scaled > -np.inf)
-        scaled = scaled[tokens]
+            scaled = scores[tokens]
+            scaled = (scaled - scaled.max()) / self._temperature
+        if scaled.min() == -np.inf:
+            tokens, scaled = tokens[scaled > -np.inf], scaled[scaled > -np.inf]
         for keeps, value in self._filters:
             kept = keeps(scaled, value)
             tokens, scaled = tokens[kept], scaled[kept]
@@ -53,6 +59,14 @@ class Sampler:
     def _draw(self, weights: np.ndarray) -> int:
         totals = weights.cumsum(dtype=np.float64)
         return int(totals.searchsorted(totals[-1] * self._random.random(), side="right"))
+
+
+def _shortlist(scores: np.ndarray, count: int | None) -> np.ndarray:
+    """The places of the `count` highest scores and a few more, far faster than a partition."""
+    if count is None or not count < _COLUMNS <= len(scores):
+        return np.arange(len(scores))
+    tops = scores[: len(scores) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+    return np.flatnonzero(scores >= np.partition(tops, -count)[-count])
 
 
 def _softmax(scores: np.ndarray) -> np.ndarray:
