@@ -15,3 +15,6 @@ target_link_libraries(embedded PRIVATE castiron::castiron Threads::Threads)
 
 add_executable(own_runner own_runner.c)
 target_link_libraries(own_runner PRIVATE castiron::runner)
+
+add_executable(generate generate/generate.c generate/token_ids.c)
+target_link_libraries(generate PRIVATE castiron::castiron)

@@ -72,3 +72,14 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first():
 )
 def test_the_start_of_a_stop_is_held_back(pieces, want):
     assert list(until(pieces, ["END", "!"])) == want
+
+
+@pytest.mark.parametrize("count", [1, 50, 1023, 1024])
+def test_a_large_vocabulary_keeps_its_top_tokens_and_their_ties(count):
+    random = np.random.default_rng(count)
+    rounded, rising = random.standard_normal(5000).round(1), np.arange(5000) / 100
+    few = np.where(random.random(5000) < 0.004, rounded, -np.inf)
+    for scores in map(np.float32, (rounded, rising, few)):
+        tokens, _ = Sampler({"do_sample": True, "top_k": count}, 0).candidates(scores)
+        wanted = (scores >= np.sort(scores)[-count]) & np.isfinite(scores)
+        assert tokens.tolist() == np.flatnonzero(wanted).tolist()
