@@ -58,7 +58,7 @@ INLINE vec load_weights(weight_format format, const void *from) {
   }
 }
 
-INLINE vec add_product(weight_format format, vec sums, vec x, vec weights) {
+INLINE vec add_weighted(weight_format format, vec sums, vec x, vec weights) {
   if (format != WEIGHT_BYTE_PAIRS) return sums + x * weights;
   return (vec)in_order((bits)sums + short_pairs((shorts)x, (shorts)weights));
 }
@@ -83,7 +83,7 @@ INLINE void product_tile(const recurrent_matrix *m, const recurrent_product *p, 
       if (n == 0)
         elements[r] = m->format == WEIGHT_BYTE_PAIRS ? (vec)splat_word(word) : splat(*word);
       sums[r * vectors + n] =
-          add_product(m->format, sums[r * vectors + n], elements[r], columns[n]);
+          add_weighted(m->format, sums[r * vectors + n], elements[r], columns[n]);
     }
     weights += m->vectors * vector_bytes(m);
   }
