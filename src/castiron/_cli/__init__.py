@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -33,6 +34,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 (it was closed)
+    if os.name == "nt" and "PYTHONIOENCODING" not in os.environ:
+        _use_utf8()
     options = _parse(argv)
     for name, value in _ULTRALYTICS_SETTINGS.items():
         os.environ.setdefault(name, value)
@@ -50,6 +53,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("castiron: " + "\n".join(lines), file=sys.stderr)
         return 1
     return 0
+
+
+def _use_utf8() -> None:
+    """Windows would give pipes and files a code page that lacks most of the world's letters."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding != "utf-8":
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

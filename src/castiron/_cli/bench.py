@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    resident_before = _resident_bytes("VmRSS")
+    resident_before, _ = _resident_bytes()
     start = time.perf_counter()
     program = open_program(options)
     load_ms = (time.perf_counter() - start) * 1e3
@@ -42,7 +43,7 @@ def execute(options: argparse.Namespace) -> None:
 
     first_call_ms = _time_calls(program, inputs, options.seconds * _WARM_UP_SHARE, 1)[0]
     calls_ms = _time_calls(program, inputs, options.seconds, _FEWEST_CALLS)
-    peak = _resident_bytes("VmHWM")
+    _, peak = _resident_bytes()
     report = {
         "method": method.name,
         "target": description.target,
@@ -80,11 +81,20 @@ def _time_calls(
     return calls_ms
 
 
-def _resident_bytes(field: str) -> int:
-    """Zero where the system does not say. `getrusage` would count the parent's peak as ours."""
-    status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text() if status.exists() else "")
-    return int(found[1]) * 1024 if found else 0
+def _resident_bytes() -> tuple[int, int]:
+    """Now, and at most. Zero where the system does not say."""
+    if sys.platform == "win32":
+        from castiron._support.windows import working_set
+
+        return working_set()
+    if sys.platform == "darwin":
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak, peak
+    status = Path("/proc/self/status")  # `getrusage` would count the parent's peak as ours
+    found = dict(re.findall(r"Vm(\w+):\s*(\d+) kB", status.read_text() if status.exists() else ""))
+    return int(found.get("RSS", 0)) << 10, int(found.get("HWM", 0)) << 10
 
 
 def _say_report(report: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The outer layer of a file: a header, a directory, and tagged sections with their checksums."""
 
 import mmap
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,8 +29,10 @@ def blob_of(data: bytes | memoryview) -> Blob:
 
 def allocate(size: int) -> memoryview:
     """Zeroed memory that the runtime can borrow: aligned, and in huge pages if it can fill one."""
-    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return memoryview(mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))[:size]
+    if sys.platform != "linux" or size < _HUGE_PAGE // 2:
+        # Windows has no fork to keep it from, and would count a private copy twice.
+        access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+        return memoryview(mmap.mmap(-1, max(size, 1), access=access))[:size]
     pages = mmap.mmap(-1, _round_up(size, _HUGE_PAGE) + _HUGE_PAGE, access=mmap.ACCESS_COPY)
     try:
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -62,7 +62,7 @@ def zig() -> Path:
 
 
 def build_runner(architecture: str, gpu: bool = False, system: str = "linux") -> bytes:
-    with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+    with tempfile.TemporaryDirectory(prefix="castiron-", ignore_cleanup_errors=True) as folder:
         return SYSTEMS[system].link_runner(Path(folder), architecture, gpu)
 
 
@@ -72,7 +72,7 @@ def build_library(architecture: str, version: str, system: str = "linux") -> dic
     for name, place in _PACKAGING.items():
         template = (_HERE / "packaging" / name).read_bytes()
         files[f"{place}/{name}"] = template.replace(b"@VERSION@", version.encode())
-    with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+    with tempfile.TemporaryDirectory(prefix="castiron-", ignore_cleanup_errors=True) as folder:
         return files | SYSTEMS[system].link_libraries(Path(folder), architecture)
 
 

@@ -22,7 +22,7 @@ def using_driver(path: str | os.PathLike[str]) -> Iterator[None]:
 def why_unusable(device: int = 0) -> str | None:
     """None if a CUDA build would run here. It starts the driver, but takes no device memory."""
     if not machine.IS_SUPPORTED:
-        return "GPU code needs Linux on x86-64 or aarch64"
+        return machine.why_unsupported()
     options = Options(ctypes.sizeof(Options), gpu_device=device, gpu_driver=gpu_driver.get())
     message = Message()
     return f"GPU code {message}" if library().castiron_python_find_gpu(options, message) else None

@@ -4,11 +4,21 @@ import os
 import platform
 import sys
 
+
+def _architecture() -> str:
+    if (
+        os.name == "nt"
+    ):  # `platform` names the CPU, which may be emulating the one that Python needs
+        built_for = sys.version.upper()
+        return "x86_64" if "AMD64" in built_for else "aarch64" if "ARM64" in built_for else "x86"
+    return platform.machine().replace("arm64", "aarch64")
+
+
 # The architectures for which each system has a runtime.
 SYSTEMS = {"linux": ("x86_64", "aarch64"), "windows": ("x86_64",), "macos": ("x86_64", "aarch64")}
 
 SYSTEM = {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
-ARCHITECTURE = {"AMD64": "x86_64", "arm64": "aarch64"}.get(platform.machine(), platform.machine())
+ARCHITECTURE = _architecture()
 IS_SUPPORTED = ARCHITECTURE in SYSTEMS.get(SYSTEM, ())
 
 
@@ -18,4 +28,6 @@ def why_unsupported() -> str:
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

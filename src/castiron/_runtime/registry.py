@@ -1,7 +1,6 @@
 """Finds a delegate by its name, among those that are imported or installed."""
 
 import importlib.util
-import shlex
 from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from castiron._support.distribution import requirement
 from castiron._support.errors import LoadError
+from castiron._support.shell import join_command
 
 Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 
@@ -48,5 +48,5 @@ def lacking(packages: Sequence[str]) -> str | None:
         return None
     # Another delegate's module may come from a distribution of any name, so none is guessed.
     known = [_DISTRIBUTIONS[name] for name in missing if name in _DISTRIBUTIONS]
-    command = f" Run: pip install {shlex.join(map(requirement, known))}" if known else ""
+    command = f" Run: pip install {join_command(map(requirement, known))}" if known else ""
     return f"{' and '.join(missing)}.{command}"

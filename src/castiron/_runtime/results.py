@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import weakref
 from collections import deque
 
@@ -17,10 +18,12 @@ def aligned_memory(size: int) -> np.ndarray:
     try:
         wide = np.empty(size + _CACHE_LINE, np.uint8)
     except MemoryError:
-        import mmap
+        if sys.platform == "linux":
+            import mmap
 
-        with contextlib.suppress(OSError):
-            return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+            with contextlib.suppress(OSError):
+                pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+                return np.frombuffer(pages, np.uint8)
         raise
     return wide[-wide.ctypes.data % _CACHE_LINE :][:size]
 

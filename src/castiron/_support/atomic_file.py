@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -31,9 +32,19 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(temporary, target)
+            replace(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def replace(new: Path, target: Path) -> None:
+    """Renames `new` to `target`, which another process may be using."""
+    if sys.platform == "win32":
+        from castiron._support.windows import replace_in_use
+
+        replace_in_use(new, target)
+    else:
+        os.replace(new, target)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -49,7 +60,7 @@ def _redirection(path: str | os.PathLike[str]) -> int | None:
     """The descriptor that a link such as /dev/stdout stands for, among a shell's 1 to 9."""
     for descriptor in range(1, 10) if os.path.islink(path) else ():
         with contextlib.suppress(OSError):
-            stream = f"/proc/self/fd/{descriptor}"
+            stream = f"/dev/fd/{descriptor}"
             # The link's own mode tells whether the descriptor is open for writing.
             if os.path.samefile(path, stream) and os.lstat(stream).st_mode & stat.S_IWUSR:
                 return descriptor
@@ -63,7 +74,7 @@ def _is_device_or_pipe(path: str | os.PathLike[str]) -> bool:
 
 def _target(path: str | os.PathLike[str]) -> Path:
     target = Path(os.path.realpath(path))  # a symbolic link stays one
-    if target.is_dir() or os.fspath(path).endswith(os.sep):
+    if target.is_dir() or os.fspath(path).endswith((os.sep, "/")):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     return target
 

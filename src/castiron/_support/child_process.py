@@ -1,6 +1,8 @@
 """Runs another project's native code in a child process, where a crash or a hang is a message."""
 
+import faulthandler
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +10,15 @@ import tempfile
 from pathlib import Path
 
 MOST_MINUTES = 60  # for one stage of a child's work
+
+_HUNG = -14  # as SIGALRM ends a process
+_WATCHDOG = re.compile(r"Timeout \([\d:.]+\)!\r?\n")  # what faulthandler says as it ends one
+_WINDOWS_FAILURES = 0xC0000000  # and above
+_WINDOWS_SIGNALS = {
+    0xC0000005: signal.SIGSEGV,
+    0xC000001D: signal.SIGILL,
+    0xC000013A: signal.SIGINT,
+}
 
 
 def run_main(module: str, file: Path, **defaults: str) -> tuple[int, str]:
@@ -29,18 +40,27 @@ def run_main(module: str, file: Path, **defaults: str) -> tuple[int, str]:
             stderr=log,
         )
         log.seek(0)
-        return status, log.read().decode(errors="replace")
+        said, *after_watchdog = _WATCHDOG.split(log.read().decode(errors="replace"))
+    return _HUNG if after_watchdog else with_signal(status), said
+
+
+def with_signal(status: int) -> int:
+    """Gives a crash on Windows the status that it would have elsewhere: minus a signal's number."""
+    return -_WINDOWS_SIGNALS.get(status, signal.SIGABRT) if status >= _WINDOWS_FAILURES else status
 
 
 def start_stage() -> None:
     """In the child. The alarm ends it even in native code, and even if its parent has gone."""
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(60 * MOST_MINUTES)
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(60 * MOST_MINUTES, exit=True)
+    else:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60 * MOST_MINUTES)
 
 
 def ending(status: int) -> tuple[str, str]:
     """What a child with this status did, and why."""
-    if status == -signal.SIGALRM:
+    if status == _HUNG:
         return "hung", f"no result in {MOST_MINUTES} minutes"
     if status < 0:
         return "crashed", signal.strsignal(-status) or f"signal {-status}"

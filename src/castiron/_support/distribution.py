@@ -4,6 +4,7 @@ import importlib.util
 import re
 
 from castiron._support.errors import CompileError, Error
+from castiron._support.shell import join_command
 
 NAME = "castiron-compiler"
 _TRANSFORMERS = "transformers>=5.27"  # in no extra: generating has no need of it
@@ -17,13 +18,12 @@ def version() -> str:
 
 def install_hint(*extras: str) -> str:
     """Names the packages themselves, so that it works wherever castiron came from."""
-    import shlex
     from importlib import metadata
 
     stated = (line.partition(";") for line in metadata.requires(NAME) or ())
     markers = {f"extra == '{extra}'" for extra in extras}
     wanted = dict.fromkeys(name.strip() for name, _, when in stated if when.strip() in markers)
-    return f"Run: pip install {shlex.join(wanted)}"
+    return f"Run: pip install {join_command(wanted)}"
 
 
 def requirement(distribution: str) -> str:
@@ -65,7 +65,7 @@ def require_transformers() -> None:
         have = f", and {found} is installed" if found else ""
         raise CompileError(
             f"Compiling a model of transformers needs {_TRANSFORMERS}{have}. "
-            f"{install_hint('llm')} '{_TRANSFORMERS}'"
+            f"{install_hint('llm')} {join_command([_TRANSFORMERS])}"
         )
 
 

@@ -6,6 +6,7 @@ A spilled array is a view of such a file. Reading it brings its pages into memor
 
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 
@@ -13,6 +14,8 @@ import numpy as np
 
 _KEPT_BYTES = 256 << 20  # so that most models never touch the disk
 _FILE_BYTES = 256 << 20
+# A store to unreserved space could crash. Windows reserves it for every file that is mapped.
+_CAN_RESERVE = sys.platform in ("linux", "win32")
 
 _files: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -25,12 +28,12 @@ class SpillStore:
     def put(self, array: np.ndarray) -> np.ndarray:
         """An equal array. It is `array` itself at first, and if the disk has no room."""
         self._allowance -= array.nbytes
-        if self._allowance >= 0 or array.nbytes < mmap.PAGESIZE:
+        if self._allowance >= 0 or not _CAN_RESERVE or array.nbytes < mmap.PAGESIZE:
             return array
         if array.nbytes > len(self._room):
             try:
                 self._room = _new_file(max(array.nbytes, _FILE_BYTES))
-            except (OSError, AttributeError):  # not every system can reserve space
+            except OSError:
                 return array
         spilled = np.ndarray(array.shape, array.dtype, self._room)
         spilled[...] = array
@@ -41,13 +44,15 @@ class SpillStore:
 
 def release() -> None:
     """Takes all spilled pages out of this process's memory, until they are next read."""
-    for pages in list(_files):
-        pages.madvise(mmap.MADV_DONTNEED)
+    if sys.platform == "linux":  # Windows takes them when it needs the room
+        for pages in list(_files):
+            pages.madvise(mmap.MADV_DONTNEED)
 
 
 def _new_file(size: int) -> np.ndarray:
-    """Not in /tmp, which is often memory itself. A store to unreserved space could crash."""
-    with tempfile.TemporaryFile(dir=os.environ.get("TMPDIR") or "/var/tmp") as file:
-        os.posix_fallocate(file.fileno(), 0, size)
+    usual = "/var/tmp" if sys.platform == "linux" else None  # /tmp is often memory itself
+    with tempfile.TemporaryFile(dir=os.environ.get("TMPDIR") or usual) as file:
+        if sys.platform == "linux":
+            os.posix_fallocate(file.fileno(), 0, size)
         _files.add(pages := mmap.mmap(file.fileno(), size))
     return np.frombuffer(pages, np.uint8)

@@ -1,7 +1,6 @@
 """Compiles and first runs regions in a child process, where a vendor's crash is only a message."""
 
 import pickle
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from castiron._runtime.registry import describe_failure, loaded
 from castiron._support.child_process import ending, run_main, start_stage
 from castiron._support.errors import Error
+from castiron._support.temporary import temporary_folder
 from castiron.delegates._interface import Delegate
 from castiron.delegates._region import Region
 
@@ -52,7 +52,7 @@ def _try(delegate: Delegate, region: Region) -> Trial:
 
 
 def _try_until_a_crash(delegate: Delegate, regions: Sequence[Region]) -> list[Trial]:
-    with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+    with temporary_folder() as folder:
         with (job := Path(folder, "job")).open("wb") as file:
             pickle.dump((delegate, regions), file, pickle.HIGHEST_PROTOCOL)
         status, log = run_main(__name__, job)

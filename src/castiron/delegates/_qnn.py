@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from castiron._runtime.registry import Runner
 from castiron._support.errors import CompileError
 from castiron._support.onnx_packages import onnx_runtime
+from castiron._support.temporary import temporary_folder
 from castiron.delegates._from_onnx import onnx_refusal
 from castiron.delegates._interface import Delegate
 from castiron.delegates._onnxruntime import header_and_model, runner, session_options, with_header
@@ -54,7 +54,7 @@ class Qnn(Delegate):
 
         model = Region(with_powers(with_integer_results(region._graph))).onnx()
         chosen = {str(key): str(value) for key, value in self.options.items()}
-        with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+        with temporary_folder() as folder:
             context = Path(folder, "context.onnx")
             settings = {"enable": "1", "embed_mode": "1", "file_path": str(context)}
             _session(with_unsigned_shorts(model), 1, chosen, settings)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import os
 import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -17,7 +18,7 @@ from castiron._support.errors import CompileError, Error, LoadError, RunError
 from castiron.delegates._from_onnx import FromOnnx
 from castiron.delegates._region import Region, port_names
 
-_DRIVER = "libcuda.so.1"
+_DRIVER = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 
 from castiron._support.errors import Error
+from castiron._support.shell import join_command
 from castiron.vision._attached import Attached
 
 
@@ -40,4 +41,5 @@ class Metadata(Attached):
 def require_ultralytics(job: str, error: type[Error]) -> None:
     """It is under the AGPL, so users install it themselves."""
     if importlib.util.find_spec("ultralytics") is None:
-        raise error(f"{job} needs ultralytics. Run: pip install 'ultralytics>=8.4'")
+        wanted = join_command(["ultralytics>=8.4"])
+        raise error(f"{job} needs ultralytics. Run: pip install {wanted}")

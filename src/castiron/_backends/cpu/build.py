@@ -1,6 +1,5 @@
 """The stages after the passes, for one target: schedule, generate C, compile it."""
 
-import shlex
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
@@ -13,6 +12,7 @@ from castiron._ir.graph import Graph
 from castiron._lower.plan import Plan
 from castiron._lower.planning import plan_methods
 from castiron._support.dump import Dump
+from castiron._support.shell import join_command
 
 
 def schedule(graphs: Sequence[Graph], options: Options) -> list[Plan]:
@@ -30,7 +30,7 @@ def generate(
         dump.stage(f"plan-{target.name}", plan)
     code = Image(plans, target.lanes).write()
     command = _toolchain(target).compile_command(target)
-    dump.files(target.name, {**code.sources, "command.txt": shlex.join(command)})
+    dump.files(target.name, {**code.sources, "command.txt": join_command(command)})
     return code
 
 

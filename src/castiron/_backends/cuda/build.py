@@ -1,6 +1,5 @@
 """The stages after the passes, for a GPU: schedule, generate C, compile it."""
 
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +19,7 @@ from castiron._lower.planning import plan_methods
 from castiron._passes.expand_recurrent import expand_recurrent
 from castiron._passes.unroll_loops import unroll_loops
 from castiron._support.dump import Dump
+from castiron._support.shell import join_command
 
 _MOST_UNROLLED = 32  # turns
 
@@ -62,7 +62,7 @@ def generate(
         counter_count=launcher.counter_count,
     )
     kernels = {f"kernels_{number}.c": text for number, text in enumerate(code.modules)}
-    command = shlex.join(toolchain.compile_command())
+    command = join_command(toolchain.compile_command())
     dump.files("cuda", {**code.sources, **kernels, "command.txt": command})
     return code
 

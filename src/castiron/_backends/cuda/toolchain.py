@@ -33,6 +33,7 @@ def compile_command() -> list[str]:
 def compile_ptx(sources: Sequence[str], advance: Callable[[int, int], None]) -> list[bytes]:
     """A PTX module for each C file. `advance` hears how many of them are done."""
     modules = clang.make_all([functools.partial(_module, source) for source in sources], advance)
+    modules = [ptx.replace(b"\r\n", b"\n") for ptx in modules]  # as clang ends lines on Windows
     # The emulator finds a twin by its PTX, which sources that assume other alignments could share.
     digests = (hashlib.sha256(source.encode()).hexdigest()[:16] for source in sources)
     return [ptx + f"// {x}\n".encode() for ptx, x in zip(modules, digests, strict=True)]

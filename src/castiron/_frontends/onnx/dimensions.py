@@ -1,7 +1,6 @@
 """Gives each dimension of an ONNX model's inputs a size, or a bounded symbol."""
 
 import functools
-import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from castiron._ir.sizes import Size, Symbol
 from castiron._reference.tensors import Unsupported, describe, torch_dtype
 from castiron._support.dtypes import DType
 from castiron._support.errors import CompileError
+from castiron._support.shell import join_command
 
 Bounds = Mapping[str, range]  # by the dimension's name
 
@@ -116,7 +116,7 @@ def how_to_bound(names: Iterable[str]) -> str:
         return int(not starts_empty), 8 if "batch" in name.lower() or name.endswith(".0") else 512
 
     python = {name: typical(name) for name in names}
-    options = " ".join(f"--dim {shlex.quote(f'{k}={a}..{b}')}" for k, (a, b) in python.items())
+    options = " ".join(join_command(["--dim", f"{k}={a}..{b}"]) for k, (a, b) in python.items())
     return (
         f"Give the least and the greatest size that you need, or one size, as in\n  {options}\n"
         f"or, in Python, dynamic_shapes={python}."

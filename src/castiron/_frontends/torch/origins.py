@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import sysconfig
-from pathlib import PurePath
+from pathlib import PurePath, PureWindowsPath
 
 import torch
 from torch import fx
@@ -31,12 +31,17 @@ class Owner(enum.IntEnum):
 def origin_of(node: fx.Node) -> Origin:
     """The innermost of the user's own lines or, if there is none, of a library's."""
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    frames = [(PurePath(f), line) for f, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    frames = [(_path(f), line) for f, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     frames = [frame for frame in frames if not frame[0].name.startswith("<eval_with_key>")]
     frames.sort(key=lambda frame: owner_of(frame[0]))
     # The file's name alone keeps a compiled file the same on every machine.
     source = [f"{file.name}:{line}" for file, line in frames[-1:]]
     return Origin("".join(modules[-1:]), "".join(source))
+
+
+def _path(name: str) -> PurePath:
+    """A program that was exported on Windows may be compiled elsewhere."""
+    return PureWindowsPath(name) if "\\" in name else PurePath(name)
 
 
 @functools.lru_cache(1024)

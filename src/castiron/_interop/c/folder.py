@@ -51,7 +51,7 @@ def _check(folder: Path, path: str | os.PathLike[str]) -> None:
             f"{os.fspath(path)}: that would replace the current folder. Name a new one."
         )
     record = folder / _RECORD
-    lines = record.read_text(errors="replace").splitlines() if record.is_file() else []
+    lines = record.read_text("utf-8", "replace").splitlines() if record.is_file() else []
     if stranger := next(_strangers(folder, folder, lines), None):
         raise InputError(
             f"{Path(path, stranger.relative_to(folder))} is not as an export left it, and would be "
@@ -63,7 +63,7 @@ def _strangers(root: Path, folder: Path, lines: list[str]) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()):
         if entry.is_symlink():
             yield entry
-        elif entry.is_dir() and any(f"  {entry.relative_to(root)}/" in line for line in lines):
+        elif entry.is_dir() and any(f"  {_name(root, entry)}/" in line for line in lines):
             yield from _strangers(root, entry, lines)
         elif not (
             entry.is_file() and (entry == root / _RECORD or _record_line(root, entry) in lines)
@@ -73,7 +73,11 @@ def _strangers(root: Path, folder: Path, lines: list[str]) -> Iterator[Path]:
 
 def _record_line(root: Path, file: Path) -> str:
     with file.open("rb") as opened:
-        return f"{hashlib.file_digest(opened, 'sha256').hexdigest()}  {file.relative_to(root)}"
+        return f"{hashlib.file_digest(opened, 'sha256').hexdigest()}  {_name(root, file)}"
+
+
+def _name(root: Path, file: Path) -> str:
+    return file.relative_to(root).as_posix()
 
 
 def write_file(file: Path, pieces: Pieces) -> None:

@@ -1,7 +1,6 @@
 """Runs an exported model in ONNX Runtime, and compares its answers with PyTorch's."""
 
 import functools
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from castiron._reference.model import Answer
 from castiron._reference.tensors import comparable, to_constant, to_tensor
 from castiron._support.errors import VerifyError
 from castiron._support.onnx_packages import onnx_runtime
+from castiron._support.temporary import temporary_folder
 from castiron._verify.quantised import StepByStep
 from castiron._verify.reference import Reference
 
@@ -106,7 +106,7 @@ class _Stepped:
         integers = [node.output for node in graph.nodes if isinstance(node.op, Quantize)]
         self._exposing = replace(graph, outputs=(*graph.outputs, *integers))
         inputs, outputs = (["value"] * len(x) for x in (graph.inputs, self._exposing.outputs))
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             to_model(self._exposing, inputs, outputs).save(file := Path(folder, "model.onnx"))
             self._session = _open(with_exact_sigmoids(file) or file, optimised=False)
 

@@ -2,15 +2,15 @@
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 
 from castiron._interop.onnx.model import Model
-from castiron._support.atomic_file import atomic_file
+from castiron._support.atomic_file import atomic_file, replace
 from castiron._support.errors import CompileError
+from castiron._support.temporary import temporary_folder
 
 
 @contextlib.contextmanager
@@ -23,14 +23,14 @@ def drafted(model: Model, path: Path, notes: list[str]) -> Iterator[tuple[Path, 
             "Weights past 2 GiB go beside the model, so it must be a regular file, in a folder "
             "whose name is plain text."
         )
-    with tempfile.TemporaryDirectory(".tmp", ".castiron-", beside) as folder:
+    with temporary_folder(beside) as folder:
         external = model.save(draft := Path(folder, "model.onnx"), path.name)
         _check_form(draft)
         yield draft, sum(file.stat().st_size for file in Path(folder).iterdir())
         with atomic_file(path) as file, draft.open("rb") as contents:
             shutil.copyfileobj(contents, file)
             if external:
-                external.replace(weights := path.with_name(external.name))
+                replace(external, weights := path.with_name(external.name))
                 notes.append(f"The weights are in {weights}, which must stay beside the model.")
 
 

@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import importlib
-import platform
 from importlib import metadata
 from pathlib import Path
 
 from castiron._backends.cpu.toolchain import errata
 from castiron._interop.pte import require_executorch
-from castiron._runtime import library
+from castiron._runtime import library, machine
 from castiron._support.distribution import require_compiler
 from castiron._support.errors import LoadError
 
@@ -25,6 +24,11 @@ _FLAGS = """-std=c++17 -O2 -g0 -DNDEBUG -mcpu=baseline -fPIC -fno-exceptions -fn
 @functools.cache
 def load_backend() -> None:
     """Lets ExecuTorch's Python runtime load programs that were lowered to castiron."""
+    if machine.SYSTEM != "linux":
+        raise LoadError(
+            "ExecuTorch's Python runtime can take castiron's backend only on Linux. Run or check "
+            "the program there, or export it with verify=False (--no-verify)."
+        )
     require_executorch("The backend")
     require_compiler("Building the backend")
     from castiron._backends.cpu.toolchain.cache import cached
@@ -35,7 +39,7 @@ def load_backend() -> None:
     importlib.import_module("executorch.extension.pybindings._C")
     library.library()
 
-    versions = [platform.machine(), *map(metadata.version, ("executorch", "ziglang")), *_FLAGS]
+    versions = [machine.ARCHITECTURE, *map(metadata.version, ("executorch", "ziglang")), *_FLAGS]
     sources = (BACKEND_SOURCE, Path(library.PATH).with_name("castiron.h"))
     built = cached(b"".join([repr(versions).encode(), *map(Path.read_bytes, sources)]), _build)
     with scratch_folder() as folder:
@@ -61,10 +65,10 @@ def _build() -> bytes:
     from castiron._backends.cpu.toolchain.commands import ZIG, run, scratch_folder
 
     flags, libraries = against_installed()
-    flags += errata.compiler_flags(platform.machine())
+    flags += errata.compiler_flags(machine.ARCHITECTURE)
     with scratch_folder() as folder:
-        compiler = [str(ZIG), "c++", "-target", f"{platform.machine()}-linux-gnu"]
+        compiler = [str(ZIG), "c++", "-target", f"{machine.ARCHITECTURE}-linux-gnu"]
         run([*compiler, *_FLAGS, *flags, "-c", str(BACKEND_SOURCE), "-o", f"{folder}/backend.o"])
         linker = [str(ZIG), "ld.lld", "-shared", "-z", "nodelete"]
-        linker += errata.linker_flags(platform.machine())
+        linker += errata.linker_flags(machine.ARCHITECTURE)
         return run([*linker, f"{folder}/backend.o", *libraries, "-o", "-"])

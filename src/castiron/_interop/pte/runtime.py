@@ -3,7 +3,6 @@
 import os
 import pickle
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from castiron._interop.pte.child import STAGE, Installed, Session
 from castiron._interop.pte.contents import Method
 from castiron._support.child_process import ending, run_main
 from castiron._support.errors import VerifyError
+from castiron._support.temporary import temporary_folder
 
 OUR_BACKEND = "CastironBackend"
 
@@ -77,7 +77,7 @@ def run(
 
 
 def _in_child(function: Callable[..., Any], *arguments: Any) -> Any:
-    with tempfile.TemporaryDirectory(prefix="castiron-") as folder:
+    with temporary_folder() as folder:
         file = Path(folder, "call")
         file.write_bytes(pickle.dumps((function, arguments)))
         # Qualcomm's backend downloads its SDK unless this is set.

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from castiron._runtime import machine
+
 MOST_BYTES = 256 << 20
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.o")  # the folder may hold other files of the user's
@@ -35,8 +37,14 @@ def cached(recipe: bytes, make: Callable[[], bytes]) -> bytes:
 
 
 def _folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    caches = os.environ.get("XDG_CACHE_HOME") or _usual_caches()
     return Path(os.environ.get("CASTIRON_CACHE") or Path(caches, "castiron", "objects"))
+
+
+def _usual_caches() -> str:
+    if machine.SYSTEM == "windows":
+        return os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/AppData/Local")
+    return os.path.expanduser("~/Library/Caches" if machine.SYSTEM == "macos" else "~/.cache")
 
 
 def _account_for(added: Path) -> None:
@@ -64,4 +72,4 @@ def _evict(folder: Path, kept_bytes: int) -> None:
 
 
 def _bytes_on_disk(status: os.stat_result) -> int:
-    return max(status.st_size, status.st_blocks * 512)
+    return max(status.st_size, getattr(status, "st_blocks", 0) * 512)  # Windows counts none

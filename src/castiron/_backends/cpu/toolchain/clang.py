@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,9 +10,10 @@ from pathlib import Path
 from castiron._backends.cpu.targets import Target
 from castiron._backends.cpu.toolchain import convention, errata, maths
 from castiron._backends.cpu.toolchain.cache import cached
-from castiron._backends.cpu.toolchain.commands import ZIG, run, scratch_folder
+from castiron._backends.cpu.toolchain.commands import ZIG, run, scratch_folder, write_objects
 from castiron._runtime import machine
 from castiron._support.errors import CompileError
+from castiron._support.shell import split_command
 
 _PACKAGE = Path(__file__).parents[3]
 INCLUDES = (_PACKAGE / "_backends/cpu/kernels", _PACKAGE / "_runtime")
@@ -29,7 +29,7 @@ FLAGS = """-O2 -g0 -std=gnu11 -fPIC -ffreestanding -fvisibility=hidden -ffunctio
 def compile_command(target: Target, flags: Sequence[str] = FLAGS) -> list[str]:
     """`CC` may name another clang."""
     try:
-        compiler = shlex.split(os.environ.get("CC", "")) or OUR_CLANG
+        compiler = split_command(os.environ.get("CC", "")) or OUR_CLANG
     except ValueError as error:
         raise CompileError(f"CC is not a command: {error}. Correct it, or unset it.") from None
     includes = [f"-I{folder}" for folder in INCLUDES]
@@ -100,11 +100,9 @@ def make_all(
 
 def link(objects: Sequence[bytes], target: Target, options: Sequence[str]) -> bytes:
     with scratch_folder() as folder:
-        paths = [Path(folder, f"{number}.o") for number in range(len(objects))]
-        for path, compiled in zip(paths, objects, strict=True):
-            path.write_bytes(compiled)
         options = [*options, "--gc-sections", *errata.linker_flags(target.architecture)]
-        return run([str(ZIG), "ld.lld", *options, *map(str, paths), "-o", "-"])
+        inputs = write_objects(folder, objects)
+        return run([str(ZIG), "ld.lld", *options, inputs, "-o", "-"], folder=folder)
 
 
 def compile_object(command: Sequence[str], source: str) -> bytes:

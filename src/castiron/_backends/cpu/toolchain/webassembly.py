@@ -13,7 +13,7 @@ from castiron._backends.cpu.toolchain.clang import (
     compile_object,
     make_all,
 )
-from castiron._backends.cpu.toolchain.commands import ZIG, run, scratch_folder
+from castiron._backends.cpu.toolchain.commands import ZIG, run, scratch_folder, write_objects
 from castiron._support.errors import CompileError
 
 MODULE_BYTES = 4 << 20  # the start of the memory, which holds the module's own data
@@ -50,9 +50,6 @@ def build_image(
 
 def _link(objects: list[bytes]) -> bytes:
     with scratch_folder() as folder:
-        paths = [Path(folder, f"{number}.o") for number in range(len(objects))]
-        for path, compiled in zip(paths, objects, strict=True):
-            path.write_bytes(compiled)
-        module = Path(folder, "model.wasm")
-        run([str(ZIG), "wasm-ld", *_LINKING, *map(str, paths), "-o", str(module)])
-        return module.read_bytes()
+        inputs = write_objects(folder, objects)
+        run([str(ZIG), "wasm-ld", *_LINKING, inputs, "-o", "model.wasm"], folder=folder)
+        return Path(folder, "model.wasm").read_bytes()

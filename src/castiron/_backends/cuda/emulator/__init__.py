@@ -20,6 +20,7 @@ import xxhash
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.toolchain.commands import writing_temporary_files
 from castiron._backends.cuda.emulator import building
+from castiron._runtime import machine
 from castiron._runtime.gpu import using_driver
 from castiron._support.errors import CompileError
 
@@ -117,9 +118,15 @@ def _numbers(symbol: str, count: int) -> "ctypes.Array[ctypes.c_int64]":
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    if machine.SYSTEM != "linux":
+        raise CompileError(
+            "This machine has no usable GPU to check the cuda kernels on, and their emulator runs "
+            "only on Linux. Compile on Linux or beside a GPU. Or pass verify=False (--no-verify), "
+            "and run `castiron verify` on the GPU's machine."
+        )
     path = _install(_STAND_IN, building.build_driver(targets.native()))
     try:
-        library = ctypes.CDLL(str(path), os.RTLD_LOCAL)
+        library = ctypes.CDLL(str(path), ctypes.RTLD_LOCAL)
     except OSError as error:
         raise CompileError(
             f"Cannot load the GPU emulator: {error}. Set TMPDIR to a folder that is not mounted "
