@@ -19,11 +19,13 @@ void __sanitizer_malloc_hook(const volatile void *memory, size_t bytes) {
   atomic_fetch_add_explicit(&allocations, 1, memory_order_relaxed);
 }
 
+#ifdef __linux__
 void *__real_mmap64(void *, size_t, int, int, int, off_t);
 void *__wrap_mmap64(void *at, size_t bytes, int access, int flags, int descriptor, off_t offset) {
   atomic_fetch_add_explicit(&allocations, 1, memory_order_relaxed);
   return __real_mmap64(at, bytes, access, flags, descriptor, offset);
 }
+#endif
 
 static castiron_call call_of(uint32_t method, castiron_tensor *tensors, uint32_t count) {
   return (castiron_call){

@@ -11,7 +11,7 @@ enum { MOST_THREADS = 5, MOST_TASKS = 23, STEPS = 3000, SCRATCH_WORDS = 16 };
 static int64_t cells[2][MOST_TASKS], scratch[MOST_THREADS * SCRATCH_WORDS];
 static int64_t previous_count, first_faulty, slow_task;
 
-static int64_t entry(const castiron_context *context, int64_t step, int64_t task) {
+static CASTIRON_CALL int64_t entry(const castiron_context *context, int64_t step, int64_t task) {
   int64_t *mine = (int64_t *)context->scratch;
   CHECK(context->previous_task == -1 || (mine[0] == step && mine[1] == context->previous_task));
   mine[0] = step, mine[1] = task;

@@ -1,5 +1,4 @@
-// Reads a file of many blocks on several threads. It is built with --wrap=pthread_create.
-#include <pthread.h>
+// Reads a file of many blocks on several threads. It is built with --wrap=system_start_thread.
 #include <string.h>
 
 #include "check.h"
@@ -8,11 +7,10 @@
 
 static int threads_started;
 
-int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
-int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
-                          void *(*body)(void *), void *argument) {
+bool __real_system_start_thread(system_thread *, void (*)(void *), void *);
+bool __wrap_system_start_thread(system_thread *thread, void (*body)(void *), void *argument) {
   threads_started++;
-  return __real_pthread_create(thread, attributes, body, argument);
+  return __real_system_start_thread(thread, body, argument);
 }
 
 static void unused_pool(void *pool, void (*work)(void *, uint32_t), void *argument,

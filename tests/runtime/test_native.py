@@ -23,7 +23,7 @@ def test_the_drivers_pass_under_sanitizers(sanitizers, path, large_path, tmp_pat
     objects = sorted(tmp_path.glob("*.o"))
     gcc(*flags, HERE / "api_driver.c", *objects, "-Wl,--wrap=mmap64", "-o", tmp_path / "api")
     gcc(*flags, HERE / "pool_driver.c", *objects, "-o", tmp_path / "pool")
-    wrap = "-Wl,--wrap=pthread_create"
+    wrap = "-Wl,--wrap=system_start_thread"
     gcc(*flags, HERE / "reading_driver.c", *objects, wrap, "-o", tmp_path / "reading")
     assert output_of(tmp_path / "reading", large_path) == "passed\n"
     assert output_of(tmp_path / "api", path) == "passed\n"
