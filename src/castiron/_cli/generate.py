@@ -64,6 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     model = llm.load(options.file, options.threads)
+    if not isinstance(model, llm.LanguageModel):
+        raise InputError(f"{options.file} generates no text: use `castiron embed` or `rank`")
     if options.system is None and (options.raw or not model.has_chat_template):
         if options.prompt is None:
             cause = "with --raw" if options.raw else "without a chat template"

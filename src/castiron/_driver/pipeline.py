@@ -14,6 +14,7 @@ from castiron._backends.cpu.targets import Options, Target
 from castiron._driver import backends
 from castiron._driver.backends import backend_of
 from castiron._driver.calibration import samples_for
+from castiron._driver.hub_text import with_own_scheme
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import prepare
 from castiron._driver.sources import read_models
@@ -63,7 +64,7 @@ def _ignore(*_: object) -> None:
 
 def compile_program(request: Request) -> Program:
     chosen = backends.resolve_targets(request.target)
-    with started(request) as job:
+    with started(with_own_scheme(request)) as job:
         program = run(job, chosen)
     tell_summary(job.summary)
     return program

@@ -54,11 +54,12 @@ def quantise(
 
     chosen: dict[Node, str] = {}
     tied = tables & {weight_of(layer) for layer in layers if isinstance(layer.op, ops.Linear)}
+    in_blocks = tables if recipe.rounds_tables else tied
     for layer in layers:
         # An embedding cannot read its rows from weights that are rotated.
-        is_shared = recipe.quantize == "int8-dynamic" and weight_of(layer) in tied
+        is_table = recipe.quantize == "int8-dynamic" and weight_of(layer) in in_blocks
         # A recurrent layer feeds its errors back, so it keeps 8 bits, and a state of 16 or more.
-        is_w8 = is_shared or (recipe.quantize and isinstance(layer.op, Recurrent))
+        is_w8 = is_table or (recipe.quantize and isinstance(layer.op, Recurrent))
         # Experts have kernels only for weights in blocks.
         is_w8 = is_w8 or (
             isinstance(layer.op, IndexedLinear) and recipe.quantize not in (None, "w4")

@@ -18,6 +18,7 @@ class Recipe:
     precision: str = "float32"
     calibration: Any = None
     keep_float: Sequence[str] = ()
+    rounds_tables: bool = False  # under int8-dynamic, as w8 does
 
     def __post_init__(self) -> None:
         if self.quantize is not None and self.quantize not in SCHEMES:

@@ -8,6 +8,7 @@ from castiron._support.shell import join_command
 
 NAME = "castiron-compiler"
 _TRANSFORMERS = "transformers>=5.27"  # in no extra: generating has no need of it
+_SENTENCE_TRANSFORMERS = "sentence-transformers>=6.3"
 
 
 def version() -> str:
@@ -54,18 +55,27 @@ def require_compiler(job: str = "Compiling") -> None:
 
 
 def require_transformers() -> None:
+    _require_release(_TRANSFORMERS)
+
+
+def require_sentence_transformers() -> None:
+    _require_release(_SENTENCE_TRANSFORMERS)
+
+
+def _require_release(wanted: str) -> None:
     """Before it is imported: an old one would fail there, with no word of the cause."""
     from importlib import metadata
 
+    name = wanted.partition(">=")[0]
     try:
-        found = metadata.version("transformers")
+        found = metadata.version(name)
     except metadata.PackageNotFoundError:
         found = None
-    if found is None or release(found) < release(_TRANSFORMERS):
+    if found is None or release(found) < release(wanted):
         have = f", and {found} is installed" if found else ""
         raise CompileError(
-            f"Compiling a model of transformers needs {_TRANSFORMERS}{have}. "
-            f"{install_hint('llm')} {join_command([_TRANSFORMERS])}"
+            f"Compiling a model of {name} needs {wanted}{have}. "
+            f"{install_hint('llm')} {join_command([wanted])}"
         )
 
 

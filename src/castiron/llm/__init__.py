@@ -15,6 +15,8 @@ from castiron._support.errors import InputError, LoadError
 from castiron.llm._cache import Cache
 from castiron.llm._choosing import Chooser
 from castiron.llm._contents import Contents
+from castiron.llm._embedding.contents import EmbeddingContents
+from castiron.llm._embedding.models import EmbeddingModel, Reranker
 from castiron.llm._logprobs import Logprobs, TokenLogprob
 from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler
@@ -27,7 +29,7 @@ from castiron.llm._text import check_encoding
 if TYPE_CHECKING:
     from castiron.llm._chat import ChatTemplate
 
-__all__ = ["Busy", "LanguageModel", "Stream", "TokenLogprob", "load"]
+__all__ = ["Busy", "EmbeddingModel", "LanguageModel", "Reranker", "Stream", "TokenLogprob", "load"]
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int] | np.ndarray
@@ -207,10 +209,12 @@ class LanguageModel:
 
 def load(
     path: str | os.PathLike[str], threads: int | None = None, *, max_streams: int | None = None
-) -> LanguageModel:
-    """As `castiron.load`, for a language model."""
+) -> Any:
+    """As `castiron.load`. It gives a LanguageModel, an EmbeddingModel or a Reranker."""
     program = load_program(path, threads)
     try:
+        if found := EmbeddingContents.read(read_attachments(program._loaded.file)):
+            return (Reranker if found.is_cross_encoder else EmbeddingModel)(program)
         return LanguageModel(program, max_streams)
     except LoadError as error:
         raise LoadError(f"{os.fsdecode(path)}: {error}") from None

@@ -12,6 +12,8 @@ from castiron._frontends.torch.advice import summary
 from castiron._support.errors import CompileError
 from castiron._support.hub import CONFIG, HUB_PREFIX, HubKind
 
+_CLASSIFIER, _ENCODER = "a text classifier", "a text encoder"
+
 
 def read_config(source: str) -> Any:
     name = source.removeprefix(HUB_PREFIX)
@@ -54,6 +56,10 @@ def kind_of(source: str) -> HubKind:
     what = _what_it_is(config, kind)
     if what is None:
         return HubKind.IMAGE
+    if what == _CLASSIFIER and _is_cross_encoder(config, kind):
+        return HubKind.RERANKING
+    if what == _ENCODER and kind.__name__.endswith("Model"):  # it has no head
+        return HubKind.EMBEDDING
     part = "model.get_encoder()" if config.is_encoder_decoder else "model"
     rest = " Its decoder needs a call of its own." if config.is_encoder_decoder else ""
     raise CompileError(
@@ -78,6 +84,15 @@ def _is_decoder(config: Any) -> bool:
     return has_head and not config.is_encoder_decoder
 
 
+def _is_cross_encoder(config: Any, kind: Any) -> bool:
+    """It gives a pair of texts one score, or else sentence-transformers saved it."""
+    marks = ("sentence_transformers", "sbert_ce_default_activation_function")
+    is_marked = any(hasattr(config, mark) for mark in marks)
+    return kind.__name__.endswith("SequenceClassification") and (
+        config.num_labels == 1 or is_marked
+    )
+
+
 def _what_it_is(config: Any, kind: Any) -> str | None:
     """None for a model that takes just an image."""
     stated = kind.input_modalities
@@ -93,12 +108,12 @@ def _what_it_is(config: Any, kind: Any) -> str | None:
     if kind.main_input_name != "input_ids" or "text" not in inputs:
         return f"for {' and '.join(sorted(inputs - {'text'})) or kind.main_input_name}"
     if kind.__name__.endswith("Classification"):
-        return "a text classifier"
-    return "an encoder-decoder for text" if config.is_encoder_decoder else "a text encoder"
+        return _CLASSIFIER
+    return "an encoder-decoder for text" if config.is_encoder_decoder else _ENCODER
 
 
 @contextlib.contextmanager
-def reading(problem: str) -> Iterator[None]:
+def reading(problem: str, library: str = "transformers") -> Iterator[None]:
     switches: Any = transformers.logging
     hides_progress = switches.is_progress_bar_enabled() and not sys.stderr.isatty()
     if hides_progress:
@@ -108,7 +123,7 @@ def reading(problem: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        raise CompileError(f"{problem}. transformers said: {summary(error)}") from error
+        raise CompileError(f"{problem}. {library} said: {summary(error)}") from error
     finally:
         if hides_progress:
             switches.enable_progress_bar()

@@ -1,0 +1,95 @@
+"""Loads a model with sentence-transformers, and reads its settings. It runs no code of its own."""
+
+from typing import Any
+
+import sentence_transformers
+import torch
+from sentence_transformers.base.modules import Transformer
+from sentence_transformers.sentence_transformer.modules import Pooling
+
+from castiron._frontends.hub.architectures import reading
+from castiron._support.errors import CompileError
+from castiron._support.hub import HUB_PREFIX
+from castiron.llm._embedding.contents import EmbeddingContents
+
+_DEFAULT_CONTEXT = 8192
+_SHORTEST_CONTEXT = 8
+
+
+def load(source: str, is_cross_encoder: bool) -> Any:
+    """In float32."""
+    library: Any = sentence_transformers
+    kind = library.CrossEncoder if is_cross_encoder else library.SentenceTransformer
+    with reading(f"Cannot read the model {source}", "sentence-transformers"):
+        model = kind(
+            source.removeprefix(HUB_PREFIX),
+            device="cpu",
+            trust_remote_code=False,
+            model_kwargs={"dtype": torch.float32},
+            # Its model card would otherwise ask the Hub about the model.
+            model_card_data=kind.model_card_data_class(local_files_only=True),
+        )
+    if not isinstance(model[0], Transformer):
+        raise unsupported(source, f"its first module is a {type(model[0]).__name__}")
+    if getattr(model[0].config, "quantization_config", None):
+        raise CompileError(f"{source} is already quantised. Give the model that it was made from.")
+    tokenizer = model[0].tokenizer
+    # Where its files are missing, transformers makes up one that knows only its special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
+        set(tokenizer.all_special_ids)
+    ):
+        raise CompileError(
+            f"{source} has no tokenizer that the tokenizers library can use. Save one beside the "
+            "model, with tokenizer.save_pretrained."
+        )
+    return model.float().eval()
+
+
+def contents_of(model: Any, context: int | None) -> EmbeddingContents:
+    """It sets the model's limit to the program's."""
+    tokenizer, own = model[0].tokenizer, _own_limit(model)
+    if context is not None and (
+        type(context) is not int or not _SHORTEST_CONTEXT <= context <= own
+    ):
+        most = f", and at most the model's {own}" if own < 2**31 else ""
+        raise CompileError(
+            f"context must be at least {_SHORTEST_CONTEXT} tokens{most}; got {context!r}."
+        )
+    model.max_seq_length = limit = context or min(own, _DEFAULT_CONTEXT)
+    is_cross_encoder = isinstance(model, sentence_transformers.CrossEncoder)
+    return EmbeddingContents(
+        tokenizer=tokenizer.backend_tokenizer.to_str(),
+        vocabulary=model[0].model.get_input_embeddings().weight.shape[0],
+        is_cross_encoder=is_cross_encoder,
+        max_tokens=limit,
+        truncates=context is not None or limit == own,
+        truncates_left=tokenizer.truncation_side == "left",
+        splits_special_tokens=tokenizer.split_special_tokens,
+        special_tokens=tokenizer.all_special_ids,
+        padding_token=tokenizer.pad_token_id or 0,
+        prompts=model.prompts,
+        default_prompt=model.prompts.get(model.default_prompt_name, ""),
+        pools_prompt=all(x.include_prompt for x in model if isinstance(x, Pooling)),
+        dimensions=None if is_cross_encoder else model.truncate_dim,
+        similarity=None if is_cross_encoder else model.similarity_fn_name,
+    )
+
+
+def _own_limit(model: Any) -> int:
+    """A table of positions that has a row for padding starts after that row."""
+    stated = model[0].processing_kwargs.get("text", {}).get("max_length") or model.max_seq_length
+    positions = getattr(model[0].config, "max_position_embeddings", None)
+    words = model[0].model.get_input_embeddings()
+    tables = [
+        x for x in model.modules() if len(getattr(x, "weight", ())) == positions and x is not words
+    ]
+    offsets = (x.padding_idx + 1 for x in tables if getattr(x, "padding_idx", None) is not None)
+    return int(min(stated, positions - max(offsets, default=0)) if tables else stated)
+
+
+def unsupported(source: str, reason: str) -> CompileError:
+    return CompileError(
+        f"Cannot compile {source} by name: {reason}. castiron takes a model that is a Transformer "
+        "module on text, and then any others of sentence-transformers. For another kind, give its "
+        "module and example inputs to castiron.compile."
+    )

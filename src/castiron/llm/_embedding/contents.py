@@ -1,0 +1,41 @@
+"""What the file of an embedding model or a cross-encoder holds besides its code."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+# The methods: for several short texts of one length, and for one text of any length.
+BATCH, SINGLE = "batch", "single"
+
+_TOKENIZER, _SETTINGS = "tokenizer.json", "embedding.json"
+
+
+@dataclass(frozen=True)
+class EmbeddingContents:
+    tokenizer: str  # as the `tokenizers` library saves it
+    vocabulary: int
+    is_cross_encoder: bool
+    max_tokens: int
+    truncates: bool  # False if the model reads more than `max_tokens`, and the program cannot
+    truncates_left: bool
+    splits_special_tokens: bool  # those that a text spells out
+    special_tokens: list[int]
+    padding_token: int
+    prompts: dict[str, str]
+    default_prompt: str
+    pools_prompt: bool
+    dimensions: int | None  # how many the model keeps, if not all
+    similarity: str | None
+
+    def attachments(self) -> dict[str, bytes]:
+        settings = {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        return {_TOKENIZER: self.tokenizer.encode(), _SETTINGS: json.dumps(settings).encode()}
+
+    @classmethod
+    def read(cls, attachments: Mapping[str, bytes]) -> Self | None:
+        """Settings that a later castiron adds are left aside."""
+        if _TOKENIZER not in attachments or _SETTINGS not in attachments:
+            return None
+        found = json.loads(attachments[_SETTINGS]) | {"tokenizer": attachments[_TOKENIZER].decode()}
+        return cls(**{name: found[name] for name in cls.__dataclass_fields__ if name in found})
