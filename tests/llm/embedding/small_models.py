@@ -1,7 +1,9 @@
 """Seeded models of sentence-transformers, with small tokenizers of three kinds."""
 
+import random
 import string
 
+import numpy as np
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -96,3 +98,13 @@ def cross_encoder(folder, kind, tokenizer, labels=1, **options):
 def saved(model, folder):
     model.save(str(folder), create_model_card=False)
     return folder
+
+
+def sentences(count, most_words=30, seed=0):
+    draw = random.Random(seed)
+    words = [*_WORDS, "The", "Ox", "3.5", "é", "(a)"]
+    return [" ".join(draw.choices(words, k=draw.randint(0, most_words))) for _ in range(count)]
+
+
+def assert_alike(got, want):
+    np.testing.assert_allclose(got, want, atol=2e-5, rtol=1e-4)

@@ -3,12 +3,22 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self, TypedDict
 
 # The methods: for several short texts of one length, and for one text of any length.
 BATCH, SINGLE = "batch", "single"
 
 _TOKENIZER, _SETTINGS = "tokenizer.json", "embedding.json"
+
+
+class Chat(TypedDict):
+    """How a model puts its texts into messages."""
+
+    template: str
+    special_tokens: dict[str, str]  # as the template names them
+    variables: dict[str, Any]
+    is_flat: bool  # whether a message's content is a string, or else a list of parts
+    keeps_ending: bool  # the template's, where a text is cut
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class EmbeddingContents:
     pools_prompt: bool
     dimensions: int | None  # how many the model keeps, if not all
     similarity: str | None
+    chat: Chat | None
 
     def attachments(self) -> dict[str, bytes]:
         settings = {name: value for name, value in vars(self).items() if name != "tokenizer"}

@@ -9,6 +9,7 @@ import numpy as np
 
 from castiron._format.reader import read_attachments
 from castiron._runtime.program import Program
+from castiron._support.distribution import require
 from castiron._support.errors import InputError, LoadError
 from castiron.llm._embedding.batches import Batches
 from castiron.llm._embedding.contents import EmbeddingContents
@@ -30,7 +31,7 @@ class _Model:
                 f"this is not {'a cross-encoder' if is_cross_encoder else 'an embedding model'}. "
                 "Make one with `castiron compile hf:OWNER/NAME`, or from a model's folder"
             )
-        self._contents, self._tokenizer = contents, TextTokenizer(contents)
+        self._contents, self._tokenizer = contents, tokenizer_for(contents)
         self._batches = Batches(program, contents.padding_token)
 
     @property
@@ -200,6 +201,15 @@ class Reranker(_Model):
         """The ids that `predict` reads, in a list for each pair."""
         chosen = self._prompt(prompt, prompt_name)
         return [x.ids for x in self._tokenizer.pairs(_checked_pairs(pairs)[0], chosen)]
+
+
+def tokenizer_for(contents: EmbeddingContents) -> TextTokenizer:
+    if not contents.chat:
+        return TextTokenizer(contents)
+    require("A chat template", "llm", "jinja2", error=LoadError)
+    from castiron.llm._embedding.chat_tokens import ChatTokenizer  # it imports Jinja
+
+    return ChatTokenizer(contents)
 
 
 def _ranking(scores: np.ndarray, texts: list[str] | None, top_k: int | None) -> Ranking:

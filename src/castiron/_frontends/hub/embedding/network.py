@@ -18,9 +18,9 @@ class Network(nn.Module):
         self._stages = [name for name in self._modules if name != "activation_fn"]
         self._is_cross_encoder = is_cross_encoder
         self.activation_fn = model.activation_fn if is_cross_encoder else None
-        self._takes_types = "token_type_ids" in model.preprocess(
-            [("a", "a") if is_cross_encoder else "a"]
-        )
+        made = model.preprocess([("a", "a") if is_cross_encoder else "a"])
+        self._takes_types = "token_type_ids" in made
+        self._options = {name: value for name, value in made.items() if not torch.is_tensor(value)}
         after = self._modules[self._stages[1]] if self._stages[1:] else None
         self._pools_from_start = isinstance(after, Pooling) and after.include_prompt
         self.eval()
@@ -28,9 +28,8 @@ class Network(nn.Module):
     def forward(self, ids: Tensor, types: Tensor, unpooled: Tensor) -> Tensor:
         """`unpooled` says how many of each text's first tokens the pooling leaves out."""
         first, *rest = map(self.get_submodule, self._stages)
-        features = first(
-            {"input_ids": ids} | ({"token_type_ids": types} if self._takes_types else {})
-        )
+        given = {"input_ids": ids} | ({"token_type_ids": types} if self._takes_types else {})
+        features = first(self._options | given)
         features["attention_mask"] = (torch.arange(ids.shape[1]) >= unpooled[:, None]).long()
         if self._pools_from_start:  # a fixed place lets the last layer skip the other tokens
             features["cls_token_embeddings"] = features["token_embeddings"][:, 0]

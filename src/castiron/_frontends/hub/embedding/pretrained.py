@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import sentence_transformers
 import torch
 from sentence_transformers.base.modules import Transformer
@@ -10,7 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from castiron._frontends.hub.architectures import reading
 from castiron._support.errors import CompileError
 from castiron._support.hub import HUB_PREFIX
-from castiron.llm._embedding.contents import EmbeddingContents
+from castiron.llm._embedding.contents import Chat, EmbeddingContents
 
 _DEFAULT_CONTEXT = 8192
 _SHORTEST_CONTEXT = 8
@@ -42,7 +43,22 @@ def load(source: str, is_cross_encoder: bool) -> Any:
             f"{source} has no tokenizer that the tokenizers library can use. Save one beside the "
             "model, with tokenizer.save_pretrained."
         )
-    return model.float().eval()
+    if name := _missing_weight(model.float().eval(), is_cross_encoder):
+        raise CompileError(f"The weights of {source} lack {name}, so its answers would be random.")
+    return model
+
+
+@torch.no_grad()
+def _missing_weight(model: Any, is_cross_encoder: bool) -> str | None:
+    """transformers makes them up. Many models lack a pooler, and never read its result."""
+    weights = sorted(model[0].model.named_parameters(), key=lambda named: named[0])
+    for name, weight in weights:
+        if not getattr(weight, "_is_hf_initialized", False):  # it marks those that it reads
+            weight.fill_(torch.nan)
+            answer = model.predict(("a", "a")) if is_cross_encoder else model.encode("a")
+            if np.isnan(answer).any():
+                return str(name)
+    return None
 
 
 def contents_of(model: Any, context: int | None) -> EmbeddingContents:
@@ -72,6 +88,21 @@ def contents_of(model: Any, context: int | None) -> EmbeddingContents:
         pools_prompt=all(x.include_prompt for x in model if isinstance(x, Pooling)),
         dimensions=None if is_cross_encoder else model.truncate_dim,
         similarity=None if is_cross_encoder else model.similarity_fn_name,
+        chat=_chat(model[0]) if "message" in model[0].modality_config else None,
+    )
+
+
+def _chat(transformer: Any) -> Chat:
+    tokenizer, stated = (
+        transformer.tokenizer,
+        transformer.processing_kwargs.get("chat_template", {}),
+    )
+    return Chat(
+        template=tokenizer.get_chat_template(stated.get("chat_template")),
+        special_tokens={k: v for k, v in tokenizer.special_tokens_map.items() if type(v) is str},
+        variables={"add_generation_prompt": False} | stated,
+        is_flat=transformer.input_formatter.message_format == "flat",
+        keeps_ending=stated.get("restore_suffix", True),
     )
 
 
