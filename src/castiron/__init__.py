@@ -19,12 +19,12 @@ from castiron._support.errors import (
 )
 
 if TYPE_CHECKING:
-    from castiron import delegates, llm, ultralytics, vision
+    from castiron import delegates, llm, speech, ultralytics, vision
 else:
 
     def __getattr__(name):
         """A process that only runs a model should not wait for these to be imported."""
-        if name in ("delegates", "executorch", "llm", "ultralytics", "vision"):
+        if name in ("delegates", "executorch", "llm", "speech", "ultralytics", "vision"):
             return importlib.import_module(f"castiron.{name}")
         raise AttributeError(f"module 'castiron' has no attribute {name!r}")
 
@@ -44,6 +44,7 @@ __all__ = [
     "export",
     "llm",
     "load",
+    "speech",
     "ultralytics",
     "verify",
     "vision",

@@ -126,7 +126,7 @@ def test_the_pip_command_gives_all_that_a_language_model_needs(tmp_path, monkeyp
 
 
 def test_other_kinds_of_model_are_refused(tmp_path):
-    transformers.T5Config().save_pretrained(tmp_path)
+    transformers.T5Config(architectures=["T5ForQuestionAnswering"]).save_pretrained(tmp_path)
     assert "a t5 model: it is not a decoder" in refusal(tmp_path)
     save_tokenizer(tmp_path)
     for kind, settings in {"bert": {"intermediate_size": 8}, "mamba": {}}.items():

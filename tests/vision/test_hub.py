@@ -213,8 +213,8 @@ def test_what_cannot_be_restated_is_left_out(tmp_path, monkeypatch, capsys, capl
     [
         ("bert", "BertForMaskedLM", "a text encoder"),
         ("gpt2", "GPT2ForSequenceClassification", "a text classifier"),
-        ("whisper", "WhisperForConditionalGeneration", "for speech or audio"),
-        ("wav2vec2", "Wav2Vec2ForCTC", "for speech or audio"),
+        ("whisper", "WhisperForAudioClassification", "for speech or audio"),
+        ("wav2vec2", "Wav2Vec2ForPreTraining", "for speech or audio"),
         ("clip", "CLIPModel", "for images and text"),
         ("videomae", "VideoMAEForVideoClassification", "for video"),
     ],

@@ -3,16 +3,15 @@
 import argparse
 import json
 import sys
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from castiron import llm
-from castiron._cli.terminal import printable
+from castiron._cli.options import setting
+from castiron._cli.terminal import harmless, printable
 from castiron._support.errors import InputError
 
-_PYTHON_WORDS = {"None": None, "True": True, "False": False}
 _FOR_TEMPLATE = ("tools", "enable_thinking", "chat_template_kwargs")
 _FLAGS = """max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty
     frequency_penalty seed stop schema tools enable_thinking skip_special_tokens""".split()
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--set",
         action="append",
         default=[],
-        type=_setting,
+        type=setting,
         metavar="NAME=VALUE",
         help="any setting of generation_config.json, with its value in JSON; may be repeated",
     )
@@ -97,16 +96,6 @@ def _turns() -> Iterator[str]:
             yield turn
 
 
-def _setting(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    if name in ("self", "prompt"):
-        raise argparse.ArgumentTypeError(f"there is no setting {name!r}")
-    try:
-        return name, _PYTHON_WORDS[value] if value in _PYTHON_WORDS else json.loads(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a name, = and a value in JSON") from None
-
-
 def _json(given: str) -> Any:
     """The text itself, or the file that it names."""
     try:
@@ -129,18 +118,8 @@ def _say_answer(
     answer = ""
     for piece in stream:
         answer += piece
-        print(_harmless(piece), end="", flush=True)
+        print(harmless(piece), end="", flush=True)
     print(flush=True)
     if stream.reason == "context":
         print(f"castiron: the context of {model.context} tokens is full", file=sys.stderr)
     return answer
-
-
-def _harmless(text: str) -> str:
-    """Unlike in a name, lines, tabs and the characters that join others must stay."""
-    shown = "".join(
-        printable(each) if unicodedata.category(each) == "Cc" and each not in "\n\t" else each
-        for each in text
-    )
-    encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,11 +1,13 @@
 """Arguments that several commands share."""
 
 import argparse
+import json
 import math
 import os
 import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +27,9 @@ class CheckedFile:
     bundle: Bundle
     runs_as: str | None  # the target whose code this machine would run
     why_not: str  # why there is none, or why code for a GPU was passed over
+
+
+_PYTHON_WORDS = {"None": None, "True": True, "False": False}
 
 
 def add_program_arguments(
@@ -96,3 +101,13 @@ def check_output(output: str, inputs: Iterable[str]) -> None:
         if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
             raise InputError(f"{output}: the output would overwrite the input {source}")
     check_writable(output)
+
+
+def setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    if name in ("self", "prompt", "audio"):
+        raise argparse.ArgumentTypeError(f"there is no setting {name!r}")
+    try:
+        return name, _PYTHON_WORDS[value] if value in _PYTHON_WORDS else json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name, = and a value in JSON") from None

@@ -12,6 +12,7 @@ from castiron._frontends.torch.records import dataclasses_as_trees
 from castiron._frontends.torch.sources import quiet_torch
 from castiron._quantise.calibration_data import open_data
 from castiron._quantise.recipe import Recipe
+from castiron._runtime.program import Program
 from castiron._support.dump import Dump
 from castiron._support.notes import tell
 from castiron.delegates import Delegate
@@ -55,6 +56,8 @@ class Job:
     notes: list[str] = field(default_factory=list)  # for the user, if the job succeeds
     attachments: dict[str, bytes] = field(default_factory=dict)  # for the file
     summary: str = ""  # of the program, once there is one
+    # Each raises VerifyError if the methods do not work together. It may change the state.
+    checks: list[Callable[[Program], None]] = field(default_factory=list)
 
 
 @contextlib.contextmanager

@@ -225,6 +225,8 @@ def _check(
             job.notes += notes
             if name not in trials:
                 trials[name] = verifier.trial(program.method(name), rebuild)
+        for check in job.checks:
+            check(program)
         del program  # its arena, and its copy of the weights
         checks.append(Check(target.name, max(errors), proxy))
     return list(trials.values()), checks

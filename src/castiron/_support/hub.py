@@ -5,6 +5,7 @@ from enum import Enum
 
 HUB_PREFIX = "hf:"
 CONFIG = "config.json"  # in every model's folder
+SPEECH = "speech.json"  # the attachment that marks a compiled speech model
 
 
 class HubKind(Enum):

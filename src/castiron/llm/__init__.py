@@ -1,6 +1,7 @@
 """Text generation, with a language model from `castiron.compile`. It imports no torch."""
 
 import functools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,19 +13,22 @@ from castiron._runtime.program import Program
 from castiron._runtime.program import load as load_program
 from castiron._support.distribution import require
 from castiron._support.errors import InputError, LoadError
+from castiron._support.hub import SPEECH
+from castiron.llm._beams import BeamJob, Beams, split_settings
 from castiron.llm._cache import Cache
 from castiron.llm._choosing import Chooser
 from castiron.llm._contents import Contents
 from castiron.llm._embedding.contents import EmbeddingContents
 from castiron.llm._embedding.models import EmbeddingModel, Reranker
+from castiron.llm._encoder_decoder import EncodedCache
 from castiron.llm._logprobs import Logprobs, TokenLogprob
 from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler
 from castiron.llm._scheduler import Busy, Job, Scheduler
 from castiron.llm._schema import Schemas
-from castiron.llm._settings import listed, resolve
+from castiron.llm._settings import Settings, listed, resolve
 from castiron.llm._stream import Answer, Stream
-from castiron.llm._text import check_encoding
+from castiron.llm._text import check_encoding, completes
 
 if TYPE_CHECKING:
     from castiron.llm._chat import ChatTemplate
@@ -43,7 +47,9 @@ class LanguageModel:
 
     def __init__(self, program: Program, max_streams: int | None = None) -> None:
         _check_count("max_streams", max_streams)
-        contents = Contents.read(read_attachments(program._loaded.file))
+        contents = Contents.read(attachments := read_attachments(program._loaded.file))
+        if SPEECH in attachments:
+            raise LoadError("this is a speech model: use `castiron transcribe`, or castiron.speech")
         if contents is None:
             raise LoadError(
                 "this is not a language model: it holds no tokenizer. Make one with "
@@ -60,7 +66,10 @@ class LanguageModel:
         self._tokenizer.no_padding()
         self._contents = contents
         self._vocabulary = program.method("decode")._method.outputs[0].shape[0].upper
-        self._cache_type = cache_type = Cache
+        cache_type, self._most_beams = Cache, 0
+        if contents.decoder_start is not None:
+            cache_type = EncodedCache
+            self._most_beams = program.method("decode_beams")._method.inputs[0].shape[0].upper
         self._scheduler = Scheduler(program, lambda clone: cache_type(clone, contents), max_streams)
         self._templates: dict[str, ChatTemplate] = {}
 
@@ -109,8 +118,12 @@ class LanguageModel:
         _check_count("max_tokens", max_tokens)
         if max_tokens is not None:
             settings["max_new_tokens"] = max_tokens
-        own = self._contents.settings | {"eos_token_id": self._contents.stop_tokens}
-        chosen, stops = resolve(own, settings), _checked_stops(stop)
+        own: Settings = self._contents.settings | {"eos_token_id": self._contents.stop_tokens}
+        asked: Settings = settings
+        beams = Beams()
+        if self._most_beams:
+            own, asked, beams = split_settings(own, asked, self._most_beams, schema is not None)
+        chosen, stops = resolve(own, asked), _checked_stops(stop)
         given = self.encode(
             prompt,
             tools=tools,
@@ -118,9 +131,9 @@ class LanguageModel:
             chat_template_kwargs=chat_template_kwargs,
         )
         self._check_length(given)
-        start = self._cache_type.first_tokens(given)
+        start = given if (first := self._contents.decoder_start) is None else [first]
         chooser = Chooser(
-            Processors(chosen, len(start), self._vocabulary),
+            Processors(chosen, len(start), self._vocabulary, given),
             Sampler(chosen, seed),
             {*listed(chosen.get("eos_token_id")), *self._added_tokens(stops)},
             self.context,
@@ -128,6 +141,12 @@ class LanguageModel:
             None if logprobs is None else Logprobs(self._tokenizer, logprobs),
         )
         job, scheduler = Job(given, start, chooser), self._scheduler
+        if beams.num_beams > 1:
+            chosen, texts = dict(chosen), listed(chosen.get("stop_strings"))
+            is_stopped = functools.partial(completes, self._tokenizer, texts=texts)
+            job = BeamJob(
+                given, start, chooser, beams, is_stopped, chosen.pop("max_time", math.inf)
+            )
         skips = bool(skip_special_tokens)
         stream = Stream(Answer(scheduler, job, self._tokenizer, chosen, stops, skips))
         scheduler.open(job)

@@ -17,11 +17,6 @@ class Cache:
         self.held: list[int] = []
         self._furthest = 0  # that any call has read, since one began at the start
 
-    @staticmethod
-    def first_tokens(prompt: list[int]) -> list[int]:
-        """The text that generating continues."""
-        return prompt
-
     def shared(self, prompt: list[int]) -> int:
         """How many tokens it need not read. The last is always read, for its logits."""
         pairs = zip(self.held, prompt[:-1], strict=False)

@@ -32,7 +32,9 @@ class Chooser(NamedTuple):
         scores = self.process(text, logits)
         if self.matcher:
             self.matcher.restrict(scores, self.ends)
-        token = self.sample(scores)
+        return self.take(text, logits, self.sample(scores))
+
+    def take(self, text: list[int], logits: np.ndarray, token: int) -> Choice:
         is_shown = token not in self.ends
         reason: Reason | None = None
         if not is_shown or (self.matcher and self.matcher.is_completed_by(token)):

@@ -22,6 +22,7 @@ class Contents:
     # How many tokens a call may go back, where a window or a recurrent state forgets earlier ones.
     rewind: int | None = None
     forgets_after: int = 0  # the tokens that such a cache holds before it has forgotten any
+    decoder_start: int | None = None  # an encoder-decoder's first token
 
     def resumable(self, position: int, furthest: int) -> bool:
         """Whether a call may start there, if those since position 0 have read up to `furthest`."""

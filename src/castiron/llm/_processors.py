@@ -11,11 +11,16 @@ _FORCED = ("forced_bos_token_id", "forced_eos_token_id")
 
 
 class Processors:
-    """For the text after one prompt. `max_length` counts the prompt too."""
+    """For the text after one prompt. `max_length` counts the prompt too.
 
-    def __init__(self, settings: Settings, prompt_length: int, vocabulary: int) -> None:
+    An encoder-decoder's prompt is the decoder's start, and its `source` is what the encoder read.
+    """
+
+    def __init__(
+        self, settings: Settings, prompt_length: int, vocabulary: int, source: Sequence[int] = ()
+    ) -> None:
         get = self._get = settings.get
-        self._start = prompt_length
+        self._start, self._source = prompt_length, list(source)
         self.max_length: int | None = self._length(get("max_new_tokens"), get("max_length"))
         if self.max_length is not None and self.max_length <= prompt_length:
             raise InputError(
@@ -56,7 +61,7 @@ class Processors:
         if self._logit_bias:
             scores[[*self._logit_bias]] += np.array([*self._logit_bias.values()], np.float32)
         if (reward := get("encoder_repetition_penalty", 1)) != 1:
-            _penalise(scores, tokens[: self._start], 1 / reward)
+            _penalise(scores, self._source or tokens[: self._start], 1 / reward)
         if (penalty := get("repetition_penalty", 1)) != 1:
             _penalise(scores, tokens, penalty)
         once, each_time = get("presence_penalty", 0), get("frequency_penalty", 0)
@@ -66,7 +71,7 @@ class Processors:
         if size := get("no_repeat_ngram_size"):
             scores[_repeats(tokens, tokens, size)] = -np.inf
         if size := get("encoder_no_repeat_ngram_size"):
-            scores[_repeats(tokens[: self._start], tokens, size)] = -np.inf
+            scores[_repeats(self._source or tokens[: self._start], tokens, size)] = -np.inf
         _add_biases(scores, self._bad_words, tokens)
         if length < self._min_length:
             scores[self._ends] = -np.inf

@@ -69,6 +69,13 @@ def _shortlist(scores: np.ndarray, count: int | None) -> np.ndarray:
     return np.flatnonzero(scores >= np.partition(tops, -count)[-count])
 
 
+def log_sum_exp(scores: np.ndarray) -> float:
+    if not np.isfinite(top := scores.max()):
+        return float(top)
+    shifted = scores - top
+    return float(top + np.log(np.exp(shifted, out=shifted).sum()))
+
+
 def _softmax(scores: np.ndarray) -> np.ndarray:
     weights: np.ndarray = np.exp(scores - scores.max())
     weights /= weights.sum()

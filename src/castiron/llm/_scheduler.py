@@ -41,6 +41,13 @@ class Job:
     def is_running(self) -> bool:
         return self.is_started and not (self.is_complete or self.is_closed)
 
+    def read(self, cache: Cache, batcher: Batcher) -> list[np.ndarray]:
+        """One chunk. It gives logits only when the whole text has been read."""
+        call, tokens = cache.prefill(self.text)
+        logits = batcher.run([call])
+        cache.add(tokens)
+        return logits if len(cache.held) == len(self.text) else []
+
     def add(self, logits: np.ndarray) -> None:
         choice = self._choose(self.text, logits)
         self.text.append(choice.token)
@@ -142,13 +149,8 @@ class Scheduler:
                 raise
 
     def _prefill(self, jobs: list[Job]) -> list[np.ndarray]:
-        """Gives logits only when the whole text has been read."""
         (job,) = jobs
-        cache = job.cache or self._assign(job)
-        call, tokens = cache.prefill(job.text)
-        logits = self._batcher.run([call])
-        cache.add(tokens)
-        return logits if len(cache.held) == len(job.text) else []
+        return job.read(job.cache or self._assign(job), self._batcher)
 
     def _decode(self, jobs: list[Job]) -> list[np.ndarray]:
         pairs = [(job.cache, job.text[-1]) for job in jobs if job.cache]

@@ -53,6 +53,8 @@ def kind_of(source: str) -> HubKind:
             f"architectures, {config.architectures}. Upgrade transformers, or load the model in "
             "Python, and call castiron.compile(model.eval(), (x,))."
         )
+    if found := _transducer_kind(config, kind):
+        return found
     what = _what_it_is(config, kind)
     if what is None:
         return HubKind.IMAGE
@@ -71,6 +73,24 @@ def kind_of(source: str) -> HubKind:
         f"  program = castiron.compile({part}, kwargs=dict(inputs))\n"
         f"Add dynamic_shapes for inputs of other sizes.{rest}"
     )
+
+
+def _transducer_kind(config: Any, kind: Any) -> HubKind | None:
+    """For a model that turns speech or a text into another text."""
+
+    def is_for(task: Any) -> bool:
+        """Some encoder-decoders are saved as their body, whose head is tied to its embedding."""
+        is_body = config.is_encoder_decoder and kind.__name__.endswith("Model")
+        return type(config) in task and (is_body or kind is task[type(config)])
+
+    if is_for(transformers.MODEL_FOR_CTC_MAPPING):
+        return HubKind.SPEECH
+    if not config.is_encoder_decoder or kind.__name__.endswith("EncoderModel"):
+        return None
+    if kind.main_input_name == "input_ids":
+        is_for_text = is_for(transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+        return HubKind.ENCODER_DECODER if is_for_text else None
+    return HubKind.SPEECH if is_for(transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING) else None
 
 
 def _is_decoder(config: Any) -> bool:

@@ -1,6 +1,7 @@
 """Loads a language model and its tokenizer with transformers. It runs no code of theirs."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,23 +38,38 @@ _SAME_TEXT = {
 
 def load(source: str, context: int | None) -> tuple[Any, Contents]:
     """The model, in float32. All that can be refused without its weights is refused first."""
-    name, config = source.removeprefix(HUB_PREFIX), read_config(source)
+    config = read_config(source)
+    context = checked_context(context, config.get_text_config())
+    tokenizer = load_tokenizer(source)
+    model = load_weights(source, config, transformers.AutoModelForCausalLM)
+    return model, take_contents(model, tokenizer, context)
+
+
+def load_weights(
+    source: str, config: Any, loader: Any, run: Callable[[Any], torch.Tensor] | None = None
+) -> Any:
+    """`loader` is an auto class. Weights may be missing if `run(model)` does not read them."""
+    name = source.removeprefix(HUB_PREFIX)
     if getattr(config, "quantization_config", None):
         raise CompileError(f"{source} is already quantised. Give the model that it was made from.")
-    context = _checked_context(context, config.get_text_config())
-    tokenizer = _tokenizer(source, name)
     with reading(f"Cannot read the weights of {source}"):
-        loader: Any = transformers.AutoModelForCausalLM
         model, found = loader.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
-    if missing := sorted(found["missing_keys"]):
-        raise unsupported(source, config, f"its weights lack {missing[0]}")
+    if (missing := sorted(found["missing_keys"])) and not (run and _is_spare(missing, model, run)):
+        raise CompileError(
+            f"Cannot compile {source} as a {type(model).__name__}: its weights lack {missing[0]}."
+        )
     _spill(model)
+    return model.eval()
+
+
+def take_contents(model: Any, tokenizer: Any, context: int) -> Contents:
+    """The model's generation config moves into them."""
     settings = _settings(model.generation_config)
     model.generation_config = _plain_config()  # so that `generate` is plain
     template = tokenizer.chat_template
-    return model.eval(), Contents(
+    return Contents(
         tokenizer.backend_tokenizer.to_str(),
         context,
         sorted(listed(settings.pop("eos_token_id", None))),
@@ -77,6 +93,20 @@ def _settings(config: Any) -> dict[str, Any]:
     return _DEFAULT_SETTINGS | {k: v for k, v in stated.items() if k in names and v is not None}
 
 
+@torch.no_grad()
+def _is_spare(names: list[str], model: Any, run: Callable[[Any], torch.Tensor]) -> bool:
+    """Some weights are only for training."""
+    tensors = [
+        x for name, x in model.state_dict().items() if name in names and x.is_floating_point()
+    ]
+    for tensor in tensors:
+        tensor.fill_(torch.nan)
+    is_finite = bool(run(model).isfinite().all())
+    for tensor in tensors:
+        tensor.zero_()
+    return is_finite
+
+
 def _spill(model: torch.nn.Module) -> None:
     """In float32, the model and its program would together be more than twice its size."""
     spill = SpillStore()
@@ -92,7 +122,7 @@ def unsupported(source: str, config: Any, reason: str) -> CompileError:
     )
 
 
-def _checked_context(context: int | None, config: Any) -> int:
+def checked_context(context: int | None, config: Any) -> int:
     longest = getattr(config, "max_position_embeddings", None)
     if context is None:
         return min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
@@ -104,7 +134,8 @@ def _checked_context(context: int | None, config: Any) -> int:
     return context
 
 
-def _tokenizer(source: str, name: str) -> Any:
+def load_tokenizer(source: str) -> Any:
+    name = source.removeprefix(HUB_PREFIX)
     problem = (
         f"{source} has no tokenizer that the tokenizers library can use. Save one beside the "
         "model, with tokenizer.save_pretrained"

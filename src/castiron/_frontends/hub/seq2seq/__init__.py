@@ -1,0 +1,1 @@
+"""The front end for transformers' encoder-decoders, of text or of speech."""

@@ -1,0 +1,1 @@
+"""The front end for transformers' models that turn speech into text."""
