@@ -66,7 +66,8 @@ public final class Checks {
         same(expected.getMessage(), "the program is closed");
       }
     }
-    refused(Status.UNREADABLE, "gone \uD83D\uDE00: cannot", () -> Program.load("gone \uD83D\uDE00"));
+    String gone = "gone \uD83D\uDE00";
+    refused(Status.UNREADABLE, gone + ": cannot", () -> Program.load(gone));
     refused(Status.FOREIGN, "not a .iron", () -> Program.load(ByteBuffer.allocate(99)));
     refused(Status.FOREIGN, "flip", () -> Program.load(direct));
     refused(Status.DAMAGED, "truncated", () -> Program.load(ByteBuffer.wrap(bytes, 0, 500)));

@@ -118,9 +118,8 @@ public final class Method {
   private void checkApart(Tensor[] tensors, int written) {
     for (int i = 0; i < tensors.length; i++) {
       if (i != written && tensors[i].overlaps(tensors[written])) {
-        throw CastironException.badInput(
-            name + " writes '" + ports.get(written).getName() + "', so it cannot share memory with '"
-                + ports.get(i).getName() + "'");
+        String both = ports.get(written).getName() + "' and '" + ports.get(i).getName();
+        throw CastironException.badInput("'" + both + "' cannot share memory, as one is written");
       }
     }
   }

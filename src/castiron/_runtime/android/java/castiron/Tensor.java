@@ -120,7 +120,8 @@ public final class Tensor {
   boolean overlaps(Tensor other) {
     long ours = Native.address(data);
     long theirs = Native.address(other.data);
-    return Math.max(ours, theirs) < Math.min(ours + data.capacity(), theirs + other.data.capacity());
+    long end = Math.min(ours + data.capacity(), theirs + other.data.capacity());
+    return Math.max(ours, theirs) < end;
   }
 
   private ByteBuffer bufferOf(DType wanted) {
