@@ -1,0 +1,1 @@
+"""Whisper in castiron, faster-whisper and whisper.cpp."""
