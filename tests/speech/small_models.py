@@ -52,6 +52,7 @@ def save_whisper(folder):
     )
     torch.manual_seed(0)
     model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.model.decoder.half().float()  # as OpenAI's weights are, but for the output layer
     model.generation_config = transformers.GenerationConfig(
         max_length=16,
         begin_suppress_tokens=[220, ID["endoftext"]],

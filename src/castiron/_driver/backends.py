@@ -22,6 +22,7 @@ from castiron._passes.decompose_ffts import ffts_as_matmuls
 from castiron._passes.integer_weights import integer_layers
 from castiron._passes.optimise import FOR_CPU_CACHES, finish, run_passes
 from castiron._quantise import halves
+from castiron._quantise.exact_halves import halve_exact_weights
 from castiron._quantise.schemes import Schemes
 from castiron._reference.model import Inputs, Model
 from castiron._runtime import gpu
@@ -83,6 +84,11 @@ class CpuDriver(BackendDriver):
     def schemes(self, chosen: Sequence[Options]) -> Schemes:
         headroom = needs_headroom(options.target for options in chosen)
         return Schemes(headroom, lambda layer: any(beats_bfloat16(layer, x) for x in chosen))
+
+    def finish(self, job: Job, graph: Graph, samples: Callable[[], Iterable[Inputs]]) -> Graph:
+        if job.recipe.halves_exact_weights:
+            graph = run_passes(graph, [halve_exact_weights], job.dump)
+        return super().finish(job, graph, samples)
 
 
 class CudaDriver(BackendDriver):

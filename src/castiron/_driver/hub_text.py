@@ -95,6 +95,7 @@ def _taken(job: Job, captured: "Captured", cache: str) -> Mapping[str, Model]:
     job.attachments |= captured.attachments
     job.notes += captured.notes
     is_exact = job.recipe.is_exact and all(x.is_exact for x in job.delegates)
+    job.recipe = replace(job.recipe, halves_exact_weights=is_exact)
     if captured.check and is_exact and cache == "float32":
         job.checks.append(captured.check)
     return captured.methods

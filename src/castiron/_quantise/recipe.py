@@ -19,6 +19,7 @@ class Recipe:
     calibration: Any = None
     keep_float: Sequence[str] = ()
     rounds_tables: bool = False  # under int8-dynamic, as w8 does
+    halves_exact_weights: bool = False  # in float32, on a CPU
 
     def __post_init__(self) -> None:
         if self.quantize is not None and self.quantize not in SCHEMES:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
-from castiron._frontends.torch.sources import copy_module
 
 Results = tuple[Tensor, ...]  # the logits, and the new value of each tensor that it writes
 
@@ -56,7 +55,7 @@ class Step(nn.Module):
 
     def __init__(self, model: nn.Module, layout: Layout) -> None:
         super().__init__()
-        self.model = copy_module(model)
+        self.model = model
         self._own_count, self._width = len(layout.own), layout.encoded[-1]
         self._output_class = layout.output_class
         self.eval()

@@ -32,12 +32,12 @@ from castiron._frontends.hub.seq2seq.steps import Continue, Encode, Layout
 from castiron._frontends.hub.speech.extractors import LogMel, load_extractor, log_mel_of, probe
 from castiron._frontends.torch.model import TorchModel
 from castiron._frontends.torch.size_coverage import capture_model
+from castiron._quantise.exact_halves import FEW_ROWS
 from castiron._support.errors import CompileError
 from castiron.speech._contents import WhisperContents
 
 FRONT_END = "feature_extractor"  # as a module's path
 
-_LONGEST_CHUNK = 64
 _PROTOCOL = """compression_ratio_threshold condition_on_prev_tokens forced_decoder_ids
     is_multilingual lang_to_id language logprob_threshold max_initial_timestamp_index
     no_speech_threshold no_timestamps_token_id prev_sot_token_id return_timestamps task
@@ -70,7 +70,7 @@ def capture_methods(source: str, config: Any, cache_type: str) -> Captured:
         if not agreement.holds_for(steps, layout.zeros(len(text), None, torch.float32)):
             raise refusal(source, config, OTHER_ANSWERS)
 
-    chunk = min(_LONGEST_CHUNK, context // 2)
+    chunk = min(FEW_ROWS, context // 2)  # so that prefill and decode share their weights
     cache = layout.zeros(context, None, getattr(torch, cache_type))
     sizes = ({0: Dim.DYNAMIC(min=1, max=chunk)}, Dim.DYNAMIC(min=0, max=context - 1))
     prefill = capture_step(step, (text[1:4], 2), sizes, cache)
