@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from castiron._cli import main
 from castiron._frontends.hub import pretrained
-from castiron.llm import LanguageModel
+from castiron.llm import LanguageModel, _schema
 from castiron.llm._text import bytes_of
 from llm.small_models import TURN, byte_tokenizer, changed, greedy, save_model, save_tokenizer
 
@@ -129,6 +129,7 @@ def test_a_stop_token_waits_until_the_value_is_whole(model):
     schema = '{"type": "integer", "minimum": 100}'
     stream = finished(model.generate(PROMPT, schema=schema, logit_bias={256: 99}))
     assert 100 <= json.loads(stream.text) <= 999 and stream.tokens[3:] == [256]
+    assert max(model.encode(_schema._UNUSED_END)) < 256
 
 
 def test_the_command_takes_a_schema_tools_and_special_tokens(llama, tmp_path, capsys):

@@ -254,6 +254,37 @@ static void check_cancelling(castiron_program *program, bool by_signal) {
   run_affine(program);
 }
 
+// Each call goes round its loop a different number of times.
+static void check_a_batch(castiron_program *host) {
+  enum { COUNT = 19 };
+  castiron_options one_thread = {.size = sizeof one_thread, .threads = 1};
+  castiron_program *programs[COUNT] = {host};
+  castiron_tensor tensors[COUNT][2];
+  castiron_call calls[COUNT];
+  const castiron_call *pointers[COUNT];
+  int64_t starts[COUNT], moves[COUNT];
+  for (int i = 0; i < COUNT; i++) {
+    if (i > 0) CHECK(castiron_clone(host, &one_thread, &programs[i], NULL) == CASTIRON_OK);
+    starts[i] = 10 + i;
+    tensors[i][0] = (castiron_tensor){&starts[i], 8, NULL};
+    tensors[i][1] = (castiron_tensor){&moves[i], 8, NULL};
+    calls[i] = call_of(COLLATZ, tensors[i], 2);
+    pointers[i] = &calls[i];
+  }
+  long before = allocations;
+  CHECK(castiron_run_batch(host, programs, pointers, COUNT, NULL) == CASTIRON_OK);
+  CHECK(allocations == before);
+  for (int i = 0; i < COUNT; i++) {
+    int64_t together = moves[i];
+    CHECK(castiron_run(host, &calls[i], NULL) == CASTIRON_OK && moves[i] == together);
+  }
+  CHECK(castiron_run_batch(host, NULL, NULL, 0, NULL) == CASTIRON_OK);
+  CHECK(castiron_run_batch(host, programs, NULL, 1, NULL) == CASTIRON_BAD_INPUT);
+  calls[1].method = AFFINE;
+  CHECK(castiron_run_batch(host, programs, pointers, 2, NULL) == CASTIRON_BAD_INPUT);
+  for (int i = 1; i < COUNT; i++) castiron_free(programs[i]);
+}
+
 static void *clone_and_run(void *program) {
   castiron_program *clone;
   CHECK(castiron_clone(program, NULL, &clone, NULL) == CASTIRON_OK);
@@ -284,6 +315,7 @@ int main(int count, char **arguments) {
     CHECK(pthread_create(&other, NULL, clone_and_run, program) == 0);
     run_affine(program);
     pthread_join(other, NULL);
+    check_a_batch(program);
     check_cancelling(program, threads % 2);
     check_the_callers_arena(program);
     castiron_free(program);

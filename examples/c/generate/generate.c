@@ -3,7 +3,7 @@
 //   cc generate.c token_ids.c $(pkg-config --cflags --libs castiron) -o generate
 //   ./generate llm.iron "6403 1980 253 655" 32
 //
-// For plain text, tokenizers/lib.rs is one over Hugging Face's library.
+// For plain text, hugging_face.c is one over Hugging Face's library.
 #include <castiron.h>
 #include <stdbool.h>
 #include <stdio.h>

@@ -51,8 +51,8 @@ class Job:
     def add(self, logits: np.ndarray) -> None:
         choice = self._choose(self.text, logits)
         self.text.append(choice.token)
-        self.is_decoding, self.is_complete = True, choice.reason is not None
         self.ready.append(choice)
+        self.is_decoding, self.is_complete = True, choice.reason is not None
 
     def fail(self, error: Exception) -> None:
         self.is_complete = True
