@@ -29,7 +29,8 @@ class Chooser(NamedTuple):
     logprobs: Logprobs | None
 
     def __call__(self, text: list[int], logits: np.ndarray) -> Choice:
-        scores = self.process(text, logits)
+        """It may change `logits`."""
+        scores = self.process.in_place(text, logits.copy() if self.logprobs else logits)
         if self.matcher:
             self.matcher.restrict(scores, self.ends)
         return self.take(text, logits, self.sample(scores))

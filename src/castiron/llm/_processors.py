@@ -1,5 +1,6 @@
 """Penalises, bans and forces tokens, as transformers' logits processors do and in their order."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,11 +49,14 @@ class Processors:
             if wrong := [token for word in words for token in word if not 0 <= token < vocabulary]:
                 raise InputError(f"{name} has the token {wrong[0]}, and the model has {vocabulary}")
 
-    @np.errstate(over="ignore", invalid="ignore")
     def __call__(self, tokens: list[int], logits: np.ndarray) -> np.ndarray:
         """`tokens` are the prompt and what has followed it."""
-        get, scores, length = self._get, logits.copy(), len(tokens)
-        if not (np.isfinite(largest := logits.max()) or get("remove_invalid_values")):
+        return self.in_place(tokens, logits.copy())
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def in_place(self, tokens: list[int], scores: np.ndarray) -> np.ndarray:
+        get, length = self._get, len(tokens)
+        if not (math.isfinite(largest := scores.max()) or get("remove_invalid_values")):
             raise RunError(
                 f"the model gave the logit {largest}. If its cache is float16, that may "
                 "have overflowed: compile it with a float32 cache"
@@ -83,7 +87,8 @@ class Processors:
             np.nan_to_num(scores, copy=False)
         if decay := get("exponential_decay_length_penalty"):
             self._favour_ends(scores, length - self._start - decay[0], decay[1])
-        scores[self._suppressed] = -np.inf
+        if self._suppressed:
+            scores[self._suppressed] = -np.inf
         if length == self._start + (self._start == 1 and bool(first)):
             scores[self._not_first] = -np.inf
         return scores

@@ -39,6 +39,8 @@ class Sampler:
         if self._temperature < _FLOAT32.tiny or scores[best] == math.inf:
             return best
         tokens, weights = self.candidates(scores)
+        if len(weights) <= _BLOCK:
+            return int(tokens[self._draw(weights)])
         # A running total is slow, so it draws a block first.
         block = self._draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
         return int(tokens[block * _BLOCK + self._draw(weights[block * _BLOCK :][:_BLOCK])])
@@ -66,7 +68,8 @@ def _shortlist(scores: np.ndarray, count: int | None) -> np.ndarray:
     if count is None or not count < _COLUMNS <= len(scores):
         return np.arange(len(scores))
     tops = scores[: len(scores) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
-    return np.flatnonzero(scores >= np.partition(tops, -count)[-count])
+    tops.partition(-count)
+    return np.flatnonzero(scores >= tops[-count])
 
 
 def log_sum_exp(scores: np.ndarray) -> float:
