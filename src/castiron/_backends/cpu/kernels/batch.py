@@ -8,7 +8,7 @@ from castiron._ir.sizes import Size
 from castiron._lower.memory import Memory, Space
 
 MOST_CALLS = 16  # as in call.h
-TILE_ROWS = 4  # it divides that
+TILE_ROWS = 4  # it divides that, which block_quantised_batch.h relies on
 
 
 def suits(s: CpuScheduler, x: Memory, rows: Size) -> bool:
