@@ -72,7 +72,7 @@ def execute(options: argparse.Namespace) -> None:
         _say_answer(model, options.prompt, options)
         return
     # A wrong flag should not wait for the first turn.
-    model.generate([0], **_sampling(options) | dict.fromkeys(_FOR_TEMPLATE))
+    model.generate([0], **{k: x for k, x in _sampling(options).items() if k not in _FOR_TEMPLATE})
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
     for turn in _turns() if options.prompt is None else [options.prompt]:
         asked = [*messages, {"role": "user", "content": turn}]

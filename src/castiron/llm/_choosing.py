@@ -1,6 +1,7 @@
 """Chooses one stream's tokens, and tells where its text ends."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ class Choice(NamedTuple):
     logprob: TokenLogprob | None
 
 
-class Chooser(NamedTuple):
+@dataclass(frozen=True)
+class Chooser:
     process: Processors
     sample: Sampler
     ends: Collection[int]
@@ -44,6 +46,5 @@ class Chooser(NamedTuple):
             reason = "max_tokens"
         elif len(text) >= self.context:
             reason = "context"
-        return Choice(
-            token, is_shown, reason, self.logprobs(logits, token) if self.logprobs else None
-        )
+        logprob = self.logprobs(logits, token) if self.logprobs else None
+        return Choice(token, is_shown, reason, logprob)

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from castiron._support.distribution import require
 from castiron._support.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from llguidance import JsonCompileOptions, LLMatcher
+    from llguidance import LLMatcher
     from tokenizers import Tokenizer
 
 _UNUSED_END = "<|end of schema|>"
 # Free whitespace would let a model that is unsure write it for ever.
-_LAYOUT: "JsonCompileOptions" = {
+_LAYOUT: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
