@@ -40,7 +40,7 @@ export async function* read(url) {
     }
     const reader = (await download(url)).body.getReader();
     try {
-      for (let piece; !(piece = await reader.read()).done; ) yield piece.value;
+      for (let piece; !(piece = await reader.read()).done;) yield piece.value;
     } finally {
       reader.cancel().catch(() => {});
     }
@@ -67,10 +67,11 @@ export async function startWorker(message) {
   const NodeWorker = isNode && (await fromNode("worker_threads")).Worker;
   return new Promise((resolve, reject) => {
     if (NodeWorker) {
-      // Some of the process's own flags are refused in a worker.
+      // Some of the process's own flags, which NODE_OPTIONS may hold too, are refused in a worker.
       const options = { workerData: message, execArgv: [], env: {} };
       const worker = new NodeWorker(new URL("./worker.js", import.meta.url), options);
-      worker.on("error", reject).once("message", () => resolve(worker.unref()));
+      worker.on("error", reject).on("exit", reject);
+      worker.once("message", (isReady) => (isReady ? resolve(worker.unref()) : reject()));
     } else {
       const worker = new Worker(new URL("./worker.js", import.meta.url), { type: "module" });
       worker.onerror = reject;

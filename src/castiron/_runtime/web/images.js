@@ -22,7 +22,8 @@ export class ImageModel extends Model {
 
   async classify(image, top = 5) {
     const { labels, methods } = this.#description;
-    if (!labels?.path) throw new InputError("the model is not a classifier; use preprocess and run");
+    if (!labels?.path)
+      throw new InputError("the model is not a classifier; use preprocess and run");
     if (!Number.isInteger(top) || top < 1) {
       throw new InputError(`top must be an integer of at least 1, got ${describe(top)}`);
     }
@@ -53,9 +54,13 @@ async function pixelsOf(image) {
     if (isSized && isBytes && [3, 4].includes(data.length / (width * height))) return image;
   } else if (globalThis.createImageBitmap) {
     // Pillow, which the model was trained with, also leaves colour profiles alone.
-    const bitmap = await createImageBitmap(image, { colorSpaceConversion: "none" }).catch((cause) => {
-      throw new InputError(`the browser cannot read this as an image: ${cause.message}`, { cause });
-    });
+    const bitmap = await createImageBitmap(image, { colorSpaceConversion: "none" }).catch(
+      (cause) => {
+        throw new InputError(`the browser cannot read this as an image: ${cause.message}`, {
+          cause,
+        });
+      },
+    );
     const { width, height } = bitmap;
     const context = new OffscreenCanvas(width, height).getContext("2d");
     context.drawImage(bitmap, 0, 0);

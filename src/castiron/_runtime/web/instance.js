@@ -5,11 +5,17 @@ import { hasSimd } from "./features.js";
 import * as host from "./host.js";
 import { STORAGE, countOf } from "./tensors.js";
 
+const ALIGNMENT = 64;
 const PAGE_BYTES = 1 << 16;
 const MOST_BYTES = 2 ** 32 - PAGE_BYTES;
 const INPUT_FAULT = 1 << 30; // as in call.h
+const COPY_AGAIN = "Copy all of the export's files again, and clear any cache that holds old ones";
+
+const nameOf = (source) => (source instanceof URL ? source.href : "the weights file");
 
 export class Instance {
+  threads = 1;
+  hasCrashed = false;
   #description;
   #memory;
   #exports;
@@ -34,7 +40,11 @@ export class Instance {
   constructor(description, threads) {
     const { layout } = description;
     let end = layout.moduleBytes;
-    const take = (bytes) => (end += Math.ceil(bytes / 64) * 64) - Math.ceil(bytes / 64) * 64;
+    const take = (bytes) => {
+      const start = end;
+      end += Math.ceil(bytes / ALIGNMENT) * ALIGNMENT;
+      return start;
+    };
     this.#description = description;
     this.#places = {
       stacks: take(threads * layout.stackBytes),
@@ -162,13 +172,11 @@ export class Instance {
     const reason = cause?.message ?? method.faults[(fault % INPUT_FAULT) - 1];
     if (cause) throw new RunError(`${method.layers[step]}: the code crashed: ${reason}`, { cause });
     if (step === 0) {
-      const given = inputs.map(({ shape }, i) => `'${method.inputs[i].name}' [${shape.join(", ")}]`);
+      const given = inputs.map(
+        ({ shape }, i) => `'${method.inputs[i].name}' [${shape.join(", ")}]`,
+      );
       throw new InputError(`${reason}; got ${given.join(", ")}`);
     }
     throw new (fault > INPUT_FAULT ? InputError : RunError)(`${method.layers[step]}: ${reason}`);
   }
 }
-
-const COPY_AGAIN = "Copy all of the export's files again, and clear any cache that holds old ones";
-
-const nameOf = (source) => (source instanceof URL ? source.href : "the weights file");

@@ -71,7 +71,9 @@ function plane({ data, width, height }, channel) {
   const [step, offset] = [data.length / levels.length, "RGB".indexOf(channel)];
   for (let i = 0, at = 0; i < levels.length; i++, at += step) {
     const level =
-      offset < 0 ? 0.299 * data[at] + 0.587 * data[at + 1] + 0.114 * data[at + 2] : data[at + offset];
+      offset < 0
+        ? 0.299 * data[at] + 0.587 * data[at + 1] + 0.114 * data[at + 2]
+        : data[at + offset];
     levels[i] = step === 4 ? 255 - ((255 - level) * data[at + 3]) / 255 : level;
   }
   return levels;
@@ -105,7 +107,8 @@ function resampled(levels, lines, along) {
       if (!along[i]) continue;
       const { first, weights } = along[i];
       let sum = 0.5;
-      for (let k = 0; k < weights.length; k++) sum += weights[k] * levels[line * length + first + k];
+      for (let k = 0; k < weights.length; k++)
+        sum += weights[k] * levels[line * length + first + k];
       result[i * lines + line] = Math.floor(sum);
     }
   }
