@@ -33,7 +33,8 @@ from harness.timing import rounds
 
 PEER, PEER_VERSION = "onnxruntime-web", "1.31.1"
 _PEER_CODE = ("ort.wasm.min.mjs", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm")
-_WARM_SECONDS = 1  # in which the engine optimises the code that the first call found hot
+# V8 would start with its baseline compiler, and take many seconds to optimise all of the peer.
+_OPTIMISED = "--no-liftoff"
 _TURN_SECONDS = 0.2
 
 Ask = Callable[..., Any]  # makes one of web.mjs's requests
@@ -60,8 +61,8 @@ class Row:
     def speed_up(self) -> float:
         return self.peer.median_ms / self.ours.median_ms
 
-    def cells(self) -> list[object]:
-        firsts = (f"{x.first_ms:.0f}" for x in (self.peer, self.ours))
+    def cells(self, tiered: bool) -> list[object]:
+        firsts = (f"{x.first_ms:.0f}" for x in (self.peer, self.ours) if tiered)
         return [self.model, self.peer, self.ours, f"{self.speed_up:.2f}", *firsts]
 
 
@@ -76,6 +77,11 @@ def main() -> int:
         metavar="NAME",
         help=f"any of {', '.join(MODELS)} (default: the first six)",
     )
+    parser.add_argument(
+        "--tiered",
+        action="store_true",
+        help="let V8 optimise code as it gets hot, as it does for users, and show the first calls",
+    )
     add_timing_options(parser, seconds=3)
     add_output_options(parser)
     options = parser.parse_args()
@@ -89,8 +95,9 @@ def main() -> int:
     for threads in options.threads:
         some = [row for row in rows if row.threads == threads]
         mean = statistics.geometric_mean(row.speed_up for row in some)
-        header = ["model", PEER, OURS, "speed-up", "its first call", "ours"]
-        cells = [*(row.cells() for row in some), ["geometric mean", "", "", f"{mean:.2f}", "", ""]]
+        header = ["model", PEER, OURS, "speed-up", *["its first call", "ours"] * options.tiered]
+        cells = [row.cells(options.tiered) for row in some]
+        cells.append(["geometric mean", "", "", f"{mean:.2f}", "", ""][: len(header)])
         parts += [f"Median milliseconds, with threads={threads}.", table(header, cells)]
     parts += ["Kilobytes that a page loads.", _sizes(options.models, peer)]
     publish(options, parts, vars(setup) | {"host": engine, "rows": rows})
@@ -112,7 +119,7 @@ def _measure(name: str, peer: Path, options: argparse.Namespace) -> Iterator[Row
         answers.inputs[0].tofile(Path(folder, "input.bin"))
         for link, target in linked.items():
             Path(folder, link).symlink_to(target)
-        start = partial(_HOSTS[options.host], Path(folder))
+        start = partial(_HOSTS[options.host], Path(folder), [] if options.tiered else [_OPTIMISED])
         for threads in options.threads:
             progress(f"{name}: timing with threads={threads}")
             with start() as theirs, start() as ours:
@@ -121,10 +128,10 @@ def _measure(name: str, peer: Path, options: argparse.Namespace) -> Iterator[Row
 
 
 def _race(engines: dict[str, Ask], answers: Answers, threads: int, seconds: float) -> list[Timing]:
-    [x], firsts = answers.inputs, {}
-    for name, ask in engines.items():
-        firsts[name] = ask("load", name, str(x.dtype), x.shape, threads)
-        ask("turn", _WARM_SECONDS)
+    [x] = answers.inputs
+    firsts = {
+        name: ask("load", name, str(x.dtype), x.shape, threads) for name, ask in engines.items()
+    }
     times: dict[str, list[float]] = {name: [] for name in engines}
     for order in rounds(engines, 3, seconds):
         for name in order:
@@ -156,9 +163,9 @@ def _sizes(models: list[str], peer: Path) -> str:
 
 
 @contextlib.contextmanager
-def _in_node(folder: Path) -> Iterator[Ask]:
-    pipe = subprocess.PIPE
-    with subprocess.Popen(["node", folder / "web.mjs"], stdin=pipe, stdout=pipe, text=True) as node:
+def _in_node(folder: Path, flags: list[str]) -> Iterator[Ask]:
+    command, pipe = ["node", *flags, folder / "web.mjs"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as node:
 
         def ask(*request: object) -> Any:
             print(json.dumps(request), file=node.stdin, flush=True)
@@ -171,9 +178,9 @@ def _in_node(folder: Path) -> Iterator[Ask]:
 
 
 @contextlib.contextmanager
-def _in_chromium(folder: Path) -> Iterator[Ask]:
+def _in_chromium(folder: Path, flags: list[str]) -> Iterator[Ask]:
     script = 'return (await import("/web.mjs")).REQUESTS[arguments[0]](...arguments[1])'
-    with served(folder) as url, chromium() as browser:
+    with served(folder) as url, chromium(f"--js-flags={' '.join(flags)}") as browser:
         browser.get(url)
         yield lambda name, *parameters: browser.execute_script(script, name, parameters)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def chromium() -> Iterator[Any]:
+def chromium(*arguments: str) -> Iterator[Any]:
     """Selenium's driver for a browser that can reach no other machine."""
     from selenium import webdriver
 
@@ -23,6 +23,8 @@ def chromium() -> Iterator[Any]:
     options.add_argument("--headless")
     options.add_argument("--no-sandbox")  # which a container cannot give it
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    for argument in arguments:
+        options.add_argument(argument)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         browser.set_script_timeout(110)
         yield browser
