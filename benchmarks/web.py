@@ -124,7 +124,9 @@ def _measure(name: str, peer: Path, options: argparse.Namespace) -> Iterator[Row
             progress(f"{name}: timing with threads={threads}")
             with start() as theirs, start() as ours:
                 engines = {PEER: theirs, OURS: ours}
-                yield Row(name, threads, *_race(engines, answers, threads, options.seconds))
+                row = Row(name, threads, *_race(engines, answers, threads, options.seconds))
+            progress(f"{name}: {row.peer} ms against our {row.ours}")
+            yield row
 
 
 def _race(engines: dict[str, Ask], answers: Answers, threads: int, seconds: float) -> list[Timing]:
