@@ -2,8 +2,9 @@
 
 import copy
 import json
+import re
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +16,23 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _UNUSED_END = "<|end of schema|>"
+_MOST_REFERRING = 500
 # Free whitespace would let a model that is unsure write it for ever.
-_LAYOUT: Any = {
+LAYOUT: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
 }
+
+
+class Unsatisfied(RunError):
+    """A schema has turned out to allow no text, or to be too complex."""
+
+
+class Grammar(NamedTuple):
+    """In place of a schema, for a text with JSON in parts of it."""
+
+    lark: str
 
 
 class Matcher:
@@ -47,7 +59,7 @@ class Matcher:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
-            raise RunError(f"the text cannot be held to the schema: {cause}")
+            raise Unsatisfied(f"the text cannot be held to the schema: {cause}")
 
 
 class Schemas:
@@ -69,19 +81,54 @@ class Schemas:
             raise InputError(
                 f"a schema needs a tokenizer whose tokens stand for bytes, unlike this one: {error}"
             ) from None
+        # A grammar must name these by their ids: no text matches them.
+        self.special_tokens = {
+            token.content: number
+            for number, token in tokenizer.get_added_tokens_decoder().items()
+            if self._tokenizer.is_special_token(number)
+        }
 
     def matcher(self, schema: object) -> Matcher:
         from llguidance import LLMatcher
 
-        try:
-            parsed = json.loads(schema) if isinstance(schema, str) else schema
-            if not isinstance(parsed, Mapping):
-                raise TypeError(f"got {type(parsed).__name__}")
-            text = json.dumps(dict(parsed), allow_nan=False)
-            grammar = LLMatcher.grammar_from_json_schema(text, defaults=_LAYOUT)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"schema must be a JSON schema, as a dict or text: {error}") from None
+        grammar = schema.lark if isinstance(schema, Grammar) else _grammar_of(schema)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
         if matcher.is_error():
-            raise InputError(f"cannot hold a text to this schema: {matcher.get_error()}")
+            cause = re.sub(
+                r"^at \S+: |\n +\d+ \|(?s:.*)", "", matcher.get_error()
+            )  # not the grammar
+            raise InputError(f"cannot hold a text to this schema: {cause}")
         return Matcher(matcher, self._tokenizer.eos_token)
+
+
+def schema_text(schema: Mapping[str, object]) -> str:
+    """llguidance follows a `$ref` by recursion, and a long chain would overflow the stack."""
+    try:
+        text = json.dumps(dict(schema), allow_nan=False)
+    except ValueError as error:
+        raise InputError(f"schema must be a JSON schema, as a dict or text: {error}") from None
+    if _referring_parts(json.loads(text)) > _MOST_REFERRING:
+        raise InputError(
+            f"more than {_MOST_REFERRING} of the schema's objects and lists have a $ref within "
+            "them. Leave out the definitions that it does not need"
+        )
+    return text
+
+
+def _referring_parts(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    count = sum(map(_referring_parts, value.values() if isinstance(value, dict) else value))
+    return count + bool(count or (isinstance(value, dict) and "$ref" in value))
+
+
+def _grammar_of(schema: object) -> str:
+    from llguidance import LLMatcher
+
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if not isinstance(parsed, Mapping):
+            raise TypeError(f"got {type(parsed).__name__}")
+        return LLMatcher.grammar_from_json_schema(schema_text(parsed), defaults=LAYOUT)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"schema must be a JSON schema, as a dict or text: {error}") from None
