@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 import transformers
+from server.serving import serving
 
 import castiron
+from speech.files import encoded
 from speech.small_models import RATE, save_ctc, sound
 
 
@@ -54,3 +56,16 @@ def test_the_options_of_whisper_are_refused(wav2vec2, option):
 @pytest.mark.parametrize("kind", ["hubert", "wavlm", "data2vec-audio", "wav2vec2-conformer"])
 def test_other_architectures(tmp_path, kind):
     assert check(*both(tmp_path, kind), 41).text
+
+
+def test_the_server_gives_the_times_of_words(wav2vec2):
+    want = wav2vec2[0].transcribe(audio := encoded(sound(9), RATE))
+    with serving({"ctc": wav2vec2[0]}) as server:
+        create = server.client.audio.transcriptions.create
+        options = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+        got = create(model="ctc", file=audio, **options)
+        *deltas, done = create(model="ctc", file=audio, stream=True)
+    words = [word for segment in want.segments for word in segment.words]
+    assert words and [(x.start, x.end, x.word) for x in got.words] == words
+    assert "".join(x.delta for x in deltas).split(" ") == want.text.split()
+    assert done.text == want.text

@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,15 +16,7 @@ from castiron._runtime.program import from_bundle
 from castiron.speech import Segment, SpeechModel, Transcript
 from castiron.speech._contents import read_contents
 from speech.files import encoded
-from speech.small_models import ID, LANGUAGES, RATE, WINDOW, save_whisper, sound
-
-
-@pytest.fixture(scope="module")
-def whisper(tmp_path_factory):
-    model, extractor, tokenizer = save_whisper(folder := tmp_path_factory.mktemp("whisper"))
-    program = castiron.compile(folder)
-    program.save(file := str(folder / "model.iron"))
-    return SimpleNamespace(**locals(), ours=castiron.speech.load(file, threads=1))
+from speech.small_models import ID, LANGUAGES, RATE, WINDOW, sound
 
 
 def check(whisper, samples, ours=None, config=None, **options):

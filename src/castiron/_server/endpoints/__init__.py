@@ -1,0 +1,1 @@
+"""Each endpoint's parameters, and its answer in OpenAI's form."""

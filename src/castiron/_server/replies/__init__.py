@@ -1,0 +1,1 @@
+"""How a chat model writes its reasoning and tool calls, as its own chat template shows it."""
