@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.codegen import Code
+from castiron._driver.hub_text import with_own_scheme
 from castiron._driver.job import Request, started
 from castiron._driver.pipeline import run
 from castiron._interop.c.files import files
@@ -36,7 +37,7 @@ def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -
 
     is_foreign = not targets.runs_here(target)
     checked = target.emulated_on(targets.native()) if is_foreign else target
-    with started(request) as job:
+    with started(with_own_scheme(request)) as job:
         methods = describe(run(job, [checked], keep)).methods
         write_folder(path, files(name, methods, generated[0], target))
         if is_foreign and request.verify:

@@ -14,6 +14,7 @@ from castiron.llm._embedding.contents import EmbeddingContents
 
 _CHARACTERS_PER_TOKEN = 8  # a first guess, which is seldom too low
 _UNSETTLED_TOKENS = 128  # next to a cut in a text, they may not be those of the whole
+_LONGEST_WORD = 32768  # characters
 _LONGEST_COUNT = 32  # times the limit: of two texts longer than this, either may count as longer
 
 
@@ -82,13 +83,21 @@ class TextTokenizer:
         found: list[list[int]] = [[] for _ in texts]
         rest, guess = list(range(len(texts))), _CHARACTERS_PER_TOKEN
         while rest:
-            parts = [self._kept(texts[i], guess * wanted[i]) for i in rest]
+            parts = [self._whole_words(texts[i], guess * wanted[i]) for i in rest]
             encodings = self._tokenizer.encode_batch_fast(parts, add_special_tokens=False)
             for i, encoding in zip(rest, encodings, strict=True):
                 found[i] = encoding.ids
-            rest = [i for i in rest if len(found[i]) < wanted[i] < len(texts[i]) / guess]
+            cut = (i for i, part in zip(rest, parts, strict=True) if len(part) < len(texts[i]))
+            rest = [i for i in cut if len(found[i]) < wanted[i]]
             guess *= 4
         return found
+
+    def _whole_words(self, text: str, count: int) -> str:
+        """At least `count` characters. How a word starts in tokens can depend on how it ends."""
+        most: str = self._kept(text, count + _LONGEST_WORD)
+        if self._contents.truncates_left:
+            return most[max(most.rfind(" ", 0, max(len(most) - count, 0)), 0) :]
+        return most[:space] if (space := most.find(" ", count)) >= 0 else most
 
     def _cut(self, ids: list[int], count: int) -> list[int]:
         if len(ids) > count and not self._contents.truncates:
