@@ -34,7 +34,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "source",
         metavar="MODEL",
         help="a .pt2 or TorchScript file, whose loading can run its author's code; an ONNX file; "
-        "an Ultralytics checkpoint; or an image or language model, as hf:OWNER/NAME or its folder",
+        "an Ultralytics checkpoint; or a model of the Hub, as hf:OWNER/NAME or its folder",
     )
     parser.add_argument(
         "--example",
@@ -80,7 +80,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--context",
         type=int,
         metavar="N",
-        help="the tokens that a language model's cache holds (default: up to 2048)",
+        help="the tokens that a language model's cache holds (default: up to 2048), or that an "
+        "embedding model reads (default: its own limit)",
     )
     parser.add_argument(
         "--cache",

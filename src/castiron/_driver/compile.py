@@ -63,7 +63,9 @@ def compile(
 
     `source` may also be `hf:OWNER/NAME` or its folder: an image model, for `castiron.vision`, whose
     `dynamic_shapes` may give `batch` by name; or a language model, for `castiron.llm`, whose cache
-    holds `context` tokens, in the type that `cache` names: `float16` or `float32`.
+    holds `context` tokens, in the type that `cache` names: `float16` or `float32`. An embedding
+    model or a cross-encoder of sentence-transformers is for `castiron.llm` too. It cuts a text to
+    `context` tokens, and its `int8` needs no calibration.
     """
     options = dict(locals())
     require_compiler()

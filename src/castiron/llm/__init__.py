@@ -1,4 +1,4 @@
-"""Text generation, with a language model from `castiron.compile`. It imports no torch."""
+"""Generating, embedding and ranking text, with a compiled model. It imports no torch."""
 
 import functools
 import math

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from castiron._frontends.hub.embedding.network import Network
+from castiron._frontends.hub.embedding.pretrained import answer
 from castiron._frontends.torch.advice import summary
 from castiron._reference.answers import error
 from castiron.llm._embedding.contents import EmbeddingContents
@@ -40,7 +41,7 @@ def why_not_alike(
         ours = tokens_of(tokenizer, items, prompt)
         try:
             theirs = [model.preprocess([item], prompt=prompt) for item in items]
-            want = _answer(model, items[0], prompt, contents)
+            want = answer(model, items[0], prompt)
         except Exception as failure:
             return f"it fails in sentence-transformers ({summary(failure)})"
         if not all(map(_same_tokens, ours, theirs)):
@@ -53,11 +54,6 @@ def why_not_alike(
             given = "tokens alone, after a prompt" if prompt else "tokens alone"
             return f"its modules give other answers from a text's {given}"
     return None
-
-
-def _answer(model: Any, item: Any, prompt: str, contents: EmbeddingContents) -> Any:
-    call = model.predict if contents.is_cross_encoder else model.encode
-    return call([item], prompt=prompt, show_progress_bar=False).reshape(-1)
 
 
 def _same_tokens(ours: Tokens, theirs: Any) -> bool:

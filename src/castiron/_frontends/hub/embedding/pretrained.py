@@ -1,12 +1,13 @@
-"""Loads a model with sentence-transformers, and reads its settings. It runs no code of its own."""
+"""Loads a model with sentence-transformers, and reads its settings. It runs no code of theirs."""
 
 from typing import Any
 
 import numpy as np
-import sentence_transformers
 import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
+from torch import nn
 
 from castiron._frontends.hub.architectures import reading
 from castiron._support.errors import CompileError
@@ -19,8 +20,7 @@ _SHORTEST_CONTEXT = 8
 
 def load(source: str, is_cross_encoder: bool) -> Any:
     """In float32."""
-    library: Any = sentence_transformers
-    kind = library.CrossEncoder if is_cross_encoder else library.SentenceTransformer
+    kind = CrossEncoder if is_cross_encoder else SentenceTransformer
     with reading(f"Cannot read the model {source}", "sentence-transformers"):
         model = kind(
             source.removeprefix(HUB_PREFIX),
@@ -34,29 +34,40 @@ def load(source: str, is_cross_encoder: bool) -> Any:
         raise unsupported(source, f"its first module is a {type(model[0]).__name__}")
     if getattr(model[0].config, "quantization_config", None):
         raise CompileError(f"{source} is already quantised. Give the model that it was made from.")
-    tokenizer = model[0].tokenizer
-    # Where its files are missing, transformers makes up one that knows only its special tokens.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
-        set(tokenizer.all_special_ids)
-    ):
+    if not _is_usable(model[0].tokenizer):
         raise CompileError(
             f"{source} has no tokenizer that the tokenizers library can use. Save one beside the "
             "model, with tokenizer.save_pretrained."
         )
-    if name := _missing_weight(model.float().eval(), is_cross_encoder):
-        raise CompileError(f"The weights of {source} lack {name}, so its answers would be random.")
+    model.float().eval()
+    with reading(f"Cannot run the model {source}", "sentence-transformers"):
+        missing = _missing_weight(model, ("a", "a") if is_cross_encoder else "a")
+    if missing:
+        raise CompileError(f"The weights of {source} lack {missing}, which its answers need.")
     return model
 
 
+def answer(model: Any, item: Any, prompt: str = "") -> np.ndarray:
+    """The library's, for a text or a pair."""
+    call = model.predict if isinstance(model, CrossEncoder) else model.encode
+    return np.ravel(call([item], prompt=prompt, show_progress_bar=False))
+
+
+def _is_usable(tokenizer: Any) -> bool:
+    """Where its files are missing, transformers makes up one that knows only its special tokens."""
+    is_fast = hasattr(tokenizer, "backend_tokenizer")
+    return is_fast and len(tokenizer) > len(set(tokenizer.all_special_ids))
+
+
 @torch.no_grad()
-def _missing_weight(model: Any, is_cross_encoder: bool) -> str | None:
+def _missing_weight(model: Any, item: Any) -> str | None:
     """transformers makes them up. Many models lack a pooler, and never read its result."""
-    weights = sorted(model[0].model.named_parameters(), key=lambda named: named[0])
-    for name, weight in weights:
+    if np.isnan(answer(model, item)).any():
+        return None
+    for name, weight in sorted(model[0].model.named_parameters(), key=lambda named: named[0]):
         if not getattr(weight, "_is_hf_initialized", False):  # it marks those that it reads
             weight.fill_(torch.nan)
-            answer = model.predict(("a", "a")) if is_cross_encoder else model.encode("a")
-            if np.isnan(answer).any():
+            if np.isnan(answer(model, item)).any():
                 return str(name)
     return None
 
@@ -72,10 +83,10 @@ def contents_of(model: Any, context: int | None) -> EmbeddingContents:
             f"context must be at least {_SHORTEST_CONTEXT} tokens{most}; got {context!r}."
         )
     model.max_seq_length = limit = context or min(own, _DEFAULT_CONTEXT)
-    is_cross_encoder = isinstance(model, sentence_transformers.CrossEncoder)
+    is_cross_encoder = isinstance(model, CrossEncoder)
     return EmbeddingContents(
         tokenizer=tokenizer.backend_tokenizer.to_str(),
-        vocabulary=model[0].model.get_input_embeddings().weight.shape[0],
+        vocabulary=getattr(model[0].config.get_text_config(), "vocab_size", len(tokenizer)),
         is_cross_encoder=is_cross_encoder,
         max_tokens=limit,
         truncates=context is not None or limit == own,
@@ -93,10 +104,8 @@ def contents_of(model: Any, context: int | None) -> EmbeddingContents:
 
 
 def _chat(transformer: Any) -> Chat:
-    tokenizer, stated = (
-        transformer.tokenizer,
-        transformer.processing_kwargs.get("chat_template", {}),
-    )
+    tokenizer = transformer.tokenizer
+    stated = transformer.processing_kwargs.get("chat_template", {})
     return Chat(
         template=tokenizer.get_chat_template(stated.get("chat_template")),
         special_tokens={k: v for k, v in tokenizer.special_tokens_map.items() if type(v) is str},
@@ -109,13 +118,12 @@ def _chat(transformer: Any) -> Chat:
 def _own_limit(model: Any) -> int:
     """A table of positions that has a row for padding starts after that row."""
     stated = model[0].processing_kwargs.get("text", {}).get("max_length") or model.max_seq_length
-    positions = getattr(model[0].config, "max_position_embeddings", None)
-    words = model[0].model.get_input_embeddings()
-    tables = [
-        x for x in model.modules() if len(getattr(x, "weight", ())) == positions and x is not words
+    rows = [
+        table.num_embeddings - table.padding_idx - 1
+        for name, table in model.named_modules()
+        if "position" in name and isinstance(table, nn.Embedding) and table.padding_idx is not None
     ]
-    offsets = (x.padding_idx + 1 for x in tables if getattr(x, "padding_idx", None) is not None)
-    return int(min(stated, positions - max(offsets, default=0)) if tables else stated)
+    return int(min([stated, *rows]))
 
 
 def unsupported(source: str, reason: str) -> CompileError:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
-
 Results = tuple[Tensor, ...]  # the logits, and the new value of each tensor that it writes
 
 
