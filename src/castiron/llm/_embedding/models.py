@@ -221,8 +221,7 @@ def _ranking(scores: np.ndarray, texts: list[str] | None, top_k: int | None) -> 
 
 
 def _normalised(vectors: np.ndarray) -> np.ndarray:
-    lengths: np.ndarray = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return vectors / lengths.clip(1e-12)
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12))
 
 
 def _checked_ranking(query: object, texts: object, top_k: Any) -> list[str]:

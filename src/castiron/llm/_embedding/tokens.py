@@ -6,7 +6,7 @@ Here it is given only as much of a long text as is needed.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from castiron._support.distribution import require
 from castiron._support.errors import InputError, LoadError
@@ -16,6 +16,8 @@ _CHARACTERS_PER_TOKEN = 8  # a first guess, which is seldom too low
 _UNSETTLED_TOKENS = 128  # next to a cut in a text, they may not be those of the whole
 _LONGEST_WORD = 32768  # characters
 _LONGEST_COUNT = 32  # times the limit: of two texts longer than this, either may count as longer
+
+_Items = TypeVar("_Items", str, list[int])
 
 
 class Tokens(NamedTuple):
@@ -94,7 +96,7 @@ class TextTokenizer:
 
     def _whole_words(self, text: str, count: int) -> str:
         """At least `count` characters. How a word starts in tokens can depend on how it ends."""
-        most: str = self._kept(text, count + _LONGEST_WORD)
+        most = self._kept(text, count + _LONGEST_WORD)
         if self._contents.truncates_left:
             return most[max(most.rfind(" ", 0, max(len(most) - count, 0)), 0) :]
         return most[:space] if (space := most.find(" ", count)) >= 0 else most
@@ -108,10 +110,9 @@ class TextTokenizer:
             )
         return self._kept(ids, count)
 
-    def _kept(self, items: Any, count: int) -> Any:
-        return (
-            items[max(len(items) - count, 0) :] if self._contents.truncates_left else items[:count]
-        )
+    def _kept(self, items: _Items, count: int) -> _Items:
+        start = max(len(items) - count, 0) if self._contents.truncates_left else 0
+        return items[start : start + count]
 
     def _joined(self, texts: Sequence[list[int]], unpooled: int) -> Tokens:
         tokens = Tokens([], [], unpooled)
