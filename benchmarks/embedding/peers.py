@@ -43,7 +43,8 @@ class _Engine(nn.Module):
 
     def forward(self, **features: Any) -> dict[str, torch.Tensor]:
         result = torch.from_numpy(self.run(*(x.numpy() for x in _inputs(features).values()))[0])
-        return {"last_hidden_state": result, "logits": result}
+        # Scores are kept past the next call, which writes over the engine's result.
+        return {"logits": result.clone()} if result.ndim == 2 else {"last_hidden_state": result}
 
 
 def convert(model: Any, calibration: Sequence[Any], folder: Path) -> None:
