@@ -3,10 +3,10 @@
 import ctypes
 import inspect
 import sys
-import tarfile
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.sources import source_package
 from harness import cache, machine
 from harness.cache import digest
 from harness.process import in_child, run
@@ -72,12 +72,7 @@ def cached_figure(
 
 def _source() -> Path:
     def fetch(scratch: Path) -> None:
-        only_source = ["--no-deps", "--no-binary", PACKAGE.partition("=")[0]]
-        run(sys.executable, "-m", "pip", "download", *only_source, "-d", scratch, PACKAGE)
-        (archive,) = scratch.iterdir()
-        with tarfile.open(archive) as contents:
-            contents.extractall(scratch, filter="data")
-        archive.unlink()
+        source_package(PACKAGE, scratch)
 
     (found,) = _cached("source", fetch).glob("*/vendor/llama.cpp")
     return found

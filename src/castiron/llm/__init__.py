@@ -28,7 +28,7 @@ from castiron.llm._scheduler import Busy, Job, Scheduler
 from castiron.llm._schema import Schemas
 from castiron.llm._settings import Settings, listed, resolve
 from castiron.llm._stream import Answer, Stream
-from castiron.llm._text import check_encoding, completes
+from castiron.llm._text import check_encoding, completes, open_tokenizer
 
 if TYPE_CHECKING:
     from castiron.llm._chat import ChatTemplate
@@ -56,14 +56,7 @@ class LanguageModel:
                 "`castiron compile hf:OWNER/NAME`, or from a model's folder"
             )
         require("Generating", "llm", "tokenizers", "jinja2", error=LoadError)
-        from tokenizers import Tokenizer
-
-        try:
-            self._tokenizer = Tokenizer.from_str(contents.tokenizer)
-        except Exception as error:  # the library has no narrower type
-            raise LoadError(f"cannot read the tokenizer; upgrade `tokenizers`: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = open_tokenizer(contents.tokenizer)
         self._contents = contents
         self._vocabulary = program.method("decode")._method.outputs[0].shape[0].upper
         cache_type, self._most_beams = Cache, 0

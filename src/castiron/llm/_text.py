@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from castiron._support.errors import InputError
+from castiron._support.errors import InputError, LoadError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -15,6 +15,19 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+
+
+def open_tokenizer(saved: str) -> "Tokenizer":
+    """One that neither cuts nor pads a text."""
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(saved)
+    except Exception as error:  # the library has no narrower type
+        raise LoadError(f"cannot read the tokenizer; upgrade `tokenizers`: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def pieces_of(

@@ -17,7 +17,7 @@ from castiron._support.errors import InputError, LoadError
 from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler, log_sum_exp
 from castiron.llm._settings import Settings, resolve
-from castiron.llm._text import check_encoding
+from castiron.llm._text import check_encoding, open_tokenizer
 from castiron.speech._contents import WhisperContents
 from castiron.speech._options import Options
 from castiron.speech._protocol import Protocol
@@ -46,14 +46,7 @@ class _Plan:
 class Whisper:
     def __init__(self, program: Program, contents: WhisperContents) -> None:
         require("Transcribing", "speech", "tokenizers", error=LoadError)
-        from tokenizers import Tokenizer
-
-        try:
-            self._tokenizer = Tokenizer.from_str(contents.tokenizer)
-        except Exception as error:  # the library has no narrower type
-            raise LoadError(f"cannot read the tokenizer; upgrade `tokenizers`: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = open_tokenizer(contents.tokenizer)
         names = ("features", "encode", "prefill", "decode")
         self._features, self._encode, self._prefill, self._decode = map(program.method, names)
         self._chunk = self._prefill._method.inputs[0].shape[0].upper

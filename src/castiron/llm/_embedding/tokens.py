@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from castiron._support.distribution import require
 from castiron._support.errors import InputError, LoadError
 from castiron.llm._embedding.contents import EmbeddingContents
+from castiron.llm._text import open_tokenizer
 
 _CHARACTERS_PER_TOKEN = 8  # a first guess, which is seldom too low
 _UNSETTLED_TOKENS = 128  # next to a cut in a text, they may not be those of the whole
@@ -37,14 +38,7 @@ class _Part(NamedTuple):
 class TextTokenizer:
     def __init__(self, contents: EmbeddingContents) -> None:
         require("Reading text", "llm", "tokenizers", error=LoadError)
-        from tokenizers import Tokenizer
-
-        try:
-            self._tokenizer = Tokenizer.from_str(contents.tokenizer)
-        except Exception as error:  # the library has no narrower type
-            raise LoadError(f"cannot read the tokenizer; upgrade `tokenizers`: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = open_tokenizer(contents.tokenizer)
         self._tokenizer.encode_special_tokens = contents.splits_special_tokens
         self._contents = contents
         self._parts = _parts(self._tokenizer, 2 if contents.is_cross_encoder else 1)
