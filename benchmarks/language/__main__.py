@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from benchmarks.engines import OURS
 from benchmarks.language import in_worker, llama_cpp
+from benchmarks.sources import model_folder
 from harness import machine
 from harness.cli import add_output_options, exit_on_child_error, progress, publish
 from harness.markdown import table
@@ -43,7 +43,7 @@ class Result:
 @exit_on_child_error()
 def main() -> None:
     options = _parse()
-    folder = _folder(options.model)
+    folder = model_folder(options.model)
     tokens = _tokens(folder, options.text)
     with tempfile.TemporaryDirectory() as scratch:
         pairs = [
@@ -68,13 +68,6 @@ def _parse() -> argparse.Namespace:
     add("--no-perplexity", action="store_false", dest="perplexity")
     add_output_options(parser)
     return parser.parse_args()
-
-
-def _folder(model: str) -> Path:
-    if not model.startswith("hf:"):
-        return Path(model)
-    wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
-    return Path(snapshot_download(model[3:], allow_patterns=wanted, ignore_patterns="*/*"))
 
 
 def _tokens(folder: Path, file: Path | None) -> np.ndarray:

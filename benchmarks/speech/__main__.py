@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, chdir
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -140,14 +141,14 @@ def _race(
                 times.append(seconds)
                 if seconds < row.seconds.get(engine, np.inf):
                     row.seconds[engine] = seconds
-                    row.errors[engine] = word_errors(_words(text), words)
+                    row.errors[engine] = _word_errors(_words(text), words)
 
 
 def _words(text: str) -> list[str]:
     return re.findall(r"[\w']+", text.lower())
 
 
-def word_errors(heard: list[str], said: list[str]) -> int:
+def _word_errors(heard: list[str], said: list[str]) -> int:
     """The fewest words to put in, take out or change."""
     costs = list(range(len(said) + 1))
     for word in heard:
@@ -166,7 +167,7 @@ def _markdown(rows: list[Row]) -> str:
     return table(["model", "precision", "threads", *engines, "speed-up"], lines)
 
 
-def _cached(name: str, write: Any) -> Path:
+def _cached(name: str, write: Callable[[Path], object]) -> Path:
     return cache.fill(cache.root("benchmarks") / "speech" / name, write)
 
 

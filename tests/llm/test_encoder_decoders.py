@@ -51,7 +51,7 @@ def check(made, prompt, **settings):
 
 
 @pytest.mark.parametrize("prompt", PROMPTS, ids=len)
-@pytest.mark.parametrize("kind", ["t5", "bart"])
+@pytest.mark.parametrize("kind", ["bart", pytest.param("t5", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -82,12 +82,12 @@ def test_sampling_turns_the_models_beams_off(compiled):
 
 
 def test_a_search_says_why_it_ended(compiled):
-    ours = compiled("t5").ours
+    generate = functools.partial(compiled("bart").ours.generate, "Iron", forced_eos_token_id=None)
     for reason, limit in (("max_tokens", {"max_tokens": 3}), ("max_time", {"max_time": 1e-9})):
-        stream = ours.generate("Iron", num_beams=2, logprobs=0, **limit)
+        stream = generate(logprobs=0, **limit)
         list(stream)
         assert (stream.reason, len(stream.logprobs)) == (reason, len(stream.tokens))
-    list(stream := ours.generate("Iron", num_beams=8, max_length=None, min_new_tokens=999))
+    list(stream := generate(num_beams=8, max_length=None, min_new_tokens=999))
     assert stream.reason == "context"
 
 

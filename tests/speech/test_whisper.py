@@ -12,7 +12,7 @@ import transformers
 import castiron
 from castiron._cli import main
 from castiron._format.reader import read_bundle
-from castiron._runtime.program import from_bundle
+from castiron._runtime.program import describe, from_bundle
 from castiron.speech import Segment, SpeechModel, Transcript
 from castiron.speech._contents import read_contents
 from speech.files import encoded
@@ -54,6 +54,13 @@ def check(whisper, samples, ours=None, config=None, **options):
 )
 def test_greedy_text_is_that_of_transformers(whisper, seconds, options):
     assert check(whisper, sound(seconds, seed=len(options)), **options).segments
+
+
+def test_only_weights_that_lose_nothing_are_halved(whisper):
+    layers = [layer for routine in describe(whisper.program).routines for layer in routine.layers]
+    halved = {layer.module for layer in layers if "float16" in layer.kernel}
+    assert "model.decoder.layers.0.fc1" in halved
+    assert all(module.startswith("model.decoder.") for module in halved)
 
 
 def test_silence_is_heard_as_in_transformers(whisper):

@@ -65,7 +65,8 @@ def compile(
     `dynamic_shapes` may give `batch` by name; or a language model, for `castiron.llm`, whose cache
     holds `context` tokens, in the type that `cache` names: `float16` or `float32`. An embedding
     model or a cross-encoder of sentence-transformers is for `castiron.llm` too. It cuts a text to
-    `context` tokens, and its `int8` needs no calibration.
+    `context` tokens, and its `int8` needs no calibration. Nor does that of an encoder-decoder for
+    text, which is a language model otherwise, or of a speech model, for `castiron.speech`.
     """
     options = dict(locals())
     require_compiler()

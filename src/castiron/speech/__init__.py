@@ -1,5 +1,6 @@
 """Speech to text, with Whisper or a CTC model from `castiron.compile`. It imports no torch."""
 
+import numbers
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -97,7 +98,7 @@ class SpeechModel:
         override generation_config.json. `max_tokens` is for each window.
         """
         if max_tokens is not None:
-            if not (isinstance(max_tokens, int) and max_tokens > 0):
+            if not (isinstance(max_tokens, numbers.Integral) and max_tokens > 0):
                 raise InputError(
                     f"max_tokens must be None or an integer from 1 up, got {max_tokens!r}"
                 )
