@@ -7,15 +7,21 @@ import pytest
 from runtime import native
 
 import castiron
+from castiron._backends.cpu.toolchain import maths
 from castiron._cli.options import read_file
 from castiron._runtime.program import describe
 
 from . import models, wine
 
 SCRIPT = """
-import castiron, models, torch
+import os
+os.environ.update(TMPDIR=os.getcwd(), LOCALAPPDATA=os.getcwd())
+
+import castiron, models, pathlib, torch
+from castiron._backends.cpu.toolchain import maths
 from castiron._cli import main
 
+maths._from_zig = lambda _, source: pathlib.Path(f"{source.stem}.o").read_bytes()
 models.compile_mixed().save("natif é.iron")
 castiron.compile(models.exported(), target=["cuda", "aarch64"], verify=False).save("ailleurs.iron")
 torch.export.save(models.exported(), "linéaire.pt2")
@@ -31,9 +37,11 @@ assert main(["compile", "linéaire.pt2", "--target", "cuda", "-o", "cuda.iron"])
 def made(once, site):
     def fill(folder):
         (work := folder / "à côté").mkdir()
+        # `zig build-obj` locks files in a way that wine 8 lacks, so Linux makes its two objects.
+        for source in maths._ZIG_FILES:
+            (work / f"{source.stem}.o").write_bytes(maths._from_zig("x86_64", source))
         places = ";".join(map(wine.path, (site, wine.COMPILER, Path(__file__).parent)))
-        scratch = {"CASTIRON_CACHE": wine.path(work / "cache"), "TMPDIR": wine.path(work)}
-        done = wine.finished(wine.PYTHON, "-c", SCRIPT, cwd=work, PYTHONPATH=places, **scratch)
+        done = wine.finished(wine.PYTHON, "-c", SCRIPT, cwd=work, PYTHONPATH=places)
         assert done.returncode == 0, done.stderr
         (work / "said").write_text(done.stderr)
 

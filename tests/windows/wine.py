@@ -47,8 +47,9 @@ def booted():
 
 
 def finished(*words, cwd=None, **variables):
-    options = {"input": "", "capture_output": True, "encoding": "utf-8", "timeout": 1800}
-    return subprocess.run(command(*words), cwd=cwd, env=environment(**variables), **options)
+    streams = {"input": "", "capture_output": True, "encoding": "utf-8", "errors": "replace"}
+    options = {"cwd": cwd, "env": environment(**variables), "timeout": 1800}
+    return subprocess.run(command(*words), **streams, **options)
 
 
 def output_of(*words, **options):
