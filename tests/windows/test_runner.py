@@ -47,8 +47,7 @@ def test_a_device_is_written_to_and_not_replaced(runner, files, folder):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ("--model_path version-1.iron", "runs only on Linux"),
-        ("--model_path version-1.iron", "compile the model again with --target"),
+        ("--model_path version-1.iron", "runs only on Linux; compile the model again"),
         ("--model_path 没有é.iron", "没有é.iron: cannot read the file: File not found"),
         ("--model_path .", "it is a directory"),
         ("--model_path NUL", "it is not a regular file"),

@@ -8,7 +8,6 @@
 
 #include "../windows_text.h"
 
-// Tensors go to files that are opened as binary, so the streams may keep Windows' line endings.
 void host_start(void) {}
 
 double host_milliseconds(void) {
