@@ -24,7 +24,8 @@ from castiron._cli import main
 maths._from_zig = lambda _, source: pathlib.Path(f"{source.stem}.o").read_bytes()
 models.compile_mixed().save("natif é.iron")
 castiron.compile(models.exported(), target=["cuda", "aarch64"], verify=False).save("ailleurs.iron")
-torch.export.save(models.exported(), "linéaire.pt2")
+with open("linéaire.pt2", "wb") as file:  # given the name, PyTorch would garble it
+    torch.export.save(models.exported(), file)
 assert main(["compile", "linéaire.pt2", "-o", "linéaire.iron"]) == 0
 assert main(["export", "linéaire.pt2", "--to", "c", "--name", "linear", "-o", "en C"]) == 0
 assert main(["export", "linéaire.pt2", "--to", "web", "-o", "en ligne"]) == 0
