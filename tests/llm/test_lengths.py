@@ -47,7 +47,7 @@ def dynamic(original):
 )
 def test_the_longest_text_with_the_models_own_answers(tmp_path, kind, settings, context, want):
     model, prompt = save_model(tmp_path, kind, **SMALL | settings), torch.arange(5) + 9
-    step = Step(model)
+    step = Step(model, prompt)
     assert why_not_steppable(model, step, prompt) is None
     assert longest_agreement(model, step, prompt, context) == want
 

@@ -54,7 +54,7 @@ def test_only_a_window_that_can_bind_keeps_its_mask(compiled):
         return [sum("where" in layer.operators for layer in each.layers) for each in routines]
 
     assert masks("llama") == masks("gpt2") == [0, 0]
-    assert masks("gemma3_text") == [1, 1]
+    assert masks("gemma3_text") == [1, 0]
 
 
 def test_decoding_copies_no_cache_and_makes_the_rotary_tables_once(llama):
@@ -129,7 +129,7 @@ def test_other_kinds_of_model_are_refused(tmp_path):
     transformers.T5Config(architectures=["T5ForQuestionAnswering"]).save_pretrained(tmp_path)
     assert "a t5 model: it is not a decoder" in refusal(tmp_path)
     save_tokenizer(tmp_path)
-    for kind, settings in {"bert": {"intermediate_size": 8}, "mamba": {}}.items():
+    for kind, settings in {"bert": {"intermediate_size": 8}, "rwkv": {}}.items():
         save_model(tmp_path, kind, **settings)
         assert f"a {kind} model" in refusal(tmp_path)
 

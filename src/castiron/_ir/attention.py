@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from castiron._ir.builder import Builder
-from castiron._ir.graph import Op, TensorType, Value
-from castiron._ir.ops import broadcast
+from castiron._ir.graph import Op, TensorType, Value, constant
+from castiron._ir.ops import Softmax, broadcast
 from castiron._ir.requirements import Requirement, broadcasts, same
-from castiron._ir.sizes import Shape, Size, product
+from castiron._ir.sizes import Shape, Size, product, upper
 from castiron._support.dtypes import DType
 
 MOST_BATCH_AXES = 3
@@ -20,6 +22,9 @@ class Attention(Op):
 
     With `causal`, query i sees keys up to `past + i`; `past` is not negative. A query that sees no
     key gives zeros if `zero_masked_rows`, and otherwise NaN, as a plain softmax does.
+
+    A sink is one more score in the softmax, whose value is zero. There are none, or one for each
+    head, in the order of the result's leading axes.
     """
 
     is_matmul = True
@@ -30,6 +35,7 @@ class Attention(Op):
     causal: bool
     zero_masked_rows: bool
     past: Size = 0
+    sinks: tuple[float, ...] = ()
 
     def result_shape(self, *inputs: TensorType) -> Shape:
         q, _, v = inputs[:3]
@@ -54,6 +60,15 @@ def can_fuse(*operands: Value) -> bool:
         x.dtype == DType.float32 and x.rank <= MOST_BATCH_AXES + 2 and 0 not in x.shape
         for x in operands
     )
+
+
+def softmax_of(b: Builder, op: Attention, scores: Value) -> Value:
+    """The weights of the keys, for where attention is spelled out."""
+    last, keys = scores.rank - 1, scores.shape[-1]
+    if op.sinks:
+        sinks = np.array(op.sinks, np.float32).reshape(*map(upper, scores.shape[:-2]), 1, 1)
+        scores = b.concat([scores, b.expand(constant(sinks), (*scores.shape[:-1], 1))], last)
+    return b.slice(b.add(Softmax(last), scores), last, 0, keys)
 
 
 def split_heads(b: Builder, x: Value, groups: Size) -> Value:

@@ -2,10 +2,13 @@
 
 import math
 
+import numpy as np
+
 from castiron._ir import ops
 from castiron._ir.attention import Attention, can_fuse
 from castiron._ir.graph import Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite_pass
+from castiron._ir.sizes import Shape
 
 
 @rewrite_pass
@@ -23,13 +26,26 @@ def fuse_attention(b: Rewriter, node: Node) -> Value | None:
 
 
 def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
+    if found_sinks := _with_sinks(b, weights):
+        return _fused(b, *found_sinks, v, weights.shape, zero_masked_rows=False)
     guarded = _before_nan_guard(b, weights)
     softmax = (
         b.producers.get(guarded) if guarded else b.private_source(_before_regrouping(b, weights))
     )
     if not softmax or softmax.op != ops.Softmax(softmax.output.rank - 1):
         return None
-    found = _scores(b, softmax.inputs[0])
+    return _fused(b, softmax.inputs[0], (), v, weights.shape, bool(guarded))
+
+
+def _fused(
+    b: Rewriter,
+    scores: Value,
+    sinks: tuple[float, ...],
+    v: Value,
+    shape: Shape,
+    zero_masked_rows: bool,
+) -> Value | None:
+    found = _scores(b, scores)
     if not found:
         return None
     product, scale, masks = found
@@ -40,8 +56,40 @@ def _attend(b: Rewriter, weights: Value, v: Value) -> Value | None:
     operands = [q, _transposed(b, k), b.reshape(v, q.shape[:-2] + v.shape[-2:])]
     if masks:
         operands.append(b.combine("add", masks))
-    y = b.add(Attention(scale, causal=False, zero_masked_rows=bool(guarded)), *operands)
-    return b.reshape(y, weights.shape[:-2] + y.shape[-2:])
+    y = b.add(Attention(scale, False, zero_masked_rows, sinks=sinks), *operands)
+    return b.reshape(y, shape[:-2] + y.shape[-2:])
+
+
+def _with_sinks(b: Rewriter, weights: Value) -> tuple[Value, tuple[float, ...]] | None:
+    """Reads softmax(cat(scores, sinks))[..., :-1], for one text and a constant sink a head."""
+    cut, last = b.private_source(weights), weights.rank - 1
+    if not cut or cut.op != ops.Slice(last, 0, weights.shape[-1]) or weights.shape[0] != 1:
+        return None
+    softmax = b.private_source(cut.inputs[0])
+    if not softmax or softmax.op != ops.Softmax(last):
+        return None
+    joined = b.source(_before_centring(b, softmax.inputs[0]), ops.Concat)
+    if not joined or joined.op != ops.Concat(last) or joined.inputs[0].shape != weights.shape:
+        return None
+    scores, sinks = joined.inputs[0], joined.inputs[-1]
+    sinks = repeat.inputs[0] if (repeat := b.source(sinks, ops.Expand)) else sinks
+    if sinks.data is None or joined.output.shape[-1] != weights.shape[-1] + 1:
+        return None
+    is_by_head = sinks.shape[:-2] == weights.shape[:-2] and np.all(
+        sinks.data == sinks.data[..., :1, :]
+    )
+    if not (is_by_head and np.isfinite(sinks.data).all()):
+        return None
+    return scores, tuple(sinks.data[..., 0, 0].ravel().tolist())
+
+
+def _before_centring(b: Rewriter, x: Value) -> Value:
+    """To a softmax, it is all one whether each row's maximum was subtracted."""
+    if (node := b.producers.get(x)) and node.op == ops.Pointwise("sub"):
+        top = b.producers.get(node.inputs[1])
+        if top and top.op == ops.Reduce("amax", (x.rank - 1,)) and top.inputs == node.inputs[:1]:
+            return node.inputs[0]
+    return x
 
 
 def _before_nan_guard(b: Rewriter, weights: Value) -> Value | None:

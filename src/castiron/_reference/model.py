@@ -71,6 +71,10 @@ class Model(ABC):
         """From the trace that the graph was read from, to tell its faults from castiron's."""
         return self.answers(calls)
 
+    def following(self, earlier: Inputs, inputs: Inputs) -> Inputs:
+        """Made-up `inputs`, changed so that they can come next after a call with `earlier`."""
+        return inputs
+
     def narrowed_sizes(self, example: Mapping[Symbol, int]) -> list[Symbol]:
         """Those whose range may be less than the user declared. `example` has their values."""
         return []

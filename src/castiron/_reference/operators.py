@@ -233,7 +233,10 @@ def _attention(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = N
             torch.ones(scores.shape[-2:]).triu(1 + op.past).bool(), -math.inf
         )
     is_masked = scores.isneginf().all(-1, keepdim=True) & op.zero_masked_rows
-    return scores.softmax(-1).masked_fill(is_masked, 0) @ v.float()
+    if op.sinks:
+        sinks = torch.tensor(op.sinks).reshape(*scores.shape[:-2], 1, 1)
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : k.shape[-2]].masked_fill(is_masked, 0) @ v.float()
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: Tensor) -> Tensor:

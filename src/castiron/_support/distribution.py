@@ -9,6 +9,7 @@ from castiron._support.shell import join_command
 NAME = "castiron-compiler"
 _TRANSFORMERS = "transformers>=5.27"  # in no extra: generating has no need of it
 _SENTENCE_TRANSFORMERS = "sentence-transformers>=6.3"
+_PEFT = "peft>=0.21"
 
 
 def version() -> str:
@@ -60,6 +61,10 @@ def require_transformers() -> None:
 
 def require_sentence_transformers() -> None:
     _require_release(_SENTENCE_TRANSFORMERS)
+
+
+def require_peft() -> None:
+    _require_release(_PEFT)
 
 
 def _require_release(wanted: str) -> None:

@@ -215,6 +215,7 @@ class Reference:
     def _probes(self) -> Iterator[Call]:
         example, tried = self.first_inputs, list[Inputs]()
         for words, inputs in variations(self.model) if self.varies else ():
+            inputs = self.model.following([example, *tried][-1], inputs)
             if loops_end(self.model.graph, example, [example, *tried, inputs]):
                 tried.append(inputs)
                 yield Call(inputs, f"in a later call, on made-up inputs {words}", True)

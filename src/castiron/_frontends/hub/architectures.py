@@ -60,7 +60,7 @@ def kind_of(source: str) -> HubKind:
         return HubKind.IMAGE
     if what == _CLASSIFIER and _is_cross_encoder(config, kind):
         return HubKind.RERANKING
-    if what == _ENCODER and kind.__name__.endswith("Model"):  # it has no head
+    if what == _ENCODER and kind.__name__.endswith("Model") and not kind.can_generate():  # no head
         return HubKind.EMBEDDING
     part = "model.get_encoder()" if config.is_encoder_decoder else "model"
     rest = " Its decoder needs a call of its own." if config.is_encoder_decoder else ""
@@ -97,7 +97,7 @@ def _transducer_kind(config: Any, kind: Any) -> HubKind | None:
 def _is_decoder(config: Any) -> bool:
     """BERT and its kin have a causal head too, which their weights were not trained for."""
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if is_masked and not getattr(config, "is_decoder", False):
+    if is_masked and not any(getattr(config, flag, False) for flag in ("is_decoder", "causal")):
         return False
     if any(name.endswith("Classification") for name in config.architectures or ()):
         return False

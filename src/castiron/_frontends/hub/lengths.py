@@ -4,13 +4,14 @@ Verification trusts the Step, so this is what ties a program to the model as it 
 """
 
 import bisect
-import contextlib
+import functools
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from castiron._frontends.hub.stepper import Step, Stepper
+from castiron._frontends.hub.stepper import Step
 from castiron._frontends.torch.advice import summary
 from castiron._reference.answers import error
 
@@ -22,16 +23,27 @@ def why_not_steppable(model: Any, step: Step, prompt: Tensor) -> str | None:
     """Reads a short prompt in two parts, and then the tokens that `generate` puts after it."""
     try:
         made = _generate(model, prompt, 3)
-        tokens, cut = made.sequences[0], len(prompt) - 2
-        stepper = Stepper(step, len(tokens), torch.float32)
-        stepper(prompt[:cut], 0)
-        got = [stepper(prompt[cut:], cut)]
-        got += (stepper(tokens[at : at + 1], at) for at in range(len(prompt), len(tokens) - 1))
+        tokens = made.sequences[0]
+        if any(x.is_attended and x.shape[-2] > len(prompt) for x in step.layout.slots):
+            return "it puts tokens of its own into its cache, before those of the text"
+        if _remembers(step, prompt):
+            return "it keeps state in its modules' own attributes, and not in its cache"
+        for cut in (1, len(prompt) - 2):
+            cache, got = step.layout.zeros(len(tokens), torch.float32), []
+            for start, end in itertools.pairwise((0, cut, *range(len(prompt), len(tokens)))):
+                logits, *cache = step(tokens[start:end], start, cache)
+                got.append(logits)
+            if not all(map(same, got[1:], made.logits)):
+                return "its answers change when it reads a text in parts"
     except Exception as failure:
-        return f"it does not run with a plain cache ({summary(failure)})"
-    if not stepper.cache or not all(map(_same, got, made.logits)):
-        return "its answers change when it reads a text in parts"
+        return f"it does not run with a cache of fixed size ({summary(failure)})"
     return None
+
+
+def _remembers(step: Step, prompt: Tensor) -> bool:
+    """Whether the same token after the same cache depends on the calls between."""
+    _, *cache = step(prompt, 0, step.layout.zeros(len(prompt) + 1, torch.float32))
+    return not same(*(step(prompt[:1], len(prompt), cache)[0] for _ in range(2)))
 
 
 @torch.no_grad()
@@ -51,24 +63,37 @@ def longest_agreement(model: Any, step: Step, prompt: Tensor, context: int) -> i
 
 def _agree_at(model: Any, step: Step, prompt: Tensor, length: int) -> bool:
     for tried in (length, length + 1):
-        with contextlib.suppress(_Rereads):  # what comes of that shows a token later
-            return _same(*_logits_after_seeded_rows(model, step, prompt, tried))
+        try:
+            return same(*_logits_after_seeded_rows(model, step, prompt, tried))
+        except _Rereads:
+            continue  # what comes of that shows a token later
+        except (IndexError, RuntimeError):
+            break  # as past the end of a table of positions
     return False
+
+
+def seeded_cache(step: Step, length: int, loudness: float = 1) -> list[Tensor]:
+    """Values as loud as the length let one row more or less show in the logits."""
+    generator = torch.Generator().manual_seed(0)
+
+    @functools.cache
+    def seeded(shape: tuple[int, ...], are_values: bool) -> Tensor:
+        return torch.randn(shape, generator=generator) * (loudness if are_values else 1)
+
+    return [
+        torch.zeros(x.shape, dtype=x.dtype)
+        if x.is_rewritten
+        else seeded(x.shape_for(length), x.attribute == "values")
+        for x in step.layout.slots
+    ]
 
 
 def _logits_after_seeded_rows(
     model: Any, step: Step, prompt: Tensor, length: int
 ) -> tuple[Tensor, Tensor]:
     """The Step's and the model's. Reading a long text to fill their caches could take hours."""
-    own = _generate(model, prompt[:1], 1).cache
-    shapes, generator = step.cache_shapes(length), torch.Generator().manual_seed(0)
-    keys = {x: torch.randn(x, generator=generator) for x in dict.fromkeys(shapes[::2])}
-    # Values this large let one row more or less show in the logits.
-    values = {x: length * torch.randn(x, generator=generator) for x in dict.fromkeys(shapes[1::2])}
-    plain = [(values if at % 2 else keys)[shape] for at, shape in enumerate(shapes)]
-    for layer, *seeded in zip(own.layers, plain[::2], plain[1::2], strict=False):
-        layer.reset()
-        layer.update(*(each[:, :, :-1] for each in seeded))
+    own, plain = _generate(model, prompt, 1).cache, seeded_cache(step, length, length)
+    step.layout.fill(own, plain, length - 1)
     tokens = prompt[torch.arange(length) % len(prompt)]
     with model.register_forward_pre_hook(_refuse_rereading, with_kwargs=True):
         (want,) = _generate(model, tokens, 1, cache=own).logits
@@ -96,5 +121,5 @@ def _generate(model: Any, tokens: Tensor, count: int, **inputs: Any) -> Any:
     )
 
 
-def _same(got: Tensor, want: Tensor) -> bool:
-    return error(got.numpy(), want[0].numpy()) <= _TOLERANCE
+def same(got: Tensor, want: Tensor) -> bool:
+    return error(got.numpy(), want.flatten().numpy()) <= _TOLERANCE

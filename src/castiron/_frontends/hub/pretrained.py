@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.auto import AutoQuantizationConfig
 
+from castiron._frontends.hub import adapters
 from castiron._frontends.hub.architectures import read_config, reading
 from castiron._reference.tensors import dtype_of, to_array, to_tensor
+from castiron._support.distribution import require_peft
 from castiron._support.errors import CompileError
 from castiron._support.hub import HUB_PREFIX
 from castiron._support.spill import SpillStore
@@ -38,10 +41,14 @@ _SAME_TEXT = {
 
 def load(source: str, context: int | None) -> tuple[Any, Contents]:
     """The model, in float32. All that can be refused without its weights is refused first."""
-    config = read_config(source)
+    if base := adapters.base_of(source):
+        require_peft()
+    config = read_config(base or source)
     context = checked_context(context, config.get_text_config())
-    tokenizer = load_tokenizer(source)
-    model = load_weights(source, config, transformers.AutoModelForCausalLM)
+    tokenizer = load_tokenizer(base if base and not adapters.has_tokenizer(source) else source)
+    model = load_weights(base or source, config, transformers.AutoModelForCausalLM)
+    if base:
+        model = adapters.merged(model, source, len(tokenizer))
     return model, take_contents(model, tokenizer, context)
 
 
@@ -50,18 +57,28 @@ def load_weights(
 ) -> Any:
     """`loader` is an auto class. Weights may be missing if `run(model)` does not read them."""
     name = source.removeprefix(HUB_PREFIX)
-    if getattr(config, "quantization_config", None):
-        raise CompileError(f"{source} is already quantised. Give the model that it was made from.")
+    options = _dequantising(source, config)
     with reading(f"Cannot read the weights of {source}"):
         model, found = loader.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
         )
     if (missing := sorted(found["missing_keys"])) and not (run and _is_spare(missing, model, run)):
         raise CompileError(
             f"Cannot compile {source} as a {type(model).__name__}: its weights lack {missing[0]}."
         )
-    _spill(model)
+    _spill(model.float() if options else model)
     return model.eval()
+
+
+def _dequantising(source: str, config: Any) -> dict[str, Any]:
+    """Some models are published only in MXFP4, which transformers can widen."""
+    if not (stated := getattr(config, "quantization_config", None)):
+        return {}
+    if stated.get("quant_method") != "mxfp4":
+        raise CompileError(f"{source} is already quantised. Give the model that it was made from.")
+    with reading(f"Cannot read how {source} is quantised"):
+        widening = AutoQuantizationConfig.from_dict(stated | {"dequantize": True})
+    return {"quantization_config": widening}
 
 
 def take_contents(model: Any, tokenizer: Any, context: int) -> Contents:
@@ -117,13 +134,13 @@ def _spill(model: torch.nn.Module) -> None:
 def unsupported(source: str, config: Any, reason: str) -> CompileError:
     return CompileError(
         f"Cannot generate text with {source}, a {config.model_type} model: {reason}. castiron "
-        "takes causal language models whose only memory is a cache of keys and values. For "
-        "another kind, give its module and example inputs to castiron.compile."
+        "takes causal language models whose only memory is transformers' usual cache. For another "
+        "kind, give its module and example inputs to castiron.compile."
     )
 
 
 def checked_context(context: int | None, config: Any) -> int:
-    longest = getattr(config, "max_position_embeddings", None)
+    longest = max(getattr(config, "max_position_embeddings", None) or 0, 0)  # -1 means no limit
     if context is None:
         return min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
     if type(context) is not int or not SHORTEST_CONTEXT <= context <= (longest or context):

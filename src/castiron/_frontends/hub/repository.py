@@ -5,7 +5,8 @@ import json
 import os
 from pathlib import Path
 
-from castiron._frontends.torch.advice import summary
+from castiron._frontends.hub.adapters import base_of
+from castiron._frontends.hub.files import download, find
 from castiron._frontends.torch.sources import quiet_torch
 from castiron._support.distribution import require_transformers
 from castiron._support.errors import CompileError
@@ -20,6 +21,8 @@ def hub_kind(source: object) -> HubKind | None:
         return None
     if kind := _in_sentence_transformers(name := os.fsdecode(source)):
         return kind
+    if (base := base_of(name)) and base != name:
+        return _of_adapter(name, base)
     if is_for_timm(name):
         return HubKind.IMAGE
     require_transformers()
@@ -29,12 +32,21 @@ def hub_kind(source: object) -> HubKind | None:
         return architectures.kind_of(name)
 
 
+def _of_adapter(source: str, base: str) -> HubKind:
+    if base_of(base) not in (None, base) or hub_kind(base) is not HubKind.CAUSAL:
+        raise CompileError(
+            f"{source} is an adapter for {base}, which is not a causal language model. Merge it "
+            "with peft's merge_and_unload, and compile what save_pretrained then saves."
+        )
+    return HubKind.CAUSAL
+
+
 def _in_sentence_transformers(source: str) -> HubKind | None:
     """Its list of modules decides, since the config is that of the first alone."""
     name = source.removeprefix(HUB_PREFIX)
-    if not _find(name, "modules.json"):
+    if not find(name, "modules.json"):
         return None
-    path = _find(name, _SETTINGS)
+    path = find(name, _SETTINGS)
     try:
         stated = json.loads(Path(path).read_bytes()).get("model_type") if path else None
     except (OSError, ValueError, AttributeError) as error:
@@ -48,20 +60,13 @@ def _in_sentence_transformers(source: str) -> HubKind | None:
     return HubKind.RERANKING if stated == "CrossEncoder" else HubKind.EMBEDDING
 
 
-def _find(name: str, file: str) -> str | None:
-    """The path of a file that the model need not have."""
-    if os.path.isdir(name):
-        return path if os.path.isfile(path := os.path.join(name, file)) else None
-    return _download(name, file) if importlib.util.find_spec("huggingface_hub") else None
-
-
 def is_for_timm(source: str) -> bool:
     """If not, it is for transformers, which reports a config that cannot be read."""
     name = source.removeprefix(HUB_PREFIX)
     if os.path.isdir(name):
         path = os.path.join(name, CONFIG)
     elif importlib.util.find_spec("huggingface_hub"):
-        path = _download(name, CONFIG)
+        path = download(name, CONFIG)
     else:  # both libraries bring it, so all that is left to choose is which to ask for
         return name.startswith("timm/")
     try:
@@ -69,19 +74,3 @@ def is_for_timm(source: str) -> bool:
     except (OSError, ValueError):
         return False
     return isinstance(config, dict) and "architecture" in config and "model_type" not in config
-
-
-def _download(name: str, file: str) -> str:
-    """Empty if the model lacks a file other than its config."""
-    import huggingface_hub
-
-    try:
-        return huggingface_hub.hf_hub_download(name, file)
-    except Exception as error:  # the client's errors have no common base
-        if file != CONFIG and isinstance(error, huggingface_hub.errors.EntryNotFoundError):
-            return ""
-        raise CompileError(
-            f"Cannot find or read the model {HUB_PREFIX}{name}. It must be OWNER/NAME, with a "
-            f"{CONFIG} of transformers or timm. From another repository, download the .onnx or .pt "
-            f"file, and compile that. The Hub's client said: {summary(error)}"
-        ) from error

@@ -41,7 +41,7 @@ _MORE = [
 
 
 def make_convertible(program: ExportedProgram) -> ExportedProgram:
-    if STREAM not in program.constants and all(map(_is_convertible, program.graph.nodes)):
+    if STREAM not in program.constants and all(map(is_convertible, program.graph.nodes)):
         scattered = with_scatters(program)
         if _writes_are_private(list(scattered.graph.nodes)):
             return scattered
@@ -78,7 +78,7 @@ def out_of_place(target: Any) -> Any:
     return twin if ours == theirs else target
 
 
-def _is_convertible(node: fx.Node) -> bool:
+def is_convertible(node: fx.Node) -> bool:
     if out_of_place(node.target) in STRIDED:
         return False
     if isinstance(node.target, OpOverload):
@@ -89,6 +89,15 @@ def _is_convertible(node: fx.Node) -> bool:
     return not isinstance(node.target, HigherOrderOperator)
 
 
+def _is_own_result(node: fx.Node) -> bool:
+    """Whether it alone takes one of an operator's several results, which shares no memory."""
+    if node.target is not operator.getitem or not isinstance(call := node.args[0], fx.Node):
+        return False
+    is_fresh = isinstance(call.target, OpOverload) and not may_alias(call.target)
+    is_fresh = is_fresh and len(schema_of(call.target).returns) > 1
+    return is_fresh and sum(user.args == node.args for user in call.users) == 1
+
+
 def _writes_are_private(nodes: list[fx.Node]) -> bool:
     """Whether each in-place write is to a temporary that only the write's result still reaches."""
     position = {node: place for place, node in enumerate(nodes)}
@@ -96,7 +105,8 @@ def _writes_are_private(nodes: list[fx.Node]) -> bool:
     last_read: dict[fx.Node, int] = {}
     for place, node in enumerate(nodes):
         first = node.args[0] if node.args else None
-        base = bases[first] if isinstance(first, fx.Node) and may_alias(node.target) else node
+        is_view = may_alias(node.target) and not _is_own_result(node)
+        base = bases[first] if isinstance(first, fx.Node) and is_view else node
         if writes(node.target) and (base is node or last_read[base] > place):
             return False
         reads = (

@@ -17,6 +17,7 @@ from castiron._frontends.torch.decisions import Decision
 from castiron._frontends.torch.frame import Frame
 from castiron._frontends.torch.operator_guards import OperatorGuard, operator_guards
 from castiron._frontends.torch.scalars import calculate
+from castiron._frontends.torch.sources import Source
 from castiron._frontends.torch.symbolic import Sizes
 from castiron._ir.conditions import always, at_most, either, equal
 from castiron._ir.graph import Origin
@@ -25,21 +26,23 @@ from castiron._reference.tensors import Unsupported
 from castiron._reference.torch_private import guard_sources, shape_env_of
 from castiron._support.errors import CompileError
 
+TRACED_FOR = "the model was exported for sizes with "
+
 _ACCESS = re.compile(r"L((?:\[[^\]]*\])+)")
 
 
 def enforce_guards(
-    exported: ExportedProgram,
+    source: Source,
     program: ExportedProgram,
     sizes: Sizes,
     arguments: Mapping[str, Any],
     decisions: Sequence[Decision],
 ) -> None:
-    """`program` is `exported`, made convertible. `arguments` are its flattened fakes, by path."""
-    frame = sizes.frame
+    """`program` is the source's, convertible. `arguments` are its flattened fakes, by path."""
+    frame, exported = sizes.frame, source.program
 
     def enforce(holds: Size, text: str) -> None:
-        frame.require(holds, f"the model was exported for sizes with {text}", is_traced=True)
+        frame.require(holds, TRACED_FOR + text, is_traced=True)
 
     environment = shape_env_of(exported.graph_module)
     for decision in dict.fromkeys(x for x in decisions if x.environment is environment):
@@ -51,7 +54,8 @@ def enforce_guards(
     guards = [*_saved_guards(exported, sizes, arguments), *_live_guards(program, sizes)]
     doubtful = [(holds, text) for holds, text in guards if not _is_idle(frame, holds, text)]
     harmless: set[Size] = set()
-    for each in {id(x.graph): x for x in (exported, program)}.values() if doubtful else ():
+    replays = bool(doubtful) and not source.wants_all_guards
+    for each in {id(x.graph): x for x in (exported, program)}.values() if replays else ():
         harmless |= _harmless([holds for holds, _ in guards], operator_guards(each, sizes))
     for holds, text in doubtful:
         if holds not in harmless:

@@ -90,7 +90,7 @@ class TorchModel(Model):
         return [as_pairs(torch.as_tensor(leaves[place]).detach()) for place in self.signature.taken]
 
     def _answers(self, module: nn.Module, calls: Iterable[Inputs], run: _Run) -> Iterator[Answer]:
-        module = copy_module(module, not self._writes_parameters(module))
+        module = self._own_copy(module)
         for call, inputs in enumerate(calls):
             arguments = copy_arguments(self.arguments(inputs))
             drawing = call if draws_at_random(self.graph) else None
@@ -101,6 +101,9 @@ class TorchModel(Model):
             kept += (changed[i] for i in self.written_inputs)
             # A result may be a view of state, which the next call changes.
             yield [comparable(x).copy() if torch.is_tensor(x) else np.array(x) for x in kept]
+
+    def _own_copy(self, module: nn.Module) -> nn.Module:
+        return copy_module(module, not self._writes_parameters(module))
 
     def _writes_parameters(self, module: nn.Module) -> bool:
         known = {x for s in self.graph.state for x in (s.value.name, s.initial.ctypes.data)}

@@ -78,7 +78,7 @@ def import_program(
             stores[spec.target] = importer.values[node]
     _refuse_aliased_state(stores, written)
     arguments = dict(zip(signature.argument_paths, user_inputs(program), strict=True))
-    enforce_guards(source.program, program, sizes, arguments, decisions)
+    enforce_guards(source, program, sizes, arguments, decisions)
     if ranges:
         _enforce_traced_ranges(program, sizes)
     importer.run(program.graph, needed)

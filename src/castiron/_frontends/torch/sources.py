@@ -57,6 +57,7 @@ class Source:
     edits: Sequence[Edit] = ()  # to its arguments' dicts and lists
     is_users_export: bool = False
     footprint: Footprint = field(default_factory=Footprint)
+    wants_all_guards: bool = False  # the caller tries each, so no replay need find the harmless
 
 
 def open_source(

@@ -5,7 +5,7 @@ import math
 from castiron._interop.onnx.moves import counting
 from castiron._interop.onnx.writer import Writer, translates
 from castiron._ir import ops
-from castiron._ir.attention import Attention
+from castiron._ir.attention import Attention, softmax_of
 from castiron._ir.graph import Value
 from castiron._ir.quantised import Dequantize
 from castiron._ir.sizes import product
@@ -47,7 +47,7 @@ def _attention(
     scores = w.add(ops.Matmul(), q, w.transpose(k, last - 1, last))
     if mask and (mask.data is None or mask.data.any()):
         scores = w.apply("add", scores, mask)
-    y = w.add(ops.Matmul(), w.add(ops.Softmax(last), scores), v)
+    y = w.add(ops.Matmul(), softmax_of(w, op, scores), v)
     if mask and may_mask_rows:
         is_masked = w.apply("eq", w.add(ops.Reduce("amax", (last,)), mask), -math.inf)
         if is_masked.data is None or is_masked.data.any():

@@ -23,7 +23,7 @@ typedef struct {
   pitches q, k, v, mask;
   float scale;
   int64_t past;  // keys that come before the first query
-  bool masked, causal, zero_masked_rows, copies_heads;
+  bool masked, causal, zero_masked_rows, copies_heads, has_sinks;
   int rows, vectors, short_vectors;
   int short_keys, short_outputs;  // smaller tiles for the rows that whole ones leave, or 0
 } attention;
@@ -33,6 +33,7 @@ typedef struct {
   float *channels, *scores;
   int64_t own_key;  // the last that the first query sees, if it is causal
   int64_t count, keys;
+  float sink;  // one more score, whose value is zero
 } attention_block;
 
 INLINE int64_t head_offset(const attention *a, pitches p, int64_t head) {
@@ -130,7 +131,7 @@ INLINE void attention_softmax(const attention *a, const attention_block *b, int 
       }
     }
   }
-  UNROLL for (int n = 0; n < vectors; n++) { top[n] = hidden, total[n] = splat(0); }
+  UNROLL for (int n = 0; n < vectors; n++) { top[n] = a->has_sinks ? splat(b->sink) : hidden; }
   ROLLED for (int64_t key = 0; key < b->keys; key++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       top[n] = vec_where(load(b->scores + key * width + n * LANES) > top[n],
@@ -139,6 +140,7 @@ INLINE void attention_softmax(const attention *a, const attention_block *b, int 
   }
   UNROLL for (int n = 0; n < vectors; n++) {
     top[n] = vec_where(top[n] == hidden, splat(0), top[n]);
+    total[n] = a->has_sinks ? exp_of_negative(b->sink - top[n]) : splat(0);
   }
   ROLLED for (int64_t key = 0; key < b->keys; key++) {
     UNROLL for (int n = 0; n < vectors; n++) {
@@ -199,8 +201,8 @@ INLINE void copy_head(const attention *a, const float *k, const float *v, float 
 
 // For the epilogue, a head is a group and a query is a pixel.
 INLINE void attention_task(const attention *a, const float *q, const float *k, const float *v,
-                           const float *bias, float *scratch, int64_t previous, int64_t task,
-                           epilogue_fn epilogue, const void *operands) {
+                           const float *bias, const float *sinks, float *scratch, int64_t previous,
+                           int64_t task, epilogue_fn epilogue, const void *operands) {
   int64_t width = a->vectors * LANES, blocks = ceil_div(a->queries, width);
   int64_t head = task / blocks, first = task % blocks * width,
           count = min(a->queries - first, width);
@@ -212,6 +214,7 @@ INLINE void attention_task(const attention *a, const float *q, const float *k, c
                        .scores = scratch + max(a->channels, a->outputs) * width,
                        .own_key = a->past + first,
                        .count = count,
+                       .sink = a->has_sinks ? sinks[head] : 0,
                        .keys = a->causal ? min(a->past + first + count, a->keys) : a->keys};
   if (a->copies_heads) {
     float *keys = b.scores + a->keys * width, *values = keys + a->keys * a->channels;

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from castiron._backends.cpu.kernels.common import CpuScheduler, fuse, zeros
 from castiron._backends.cpu.kernels.tiles import choose_tile, typical
 from castiron._backends.cpu.work import Kernel, Parameters
 from castiron._ir.attention import MOST_BATCH_AXES, Attention
 from castiron._ir.sizes import Size, ceil_div, product, upper
 from castiron._lower import loops
-from castiron._lower.memory import Memory, View, row_major, temporary
+from castiron._lower.memory import Memory, View, dense, row_major, temporary
 from castiron._lower.requests import Epilogue, FusedAttention
 from castiron._support.dtypes import DType
 
@@ -32,6 +34,7 @@ def launch(s: CpuScheduler, request: FusedAttention, epilogue: Epilogue) -> View
         **operand_parameters(request.op, views, batch),
         "queries": queries,
         "copies_heads": copies,
+        "has_sinks": bool(request.op.sinks),
         "rows": tile.rows,
         "vectors": tile.vectors,
         "short_keys": tile.parameters(keys, queries)["short_rows"],
@@ -43,7 +46,8 @@ def launch(s: CpuScheduler, request: FusedAttention, epilogue: Epilogue) -> View
     if copies:
         scratch += 4 * upper(keys * (channels + outputs + tile.rows))
     tasks = product(batch) * ceil_div(queries, tile.width)
-    kernel = Kernel("attention", parameters, with_mask(s, views), fused, tasks, scratch)
+    sinks = sinks_of(s, request.op, batch).memory if request.op.sinks else zeros(s, 1)
+    kernel = Kernel("attention", parameters, (*with_mask(s, views), sinks), fused, tasks, scratch)
     s.add_step(kernel, f"attention {tile.rows}x{tile.width}")
     return fused.to
 
@@ -67,6 +71,10 @@ def operand_parameters(op: Attention, views: Sequence[View], batch: Sequence[Siz
 
 def with_mask(s: CpuScheduler, views: Sequence[View]) -> tuple[Memory, ...]:
     return (*(view.memory for view in views), *([] if len(views) > 3 else [zeros(s, 1)]))
+
+
+def sinks_of(s: CpuScheduler, op: Attention, batch: Sequence[Size]) -> View:
+    return dense(s.weights(op.sinks, lambda: np.array(op.sinks, np.float32)), tuple(batch))
 
 
 def _in_float32(s: CpuScheduler, view: View) -> View:

@@ -2,7 +2,7 @@
 
 import math
 
-from castiron._backends.cpu.kernels.attention import operand_parameters, with_mask
+from castiron._backends.cpu.kernels.attention import operand_parameters, sinks_of, with_mask
 from castiron._backends.cpu.kernels.common import CpuScheduler
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.work import Kernel, Parameters
@@ -56,6 +56,8 @@ def launch(s: CpuScheduler, request: FusedAttention, epilogue: Epilogue) -> View
             return loops.load(partial, (*index[:-2], chunk, column))
 
         top = loops.reduce("maximum", chunks, lambda chunk: part(chunk, outputs))
+        sinks = [loops.load(sinks_of(s, op, batch), index[:-2])] if op.sinks else []
+        top = apply("maximum", top, *sinks) if sinks else top
         top = apply("where", apply("eq", top, -math.inf), 0, top)
 
         def total(column: Size) -> Expr:
@@ -63,7 +65,7 @@ def launch(s: CpuScheduler, request: FusedAttention, epilogue: Epilogue) -> View
                 "add", chunks, lambda c: part(c, column) * apply("exp", part(c, outputs) - top)
             )
 
-        weights = total(outputs + 1)
+        weights = sum((apply("exp", x - top) for x in sinks), total(outputs + 1))
         if op.zero_masked_rows:
             weights = apply("where", apply("eq", weights, 0), 1, weights)
         return [epilogue.value(index, total(index[-1]) / weights)]

@@ -16,7 +16,7 @@ from castiron._backends.cuda.kernels.common import (
 from castiron._backends.cuda.target import MOST_SHARED_BYTES, WARP
 from castiron._backends.cuda.work import Kernel, Pointer
 from castiron._ir import ops
-from castiron._ir.attention import Attention
+from castiron._ir.attention import Attention, softmax_of
 from castiron._ir.graph import Node, Value
 from castiron._ir.rewrite import Rewriter, rewrite_pass
 from castiron._ir.sizes import Size, ceil_div, product, round_up, upper
@@ -86,10 +86,11 @@ def _as(s: Scheduler, view: View, dtype: DType) -> View:
 
 @rewrite_pass
 def unfuse_wide_attention(b: Rewriter, node: Node) -> Value | None:
-    """A head's accumulators must fit in a warp's registers."""
+    """A head's accumulators must fit in a warp's registers, and the kernel knows no sinks."""
     if not isinstance(op := node.op, Attention):
         return None
-    if all(isinstance(n := x.shape[-1], int) and n <= _MOST_CHANNELS for x in node.inputs[:3]):
+    fits = all(isinstance(n := x.shape[-1], int) and n <= _MOST_CHANNELS for x in node.inputs[:3])
+    if fits and not op.sinks:
         return None
     batch, last = node.output.shape[:-2], node.output.rank - 1
     q, k, v = (b.expand(b.cast(x, DType.float32), batch + x.shape[-2:]) for x in node.inputs[:3])
@@ -100,7 +101,7 @@ def unfuse_wide_attention(b: Rewriter, node: Node) -> Value | None:
         newest = b.reshape(b.add(ops.Arange(op.past, queries, 1)), (queries, 1))
         is_hidden = b.apply("gt", b.add(ops.Arange(0, keys, 1)), newest)
         scores = b.apply("where", is_hidden, -math.inf, scores)
-    weights = b.add(ops.Softmax(last, False), scores)
+    weights = softmax_of(b, op, scores)
     if op.zero_masked_rows:
         is_masked = b.apply("eq", b.add(ops.Reduce("amax", (last,)), scores), -math.inf)
         weights = b.apply("where", is_masked, 0.0, weights)

@@ -1,0 +1,55 @@
+"""Writes the page that lists the architectures."""
+
+import re
+from collections.abc import Mapping
+
+import transformers
+
+from harness.markdown import paragraph, table
+from sweep.causal.check import CONTEXT, NEW_TOKENS, PROMPT_TOKENS, TOLERANCE, Result
+from sweep.records import Outcome
+
+
+def page(results: Mapping[str, Result | None]) -> str:
+    passing = [kind for kind, x in results.items() if x and x.outcome == Outcome.PASSES]
+    pending = [kind for kind, x in results.items() if not x]
+    others = {kind: x for kind, x in results.items() if x and kind not in passing}
+    wrong = sum(x.outcome == Outcome.WRONG for x in others.values())
+    rows = ((f"`{kind}`", x.outcome, _short(x.cause)) for kind, x in others.items())
+    blocks = [
+        "# Architectures of language models",
+        paragraph(
+            f"Of the {len(results)} causal model types in transformers {transformers.__version__}, "
+            f"{len(passing)} ({len(passing) / len(results):.1%}) compile and generate what "
+            f"transformers does, and {wrong or 'none'} gave other tokens. A model's type is the "
+            "`model_type` in its `config.json`. [Language models](language-models.md) says how to "
+            "compile one."
+        ),
+        paragraph(
+            "`python -m sweep.causal` writes this page. It shrinks each type's default "
+            "configuration to a layer of each kind, seeds the weights, and compiles in float32 "
+            f"with a context of {CONTEXT}. After a prompt of {PROMPT_TOKENS} tokens, the logits "
+            f"must be within {TOLERANCE:g} of those of transformers, and the next {NEW_TOKENS} "
+            "greedy tokens the same. Of a model for images or speech too, only text is tried."
+        ),
+        "## Pass",
+        _names(passing),
+        "## Do not compile",
+        table(("type", "outcome", "cause"), rows),
+        *(["## Not run yet", _names(pending)] if pending else []),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _names(kinds: list[str]) -> str:
+    return paragraph(", ".join(f"`{kind}`" for kind in kinds))
+
+
+def _short(message: str) -> str:
+    """The cause, without the advice, and without what names this machine or this run."""
+    text = re.sub(
+        r"^Cannot generate text with FOLDER, a \S+ model: ", "", " ".join(message.split())
+    )
+    text = re.sub(r"\S*site-packages/|castiron\.\S*\.(?=\w+'>)", "", text).replace("FOLDER", "it")
+    advice = r"\.? castiron takes causal|: it is not a decoder| GuardOn| Compile it in Python"
+    return re.split(advice, text)[0].replace("<", "&lt;")
