@@ -20,7 +20,7 @@ def download(name: str, file: str) -> str:
     import huggingface_hub
 
     try:
-        return huggingface_hub.hf_hubdownload(name, file)
+        return huggingface_hub.hf_hub_download(name, file)
     except Exception as error:  # the client's errors have no common base
         if file != CONFIG and isinstance(error, huggingface_hub.errors.EntryNotFoundError):
             return ""
