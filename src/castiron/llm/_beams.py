@@ -135,7 +135,8 @@ class BeamJob(Job):
         scores = self._chooser.process(beam.text, logits - log_sum_exp(logits))
         if self._beams.renormalize_logits and math.isfinite(total := log_sum_exp(scores)):
             scores -= total
-        return scores + beam.score
+        scores += beam.score
+        return scores
 
     def _may_improve(self, best: _Beam, finished: list[_Beam]) -> bool:
         beams, length = self._beams, len(best.choices)

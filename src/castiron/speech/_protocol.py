@@ -49,7 +49,7 @@ class Protocol:
         return [self._contents.decoder_start, *opening, *untimed]
 
     def likeliest_language(self, logits: np.ndarray) -> int:
-        return max(sorted(self._languages.values()), key=logits.__getitem__)
+        return int(max(sorted(self._languages.values()), key=logits.__getitem__))
 
     def language_in(self, tokens: Sequence[int]) -> str | None:
         return next((code for code, token in self._languages.items() if token in tokens), None)

@@ -52,9 +52,9 @@ class Whisper:
         self._chunk = self._prefill._method.inputs[0].shape[0].upper
         self._vocabulary = self._decode._method.outputs[0].shape[0].upper
         self._contents, self._protocol = contents, Protocol(contents, self._vocabulary)
-        self._earlier = contents.protocol.get("prev_sot_token_id")
-        if self._earlier is None:
-            self._earlier = self._tokenizer.token_to_id("<|startofprev|>")
+        usual = self._tokenizer.token_to_id("<|startofprev|>")
+        marker = contents.protocol.get("prev_sot_token_id", usual)
+        self._earlier: list[int] = [] if marker is None else [marker]  # it precedes earlier text
         self._most_earlier = contents.context // 2 - 1
         self.languages = self._protocol.languages
         self._lock = threading.Lock()  # for the cache
@@ -95,8 +95,8 @@ class Whisper:
         for name, limit in limits.items():
             if not isinstance(limit, numbers.Real | None):
                 raise InputError(f"{name} must be None or a number, got {limit!r}")
-        if name := next((name for name in _NOT_FOR_SPEECH if name in given), None):
-            raise InputError(f"{name} is not a setting for transcribing")
+        if unfit := [name for name in _NOT_FOR_SPEECH if name in given]:
+            raise InputError(f"{unfit[0]} is not a setting for transcribing")
         usual = taken("return_timestamps")
         timestamps = usual if options.timestamps is None else options.timestamps
         if timestamps and not self._protocol.has_timestamps:
@@ -111,10 +111,8 @@ class Whisper:
         return _Plan(
             self._protocol.opening(options.language, options.task),
             self._prompt_tokens(options.prompt),
-            bool(
-                own.get("return_timestamps") if options.timestamps is None else options.timestamps
-            ),
-            conditions and self._earlier is not None,
+            bool(timestamps),
+            conditions and bool(self._earlier),
             attempts,
             *(off if limit is None else limit for limit, off in offs),
         )
@@ -125,7 +123,7 @@ class Whisper:
             raise InputError(f"the prompt must be text, got {type(prompt).__name__}")
         if not (prompt and prompt.strip()):
             return []
-        if self._earlier is None:
+        if not self._earlier:
             raise InputError("the model has no token that marks a prompt, so it takes none")
         check_encoding(prompt, "the prompt")
         tokens = self._tokenizer.encode(f" {prompt.strip()}", add_special_tokens=False).ids
@@ -150,7 +148,7 @@ class Whisper:
 
         while seek < windows.frames:
             earlier = said[-self._most_earlier :] if follows else plan.prompt
-            prefix = [self._earlier, *earlier] if earlier else []
+            prefix = self._earlier + earlier if earlier else []
             # Each window adds the tokens that it is given to the model's `max_length`.
             longest += min(len(prefix) + len(opening), self._most_earlier)
             whole, is_speech = self._best_attempt(windows.at(seek), prefix, opening, longest, plan)

@@ -67,7 +67,7 @@ class WatchedCache(DynamicCache):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config=config.get_text_config(decoder=True))
-        self.group_sizes: dict[tuple[int, str], int] = {}
+        self.group_sizes: dict[tuple[int, str | None], int] = {}
 
     def update_compressed_states(  # type: ignore[override]
         self,
@@ -178,7 +178,7 @@ class OpenCache:
     def _length(self, layer: int) -> int:
         return self._lengths.get(layer, self._position)
 
-    def _mask_sizes(self, slot: Slot, count: int) -> tuple[int, int]:
+    def _mask_sizes(self, slot: Slot, count: int) -> tuple[Any, Any]:
         """How many keys the model is given, and the position of the first."""
         length = self._length(slot.layer)
         past = torch.sym_min(length, slot.window - 1) if slot.window and slot.ring else length

@@ -67,7 +67,7 @@ def capture_methods(
     source = os.fsdecode(source)
     model, contents = pretrained.load(source, context)
     step, tokens = _checked_step(source, model)
-    notes, usual = [], contents.context
+    notes, usual = list[str](), contents.context
 
     def shorten(longest: int, cause: str) -> Contents:
         if longest < pretrained.SHORTEST_CONTEXT:

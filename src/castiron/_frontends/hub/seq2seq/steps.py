@@ -66,7 +66,7 @@ class Step(nn.Module):
     def _scores(
         self, tokens: Tensor, own: Sequence["_Layer"], cross: Sequence[Any], **source: Any
     ) -> Results:
-        cache = EncoderDecoderCache(Cache(list(own)), Cache(list(cross)))  # type: ignore[no-untyped-call]
+        cache = EncoderDecoderCache(Cache(list(own)), Cache(list(cross)))
         result = self.model(**source, decoder_input_ids=tokens, cache=cache, use_cache=True)
         return result.logits[:, -1], *(tensor for layer in own for tensor in layer.whole)
 
@@ -145,7 +145,7 @@ class _Layer(DynamicLayer):  # type: ignore[no-untyped-call]
         return whole.narrow(2, 0, self._length)
 
 
-class _SharedLayer(_Layer):
+class _SharedLayer(_Layer):  # type: ignore[no-untyped-call]
     def __init__(self, whole: list[Tensor], rows: Tensor) -> None:
         super().__init__(whole, rows.shape[1] - 1)
         self._rows = rows
@@ -157,7 +157,7 @@ class _SharedLayer(_Layer):
         return whole[0][:, self._rows].transpose(0, 1)
 
 
-class _Filled(_Layer):
+class _Filled(_Layer):  # type: ignore[no-untyped-call]
     """Cross-attention's keys and values, which all texts of a batch share."""
 
     def __init__(self, whole: list[Tensor], batch: int, length: int) -> None:

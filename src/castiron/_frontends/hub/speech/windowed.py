@@ -54,12 +54,12 @@ def capture_methods(source: str, config: Any, cache_type: str) -> Captured:
     start, protocol, notes = start_token(source, model), _protocol(source, model), []
     framing, context = log_mel.framing, config.max_target_positions
     as_text = pretrained.take_contents(model, tokenizer, context)
-    settings = as_text.settings | {"eos_token_id": as_text.stop_tokens}
+    settings: dict[str, Any] = as_text.settings | {"eos_token_id": as_text.stop_tokens}
     if (beams := settings.pop("num_beams", 1)) > 1:
         notes.append(f"The model's generation config asks for {beams} beams, and gets one.")
 
-    sound = (torch.from_numpy(probe(framing.samples)), torch.tensor(framing.frames - 3))
-    sound += (torch.tensor(-10.0),)
+    samples = torch.from_numpy(probe(framing.samples))
+    sound = (samples, torch.tensor(framing.frames - 3), torch.tensor(-10.0))
     features, text = log_mel(*sound)[0].contiguous(), seeded_tokens(model, 6)
     text[0] = start
     with stepping(source, config):
