@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from castiron._backends.cpu import build, targets
 from castiron._backends.cpu.codegen import Code
@@ -46,7 +47,7 @@ def export_web(request: Request, path: str | os.PathLike[str]) -> None:
     with started(request) as job:
         first = WASM32.emulated_on(targets.native()) if request.verify else WASM32
         run(job, [first], keep, link)
-        write_folder(path, files(linked[0]))
+        write_folder(path, files(linked[0], Path(path)))
 
 
 def _check_target(names: str | Sequence[str]) -> None:

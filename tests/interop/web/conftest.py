@@ -37,6 +37,11 @@ class Counter(nn.Module):
         return self.total.clone(), torch.rand(4)
 
 
+class Writer(nn.Module):
+    def forward(self, x, y):
+        return x.mul_(2) + y
+
+
 class Types(nn.Module):
     def forward(self, xs):
         return [x.flip(0) for x in xs], torch.stack([xs[0].lgamma(), xs[0].atan(), xs[0].exp()])
@@ -45,7 +50,7 @@ class Types(nn.Module):
 @pytest.fixture(scope="session")
 def modules():
     torch.manual_seed(0)
-    return {x.__name__.lower(): x().eval() for x in (Picture, Lookup, Counter, Types)}
+    return {x.__name__.lower(): x().eval() for x in (Picture, Lookup, Counter, Writer, Types)}
 
 
 @pytest.fixture(scope="session")
@@ -62,6 +67,7 @@ def net(modules, tmp_path_factory):
             dynamic_shapes=[{0: count}, {ODD: {0: count}}, None, None],
         ),
         "count": export(modules["counter"], (torch.ones(3),)),
+        "write": export(modules["writer"], (torch.ones(2), torch.ones(2))),
         "types": export(modules["types"], (xs,)),
     }
     folder = tmp_path_factory.mktemp("web") / "a nét #1"

@@ -1,3 +1,4 @@
+import json
 import struct
 from dataclasses import replace
 
@@ -69,6 +70,9 @@ def test_the_command_without_node(tmp_path, monkeypatch, capsys, caplog):
     assert "There is no node" in caplog.text
     y = in_node(tmp_path / "net", "return (await load()).run({ x: given })", torch.arange(8.0))
     assert torch.equal(y, torch.arange(8) * 1234.5)
+
+    package = json.loads((tmp_path / "net" / "package.json").read_text())
+    assert (package["name"], package["version"]) == ("castiron-net", "0.0.0")  # npm needs both
 
     (tmp_path / "net" / "index.html").write_text("mine")
     assert main(command) != 0

@@ -40,7 +40,7 @@ def test_nesting_names_and_sizes_from_data(net, modules):
     want = modules["lookup"](ids, weights)
     assert_close(result["__proto__"], want["__proto__"])
     assert (result[ODD][0].tolist(), result[ODD][1], none.shape) == ([9, 5, 8], None, (0,))
-    assert methods == ["forward", ODD, "count", "types"]
+    assert methods == ["forward", ODD, "count", "write", "types"]
     assert port == {"name": "ids", "dtype": "int64", "shape": [{"min": 2, "max": 9, "name": ""}]}
 
 
@@ -67,6 +67,20 @@ def test_state_seeds_and_written_inputs(net):
     assert [draws.index(each) for each in draws] == [0, 1, 0, 3, 4, 3]
 
 
+def test_a_written_input_shares_no_memory(net):
+    body = """
+        const model = (await load({ threads: 1 })).method("write"), list = [1, 2];
+        const all = Float32Array.of(1, 2, 3, 4), x = all.subarray(0, 2);
+        const shared = [{ x: list, y: list }, { x, y: { data: all.subarray(1, 3) } }];
+        const messages = await Promise.all(shared.map((each) => failure(() => model.run(each))));
+        return [messages, await model.run({ x, y: all.subarray(2) }), [...all]];
+    """
+    messages, result, left = in_node(net, body)
+    refusal = "the model writes to input 'x', so it must not share memory with input 'y'"
+    assert messages == [f"InputError: {refusal}; pass a copy"] * 2
+    assert (result.tolist(), left) == ([5, 8], [2, 4, 3, 4])
+
+
 def test_every_dtype_and_scalar_maths(net, modules):
     reals = torch.tensor([1 + 2**-11, 1 + 3 * 2**-8, -3e-6, 65519, 65520, math.nan, -math.inf, 0.1])
     whole = torch.tensor([2**63 - 1, -(2**62) - 1, 2**31, -32769, 128, -1, 0, 1])
@@ -89,6 +103,7 @@ WRONG_CALLS = {
     "model.run({ x: { data: x, shape: [1, 8, 5, 32] } })": "it needs 1280 elements; got 1024",
     "model.run({ x: new Float64Array(4) })": "a Float32Array or an array of numbers; got Float64",
     "model.run({ x: null })": "an array of numbers; got null",
+    "lookup({ data: [1, 2], dims: [2, 1] })": "input 'ids' needs shape [2..9], got [2, 1]",
     "lookup([1, 2.5])": "numbers that fit int64; element 1 is 2.5",
     "lookup([1])": "input 'ids' needs shape [2..9], got 1 elements",
     "lookup([1, 2, 3])": "must be ids.shape[0]; got 'ids' [3], ",
@@ -98,6 +113,8 @@ WRONG_CALLS = {
     "model.seed(-1)": "InputError: seed must be an integer from 0 to 2**64 - 1, got -1",
     "load({ threads: 0 })": "InputError: threads must be an integer from 1 to 64, got 0",
     "load({ thread: 2 })": "InputError: load takes the options threads",
+    "load(x.buffer)": "InputError: load takes the options threads, relaxedSimd, weights; got Array",
+    "load({ relaxedSimd: 'false' })": "InputError: relaxedSimd must be true or false",
     "load(3)": "InputError: load needs the URL of the export's folder, got 3",
     "(await lookup([1, 2]), model.dispose(), model.dispose(), lookup([1, 2]))": "been disposed of",
 }

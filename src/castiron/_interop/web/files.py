@@ -1,6 +1,7 @@
 """The files of an export for the web."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from string import Template
@@ -18,10 +19,9 @@ MODULES = {WASM32.name: "model.wasm", WASM32_RELAXED.name: "model.relaxed.wasm"}
 
 _RUNTIME = Path(__file__).parents[2] / "_runtime" / "web"
 _FOR_IMAGES = ("images.js", "preprocessing.js")
-_PACKAGE = {"type": "module", "main": "model.js", "types": "model.d.ts"}
 
 
-def files(bundle: Bundle) -> Iterator[tuple[str, Pieces]]:
+def files(bundle: Bundle, folder: Path) -> Iterator[tuple[str, Pieces]]:
     """Each file's path in the folder, and its contents. The builds share one plan."""
     state = b"".join(_pieces(bundle.state)).rstrip(b"\0")
     weights = [*_pieces(bundle.builds[0].weights), memoryview(state)]
@@ -41,13 +41,20 @@ def files(bundle: Bundle) -> Iterator[tuple[str, Pieces]]:
     )
     yield "model.js", [module]
     yield "model.d.ts", [declarations(description)]
-    yield "package.json", [json.dumps(_PACKAGE, indent=2), "\n"]
+    yield "package.json", [json.dumps(_package(folder), indent=2), "\n"]
     yield "weights.bin", weights
     for build in bundle.builds:
         yield MODULES[build.target], map(memoryview, (build.image, _custom_section(identity)))
     for source in sorted(_RUNTIME.glob("*.js")):
         if takes_images or source.name not in _FOR_IMAGES:
             yield f"runtime/{source.name}", [source.read_text("utf-8")]
+
+
+def _package(folder: Path) -> dict[str, object]:
+    """npm needs a name and a version. The prefix keeps the name apart from node's own, as `net`."""
+    name = "-".join(["castiron", *re.findall("[a-z0-9]+", folder.name.lower())])
+    entries = {"type": "module", "main": "model.js", "types": "model.d.ts"}
+    return {"name": name, "version": "0.0.0", "private": True, **entries}
 
 
 def _pieces(blob: Blob) -> Iterator[memoryview]:

@@ -100,7 +100,7 @@ def started_node(node: str, bundle: Bundle) -> Iterator[Node]:
     """It runs the bundle's first build."""
     command = [node, str(Path(__file__).with_name("node.mjs")), MODULES[bundle.builds[0].target]]
     with scratch_folder() as folder, open(Path(folder, "errors.txt"), "wb") as errors:
-        for name, pieces in files(bundle):
+        for name, pieces in files(bundle, Path(folder)):
             write_file(Path(folder, name), pieces)
         pipe = subprocess.PIPE
         process = subprocess.Popen(

@@ -4,7 +4,7 @@ import { InputError, LoadError, RunError, describe } from "./errors.js";
 import { suitsRelaxedBuild } from "./features.js";
 import * as host from "./host.js";
 import { Instance } from "./instance.js";
-import { fromPort, toPort, writeBack } from "./tensors.js";
+import { STORAGE, checkApart, fromPort, toPort, writeBack } from "./tensors.js";
 
 const MOST_THREADS = 64; // as in steps.c
 const OPTIONS = ["threads", "relaxedSimd", "weights"];
@@ -34,10 +34,14 @@ export async function loadModel(description, files, Kind, place, options) {
 }
 
 function checkedOptions(options) {
-  if (typeof options !== "object" || Object.keys(options).some((key) => !OPTIONS.includes(key))) {
+  const isPlain = typeof options === "object" && !(Symbol.toStringTag in options); // unlike bytes
+  if (!isPlain || Object.keys(options).some((key) => !OPTIONS.includes(key))) {
     throw new InputError(`load takes the options ${OPTIONS.join(", ")}; got ${describe(options)}`);
   }
-  const { threads = 1 } = options;
+  const { threads = 1, relaxedSimd = true } = options;
+  if (typeof relaxedSimd !== "boolean") {
+    throw new InputError(`relaxedSimd must be true or false, got ${describe(relaxedSimd)}`);
+  }
   if (Number.isInteger(threads) && threads >= 1 && threads <= MOST_THREADS) return options;
   throw new InputError(
     `threads must be an integer from 1 to ${MOST_THREADS}, got ${describe(threads)}`,
@@ -92,19 +96,19 @@ export class Model {
   /** It never awaits, so calls run in the order in which they are made, and cannot overlap. */
   async run(inputs) {
     const method = this.#loaded.description.methods[this.#index];
-    const values = flatten(method, inputs);
-    const given = method.inputs.map((port, i) => toPort(values[i], port));
+    const [values, ports] = [flatten(method, inputs), method.inputs];
+    const given = ports.map((port, i) => toPort(values[i], port));
     const copied = method.assignments.map((each) => each.input).filter((i) => i !== undefined);
-    for (const i of copied) given[i].data = given[i].data.slice();
+    for (const i of copied) given[i].data = new STORAGE[ports[i].dtype](given[i].data);
+    const written = [...given.keys()].filter((i) => ports[i].written && !copied.includes(i));
+    for (const i of written) checkApart(values, ports, i);
 
     const results = this.#instance.run(this.#index, given);
 
     const outputs = results.map((result, i) => fromPort(result, method.outputs[i]));
-    method.inputs.forEach((port, i) => {
-      if (port.written && !copied.includes(i)) writeBack(values[i], given[i], port);
-    });
+    for (const i of written) writeBack(values[i], given[i], ports[i]);
     for (const { keys, input, output } of method.assignments) {
-      assign(inputs, keys, outputs[output] ?? fromPort(given[input], method.inputs[input]));
+      assign(inputs, keys, outputs[output] ?? fromPort(given[input], ports[input]));
     }
     return unflatten(method.result, outputs);
   }

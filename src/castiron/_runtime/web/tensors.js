@@ -51,11 +51,14 @@ const arrayType = (dtype) => (dtype in HALVES ? Float32Array : STORAGE[dtype]);
 
 export const countOf = (shape) => shape.reduce((count, size) => count * size, 1);
 
+const dataOf = (value) => value?.data ?? value;
+
 /** `value` is `{data, shape}`, or just the data if its length tells the shape. */
 export function toPort(value, port) {
   const isBare = Array.isArray(value) || ArrayBuffer.isView(value);
-  const data = checkedData(isBare ? value : (value?.data ?? value), port);
-  const shape = checkedShape(isBare ? undefined : value.shape, data.length, port);
+  const data = checkedData(dataOf(value), port);
+  // Tensors of onnxruntime-web and transformers.js say `dims`.
+  const shape = checkedShape(isBare ? undefined : (value.shape ?? value.dims), data.length, port);
   if (port.dtype === "bool") return { data: Uint8Array.from(data, Boolean), shape };
   const half = HALVES[port.dtype];
   return { data: half ? Uint16Array.from(data, half.narrow) : data, shape };
@@ -68,9 +71,26 @@ export function fromPort({ data, shape }, { dtype }) {
 
 /** Leaves the caller's `value` as the model has left its port. */
 export function writeBack(value, stored, port) {
-  const [to, from] = [value.data ?? value, fromPort(stored, port).data];
+  const [to, from] = [dataOf(value), fromPort(stored, port).data];
   if (to === from) return;
   from.forEach((element, i) => (to[i] = typeof to[i] === "number" ? Number(element) : element));
+}
+
+/** Each port gets a copy, so a write to `values[written]` would not show in another input. */
+export function checkApart(values, ports, written) {
+  const [ours, { name }] = [dataOf(values[written]), ports[written]];
+  const other = values.findIndex((value, i) => i !== written && overlap(ours, dataOf(value)));
+  if (other < 0) return;
+  throw new InputError(
+    `the model writes to input '${name}', so it must not share memory with input ` +
+      `'${ports[other].name}'; pass a copy`,
+  );
+}
+
+function overlap(a, b) {
+  if (!a.length || !b.length) return false;
+  if (!a.buffer || a.buffer !== b.buffer) return a === b;
+  return a.byteOffset < b.byteOffset + b.byteLength && b.byteOffset < a.byteOffset + a.byteLength;
 }
 
 function checkedData(data, { name, dtype }) {
