@@ -132,6 +132,7 @@ function runsOf(items, keyOf) {
 const largestShare = most(layers, (layer) => layer.share) || 1;
 const cell = (text, style = "") => html("td", { class: style }, text);
 const nameCell = (layer) => html("td", { class: "module" }, ...breakable(nameOf(layer)));
+const workCell = (layer) => html("td", {}, ...breakable(workOf(layer)));
 
 // The usual type goes without saying.
 function shapesCell({ inputs, outputs }) {
@@ -150,10 +151,10 @@ function row(layer, ...cells) {
 
 function drawTables() {
   for (const layer of [...layers].sort((a, b) => b.ms - a.ms).slice(0, SLOWEST_SHOWN)) {
-    byId("slowest").append(row(layer, nameCell(layer), cell(workOf(layer))));
+    byId("slowest").append(row(layer, nameCell(layer), workCell(layer)));
   }
   for (const layer of layers) {
-    const named = [cell(`${layer.step}`, "number step quiet"), nameCell(layer), cell(workOf(layer))];
+    const named = [cell(`${layer.step}`, "number step quiet"), nameCell(layer), workCell(layer)];
     const made = [shapesCell(layer), cell(layer.kernel, "quiet"), cell(layer.source, "quiet")];
     byId("layers").append(row(layer, ...named, ...made));
   }
