@@ -96,6 +96,7 @@ def test_an_earlier_export_is_replaced_whole(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "link").symlink_to("out")
     write_folder(tmp_path / "out", FILES)
+    (tmp_path / "out" / "src" / ".DS_Store").write_text("where Finder put the icons")
     write_folder(tmp_path / "link", [("b.h", ["three"])])
     assert contents(tmp_path).keys() == {"link", "out", "out/b.h", "out/.castiron-export"}
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from castiron._support.errors import InputError
 
 _RECORD = ".castiron-export"  # each file's checksum, as sha256sum writes them
+_FINDERS = ".DS_Store"  # macOS leaves it in any folder that was looked at
 
 Pieces = Iterable[str | memoryview]  # of a file
 
@@ -65,9 +66,9 @@ def _strangers(root: Path, folder: Path, lines: list[str]) -> Iterator[Path]:
             yield entry
         elif entry.is_dir() and any(f"  {_name(root, entry)}/" in line for line in lines):
             yield from _strangers(root, entry, lines)
-        elif not (
-            entry.is_file() and (entry == root / _RECORD or _record_line(root, entry) in lines)
-        ):
+        elif entry.is_file() and (entry == root / _RECORD or entry.name == _FINDERS):
+            continue
+        elif not (entry.is_file() and _record_line(root, entry) in lines):
             yield entry
 
 
