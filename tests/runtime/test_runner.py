@@ -131,7 +131,7 @@ def test_a_profile_sent_to_a_log_is_added_to_it(redirection):
         ("--model_path gone.iron", "gone.iron: cannot read the file: No such file"),
         ("--model_path x.npy", "x.npy: not a .iron file"),
         ("--method_name decode", "no method 'decode'; the program has affine, gather"),
-        ("--inputs x.npy,x.npy", "affine takes 1 input, and --inputs names 2"),
+        ("--inputs x.npy,x.npy", "affine takes 1 input, and --inputs names 2; each comma ends"),
         ("--inputs gone.npy", "gone.npy: cannot read the file: No such file"),
         ("--inputs .", ".: cannot read the file: Is a directory"),
         ("--inputs /dev/zero", "float32 [8, 16], which at least"),

@@ -6,9 +6,8 @@ import sys
 
 
 def _architecture() -> str:
-    if (
-        os.name == "nt"
-    ):  # `platform` names the CPU, which may be emulating the one that Python needs
+    # On Windows, `platform` names the CPU, which may be emulating the one that Python needs.
+    if os.name == "nt":
         built_for = sys.version.upper()
         return "x86_64" if "AMD64" in built_for else "aarch64" if "ARM64" in built_for else "x86"
     return platform.machine().replace("arm64", "aarch64")

@@ -154,8 +154,9 @@ bool inputs_read(runner_job *job, const char *list) {
   uint32_t given = 0, needed = job->method->input_count;
   for (const char *rest = list; inputs_next_path(&rest, path);) given++;
   if (given > 0 && given != needed) {
-    return text_complain("%s takes %" PRIu32 " input%s, and --inputs names %" PRIu32,
-                         job->method->name, needed, needed == 1 ? "" : "s", given);
+    return text_complain("%s takes %" PRIu32 " input%s, and --inputs names %" PRIu32 "%s",
+                         job->method->name, needed, needed == 1 ? "" : "s", given,
+                         given > needed ? "; each comma ends a path" : "");
   }
   for (uint32_t i = 0; i < needed; i++) {
     if (!(inputs_next_path(&list, path) ? read_input(job, i, path) : fill_with_ones(job, i))) {
