@@ -122,6 +122,8 @@ def test_a_seed_repeats_a_text(model):
         ({"prompt": torch.ones(1, 2, dtype=torch.int64)}, "a flat list of token ids"),
         ({"tools": []}, "tools is for the chat template"),
         ({"prompt": [{"role": "user"}], "tools": [len]}, "get_json_schema"),
+        ({"chat_template_kwargs": {"continue_final_message": True}}, "no continue_final_message"),
+        ({"chat_template_kwargs": {"sanitize_control_tokens": True}}, "no sanitize_control_tokens"),
         ({"logit_bias": {258: 1}}, "logit_bias has the token 258"),
         ({"logit_bias": {"a": 1}}, "logit_bias must be"),
         ({"presence_penalty": 10**400}, "presence_penalty must be"),

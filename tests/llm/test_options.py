@@ -1,18 +1,28 @@
 """Token ids, OpenAI's penalties, log-probabilities, tools and schemas."""
 
 import collections
+import copy
 import json
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from castiron._cli import main
 from castiron._frontends.hub import pretrained
 from castiron.llm import LanguageModel, _schema
 from castiron.llm._text import bytes_of
-from llm.small_models import TURN, byte_tokenizer, changed, greedy, save_model, save_tokenizer
+from llm.small_models import (
+    CONTEXT,
+    TURN,
+    byte_tokenizer,
+    changed,
+    greedy,
+    save_model,
+    save_tokenizer,
+)
 
 PROMPT = "Once upon a time"
 TOOLS = [{"type": "function", "function": {"name": "wiegen", "description": "Größe <in> kg"}}]
@@ -91,6 +101,29 @@ def test_special_tokens_are_kept_on_request(model):
     options = {"logit_bias": {257: 99}, "max_tokens": 2}
     assert "".join(model.generate(PROMPT, **options)) == ""
     assert "".join(model.generate(PROMPT, skip_special_tokens=False, **options)) == TURN * 2
+
+
+@pytest.mark.parametrize("is_bpe", [False, True])
+def test_spaces_are_tidied_where_transformers_tidies_them(llama, is_bpe):
+    pieces = [" ", ".", "'", "n", "t", "s", " '", "a", "b", "c"]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces]))
+    if is_bpe:
+        backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    backend.decoder = decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, clean_up_tokenization_spaces=True
+    )
+    contents = pretrained.take_contents(copy.copy(llama.model), tokenizer, CONTEXT)
+    model = LanguageModel(changed(llama.program, **vars(contents)))
+    options = {"temperature": 99, "suppress_tokens": range(7, 258), "eos_token_id": None}
+    stream = finished(model.generate([7], max_tokens=100, seed=0, **options))
+    assert stream.text == model.decode(stream.tokens) == tokenizer.decode(stream.tokens)
+    assert (stream.text == backend.decode(stream.tokens)) == is_bpe
+
+
+def test_the_spaces_that_a_schema_asks_for_are_kept(llama):
+    model = LanguageModel(changed(llama.program, tidies_spaces=True))
+    assert "".join(model.generate(PROMPT, schema={"const": "a ."})) == '"a ."'
 
 
 @pytest.mark.parametrize(

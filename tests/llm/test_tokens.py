@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerBase
 
 import castiron
 from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler
-from castiron.llm._text import pieces_of, until
+from castiron.llm._text import pieces_of, tidied, until
 from llm.small_models import TURN, byte_tokenizer
 
 SHARES = np.array([0.05, 0.5, 0, 0.15, 0.3])
@@ -72,6 +73,15 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first():
 )
 def test_the_start_of_a_stop_is_held_back(pieces, want):
     assert list(until(pieces, ["END", "!"])) == want
+
+
+def test_spaces_are_tidied_alike_however_a_text_is_cut():
+    random, parts = np.random.default_rng(0), [" ", " ", "'", ".", ",", "n", "'t", "s", "r", "e"]
+    for _ in range(500):
+        pieces = random.choice(parts, 12).tolist()
+        want = PreTrainedTokenizerBase.clean_up_tokenization(None, "".join(pieces))
+        assert "".join(tidied(pieces)) == want
+    assert list(tidied(["a", " b", " ", ".", " "])) == ["a", " b", ".", " "]
 
 
 @pytest.mark.parametrize("count", [1, 50, 1023, 1024])

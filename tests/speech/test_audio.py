@@ -1,4 +1,5 @@
 import io
+import tracemalloc
 import wave
 
 import numpy as np
@@ -67,6 +68,16 @@ def test_a_file_that_is_cut_off_gives_its_start(container, codec):
     got = read_audio(data[: len(data) * 4 // 5 + 1], RATE)
     assert 0.3 * RATE < len(got) < RATE
     assert decibels(got, SOUND[: len(got)]) > 60
+
+
+def test_a_recording_is_held_only_once():
+    data = encoded(np.zeros(60 * RATE), RATE)
+    tracemalloc.start()
+    try:
+        size, (_, peak) = read_audio(data, RATE).nbytes, tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert size <= peak < 1.5 * size
 
 
 def test_a_recording_may_have_no_samples():

@@ -46,7 +46,9 @@ def test_the_shortest_audio_and_silence(wav2vec2):
         assert ours.transcribe(np.zeros(count), sampling_rate=RATE).text == want
 
 
-@pytest.mark.parametrize("option", [{"task": "translate"}, {"prompt": "A"}, {"temperature": 0.5}])
+@pytest.mark.parametrize(
+    "option", [{"task": "translate"}, {"prompt": "A"}, {"temperature": 0.5}, {"max_tokens": 9}]
+)
 def test_the_options_of_whisper_are_refused(wav2vec2, option):
     with pytest.raises(castiron.InputError, match=f"takes no {next(iter(option))}"):
         wav2vec2[0].transcribe(b"", **option)

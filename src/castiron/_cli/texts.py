@@ -11,7 +11,7 @@ def add_text_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="*", metavar="TEXT", help="default: each line of the standard input")
     add("--lines", metavar="FILE", help="read a text from each line of this UTF-8 file")
-    add("--threads", type=int, metavar="N", help="default: the physical cores that may be used")
+    add("--threads", type=int, metavar="N", help="default: the big cores that may be used")
 
 
 def read_texts(options: argparse.Namespace) -> list[str]:

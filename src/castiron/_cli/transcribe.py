@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help=f"refuse longer audio (default: {MAX_SECONDS})",
     )
-    add("--threads", type=int, metavar="N", help="default: the physical cores that may be used")
+    add("--threads", type=int, metavar="N", help="default: the big cores that may be used")
 
 
 def execute(options: argparse.Namespace) -> None:

@@ -26,9 +26,9 @@ from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler
 from castiron.llm._scheduler import Busy, Job, Scheduler
 from castiron.llm._schema import Schemas
-from castiron.llm._settings import Settings, listed, resolve
+from castiron.llm._settings import Settings, check_count, listed, resolve
 from castiron.llm._stream import Answer, Stream
-from castiron.llm._text import check_encoding, completes, open_tokenizer
+from castiron.llm._text import check_encoding, completes, open_tokenizer, tidied
 
 if TYPE_CHECKING:
     from castiron.llm._chat import ChatTemplate
@@ -38,6 +38,9 @@ __all__ = ["Busy", "EmbeddingModel", "LanguageModel", "Reranker", "Stream", "Tok
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int] | np.ndarray
 
+# Options that transformers' apply_chat_template acts on itself. A template would ignore them.
+_NOT_VARIABLES = ("continue_final_message", "sanitize_control_tokens")
+
 
 class LanguageModel:
     """It shares `program`'s code and weights. Each open stream has a cache for `context` tokens.
@@ -46,7 +49,7 @@ class LanguageModel:
     """
 
     def __init__(self, program: Program, max_streams: int | None = None) -> None:
-        _check_count("max_streams", max_streams)
+        check_count("max_streams", max_streams)
         contents = Contents.read(attachments := read_attachments(program._loaded.file))
         if SPEECH in attachments:
             raise LoadError("this is a speech model: use `castiron transcribe`, or castiron.speech")
@@ -108,7 +111,7 @@ class LanguageModel:
         Streams that are read together are decoded as one batch. What a prompt shares with the start
         of an earlier prompt and its answer is not read again.
         """
-        _check_count("max_tokens", max_tokens)
+        check_count("max_tokens", max_tokens)
         if max_tokens is not None:
             settings["max_new_tokens"] = max_tokens
         own: Settings = self._contents.settings | {"eos_token_id": self._contents.stop_tokens}
@@ -140,8 +143,8 @@ class LanguageModel:
             job = BeamJob(
                 given, start, chooser, beams, is_stopped, chosen.pop("max_time", math.inf)
             )
-        skips = bool(skip_special_tokens)
-        stream = Stream(Answer(scheduler, job, self._tokenizer, chosen, stops, skips))
+        skips, tidies = bool(skip_special_tokens), self._contents.tidies_spaces and schema is None
+        stream = Stream(Answer(scheduler, job, self._tokenizer, chosen, stops, skips, tidies))
         scheduler.open(job)
         return stream
 
@@ -159,6 +162,8 @@ class LanguageModel:
         named = {"tools": tools, "enable_thinking": enable_thinking}
         variables = {name: value for name, value in named.items() if value is not None}
         variables = {**(chat_template_kwargs or {}), **variables}
+        if unfit := [name for name in _NOT_VARIABLES if variables.get(name)]:
+            raise InputError(f"castiron has no {unfit[0]}. Give the prompt as token ids instead")
         items = None if isinstance(prompt, str) else _as_list(prompt)
         if items and not isinstance(items[0], int | np.integer):
             # A template writes the special tokens itself.
@@ -173,7 +178,8 @@ class LanguageModel:
 
     def decode(self, tokens: Sequence[int] | np.ndarray, skip_special_tokens: bool = True) -> str:
         """The text of token ids."""
-        return str(self._tokenizer.decode(self._checked_ids(list(tokens)), skip_special_tokens))
+        text = str(self._tokenizer.decode(self._checked_ids(list(tokens)), skip_special_tokens))
+        return "".join(tidied([text])) if self._contents.tidies_spaces else text
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         check_encoding(text, "the prompt")
@@ -230,11 +236,6 @@ def load(
         return LanguageModel(program, max_streams)
     except LoadError as error:
         raise LoadError(f"{os.fsdecode(path)}: {error}") from None
-
-
-def _check_count(name: str, count: object) -> None:
-    if not (count is None or (isinstance(count, int | np.integer) and count > 0)):
-        raise InputError(f"{name} must be None or an integer from 1 up, got {count!r}")
 
 
 def _as_list(prompt: Any) -> list[Any]:

@@ -23,6 +23,7 @@ class Contents:
     rewind: int | None = None
     forgets_after: int = 0  # the tokens that such a cache holds before it has forgotten any
     decoder_start: int | None = None  # an encoder-decoder's first token
+    tidies_spaces: bool = False  # whether a decoded text loses those before its punctuation
 
     def resumable(self, position: int, furthest: int) -> bool:
         """Whether a call may start there, if those since position 0 have read up to `furthest`."""

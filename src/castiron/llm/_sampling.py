@@ -25,9 +25,8 @@ class Sampler:
             for name, (keeps, off) in _FILTERS.items()
             if name in settings and settings[name] not in off
         ]
-        self._top_k = (
-            None if "top_h" in settings else settings.get("top_k") or None
-        )  # if it is first
+        # It can shorten the list at once, unless top_h must first see all of it.
+        self._top_k = None if "top_h" in settings else settings.get("top_k") or None
         self._random = np.random.default_rng(seed)
 
     def __call__(self, scores: np.ndarray) -> int:

@@ -94,9 +94,8 @@ class Schemas:
         grammar = schema.lark if isinstance(schema, Grammar) else _grammar_of(schema)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
         if matcher.is_error():
-            cause = re.sub(
-                r"^at \S+: |\n +\d+ \|(?s:.*)", "", matcher.get_error()
-            )  # not the grammar
+            # The library also quotes its own grammar, which the user has not seen.
+            cause = re.sub(r"^at \S+: |\n +\d+ \|(?s:.*)", "", matcher.get_error())
             raise InputError(f"cannot hold a text to this schema: {cause}")
         return Matcher(matcher, self._tokenizer.eos_token)
 

@@ -150,6 +150,11 @@ def listed(value: Any) -> Sequence[Any]:
     return () if value is None else value if isinstance(value, list | tuple | range) else [value]
 
 
+def check_count(name: str, count: object) -> None:
+    if not (count is None or _LENGTH[0](count)):
+        raise InputError(f"{name} must be None or an integer from 1 up, got {count!r}")
+
+
 def _check(settings: Settings, whose: str) -> None:
     for name, (holds, wanted) in _FOLLOWED.items():
         if (value := settings.get(name)) is not None and not holds(value):

@@ -11,7 +11,7 @@ from castiron.llm._choosing import Reason
 from castiron.llm._logprobs import TokenLogprob
 from castiron.llm._scheduler import Job, Scheduler
 from castiron.llm._settings import Settings, listed
-from castiron.llm._text import completes, pieces_of, until
+from castiron.llm._text import completes, pieces_of, tidied, until
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -27,6 +27,7 @@ class Answer:
     settings: Settings
     stops: Sequence[str]
     skip_special_tokens: bool
+    tidies_spaces: bool
     tokens: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     ending: Reason = "stop"  # which is the reason, too, if one of `stops` cuts it short
@@ -34,7 +35,7 @@ class Answer:
     def pieces(self) -> Iterator[str]:
         start = list(self.job.text)
         pieces = pieces_of(self.tokenizer, start, self._shown(start), self.skip_special_tokens)
-        yield from until(pieces, self.stops)
+        yield from until(tidied(pieces) if self.tidies_spaces else pieces, self.stops)
 
     def _shown(self, start: list[int]) -> Iterator[int]:
         text, stop_strings = list(start), listed(self.settings.get("stop_strings"))

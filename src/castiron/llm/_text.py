@@ -1,5 +1,6 @@
 """Turns tokens into text as they come."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # in this order
 # A byte-level tokenizer spells a byte as itself if that is printable, and the rest from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -86,9 +88,31 @@ def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
         if found := [held.index(stop) for stop in stops if stop in held]:
             held = held[: min(found)]
             break
-        starts = (at for at in range(len(held)) if any(s.startswith(held[at:]) for s in stops))
-        if safe := next(starts, len(held)):
+        if safe := _settled(held, stops):
             yield held[:safe]
             held = held[safe:]
     if held:
         yield held
+
+
+def tidied(pieces: Iterable[str]) -> Iterator[str]:
+    """Without spaces before punctuation, as transformers' `clean_up_tokenization_spaces` has it."""
+    return functools.reduce(_closed_up, _SPACED, iter(pieces))
+
+
+def _closed_up(pieces: Iterable[str], spaced: str) -> Iterator[str]:
+    held = ""
+    for piece in pieces:
+        *before, rest = (held + piece).split(spaced)
+        safe = _settled(rest, [spaced])
+        held = rest[safe:]
+        if text := spaced.strip().join([*before, rest[:safe]]):
+            yield text
+    if held:
+        yield held
+
+
+def _settled(text: str, sought: Sequence[str]) -> int:
+    """How much of it comes before anything that may be the start of one of `sought`."""
+    starts = (at for at in range(len(text)) if any(x.startswith(text[at:]) for x in sought))
+    return next(starts, len(text))

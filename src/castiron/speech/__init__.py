@@ -1,6 +1,5 @@
 """Speech to text, with Whisper or a CTC model from `castiron.compile`. It imports no torch."""
 
-import numbers
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from castiron._format.reader import read_attachments
 from castiron._runtime.program import Program
 from castiron._runtime.program import load as load_program
-from castiron._support.errors import InputError, LoadError
+from castiron._support.errors import LoadError
 from castiron._support.hub import SPEECH
 from castiron.speech._audio import MAX_SECONDS, Audio, read_audio
 from castiron.speech._contents import CtcContents, read_contents
@@ -97,13 +96,9 @@ class SpeechModel:
         several, it takes the first whose text meets the thresholds among `settings`, which
         override generation_config.json. `max_tokens` is for each window.
         """
-        if max_tokens is not None:
-            if not (isinstance(max_tokens, numbers.Integral) and max_tokens > 0):
-                raise InputError(
-                    f"max_tokens must be None or an integer from 1 up, got {max_tokens!r}"
-                )
-            settings["max_new_tokens"] = max_tokens
-        options = Options(language, task, prompt, temperature, timestamps, seed, settings)
+        options = Options(
+            language, task, prompt, temperature, timestamps, seed, max_tokens, settings
+        )
         listen = self._decoder.prepare(options)
         samples = read_audio(audio, self.sampling_rate, sampling_rate, max_seconds)
         heard, segments = listen(samples)

@@ -44,8 +44,10 @@ def read_audio(
         else:
             name, file = _opened(audio, stack)
             blocks = stack.enter_context(contextlib.closing(_file_blocks(file, name)))
-        pieces = list(_resampled(_mono(blocks, name, max_seconds), rate))
-    return np.concatenate(pieces) if pieces else np.empty(0, np.float32)
+        samples = bytearray()  # it grows in place, where joining the pieces would hold them twice
+        for piece in _resampled(_mono(blocks, name, max_seconds), rate):
+            samples += piece.data
+    return np.frombuffer(samples, np.float32)
 
 
 def _opened(audio: Any, stack: contextlib.ExitStack) -> tuple[str, IO[bytes]]:

@@ -7,13 +7,13 @@ import numpy as np
 
 from castiron._runtime.program import Program
 from castiron._support.errors import InputError, RunError
+from castiron.llm._text import tidied
 from castiron.speech._contents import CtcContents
 from castiron.speech._options import Options
 from castiron.speech._transcript import Segment, Word
 
 _OVERLAP = 1 / 6  # of a clip, at each end
 _PAUSE, _LONGEST_SEGMENT = 0.5, 8.0  # seconds
-_TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # in this order
 
 _Spoken = tuple[Word, list[int]]  # with its tokens, and the spaces before it
 
@@ -28,6 +28,7 @@ class Ctc:
     def prepare(self, options: Options) -> Callable[[np.ndarray], tuple[None, Iterator[Segment]]]:
         """Checks the options. The language is only a hint, and there are always timestamps."""
         asked = {"prompt": options.prompt, "temperature": options.temperature, **options.settings}
+        asked["max_tokens"] = options.max_tokens
         asked["task"] = options.task != "transcribe" and options.task
         if name := next((name for name, value in asked.items() if value), None):
             raise InputError(f"a CTC model only writes down what it hears, and takes no {name}")
@@ -39,10 +40,8 @@ class Ctc:
     def _frames(self, samples: np.ndarray) -> Iterator[int]:
         """Each one's likeliest token. Of an overlap, the half that has more context counts."""
         hop = self._contents.hop
-        clip, overlap = (
-            self._clip.upper // hop * hop,
-            round(self._clip.upper * _OVERLAP / hop) * hop,
-        )
+        clip = self._clip.upper // hop * hop
+        overlap = round(self._clip.upper * _OVERLAP / hop) * hop
         for start in range(0, len(samples), clip - 2 * overlap):
             piece, is_last = samples[start : start + clip], start + clip >= len(samples)
             logits = self._program(np.pad(piece, (0, max(self._clip.lower - len(piece), 0))))
@@ -91,6 +90,4 @@ class Ctc:
 def spelled(contents: CtcContents, tokens: Iterable[int]) -> str:
     """`tokens` are without the repeats of frames."""
     text = "".join(contents.pieces[token] for token in tokens).strip()
-    for spaced in _TIDIED if contents.tidies_spaces else ():
-        text = text.replace(spaced, spaced.strip())
-    return text
+    return "".join(tidied([text])) if contents.tidies_spaces else text

@@ -13,4 +13,5 @@ class Options(NamedTuple):
     temperature: float | Sequence[float] | None
     timestamps: bool | None
     seed: int | None
+    max_tokens: int | None
     settings: Mapping[str, Any]

@@ -16,7 +16,7 @@ from castiron._support.distribution import require
 from castiron._support.errors import InputError, LoadError
 from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler, log_sum_exp
-from castiron.llm._settings import Settings, resolve
+from castiron.llm._settings import Settings, check_count, resolve
 from castiron.llm._text import check_encoding, open_tokenizer
 from castiron.speech._contents import WhisperContents
 from castiron.speech._options import Options
@@ -90,6 +90,9 @@ class Whisper:
         def taken(name: str) -> Any:
             return given.pop(name, own.get(name))
 
+        check_count("max_tokens", options.max_tokens)
+        if options.max_tokens is not None:
+            given["max_new_tokens"] = options.max_tokens
         conditions = bool(taken("condition_on_prev_tokens"))
         limits = {name: taken(name) for name in _THRESHOLDS}
         for name, limit in limits.items():

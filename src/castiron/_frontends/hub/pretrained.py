@@ -94,7 +94,15 @@ def take_contents(model: Any, tokenizer: Any, context: int) -> Contents:
         {role: text for role, text in tokenizer.special_tokens_map.items() if type(text) is str},
         settings,
         tool_template=template.get("tool_use") if isinstance(template, dict) else None,
+        tidies_spaces=_tidies_spaces(tokenizer),
     )
+
+
+def _tidies_spaces(tokenizer: Any) -> bool:
+    """Some kinds of tokenizer ignore the setting."""
+    tokens = tokenizer.encode("a . b ' c", add_special_tokens=False)
+    plain = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    return bool(tokenizer.decode(tokens) != plain)
 
 
 def _plain_config() -> Any:
