@@ -98,7 +98,8 @@ def refusal(source, **options):
 
 def test_what_is_missing_is_named(tmp_path):
     assert "without config.json" in refusal(tmp_path)
-    assert "Cannot find or read the model hf:not/a/name" in refusal("hf:not/a/name")
+    assert "Cannot find or read the model hf:not/a/name" in (said := refusal("hf:not/a/name"))
+    assert "'not/a/name'" in said  # the Hub's client was reached, and quotes it
     for kind in ("llama", "gpt2"):
         save_model(tmp_path, kind)
         assert "has no tokenizer" in refusal(tmp_path)

@@ -131,7 +131,10 @@ def test_no_samples_give_no_text(whisper):
         ({"temperature": -1}, "temperature must be"),
         ({"max_tokens": 0}, "max_tokens must be"),
         ({"logprob_threshold": "low"}, "must be None or a number"),
-        ({"beams": 2}, "no setting 'beams'"),
+        ({"beams": 2}, "no setting 'beams'.* condition_on_prev_tokens, encoder_no_repeat"),
+        ({"num_beams": 5}, "with one beam"),
+        ({"return_timestamps": "word"}, "only a CTC model gives the times of words"),
+        ({"condition_on_prev_tokens": "no"}, "must be true or false"),
     ],
 )
 def test_bad_options_are_refused_before_the_audio_is_read(whisper, options, message):
@@ -155,8 +158,9 @@ def test_the_command(whisper, tmp_path, capsys):
     assert capsys.readouterr().out.count("\n") == len(want.segments)
     assert main(["transcribe", whisper.file, whisper.file]) == 1
     assert "not audio in a known format" in capsys.readouterr().err
-    assert main(["generate", whisper.file, "--prompt", "Hi"]) == 1
-    assert "castiron transcribe" in capsys.readouterr().err
+    for wrong in (["generate", whisper.file, "--prompt", "Hi"], ["run", *command[1:]]):
+        assert main(wrong) == 1
+        assert "castiron transcribe" in capsys.readouterr().err
 
     without = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None"
     script = f"{without}; from castiron._cli import main; sys.exit(main())"

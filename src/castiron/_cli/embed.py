@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 
 import numpy as np
 
@@ -26,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     if options.output:
+        if Path(options.output).suffix.lower() not in ("", ".npy"):
+            raise InputError(f"{options.output}: -o writes a .npy file. Leave it out to print JSON")
         check_output(options.output, filter(None, [options.file, options.lines]))
     model = llm.load(options.file, options.threads)
     if not isinstance(model, llm.EmbeddingModel):

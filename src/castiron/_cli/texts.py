@@ -1,6 +1,7 @@
 """The texts that `embed` and `rank` read."""
 
 import argparse
+import codecs
 import sys
 from pathlib import Path
 
@@ -23,9 +24,10 @@ def read_texts(options: argparse.Namespace) -> list[str]:
     if not options.lines and (not sys.stdin or sys.stdin.isatty()):
         raise InputError("give texts as arguments, with --lines FILE, or through a pipe")
     data = Path(options.lines).read_bytes() if options.lines else sys.stdin.buffer.read()
-    try:
-        lines = data.decode().removeprefix("\ufeff").split("\n")
-    except UnicodeDecodeError as error:
-        number = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {number} of {options.lines or 'the input'} is not UTF-8") from None
-    return [line.removesuffix("\r") for line in (lines if lines[-1] else lines[:-1])]
+    texts, name = [], options.lines or "the input"
+    for number, line in enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+        try:
+            texts.append(line.decode())
+        except UnicodeDecodeError:
+            raise InputError(f"line {number} of {name} is not UTF-8") from None
+    return texts

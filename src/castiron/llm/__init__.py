@@ -91,7 +91,7 @@ class LanguageModel:
         *,
         max_tokens: int | None = None,
         seed: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         enable_thinking: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -251,7 +251,7 @@ def _as_list(prompt: Any) -> list[Any]:
 
 
 def _checked_stops(stop: object) -> Sequence[str]:
-    stops = [stop] if isinstance(stop, str) else stop
+    stops = () if stop is None else [stop] if isinstance(stop, str) else stop
     if isinstance(stops, Sequence) and all(isinstance(each, str) and each for each in stops):
         return stops
     raise InputError(f"stop must be text or a list of texts, none of them empty, got {stop!r}")

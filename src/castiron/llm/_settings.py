@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,13 +106,14 @@ _OFF = {
     "penalty_alpha": 0,
     "token_healing": False,
 }
+NAMES = frozenset(_FOLLOWED)
 
 
-def resolve(own: Settings, given: Settings) -> Settings:
-    """The model's `own` settings, overridden by the arguments `given`."""
+def resolve(own: Settings, given: Settings, offered: Iterable[str] = NAMES) -> Settings:
+    """The model's `own` settings, overridden by those `given`. A message names the `offered`."""
     for name in given:
         if name not in {*_FOLLOWED, *_OFF, *own}:
-            known = ", ".join(sorted(_FOLLOWED))
+            known = ", ".join(sorted(offered))
             raise InputError(f"there is no setting {name!r}. The settings are {known}")
     if isinstance(biases := given.get("sequence_bias"), Mapping):
         given = {**given, "sequence_bias": list(biases.items())}

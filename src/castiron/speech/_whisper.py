@@ -16,7 +16,7 @@ from castiron._support.distribution import require
 from castiron._support.errors import InputError, LoadError
 from castiron.llm._processors import Processors
 from castiron.llm._sampling import Sampler, log_sum_exp
-from castiron.llm._settings import Settings, check_count, resolve
+from castiron.llm._settings import NAMES, Settings, check_count, resolve
 from castiron.llm._text import check_encoding, open_tokenizer
 from castiron.speech._contents import WhisperContents
 from castiron.speech._options import Options
@@ -26,6 +26,7 @@ from castiron.speech._windows import Windows
 
 _THRESHOLDS = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
 _NOT_FOR_SPEECH = ("stop_strings", "max_time", "do_sample", "eos_token_id")
+_OFFERED = NAMES.difference(_NOT_FOR_SPEECH) | {*_THRESHOLDS, "condition_on_prev_tokens"}
 _TOO_HOT_TO_FOLLOW = 0.5  # text from this temperature is not shown to the next window
 
 
@@ -93,29 +94,35 @@ class Whisper:
         check_count("max_tokens", options.max_tokens)
         if options.max_tokens is not None:
             given["max_new_tokens"] = options.max_tokens
-        conditions = bool(taken("condition_on_prev_tokens"))
         limits = {name: taken(name) for name in _THRESHOLDS}
         for name, limit in limits.items():
             if not isinstance(limit, numbers.Real | None):
                 raise InputError(f"{name} must be None or a number, got {limit!r}")
         if unfit := [name for name in _NOT_FOR_SPEECH if name in given]:
             raise InputError(f"{unfit[0]} is not a setting for transcribing")
-        usual = taken("return_timestamps")
+        if given.pop("num_beams", None) not in (None, 1):
+            raise InputError("castiron transcribes with one beam, so num_beams must be 1")
+        conditions, usual = taken("condition_on_prev_tokens"), taken("return_timestamps")
         timestamps = usual if options.timestamps is None else options.timestamps
+        if timestamps == "word":
+            raise InputError("only a CTC model gives the times of words. Whisper times segments")
+        for name, switch in (("timestamps", timestamps), ("condition_on_prev_tokens", conditions)):
+            if switch not in (None, True, False):
+                raise InputError(f"{name} must be true or false, got {switch!r}")
         if timestamps and not self._protocol.has_timestamps:
             raise InputError("the model's generation config gives it no tokens for timestamps")
         heats = options.temperature
         attempts = []
         for heat in heats if isinstance(heats, list | tuple) and heats else [heats]:
             sampling = {"temperature": heat, "do_sample": heat is not None}
-            settings = resolve(self._contents.settings, given | sampling)
+            settings = resolve(self._contents.settings, given | sampling, _OFFERED)
             attempts.append((settings, Sampler(settings, options.seed)))
         offs = zip(limits.values(), (math.inf, -math.inf, math.inf), strict=True)
         return _Plan(
             self._protocol.opening(options.language, options.task),
             self._prompt_tokens(options.prompt),
             bool(timestamps),
-            conditions and bool(self._earlier),
+            bool(conditions and self._earlier),
             attempts,
             *(off if limit is None else limit for limit, off in offs),
         )

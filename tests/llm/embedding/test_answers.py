@@ -123,7 +123,7 @@ def test_the_commands(bert, reranker, tmp_path, capsys, monkeypatch):
         return capsys.readouterr()[status]
 
     texts = ["the ox", "", "of it"]
-    (lines := tmp_path / "texts.txt").write_bytes(b"\xef\xbb\xbfthe ox\r\n\r\nof it\r\n")
+    (lines := tmp_path / "texts.txt").write_bytes(b"\xef\xbb\xbfthe ox\r\n\rof it\n")
     said("embed", bert.file, "--lines", lines, "-o", tmp_path / "out.npy")
     assert np.array_equal(np.load(tmp_path / "out.npy"), want := bert.ours.embed(texts))
     printed = said("embed", bert.file, "--threads", 1, *texts).splitlines()
@@ -137,5 +137,6 @@ def test_the_commands(bert, reranker, tmp_path, capsys, monkeypatch):
 
     lines.write_bytes(b"a\n\xff")
     assert "line 2 of" in said("embed", bert.file, "--lines", lines, status=1)
+    assert "writes a .npy" in said("embed", bert.file, "a", "-o", tmp_path / "a.json", status=1)
     assert "not an embedding model" in said("embed", reranker.file, "a", status=1)
     assert "generates no text" in said("generate", bert.file, "--prompt", "a", status=1)
