@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from castiron._cli import main
 from castiron._frontends.hub import pretrained
@@ -156,6 +156,17 @@ def test_a_text_fits_its_schema(model, ends):
         name, kind, sizes = map((value := json.loads(stream.text)).pop, SCHEMA["required"])
         assert len(name) <= 6 and kind in ("Eisen", "Zinn ✓") and not value
         assert 1 <= len(sizes) <= 3 and {*sizes} <= {1, 12} and stream.reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("pre_tokenizer", pre_tokenizers.ByteLevel()), ("normalizer", normalizers.NFKC())],
+)
+def test_a_tokenizer_that_changes_its_text_leaves_that_of_a_schema(llama, name, part):
+    tokenizer, value = byte_tokenizer(), {"A b": "e\u0301 ½"}
+    setattr(tokenizer, name, part)
+    model = LanguageModel(changed(llama.program, tokenizer=tokenizer.to_str()))
+    assert json.loads("".join(model.generate(PROMPT, schema={"const": value}))) == value
 
 
 def test_a_stop_token_waits_until_the_value_is_whole(model):

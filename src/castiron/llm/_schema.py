@@ -68,15 +68,18 @@ class Schemas:
     def __init__(self, tokenizer: "Tokenizer", vocabulary: int) -> None:
         require("A schema", "llm", "llguidance", error=InputError)
         from llguidance import LLTokenizer
+        from tokenizers.decoders import ByteLevel
 
         # The library needs a stop token. Streams have their own, so it gets one that is not used.
         tokenizer = copy.copy(tokenizer)
         tokenizer.add_special_tokens([_UNUSED_END])
         size = max(vocabulary, max(tokenizer.get_vocab().values()) + 1)
+        # It tokenizes text that the schema forces, which must stay as it is.
+        if isinstance(tokenizer.decoder, ByteLevel):
+            tokenizer.normalizer = None
+        saved = tokenizer.to_str().replace('"add_prefix_space":true', '"add_prefix_space":false')
         try:
-            self._tokenizer = LLTokenizer(
-                tokenizer.to_str(), size, tokenizer.token_to_id(_UNUSED_END)
-            )
+            self._tokenizer = LLTokenizer(saved, size, tokenizer.token_to_id(_UNUSED_END))
         except ValueError as error:
             raise InputError(
                 f"a schema needs a tokenizer whose tokens stand for bytes, unlike this one: {error}"
