@@ -257,6 +257,7 @@ def with_schema(schema):
         ({"messages": [{"role": "tool", "content": "", "tool_call_id": "a"}]}, "earlier tool call"),
         ({"logit_bias": {"999": 1}}, "999"),
         ({"logit_bias": {"1": "up"}}, "from -100 to 100"),
+        ({"repetition_penalty": 1e-300}, "repetition_penalty"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"reasoning_effort": "high"}, "has no reasoning_effort"),
         ({"chat_template_kwargs": {"messages": []}}, "has no messages"),

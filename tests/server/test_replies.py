@@ -115,6 +115,11 @@ def test_a_call_that_is_cut_off_or_of_no_tool_stays_text(name):
         assert not calls and "São" in rest
 
 
+@pytest.mark.parametrize("name", ["json in tags", "xml"])
+def test_a_whole_call_that_is_cut_off_in_its_last_tag_leaves_no_text(name):
+    assert read(name, written(name, calls=[FIND]).rstrip()[:-4]) == ("", "", [FIND])
+
+
 def test_a_reply_that_must_call_has_no_text_beside_its_calls():
     whole = written("a list with ids", calls=[FIND_ALL, FIND])
     form = model("a list with ids")[1]

@@ -2,6 +2,7 @@ import openai
 import pytest
 from server.serving import ask, refusal, serving
 
+from castiron._server.endpoints import audio as endpoint
 from castiron._server.models import load_model
 from speech.files import encoded
 from speech.small_models import RATE, sound
@@ -71,6 +72,12 @@ def test_no_file_that_a_request_names_is_opened(served, tmp_path):
     headers = {"Content-Type": "multipart/form-data; boundary=x"}
     answer = ask(served.port, "/v1/audio/transcriptions", form.encode(), headers)
     assert refusal(answer) == (400, "file must be an upload: the server opens no path or URL")
+
+
+def test_audio_that_is_too_long_is_refused(served, monkeypatch):
+    monkeypatch.setattr(endpoint, "_LONGEST", 5)
+    with pytest.raises(openai.BadRequestError, match=r"longer than 5 s\. Send it in parts"):
+        transcribe(served)
 
 
 def test_an_oversized_upload_is_refused(served):

@@ -61,6 +61,7 @@ class Ticket:
         for _ in works:
             while not isinstance(item := await self._made.get(), _End):
                 yield item
+                await asyncio.sleep(0)  # or a backlog would all be sent to a client that has left
             if item.error:
                 raise item.error
 

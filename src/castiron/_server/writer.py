@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from castiron._server.errors import ApiError
@@ -22,6 +23,8 @@ class Writer:
         special = [x.content for x in tokenizer.get_added_tokens_decoder().values() if x.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
         self._format = functools.lru_cache(_FORMATS_KEPT)(self._find_format)
+        # A tokenizer caches megabytes of words for each thread that calls it.
+        self._tokenizing = ThreadPoolExecutor(1, "castiron-tokenizer")
 
     @property
     def grammar_tokens(self) -> Mapping[str, int]:
@@ -44,7 +47,7 @@ class Writer:
         if not isinstance(prompt, str):
             tokens = prompt
         elif len(prompt) <= context * self._longest_token:
-            tokens = self.model._tokenize(prompt, add_special_tokens=not is_chat)
+            tokens = self._tokenizing.submit(self.model._tokenize, prompt, not is_chat).result()
         if tokens is None or len(tokens) > context:
             raise ApiError(
                 400,

@@ -30,6 +30,10 @@ _OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"
 _Block = tuple[np.ndarray, int]  # [channels, samples], and their rate
 
 
+class TooLong(InputError):
+    """The audio goes on past `max_seconds`."""
+
+
 def read_audio(
     audio: Audio, rate: int, given_rate: int | None = None, max_seconds: float = MAX_SECONDS
 ) -> np.ndarray:
@@ -156,7 +160,7 @@ def _mono(blocks: Iterable[_Block], name: str, max_seconds: float) -> Iterator[_
             )
         seconds += block.shape[1] / rate
         if seconds > max_seconds and not math.isclose(seconds, max_seconds):
-            raise InputError(
+            raise TooLong(
                 f"{name} is longer than {max_seconds:g} s. Cut it up, or give a higher max_seconds"
             )
         with np.errstate(over="ignore", invalid="ignore"):

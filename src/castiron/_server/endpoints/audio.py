@@ -14,6 +14,7 @@ from castiron._server.exchange import event, event_stream, media_type
 from castiron._server.models import admit
 from castiron._server.parameters import List, Parameters, validated
 from castiron.speech import Segment, SpeechModel, Transcript
+from castiron.speech._audio import TooLong
 from castiron.speech._ctc import Ctc
 
 _LONGEST = 3600  # seconds. A small file can decode to far more.
@@ -58,7 +59,11 @@ async def _answer(request: Request, task: str | None) -> Response:
     def listen() -> Iterator[Segment | Transcript]:
         options = given.model_dump(include={"language", "prompt", "temperature"})
         options["timestamps"] = is_timed or None
-        segments = model.stream(audio, task=task, max_seconds=_LONGEST, **options)
+        try:
+            segments = model.stream(audio, task=task, max_seconds=_LONGEST, **options)
+        except TooLong:
+            message = f"the audio is longer than {_LONGEST} s. Send it in parts"
+            raise ApiError(400, message, "file") from None
         yield from segments
         yield segments.transcript()
 

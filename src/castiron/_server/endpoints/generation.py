@@ -55,7 +55,7 @@ class Generating(Parameters):
     # As other servers name them
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
 
     def settings(self, choice: int) -> Json:
         """For `generate`. What the request leaves out is the model's own."""

@@ -110,9 +110,14 @@ class CallFormat:
                 continue
             calls.append(Call(found["name"], arguments))
             rest += text[done : found.start()]
-            done = at if following else markup.end_of_some(self.closing, text, at)
+            done = at if following else self._end_of_closing(text, at)
             found = following or first.search(text, done)
         return calls, rest + text[done:]
+
+    def _end_of_closing(self, text: str, at: int) -> int:
+        """The reply may have been cut off in the middle of it."""
+        is_cut = markup.may_begin(self.closing, text[at:])
+        return len(text) if is_cut else markup.end_of_some(self.closing, text, at)
 
     def _is_closed(self, text: str, at: int) -> bool:
         is_json = isinstance(self.arguments, JsonArguments)

@@ -28,6 +28,11 @@ def end_of_some(markup: str, text: str, at: int) -> int:
     return at
 
 
+def may_begin(markup: str, text: str) -> bool:
+    """Whether the text is a start of it."""
+    return "".join(markup.split()).startswith("".join(text.split()))
+
+
 def first_tag(markup: str) -> str:
     found = re.match(rf"\s*({_TAG})", markup)
     return found[1] if found else ""

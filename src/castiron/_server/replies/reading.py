@@ -46,7 +46,7 @@ class _Text:
     def skip(self, wanted: str) -> bool:
         """Passes over that markup, if it comes next."""
         while (end := markup.end_of(wanted, self._held, 0)) is None:
-            if not (_may_begin(wanted, self._held) and self._read()):
+            if not (markup.may_begin(wanted, self._held) and self._read()):
                 return False
         self._held = self._held[end:]
         return True
@@ -60,8 +60,9 @@ class _Text:
         """What comes before that markup and the space in front of it."""
         pattern = re.compile(markup.pattern(wanted))
         while not (found := pattern.search(self._held)):
-            starts = range(len(self._held) + 1)
-            yield from self._take(next(x for x in starts if _may_begin(wanted, self._held[x:])))
+            places = range(len(self._held) + 1)
+            starts = (x for x in places if markup.may_begin(wanted, self._held[x:]))
+            yield from self._take(next(starts))
             if not self._read():
                 yield from self.rest()
                 return
@@ -79,7 +80,3 @@ class _Text:
         piece = next(self._pieces, None)
         self._held += piece or ""
         return piece is not None
-
-
-def _may_begin(wanted: str, text: str) -> bool:
-    return "".join(wanted.split()).startswith("".join(text.split()))
