@@ -20,6 +20,7 @@ _SIZES = {
     r"original_max_position_embeddings": 1024,
     r"hidden_size|d_model|n_embd|emb_dim|word_embed_proj_dim|lru_width": 32,
     r"(input_|output_)?embedding_(size|dim)|\w+_embed_dim|attention_hidden_size": 32,
+    r"adapter_(in_dim|out_dim|input_size)": 32,
     r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|d_inner|dff|dim_ff|feed_forward_size": 48,
     r"index\w*_n_heads|index_num_heads": 24,  # with few, scores that a ReLU has zeroed would tie
     r"linear_num_key_heads|\w*num_key_value_heads|num_kv_heads|kv_n_heads": 2,
@@ -66,9 +67,14 @@ _OWN: dict[str, dict[str, Any]] = {
     "dory": _layers("sliding", "full")
     | {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": _WINDOW
+    | dict.fromkeys(("swa_num_attention_heads", "swa_num_key_value_heads"), 4)
+    | dict.fromkeys(("swa_q_lora_rank", "swa_kv_lora_rank", "swa_head_dim"), 16)
+    | dict.fromkeys(("swa_qk_nope_head_dim", "swa_v_head_dim"), 8),
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": _SHARING
     | {"intermediate_size": 48, "activation_sparsity_pattern": [0.5, 0.0, 0.0]},
+    "gemma3n_vision": {"model_args": {"channel_multiplier": 0.1}},
     "gemma4_text": _SHARING | {"global_head_dim": 16},
     "gemma4_unified_text": {"global_head_dim": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
@@ -108,7 +114,8 @@ def small_config(kind: str, **changes: Any) -> Any:
 
 
 def _settings(default: Any) -> dict[str, Any]:
-    fields = {x.name: vars(default).get(x.name) for x in dataclasses.fields(default)}
+    names, aliases = (x.name for x in dataclasses.fields(default)), default.attribute_map
+    fields = {x: vars(default).get(x, vars(default).get(aliases.get(x))) for x in names}
     depth = next((x for name, x in fields.items() if re.fullmatch(_DEPTHS, name) and x), 0)
     by_layer = {name: x for name, x in fields.items() if type(x) is list and len(x) == depth}
     layers = _one_of_each_kind([x for x in by_layer.values() if x != list(range(depth))])

@@ -2,6 +2,7 @@
 
 import json
 
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -48,6 +49,24 @@ def test_the_merged_model_gives_the_adapters_answers(tmp_path, config, to):
     assert torch.allclose(model(PROMPT).logits, want := adapted(PROMPT).logits, atol=1e-3)
     with adapted.disable_adapter():
         assert not torch.allclose(adapted(PROMPT).logits, want, atol=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@torch.no_grad()
+def test_an_adapter_and_its_base_are_found_by_their_names_on_the_hub(tmp_path, monkeypatch):
+    adapted, commit = adapt(tmp_path, peft.LoraConfig()), "0" * 40
+    config = json.loads((path := tmp_path / "adapter/adapter_config.json").read_text())
+    path.write_text(json.dumps(config | {"base_model_name_or_path": "owner/base"}))
+    for name in ("adapter", "base"):  # as the client keeps what it has downloaded
+        for part in ("refs", "snapshots"):
+            (tmp_path / f"models--owner--{name}/{part}").mkdir(parents=True)
+        (tmp_path / f"models--owner--{name}/refs/main").write_text(commit)
+        (tmp_path / name).rename(tmp_path / f"models--owner--{name}/snapshots/{commit}")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert hub_kind("hf:owner/adapter") is HubKind.CAUSAL
+    model, _ = pretrained.load("hf:owner/adapter", None)
+    assert torch.allclose(model(PROMPT).logits, adapted(PROMPT).logits, atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

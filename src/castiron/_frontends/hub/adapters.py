@@ -30,7 +30,7 @@ def base_of(source: str) -> str | None:
         base = json.loads(Path(path).read_bytes()).get("base_model_name_or_path")
     except (OSError, ValueError, AttributeError) as failure:
         raise CompileError(f"Cannot read the {_CONFIG} of {source}: {failure}.") from None
-    if find(name, CONFIG) and _is_whole(name):
+    if _is_whole(name) and find(name, CONFIG):
         return source
     for folder in (base, os.path.join(name, base)) if isinstance(base, str) and base else ():
         if os.path.isdir(folder):

@@ -66,9 +66,9 @@ def kind_of(source: str) -> HubKind:
     rest = " Its decoder needs a call of its own." if config.is_encoder_decoder else ""
     raise CompileError(
         f"{source} is {what}, a {config.model_type} model: it is not a decoder that continues "
-        "text, an encoder-decoder that writes it, or a model for images, embeddings or "
-        "transcription, which castiron takes by name. Compile it in Python, with example inputs "
-        "from its tokenizer or processor:\n"
+        "text or its PEFT adapter, an encoder-decoder that writes text, or a model for images "
+        "alone, embeddings, reranking or transcription, which castiron takes by name. Compile it "
+        "in Python, with example inputs from its tokenizer or processor:\n"
         f"  model = transformers.{kind.__name__}.from_pretrained("
         f"{source.removeprefix(HUB_PREFIX)!r})\n"
         f"  program = castiron.compile({part}, kwargs=dict(inputs))\n"

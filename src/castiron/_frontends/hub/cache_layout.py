@@ -94,7 +94,7 @@ class CacheLayout:
     def of(cls, used: WatchedCache) -> Self:
         slots = tuple(_slots(used))
         for slot in slots:
-            slot.put(used, None)
+            slot.put(used, torch.empty(0) if slot.is_attended else None)
         return cls(used, slots)
 
     def with_rings(self, context: int, chunk: int) -> Self:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache
 
 from castiron._frontends.hub.stepper import Step
 from castiron._frontends.torch.advice import summary
@@ -38,6 +39,18 @@ def why_not_steppable(model: Any, step: Step, prompt: Tensor) -> str | None:
     except Exception as failure:
         return f"it does not run with a cache of fixed size ({summary(failure)})"
     return None
+
+
+@torch.no_grad()
+def why_unusual(model: Any) -> str | None:
+    """What `generate` alone shows of a model that cannot be stepped."""
+    try:
+        cache = _generate(model, torch.arange(5), 2).cache
+    except Exception as failure:
+        return f"transformers itself cannot continue a text with it ({summary(failure)})"
+    if cache is None or type(cache) is DynamicCache:
+        return None
+    return f"it keeps its state in a cache of another kind, {type(cache).__name__}"
 
 
 def _remembers(step: Step, prompt: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch.export import Dim
 from castiron._frontends.hub import pretrained
 from castiron._frontends.hub.cache_layout import CacheLayout
 from castiron._frontends.hub.decisions import OtherPath, without_decisions
-from castiron._frontends.hub.lengths import longest_agreement, why_not_steppable
+from castiron._frontends.hub.lengths import longest_agreement, why_not_steppable, why_unusual
 from castiron._frontends.hub.stepper import Step, Stepper
 from castiron._frontends.torch.advice import summary
 from castiron._frontends.torch.capture import capture
@@ -131,9 +131,9 @@ def _checked_step(source: str, model: Any) -> tuple[Step, torch.Tensor]:
         step = Step(model, tokens)
     except Exception as failure:
         cause = f"it does not run on tokens and transformers' usual cache ({summary(failure)})"
-        raise pretrained.unsupported(source, model.config, cause) from failure
+        raise pretrained.unsupported(source, model.config, why_unusual(model) or cause) from failure
     if reason := why_not_steppable(model, step, tokens) if step.layout.slots else _NO_CACHE:
-        raise pretrained.unsupported(source, model.config, reason)
+        raise pretrained.unsupported(source, model.config, why_unusual(model) or reason)
     return step, tokens
 
 
@@ -149,7 +149,7 @@ def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, contents: Conte
     """Exports the Step, and makes state of the cache that it takes and returns."""
     count, position = Dim.DYNAMIC(min=1, max=chunk), Dim.DYNAMIC(min=0, max=contents.context - 1)
     sizes = ({0: count}, position, [None] * len(stepper.cache))
-    example: Any = ((tokens, 1, stepper.cache), {})
+    example: Any = ((*_traced_call(tokens, stepper.step.layout, chunk), stepper.cache), {})
     program, declared = export(stepper.step.for_export(), example, sizes)
     program = with_decompositions_spliced(program)
     source = Source(program, example, lambda: stepper.step, declared, wants_all_guards=True)
@@ -171,6 +171,13 @@ def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, contents: Conte
         old.parameters[:2], names, (0, 1), names, {"tensor": 0}, ("logits",), (0,)
     )
     return TorchModel(graph, signature, step.source)
+
+
+def _traced_call(tokens: torch.Tensor, layout: CacheLayout, chunk: int) -> tuple[torch.Tensor, int]:
+    """PyTorch takes a size of 1 to be fixed, so the call spans two rows of a compressed cache."""
+    group = max(slot.tokens_per_row for slot in layout.slots)
+    count = max(len(tokens), group + 1 if group + 2 <= chunk else 0)
+    return tokens[torch.arange(count) % len(tokens)], 1
 
 
 def _by_own_path(node: Node) -> Node:
