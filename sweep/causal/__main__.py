@@ -14,6 +14,7 @@ from harness.cli import progress
 from harness.process import ChildError, Worker
 from sweep.causal.check import Result, check
 from sweep.causal.report import page
+from sweep.preload import preload
 from sweep.records import Outcome
 
 _PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
@@ -59,6 +60,8 @@ def _result(kind: str) -> Result | None:
 def _check(pending: list[str], timeout: float) -> None:
     """One process serves them all, since imports take as long as a model does, until it is lost."""
     _folder().mkdir(parents=True, exist_ok=True)
+    if pending:
+        preload(["transformers"])
     while pending:
         with Worker(fork=True, log=_folder() / "log.txt") as worker:
             while pending and not worker.has_failed:

@@ -25,18 +25,29 @@ def page(results: Mapping[str, Result | None]) -> str:
             "`model_type` in its `config.json`. [Language models](language-models.md) says how to "
             "compile one."
         ),
-        paragraph(
-            "`python -m sweep.causal` writes this page. It shrinks each type's default "
-            "configuration to a layer of each kind, seeds the weights, and compiles in float32 "
-            f"with a context of {CONTEXT}. After a prompt of {PROMPT_TOKENS} tokens, the logits "
-            f"must be within {TOLERANCE:g} of those of transformers, and the next {NEW_TOKENS} "
-            "greedy tokens the same. Of a model for images or speech too, only text is tried."
-        ),
         "## Pass",
         _names(passing),
         "## Do not compile",
         table(("type", "outcome", "cause"), rows),
         *(["## Not run yet", _names(pending)] if pending else []),
+        "## Method",
+        paragraph(
+            "Every type that `AutoModelForCausalLM` takes is counted, even one with which "
+            "transformers itself cannot continue a text. Encoders such as BERT count in their "
+            "causal form, with `is_decoder`, and encoder-decoders such as BART as their decoder "
+            "alone. Of a model that also takes images or sound, only text is tried."
+        ),
+        paragraph(
+            "`python -m sweep.causal` writes this page. It shrinks each type's default "
+            "configuration to a layer of each kind, seeds the weights, and compiles in float32 "
+            f"with a context of {CONTEXT}. After a prompt of {PROMPT_TOKENS} tokens, the logits "
+            f"must be within {TOLERANCE:g} of those of transformers, and the next {NEW_TOKENS} "
+            "greedy tokens the same. Published weights and configurations are not tried."
+        ),
+        paragraph(
+            "It keeps each type's result, and runs only the types that have none. `--failed` also "
+            "redoes those that did not pass, and `--again` redoes all."
+        ),
     ]
     return "\n\n".join(blocks) + "\n"
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import castiron
 from castiron._frontends.hub.lengths import longest_agreement, why_not_steppable
@@ -70,6 +71,18 @@ def test_the_text_is_right_to_the_end_of_the_context(tmp_path, caplog, kind, set
     assert list(stream) and stream.tokens == greedy(model, tokenizer.encode("Once"), 21)
     with pytest.raises(castiron.CompileError, match=r"at most (the model's )?24"):
         castiron.compile(tmp_path, context=25)
+
+
+def test_code_that_only_a_long_text_runs_ends_the_context(tmp_path, monkeypatch):
+    def forward(self, *args, cache, attend=LlamaAttention.forward, **kwargs):
+        y, weights = attend(self, *args, cache=cache, **kwargs)
+        return -y if cache.get_seq_length() > 20 else y, weights
+
+    monkeypatch.setattr(LlamaAttention, "forward", forward)
+    save_model(tmp_path, "llama", num_hidden_layers=1)
+    save_tokenizer(tmp_path)
+    with pytest.raises(castiron.CompileError, match="past 20 tokens, its code takes another path"):
+        castiron.compile(tmp_path, context=64)
 
 
 @pytest.mark.parametrize("window", [4, 7])

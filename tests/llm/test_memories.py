@@ -185,7 +185,9 @@ def test_another_kind_of_memory_is_refused_with_its_cause(tmp_path, kind, cause)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "lfm2", "qwen3_5_text", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_moe", "gpt_oss", "lfm2", "qwen3_5_text", "deepseek_v32", "minimax_m3_vl_text"]
+)
 def test_the_sweep_passes(kind):
     found = check(kind)
     assert (found.outcome, found.cause) == ("passes", "") and found.distinct_tokens >= 8

@@ -34,7 +34,7 @@ class OtherPath(Exception):
 @torch.no_grad()
 def without_decisions(graph: Graph, step: Step, prompt: Tensor, context: int) -> Graph:
     """`graph` has the Step's own inputs and results."""
-    graph = _at_any_position(graph, context)
+    graph = _from_one_token(_at_any_position(graph, context))
     decisions = [x for x in graph.guards if x.is_traced]
     decisions += filter(None, map(_decision, graph.nodes))
     nodes = tuple(node for node in graph.nodes if not _decision(node))
@@ -80,6 +80,17 @@ def _at_any_position(graph: Graph, context: int) -> Graph:
     holds = both(at_most(traced.lower, position), at_most(position, traced.upper))
     guard = Guard(holds, f"{traced.lower} <= {position} <= {traced.upper}", is_traced=True)
     return replace(graph, nodes=(bind, *rest), guards=(*graph.guards, guard))
+
+
+def _from_one_token(graph: Graph) -> Graph:
+    """The same holds for the count of tokens."""
+    (traced,) = symbols(graph.inputs[0].shape[0])
+    if traced.lower == 1:
+        return graph
+    count = Symbol(traced.name, 1, traced.upper)
+    graph = specialise_sizes(graph, {traced: count})
+    guard = Guard(at_most(traced.lower, count), f"{traced.lower} <= {count}", is_traced=True)
+    return replace(graph, guards=(*graph.guards, guard))
 
 
 def _decision(node: Node) -> Guard | None:

@@ -1,5 +1,6 @@
 """Captures a language model as two methods: `prefill` for many tokens, and `decode` for one."""
 
+import contextlib
 import copy
 import os
 from dataclasses import dataclass, replace
@@ -87,7 +88,7 @@ def capture_methods(
         contents = _with_rewinding(contents, step.layout, chunk)
         stepper = Stepper(step, contents, getattr(torch, cache))
         try:
-            traced = _capture(stepper, tokens, chunk, contents)
+            traced = _capture_for_any_length(stepper, tokens, chunk, contents)
             break
         except OtherPath as cause:
             contents = shorten(cause.longest, str(cause))
@@ -145,11 +146,28 @@ def _with_rewinding(contents: Contents, layout: CacheLayout, chunk: int) -> Cont
     return replace(contents, rewind=None, forgets_after=0)
 
 
-def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, contents: Contents) -> TorchModel:
+def _capture_for_any_length(
+    stepper: Stepper, tokens: torch.Tensor, chunk: int, contents: Contents
+) -> TorchModel:
+    """PyTorch fixes a size of 1, such as a short text's count of blocks. A long text has more."""
+    try:
+        return _capture(stepper, tokens, 1, chunk, contents)
+    except OtherPath:
+        count = chunk // 2 | 1  # with an even start, the text ends within a block
+        start = max((contents.context - count) // 4 * 2, 2)
+        with contextlib.suppress(OtherPath, CompileError):
+            many = tokens[torch.arange(count) % len(tokens)]
+            return _capture(stepper, many, start, chunk, contents)
+        raise
+
+
+def _capture(
+    stepper: Stepper, tokens: torch.Tensor, start: int, chunk: int, contents: Contents
+) -> TorchModel:
     """Exports the Step, and makes state of the cache that it takes and returns."""
     count, position = Dim.DYNAMIC(min=1, max=chunk), Dim.DYNAMIC(min=0, max=contents.context - 1)
     sizes = ({0: count}, position, [None] * len(stepper.cache))
-    example: Any = ((*_traced_call(tokens, stepper.step.layout, chunk), stepper.cache), {})
+    example: Any = ((tokens, start, stepper.cache), {})
     program, declared = export(stepper.step.for_export(), example, sizes)
     program = with_decompositions_spliced(program)
     source = Source(program, example, lambda: stepper.step, declared, wants_all_guards=True)
@@ -171,13 +189,6 @@ def _capture(stepper: Stepper, tokens: torch.Tensor, chunk: int, contents: Conte
         old.parameters[:2], names, (0, 1), names, {"tensor": 0}, ("logits",), (0,)
     )
     return TorchModel(graph, signature, step.source)
-
-
-def _traced_call(tokens: torch.Tensor, layout: CacheLayout, chunk: int) -> tuple[torch.Tensor, int]:
-    """PyTorch takes a size of 1 to be fixed, so the call spans two rows of a compressed cache."""
-    group = max(slot.tokens_per_row for slot in layout.slots)
-    count = max(len(tokens), group + 1 if group + 2 <= chunk else 0)
-    return tokens[torch.arange(count) % len(tokens)], 1
 
 
 def _by_own_path(node: Node) -> Node:
