@@ -58,7 +58,7 @@ class Process:
         with open(os.devnull) as nothing, _pinned(cpus):
             streams = [nothing.fileno(), self._log.fileno(), self._log.fileno()]
             self.started = time.monotonic()
-            self._pid = (_fork if callable(job) else _spawn)(job, streams, variables)
+            self.pid = (_fork if callable(job) else _spawn)(job, streams, variables)
 
     def finish(self, timeout: float) -> None:
         timer = threading.Timer(timeout, self._time_out, [timeout])
@@ -83,7 +83,7 @@ class Process:
 
     def _wait(self) -> None:
         if self._status is None:
-            _, status, usage = os.wait4(self._pid, 0)
+            _, status, usage = os.wait4(self.pid, 0)
             self._status = os.waitstatus_to_exitcode(status)
             self.peak_bytes = usage.ru_maxrss * 1024
             self._log.seek(0)
@@ -93,7 +93,7 @@ class Process:
         """To its whole group, which holds any C compiler that it started."""
         if self._status is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._pid, number)
+                os.killpg(self.pid, number)
 
     def _time_out(self, timeout: float) -> None:
         self._timeout = timeout

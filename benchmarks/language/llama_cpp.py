@@ -28,7 +28,7 @@ _CMAKE_OPTIONS = """CMAKE_BUILD_TYPE=Release GGML_NATIVE=ON BUILD_SHARED_LIBS=ON
 
 def library() -> Path:
     """Build llama.cpp unless that has been done on this kind of CPU. It takes some minutes."""
-    source = _source()
+    source = source_tree()
 
     def build(scratch: Path) -> None:
         run("cmake", "-S", source, "-B", scratch, *(f"-D{each}" for each in _CMAKE_OPTIONS))
@@ -48,7 +48,7 @@ def model_file(folder: Path, scheme: str) -> Path:
     """The transformers model in `folder`, through llama.cpp's own converter and quantiser."""
 
     def convert(scratch: Path) -> None:
-        converter, whole = _source() / "convert_hf_to_gguf.py", scratch / "float32.gguf"
+        converter, whole = source_tree() / "convert_hf_to_gguf.py", scratch / "float32.gguf"
         run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", whole)
         for name, bits in BITS.items():
             in_child(_quantize, library(), whole, scratch / f"{name}.gguf", bits)
@@ -70,7 +70,7 @@ def cached_figure(
     return float((folder / "figure.txt").read_text())
 
 
-def _source() -> Path:
+def source_tree() -> Path:
     def fetch(scratch: Path) -> None:
         source_package(PACKAGE, scratch)
 

@@ -22,7 +22,7 @@ _QUANTISER = ("quantize/quantize.cpp", "common.cpp", "common-ggml.cpp")
 
 def tools() -> Path:
     """A folder with `shim.so` and `quantize`. The first build on a kind of CPU takes minutes."""
-    source = _source()
+    source = source_tree()
 
     def build(scratch: Path) -> None:
         run("cmake", "-S", source, "-B", scratch, *(f"-D{each}" for each in _CMAKE_OPTIONS))
@@ -46,7 +46,7 @@ def model_files(folder: Path) -> dict[str, Path]:
     names = {"f16": "ggml-model.bin", "q8_0": "ggml-model-q8.bin"}
 
     def convert(scratch: Path) -> None:
-        in_child(_convert, _source() / "models/convert-h5-to-ggml.py", folder, scratch)
+        in_child(_convert, source_tree() / "models/convert-h5-to-ggml.py", folder, scratch)
         run(tools() / "quantize", scratch / names["f16"], scratch / names["q8_0"], "q8_0")
 
     made = _cached(f"model-{digest(folder.resolve())}", convert)
@@ -64,7 +64,7 @@ def _convert(script: Path, folder: Path, scratch: Path) -> None:
     runpy.run_path(str(script))
 
 
-def _source() -> Path:
+def source_tree() -> Path:
     (found,) = _cached("source", lambda to: source_package(PACKAGE, to)).glob("*/whisper.cpp")
     return found
 
