@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import castiron
 from castiron._reference.answers import error
@@ -20,6 +21,7 @@ from sweep.records import Outcome
 # The prompt is more than a chunk, and takes a window's ring round.
 PROMPT_TOKENS, NEW_TOKENS, CONTEXT = 560, 24, 640
 TOLERANCE = 1e-3
+FEWEST_DISTINCT = NEW_TOKENS // 3  # in a text that does not repeat itself
 
 _CHUNK = 512
 _SCALES = (0.3, 0.15, 0.6, 0.08)
@@ -54,7 +56,8 @@ def _check(kind: str, folder: Path) -> tuple[str, str, int]:
         # Some types continue no text even in transformers, and must still be refused.
         want, why_not = None, f"{type(failure).__name__}: {failure}"
         if not any(folder.iterdir()):
-            small_config(kind).save_pretrained(folder)
+            classes = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]]
+            small_config(kind, architectures=classes).save_pretrained(folder)
             save_tokenizer(folder)
     try:
         program = castiron.compile(folder, context=CONTEXT)
@@ -89,6 +92,6 @@ def _lively_text(kind: str, folder: Path, prompt: list[int]) -> Any:
             output_logits=True,
             return_dict_in_generate=True,
         )
-        if len(made.sequences[0, len(prompt) :].unique()) >= NEW_TOKENS // 3:
+        if len(made.sequences[0, len(prompt) :].unique()) >= FEWEST_DISTINCT:
             break
     return made

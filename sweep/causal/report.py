@@ -1,17 +1,27 @@
 """Writes the page that lists the architectures."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import transformers
 
 from harness.markdown import paragraph, table
-from sweep.causal.check import CONTEXT, NEW_TOKENS, PROMPT_TOKENS, TOLERANCE, Result
+from sweep.causal.check import (
+    CONTEXT,
+    FEWEST_DISTINCT,
+    NEW_TOKENS,
+    PROMPT_TOKENS,
+    TOLERANCE,
+    Result,
+)
 from sweep.records import Outcome
+
+_REPETITIVE = "These repeat a few tokens in transformers too, so mainly their logits are tested:"
 
 
 def page(results: Mapping[str, Result | None]) -> str:
-    passing = [kind for kind, x in results.items() if x and x.outcome == Outcome.PASSES]
+    passing = {kind: x for kind, x in results.items() if x and x.outcome == Outcome.PASSES}
+    dull = [kind for kind, x in passing.items() if x.distinct_tokens < FEWEST_DISTINCT]
     pending = [kind for kind, x in results.items() if not x]
     others = {kind: x for kind, x in results.items() if x and kind not in passing}
     wrong = sum(x.outcome == Outcome.WRONG for x in others.values())
@@ -21,12 +31,15 @@ def page(results: Mapping[str, Result | None]) -> str:
         paragraph(
             f"Of the {len(results)} causal model types in transformers {transformers.__version__}, "
             f"{len(passing)} ({len(passing) / len(results):.1%}) compile and generate what "
-            f"transformers does, and {wrong or 'none'} gave other tokens. A model's type is the "
-            "`model_type` in its `config.json`. [Language models](language-models.md) says how to "
-            "compile one."
+            f"transformers does, and {wrong or 'none'} gave other tokens. "
+            + f"{len(pending)} have not been run yet. "
+            * bool(pending)
+            + "A model's type is the `model_type` in its `config.json`. "
+            "[Language models](language-models.md) says how to compile one."
         ),
         "## Pass",
         _names(passing),
+        *([paragraph(f"{_REPETITIVE} {_names(dull)}.")] if dull else []),
         "## Do not compile",
         table(("type", "outcome", "cause"), rows),
         *(["## Not run yet", _names(pending)] if pending else []),
@@ -52,7 +65,7 @@ def page(results: Mapping[str, Result | None]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _names(kinds: list[str]) -> str:
+def _names(kinds: Iterable[str]) -> str:
     return paragraph(", ".join(f"`{kind}`" for kind in kinds))
 
 

@@ -173,7 +173,8 @@ def test_each_kind_of_layer_is_held_in_tensors_of_fixed_size(tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
-        ("minimax", "a cache of another kind, MiniMaxCache"),
+        ("minimax", "a cache of another kind .MiniMaxCache"),
+        ("xlm", "the whole text again for each token"),
         ("gemma4_assistant", "transformers itself cannot continue a text with it"),
         ("recurrent_gemma", "state in its modules' own attributes"),
     ],

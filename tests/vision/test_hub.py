@@ -215,6 +215,7 @@ def test_what_cannot_be_restated_is_left_out(tmp_path, monkeypatch, capsys, capl
         ("gpt2", "GPT2ForSequenceClassification", "a text classifier"),
         ("whisper", "WhisperForAudioClassification", "for speech or audio"),
         ("wav2vec2", "Wav2Vec2ForPreTraining", "for speech or audio"),
+        ("musicgen", "MusicgenForConditionalGeneration", "for making sound"),
         ("clip", "CLIPModel", "for images and text"),
         ("videomae", "VideoMAEForVideoClassification", "for video"),
     ],

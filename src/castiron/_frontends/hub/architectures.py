@@ -120,6 +120,8 @@ def _what_it_is(config: Any, kind: Any) -> str | None:
     inputs = {stated} if isinstance(stated, str) else set(stated)
     if "audio" in inputs or kind.main_input_name in ("input_values", "input_features"):
         return "for speech or audio"
+    if "text" not in (outputs := getattr(kind, "output_modalities", "text")) and "audio" in outputs:
+        return "for making sound"
     if "video" in inputs and "text" not in inputs:
         return "for video"
     if kind.main_input_name == "pixel_values" and not kind.can_generate():

@@ -44,13 +44,21 @@ def why_not_steppable(model: Any, step: Step, prompt: Tensor) -> str | None:
 @torch.no_grad()
 def why_unusual(model: Any) -> str | None:
     """What `generate` alone shows of a model that cannot be stepped."""
+    prompt, counts = torch.arange(5), list[int]()
+
+    def note(_: object, __: object, inputs: dict[str, Any]) -> None:
+        counts.append(inputs["input_ids"].shape[1])
+
     try:
-        cache = _generate(model, torch.arange(5), 2).cache
+        with model.register_forward_pre_hook(note, with_kwargs=True):
+            cache = _generate(model, prompt, 2).cache
     except Exception as failure:
         return f"transformers itself cannot continue a text with it ({summary(failure)})"
-    if cache is None or type(cache) is DynamicCache:
-        return None
-    return f"it keeps its state in a cache of another kind, {type(cache).__name__}"
+    if counts[-1] > len(prompt):
+        return "it takes the whole text again for each token"
+    if cache is not None and type(cache) is not DynamicCache:
+        return f"it keeps its state in a cache of another kind ({type(cache).__name__})"
+    return None
 
 
 def _remembers(step: Step, prompt: Tensor) -> bool:
