@@ -8,7 +8,8 @@ from typing import Any
 from castiron._backends.cpu import build as cpu
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.codegen import Code
-from castiron._backends.cpu.kernels.convolution import beats_bfloat16
+from castiron._backends.cpu.kernels.convolution import is_faster_in_float32
+from castiron._backends.cpu.kernels.int16 import int16_speed
 from castiron._backends.cpu.kernels.microkernels import needs_headroom
 from castiron._backends.cpu.targets import Options, Target
 from castiron._backends.cuda import build as cuda
@@ -17,12 +18,13 @@ from castiron._backends.cuda.target import NAMES, is_cuda, named
 from castiron._driver.job import Job
 from castiron._format.bundle import Build
 from castiron._ir.dynamic import all_nodes
-from castiron._ir.graph import Graph
+from castiron._ir.graph import Graph, Node
 from castiron._passes.decompose_ffts import ffts_as_matmuls
 from castiron._passes.integer_weights import integer_layers
 from castiron._passes.optimise import FOR_CPU_CACHES, finish, run_passes
 from castiron._quantise import halves
 from castiron._quantise.exact_halves import halve_exact_weights
+from castiron._quantise.int16 import multiply_in_int16, suits_int16
 from castiron._quantise.schemes import Schemes
 from castiron._reference.model import Inputs, Model
 from castiron._runtime import gpu
@@ -31,6 +33,7 @@ from castiron._support.errors import CompileError
 from castiron.delegates import PyTorch
 
 _Progress = Callable[[str], object]
+_Samples = Callable[[], Iterable[Inputs]]
 
 
 def resolve_targets(names: str | Sequence[str]) -> list[Target]:
@@ -64,7 +67,7 @@ class BackendDriver:
         """Rewrites what none of its kernels takes. `finish` includes it."""
         return graph
 
-    def finish(self, job: Job, graph: Graph, samples: Callable[[], Iterable[Inputs]]) -> Graph:
+    def finish(self, job: Job, graph: Graph, chosen: Sequence[Target], samples: _Samples) -> Graph:
         """The passes after quantisation."""
         return finish(graph, job.dump)
 
@@ -82,13 +85,24 @@ class CpuDriver(BackendDriver):
     has_winograd = True
 
     def schemes(self, chosen: Sequence[Options]) -> Schemes:
-        headroom = needs_headroom(options.target for options in chosen)
-        return Schemes(headroom, lambda layer: any(beats_bfloat16(layer, x) for x in chosen))
+        cpus = [options.target for options in chosen]
 
-    def finish(self, job: Job, graph: Graph, samples: Callable[[], Iterable[Inputs]]) -> Graph:
+        def stays_float(layer: Node, precision: str) -> bool:
+            def beats(speed: float) -> bool:
+                return any(is_faster_in_float32(layer, precision, x, speed) for x in chosen)
+
+            speed = max(int16_speed(cpus), 1) if precision == "float16" else 1
+            return beats(1) and (beats(speed) or not suits_int16(layer))
+
+        return Schemes(needs_headroom(cpus), stays_float)
+
+    def finish(self, job: Job, graph: Graph, chosen: Sequence[Target], samples: _Samples) -> Graph:
         if job.recipe.halves_exact_weights:
             graph = run_passes(graph, [halve_exact_weights], job.dump)
-        return super().finish(job, graph, samples)
+        graph = super().finish(job, graph, chosen, samples)
+        if job.recipe.precision == "float16" and int16_speed(chosen):
+            graph = run_passes(graph, [multiply_in_int16], job.dump)
+        return graph
 
 
 class CudaDriver(BackendDriver):
@@ -122,7 +136,7 @@ class CudaDriver(BackendDriver):
                 "CPU."
             )
 
-    def finish(self, job: Job, graph: Graph, samples: Callable[[], Iterable[Inputs]]) -> Graph:
+    def finish(self, job: Job, graph: Graph, chosen: Sequence[Target], samples: _Samples) -> Graph:
         def store_halves(graph: Graph) -> Graph:
             return halves.store_halves(graph, job.recipe.keeps_float, *samples())
 

@@ -131,7 +131,7 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
             job.notes.append(f"{name}: {note}" if len(models) > 1 else note)
         if request.quantize in CALIBRATED:
             graph = run_passes(graph, [refuse_non_finite])
-        graph = backend.finish(job, graph, lambda: samples_for(job, name, models))
+        graph = backend.finish(job, graph, chosen, lambda: samples_for(job, name, models))
         return run_passes(graph, [stripped]) if request.strip else graph
 
     schemes = backend.schemes([Options(target, request.strict_math) for target in chosen])

@@ -10,6 +10,7 @@ from castiron._ir.attention import Attention
 from castiron._ir.experts import IndexedLinear
 from castiron._ir.fft import FFT
 from castiron._ir.graph import Value
+from castiron._ir.int16 import Int16Layer
 from castiron._ir.matrices import MatrixFunction
 from castiron._ir.quantised import (
     BlockQuantisedLinear,
@@ -72,6 +73,15 @@ class LowPrecisionLayer:
     weight: Value
     bias: Value
     scale: Value
+
+
+@dataclass(frozen=True)
+class Int16Gemm:
+    op: Int16Layer
+    x: Value
+    weight: Value
+    scales: Value
+    gains: Value
 
 
 @dataclass(frozen=True)
@@ -150,6 +160,7 @@ Request = (
     | BatchedGemm
     | Convolution
     | LowPrecisionLayer
+    | Int16Gemm
     | BlockQuantisedGemm
     | WeightOnlyGemm
     | FusedAttention

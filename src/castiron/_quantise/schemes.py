@@ -80,9 +80,9 @@ class Schemes:
     """Remembers the weights that it has rounded, since layers and methods share them."""
 
     def __init__(
-        self, needs_headroom: bool, beats_bfloat16: Callable[[Node], bool] = lambda _: False
+        self, needs_headroom: bool, stays_float: Callable[[Node, str], bool] = lambda *_: False
     ) -> None:
-        self._needs_headroom, self._beats_bfloat16 = needs_headroom, beats_bfloat16
+        self._needs_headroom, self._stays_float = needs_headroom, stays_float
         self._rounded: dict[Hashable, tuple[np.ndarray, tuple[Value, ...]]] = {}
 
     def suits(self, scheme: str, layer: Node) -> bool:
@@ -106,7 +106,7 @@ class Schemes:
             dtype, limit = (DType.uint8, 127) if scheme == "int8" else (DType.int16, 7)
             whole = _tensor(self._by_channel(layer, limit)[0]).numpy()
             return has_low_precision_kernel(layer, dtype) and sums_fit(dtype, whole)
-        if scheme == "bfloat16" and self._beats_bfloat16(layer):
+        if self._stays_float(layer, scheme):
             return False
         dtype = DType.bfloat16 if scheme == "bfloat16" else DType.float32
         return has_low_precision_kernel(layer, dtype) and self._fits(scheme, weight)

@@ -17,6 +17,7 @@ from castiron._ir.symbols import bind_symbols, is_static, sizes_found, specialis
 from castiron._reference import (  # noqa: F401 - they register their references
     draws,
     experts,
+    int16,
     matrices,
     sampling,
 )

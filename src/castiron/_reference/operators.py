@@ -280,10 +280,10 @@ def _low_precision_conv(op: Any, x: Tensor, weight: Tensor, bias: Tensor, scale:
 def _low_precision_linear(
     op: Any, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor
 ) -> Tensor:
-    return _linear_in_parts(x.float() - op.zero_point, Tensor.float, weight) * scale + bias
+    return linear_in_parts(x.float() - op.zero_point, Tensor.float, weight) * scale + bias
 
 
-def _linear_in_parts(x: Tensor, dequantise: Callable[..., Tensor], *stored: Tensor) -> Tensor:
+def linear_in_parts(x: Tensor, dequantise: Callable[..., Tensor], *stored: Tensor) -> Tensor:
     """A large weight is never dequantised whole. `stored` holds it, and any scales by row."""
     outputs, inputs = stored[0].shape
     y, rows = x.new_empty(*x.shape[:-1], outputs), max(_DEQUANTISED_AT_ONCE // inputs, 1)
@@ -306,7 +306,7 @@ def _block_quantised_linear(
     limit = torch.tensor(float(op.input_limit))
     whole = (groups * torch.where(size > 2**-100, limit / size, 0)).round()
     x = (whole * (size * (1 / limit))).flatten(-2)[..., : x.shape[-1]]
-    return _linear_in_parts(x, _dequantised, weight, scales) + bias
+    return linear_in_parts(x, _dequantised, weight, scales) + bias
 
 
 @defines(quantised.WeightOnlyLinear)
@@ -317,7 +317,7 @@ def _weight_only_linear(op: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest:
         found = whole * scales + shifts if shifts.is_floating_point() else (whole - shifts) * scales
         return found.flatten(1).to(torch_dtype(op.rounding)).float()
 
-    return _linear_in_parts(x, dequantised, weight, *rest) + bias
+    return linear_in_parts(x, dequantised, weight, *rest) + bias
 
 
 @defines(quantised.BlockQuantisedGather)

@@ -10,6 +10,7 @@ from castiron._backends.cpu.kernels import (
     gemm,
     indexed_gemm,
     indices,
+    int16,
     low_precision,
     matrices,
     recurrent,
@@ -50,6 +51,8 @@ class CpuBackend(CpuScheduler):
                 return convolution.launch(self, request, epilogue)
             case requests.LowPrecisionLayer():
                 return low_precision.launch(self, request, epilogue)
+            case requests.Int16Gemm():
+                return int16.launch(self, request, epilogue)
             case requests.BlockQuantisedGemm():
                 return block_quantised.launch(self, request, epilogue)
             case requests.WeightOnlyGemm():

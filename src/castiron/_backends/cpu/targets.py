@@ -15,6 +15,7 @@ class Feature(enum.Enum):
     U8S8_DOT = enum.auto()
     S8S8_DOT = enum.auto()
     S8S8_WIDENING = enum.auto()  # to 16-bit products, which are then added in pairs
+    S16_PAIRS = enum.auto()  # two products of 16-bit integers, added in 32 bits
     BF16_DOT = enum.auto()
 
 
@@ -80,11 +81,12 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 _V3 = ("-march=x86-64-v3",)
 _V4 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+_X86 = (Feature.S16_PAIRS,)
 
 # Best first.
 _TARGETS = (
-    Target("x86_64-v4", "x86_64", _AVX512, 16, 32, 1 << 20, flags=_V4),
-    Target("x86_64-v3", "x86_64", _AVX2, 8, 16, 1 << 19, flags=_V3),
+    Target("x86_64-v4", "x86_64", _AVX512, 16, 32, 1 << 20, flags=_V4, built_in=_X86),
+    Target("x86_64-v3", "x86_64", _AVX2, 8, 16, 1 << 19, flags=_V3, built_in=_X86),
     Target("aarch64", "aarch64", (), 4, 32, 1 << 19, multiplies_by_lane=True),
     Target("generic", machine.ARCHITECTURE, (), 4, 16, 1 << 18),
 )

@@ -3,6 +3,7 @@
 from castiron._ir import ops
 from castiron._ir.attention import Attention
 from castiron._ir.graph import Node
+from castiron._ir.int16 import Int16Conv, Int16Layer, Int16Linear
 from castiron._ir.quantised import (
     BlockQuantisedLinear,
     LowPrecisionConv,
@@ -89,6 +90,13 @@ def attend(s: Scheduler, op: Attention, node: Node) -> None:
 @lowers(LowPrecisionConv, LowPrecisionLinear)
 def low_precision(s: Scheduler, op: LowPrecisionConv | LowPrecisionLinear, node: Node) -> None:
     s.define_by_kernel(node.output, requests.LowPrecisionLayer(op, *node.inputs))
+
+
+@lowers(Int16Conv, Int16Linear)
+def int16_layer(s: Scheduler, op: Int16Layer, node: Node) -> None:
+    x, weight, _, scales, gains = node.inputs
+    request = requests.Int16Gemm(op, x, weight, scales, gains)
+    s.define_by_kernel(node.output, request, _bias(s, node, op.channel_axis))
 
 
 @lowers(BlockQuantisedLinear)

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from castiron._ir.int16 import INT16_INPUT_LENGTH, INT16_PART
 from castiron._ir.matrices import LEADING_PERCENT
 from castiron._ir.ops import MOST_DEPTHWISE_LINES
 from castiron._ir.quantised import GROUP
@@ -10,6 +11,8 @@ from castiron._ir.quantised import GROUP
 # Those that are part of an operator's definition. Each generated file starts with them.
 SUPPLIED = {
     "GROUP": GROUP,
+    "INT16_PART": INT16_PART,
+    "INT16_INPUT_LENGTH": INT16_INPUT_LENGTH,
     "MOST_DEPTHWISE_LINES": MOST_DEPTHWISE_LINES,
     "LEADING_PERCENT": LEADING_PERCENT,
 }
@@ -17,7 +20,7 @@ SUPPLIED = {
 _HEADERS = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("*.h"))
 
 # The headers' enumerators that are plain numbers.
-LIMITS = {name: int(n) for name, n in re.findall(r"\b([A-Z_]+) = (\d+)(?=,| })", _HEADERS)}
+LIMITS = {name: int(n) for name, n in re.findall(r"\b([A-Z\d_]+) = (\d+)(?=,| })", _HEADERS)}
 
 # The activations that take several vectors at once.
 BATCHED_ACTIVATIONS = frozenset(re.findall(r"INLINE void each_(\w+)\(", _HEADERS))

@@ -106,7 +106,7 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
                       int64_t panel, epilogue_fn epilogue) {
   const window *w = &c->window;
   int vectors = is_short ? c->short_vectors : c->vectors;
-  const float *weights = b->weights + panel * c->weight_panel_pitch;
+  const float *weights = b->weights + (panel - b->first_panel) * c->weight_panel_pitch;
   bool is_one_row = w->batch == 1 && w->z.output == 1 && w->y.output == 1;
   position at = is_one_row ? (position){.x = pixel} : locate(w, pixel);
   int64_t width = c->vectors * LANES, filled = is_short ? c->outputs % width : width;
@@ -158,26 +158,45 @@ INLINE void conv_pixels(const conv *c, conv_block *b, int64_t pixel, int64_t end
   }
 }
 
-// `zeros` holds one group's input channels, each at its zero point.
-INLINE void conv_task(const conv *c, const void *x, const void *weights, const void *zeros,
-                      int64_t task, epilogue_fn epilogue, const void *operands) {
+typedef struct {
+  int64_t group, first_panel, last_panel, pixel;
+} conv_place;
+
+INLINE conv_place conv_place_of(const conv *c, int64_t task) {
   int64_t pixels = pixel_count(&c->window), panels = ceil_div(c->outputs, c->vectors * LANES);
   int64_t pixel_blocks = ceil_div(pixels, c->block_pixels);
   int64_t panel_blocks = ceil_div(panels, c->block_panels);
-  int64_t group = c->groups == 1 ? 0 : task / (pixel_blocks * panel_blocks);
   int64_t pixel_block = (c->panels_outermost ? task : task / panel_blocks) % pixel_blocks;
   int64_t panel_block = (c->panels_outermost ? task / pixel_blocks : task) % panel_blocks;
+  return (conv_place){.group = c->groups == 1 ? 0 : task / (pixel_blocks * panel_blocks),
+                      .first_panel = panel_block * c->block_panels,
+                      .last_panel = min((panel_block + 1) * c->block_panels, panels),
+                      .pixel = pixel_block * c->block_pixels};
+}
 
-  conv_block b = {.x = (const float *)x + group * c->group_pitch,
-                  .weights = (const float *)weights + group * c->weight_group_pitch,
+// `panels` are the block's own, and `next_panels` is where the next block's come from.
+INLINE void conv_block_task(const conv *c, conv_place at, const float *x, const float *panels,
+                            uintptr_t next_panels, const void *zeros, epilogue_fn epilogue,
+                            const void *operands) {
+  conv_block b = {.x = x + at.group * c->group_pitch,
+                  .weights = panels,
                   .zeros = zeros,
                   .operands = operands,
-                  .group = group,
-                  .first_panel = panel_block * c->block_panels,
-                  .last_panel = min((panel_block + 1) * c->block_panels, panels)};
-  int64_t pixel = pixel_block * c->block_pixels;
-  uintptr_t next = c->prefetches_input ? beyond(b.x, (pixel + 3 * c->rows) * c->window.x.pitch)
-                                       : beyond(b.weights, b.last_panel * c->weight_panel_pitch);
-  b.ahead = (prefetcher){next, c->prefetch_count, c->prefetch_pitch};
-  conv_pixels(c, &b, pixel, min(pixel + c->block_pixels, pixels), epilogue);
+                  .group = at.group,
+                  .first_panel = at.first_panel,
+                  .last_panel = at.last_panel};
+  uintptr_t next_pixels = beyond(b.x, (at.pixel + 3 * c->rows) * c->window.x.pitch);
+  b.ahead = (prefetcher){c->prefetches_input ? next_pixels : next_panels, c->prefetch_count,
+                         c->prefetch_pitch};
+  int64_t end = min(at.pixel + c->block_pixels, pixel_count(&c->window));
+  conv_pixels(c, &b, at.pixel, end, epilogue);
+}
+
+// `zeros` holds one group's input channels, each at its zero point.
+INLINE void conv_task(const conv *c, const void *x, const void *weights, const void *zeros,
+                      int64_t task, epilogue_fn epilogue, const void *operands) {
+  conv_place at = conv_place_of(c, task);
+  const float *all = (const float *)weights + at.group * c->weight_group_pitch;
+  conv_block_task(c, at, x, all + at.first_panel * c->weight_panel_pitch,
+                  beyond(all, at.last_panel * c->weight_panel_pitch), zeros, epilogue, operands);
 }

@@ -5,15 +5,18 @@ from dataclasses import replace
 from castiron._backends.cpu.kernels import depthwise, direct, winograd
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, fuse
 from castiron._backends.cpu.kernels.split_k import KSlice, split_k
+from castiron._backends.cpu.kernels.tiles import typical
 from castiron._backends.cpu.kernels.winograd_precision import is_magnified
 from castiron._backends.cpu.targets import Options
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
 from castiron._ir.ops import has_few_lines, is_depthwise
-from castiron._ir.sizes import upper
+from castiron._ir.sizes import product, upper
 from castiron._lower.layout import channels_last
 from castiron._lower.memory import View, temporary
 from castiron._lower.requests import Convolution, Epilogue
+
+_FEW_WEIGHTS, _MANY_ROWS = 1 << 15, 256
 
 
 def launch(s: CpuScheduler, request: Convolution, epilogue: Epilogue) -> View:
@@ -42,15 +45,25 @@ def launch(s: CpuScheduler, request: Convolution, epilogue: Epilogue) -> View:
     return split_k(s, weight, epilogue, order, launch_slice)
 
 
-def beats_bfloat16(layer: Node, options: Options) -> bool:
-    """Whether it runs as Winograd on 3x3 filters, which is both less work and more precise."""
+def is_faster_in_float32(layer: Node, precision: str, options: Options, speed: float = 1) -> bool:
+    """Than in `precision`, whose products are `speed` times as fast.
+
+    Winograd is both less work and more precise. And a few halves would spare little memory, but
+    would keep the layer from the kernels for planes, and from line buffers.
+    """
     op, (x, weight, *_) = layer.op, layer.inputs
-    if not isinstance(op, ops.Conv) or 0 in layer.output.shape + weight.shape:
+    if 0 in layer.output.shape + weight.shape:
         return False
-    if op.window.kernel[-2:] != (3, 3) or set(op.window.stride) != {1}:
+    rows = typical(product(layer.output.shape)) // upper(weight.shape[0])
+    if precision == "float16" and upper(product(weight.shape)) < _FEW_WEIGHTS and rows > _MANY_ROWS:
+        return True
+    if not isinstance(op, ops.Conv):
+        return False
+    is_3x3 = op.window.kernel[-2:] == (3, 3) and set(op.window.stride) == {1}
+    if precision == "bfloat16" and not is_3x3:
         return False
     view = temporary(x.dtype, x.shape, channels_last(x.rank))
-    return winograd.choose(_problem(view, op, weight), weight, options) is not None
+    return winograd.choose(_problem(view, op, weight), weight, options, speed) is not None
 
 
 def _problem(x: View, op: ops.Conv, weight: Value) -> direct.GemmProblem:

@@ -1,7 +1,7 @@
 """Sets up conv.h, for direct convolutions and GEMMs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -62,6 +62,7 @@ class Panels:
     row_pitch: Size
     is_constant: bool
     width: int  # a weight that is packed already keeps its width, so that it is stored once
+    are_widened: bool = False  # from float16, by each task; the pitches then count halves
 
 
 Packer = Callable[[Tile], Panels]
@@ -86,6 +87,17 @@ def constant_panels(
         )
         pitches = words, words // buffer.data.shape[1], row_bytes // 4
         return Panels(Memory(buffer), *pitches, True, row_bytes // kind.weight_bytes)
+
+    return pack
+
+
+def widened_panels(halves: Packer) -> Packer:
+    """The same packing, for the float32 microkernel."""
+
+    def pack(tile: Tile) -> Panels:
+        p = halves(tile)
+        pitches = (2 * p.group_pitch, 2 * p.panel_pitch, 2 * p.row_pitch)
+        return Panels(p.memory, *pitches, True, p.width, are_widened=True)
 
     return pack
 
@@ -145,7 +157,7 @@ def add_step(
     if block_panels == panel_count:
         fetching = _prefetching_input(p, tile, s.target)
     elif weights.is_constant:
-        fetching = prefetch.weights(tile, minimum(pixels, block_pixels))
+        fetching = prefetch.weights(tile, minimum(pixels, block_pixels), 0.5**weights.are_widened)
     else:
         fetching = prefetch.NOTHING
     parameters: Parameters = {
@@ -170,7 +182,10 @@ def add_step(
     by_rows = _by_rows(p, tile, s.target)
     kernel = Kernel("conv", parameters, operands, fused, p.groups * blocks, 0, by_rows)
     is_plain = p.is_flat and p.groups == p.channel_pitch == 1 and weights.is_constant
-    if is_plain and batch.suits(s, p.x, pixels):
+    if weights.are_widened:
+        scratch = block_panels * panel_bytes
+        kernel = replace(kernel, name="conv_widened", scratch_bytes=scratch, by_rows=None)
+    elif is_plain and batch.suits(s, p.x, pixels):
         tall = choose_tile(batch.TILE_ROWS, p.outputs, s.target, tile.width, False, p.microkernel)
         kernel = batch.wrapped(kernel, tall.rows, 4 * block_panels * tile.width)
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}", share=share)

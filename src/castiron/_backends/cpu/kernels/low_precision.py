@@ -1,11 +1,15 @@
 """Sets up conv.h and depthwise.h for layers on integers, or in half precision."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from castiron._backends.cpu.kernels import depthwise, direct
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, fuse
-from castiron._backends.cpu.kernels.microkernels import choose_microkernel
+from castiron._backends.cpu.kernels.microkernels import FLOAT32, choose_microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice
+from castiron._backends.cpu.kernels.tiles import typical
+from castiron._backends.cpu.targets import Target
 from castiron._ir.graph import Value, constant
 from castiron._ir.ops import is_depthwise
 from castiron._ir.quantised import LowPrecisionConv
@@ -13,6 +17,9 @@ from castiron._ir.sizes import round_up, upper
 from castiron._lower.loops import apply
 from castiron._lower.memory import Order, Space, View, row_major, temporary, with_innermost
 from castiron._lower.requests import Epilogue, LowPrecisionLayer
+from castiron._support.dtypes import DType
+
+_FEWEST_WIDENED = 32  # pixels
 
 
 def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> View:
@@ -38,7 +45,16 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
     scaled = _scaled(s, request, axis, zero - kind.input_offset, epilogue)
     pack = direct.constant_panels(s, weight, KSlice.whole(weight), groups, kind)
     name = f"{kind.name} {'gemm' if geometry.taps == 1 else 'direct'}"
+    if weight.dtype == DType.float16 and _repays_widening(p, s.target):
+        p, pack = replace(p, microkernel=FLOAT32), direct.widened_panels(pack)
+        name = f"widened {name}"
     return direct.add_step(s, p, pack, fuse(s, scaled, order, groups=groups), name)
+
+
+def _repays_widening(p: direct.GemmProblem, target: Target) -> bool:
+    """Whether enough tiles read each panel of halves, and its floats stay in L2."""
+    widest_panel = 4 * upper(p.depth) * target.lanes * target.registers // 8
+    return typical(p.geometry.pixels) >= _FEWEST_WIDENED and widest_panel <= target.l2_bytes
 
 
 def _scaled(

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dots.h"
+#include "int16.h"
 #include "small_types.h"
 #include "tile.h"
 
@@ -11,6 +12,7 @@ typedef enum {
   FLOATS,
   HALF_WEIGHTS,    // a float, and a float16
   BFLOATS,         // two bfloat16s on each side
+  SHORTS,          // two int16s on each side, or their scale: see int16.h
   BYTES,           // four unsigned bytes, and four signed ones
   BYTES_IN_PAIRS,  // the same, where no two neighbouring products can overflow 16 bits
   BYTES_IN_FOURS,  // the same, where that holds together with the next word's too
@@ -85,6 +87,10 @@ INLINE void word_accumulate(microkernel kind, tile *t, int rows, int vectors, co
                             const float *b, int64_t b_pitch, int64_t depth, prefetcher *ahead) {
   if (kind == FLOATS) {
     tile_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
+    return;
+  }
+  if (kind == SHORTS) {
+    int16_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
     return;
   }
   if (TAKES_SINGLE_STEPS) {

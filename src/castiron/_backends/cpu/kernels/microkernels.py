@@ -9,6 +9,7 @@ from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.targets import Feature, Target
 from castiron._ir.experts import BlockQuantisedIndexedLinear
 from castiron._ir.graph import Graph
+from castiron._ir.int16 import Int16Layer
 from castiron._ir.quantised import BlockQuantisedLinear, LowPrecision, fits_16_bits
 from castiron._support.dtypes import DType
 
@@ -108,6 +109,7 @@ def without_idle_extensions(target: Target, graphs: Iterable[Graph]) -> Target:
     layers = (x.op.layer if isinstance(x.op, BlockQuantisedIndexedLinear) else x.op for x in nodes)
     inputs |= {DType.uint8 for op in layers if op == BlockQuantisedLinear(4)}
     used = {x.feature for x in LOW_PRECISION if x.input in inputs}
+    used |= {Feature.U8S8_DOT for x in nodes if isinstance(x.op, Int16Layer)}  # VNNI has both
     return target.extended(x for x in target.extensions if x.feature in used)
 
 

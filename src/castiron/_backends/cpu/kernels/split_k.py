@@ -36,9 +36,13 @@ def split_k(
     epilogue: Epilogue,
     order: Order,
     launch: Callable[[KSlice, Epilogue], View],
+    unit: int = 16,
 ) -> View:
-    """Each step adds the sums of the one before it to its own. The last one runs the epilogue."""
-    *others, last = _slices(s, weight)
+    """Each step adds the sums of the one before it to its own. The last one runs the epilogue.
+
+    A slice starts at a multiple of `unit` channels.
+    """
+    *others, last = _slices(s, weight, unit)
     earlier = None
     for part in others:
         sums = temporary(DType.float32, epilogue.destination.shape, order)
@@ -46,14 +50,14 @@ def split_k(
     return launch(last, _adding(earlier, epilogue))
 
 
-def _slices(s: CpuScheduler, weight: Value) -> list[KSlice]:
+def _slices(s: CpuScheduler, weight: Value, unit: int) -> list[KSlice]:
     """They depend on the weight alone, so that all layers that use it can share its packings."""
     if weight.data is None or weight in s.packings.tables:  # tied.py reads a single packing
         return [KSlice.whole(weight)]
     channels, target = weight.data.shape[1], s.target
     widest_panel = weight.data[0].nbytes * target.lanes * target.registers // 8
     wanted = widest_panel * _PANELS_IN_CACHE / target.l2_bytes
-    size = even_blocks(channels, channels / wanted, 16) if wanted > _TOLERATED else channels
+    size = even_blocks(channels, channels / wanted, unit) if wanted > _TOLERATED else channels
     counts = {first: min(size, channels - first) for first in range(0, channels, size)}
     return [KSlice(first, count, count / channels) for first, count in counts.items()]
 

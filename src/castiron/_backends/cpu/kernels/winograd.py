@@ -43,7 +43,8 @@ class _Transformed(Enum):
     in_registers = auto()
 
 
-def choose(p: GemmProblem, weight: Value, options: Options) -> Scheme | None:
+def choose(p: GemmProblem, weight: Value, options: Options, rival: float = 1) -> Scheme | None:
+    """Direct convolution counts as `rival` times as fast as it is in float32."""
     g, target = p.geometry, options.target
     fitting = [scheme for scheme in SCHEMES if scheme.fits(g)]
     if not fitting or g.z.dilation != 1:
@@ -66,7 +67,7 @@ def choose(p: GemmProblem, weight: Value, options: Options) -> Scheme | None:
         if scheme is None:
             # A tile is part of a row, and so is seldom all in the padding at the sides.
             inside = g.y.share_inside * (1 + 2 * g.x.share_inside) / 3
-            return multiplying(p, g.pixels, taps * inside, taps)
+            return multiplying(p, g.pixels, taps * inside, taps) / rival
         patches, points = scheme.patches(g), scheme.points_in_patch(g)
         vectors = typical(wide.groups * ceil_div(wide.outputs, lanes) * g.z.output)
         inputs = _INPUT_CYCLES * typical(ceil_div(p.groups * p.channels, lanes) * g.z.input)

@@ -1,0 +1,64 @@
+// The microkernel for rows of 16-bit integers that have a scale for each part of their depth.
+//
+// On both sides, a part is up to INT16_PART / 2 words with two integers each, and then a word with
+// their float scale. Zeros fill the last part to a whole turn of the loop. The scales are such that
+// no part's sum overflows.
+#pragma once
+
+#include "dots.h"
+#include "tile.h"
+
+enum { INT16_TURN = 4, INT16_PART_WORDS = INT16_PART / 2 };
+
+INLINE bits dot_shorts(bits sums, bits a, bits b) {
+#if LANES == 16 && defined(__AVX512VNNI__)
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#elif LANES == 8 && defined(__AVXVNNI__)
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+#elif (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512BW__))
+  // As one statement, or the compiler would gather the products first, and spill.
+  bits pairs;
+  __asm__("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b));
+  return sums;
+#else
+  return sums + short_pairs((shorts)a, (shorts)b);
+#endif
+}
+
+INLINE void int16_step(tile *t, int rows, int vectors, const tile_rows *a, int64_t k,
+                       const float *b) {
+  bits columns[MOST_VECTORS];
+  UNROLL for (int n = 0; n < vectors; n++) { columns[n] = load_words(b + n * LANES); }
+  UNROLL for (int m = 0; m < rows; m++) {
+    bits x = splat_word(a->start[m] + k);
+    UNROLL for (int n = 0; n < vectors; n++) {
+      t->acc[m][n] = (vec)dot_shorts((bits)t->acc[m][n], x, columns[n]);
+    }
+  }
+}
+
+// As tile_accumulate, for one whole row of `depth` words that lie side by side.
+INLINE void int16_accumulate(tile *t, int rows, int vectors, const tile_rows *a, const float *b,
+                             int64_t b_pitch, int64_t depth, prefetcher *ahead) {
+  ROLLED for (int64_t first = 0; first < depth; first += INT16_PART_WORDS + 1) {
+    int64_t end = min(first + INT16_PART_WORDS, depth - 1);
+    tile part;
+    tile_clear(&part, rows, vectors);
+    ROLLED for (int64_t k = first; k < end; k += INT16_TURN) {
+      UNROLL for (int i = 0; i < INT16_TURN; i++) {
+        if (i < ahead->count) fetch_next(ahead);
+        pull_into_l1(b + (k + i) * b_pitch, b_pitch, vectors);
+        int16_step(&part, rows, vectors, a, k + i, b + (k + i) * b_pitch);
+      }
+    }
+    UNROLL for (int n = 0; n < vectors; n++) {
+      vec scales = (vec)load_words(b + end * b_pitch + n * LANES);
+      UNROLL for (int m = 0; m < rows; m++) {
+        vec sums = __builtin_convertvector((mask)part.acc[m][n], vec) * scales;
+        t->acc[m][n] += sums * splat(a->start[m][end]);
+      }
+    }
+  }
+}
