@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import castiron
-from benchmarks import agreement, files, samples
+from benchmarks import agreement, files, int8, samples
 from benchmarks.answers import LowPrecisionAnswers
 from benchmarks.comparison import Outcome
 from benchmarks.quantisers.decoding import after_last_layers
@@ -59,6 +59,16 @@ def test_no_speed_up_is_given_where_it_would_mislead() -> None:
     document = json.loads(json.dumps(unmeasured.to_record(), allow_nan=False))
     assert document["geometric_means"] == {"1": None}
     assert document["rows"][0]["speed_up"] is None
+
+
+def test_int8_has_no_mean_speed_up_if_a_model_failed() -> None:
+    def row(threads: int, seconds: list[float]) -> int8.Row:
+        rounded = Outcome("castiron", "int8", seconds, failure=None if seconds else "wrong result")
+        return int8.Row("net", threads, Outcome("castiron", "iron", [8.0]), rounded)
+
+    text = int8.to_table([row(1, [4.0]), row(1, [1.0]), row(2, [4.0]), row(2, [])])
+    (mean,) = (line for line in text.splitlines() if "geometric mean" in line)
+    assert "4.00x" in mean and "wrong result" in text
 
 
 def test_decoding_is_what_feeds_no_layer() -> None:

@@ -87,7 +87,10 @@ class Reload(Load):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
-    """A Graph function, `cast`, `bitcast`, `mul_add`, or `exact_cast`, which loses nothing."""
+    """A Graph function, `cast`, `bitcast`, `mul_add`, or `exact_cast`, which loses nothing.
+
+    `quantize(x, zero_point, low, high)` is the operator Quantize at a scale of one, as a float.
+    """
 
     function: str
     arguments: tuple[Expr, ...]

@@ -83,7 +83,7 @@ def _fused(
         work = _in_rows(stage, rows, window.span if split else 0, target)
         if work is None:
             return None
-        works.append(_without_prefetching(work, local))
+        works.append(_without_prefetching(_fit_for(work, run[place + 1 :]), local))
 
     fused = LineBuffered(
         tuple(works[:split]), tuple(works[split:]), window, *_scratch(local, ringed, window)
@@ -147,6 +147,15 @@ def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> TiledN
         return None
     whole = (replace(loop, chunk=max(bounds(loop.count)[1], 1)) for loop in inner)
     return replace(work, loops=(replace(outer, chunk=per_row), *whole))
+
+
+def _fit_for(work: TiledNest | Kernel, later: Sequence[_Stage]) -> TiledNest | Kernel:
+    """The check cannot see inside a step. There, a GEMM would spread each byte that a rough SiLU
+    rounded the other way over all of its outputs, which would look like a fault."""
+    is_mixed = any(isinstance(stage.work, Kernel) and not stage.window for stage in later)
+    if isinstance(work, TiledNest) or not (work.epilogue and is_mixed):
+        return work
+    return replace(work, epilogue=replace(work.epilogue, is_rough=False))
 
 
 def _without_prefetching(work: TiledNest | Kernel, local: Sequence[Buffer]) -> TiledNest | Kernel:

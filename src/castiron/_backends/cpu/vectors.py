@@ -15,6 +15,7 @@ VECTOR_FUNCTIONS: Mapping[str, int] = {
     **dict.fromkeys("div reciprocal sqrt hardsigmoid hardswish round floor ceil trunc".split(), 4),
     **dict.fromkeys("rsqrt exp sigmoid silu tanh erf gelu gelu_tanh hypot".split(), 10),
     **dict.fromkeys("expm1 log log1p log2 log10 exp2 sin cos atan2".split(), 20),
+    "quantize": 4,
     "pow": 50,
 }
 

@@ -48,6 +48,7 @@ class KernelEpilogue:
     store: Store
     to: View
     prefetched: frozenset[Buffer]
+    is_rough: bool = False  # whether SiLU may have only 12 bits
 
 
 @dataclass(frozen=True)

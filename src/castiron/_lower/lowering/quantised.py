@@ -11,8 +11,6 @@ from castiron._lower.lowering.registry import lowers
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import DType
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves a small float no bits for a fraction
-
 
 @lowers(Quantize)
 def quantize(s: Scheduler, op: Quantize, node: Node) -> None:
@@ -20,10 +18,8 @@ def quantize(s: Scheduler, op: Quantize, node: Node) -> None:
 
     def element(index: Shape) -> Expr:
         x, scale, zero = (read(index) for read in readers)
-        # With the bound first, a NaN becomes the bound.
-        x = apply("clamp_min", apply("sub", op.low, zero), x * apply("reciprocal", scale))
-        x = apply("clamp_max", x, apply("sub", op.high, zero))
-        return loops.Apply(op.dtype, "exact_cast", (x + _ROUNDER - apply("sub", _ROUNDER, zero),))
+        whole = apply("quantize", x * apply("reciprocal", scale), zero, op.low, op.high)
+        return loops.Apply(op.dtype, "exact_cast", (whole,))
 
     s.define(node.output, element)
 

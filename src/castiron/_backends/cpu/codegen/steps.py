@@ -10,7 +10,7 @@ from castiron._backends.cpu.codegen.spelling import block, literal, memory_type
 from castiron._backends.cpu.kernels.constants import BATCHED_ACTIVATIONS
 from castiron._backends.cpu.work import Kernel, KernelEpilogue, Parameters, TiledNest
 from castiron._ir.sizes import Size, Symbol, slope
-from castiron._lower.loops import Accumulator, Apply, Expr, Load, walk
+from castiron._lower.loops import Accumulator, Apply, Expr, Literal, Load, walk
 from castiron._lower.memory import Memory
 from castiron._support.dtypes import DType
 
@@ -101,7 +101,8 @@ def _scratch_arguments(kernel: Kernel) -> list[str]:
 
 
 def _write_epilogue(epilogue: KernelEpilogue, writer: Writer) -> list[str]:
-    """An activation gets all the pixels at once, between a loop before it and one after."""
+    """An activation gets all the pixels at once, between a loop before it and one after. So does
+    the rounding to bytes."""
     known: dict[Expr | str, str] = {}
 
     def for_each_pixel(fill: Callable[[Scope], None]) -> list[str]:
@@ -119,14 +120,43 @@ def _write_epilogue(epilogue: KernelEpilogue, writer: Writer) -> list[str]:
     lines = block("if (!sums)", [*for_each_pixel(fetch), "return;"])
     if call := next(filter(_is_activation, walk([epilogue.store.value])), None):
         assert isinstance(call, Apply)
-        argument = call.arguments[0]
+        argument, is_rough = call.arguments[0], epilogue.is_rough and call.function == "silu"
         lines += [
             "vec active[MOST_EPILOGUE_ROWS];",
             *for_each_pixel(lambda x: x.lines.append(f"active[i] = {writer.vector(argument, x)};")),
-            f"in_turns(each_{call.function}, active, count);",
+            f"in_turns(each_{'rough_' * is_rough}{call.function}, active, count);",
         ]
         known[call] = "active[i]"
-    return lines + for_each_pixel(lambda body: writer.store(epilogue.store, body))
+    if not (rounding := _rounding_to_bytes(epilogue)):
+        return lines + for_each_pixel(lambda body: writer.store(epilogue.store, body))
+
+    scaled, zero_point = rounding
+
+    def write(body: Scope) -> None:
+        writer.written.add(memory := epilogue.store.memory)
+        place = f"{writer.pointer(memory)} + ({writer.size(epilogue.store.index, body)})"
+        body.lines.append(f"write_uint8({place}, 1, bytes[i], lanes);")
+
+    return [
+        *lines,
+        "vec scaled[MOST_EPILOGUE_ROWS];",
+        "uint8_lanes bytes[MOST_EPILOGUE_ROWS];",
+        *for_each_pixel(lambda x: x.lines.append(f"scaled[i] = {writer.vector(scaled, x)};")),
+        f"quantize_to_bytes(bytes, scaled, count, {zero_point});",
+        *for_each_pixel(write),
+    ]
+
+
+def _rounding_to_bytes(epilogue: KernelEpilogue) -> tuple[Expr, int] | None:
+    """What is rounded, and the zero point, if the epilogue ends so."""
+    if slope(epilogue.store.index, epilogue.channel) != 1:
+        return None
+    match epilogue.store.value:
+        case Apply(DType.uint8, "exact_cast", (Apply(_, "quantize", (x, *numbers)),)):
+            zero, *ends = (n.value if isinstance(n, Literal) else None for n in numbers)
+            if ends == [0, 255] and zero in range(256):
+                return x, int(zero)
+    return None
 
 
 def _prefetched_loads(epilogue: KernelEpilogue) -> list[Load]:

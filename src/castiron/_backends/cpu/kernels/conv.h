@@ -20,6 +20,7 @@ typedef struct {
   int short_rows;     // a smaller tile for the pixels that whole ones leave, or 0
   bool single_rows;   // whether pixels can be left even after that
   int short_vectors;  // the width of a last panel that is not full, or 0
+  bool slides;        // whether every tile can take conv_sliding
 
   // A task is a block of pixels times a block of panels.
   int64_t block_pixels, block_panels;
@@ -95,6 +96,41 @@ INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const flo
   }
 }
 
+// A narrow tile has too few products for its loads. So the weights of a line's taps stay in
+// registers, and each input is loaded once for all of them. The tile lies in one row of the image,
+// and `zeros` is as long as the inputs under it.
+INLINE void conv_sliding(const conv *c, tile *t, int rows, int vectors, const float *x,
+                         const float *zeros, position at, const float *panel) {
+  const window *w = &c->window;
+  int span = (int)((rows - 1) * w->x.stride + w->x.kernel);
+  int64_t overhang = tap(&w->x, w->x.output - 1, w->x.kernel) - w->x.input;
+  int64_t left = tap(&w->x, at.x, 0), tap_pitch = c->channels * c->weight_row_pitch;
+  ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
+    ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++, panel += w->x.kernel * tap_pitch) {
+      bool inside = is_inside(&w->z, at.z, kz) && is_inside(&w->y, at.y, ky);
+      const float *line = inside ? x : zeros;
+      int64_t start = inside * (at.image * w->batch_pitch + tap(&w->z, at.z, kz) * w->z.pitch +
+                                tap(&w->y, at.y, ky) * w->y.pitch + left * w->x.pitch);
+      ROLLED for (int64_t k = 0; k < c->channels; k++) {
+        const float *weights = panel + k * c->weight_row_pitch;
+        UNROLL for (int i = 0; i < span; i++) {
+          bool is_padding =
+              (i < w->x.padding || i >= span - overhang) && !within(left + i, w->x.input);
+          bits word = splat_word((is_padding ? zeros : line + (start + i * w->x.pitch)) + k);
+          UNROLL for (int kx = 0; kx < w->x.kernel; kx++) {
+            int64_t m = (i - kx) / w->x.stride;
+            if (i < kx || (i - kx) % w->x.stride || m >= rows) continue;
+            UNROLL for (int n = 0; n < vectors; n++) {
+              bits column = word_weights(c->microkernel, weights + kx * tap_pitch, n);
+              t->acc[m][n] = word_product(c->microkernel, t->acc[m][n], word, column);
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
 typedef struct {
   const float *x, *weights, *zeros;
   const void *operands;
@@ -114,8 +150,10 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   tile t;
   tile_clear(&t, rows, vectors);
   bool has_all_lines = is_interior(&w->z, at.z, at.z) && is_interior(&w->y, at.y, at.y);
-  if ((is_one_row || at.x + rows <= w->x.output) && (has_all_lines || skips_padding(c)) &&
-      is_interior(&w->x, at.x, at.x + rows - 1)) {
+  if (c->slides) {
+    conv_sliding(c, &t, rows, vectors, b->x, b->zeros, at, weights);
+  } else if ((is_one_row || at.x + rows <= w->x.output) && (has_all_lines || skips_padding(c)) &&
+             is_interior(&w->x, at.x, at.x + rows - 1)) {
     conv_interior(c, &t, rows, vectors, b->x, at, weights, &b->ahead);
   } else {
     conv_border(c, &t, rows, vectors, b->x, b->zeros, pixel, weights, &b->ahead);

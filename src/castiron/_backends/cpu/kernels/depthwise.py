@@ -1,14 +1,18 @@
 """Sets up depthwise.h."""
 
+import numpy as np
+
 from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, Geometry, panels
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.prefetch import exceeds_l2, far_exceeds_l2
 from castiron._backends.cpu.kernels.tiles import even_blocks
 from castiron._backends.cpu.nests import TASK_CYCLES
+from castiron._backends.cpu.targets import Feature
 from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Parameters, RowWindow
 from castiron._ir.graph import Value
 from castiron._ir.sizes import ceil_div, lower, upper
 from castiron._lower.memory import Memory, View
+from castiron._support.dtypes import DType
 
 _WINDOW_BYTES = 24 << 10  # the input rows that one output row reads should stay in L1
 
@@ -24,7 +28,11 @@ def add_step(
     assert weight.data is not None
     data, lanes = weight.data, s.target.lanes
     channels, width = len(data), upper(geometry.x.output)
-    packed = s.weights((weight, "depthwise"), lambda: panels(data[None].astype("float32"), lanes))
+    by_dots = x.buffer.dtype == DType.uint8 and s.target.has(Feature.U8S8_DOT)
+    if by_dots:
+        packed = s.weights((weight, "columns"), lambda: panels(_columns(data), lanes), DType.int32)
+    else:
+        packed = s.weights((weight, "depthwise"), lambda: panels(data[None].astype("f4"), lanes))
     # Arm's arithmetic reads no memory, so its inputs and taps need more of the registers.
     columns = even_blocks(width, s.target.registers // (4 if s.target.multiplies_by_lane else 2))
     is_static = isinstance(geometry.x.output, int)
@@ -43,6 +51,7 @@ def add_step(
         "channels": channels,
         "input_bytes": x.buffer.dtype.itemsize,
         "zero_point": zero_point,
+        "by_dots": by_dots,
         "columns": columns,
         "padding_at_ends": _padding_at_ends(geometry.x, columns),
         "prefetches_input": slides and exceeds_l2(x.buffer, s.target),
@@ -55,6 +64,14 @@ def add_step(
     kernel = Kernel("depthwise", parameters, (x, Memory(packed)), fused, tasks, 0, by_rows)
     s.add_step(kernel, "depthwise")
     return fused.to
+
+
+def _columns(weights: np.ndarray) -> np.ndarray:
+    """Each word holds one tap from each of four lines."""
+    lines = weights.reshape(len(weights), -1, weights.shape[-1])
+    fours = np.pad(lines, [(0, 0), (0, -lines.shape[1] % 4), (0, 0)])
+    columns = fours.reshape(len(lines), -1, 4, lines.shape[-1]).swapaxes(2, 3)
+    return np.ascontiguousarray(columns).view(np.int32)[None]
 
 
 def _by_rows(x: Memory, g: Geometry, channels: int) -> ByRows | None:

@@ -7,16 +7,19 @@ import numpy as np
 
 from castiron._backends.cpu.kernels import batch, prefetch
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, panels, zeros
+from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks
 from castiron._backends.cpu.nests import TASK_CYCLES
-from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.targets import Feature, Target
 from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Parameters
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, lower, minimum, round_up, upper
 from castiron._lower.memory import Memory, View, temporary
 from castiron._support.dtypes import DType
+
+_MOST_SLIDING_TAPS = 7
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,7 @@ def run_time_panels(s: CpuScheduler, matrix: View, batch: int = 1) -> Packer:
     def pack(tile: Tile) -> Panels:
         (*depth, outputs), rows = matrix.shape, flattened(matrix, batch, -1)
         if not (rows and rows.strides[2] == 1 and _whole_vectors(outputs, tile)):
-            # An odd number of cache lines spreads a panel's rows over the whole cache.
-            pitch = round_up(round_up(outputs, tile.width), 32) + 16
+            pitch = spread_pitch(outputs, tile)
             copy = temporary(DType.float32, (*depth, pitch)).slice(len(depth), 0, outputs)
             s.copy(matrix, copy)
             rows = flattened(copy, batch, -1)
@@ -117,6 +119,11 @@ def run_time_panels(s: CpuScheduler, matrix: View, batch: int = 1) -> Packer:
         return Panels(rows.memory, rows.strides[0], tile.width, rows.strides[1], False, tile.width)
 
     return pack
+
+
+def spread_pitch(outputs: Size, tile: Tile) -> Size:
+    """In words. An odd number of cache lines spreads a panel's rows over the whole cache."""
+    return round_up(round_up(outputs, tile.width), 32) + 16
 
 
 def add_step(
@@ -128,7 +135,8 @@ def add_step(
     share: float = 1,
 ) -> View:
     pixels, strided = p.geometry.pixels, p.channel_pitch != 1
-    tile = choose_tile(pixels, p.outputs, s.target, None, strided, p.microkernel)
+    sliding = _sliding_tile(p, s.target)
+    tile = sliding or choose_tile(pixels, p.outputs, s.target, None, strided, p.microkernel)
     weights = pack(tile)
     if weights.width != tile.width:
         tile = choose_tile(pixels, p.outputs, s.target, weights.width, strided, p.microkernel)
@@ -172,13 +180,16 @@ def add_step(
         "weight_panel_pitch": weights.panel_pitch,
         "weight_row_pitch": weights.row_pitch,
         **tile.parameters(pixels, p.outputs),
+        "slides": tile.slides,
         "block_pixels": block_pixels,
         "block_panels": block_panels,
         "panels_outermost": panels_outermost,
         **fetching,
     }
     blocks = ceil_div(pixels, block_pixels) * ceil_div(p.outputs, tile.width * block_panels)
-    operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
+    along = p.geometry.x
+    padding = p.channels + tile.slides * (tile.rows * along.stride + along.kernel) * along.pitch
+    operands = (p.x, weights.memory, zeros(s, padding, p.x.buffer.dtype, p.zero_point))
     by_rows = _by_rows(p, tile, s.target)
     kernel = Kernel("conv", parameters, operands, fused, p.groups * blocks, 0, by_rows)
     is_plain = p.is_flat and p.groups == p.channel_pitch == 1 and weights.is_constant
@@ -190,6 +201,22 @@ def add_step(
         kernel = batch.wrapped(kernel, tall.rows, 4 * block_panels * tile.width)
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}", share=share)
     return fused.to
+
+
+def _sliding_tile(p: GemmProblem, target: Target) -> Tile | None:
+    """For conv_sliding, if the layer is narrow and whole tiles fill a row of its image."""
+    x, vectors = p.geometry.x, -(-upper(p.outputs) // target.lanes)
+    if p.microkernel.feature != Feature.U8S8_DOT or vectors > 2 or not isinstance(x.output, int):
+        return None
+    if not (x.stride < x.kernel <= _MOST_SLIDING_TAPS and x.dilation == 1):
+        return None
+    if not all(isinstance(size, int) and size >= 0 for size in (x.input, x.pitch, x.padding)):
+        return None
+    most_rows = min((target.registers - 2) // vectors - x.kernel, LIMITS["MOST_ROWS"])
+    rows = next((m for m in range(most_rows, 0, -1) if x.output % m == 0), 0)
+    if rows * vectors < 2 * p.microkernel.cost.latency:
+        return None
+    return Tile(rows, vectors, target.lanes, microkernel=p.microkernel, slides=True)
 
 
 def _prefetching_input(p: GemmProblem, tile: Tile, target: Target) -> Parameters:
@@ -211,7 +238,8 @@ def _by_rows(p: GemmProblem, tile: Tile, target: Target) -> ByRows | None:
     def parameters(pixels: int, _: int) -> Parameters:
         whole = {"block_pixels": pixels, "block_panels": ceil_div(p.outputs, tile.width)}
         fetching = _prefetching_input(p, tile, target)
-        return {**tile.parameters(pixels, p.outputs), **whole, **fetching}
+        slides = tile.slides and pixels % tile.rows == 0
+        return {**tile.parameters(pixels, p.outputs), "slides": slides, **whole, **fetching}
 
     reach = (p.channels - 1) * p.channel_pitch
     is_even = p.is_flat and lower(reach) >= 0 and p.x.keeps_to_parts(g.pixels, g.x.pitch, reach)

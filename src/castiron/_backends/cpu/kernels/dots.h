@@ -2,6 +2,7 @@
 // sits beside its plain twin, which gives the same bits.
 #pragma once
 
+#include "small_types.h"
 #include "vector.h"
 
 typedef char chars __attribute__((vector_size(4 * LANES)));
@@ -42,6 +43,22 @@ INLINE bits widen_bytes(const void *from) {
   int8_t __attribute__((vector_size(2 * LANES))) raw;
   __builtin_memcpy(&raw, from, sizeof raw);
   return (bits) __builtin_convertvector(raw, shorts);
+}
+
+// Puts each of `bytes` into its lane's word, at a place that is still zero.
+INLINE bits with_byte(bits words, int place, uint8_lanes bytes) {
+#if LANES == 16 && defined(__AVX512BW__)
+  typedef uint32_t quad __attribute__((vector_size(16)));
+#define ALL_FOUR(lane) 0, 1, 2, 3
+  bits repeated = __builtin_shufflevector((quad)bytes, (quad)bytes, EACH_QUAD(ALL_FOUR));
+#undef ALL_FOUR
+  bits own = (bits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x01010101;
+  uint64_t chosen = 0x1111111111111111u << place;
+  __asm__("vpshufb %2, %1, %0%{%3%}" : "+v"(words) : "v"(repeated), "v"(own), "Yk"(chosen));
+  return words;
+#else
+  return words | __builtin_convertvector(bytes, bits) << 8 * place;
+#endif
 }
 
 INLINE shorts low_bytes(bits x) { return (shorts)((unsigned_shorts)x << 8) >> 8; }

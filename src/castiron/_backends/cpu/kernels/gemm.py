@@ -20,7 +20,7 @@ def linear(s: CpuScheduler, request: Gemm, epilogue: Epilogue) -> View:
     view, outputs = s.view(x), weight.shape[0]
     # Where only the result is planar, the smaller of it and the input is rearranged.
     spares_a_copy = not view.is_contiguous_along(axis) or 2 * upper(outputs) >= upper(x.shape[axis])
-    if spares_a_copy and _is_planar(epilogue.destination, axis, s.target.lanes):
+    if spares_a_copy and is_planar(epilogue.destination, axis, s.target.lanes):
         return _transposed(s, x, axis, weight, epilogue)
     order = with_innermost(view.order, axis)
     rows = as_matrices(s, x, order, few=s.few_channels)
@@ -44,7 +44,7 @@ def batched(s: CpuScheduler, request: BatchedGemm, epilogue: Epilogue) -> View:
     return direct.add_step(s, problem, pack, fused, "gemm")
 
 
-def _is_planar(view: View, axis: int, lanes: int) -> bool:
+def is_planar(view: View, axis: int, lanes: int) -> bool:
     """Whether the axes after `axis` form one contiguous run, long enough for vectors."""
     planes = None if view.is_contiguous_along(axis) else flattened(view, *range(1, axis + 2))
     return planes is not None and planes.strides[-1] == 1 and upper(planes.shape[-1]) >= 2 * lanes

@@ -6,16 +6,18 @@ import numpy as np
 
 from castiron._backends.cpu.kernels import depthwise, direct
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, fuse
-from castiron._backends.cpu.kernels.microkernels import FLOAT32, choose_microkernel
+from castiron._backends.cpu.kernels.gemm import is_planar
+from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel, choose_microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice
-from castiron._backends.cpu.kernels.tiles import typical
+from castiron._backends.cpu.kernels.tiles import Tile, typical
 from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.work import KernelEpilogue
 from castiron._ir.graph import Value, constant
 from castiron._ir.ops import is_depthwise
 from castiron._ir.quantised import LowPrecisionConv
 from castiron._ir.sizes import round_up, upper
 from castiron._lower.loops import apply
-from castiron._lower.memory import Order, Space, View, row_major, temporary, with_innermost
+from castiron._lower.memory import Memory, Order, Space, View, row_major, temporary, with_innermost
 from castiron._lower.requests import Epilogue, LowPrecisionLayer
 from castiron._support.dtypes import DType
 
@@ -36,19 +38,64 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
         assert rows
         geometry = Geometry.of_rows(rows.shape[0], rows.strides[0])
     if is_depthwise(op, weight):
-        fused = fuse(s, _scaled(s, request, axis, 0, epilogue), order)
+        fused = _roughened(s, request, fuse(s, _scaled(s, request, axis, 0, epilogue), order))
         return depthwise.add_step(s, view.memory, geometry, weight, fused, op.zero_point)
 
     kind, zero = choose_microkernel(x.dtype, weight.data, s.target), op.zero_point
     outputs, depth = len(weight.data) // groups, upper(round_up(weight.shape[1], kind.per_word))
     p = direct.GemmProblem(view.memory, geometry, depth, 1, outputs, groups, depth, kind, zero)
     scaled = _scaled(s, request, axis, zero - kind.input_offset, epilogue)
+    if geometry.taps == 1 and (planes := _as_planes(s, request, view, epilogue)):
+        return _transposed(s, request, planes, kind, scaled)
     pack = direct.constant_panels(s, weight, KSlice.whole(weight), groups, kind)
     name = f"{kind.name} {'gemm' if geometry.taps == 1 else 'direct'}"
     if weight.dtype == DType.float16 and _repays_widening(p, s.target):
         p, pack = replace(p, microkernel=FLOAT32), direct.widened_panels(pack)
         name = f"widened {name}"
-    return direct.add_step(s, p, pack, fuse(s, scaled, order, groups=groups), name)
+    fused = _roughened(s, request, fuse(s, scaled, order, groups=groups))
+    return direct.add_step(s, p, pack, fused, name)
+
+
+def _as_planes(
+    s: CpuScheduler, request: LowPrecisionLayer, x: View, epilogue: Epilogue
+) -> View | None:
+    """The bytes as [image, word, pixel, 4], if they are less to rearrange than the result."""
+    op, (outputs, channels) = request.op, map(upper, request.weight.shape[:2])
+    if not (isinstance(op, LowPrecisionConv) and op.is_pointwise and x.dtype == DType.uint8):
+        return None
+    if channels % 4 or 2 * outputs < channels:
+        return None
+    planes = is_planar(epilogue.destination, 1, s.target.lanes) and flattened(x, 1, 2)
+    words = planes and planes.reshape((x.shape[0], channels // 4, 4, planes.shape[2]))
+    return words.permute((0, 1, 3, 2)) if words else None
+
+
+def _transposed(
+    s: CpuScheduler, request: LowPrecisionLayer, x: View, kind: Microkernel, epilogue: Epilogue
+) -> View:
+    """Put vectors along the pixels, with the weights as rows."""
+    weight, (images, words, pixels, _) = request.weight, x.shape
+
+    def pack(tile: Tile) -> direct.Panels:
+        pitch = direct.spread_pitch(pixels, tile)
+        copy = temporary(x.dtype, (images, words, pitch, 4)).slice(2, 0, pixels)
+        s.copy(x, copy)
+        return direct.Panels(copy.memory, words * pitch, tile.width, pitch, False, tile.width)
+
+    rows = s.weights((weight, "rows"), lambda: np.ascontiguousarray(weight.data), weight.dtype)
+    geometry = Geometry.of_rows(weight.shape[0], 4 * words)
+    kind = replace(kind, enumerator=f"{kind.enumerator} | SWAPPED")
+    p = direct.GemmProblem(Memory(rows), geometry, 4 * words, 1, pixels, images, 0, kind)
+    fused = _roughened(s, request, fuse(s, epilogue, row_major(weight.rank), (1, 2)))
+    return direct.add_step(s, p, pack, fused, f"{kind.name} transposed gemm")
+
+
+def _roughened(
+    s: CpuScheduler, request: LowPrecisionLayer, fused: KernelEpilogue
+) -> KernelEpilogue:
+    """After a convolution of bytes, an exact SiLU may take longer than the sums."""
+    is_bytes = isinstance(request.op, LowPrecisionConv) and request.x.dtype == DType.uint8
+    return replace(fused, is_rough=is_bytes and not s.options.strict_math)
 
 
 def _repays_widening(p: direct.GemmProblem, target: Target) -> bool:

@@ -18,6 +18,7 @@ typedef enum {
   BYTES_IN_FOURS,  // the same, where that holds together with the next word's too
   SIGNED_BYTES,    // the same as BYTES, with 128 taken from each input
   NIBBLES,         // two int16s, and a byte with two signed nibbles, the low one first
+  SWAPPED = 32,  // added to a kind of bytes: the weights are broadcast, and the inputs are vectors
 } microkernel;
 
 INLINE bool is_integer(microkernel kind) { return kind >= BYTES; }
@@ -34,8 +35,9 @@ INLINE bits word_weights(microkernel kind, const float *row, int vector) {
   return load_words(row + vector * LANES);
 }
 
-INLINE vec word_product(microkernel kind, vec sums, bits x, bits weights) {
-  switch (kind) {
+INLINE vec word_product(microkernel kind, vec sums, bits broadcast, bits vector) {
+  bits x = kind & SWAPPED ? vector : broadcast, weights = kind & SWAPPED ? broadcast : vector;
+  switch (kind & ~SWAPPED) {
     case BFLOATS:
       return dot_bfloats(sums, x, weights);
     case BYTES:
@@ -65,9 +67,13 @@ INLINE void word_step(microkernel kind, tile *t, int rows, int vectors, const ti
   }
 }
 
+INLINE shorts word_pairs(microkernel kind, bits broadcast, bits vector) {
+  return kind & SWAPPED ? byte_pairs(vector, broadcast) : byte_pairs(broadcast, vector);
+}
+
 // Two words for three multiplications, where one at a time would take four.
-INLINE void double_word_step(tile *t, int rows, int vectors, const tile_rows *a, int64_t k,
-                             const float *b, int64_t b_pitch) {
+INLINE void double_word_step(microkernel kind, tile *t, int rows, int vectors, const tile_rows *a,
+                             int64_t k, const float *b, int64_t b_pitch) {
   bits first[MOST_VECTORS], second[MOST_VECTORS];
   UNROLL for (int n = 0; n < vectors; n++) {
     first[n] = load_words(b + n * LANES), second[n] = load_words(b + b_pitch + n * LANES);
@@ -76,7 +82,7 @@ INLINE void double_word_step(tile *t, int rows, int vectors, const tile_rows *a,
     bits x = splat_word(a->start[m] + k * a->pitch[m]);
     bits y = splat_word(a->start[m] + (k + 1) * a->pitch[m]);
     UNROLL for (int n = 0; n < vectors; n++) {
-      bits fours = add_pairs(byte_pairs(x, first[n]) + byte_pairs(y, second[n]));
+      bits fours = add_pairs(word_pairs(kind, x, first[n]) + word_pairs(kind, y, second[n]));
       t->acc[m][n] = (vec)((bits)t->acc[m][n] + fours);
     }
   }
@@ -93,12 +99,12 @@ INLINE void word_accumulate(microkernel kind, tile *t, int rows, int vectors, co
     int16_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
     return;
   }
+  int words = (kind & ~SWAPPED) == BYTES_IN_FOURS ? 2 : 1;
   if (TAKES_SINGLE_STEPS) {
-    int words = kind == BYTES_IN_FOURS ? 2 : 1;
     tile_rows next = *a;
     walk_rows(&next, rows, 0), b = opaque(b);
     ROLLED for (int32_t left = (int32_t)depth; left > 0; left -= words) {
-      if (words == 2) double_word_step(t, rows, vectors, &next, 0, b, b_pitch);
+      if (words == 2) double_word_step(kind, t, rows, vectors, &next, 0, b, b_pitch);
       if (words == 1) word_step(kind, t, rows, vectors, &next, 0, b);
       walk_rows(&next, rows, words), b = opaque(b + words * b_pitch);
     }
@@ -109,8 +115,8 @@ INLINE void word_accumulate(microkernel kind, tile *t, int rows, int vectors, co
     UNROLL for (int i = 0; i < 4; i++) {
       if (i < ahead->count) fetch_next(ahead);
     }
-    if (kind == BYTES_IN_FOURS) {
-      double_word_step(t, rows, vectors, a, k, b + k * b_pitch, b_pitch);
+    if (words == 2) {
+      double_word_step(kind, t, rows, vectors, a, k, b + k * b_pitch, b_pitch);
     } else {
       word_step(kind, t, rows, vectors, a, k, b + k * b_pitch);
       word_step(kind, t, rows, vectors, a, k + 1, b + (k + 1) * b_pitch);

@@ -5,6 +5,9 @@
 
 #include "vector.h"
 
+// Adding this rounds a small float to an integer, and leaves that in the lowest bits.
+#define INTEGER_ROUNDER 0x1.8p23f
+
 // These are linked in from the toolchain, if a model calls any. Some systems prefix their symbols.
 #define QUOTED(text) #text
 #define PREFIXED(prefix, name) QUOTED(prefix) #name
@@ -61,6 +64,10 @@ INLINE double real_clamp_min(double x, double bound) { return bound > x ? bound 
 INLINE double real_clamp_max(double x, double bound) { return bound < x ? bound : x; }
 INLINE double real_maximum(double a, double b) { return b > a || b != b ? b : a; }
 INLINE double real_minimum(double a, double b) { return b < a || b != b ? b : a; }
+INLINE double real_quantize(double x, double zero, double low, double high) {
+  float bounded = (float)real_clamp_max(real_clamp_min(low - zero, x), high - zero);
+  return (float)(bounded + INTEGER_ROUNDER) - (INTEGER_ROUNDER - (float)zero);
+}
 INLINE double real_relu(double x) { return real_clamp_min(x, 0); }
 INLINE double real_hardsigmoid(double x) { return real_clamp_max(real_relu(x + 3), 6) / 6; }
 INLINE double real_hardswish(double x) { return x * real_hardsigmoid(x); }

@@ -10,9 +10,6 @@ typedef int8_t int8_lanes __attribute__((vector_size(LANES)));
 typedef int16_t int16_lanes __attribute__((vector_size(2 * LANES)));
 typedef uint16_t uint16_lanes __attribute__((vector_size(2 * LANES)));
 
-// Adding this rounds a small float to an integer, and leaves that in the lowest bits.
-#define INTEGER_ROUNDER 0x1.8p23f
-
 #define RAW_ACCESS(type)                                                                   \
   INLINE type##_lanes read_##type(const type##_t *from, int64_t pitch, int64_t lanes) {    \
     type##_lanes raw = {0};                                                                \

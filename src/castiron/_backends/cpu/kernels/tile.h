@@ -4,7 +4,7 @@
 
 #include "vector.h"
 
-enum { MOST_ROWS = 14, MOST_VECTORS = 5 };
+enum { MOST_ROWS = 16, MOST_VECTORS = 5 };
 
 typedef struct {
   vec acc[MOST_ROWS][MOST_VECTORS];  // the accumulators

@@ -22,6 +22,7 @@ class Tile:
     lanes: int
     by_lane: bool = False  # whether each row keeps its next four elements in a register
     microkernel: Microkernel = FLOAT32
+    slides: bool = False  # whether neighbouring taps of a convolution share their loads
 
     @property
     def registers(self) -> int:

@@ -84,6 +84,12 @@ INLINE vec clamp(vec x, float low, float high) {
 INLINE vec vec_maximum(vec a, vec b) { return (vec)((mask)vec_clamp_min(a, b) | (b != b)); }
 INLINE vec vec_minimum(vec a, vec b) { return (vec)((mask)vec_clamp_max(a, b) | (b != b)); }
 
+// With the bound first, a NaN becomes the bound.
+INLINE vec vec_quantize(vec x, vec zero, vec low, vec high) {
+  x = vec_clamp_max(vec_clamp_min(low - zero, x), high - zero);
+  return (x + INTEGER_ROUNDER) - (INTEGER_ROUNDER - zero);
+}
+
 INLINE vec vec_relu(vec x) { return vec_clamp_min(x, splat(0)); }
 INLINE vec vec_hardsigmoid(vec x) { return clamp(x + 3.0f, 0, 6) * (1.0f / 6); }
 INLINE vec vec_hardswish(vec x) { return x * vec_hardsigmoid(x); }
@@ -181,6 +187,24 @@ INLINE void each_silu(vec x[], int count) {
   EACH x[i] *= gate[i];
 }
 
+// For the sums of bytes. With AVX-512 it needs no division, and has a relative error of 1.4e-4.
+INLINE void each_rough_silu(vec x[], int count) {
+#if LANES == 16 && defined(__AVX512F__) && defined(__AVX512DQ__)
+  vec t[TOGETHER], f[TOGETHER], p[TOGETHER];
+  EACH t[i] = x[i] * -LOG2_E;
+  EACH __asm__("vreduceps $9, %1, %0" : "=v"(f[i]) : "v"(t[i]));  // t - floor(t)
+  EACH p[i] = 0.07802457f * f[i] + 0.2260672f;
+  EACH p[i] = p[i] * f[i] + 0.6958335f;
+  EACH p[i] = p[i] * f[i] + 0.9999252f;
+  EACH __asm__("vscalefps %1, %0, %0" : "+v"(p[i]) : "v"(t[i]));
+  EACH p[i] += 1;
+  EACH __asm__("vrcp14ps %0, %0" : "+v"(p[i]));
+  EACH x[i] *= p[i];
+#else
+  each_silu(x, count);
+#endif
+}
+
 // 1 + tanh(u) is 2 sigmoid(2u).
 INLINE void each_gelu_tanh(vec x[], int count) {
   vec gate[TOGETHER];
@@ -244,6 +268,40 @@ INLINE vec vec_gelu_tanh(vec x) { return each_gelu_tanh(&x, 1), x; }
 INLINE vec vec_tanh(vec x) { return each_tanh(&x, 1), x; }
 INLINE vec vec_erf(vec x) { return each_erf(&x, 1), x; }
 INLINE vec vec_gelu(vec x) { return each_gelu(&x, 1), x; }
+
+// vec_quantize to 0..255, for any constant count. x86 saturates as it packs four vectors into one.
+INLINE void quantize_to_bytes(uint8_lanes bytes[], const vec x[], int count, int zero) {
+#if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512BW__))
+#if LANES == 8
+  const mask order = {0, 4, 1, 5, 2, 6, 3, 7};
+#else
+  const mask order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+#endif
+  UNROLL for (int first = 0; first < count; first += 4) {
+    mask whole[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+      // A NaN, or a number that is too large, would convert to the lowest integer.
+      vec bounded = vec_clamp_max(x[min(first + i, count - 1)], splat(255));
+      __asm__("vcvtps2dq %1, %0" : "=v"(whole[i]) : "v"(bounded));
+    }
+    UNROLL for (int i = 0; i < 4; i += 2) {
+      __asm__("vpackssdw %2, %1, %0" : "=v"(whole[i]) : "v"(whole[i]), "v"(whole[i + 1]));
+      mask zeros = (mask){0} + zero * 0x10001;
+      if (zero) __asm__("vpaddsw %1, %0, %0" : "+v"(whole[i]) : "v"(zeros));
+    }
+    __asm__("vpackuswb %1, %0, %0" : "+v"(whole[0]) : "v"(whole[2]));
+    __asm__("vpermd %0, %1, %0" : "+v"(whole[0]) : "v"(order));
+    UNROLL for (int i = 0; i < 4; i++) {
+      if (first + i < count) __builtin_memcpy(&bytes[first + i], (char *)whole + i * LANES, LANES);
+    }
+  }
+#else
+  UNROLL for (int i = 0; i < count; i++) {
+    vec whole = vec_quantize(x[i], splat((float)zero), splat(0), splat(255));
+    bytes[i] = __builtin_convertvector((mask)(whole + INTEGER_ROUNDER), uint8_lanes);
+  }
+#endif
+}
 
 // Combines all lanes, always in the same order.
 INLINE float across_lanes(vec x, vec combine(vec, vec)) {
