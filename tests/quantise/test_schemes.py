@@ -222,8 +222,8 @@ def test_a_file_asks_only_for_instructions_that_it_uses():
         )
         return describe(program).target
 
-    assert target() == target(quantize="w8") == "x86_64-v4"
-    assert target(quantize="w4") == "x86_64-v4+vnni"
+    assert target() == "x86_64-v4"
+    assert target(quantize="w4") == target(quantize="w8") == "x86_64-v4+vnni"
     assert target(precision="bfloat16") == "x86_64-v4+bf16"
 
 

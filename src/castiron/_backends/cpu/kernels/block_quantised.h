@@ -114,7 +114,7 @@ INLINE void unpack_panel(const block_quantised *g, float *to, const char *panel)
 
 // Eight pairs of a nibble and a byte fit 16 bits, so those are widened only once for each group.
 INLINE bits block_product(const block_quantised *g, bits sums, bits x, bits weights) {
-  if (g->bits == 8) return sums + short_pairs((shorts)x, (shorts)weights);
+  if (g->bits == 8) return dot_shorts(sums, x, weights);
   if (g->unsigned_dots) return dot_bytes(sums, weights, x);
   if (g->signed_dots) return dot_signed_bytes(sums, weights, x);
   return (bits)((shorts)sums + byte_pairs(weights, x));

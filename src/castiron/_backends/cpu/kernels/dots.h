@@ -141,6 +141,18 @@ INLINE bits dot_bytes(bits sums, bits u, bits s) {
 #endif
 }
 
+INLINE bits dot_shorts(bits sums, bits a, bits b) {
+#if LANES == 16 && defined(__AVX512VNNI__)
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#elif LANES == 8 && defined(__AVXVNNI__)
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+#else
+  return sums + short_pairs((shorts)a, (shorts)b);
+#endif
+}
+
 INLINE bits dot_signed_bytes(bits sums, bits a, bits b) {
 #if LANES == 4 && defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));

@@ -10,20 +10,15 @@
 
 enum { INT16_TURN = 4, INT16_PART_WORDS = INT16_PART / 2 };
 
-INLINE bits dot_shorts(bits sums, bits a, bits b) {
-#if LANES == 16 && defined(__AVX512VNNI__)
-  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
-#elif LANES == 8 && defined(__AVXVNNI__)
-  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-  return sums;
-#elif (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512BW__))
+INLINE bits int16_product(bits sums, bits a, bits b) {
+#if (LANES == 8 && defined(__AVX2__) && !defined(__AVXVNNI__)) || \
+    (LANES == 16 && defined(__AVX512BW__) && !defined(__AVX512VNNI__))
   // As one statement, or the compiler would gather the products first, and spill.
   bits pairs;
   __asm__("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b));
   return sums;
 #else
-  return sums + short_pairs((shorts)a, (shorts)b);
+  return dot_shorts(sums, a, b);
 #endif
 }
 
@@ -34,7 +29,7 @@ INLINE void int16_step(tile *t, int rows, int vectors, const tile_rows *a, int64
   UNROLL for (int m = 0; m < rows; m++) {
     bits x = splat_word(a->start[m] + k);
     UNROLL for (int n = 0; n < vectors; n++) {
-      t->acc[m][n] = (vec)dot_shorts((bits)t->acc[m][n], x, columns[n]);
+      t->acc[m][n] = (vec)int16_product((bits)t->acc[m][n], x, columns[n]);
     }
   }
 }

@@ -48,7 +48,7 @@ INLINE vec word_product(microkernel kind, vec sums, bits broadcast, bits vector)
     case SIGNED_BYTES:
       return (vec)dot_signed_bytes((bits)sums, x ^ 0x80808080, weights);
     case NIBBLES:
-      return (vec)((bits)sums + short_pairs((shorts)x, (shorts)weights));
+      return (vec)dot_shorts((bits)sums, x, weights);
     default:
       return sums + (vec)x * (vec)weights;
   }

@@ -106,10 +106,13 @@ def without_idle_extensions(target: Target, graphs: Iterable[Graph]) -> Target:
     """A file should not ask for instructions that its code never uses."""
     nodes = [node for graph in graphs for node in graph.nodes]
     inputs = {node.inputs[0].dtype for node in nodes if isinstance(node.op, LowPrecision)}
-    layers = (x.op.layer if isinstance(x.op, BlockQuantisedIndexedLinear) else x.op for x in nodes)
+    layers = [x.op.layer if isinstance(x.op, BlockQuantisedIndexedLinear) else x.op for x in nodes]
     inputs |= {DType.uint8 for op in layers if op == BlockQuantisedLinear(4)}
     used = {x.feature for x in LOW_PRECISION if x.input in inputs}
-    used |= {Feature.U8S8_DOT for x in nodes if isinstance(x.op, Int16Layer)}  # VNNI has both
+    if DType.int16 in inputs or any(
+        isinstance(x, Int16Layer | BlockQuantisedLinear) for x in layers
+    ):
+        used.add(Feature.U8S8_DOT)  # VNNI multiplies 16-bit integers too
     return target.extended(x for x in target.extensions if x.feature in used)
 
 
