@@ -153,7 +153,7 @@ def _rounding_to_bytes(epilogue: KernelEpilogue) -> tuple[Expr, int] | None:
         return None
     match epilogue.store.value:
         case Apply(DType.uint8, "exact_cast", (Apply(_, "quantize", (x, *numbers)),)):
-            zero, *ends = (n.value if isinstance(n, Literal) else None for n in numbers)
+            zero, *ends = (n.value if isinstance(n, Literal) else -1 for n in numbers)
             if ends == [0, 255] and zero in range(256):
                 return x, int(zero)
     return None
