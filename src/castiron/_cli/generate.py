@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from castiron import llm
-from castiron._cli.options import setting
+from castiron._cli.options import add_threads, setting
 from castiron._cli.terminal import harmless, printable
 from castiron._support.errors import InputError
 
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="skip_special_tokens",
         help="keep them in the text",
     )
-    add("--threads", type=int, metavar="N", help="default: the big cores that may be used")
+    add_threads(parser)
 
 
 def execute(options: argparse.Namespace) -> None:

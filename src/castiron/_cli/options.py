@@ -38,11 +38,15 @@ def add_program_arguments(
     parser.add_argument("file", metavar=file)
     parser.add_argument("inputs", metavar="INPUT", nargs="*", default=[], help=inputs_help)
     parser.add_argument("--method", metavar="NAME", help="default: the first")
-    parser.add_argument(
-        "--threads", type=int, metavar="N", help="default: the big cores that may be used"
-    )
+    add_threads(parser)
     parser.add_argument(
         "--device", type=int, metavar="N", help="the GPU to use (default: the first, or the CPU)"
+    )
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="default: the big cores that may be used"
     )
 
 

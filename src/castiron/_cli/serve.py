@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from castiron._cli.options import add_threads
 from castiron._cli.terminal import printable
 from castiron._support.distribution import require
 from castiron._support.errors import InputError, LoadError
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="further requests that may wait for each model (default: 64)",
     )
-    add("--threads", type=int, metavar="N", help="default: the physical cores that may be used")
+    add_threads(parser)
 
 
 def execute(options: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ import codecs
 import sys
 from pathlib import Path
 
+from castiron._cli.options import add_threads
 from castiron._support.errors import InputError
 
 
@@ -12,7 +13,7 @@ def add_text_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="*", metavar="TEXT", help="default: each line of the standard input")
     add("--lines", metavar="FILE", help="read a text from each line of this UTF-8 file")
-    add("--threads", type=int, metavar="N", help="default: the big cores that may be used")
+    add_threads(parser)
 
 
 def read_texts(options: argparse.Namespace) -> list[str]:

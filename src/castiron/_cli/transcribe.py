@@ -6,7 +6,7 @@ import json
 import sys
 
 from castiron import speech
-from castiron._cli.options import check_output, setting
+from castiron._cli.options import add_threads, check_output, setting
 from castiron._cli.terminal import harmless
 from castiron._support.atomic_file import atomic_file
 from castiron.speech._audio import MAX_SECONDS
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help=f"refuse longer audio (default: {MAX_SECONDS})",
     )
-    add("--threads", type=int, metavar="N", help="default: the big cores that may be used")
+    add_threads(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
