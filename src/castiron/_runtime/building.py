@@ -6,6 +6,7 @@ The wheel's build runs this file on its own, so it imports nothing of castiron's
 import functools
 import importlib.resources
 import os
+import struct
 import subprocess
 import tempfile
 import tomllib
@@ -98,28 +99,47 @@ _GLIBC = "gnu.2.17"
 def _linux_runner(folder: Path, architecture: str, gpu: bool) -> bytes:
     """It is static, unless it is for a GPU, whose driver needs glibc."""
     libc, linking = (_GLIBC, []) if gpu else ("musl", ["-static", "-DCASTIRON_STATIC"])
-    _linux_cc(folder, architecture, libc, *_CORE, *_RUNNER, _MAIN, *linking, "-s", "-o", "runner")
-    return (folder / "runner").read_bytes()
+    return _linux_link(folder, architecture, libc, *_CORE, *_RUNNER, _MAIN, *linking)
 
 
 def _linux_libraries(libc: str, folder: Path, architecture: str) -> dict[str, bytes]:
-    shared = ("-shared", "-s", f"-Wl,-soname,{Path(LIBRARY).name}", "-o", "shared")
-    _linux_cc(folder, architecture, libc, *_CORE, *shared)
+    shared = ("-shared", f"-Wl,-soname,{Path(LIBRARY).name}")
     _linux_cc(folder, architecture, libc, *_RUNNER, "-r", "-o", "runner.o")
     _zig(folder, "ar", "rcsD", "archive", "runner.o")
     return {
-        LIBRARY: (folder / "shared").read_bytes(),
+        LIBRARY: _linux_link(folder, architecture, libc, *_CORE, *shared),
         "lib/libcastiron_runner.a": (folder / "archive").read_bytes(),
     }
 
 
 def _linux_cc(folder: Path, architecture: str, libc: str, *arguments: str | Path) -> None:
-    flags = []
-    if architecture == "aarch64":
-        # Cortex-A53 errata. 843419 needs an ADRP, and zig cc cannot have its linker patch those.
-        # The tiny code model has none, but reaches only 1 MB, so it is for what is linked here.
-        flags = ["-mfix-cortex-a53-835769", *([] if "-r" in arguments else ["-mcmodel=tiny"])]
+    flags = ["-mfix-cortex-a53-835769"] if architecture == "aarch64" else []
     _cc(folder, f"{architecture}-linux-{libc}", *flags, *arguments)
+
+
+def _linux_link(folder: Path, architecture: str, libc: str, *arguments: str | Path) -> bytes:
+    _linux_cc(folder, architecture, libc, *arguments, "-s", "-o", "linked")
+    elf = (folder / "linked").read_bytes()
+    return _without_adrp_at_page_ends(elf) if architecture == "aarch64" else elf
+
+
+def _without_adrp_at_page_ends(elf: bytes) -> bytes:
+    """Make each an ADR, for Cortex-A53 erratum 843419. zig cc cannot have its linker do that."""
+    patched = bytearray(elf)
+    table, size, count = struct.unpack_from("<32xQ14xHH", elf)
+    for header in range(table, table + size * count, size):
+        kind, flags, start, length = struct.unpack_from("<IIQ16xQ", elf, header)
+        if kind != 1 or not flags & 1:  # PT_LOAD, PF_X
+            continue
+        for at in range(start, start + length, 4):
+            (word,) = struct.unpack_from("<I", elf, at)
+            if at % 4096 >= 4088 and word & 0x9F000000 == 0x90000000:
+                pages = ((word >> 3 & 0x1FFFFC | word >> 29 & 3) ^ 0x100000) - 0x100000
+                reach = pages * 4096 - at % 4096
+                assert abs(reach) < 1 << 20, "the runtime has outgrown the range of ADR"
+                adr = 0x10000000 | (reach & 3) << 29 | (reach & 0x1FFFFC) << 3 | word & 31
+                struct.pack_into("<I", patched, at, adr)
+    return bytes(patched)
 
 
 def _linux(libc: str, wheel_tag: str) -> System:
