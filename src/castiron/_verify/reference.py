@@ -295,7 +295,10 @@ class Reference:
         except (RuntimeError, IndexError):
             return False
         if not self._passes([comparable(tensors[value]) for value in results], call):
-            return self.calls[call].is_probe and has_no_fixed_answer(graph, inputs)
+            is_probe = self.calls[call].is_probe
+            return is_probe and (
+                has_no_fixed_answer(graph, inputs) or ill_posed(graph, inputs) != ""
+            )
         own = with_own_decisions(replace(self.model, graph=graph), rebuild, inputs, results)
         return own is not None and all(x <= TOLERANCE for x in map(error, got, own))
 
