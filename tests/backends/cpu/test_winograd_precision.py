@@ -105,13 +105,13 @@ def test_the_corner_of_a_filled_area_leaves_its_neighbours_precise():
     model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.Tanh()).eval()
     program = check(model, randn(1, 32, 40, 40))
     assert uses_winograd(program)
-    for value in (-99, -999, -9999):
+    for value in (-99, -300, -999, -9999):
         for place in range(16):
             filled = torch.zeros(1, 32, 40, 40)
             filled[0, place, 8 + place // 4 : 21 + place % 4, 8 + place % 4 : 21 + place // 4] = 1
             x = randn(filled.shape).masked_fill(filled > 0, value)
             clear = F.max_pool2d(filled.amax(1, keepdim=True), 3, 1, 1) == 0
-            assert_same(program(x) * clear, eager(model, x) * clear)
+            assert ((program(x) - eager(model, x)) * clear).abs().max() < 3e-5  # of tanh's range
 
 
 def test_dynamic_sizes():
