@@ -122,8 +122,9 @@ def test_the_pip_command_gives_all_that_a_language_model_needs(tmp_path, monkeyp
     problem, _, command = refusal(tmp_path).partition("Run: pip install ")
     assert (installed or "needs transformers") in problem
     stated = {line.partition(";")[0].strip() for line in metadata.requires("castiron-compiler")}
-    wanted = {each for each in stated if each.startswith(("jinja2", "tokenizers", "transformers"))}
-    assert set(shlex.split(command)) == wanted and len(wanted) == 3
+    names = ("jinja2", "llguidance", "tokenizers", "transformers")
+    wanted = {each for each in stated if each.startswith(names)}
+    assert set(shlex.split(command)) == wanted and len(wanted) == len(names)
 
 
 def test_other_kinds_of_model_are_refused(tmp_path):

@@ -71,7 +71,12 @@ def test_the_wheel_runs_a_file_without_torch_and_serves_cmake(tmp_path, path):
     for command in (["compile", "x.npy", "-o", "out.iron"], ["runner"]):
         (line,) = finished("castiron", *command, **bare).stderr.splitlines()
         named = map(Requirement, shlex.split(line.partition("Run: pip install ")[2]))
-        assert {requirement.name for requirement in named} == {"torch", "tqdm", "ziglang"}
+        assert {requirement.name for requirement in named} == {
+            "networkx",
+            "torch",
+            "tqdm",
+            "ziglang",
+        }
 
     activated = os.environ | {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}"}
     flags = [f"-DCMAKE_{language}_FLAGS={STRICT}" for language in ("C", "CXX")]

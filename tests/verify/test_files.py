@@ -12,7 +12,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import castiron
-from castiron._backends.cpu import build
+from castiron._backends.cpu.toolchain import clang
 from castiron._cli import main
 from castiron._format.bundle import Blob
 from castiron._ir import ops
@@ -131,12 +131,12 @@ def test_a_weight_changed_in_the_file_is_found(program, model):
 
 
 def miscompile_silu(monkeypatch):
-    def build_image(sources, *rest, real=build.build_image):
+    def build_image(sources, *rest, real=clang.build_image):
         wrong = {name: c.replace("silu", "sigmoid") for name, c in sources.items()}
         assert wrong != sources
         return real(wrong, *rest)
 
-    monkeypatch.setattr(build, "build_image", build_image)
+    monkeypatch.setattr(clang, "build_image", build_image)
 
 
 def test_a_miscompiled_kernel_is_found_by_compile_and_later_by_a_sound_compiler(model, monkeypatch):
