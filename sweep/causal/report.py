@@ -76,4 +76,5 @@ def _short(message: str) -> str:
     )
     text = re.sub(r"\S*site-packages/|castiron\.\S*\.(?=\w+'>)", "", text).replace("FOLDER", "it")
     advice = r"\.? castiron takes causal|: it is not a decoder| GuardOn| Compile it in Python"
-    return re.split(advice, text)[0].replace("<", "&lt;")
+    advice += r"|(?<=supported) in model|\. Give at most"
+    return re.split(advice, text)[0].removesuffix(":").replace("<", "&lt;")

@@ -176,6 +176,7 @@ def test_each_kind_of_layer_is_held_in_tensors_of_fixed_size(tmp_path, kind):
         ("minimax", "a cache of another kind .MiniMaxCache"),
         ("xlm", "the whole text again for each token"),
         ("gemma4_assistant", "transformers itself cannot continue a text with it"),
+        ("zamba2", "code for a prompt computes another state"),  # only that clamps its time step
         ("recurrent_gemma", "state in its modules' own attributes"),
     ],
 )

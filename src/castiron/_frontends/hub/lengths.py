@@ -17,6 +17,7 @@ from castiron._frontends.torch.advice import summary
 from castiron._reference.answers import error
 
 _TOLERANCE = 1e-3  # rounding is far below it, and a lost token far above
+_RECURRENT_TOKENS = 48
 
 
 @torch.no_grad()
@@ -36,6 +37,8 @@ def why_not_steppable(model: Any, step: Step, prompt: Tensor) -> str | None:
                 got.append(logits)
             if not all(map(same, got[1:], made.logits)):
                 return "its answers change when it reads a text in parts"
+        if any(x.is_rewritten for x in step.layout.slots) and not _recurs_alike(step, prompt):
+            return "its code for a prompt computes another state than its code for one token"
     except Exception as failure:
         return f"it does not run with a cache of fixed size ({summary(failure)})"
     return None
@@ -59,6 +62,14 @@ def why_unusual(model: Any) -> str | None:
     if cache is not None and type(cache) is not DynamicCache:
         return f"it keeps its state in a cache of another kind ({type(cache).__name__})"
     return None
+
+
+def _recurs_alike(step: Step, prompt: Tensor) -> bool:
+    """A program reads a prompt by the code for one token. A small difference takes time to show."""
+    tokens = prompt[torch.arange(_RECURRENT_TOKENS) % len(prompt)]
+    empty = step.layout.zeros(len(tokens), torch.float32)
+    _, *cache = step(tokens[:1], 0, empty)
+    return same(step(tokens[1:], 1, cache)[0], step(tokens, 0, empty)[0])
 
 
 def _remembers(step: Step, prompt: Tensor) -> bool:
