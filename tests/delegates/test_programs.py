@@ -193,6 +193,7 @@ def test_pytorch_runs_a_custom_operator_on_request(tmp_path, capsys):
         from_bundle(replace(bundle, regions=(("x" * 64, b""),)))
 
 
+@pytest.mark.slow
 def test_the_example_in_python_and_in_c(tmp_path, monkeypatch):
     path, built = tmp_path / "model.iron", tmp_path / "run"
     monkeypatch.setattr(sys, "argv", ["compile.py", str(path)])

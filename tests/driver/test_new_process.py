@@ -25,6 +25,7 @@ def shell(command, folder):
     return subprocess.check_output(["sh", "-c", script, sys.executable], cwd=folder, text=True)
 
 
+@pytest.mark.slow
 def test_verify_takes_input_files(folder):
     assert "the same as PyTorch's" in shell("verify model.iron model.pt2 x.npy", folder)
 

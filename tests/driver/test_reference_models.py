@@ -66,8 +66,8 @@ def through_file(program, model, args, folder):
     return program
 
 
-# The pose example, the other models and the kernel tests have the same kinds of layer as these.
-SLOW = ("yolo11n-pose", "segresnet", "efficientdet-d0", "resnet50")
+# The Ultralytics tests, the other models and the kernel tests have the same kinds of layer as these.
+SLOW = ("yolov8n", "yolo11n-pose", "segresnet", "efficientdet-d0", "resnet50")
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,8 @@ def test_yolo_after_executorchs_constant_propagation(has_run, tmp_path):
     through_file(castiron.compile(program), model, unseen, tmp_path)
 
 
-@pytest.mark.parametrize("has_run", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.slow
 def test_dynamic_yolo_whether_or_not_it_has_cached_its_anchors(has_run):
     height, width = (32 * Dim(name, min=2, max=5) for name in "hw")
     options = {"dynamic_shapes": ({2: height, 3: width},), "outputs": ["0"]}

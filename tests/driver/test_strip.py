@@ -82,7 +82,7 @@ def test_verify_names_the_wrong_layer_from_the_model():
         castiron.verify(program, model, IDS)
 
 
-@pytest.mark.parametrize("to", ["c", "onnx", "pte"])
+@pytest.mark.parametrize("to", ["c", "onnx", pytest.param("pte", marks=pytest.mark.slow)])
 def test_an_export_is_stripped(to, tmp_path):
     path = tmp_path / "out"
     castiron.export(Model(), IDS, to=to, path=path, dynamic_shapes=LENGTH, strip=True)

@@ -67,6 +67,7 @@ def test_a_plain_dataclass_is_an_argument():
     assert pytree.tree_leaves(example)[0] is example
 
 
+@pytest.mark.slow
 def test_transformer_takes_any_mask_at_any_length():
     class Decoder(nn.Module):
         def __init__(self):

@@ -1,5 +1,6 @@
 """Quantised language models, with their two methods, for several targets."""
 
+import pytest
 import torch
 
 import castiron
@@ -8,6 +9,7 @@ from castiron._runtime.program import describe
 from llm.small_models import save_model, save_tokenizer
 
 
+@pytest.mark.slow
 def test_targets_that_pack_alike_share_the_weights_of_both_methods(tmp_path):
     settings = {"num_hidden_layers": 1, "initializer_range": 0.1, "hidden_size": 64}
     model, tokens = save_model(tmp_path, "llama", **settings), torch.arange(20)

@@ -39,6 +39,7 @@ def test_without_a_disk_they_stay_in_memory(spills_everything, monkeypatch, tmp_
     assert spill.SpillStore().put(array) is array
 
 
+@pytest.mark.slow
 def test_a_model_and_its_program_are_never_in_memory_together(
     spills_everything, monkeypatch, tmp_path
 ):

@@ -53,7 +53,7 @@ def test_help(worker, module):
         "conformance nothing",
         "conformance abs --dtype nothing",
         "gpu_check run nothing",
-        "sweep nothing",
+        pytest.param("sweep nothing", marks=pytest.mark.slow),
     ],
 )
 def test_an_unknown_name_is_a_usage_error(worker, command):

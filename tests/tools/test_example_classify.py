@@ -56,6 +56,7 @@ def no_network(tmp_path, monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_without_a_network_it_uses_seeded_weights(
     arguments, no_network, monkeypatch, capsys, caplog
 ):

@@ -35,6 +35,7 @@ def run(prepared, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_rehearsal_passes_each_stage_and_gives_no_times(run, tmp_path, capsys):
     status, results = run()
     assert (status, results["failures"], results["notes"]) == (0, [], [])

@@ -121,6 +121,7 @@ def test_scaling_tells_linear_growth_from_quadratic() -> None:
     assert scaling.exponent(measurements, "b") == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_scaling_times_every_stage_of_the_real_compile() -> None:
     threads = torch.get_num_threads()
     try:

@@ -151,6 +151,7 @@ def test_verify_tells_other_weights(vit, tmp_path):
         castiron.verify(castiron.load(vit / "vit.iron"), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_folder_of_photographs_calibrates_a_batch(tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.chdir(tmp_path)
     model = save_timm("model")
@@ -175,6 +176,7 @@ def test_a_folder_of_photographs_calibrates_a_batch(tmp_path, monkeypatch, capsy
     assert "sample 6 for forward: photos/1/z.png: not an image" in said(command, capsys, 1)
 
 
+@pytest.mark.slow
 def test_a_detector_takes_photographs_of_any_shape(tmp_path):
     model = save_detr(tmp_path)
     processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")

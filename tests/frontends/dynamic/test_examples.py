@@ -26,6 +26,7 @@ def run(monkeypatch, tmp_path, capsys):
     return printed
 
 
+@pytest.mark.slow
 def test_pose_finds_some_and_none(run):
     printed = run("pose.py", "--side", "96")
     assert re.search(r"Score above 0.25: [1-9]\d* found", printed)

@@ -64,7 +64,9 @@ class BiFPN(nn.Module):
 
 
 @pytest.mark.parametrize("how", ["scripted", "traced"])
-@pytest.mark.parametrize("build", [torchvision.models.resnet18, BiFPN])
+@pytest.mark.parametrize(
+    "build", [pytest.param(torchvision.models.resnet18, marks=pytest.mark.slow), BiFPN]
+)
 def test_a_torchscript_file(build, how, tmp_path):
     x = torch.randn(1, 3, 38, 45)
     model = seed_weights(build(), [torch.randn(8, 3, 38, 45)])

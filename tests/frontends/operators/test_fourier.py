@@ -105,6 +105,7 @@ def test_istft_needs_windows_that_overlap():
             run(z, torch.hann_window(8))
 
 
+@pytest.mark.slow
 def test_a_denoiser_at_any_length():
     def forward(self, wave):
         z = spectrogram(wave, 400, 160, window=self.window)

@@ -36,7 +36,7 @@ def dynamic():
 
 
 @pytest.mark.parametrize(
-    "kind", ["segment", "obb", slow("segment26"), slow("pose26"), slow("obb26")]
+    "kind", ["segment", slow("obb"), slow("segment26"), slow("pose26"), slow("obb26")]
 )
 def test_a_file_of_one_size_predicts_tracks_and_validates(kind):
     model = yolo(kind)
@@ -154,6 +154,7 @@ def test_a_folder_of_photographs_calibrates():
         castiron.compile(model, **options)
 
 
+@pytest.mark.slow
 def test_the_nms_free_head_is_compiled_where_predict_would_use_it():
     model = yolo("detect26")
     wanted = model(photographs(), nms=False, imgsz=(128, 160))

@@ -106,6 +106,7 @@ def test_int8_runs_on_integers_but_for_what_is_kept(tmp_path, caplog):
     assert "above its noise" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_quantised_classifier(tmp_path):
     layers = nn.Conv2d(3, 8, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
     model, path = nn.Sequential(*layers).eval(), tmp_path / "model.pte"

@@ -52,7 +52,8 @@ int main(void) {
 }
 """)
     patched = building._linux_link(tmp_path, "aarch64", "musl", "main.c", "-static")
-    assert page_addresses_at_page_ends((linked := tmp_path / "linked").read_bytes()) >= 2
+    linked = tmp_path / "linked"
+    assert page_addresses_at_page_ends(linked.read_bytes()) >= 2
     assert page_addresses_at_page_ends(patched) == 0
     linked.write_bytes(patched)
     assert subprocess.call(["qemu-aarch64", linked]) == 79
