@@ -66,7 +66,7 @@ def through_file(program, model, args, folder):
     return program
 
 
-# The Ultralytics tests, the other models and the kernel tests have the same kinds of layer as these.
+# The other models, and the tests of kernels and of Ultralytics, have the same kinds of layer.
 SLOW = ("yolov8n", "yolo11n-pose", "segresnet", "efficientdet-d0", "resnet50")
 
 
