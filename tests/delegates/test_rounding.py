@@ -31,7 +31,7 @@ def region():
     head = nn.Conv2d(16, 32, 1), nn.ReLU6(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     model = nn.Sequential(nn.Conv2d(4, 16, 3), *blocks, *head, nn.Linear(32, 10, bias=False)).eval()
     data = [(x,) for x in 8 * torch.randn(4, 2, 4, 5, 5)]
-    recipe, schemes = Recipe("int8", "float32", data, ()), Schemes(False, False)
+    recipe, schemes = Recipe("int8", "float32", data, ()), Schemes(needs_headroom=False)
     graph, _ = quantise(captured(model, *data[0]).graph, recipe, schemes, data)
     return Region(graph, [[data[0][0].numpy()]])
 

@@ -12,6 +12,7 @@ from torch.export import Dim
 import castiron
 from castiron._backends.cpu import targets
 from castiron._ir import ops
+from castiron._ir.int16 import Int16Linear
 from castiron._ir.quantised import LowPrecisionConv, LowPrecisionLinear
 from castiron._quantise.int16 import multiply_in_int16
 from castiron._reference.answers import decibels
@@ -130,6 +131,36 @@ def test_layers_that_would_lose_stay_on_floats():
     got, want = program(x), eager(model, x)
     assert decibels(got[0].numpy(), want[0].numpy()) > 66
     assert (got[1] - want[1]).abs().max() < 1e-3 and torch.equal(got[2], want[2])
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "share"),
+    [
+        ((130, 300), slice(64, None), 1e-3),
+        ((130, 300), slice(128, None), 0),
+        ((70, 520, 3, 3), slice(21, 37), 1e-3),
+    ],
+    ids=["a joined layer", "a mask", "a convolution"],
+)
+def test_an_outlier_spares_the_outputs_that_ignore_it(shape, outputs, share):
+    torch.manual_seed(0)
+    g, x, weight = Layers(), torch.randn(4, *shape[1:]), torch.randn(shape)
+    x[:, 7] = 6e4
+    weight[outputs, 7] *= share
+    g.product("", x, weight)
+    graph, ((_, (want, rounded)),) = g.graph, g.wanted
+    got = interpret(graph, [x])[graph.outputs[0]]
+    ours, theirs = (
+        decibels(y[:, outputs].numpy(), want[:, outputs].numpy()) for y in (got, rounded)
+    )
+    assert ours > theirs - 6
+
+
+def test_dead_rows_and_columns_keep_no_layer_from_integers():
+    g, weight = Layers(), torch.randn(130, 300)
+    weight[16:40], weight[:, 5:9], weight[50, 100] = 0, 0, 0
+    g.product("", torch.randn(1, 300), weight)
+    assert [type(node.op) for node in g.graph.nodes] == [Int16Linear]
 
 
 def test_convolutions_keep_winograd_and_other_cpus_keep_halves():

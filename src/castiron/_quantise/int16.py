@@ -2,7 +2,8 @@
 
 Integers round a row's small values as coarsely as its large ones, and a trained layer makes up for
 a large input with small weights. So each column of weights is scaled to one size, and its input by
-the inverse. Whatever the input, the noise of all outputs together is then about float16's.
+the inverse. Whatever the input, the noise of all outputs together is then about float16's. But
+each output gets its share of that, even from inputs that it ignores, so such layers stay on floats.
 """
 
 import functools
@@ -25,6 +26,9 @@ from castiron._support.dtypes import DType
 _FEWEST_CHANNELS, _FEWEST_PAIRS = 64, 1 << 15
 _AT_ONCE = 1 << 17  # weights, so that the work stays in the cache
 _NEGLIGIBLE = 1 / 16  # of the usual weight in a row; a twentieth of normal ones are smaller
+# This many neighbouring outputs ignore an input if all their weights for it are this small.
+# Trained layers often come within a factor of four of that, and lose nothing by it.
+_RUN, _UNREAD = 8, 1 / 64
 _DEAD = 2.0**-14  # a shorter row has no normal float16 in it
 _TINY = 1e-30
 
@@ -68,11 +72,11 @@ def _rounded(weight: Value) -> tuple[Value, Value, Value] | None:
         return None  # floats sum masks and counts exactly
     lengths = [torch.linalg.vector_norm(x.float(), dim=(1, 2), keepdim=True) for x in blocks]
     gains = _column_sizes(blocks, lengths)
-    inverse, columns = torch.where(gains > 0, 1 / gains, 0)[:, None], int(gains.count_nonzero())
+    inverse = torch.where(gains > 0, 1 / gains, 0)[:, None]
     whole, scales = torch.empty(weight.data.shape, dtype=torch.int16), []
     for rows, length, to in zip(blocks, lengths, _blocks(whole), strict=True):
         balanced = rows.float() * inverse
-        if (_ignores_half(balanced, columns) & (length.flatten() >= _DEAD)).any():
+        if _ignore_inputs(balanced, length.flatten() >= _DEAD, gains > 0):
             return None
         parts = zip(balanced.split(INT16_PART, 1), to.split(INT16_PART, 1), strict=True)
         scales.append(torch.cat([_round_part(*part) for part in parts], 1))
@@ -81,8 +85,9 @@ def _rounded(weight: Value) -> tuple[Value, Value, Value] | None:
 
 
 def _blocks(weight: Tensor) -> Sequence[Tensor]:
-    """Each is [some outputs, input, tap]."""
-    return weight.reshape(*weight.shape[:2], -1).split(max(_AT_ONCE // weight[0].numel(), 1))
+    """Each is [some runs of outputs, input, tap]."""
+    runs = max(_AT_ONCE // weight[0].numel() // _RUN, 1)
+    return weight.reshape(*weight.shape[:2], -1).split(runs * _RUN)
 
 
 def _column_sizes(blocks: Sequence[Tensor], lengths: list[Tensor]) -> Tensor:
@@ -93,11 +98,21 @@ def _column_sizes(blocks: Sequence[Tensor], lengths: list[Tensor]) -> Tensor:
     return sizes / sizes.max().clamp_min(_TINY)
 
 
-def _ignores_half(rows: Tensor, columns: int) -> Tensor:
-    """For each row, as in a filter bank. The inputs that it ignores would yet set its noise."""
+def _ignore_inputs(rows: Tensor, live_rows: Tensor, live_columns: Tensor) -> bool:
+    """Whether one row ignores half of the inputs, as in a filter bank, or neighbouring rows ignore
+    the same input, as under a mask or in one of several layers that were joined."""
     sizes = rows.abs().amax(2) if rows.shape[2] > 1 else rows[..., 0].abs()
+    columns = int(live_columns.sum())
     usual = torch.linalg.vector_norm(sizes, dim=1, keepdim=True) / math.sqrt(max(columns, 1))
-    return 2 * sizes.gt_(usual * _NEGLIGIBLE).sum(1) <= columns
+    sizes.div_(usual)[~live_rows] = 1
+
+    def is_ignored(run: int, size: float) -> bool:
+        runs = sizes[: len(sizes) // run * run].reshape(-1, run, sizes.shape[1])
+        return bool(((runs.amax(1) <= size) & live_columns).any())
+
+    if is_ignored(_RUN, _UNREAD) or is_ignored(2, 0):  # a lone zero may be chance
+        return True
+    return bool((2 * sizes.gt_(_NEGLIGIBLE).sum(1) <= columns).any())
 
 
 def _round_part(weights: Tensor, to: Tensor) -> Tensor:

@@ -280,7 +280,7 @@ INLINE void quantize_to_bytes(uint8_lanes bytes[], const vec x[], int count, int
   UNROLL for (int first = 0; first < count; first += 4) {
     mask whole[4];
     UNROLL for (int i = 0; i < 4; i++) {
-      // A NaN, or a number that is too large, would convert to the lowest integer.
+      // Too large a number would convert to the lowest integer, as a NaN does and should.
       vec bounded = vec_clamp_max(x[min(first + i, count - 1)], splat(255));
       __asm__("vcvtps2dq %1, %0" : "=v"(whole[i]) : "v"(bounded));
     }
