@@ -48,6 +48,15 @@ def test_int8_in_both_builds_and_a_tensor_that_replaces_an_input(tmp_path):
     torch.testing.assert_close(plain, relaxed)
 
 
+def test_the_loader_knows_of_products_that_are_added_a_word_at_a_time(tmp_path):
+    """The export checks their answers in node."""
+    model, given = nn.Conv2d(4, 8, 3).eval(), (torch.randn(1, 4, 7, 9),)
+    folder = tmp_path / "net"
+    castiron.export(model, given, to="web", path=folder, quantize="int8", calibration=[given])
+    assert '"hasRelaxedDots":true' in (folder / "model.js").read_text()
+    assert b"\xfd\x93\x02" not in (folder / "model.relaxed.wasm").read_bytes()  # dot and add
+
+
 @pytest.mark.parametrize("target", ["wasm32", "wasm32+relaxed"])
 def test_a_wrong_build_is_caught_and_nothing_is_written(tmp_path, monkeypatch, target):
     def link(*arguments, link=build.link):

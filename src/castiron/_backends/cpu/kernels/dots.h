@@ -76,7 +76,11 @@ INLINE shorts byte_pairs(bits u, bits s) {
   // Each engine chooses what the top bit of `u` means, so the loader asks before it takes this
   // code.
   typedef signed char bytes __attribute__((vector_size(16)));
-  return __builtin_wasm_relaxed_dot_i8x16_i7x16_s_i16x8((bytes)s, (bytes)u);
+  shorts pairs = __builtin_wasm_relaxed_dot_i8x16_i7x16_s_i16x8((bytes)s, (bytes)u);
+  // Or clang would join it with the sums that follow. The loader does not ask about that
+  // instruction, and node 20's first tier gets it wrong.
+  __asm__("" : "+r"(pairs));
+  return pairs;
 #else
   return low_unsigned_bytes(u) * low_bytes(s) + high_unsigned_bytes(u) * high_bytes(s);
 #endif
