@@ -87,7 +87,7 @@ def _rounded(weight: Value) -> tuple[Value, Value, Value] | None:
 def _blocks(weight: Tensor) -> Sequence[Tensor]:
     """Each is [some runs of outputs, input, tap]."""
     runs = max(_AT_ONCE // weight[0].numel() // _RUN, 1)
-    return weight.reshape(*weight.shape[:2], -1).split(runs * _RUN)
+    return torch.split(weight.reshape(*weight.shape[:2], -1), runs * _RUN)
 
 
 def _column_sizes(blocks: Sequence[Tensor], lengths: list[Tensor]) -> Tensor:
