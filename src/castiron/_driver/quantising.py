@@ -7,14 +7,17 @@ from castiron._driver.job import Job
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node
 from castiron._ir.quantised import is_quantised
+from castiron._passes import optimise
 from castiron._passes.integer_weights import is_quantised_already
 from castiron._passes.keep_integer_weights import widened_layers
+from castiron._passes.push_down_slices import push_down_slices
 from castiron._passes.unroll_loops import unroll_loops
 from castiron._quantise.prepared import Prepared
-from castiron._quantise.quantise import quantise
+from castiron._quantise.quantise import fit_4_bits, quantise
 from castiron._quantise.recipe import Recipe
 from castiron._quantise.schemes import Schemes, is_layer
 from castiron._reference.model import Model
+from castiron._support.dump import Dump
 from castiron._support.errors import CompileError
 
 
@@ -47,10 +50,22 @@ def prepare(
         report = report.with_outputs(graph, model.signature.output_names)
         return Prepared(model, exact, graph, report)
 
+    if recipe.quantize == "w4":
+        for model in models.values():
+            _fit_to_typical_calls(job, model, schemes)
     methods = {name: prepared(name, model) for name, model in models.items()}
     if recipe.quantize and not any(x.report and x.report.noise for x in methods.values()):
         raise recipe.suits_no_layer()
     return methods
+
+
+def _fit_to_typical_calls(job: Job, model: Model, schemes: Schemes) -> None:
+    job.progress("quantising")
+    if calls := model.typical_calls():
+        graph = unroll_loops(model.graph, _has_layers)
+        # With slices pushed down, the last layers would see only one row of each call.
+        graph = optimise.simplify(graph, Dump(), without=[push_down_slices])
+        fit_4_bits(graph, job.recipe, schemes, calls)
 
 
 def _has_layers(loop: Node) -> bool:

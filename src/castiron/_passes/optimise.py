@@ -74,11 +74,11 @@ def optimise(graph: Graph, dump: Dump) -> Graph:
     return finish(simplify(graph, dump), dump)
 
 
-def simplify(graph: Graph, dump: Dump) -> Graph:
+def simplify(graph: Graph, dump: Dump, without: Collection[Pass] = ()) -> Graph:
     """The passes before quantisation."""
     dump.stage("captured", graph)
     graph = map_nested(graph, lambda nested: optimise(nested, Dump()))
-    return run_passes(graph, PASSES[:_QUANTISE_AT], dump)
+    return run_passes(graph, (x for x in PASSES[:_QUANTISE_AT] if x not in without), dump)
 
 
 def finish(graph: Graph, dump: Dump, without: Collection[Pass] = ()) -> Graph:

@@ -14,6 +14,7 @@ from castiron._ir.graph import Graph, Node, Origin, Value
 from castiron._ir.recurrent import Recurrent
 from castiron._ir.rewrite import rewrite
 from castiron._quantise.calibration import Calibration
+from castiron._quantise.gptq import fit_in_order
 from castiron._quantise.noise import SUFFERS_BELOW, Loss, noise_of_layers, noise_of_outputs
 from castiron._quantise.recipe import CALIBRATED, Recipe
 from castiron._quantise.schemes import BYTES, SHORTS, Schemes, is_layer, weight_of
@@ -41,7 +42,7 @@ def quantise(
 ) -> tuple[Graph, Report]:
     """Noise is measured on the first sample. Only the static schemes read the others."""
     layers = list(filter(is_layer, graph.nodes))
-    tables = {weight_of(layer) for layer in layers if isinstance(layer.op, ops.Gather)}
+    tables = _tables(layers)
 
     kept_float: dict[Node, float] = {}
 
@@ -104,6 +105,23 @@ def quantise(
     count = sum(map(is_layer, all_nodes(graph)))
     report = Report(count, first, answers, _by_origin(noise), _by_origin(kept_float))
     return calibration.rewrite(swap) if calibration else rewrite(graph, swap), report
+
+
+def fit_4_bits(
+    graph: Graph, recipe: Recipe, schemes: Schemes, calls: Sequence[Sequence[Tensor]]
+) -> None:
+    """Has `schemes` round the linear layers of `w4` to suit their inputs in these calls."""
+    layers = list(filter(is_layer, graph.nodes))
+    tables = _tables(layers)
+    linear = (x for x in layers if isinstance(x.op, ops.Linear) and weight_of(x) not in tables)
+    chosen = {
+        x for x in linear if not recipe.keeps_float(x.origin.module) and schemes.suits("w4", x)
+    }
+    fit_in_order(graph, chosen, calls, schemes.fit)
+
+
+def _tables(layers: Iterable[Node]) -> set[Value]:
+    return {weight_of(layer) for layer in layers if isinstance(layer.op, ops.Gather)}
 
 
 def _by_origin(decibels: Mapping[Node, float]) -> list[tuple[float, Origin]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from castiron._ir import ops
@@ -32,7 +33,7 @@ from castiron._ir.quantised import (
 )
 from castiron._ir.recurrent import Recurrent, add_recurrent
 from castiron._ir.sizes import upper
-from castiron._quantise import rounding
+from castiron._quantise import gptq, rounding
 from castiron._reference.operators import evaluate
 from castiron._reference.tensors import to_constant, to_tensor, torch_dtype
 from castiron._support.dtypes import DType
@@ -84,6 +85,13 @@ class Schemes:
     ) -> None:
         self._needs_headroom, self._stays_float = needs_headroom, stays_float
         self._rounded: dict[Hashable, tuple[np.ndarray, tuple[Value, ...]]] = {}
+        self._fitted: dict[Hashable, rounding.Rounded] = {}
+
+    def fit(self, weight: Tensor, exact: Tensor, noisy: Tensor) -> rounding.Rounded:
+        """From now on, this weight rounds to 4 bits as suits these inputs."""
+        if (key := _contents(weight)) not in self._fitted:
+            self._fitted[key] = gptq.by_group(weight, exact, noisy)
+        return self._fitted[key]
 
     def suits(self, scheme: str, layer: Node) -> bool:
         op, weight = layer.op, weight_of(layer)
@@ -133,7 +141,7 @@ class Schemes:
         return b.add(layer.op, x, _dequantised(b, *rounded), bias_of(layer))
 
     def grouped(self, b: Builder, layer: Node, bits: int) -> Value:
-        whole, scales = self._once(weight_of(layer), rounding.by_group, bits)
+        whole, scales = self._once(weight_of(layer), self._by_group, bits)
         if isinstance(op := layer.op, ops.Gather):
             return b.add(BlockQuantisedGather(op.axes, op.wraps), whole, layer.inputs[1], scales)
         return b.add(BlockQuantisedLinear(bits), layer.inputs[0], whole, bias_of(layer), scales)
@@ -168,6 +176,10 @@ class Schemes:
         largest = {"bfloat16": 3e38, "float16": 65504}.get(scheme, -1)
         return all(abs(float(end)) <= largest for end in _tensor(weight).aminmax())
 
+    def _by_group(self, weight: Tensor, bits: int) -> rounding.Rounded:
+        fitted = self._fitted.get(_contents(weight)) if bits == 4 and self._fitted else None
+        return fitted or rounding.by_group(weight, bits)
+
     def _by_channel(self, layer: Node, limit: int) -> tuple[Value, Value]:
         weight = layer.inputs[1]
         if limit == 127 and self._needs_headroom and not is_depthwise(layer.op, weight):
@@ -186,6 +198,11 @@ class Schemes:
             rounded = method(_tensor(weight), *options)
             self._rounded[key] = data, tuple(map(to_constant, rounded))
         return self._rounded[key][1]
+
+
+def _contents(weight: Tensor) -> Hashable:
+    """The passes may give each graph its own copy of a weight."""
+    return weight.shape, xxhash.xxh3_128_digest(weight.contiguous().numpy().data)
 
 
 def _rotated(weight: Tensor, rotation: Rotate, needs_headroom: bool) -> rounding.Rounded:

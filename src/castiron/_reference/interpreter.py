@@ -1,6 +1,6 @@
 """Runs a Graph by turning it back into torch calls. It is the reference for every later stage."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -36,20 +36,34 @@ def interpret(
 
     With `keep`, any other value but the graph's results is dropped after its last use.
     """
+    tensors: dict[Value, Tensor] = {}
+    for _ in steps(graph, inputs, tensors, adjust, keep):
+        pass
+    return tensors
+
+
+def steps(
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    tensors: dict[Value, Tensor],
+    adjust: Callable[[Value, Tensor], Tensor] = lambda _, tensor: tensor,
+    keep: Collection[Value] | None = None,
+) -> Iterator[Node]:
+    """As `interpret`, into `tensors`. It pauses before each node, and they may be changed then."""
     sizes = bind_symbols([value.shape for value in graph.inputs], [x.shape for x in inputs])
-    tensors = dict(zip(graph.inputs, inputs, strict=True))
+    tensors |= zip(graph.inputs, inputs, strict=True)
     tensors |= {state.value: to_tensor(state.initial, state.value.dtype) for state in graph.state}
     for value in graph.users:
         if value.data is not None:
             tensors[value] = to_tensor(value.data, value.dtype)
     for node in graph.nodes:
+        yield node
         results = evaluate(specialise(node.op, sizes), [tensors[x] for x in node.inputs])
         tensors.update(zip(node.outputs, map(adjust, node.outputs, results), strict=True))
         sizes |= sizes_found(node, results)
         for value in node.inputs if keep is not None else ():
             if graph.users[value][-1] is node and value not in (keep or ()):
                 tensors.pop(value, None)
-    return tensors
 
 
 def after_call(graph: Graph, tensors: Mapping[Value, Tensor]) -> Graph:

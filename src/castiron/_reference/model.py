@@ -75,6 +75,10 @@ class Model(ABC):
         """Made-up `inputs`, changed so that they can come next after a call with `earlier`."""
         return inputs
 
+    def typical_calls(self) -> Sequence[Inputs]:
+        """Inputs like real ones, each from the initial state, if the model can make them up."""
+        return []
+
     def narrowed_sizes(self, example: Mapping[Symbol, int]) -> list[Symbol]:
         """Those whose range may be less than the user declared. `example` has their values."""
         return []

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +17,7 @@ from castiron._frontends.hub import pretrained
 from castiron._frontends.hub.cache_layout import CacheLayout
 from castiron._frontends.hub.decisions import OtherPath, without_decisions
 from castiron._frontends.hub.lengths import longest_agreement, why_not_steppable, why_unusual
+from castiron._frontends.hub.own_text import own_texts
 from castiron._frontends.hub.stepper import Step, Stepper
 from castiron._frontends.torch.advice import summary
 from castiron._frontends.torch.capture import capture
@@ -98,7 +101,7 @@ def capture_methods(
         raise pretrained.unsupported(source, model.config, _OWN_MEMORY)
     (count,) = symbols(traced.graph.inputs[0].shape[0])
 
-    def method(graph: Graph, *example: Any) -> TorchModel:
+    def method(graph: Graph, *example: Any) -> _Method:
         source = replace(traced.source, example=(example, {}), eager=lambda: stepper)
         return _Method(form_loops(graph), traced.signature, source)
 
@@ -106,8 +109,9 @@ def capture_methods(
     # and with a recurrent state it is 0, where the model's own code for a prompt gives the answer.
     start = min(max(contents.forgets_after - 2, 2), contents.context - chunk)
     start = 0 if contents.rewind == 0 else start
-    methods = {
-        "prefill": method(traced.graph, tokens, start),
+    texts = functools.cache(lambda: list(own_texts(model, contents.context)))
+    methods: dict[str, TorchModel] = {
+        "prefill": replace(method(traced.graph, tokens, start), texts=texts),
         "decode": method(specialise_sizes(traced.graph, {count: 1}), tokens[:1], max(start, 3)),
     }
     return methods, contents.attachments(), notes
@@ -115,6 +119,11 @@ def capture_methods(
 
 @dataclass(frozen=True)
 class _Method(TorchModel):
+    texts: Callable[[], Sequence[torch.Tensor]] = tuple
+
+    def typical_calls(self) -> Sequence[Inputs]:
+        return [[text, torch.tensor(0)] for text in self.texts()]
+
     def following(self, earlier: Inputs, inputs: Inputs) -> Inputs:
         tokens, position = earlier
         return [inputs[0], position + len(tokens)]
