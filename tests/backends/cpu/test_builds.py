@@ -1,5 +1,7 @@
 """The kernels under sanitizers, and in instructions that this CPU may not have."""
 
+import subprocess
+
 import kernel_families as families
 import pytest
 import torch
@@ -19,7 +21,10 @@ from stages import (
 )
 from steering import cramped, force_scheme
 
+from castiron._backends.cpu import codegen
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
+from castiron._backends.cpu.targets import resolve
+from castiron._backends.cpu.toolchain import clang
 
 AVX512 = TARGETS[0]
 
@@ -82,3 +87,11 @@ def test_real_avx512_code_compiles(monkeypatch):
     code = built.image
     wide = sum(code[i] == 0x62 and code[i + 3] & 0x60 == 0x40 for i in range(len(code) - 3))
     assert wide > len(code) / 100
+
+
+@pytest.mark.parametrize("name", ["x86_64-v4+vnni+bf16", "x86_64-v3", "aarch64+dotprod"])
+def test_any_kernels_may_share_a_file(name):
+    (target,) = resolve(name)
+    source = codegen._file(target.lanes, sorted(x.name for x in clang.INCLUDES[0].glob("*.h")), [])
+    command = [*clang.compile_command(target), "-fsyntax-only", "-x", "c", "-"]
+    subprocess.run(command, input=source.encode(), check=True)

@@ -27,8 +27,8 @@ typedef struct {
   int64_t pitch;
 } scattered_rows;
 
-INLINE void scatter_rows(const void *operands, const vec sums[], int count, int64_t group,
-                         int64_t first, int64_t channel, int64_t lanes) {
+INLINE void store_routed_rows(const void *operands, const vec sums[], int count, int64_t group,
+                              int64_t first, int64_t channel, int64_t lanes) {
   const scattered_rows *to = operands;
   UNROLL for (int i = 0; i < count; i++) {
     store_lanes(to->result + to->rows[first + i] * to->pitch + channel, sums[i], lanes);
@@ -84,7 +84,7 @@ INLINE void stream_floats(const block_quantised *g, expert_format format, const 
     }
     UNROLL for (int s = 0; s < g->streams; s++) {
       if (panel + s * apart <= last) {
-        block_epilogue(g, b, &t[s], row, panel + s * apart, scatter_rows);
+        block_epilogue(g, b, &t[s], row, panel + s * apart, store_routed_rows);
       }
     }
   }
@@ -109,7 +109,7 @@ INLINE void multiply_floats(const block_quantised *g, expert_format format, cons
     tile t;
     tile_clear(&t, g->rows, g->vectors);
     tile_accumulate(&t, g->rows, g->vectors, &a, floats, g->vectors * LANES, g->channels, &ahead);
-    block_epilogue(g, b, &t, row, panel, scatter_rows);
+    block_epilogue(g, b, &t, row, panel, store_routed_rows);
   }
 }
 
@@ -120,9 +120,9 @@ INLINE void multiply_collected(const block_quantised *g, expert_format format, c
   int64_t panel = part * g->block_panels, end = min(panel + g->block_panels, apart);
   ROLLED for (; panel < end; panel++) {
     if (format == OF_BLOCKS && g->unpacks) {
-      multiply_panel(g, b, panel, scatter_rows);
+      multiply_panel(g, b, panel, store_routed_rows);
     } else if (format == OF_BLOCKS) {
-      multiply_streams(g, b, panel, apart, scatter_rows);
+      multiply_streams(g, b, panel, apart, store_routed_rows);
     } else if (g->unpacks) {
       multiply_floats(g, format, b, x, rows, panel);
     } else {

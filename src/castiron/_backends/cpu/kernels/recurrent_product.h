@@ -115,7 +115,7 @@ INLINE void product_of_spare_rows(const recurrent_matrix *m, const recurrent_pro
 }
 
 // Scales a row to fill int16, or less if a sum could overflow, and returns what undoes that.
-INLINE float round_row(int16_t *to, const float *row, int64_t depth) {
+INLINE float round_state(int16_t *to, const float *row, int64_t depth) {
   float limit = (float)min(INT16_MAX, INT32_MAX / (128 * depth));
   vec largest = splat(0x1p-100f);
   for (int64_t k = 0; k < depth; k += LANES) {
@@ -136,7 +136,7 @@ INLINE void multiply_state(const recurrent_matrix *m, recurrent_product p, float
   if (m->format == WEIGHT_BYTE_PAIRS) {
     ROLLED for (int64_t r = 0; r < p.rows; r++) {
       void *to = room + r * p.x_pitch;
-      row_scales[r] = round_row(to, p.x + r * p.x_pitch, m->depth);
+      row_scales[r] = round_state(to, p.x + r * p.x_pitch, m->depth);
     }
     p.x = room, p.row_scales = row_scales;
   }

@@ -129,7 +129,9 @@ INLINE void multiply_point(const winograd *c, winograd_block *b, int vectors, co
 }
 
 // Of one group.
-INLINE int64_t panel_count(const winograd *c) { return ceil_div(c->outputs, c->vectors * LANES); }
+INLINE int64_t panels_in_group(const winograd *c) {
+  return ceil_div(c->outputs, c->vectors * LANES);
+}
 
 INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors, const float *x,
                               int64_t panel, epilogue_fn epilogue, const void *operands) {
@@ -153,7 +155,7 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors,
         b->ahead.next = beyond(weights, max(weight_pitch(c), 2048));
       }
       part own = {i * across + j, points_in_patch(c)};
-      part of_all = {panel * own.count + own.index, panel_count(c) * own.count};
+      part of_all = {panel * own.count + own.index, panels_in_group(c) * own.count};
       if (c->prefetches_input) prefetch_inputs(c, x, b->first_patch, b->z, of_all);
       if (c->prefetches_output)
         prefetch_outputs(c, b->first_patch, b->z, panel, own, epilogue, operands);
@@ -219,7 +221,7 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
                           int64_t previous, int64_t task, epilogue_fn epilogue,
                           const void *operands) {
   const window *w = &c->window;
-  int64_t width = c->vectors * LANES, group_panels = panel_count(c);
+  int64_t width = c->vectors * LANES, group_panels = panels_in_group(c);
   int64_t panels = c->groups * group_panels, panel_blocks = ceil_div(panels, c->block_panels);
   int64_t per_block = panel_blocks * w->z.output;
   int64_t patches = w->batch * patches_along(c, &w->y) * patches_along(c, &w->x);
