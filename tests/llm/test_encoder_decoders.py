@@ -7,6 +7,8 @@ import transformers
 
 import castiron
 from castiron._cli import main
+from castiron._ir.quantised import GROUP
+from castiron._quantise.rounding import by_group
 from llm.small_models import byte_tokenizer, save_tokenizer
 
 CONTEXT = 160  # past the distance at which T5's positions stop differing
@@ -31,6 +33,8 @@ def compiled(tmp_path_factory):
         folder, is_t5 = tmp_path_factory.mktemp(kind), "t5" in kind
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **_TOKENS, **_T5 if is_t5 else _BART)
+        if kind == "m2m_100":  # its positions count on from the padding token
+            config.pad_token_id = 1
         model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
         model.generation_config.update(**_SUMMARIES if kind == "bart" else {"max_length": 24})
         model.save_pretrained(folder)
@@ -122,7 +126,10 @@ def test_other_architectures(compiled, kind):
 
 
 @pytest.mark.slow
-def test_a_quantised_model_starts_as_the_float_one_does(compiled):
+def test_a_quantised_model_starts_as_one_with_rounded_weights_does(compiled):
     made = compiled("bart", quantize="w8")
+    for weight in (x.data for x in made.model.parameters() if x.ndim == 2):
+        whole, scales = by_group(weight, 8)
+        weight.copy_(whole * scales.float().repeat_interleave(GROUP, 1)[:, : weight.shape[1]])
     for prompt in PROMPTS:
         check(made, prompt, max_new_tokens=3, min_length=0)
