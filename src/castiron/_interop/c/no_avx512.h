@@ -7,6 +7,7 @@
 #if defined(__clang__) && defined(__AVX512F__)
 #undef __AVX512F__
 #undef __AVX512BW__
+#undef __AVX512DQ__
 #undef __AVX512VNNI__
 #undef __AVX512BF16__
 #pragma clang attribute push(__attribute__((target("no-avx512f"))), apply_to = function)
