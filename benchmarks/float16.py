@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import math
 import statistics
 import sys
 from functools import partial
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import castiron
+from castiron._reference.answers import decibels
 from harness import cache, machine
 from harness.cli import add_output_options, progress, publish
 from harness.markdown import table
@@ -67,13 +67,9 @@ def _measure(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     return {
         "speed_ups": speed_ups,
         "size": files[1].stat().st_size / files[0].stat().st_size,
-        "decibels": _decibels(calls[1](), arrays["exact"]),
-        "rounded_decibels": _decibels(arrays["rounded"], arrays["exact"]),
+        "decibels": decibels(calls[1](), arrays["exact"]),
+        "rounded_decibels": decibels(arrays["rounded"], arrays["exact"]),
     }
-
-
-def _decibels(got: np.ndarray, want: np.ndarray) -> float:
-    return 20 * math.log10(np.linalg.norm(want) / np.linalg.norm(got - want))
 
 
 def _compiled(name: str, target: str) -> Path:

@@ -28,7 +28,7 @@ _CMAKE_OPTIONS = """CMAKE_BUILD_TYPE=Release GGML_NATIVE=ON BUILD_SHARED_LIBS=ON
 
 def library() -> Path:
     """Build llama.cpp unless that has been done on this kind of CPU. It takes some minutes."""
-    source = source_tree()
+    source = _source()
 
     def build(scratch: Path) -> None:
         run("cmake", "-S", source, "-B", scratch, *(f"-D{each}" for each in _CMAKE_OPTIONS))
@@ -48,14 +48,19 @@ def model_file(folder: Path, scheme: str) -> Path:
     """The transformers model in `folder`, through llama.cpp's own converter and quantiser."""
 
     def convert(scratch: Path) -> None:
-        converter, whole = source_tree() / "convert_hf_to_gguf.py", scratch / "float32.gguf"
-        run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", whole)
+        whole = float32_file(folder, scratch)
         for name, bits in BITS.items():
             in_child(_quantize, library(), whole, scratch / f"{name}.gguf", bits)
         whole.unlink()
 
     stamps = sorted((file.name, file.stat().st_mtime) for file in folder.glob("*.safetensors"))
     return _cached(f"model-{digest(folder.resolve(), stamps)}", convert) / f"{scheme}.gguf"
+
+
+def float32_file(folder: Path, scratch: Path) -> Path:
+    converter, whole = _source() / "convert_hf_to_gguf.py", scratch / "float32.gguf"
+    run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", whole)
+    return whole
 
 
 def cached_figure(
@@ -70,7 +75,7 @@ def cached_figure(
     return float((folder / "figure.txt").read_text())
 
 
-def source_tree() -> Path:
+def _source() -> Path:
     def fetch(scratch: Path) -> None:
         source_package(PACKAGE, scratch)
 

@@ -1,6 +1,5 @@
 """llama.cpp's server, its files, and kernels for it that suit this CPU."""
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -37,11 +36,7 @@ def model_file(server: Path, folder: Path, scheme: str) -> Path:
     """The transformers model in `folder`, through llama.cpp's own converter and quantiser."""
 
     def convert(scratch: Path) -> None:
-        converter, whole = (
-            llama_cpp.source_tree() / "convert_hf_to_gguf.py",
-            scratch / "float32.gguf",
-        )
-        run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", whole)
+        whole = llama_cpp.float32_file(folder, scratch)
         for name in llama_cpp.BITS:
             run(server.with_name("llama-quantize"), whole, scratch / f"{name}.gguf", name)
         whole.unlink()

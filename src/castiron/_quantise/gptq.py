@@ -18,6 +18,7 @@ from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.quantised import GROUP
 from castiron._quantise.rounding import Rounded
 from castiron._reference.interpreter import steps
+from castiron._reference.operators import block_dequantised
 
 _LOWEST, _HIGHEST = -8, 7
 _ENDS = (-1, -0.5, 0, 0.5, 1)  # where a group's largest weight may go, from _LOWEST
@@ -52,8 +53,7 @@ def fit_in_order(
         x, weight = layer.inputs[:2]
         rows = [torch.stack([each[x] for each in run]).flatten(0, -2) for run in (exact, noisy)]
         if len(rows[0]) > len(calls):  # an output layer reads only each text's last token
-            whole, scales = fit(exact[0][weight], *rows)
-            rounded = whole * scales.float().repeat_interleave(GROUP, 1)[:, : whole.shape[1]]
+            rounded = block_dequantised(*fit(exact[0][weight], *rows))
             for tensors in noisy:
                 tensors[weight] = rounded
 

@@ -293,7 +293,7 @@ def linear_in_parts(x: Tensor, dequantise: Callable[..., Tensor], *stored: Tenso
     return y
 
 
-def _dequantised(weight: Tensor, scales: Tensor) -> Tensor:
+def block_dequantised(weight: Tensor, scales: Tensor) -> Tensor:
     return weight * scales.float().repeat_interleave(GROUP, -1)[..., : weight.shape[-1]]
 
 
@@ -306,7 +306,7 @@ def _block_quantised_linear(
     limit = torch.tensor(float(op.input_limit))
     whole = (groups * torch.where(size > 2**-100, limit / size, 0)).round()
     x = (whole * (size * (1 / limit))).flatten(-2)[..., : x.shape[-1]]
-    return linear_in_parts(x, _dequantised, weight, scales) + bias
+    return linear_in_parts(x, block_dequantised, weight, scales) + bias
 
 
 @defines(quantised.WeightOnlyLinear)
@@ -323,7 +323,7 @@ def _weight_only_linear(op: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest:
 @defines(quantised.BlockQuantisedGather)
 def _block_quantised_gather(op: Any, table: Tensor, indices: Tensor, scales: Tensor) -> Tensor:
     gather = ops.Gather(op.axes, op.wraps)
-    return _dequantised(*(evaluate(gather, [part, indices])[0] for part in (table, scales)))
+    return block_dequantised(*(evaluate(gather, [part, indices])[0] for part in (table, scales)))
 
 
 @defines(Delegated)
