@@ -68,6 +68,7 @@ def test_an_expert_that_no_row_chooses_is_not_read():
     assert_same(castiron.compile(model, given)(*given), model(*given))
 
 
-def test_a_gpu_multiplies_in_loops():
-    program = compiled(target="cuda", precision="float16")
+@pytest.mark.parametrize("options", [{}, {"precision": "float16"}])
+def test_a_gpu_multiplies_in_loops(options):
+    program = compiled(target="cuda", **options)
     assert describe(program).routines[0].arena_bytes < 8 * MOST_ROWS * (INNER + WIDTH)
