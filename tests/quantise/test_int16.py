@@ -170,6 +170,6 @@ def test_convolutions_keep_winograd_and_other_cpus_keep_halves():
     x = torch.randn(1, 3, 48, 48)
     found = kernels(castiron.compile(model, (x,), precision="float16", target="x86_64-v3"))
     assert "16" not in found["0"].split()[0] and "winograd" in found["1"] and "int16" in found["2"]
-    mixed = {"precision": "float16", "target": ["x86_64-v3", "generic"]}
+    mixed = {"precision": "float16", "target": ["x86_64-v3", "aarch64"]}
     found = kernels(castiron.compile(model[2], (torch.randn(1, 128, 6, 6),), **mixed))
     assert "widened float16" in "".join(found.values())

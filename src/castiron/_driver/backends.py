@@ -85,7 +85,9 @@ class CpuDriver(BackendDriver):
     has_winograd = True
 
     def schemes(self, chosen: Sequence[Options]) -> Schemes:
-        cpus = [options.target for options in chosen]
+        """The weights suit the leading targets. The others have exact kernels for any weights."""
+        cpus = targets.leading(options.target for options in chosen)
+        chosen = [options for options in chosen if options.target in cpus]
 
         def stays_float(layer: Node, precision: str) -> bool:
             def beats(speed: float) -> bool:
@@ -100,7 +102,7 @@ class CpuDriver(BackendDriver):
         if job.recipe.halves_exact_weights:
             graph = run_passes(graph, [halve_exact_weights], job.dump)
         graph = super().finish(job, graph, chosen, samples)
-        if job.recipe.precision == "float16" and int16_speed(chosen):
+        if job.recipe.precision == "float16" and int16_speed(targets.leading(chosen)):
             graph = run_passes(graph, [multiply_in_int16], job.dump)
         return graph
 

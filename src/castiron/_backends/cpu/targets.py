@@ -147,6 +147,14 @@ def best_first(chosen: Iterable[Target]) -> list[Target]:
     return sorted(set(chosen), key=rank)
 
 
+def leading(chosen: Iterable[Target]) -> list[Target]:
+    """The best of each architecture. The others are there for older CPUs."""
+    best: dict[str, Target] = {}
+    for target in best_first(chosen):
+        best.setdefault(target.architecture, target)
+    return list(best.values())
+
+
 def _named(name: object, others: Sequence[str]) -> Target:
     if name == "native":
         return native()

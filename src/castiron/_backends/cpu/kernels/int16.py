@@ -29,7 +29,7 @@ _ROUNDING_CYCLES = 0.5  # for one input
 
 
 def int16_speed(targets: Collection[Target]) -> float:
-    """Against float32, as measured, on the slowest of a file's targets; 0 if one lacks them."""
+    """Against float32, as measured, on the slowest of these targets; 0 if one lacks them."""
 
     def speed(target: Target) -> float:
         if not target.has(Feature.S16_PAIRS):
