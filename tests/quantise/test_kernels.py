@@ -146,8 +146,7 @@ def test_sums_are_exact_with_arms_dot_instruction(monkeypatch):
     bundle = g.bundle(TARGETS[2])
     words = memoryview(bundle.builds[0].image + b"\0" * 3)[: len(bundle.builds[0].image) & -4]
     assert any(word & 0xFFE0FC00 == 0x4E809400 for word in words.cast("I"))  # sdot
-    emulation.emulate(monkeypatch)
-    monkeypatch.setattr(emulation, "CPU", "neoverse-n1")
+    emulation.emulate(monkeypatch, "neoverse-n1")
     assert_exact(g, g.run(bundle, [2]))
 
 

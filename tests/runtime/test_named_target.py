@@ -60,6 +60,7 @@ def remedy_in(refusal):
         ("Haswell", "x86_64-v3"),
         ("cortex-a53", "aarch64"),
         ("cortex-a76", "aarch64+dotprod"),
+        ("max", "aarch64+dotprod+fp16fml+i8mm+bf16"),
     ],
 )
 def test_the_runner_names_a_target_that_runs(cpu, target, tmp_path):
@@ -79,7 +80,8 @@ def test_the_runner_names_a_target_that_runs(cpu, target, tmp_path):
         assert remedy(for_gpu(ours)) == target
 
     compiled(target).save(tmp_path / "model.iron")
-    assert f"its {target} code gives" in output_of(*command, "--self-test", cwd=tmp_path)
+    used = target.replace("+fp16fml", "").replace("+bf16", "")
+    assert f"its {used} code gives" in output_of(*command, "--self-test", cwd=tmp_path)
 
 
 @on_x86

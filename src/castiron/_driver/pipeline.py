@@ -100,7 +100,8 @@ def run(
     program = from_bundle(replace(bundles[0], builds=builds, attachments=attached))
 
     if job.request.precision == "bfloat16":
-        for name in (target.name for target in chosen if not target.has(targets.Feature.BF16_DOT)):
+        kinds = targets.Feature.BF16_DOT, targets.Feature.BF16_MMLA
+        for name in (target.name for target in chosen if not any(map(target.has, kinds))):
             job.notes.append(f"{name} has no bfloat16 instructions, so float32 is faster there.")
     file, rounding = describe(program), ""
     if losses:

@@ -17,6 +17,9 @@ _FEATURES = {
     "avx512_vnni": "VNNI",
     "avx512_bf16": "BF16",
     "asimddp": "dotprod",
+    "asimdfhm": "FHM",
+    "i8mm": "I8MM",
+    "bf16": "BF16",
 }
 
 

@@ -128,7 +128,12 @@ static bool is_present(const feature_bit *feature) {
 
 const char *cpu_architecture(void) { return "aarch64"; }
 
-const char *cpu_best_target(void) { return cpu_has("asimddp") ? "aarch64+dotprod" : "aarch64"; }
+const char *cpu_best_target(void) {
+  if (!cpu_has("asimddp")) return "aarch64";
+  if (!cpu_has("asimdfhm")) return "aarch64+dotprod";
+  if (!cpu_has("i8mm")) return "aarch64+dotprod+fp16fml";
+  return cpu_has("bf16") ? "aarch64+dotprod+fp16fml+i8mm+bf16" : "aarch64+dotprod+fp16fml+i8mm";
+}
 
 void cpu_restore_floats(uint64_t control) { __asm__ volatile("msr fpcr, %0" : : "r"(control)); }
 

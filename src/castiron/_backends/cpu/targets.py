@@ -17,6 +17,9 @@ class Feature(enum.Enum):
     S8S8_WIDENING = enum.auto()  # to 16-bit products, which are then added in pairs
     S16_PAIRS = enum.auto()  # two products of 16-bit integers, added in 32 bits
     BF16_DOT = enum.auto()
+    U8S8_MMLA = enum.auto()  # two rows times two columns, in one vector
+    BF16_MMLA = enum.auto()
+    F16_FMA = enum.auto()  # of halves, both into halves and into floats
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,13 @@ class Extension:
 
     name: str
     cpuinfo: str  # its name in /proc/cpuinfo
-    flag: str  # for GCC and clang
+    flag: str  # for GCC and clang; one that starts with + is a suffix of Arm's -march
     feature: Feature
+
+
+def _flags(extensions: Sequence[Extension]) -> list[str]:
+    suffix = "".join(x.flag for x in extensions if x.flag.startswith("+"))
+    return [f"-march=armv8.2-a{suffix}"] if suffix else [x.flag for x in extensions]
 
 
 @dataclass(frozen=True)
@@ -52,14 +60,14 @@ class Target:
         """The same CPUs with these extensions, and no others."""
         wanted, old = tuple(extensions), self.extensions
         features = [x for x in self.features if x not in {extension.cpuinfo for extension in old}]
-        flags = [x for x in self.flags if x not in {extension.flag for extension in old}]
-        is_emulated = not {extension.flag for extension in old} <= set(self.flags)
+        flags = [x for x in self.flags if x not in _flags(old)]
+        is_emulated = not set(_flags(old)) <= set(self.flags)
         added = () if is_emulated else wanted
         return replace(
             self,
             name="+".join([self.name.partition("+")[0], *(x.name for x in wanted)]),
             features=(*features, *(extension.cpuinfo for extension in added)),
-            flags=(*flags, *(extension.flag for extension in added)),
+            flags=(*flags, *_flags(added)),
             extensions=wanted,
         )
 
@@ -97,7 +105,12 @@ _EXTENSIONS = {
         Extension("bf16", "avx512_bf16", "-mavx512bf16", Feature.BF16_DOT),
     ),
     "x86_64-v3": (Extension("vnni", "avx_vnni", "-mavxvnni", Feature.U8S8_DOT),),
-    "aarch64": (Extension("dotprod", "asimddp", "-march=armv8.2-a+dotprod", Feature.S8S8_DOT),),
+    "aarch64": (
+        Extension("dotprod", "asimddp", "+dotprod", Feature.S8S8_DOT),
+        Extension("fp16fml", "asimdfhm", "+fp16fml", Feature.F16_FMA),
+        Extension("i8mm", "i8mm", "+i8mm", Feature.U8S8_MMLA),
+        Extension("bf16", "bf16", "+bf16", Feature.BF16_MMLA),
+    ),
 }
 
 # No runtime loads their code, so these are for `export` alone.
@@ -176,4 +189,6 @@ def _named(name: object, others: Sequence[str]) -> Target:
     if unknown := [word for word in added if word not in known]:
         choices = f"It takes +{', +'.join(known)}." if known else "It takes none."
         raise CompileError(f"{base} has no feature {unknown[0]!r}. {choices}")
+    if "i8mm" in added:  # every such CPU has both, and some layers suit only the dot product
+        added.append("dotprod")
     return _BASES[base].extended(x for x in known.values() if x.name in added)

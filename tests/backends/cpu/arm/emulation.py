@@ -18,7 +18,6 @@ from castiron._runtime.building import build_runner
 from castiron._runtime.program import Program
 
 (AARCH64,) = targets.resolve("aarch64")
-CPU = "cortex-a53"  # it has no optional instructions
 
 _runner = functools.cache(lambda: build_runner("aarch64"))
 
@@ -26,8 +25,8 @@ _runner = functools.cache(lambda: build_runner("aarch64"))
 class _Emulated:
     """Stands for a program's Instance. Each call is a fresh process."""
 
-    def __init__(self, program):
-        self.program = program
+    def __init__(self, program, cpu):
+        self.program, self.cpu = program, cpu
 
     def poison(self):
         pass
@@ -42,7 +41,7 @@ class _Emulated:
             for place, array in enumerate(inputs):
                 np.save(folder / f"{place}.npy", array)
             command = [
-                *("qemu-aarch64", "-cpu", CPU, "castiron-run"),
+                *("qemu-aarch64", "-cpu", self.cpu, "castiron-run"),
                 *("--method_name", method.name, "--cpu_threads", str(self.program._threads or 2)),
                 *("--inputs", ",".join(f"{place}.npy" for place in range(len(inputs)))),
                 *("--output_file", "out.npy", "--print_output", "none"),
@@ -51,10 +50,11 @@ class _Emulated:
             return [np.load(folder / f"out-{place}.npy") for place in range(len(method.outputs))]
 
 
-def emulate(monkeypatch):
+def emulate(monkeypatch, cpu="cortex-a53"):
+    """That CPU has no optional instructions, and `max` has all."""
     monkeypatch.setattr(targets, "native", lambda: AARCH64)
     monkeypatch.setattr(targets, "runs_here", lambda target: target.architecture == "aarch64")
-    monkeypatch.setattr(Program, "_instance", lambda program: _Emulated(program))
+    monkeypatch.setattr(Program, "_instance", lambda program: _Emulated(program, cpu))
 
 
 def pytest_configure():

@@ -1,5 +1,6 @@
 """Finds the loops that multiply and add in the aarch64 code that a test builds."""
 
+import collections
 import re
 
 from castiron._backends.cpu.toolchain import clang
@@ -26,11 +27,16 @@ def spilling(loops):
     return [f"{kernel}:{body}" for kernel, body in loops if re.search("Spill|Reload", body)]
 
 
+def instructions(body):
+    """How many there are of each."""
+    return collections.Counter(re.findall(r"^\t([a-z][\w.]*)", body, re.M))
+
+
 def _product_loops(assembly):
     """Transforms and epilogues do other arithmetic too."""
     return [
         (kernel, body)
         for kernel, text in _FUNCTION.findall(assembly)
         for _, body in _LOOP.findall(text)
-        if "fmla" in body and not re.search(r"\bf(add|sub|mul|div|max|min)", body)
+        if re.search("fmla|mmla", body) and not re.search(r"\bf(add|sub|mul|div|max|min)", body)
     ]

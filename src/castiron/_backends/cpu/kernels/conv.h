@@ -158,6 +158,7 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   } else {
     conv_border(c, &t, rows, vectors, b->x, b->zeros, pixel, weights, &b->ahead);
   }
+  if (sums_in_squares(c->microkernel)) mmla_finish(&t, rows, vectors);
 
   UNROLL for (int n = 0; n < vectors; n++) {
     if (n * LANES >= filled) continue;

@@ -27,6 +27,7 @@ INLINE void conv_batch_panel(const conv_batch *g, const castiron_call_batch *bat
     tile_clear(&t, g->rows, c->vectors);
     word_accumulate(c->microkernel, &t, g->rows, c->vectors, &a, panel, c->weight_row_pitch,
                     c->channels, &ahead);
+    if (sums_in_squares(c->microkernel)) mmla_finish(&t, g->rows, c->vectors);
     UNROLL for (int m = 0; m < g->rows; m++) {
       UNROLL for (int n = 0; n < c->vectors; n++) {
         store(sums + (row + m) * pitch + n * LANES,

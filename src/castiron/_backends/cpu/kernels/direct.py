@@ -81,11 +81,11 @@ def constant_panels(
         return panels(kind.packed(by_tap), width).view(weight.dtype.numpy)
 
     def pack(tile: Tile) -> Panels:
-        key = (weight, groups, part, kind.weight_bits)
+        key = (weight, groups, part, kind.weight_bits, kind.side)
         buffer = s.weights(key, lambda: packed(tile.width), weight.dtype)
         assert buffer.data is not None
         row_bytes, words = (
-            buffer.data.shape[-1] * weight.dtype.itemsize,
+            buffer.data.shape[-1] * weight.dtype.itemsize // kind.side,
             buffer.bytes // 4 // groups,
         )
         pitches = words, words // buffer.data.shape[1], row_bytes // 4

@@ -178,6 +178,9 @@ INLINE vec dot_bfloats(vec sums, bits a, bits b) {
 #if LANES == 16 && defined(__AVX512BF16__)
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
+#elif LANES == 4 && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && defined(__aarch64__)
+  __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));  // it rounds to odd
+  return sums;
 #else
   sums += (vec)(a & 0xffff0000) * (vec)(b & 0xffff0000);
   return sums + (vec)(a << 16) * (vec)(b << 16);

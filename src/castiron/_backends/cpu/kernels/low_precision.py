@@ -45,7 +45,7 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
     outputs, depth = len(weight.data) // groups, upper(round_up(weight.shape[1], kind.per_word))
     p = direct.GemmProblem(view.memory, geometry, depth, 1, outputs, groups, depth, kind, zero)
     scaled = _scaled(s, request, axis, zero - kind.input_offset, epilogue)
-    if geometry.taps == 1 and (planes := _as_planes(s, request, view, epilogue)):
+    if geometry.taps == kind.side == 1 and (planes := _as_planes(s, request, view, epilogue)):
         return _transposed(s, request, planes, kind, scaled)
     pack = direct.constant_panels(s, weight, KSlice.whole(weight), groups, kind)
     name = f"{kind.name} {'gemm' if geometry.taps == 1 else 'direct'}"

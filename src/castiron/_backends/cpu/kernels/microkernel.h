@@ -4,6 +4,7 @@
 
 #include "dots.h"
 #include "int16.h"
+#include "mmla.h"
 #include "small_types.h"
 #include "tile.h"
 
@@ -12,16 +13,22 @@ typedef enum {
   FLOATS,
   HALF_WEIGHTS,    // a float, and a float16
   BFLOATS,         // two bfloat16s on each side
+  BFLOAT_SQUARES,  // the same, two rows and two words at a time: see mmla.h
   SHORTS,          // two int16s on each side, or their scale: see int16.h
   BYTES,           // four unsigned bytes, and four signed ones
   BYTES_IN_PAIRS,  // the same, where no two neighbouring products can overflow 16 bits
   BYTES_IN_FOURS,  // the same, where that holds together with the next word's too
   SIGNED_BYTES,    // the same as BYTES, with 128 taken from each input
+  BYTE_SQUARES,    // the same as BYTES, two rows and two words at a time
   NIBBLES,         // two int16s, and a byte with two signed nibbles, the low one first
   SWAPPED = 32,  // added to a kind of bytes: the weights are broadcast, and the inputs are vectors
 } microkernel;
 
 INLINE bool is_integer(microkernel kind) { return kind >= BYTES; }
+
+INLINE bool sums_in_squares(microkernel kind) {
+  return kind == BYTE_SQUARES || kind == BFLOAT_SQUARES;
+}
 
 INLINE bits word_weights(microkernel kind, const float *row, int vector) {
   if (kind == HALF_WEIGHTS) {
@@ -97,6 +104,10 @@ INLINE void word_accumulate(microkernel kind, tile *t, int rows, int vectors, co
   }
   if (kind == SHORTS) {
     int16_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
+    return;
+  }
+  if (sums_in_squares(kind)) {
+    mmla_accumulate(is_integer(kind), t, rows, vectors, a, b, b_pitch, depth, ahead);
     return;
   }
   int words = (kind & ~SWAPPED) == BYTES_IN_FOURS ? 2 : 1;

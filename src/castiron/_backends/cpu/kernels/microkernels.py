@@ -40,6 +40,7 @@ class Microkernel:
     vector_registers: int = 1  # for each vector of weights
     spare_registers: int = 0
     unroll: int = 2  # words of depth in one turn of its loop
+    side: int = 1  # the rows that one instruction takes, and the words of each
 
     @property
     def per_word(self) -> int:
@@ -52,16 +53,18 @@ class Microkernel:
         return self.per_word * self.weight_bits // 8
 
     def packed(self, weights: np.ndarray) -> np.ndarray:
-        """[..., channel] as [..., word], each entry with the weights for one word of input."""
+        """[..., channel] as [..., entry], each with the weights for `side` words of input."""
         if self.per_word == 1:
             return weights
         spare = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % self.per_word)]
         whole = np.ascontiguousarray(np.pad(weights, spare))
         if self.weight_bits == 4:
             whole = np.ascontiguousarray(whole[..., 0::2] & 15 | whole[..., 1::2] << 4)
-        return whole.view(f"i{self.weight_bytes}")
+        return whole.view(f"i{self.side * self.weight_bytes}")
 
     def is_exact_for(self, weight: np.ndarray) -> bool:
+        if -(-weight.shape[1] // self.per_word) % self.side:
+            return False
         if self.headroom > 1 and weight.shape[1] % (self.headroom * self.per_word):
             return False
         return not self.headroom or fits_16_bits(weight, self.headroom)
@@ -73,9 +76,13 @@ FLOAT32 = Microkernel("float32", "FLOATS", DType.float32, 32, Cost(), unroll=4)
 # fmt: off
 LOW_PRECISION = (
     Microkernel("float16", "HALF_WEIGHTS", DType.float32, 16, Cost()),
+    Microkernel("bfloat16 mmla", "BFLOAT_SQUARES", DType.bfloat16, 16, Cost(0.25, row=0.125),
+                Feature.BF16_MMLA, most_rows=8, vector_registers=0, spare_registers=7, side=2),
     Microkernel("bfloat16", "BFLOATS", DType.bfloat16, 16, Cost(latency=6), Feature.BF16_DOT),
     Microkernel("bfloat16", "BFLOATS", DType.bfloat16, 16, Cost(1, 0.5, 0.5, 8),
                 vector_registers=2, spare_registers=2),
+    Microkernel("int8 mmla", "BYTE_SQUARES", DType.uint8, 8, Cost(0.25, row=0.125, latency=2),
+                Feature.U8S8_MMLA, most_rows=8, vector_registers=0, spare_registers=7, side=2),
     Microkernel("int8", "BYTES", DType.uint8, 8, Cost(), Feature.U8S8_DOT),
     Microkernel("int8", "SIGNED_BYTES", DType.uint8, 8, Cost(row=0.5), Feature.S8S8_DOT,
                 input_offset=128, spare_registers=2),
@@ -107,8 +114,9 @@ def without_idle_extensions(target: Target, graphs: Iterable[Graph]) -> Target:
     nodes = [node for graph in graphs for node in graph.nodes]
     inputs = {node.inputs[0].dtype for node in nodes if isinstance(node.op, LowPrecision)}
     layers = [x.op.layer if isinstance(x.op, BlockQuantisedIndexedLinear) else x.op for x in nodes]
-    inputs |= {DType.uint8 for op in layers if op == BlockQuantisedLinear(4)}
     used = {x.feature for x in LOW_PRECISION if x.input in inputs}
+    if BlockQuantisedLinear(4) in layers:
+        used.add(Feature.S8S8_DOT)
     if DType.int16 in inputs or any(
         isinstance(x, Int16Layer | BlockQuantisedLinear) for x in layers
     ):

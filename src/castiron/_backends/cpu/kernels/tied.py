@@ -27,7 +27,7 @@ def reader(s: CpuScheduler, table: Value) -> Reader | None:
     rows = product(layer.inputs[0].shape[:-1])
     pack = direct.constant_panels(s, table, KSlice.whole(table), kind=kind)
     packed = pack(choose_tile(rows, table.shape[0], s.target, microkernel=kind))
-    width, together = packed.width, kind.per_word
+    width, together = packed.width, kind.side * kind.per_word
     panel = packed.panel_pitch * 4 // table.dtype.itemsize
 
     def element(index: Shape) -> Expr:
