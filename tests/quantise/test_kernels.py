@@ -83,7 +83,7 @@ def integer_layers():
 
 def block_quantised_layers(g):
     """Each group's largest input fills the integers' range, so that rounding changes nothing."""
-    shapes = [(1, 96, 200), (7, 45, 21), (70, 64, 40)]
+    shapes = [(1, 96, 200), (7, 45, 21), (70, 90, 40)]
     for bits, (rows, channels, outputs) in itertools.product((4, 8), shapes):
         limit, groups = BlockQuantisedLinear(bits).input_limit, -(-channels // GROUP)
         x = extremes((rows, channels), -127, 127, torch.float32)

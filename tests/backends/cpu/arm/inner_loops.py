@@ -38,5 +38,6 @@ def _product_loops(assembly):
         (kernel, body)
         for kernel, text in _FUNCTION.findall(assembly)
         for _, body in _LOOP.findall(text)
-        if re.search("fmla|mmla", body) and not re.search(r"\bf(add|sub|mul|div|max|min)", body)
+        if "mmla" in body
+        or ("fmla" in body and not re.search(r"\bf(add|sub|mul|div|max|min)", body))
     ]

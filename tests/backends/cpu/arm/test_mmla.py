@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from quantise.graphs import Handmade
-from quantise.test_kernels import add_convolution, assert_exact, extremes
+from quantise.test_kernels import add_convolution, assert_exact, block_quantised_layers, extremes
 from sanitized import run_sanitized
 from stages import plan_of
 
@@ -39,11 +39,13 @@ def layers():
         add_convolution(g, str(dtype), (4 * words, 36, 3, 1, 2), draw_input, draw_weight, zero)
         add_convolution(g, "odd", (3 * words, 5, 1, 1, 1), draw_input, draw_weight, zero)
     add_convolution(g, "a short word", (22, 9, 3, 2, 1), *draws(torch.uint8), 255)
-    return g
+    return block_quantised_layers(g)
 
 
 def test_the_twins_are_exact_and_stay_in_bounds(layers, tmp_path):
-    given = [x.view(torch.uint16) if x.is_floating_point() else x for x in layers.given.values()]
+    given = [
+        x.view(torch.uint16) if x.dtype == torch.bfloat16 else x for x in layers.given.values()
+    ]
     assert_exact(layers, run_sanitized(plan_of(layers.graph, TARGET), 4, given, tmp_path))
 
 
@@ -54,8 +56,11 @@ def test_the_instructions_are_exact_and_never_spill(layers, monkeypatch):
     counts = [instructions(body) for _, body in loops]
     for name in ("usmmla", "bfmmla"):
         assert min(x.total() for x in counts if x[name] == 24) <= 44
+    # A group of 4-bit weights, and one of 8-bit weights, whose inputs have two bytes.
+    groups = {x["usmmla"]: x.total() for x in counts if x["smmla"] == 96}
+    assert groups[0] <= 360 and groups[96] <= 560
     kernels = [layer.kernel for layer in bundle.builds[0].routines[0].layers]
     assert {"int8 mmla gemm 6x16", "bfloat16 mmla gemm 6x16"} <= set(kernels)
-    assert sum("mmla" in kernel for kernel in kernels) == len(layers.wanted) - 2
+    assert sum("mmla" in kernel for kernel in kernels) == 9
     emulation.emulate(monkeypatch, "max")
     assert_exact(layers, layers.run(bundle, [2]))

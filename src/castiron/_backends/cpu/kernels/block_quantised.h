@@ -9,18 +9,20 @@
 #pragma once
 
 #include "dots.h"
+#include "mmla.h"
 #include "small_types.h"
 #include "tile.h"
 #include "vector_math.h"
 #include "window.h"
 
-enum { MOST_STREAMS = 2, PREFETCH_BYTES = 1024 };
+enum { MOST_STREAMS = 2, PREFETCH_BYTES = 1024, SQUARE_ROWS = GROUP / 4 + 1 };
 
 typedef struct {
   int64_t pixels, pitch, channels, outputs;
   int bits;
   float input_limit;                // each group of a row is scaled to fill it
   bool unsigned_dots, signed_dots;  // whether one instruction sums four products of bytes
+  bool squares;  // whether a panel that is unpacked goes through mmla.h; `rows` is then even
   int rows, vectors;
   int64_t block_pixels, block_panels;  // one task's
   bool unpacks;                        // whether a panel is widened once, in scratch
@@ -112,6 +114,75 @@ INLINE void unpack_panel(const block_quantised *g, float *to, const char *panel)
   }
 }
 
+// Four of a group's weights for each output, as signed bytes.
+INLINE bits signed_word(const block_quantised *g, const char *group, int word, int vector) {
+  if (g->bits == 4) return (bits)((chars)unpack(g, group, word, vector) - 8);
+  int64_t width = g->vectors * LANES;
+  const uint16_t *pairs = (const uint16_t *)(const void *)group + (1 + 2 * word) * width;
+  bits low = __builtin_convertvector(read_uint16(pairs + vector * LANES, 1, LANES), bits);
+  bits high = __builtin_convertvector(read_uint16(pairs + width + vector * LANES, 1, LANES), bits);
+  return low | high << 16;
+}
+
+// A group becomes SQUARE_ROWS rows: the columns for mmla.h, and then the scales.
+INLINE void unpack_squares(const block_quantised *g, float *to, const char *panel) {
+  int64_t width = g->vectors * LANES;
+  ROLLED for (int64_t i = 0; i < ceil_div(g->channels, GROUP); i++) {
+    UNROLL for (int n = 0; n < g->vectors; n++) {
+      UNROLL for (int word = 0; word < GROUP / 4; word += 2) {
+        bits first = signed_word(g, panel, word, n), second = signed_word(g, panel, word + 1, n);
+        store(to + word * width + 2 * n * LANES, (vec)words_in_turn(first, second, 0));
+        store(to + word * width + (2 * n + 1) * LANES, (vec)words_in_turn(first, second, 2));
+      }
+      store(to + GROUP / 4 * width + n * LANES, (vec)unpack(g, panel, (int)input_words(g), n));
+    }
+    panel += group_bytes(g), to += SQUARE_ROWS * width;
+  }
+}
+
+// Eight inputs of each of two rows. Of 16-bit ones, it takes the high bytes or the low.
+INLINE bits row_pair(const block_quantised *g, const char *x, int step, bool high) {
+  const char *first = x + sizeof(group_head), *second = first + input_bytes(g);
+  int64_t at = 16 * (g->bits == 4 ? step / 2 : step);
+  bits a = load_words(first + at), b = load_words(second + at);
+  if (g->bits == 8) return bytes_of_shorts(a, b, high);
+  return step % 2 ? second_halves(a, b) : first_halves(a, b);
+}
+
+// As multiply_group, with the same sums, but `t` holds squares.
+INLINE void multiply_squares(const block_quantised *g, tile *t, const char *x, const float *group) {
+  int64_t width = g->vectors * LANES;
+  bits sums[MOST_ROWS][MOST_VECTORS];
+  UNROLL for (int turn = 0; turn < g->bits; turn++) {
+    bool is_low = turn >= GROUP / 8;
+    int step = turn % (GROUP / 8);
+    bits pairs[MOST_ROWS];
+    UNROLL for (int m = 0; m < g->rows; m += 2) {
+      pairs[m] = row_pair(g, x + m * input_bytes(g), step, !is_low);
+    }
+    UNROLL for (int i = 0; i < 2 * g->vectors; i++) {
+      bits columns = load_words(group + 2 * step * width + i * LANES);
+      UNROLL for (int m = 0; m < g->rows; m += 2) {
+        bits *sum = &sums[m + i % 2][i / 2];
+        if (step == 0) *sum = is_low ? *sum << 8 : (bits){0};
+        *sum = is_low ? mmla_bytes(*sum, pairs[m], columns)
+                      : mmla_signed_bytes(*sum, pairs[m], columns);
+      }
+    }
+    __asm__ volatile("" : : : "memory");  // or operands that come again would be kept, and spill
+  }
+  UNROLL for (int m = 0; m < g->rows; m += 2) {
+    const char *head = x + m * input_bytes(g);
+    vec by_row = (vec)first_halves(splat_word(head), splat_word(head + input_bytes(g)));
+    UNROLL for (int i = 0; i < 2 * g->vectors; i++) {
+      bits two = load_two_words(group + GROUP / 4 * width + 2 * i);
+      vec scales = (vec)first_halves(two, two) * by_row;
+      t->acc[m + i % 2][i / 2] +=
+          __builtin_convertvector((mask)sums[m + i % 2][i / 2], vec) * scales;
+    }
+  }
+}
+
 // Eight pairs of a nibble and a byte fit 16 bits, so those are widened only once for each group.
 INLINE bits block_product(const block_quantised *g, bits sums, bits x, bits weights) {
   if (g->bits == 8) return dot_shorts(sums, x, weights);
@@ -193,7 +264,11 @@ INLINE void multiply_panel(const block_quantised *g, const task_rows *b, int64_t
                            epilogue_fn epilogue) {
   int64_t groups = ceil_div(g->channels, GROUP);
   uintptr_t ahead = (uintptr_t)panel_at(g, b, panel + 1);
-  unpack_panel(g, b->unpacked, panel_at(g, b, panel));
+  if (g->squares) {
+    unpack_squares(g, b->unpacked, panel_at(g, b, panel));
+  } else {
+    unpack_panel(g, b->unpacked, panel_at(g, b, panel));
+  }
   ROLLED for (int64_t row = 0; row < b->count; row += g->rows) {
     const char *x = b->rounded + row * groups * input_bytes(g);
     tile t;
@@ -202,9 +277,14 @@ INLINE void multiply_panel(const block_quantised *g, const task_rows *b, int64_t
       UNROLL for (int line = 0; line < g->bits / 4; line++, ahead += 64) {
         __builtin_prefetch((const void *)ahead, 0, 2);
       }
-      multiply_group(g, &t, x, (const char *)b->unpacked, i);
+      if (g->squares) {
+        multiply_squares(g, &t, x, b->unpacked + i * SQUARE_ROWS * g->vectors * LANES);
+      } else {
+        multiply_group(g, &t, x, (const char *)b->unpacked, i);
+      }
       __asm__("" : "+m"(t));  // the registers are for the integers
     }
+    if (g->squares) mmla_finish(&t, g->rows, g->vectors);
     block_epilogue(g, b, &t, row, panel, epilogue);
   }
 }

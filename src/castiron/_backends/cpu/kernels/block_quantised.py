@@ -66,6 +66,7 @@ def arithmetic(s: CpuScheduler, op: BlockQuantisedLinear) -> Parameters:
         "input_limit": op.input_limit,
         "unsigned_dots": s.target.has(Feature.U8S8_DOT),
         "signed_dots": s.target.has(Feature.S8S8_DOT),
+        "squares": s.target.has(Feature.U8S8_MMLA),
     }
 
 

@@ -117,6 +117,8 @@ def without_idle_extensions(target: Target, graphs: Iterable[Graph]) -> Target:
     used = {x.feature for x in LOW_PRECISION if x.input in inputs}
     if BlockQuantisedLinear(4) in layers:
         used.add(Feature.S8S8_DOT)
+    if any(isinstance(x, BlockQuantisedLinear) for x in layers):
+        used.add(Feature.U8S8_MMLA)
     if DType.int16 in inputs or any(
         isinstance(x, Int16Layer | BlockQuantisedLinear) for x in layers
     ):

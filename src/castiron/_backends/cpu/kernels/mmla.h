@@ -20,6 +20,20 @@ INLINE bits second_halves(bits a, bits b) {
 #undef FIRST_HALVES
 #undef SECOND_HALVES
 
+// Two lanes of each, from `lane` on: the columns for two outputs, from two rows of their words.
+INLINE bits words_in_turn(bits a, bits b, int lane) {
+  return (bits){a[lane], b[lane], a[lane + 1], b[lane + 1]};
+}
+
+// The low or the high bytes of two rows of 16-bit integers.
+INLINE bits bytes_of_shorts(bits first, bits second, bool high) {
+  chars both;
+  UNROLL for (int i = 0; i < 2 * LANES; i++) {
+    both[i] = ((chars)first)[2 * i + high], both[2 * LANES + i] = ((chars)second)[2 * i + high];
+  }
+  return (bits)both;
+}
+
 // For the twins: one of the two words of the row, or of the column, that each lane multiplies.
 INLINE bits row_words(bits rows, int word) {
   return (bits){rows[word], rows[word], rows[2 + word], rows[2 + word]};
@@ -35,6 +49,17 @@ INLINE bits mmla_bytes(bits sums, bits rows, bits columns) {
 #else
   UNROLL for (int i = 0; i < 2; i++) {
     sums = dot_bytes(sums, row_words(rows, i), column_words(columns, i));
+  }
+#endif
+  return sums;
+}
+
+INLINE bits mmla_signed_bytes(bits sums, bits rows, bits columns) {
+#if LANES == 4 && defined(__ARM_FEATURE_MATMUL_INT8) && defined(__aarch64__)
+  __asm__ volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
+#else
+  UNROLL for (int i = 0; i < 2; i++) {
+    sums = dot_signed_bytes(sums, row_words(rows, i), column_words(columns, i));
   }
 #endif
   return sums;
