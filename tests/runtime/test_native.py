@@ -119,7 +119,7 @@ def test_usable_memory_follows_the_control_group(inner, tmp_path, group, limit):
 
 
 def test_the_library_is_small_and_needs_only_libc():
-    assert os.path.getsize(library.PATH) < 75_000
+    assert os.path.getsize(library.PATH) < 80_000
     needed = re.findall(r"NEEDED.*\[(\w+)", output_of("readelf", "-d", library.PATH))
     assert "libc" in needed
     assert set(needed) <= {"libc", "libpthread", "libdl"}

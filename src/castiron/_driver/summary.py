@@ -16,6 +16,7 @@ _FEATURES = {
     "avx_vnni": "AVX-VNNI",
     "avx512_vnni": "VNNI",
     "avx512_bf16": "BF16",
+    "amx_tile": "AMX",
     "asimddp": "dotprod",
     "asimdfhm": "FHM",
     "i8mm": "I8MM",

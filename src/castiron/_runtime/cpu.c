@@ -10,12 +10,13 @@
 
 enum { EAX, EBX, ECX, EDX };
 // The registers that the system must save, as bits of XCR0.
-enum { YMM = 0x06, ZMM = 0xE6 };
+enum { YMM = 0x06, ZMM = 0xE6, TILES = 0x60000 };
 
 typedef struct {
   char name[16];
   uint32_t leaf;
-  uint8_t subleaf, word, bit, registers;
+  uint8_t subleaf, word, bit;
+  uint32_t registers;
 } feature_bit;
 
 static const feature_bit features[] = {
@@ -41,6 +42,9 @@ static const feature_bit features[] = {
     {"avx512vbmi", 7, 0, ECX, 1, ZMM},
     {"avx512_vnni", 7, 0, ECX, 11, ZMM},
     {"avx512_fp16", 7, 0, EDX, 23, ZMM},
+    {"amx_bf16", 7, 0, EDX, 22, TILES},
+    {"amx_tile", 7, 0, EDX, 24, TILES},
+    {"amx_int8", 7, 0, EDX, 25, TILES},
     {"avx_vnni", 7, 1, EAX, 4, YMM},
     {"avx512_bf16", 7, 1, EAX, 5, ZMM},
     {"abm", 0x80000001, 0, ECX, 5, 0},
@@ -69,6 +73,10 @@ static bool is_present(const feature_bit *feature) {
          (saved_registers() & feature->registers) == feature->registers;
 }
 
+static bool is_allowed(const feature_bit *feature) {
+  return feature->registers != TILES || system_allow_amx();
+}
+
 const char *cpu_architecture(void) { return "x86_64"; }
 
 // `names` are separated by zero bytes, and end with two.
@@ -83,7 +91,9 @@ const char *cpu_best_target(void) {
     return cpu_has("avx_vnni") ? "x86_64-v3+vnni" : "x86_64-v3";
   }
   if (!cpu_has("avx512_vnni")) return "x86_64-v4";
-  return cpu_has("avx512_bf16") ? "x86_64-v4+vnni+bf16" : "x86_64-v4+vnni";
+  bool has_amx = has_all("amx_tile\0amx_int8\0amx_bf16\0");
+  if (!cpu_has("avx512_bf16")) return has_amx ? "x86_64-v4+vnni+amx" : "x86_64-v4+vnni";
+  return has_amx ? "x86_64-v4+vnni+bf16+amx" : "x86_64-v4+vnni+bf16";
 }
 
 void cpu_restore_floats(uint64_t control) { __builtin_ia32_ldmxcsr((uint32_t)control); }
@@ -126,6 +136,8 @@ static bool is_present(const feature_bit *feature) {
 #endif
 }
 
+static bool is_allowed(const feature_bit *feature) { return (void)feature, true; }
+
 const char *cpu_architecture(void) { return "aarch64"; }
 
 const char *cpu_best_target(void) {
@@ -152,9 +164,19 @@ void cpu_relax(void) { __asm__ volatile("isb"); }
 #error "The castiron runtime supports only x86-64 and aarch64."
 #endif
 
-bool cpu_has(const char *feature) {
+static const feature_bit *find_present(const char *name) {
   for (size_t i = 0; i < sizeof features / sizeof *features; i++) {
-    if (strcmp(features[i].name, feature) == 0) return is_present(&features[i]);
+    if (strcmp(features[i].name, name) == 0 && is_present(&features[i])) return &features[i];
   }
-  return false;
+  return NULL;
+}
+
+bool cpu_has(const char *feature) {
+  const feature_bit *found = find_present(feature);
+  return found && is_allowed(found);
+}
+
+bool cpu_is_withheld(const char *feature) {
+  const feature_bit *found = find_present(feature);
+  return found && !is_allowed(found);
 }

@@ -5,8 +5,11 @@
 #include <stdint.h>
 
 const char *cpu_architecture(void);
-// `feature` is spelled as in /proc/cpuinfo. An unknown one counts as missing.
+// `feature` is spelled as in /proc/cpuinfo. An unknown one counts as missing. For AMX, this asks
+// the system's permission.
 bool cpu_has(const char *feature);
+// Whether only that permission is missing.
+bool cpu_is_withheld(const char *feature);
 
 // What to give as `--target` for this CPU: what `native` would stand for here.
 const char *cpu_best_target(void);

@@ -42,11 +42,16 @@ static castiron_status check_build(const file_tables *tables, const build_record
     return CASTIRON_WRONG_CPU;
   }
   castiron_status status = CASTIRON_OK;
+  bool is_withheld = false;
   for (uint64_t i = 0; i < build->feature_count; i++) {
     const char *feature = tables_item(tables, build->first_feature + i);
     if (cpu_has(feature)) continue;
     message_append(message, "%s%s", status == CASTIRON_OK ? " needs " : ", ", feature);
     status = CASTIRON_WRONG_CPU;
+    is_withheld |= cpu_is_withheld(feature);
+  }
+  if (is_withheld) {
+    message_append(message, " (the system forbids AMX, as Linux does if a signal stack is small)");
   }
   return status;
 }

@@ -69,6 +69,9 @@ uint32_t system_usable_cores(const char *root);
 // The machine's memory or a control group's limit, whichever is less, with the swap.
 uint64_t system_usable_memory(const char *root);
 
+// Asks that this process may use AMX's registers, on all of its threads and after a `fork`. Only
+// for an x86-64 CPU that has them.
+bool system_allow_amx(void);
 // Only Linux has this one: AT_HWCAP for 0, AT_HWCAP2 for 1.
 uint64_t system_hardware_capabilities(int word);
 // Only macOS has these two. `name` is a sysctl's.

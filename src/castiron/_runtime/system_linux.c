@@ -291,6 +291,14 @@ uint64_t system_usable_memory(const char *root) {
   return limited(machine.totalram * unit, root, "memory", group_memory) + machine.totalswap * unit;
 }
 
+#ifdef __x86_64__
+// Linux refuses if any thread's signal stack has no room for the registers.
+bool system_allow_amx(void) {
+  enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+  return syscall(SYS_arch_prctl, (long)ARCH_REQ_XCOMP_PERM, (long)XFEATURE_XTILEDATA) == 0;
+}
+#endif
+
 uint64_t system_hardware_capabilities(int word) {
   return getauxval(word == 0 ? AT_HWCAP : AT_HWCAP2);
 }

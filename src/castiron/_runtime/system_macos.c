@@ -206,6 +206,8 @@ uint64_t system_usable_memory(const char *root) {
   return bytes > 0 ? 2 * bytes : UINT64_MAX;
 }
 
+bool system_allow_amx(void) { return false; }
+
 bool system_has_cpu_option(const char *name) { return read_number(name) != 0; }
 
 // Before Darwin 21.3, which is macOS 12.2, a signal could corrupt the mask registers.

@@ -278,4 +278,13 @@ uint64_t system_usable_memory(const char *root) {
   return most;
 }
 
+// Windows 10 lacks the function, and has no optional registers: XCR0 tells all.
+bool system_allow_amx(void) {
+  enum { TILE_CONFIG_AND_DATA = 0x60000 };
+  typedef BOOL WINAPI enabler(DWORD64);
+  HMODULE kernel = GetModuleHandleW(L"kernel32.dll");
+  uintptr_t enable = (uintptr_t)GetProcAddress(kernel, "EnableProcessOptionalXStateFeatures");
+  return !enable || ((enabler *)enable)(TILE_CONFIG_AND_DATA);
+}
+
 #endif

@@ -20,6 +20,7 @@ class Feature(enum.Enum):
     U8S8_MMLA = enum.auto()  # two rows times two columns, in one vector
     BF16_MMLA = enum.auto()
     F16_FMA = enum.auto()  # of halves, both into halves and into floats
+    TILES = enum.auto()  # AMX's registers of 16 rows, and their products of bytes and of bfloat16
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,13 @@ class Extension:
     """Low-precision instructions that only some CPUs of a target have."""
 
     name: str
-    cpuinfo: str  # its name in /proc/cpuinfo
+    cpuinfo: str  # its names in /proc/cpuinfo
     flag: str  # for GCC and clang; one that starts with + is a suffix of Arm's -march
     feature: Feature
+
+
+def _cpuinfo(extensions: Sequence[Extension]) -> list[str]:
+    return [name for x in extensions for name in x.cpuinfo.split()]
 
 
 def _flags(extensions: Sequence[Extension]) -> list[str]:
@@ -59,14 +64,14 @@ class Target:
     def extended(self, extensions: Iterable[Extension]) -> "Target":
         """The same CPUs with these extensions, and no others."""
         wanted, old = tuple(extensions), self.extensions
-        features = [x for x in self.features if x not in {extension.cpuinfo for extension in old}]
+        features = [x for x in self.features if x not in _cpuinfo(old)]
         flags = [x for x in self.flags if x not in _flags(old)]
         is_emulated = not set(_flags(old)) <= set(self.flags)
         added = () if is_emulated else wanted
         return replace(
             self,
             name="+".join([self.name.partition("+")[0], *(x.name for x in wanted)]),
-            features=(*features, *(extension.cpuinfo for extension in added)),
+            features=(*features, *_cpuinfo(added)),
             flags=(*flags, *_flags(added)),
             extensions=wanted,
         )
@@ -103,6 +108,7 @@ _EXTENSIONS = {
     "x86_64-v4": (
         Extension("vnni", "avx512_vnni", "-mavx512vnni", Feature.U8S8_DOT),
         Extension("bf16", "avx512_bf16", "-mavx512bf16", Feature.BF16_DOT),
+        Extension("amx", "amx_tile amx_int8 amx_bf16", "-mamx-tile", Feature.TILES),
     ),
     "x86_64-v3": (Extension("vnni", "avx_vnni", "-mavxvnni", Feature.U8S8_DOT),),
     "aarch64": (
