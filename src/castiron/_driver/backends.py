@@ -8,6 +8,7 @@ from typing import Any
 from castiron._backends.cpu import build as cpu
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.codegen import Code
+from castiron._backends.cpu.kernels.amx_costs import amx_speed
 from castiron._backends.cpu.kernels.convolution import is_faster_in_float32
 from castiron._backends.cpu.kernels.int16 import int16_speed
 from castiron._backends.cpu.kernels.microkernels import needs_headroom
@@ -93,6 +94,8 @@ class CpuDriver(BackendDriver):
             def beats(speed: float) -> bool:
                 return any(is_faster_in_float32(layer, precision, x, speed) for x in chosen)
 
+            if speed := min(amx_speed(layer, precision, x) for x in cpus):
+                return beats(speed)
             speed = max(int16_speed(cpus), 1) if precision == "float16" else 1
             return beats(1) and (beats(speed) or not suits_int16(layer))
 

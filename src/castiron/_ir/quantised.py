@@ -56,6 +56,7 @@ class LowPrecision(Op, kw_only=True):
     dtype = DType.float32
 
     zero_point: int = 0
+    is_exact: bool = False  # whether a float32 x must keep every bit, and not just float16's
 
     @property
     def name(self) -> str:
@@ -189,10 +190,12 @@ def fits_nibbles(weight: np.ndarray) -> bool:
     return bool(weight.min(initial=0) >= -8 and weight.max(initial=0) <= 7)
 
 
-def in_low_precision(layer: Op, zero_point: int = 0) -> Op:
+def in_low_precision(layer: Op, zero_point: int = 0, is_exact: bool = False) -> Op:
     if isinstance(layer, ops.Conv):
-        return LowPrecisionConv(layer.window, layer.groups, zero_point=zero_point)
-    return LowPrecisionLinear(zero_point=zero_point)
+        return LowPrecisionConv(
+            layer.window, layer.groups, zero_point=zero_point, is_exact=is_exact
+        )
+    return LowPrecisionLinear(zero_point=zero_point, is_exact=is_exact)
 
 
 def has_low_precision_kernel(layer: Node, dtype: DType) -> bool:

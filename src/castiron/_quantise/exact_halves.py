@@ -38,6 +38,6 @@ def halve_exact_weights(graph: Graph) -> Graph:
 
     def swap(b: Rewriter, node: Node) -> Value | None:
         is_chosen = graph.producers[node.outputs[0]] in chosen
-        return schemes.halved(b, node, DType.float16) if is_chosen else None
+        return schemes.halved(b, node, DType.float16, is_exact=True) if is_chosen else None
 
     return rewrite(graph, swap) if (chosen := linears | tied) else graph

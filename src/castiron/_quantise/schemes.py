@@ -146,13 +146,13 @@ class Schemes:
             return b.add(BlockQuantisedGather(op.axes, op.wraps), whole, layer.inputs[1], scales)
         return b.add(BlockQuantisedLinear(bits), layer.inputs[0], whole, bias_of(layer), scales)
 
-    def halved(self, b: Builder, layer: Node, dtype: DType) -> Value:
+    def halved(self, b: Builder, layer: Node, dtype: DType, is_exact: bool = False) -> Value:
         (weight,) = self._once(weight_of(layer), _cast, dtype)
         if isinstance(layer.op, ops.Gather):
             return b.cast(b.add(layer.op, weight, layer.inputs[1]), DType.float32)
         x = b.cast(layer.inputs[0], dtype) if dtype == DType.bfloat16 else layer.inputs[0]
         ones = constant(np.broadcast_to(np.float32(1), (upper(weight.shape[0]),)))
-        return b.add(in_low_precision(layer.op), x, weight, bias_of(layer), ones)
+        return b.add(in_low_precision(layer.op, is_exact=is_exact), x, weight, bias_of(layer), ones)
 
     def recurrent(self, b: Builder, op: Recurrent, layer: Node, scheme: str) -> tuple[Value, ...]:
         x = op.operands(layer.inputs)

@@ -90,6 +90,7 @@ class Interface:
             *_strings("faults", faults),
             f"const castiron_steps steps = {{entry, {routine.first_step}, {len(places)}, "
             "layers, faults};",
+            *_permission(routine),
             *_call(tensors, routine),
         ]
         self._definitions.append("\n".join(block(prototype, body)))
@@ -102,6 +103,13 @@ class Interface:
                 shape = None if port.is_static else local.new(data, "shape")
                 count = self._names.new(function, data, "count").upper()
                 yield _Tensor(port, role == "in", data, shape, count)
+
+
+def _permission(routine: Routine) -> list[str]:
+    if not any(layer.kernel.startswith("AMX") for layer in routine.layers):
+        return []
+    message = "the system forbids AMX; export the model for a target without +amx"
+    return block("if (!castiron_may_use_amx())", [f"return {quoted(message)};"])
 
 
 def _call(tensors: Sequence[_Tensor], routine: Routine) -> list[str]:

@@ -29,10 +29,10 @@ _ROUNDING_CYCLES = 0.5  # for one input
 
 
 def int16_speed(targets: Collection[Target]) -> float:
-    """Against float32, as measured, on the slowest of these targets; 0 if one lacks them."""
+    """Against float32, as measured, on the slowest of these targets; 0 if one does without."""
 
     def speed(target: Target) -> float:
-        if not target.has(Feature.S16_PAIRS):
+        if not target.has(Feature.S16_PAIRS) or target.has(Feature.TILES):
             return 0
         # With AVX-512, the additions take the ports that multiply.
         return 1.8 if target.has(Feature.U8S8_DOT) else 1.35 if target.lanes == 8 else 1

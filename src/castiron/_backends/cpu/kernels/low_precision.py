@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from castiron._backends.cpu.kernels import depthwise, direct
+from castiron._backends.cpu.kernels import amx, depthwise, direct
+from castiron._backends.cpu.kernels.amx_costs import on_amx
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, fuse
 from castiron._backends.cpu.kernels.gemm import is_planar
 from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel, choose_microkernel
@@ -45,9 +46,12 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
     outputs, depth = len(weight.data) // groups, upper(round_up(weight.shape[1], kind.per_word))
     p = direct.GemmProblem(view.memory, geometry, depth, 1, outputs, groups, depth, kind, zero)
     scaled = _scaled(s, request, axis, zero - kind.input_offset, epilogue)
+    pack = direct.constant_panels(s, weight, KSlice.whole(weight), groups, kind)
+    if layer := on_amx(op, (x, weight), s.target):
+        fused = _roughened(s, request, fuse(s, scaled, order, groups=groups))
+        return amx.add_step(s, layer, p, pack, fused)
     if geometry.taps == kind.side == 1 and (planes := _as_planes(s, request, view, epilogue)):
         return _transposed(s, request, planes, kind, scaled)
-    pack = direct.constant_panels(s, weight, KSlice.whole(weight), groups, kind)
     name = f"{kind.name} {'gemm' if geometry.taps == 1 else 'direct'}"
     if weight.dtype == DType.float16 and _repays_widening(p, s.target):
         p, pack = replace(p, microkernel=FLOAT32), direct.widened_panels(pack)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from castiron._backends.cpu.kernels.amx_costs import on_amx
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.targets import Feature, Target
 from castiron._ir.experts import BlockQuantisedIndexedLinear
@@ -123,6 +124,8 @@ def without_idle_extensions(target: Target, graphs: Iterable[Graph]) -> Target:
         isinstance(x, Int16Layer | BlockQuantisedLinear) for x in layers
     ):
         used.add(Feature.U8S8_DOT)  # VNNI multiplies 16-bit integers too
+    if any(isinstance(x.op, LowPrecision) and on_amx(x.op, x.inputs[:2], target) for x in nodes):
+        used.add(Feature.TILES)
     return target.extended(x for x in target.extensions if x.feature in used)
 
 
