@@ -38,8 +38,11 @@ def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -
     is_foreign = not targets.runs_here(target)
     checked = target.emulated_on(targets.native()) if is_foreign else target
     with started(with_own_scheme(request)) as job:
-        methods = describe(run(job, [checked], keep)).methods
-        write_folder(path, files(name, methods, generated[0], target))
+        file = describe(run(job, [checked], keep))
+        kept = file.bundle.builds[0].target.split("+")  # those that are used, and passed the check
+        if not all(x.name in kept for x in target.extensions):
+            target = target.extended(x for x in target.extensions if x.name in kept)
+        write_folder(path, files(name, file.methods, generated[0], target))
         if is_foreign and request.verify:
             job.notes.append(
                 f"This CPU cannot run {target.name} code, so the same C was built for this CPU "

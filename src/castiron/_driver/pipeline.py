@@ -14,6 +14,7 @@ from castiron._backends.cpu.targets import Options, Target
 from castiron._driver import backends
 from castiron._driver.backends import backend_of
 from castiron._driver.calibration import samples_for
+from castiron._driver.fallback import with_fallback
 from castiron._driver.hub_text import with_own_scheme
 from castiron._driver.job import Job, Request, started
 from castiron._driver.quantising import prepare
@@ -100,7 +101,7 @@ def run(
     program = from_bundle(replace(bundles[0], builds=builds, attachments=attached))
 
     if job.request.precision == "bfloat16":
-        kinds = targets.Feature.BF16_DOT, targets.Feature.BF16_MMLA
+        kinds = targets.Feature.BF16_DOT, targets.Feature.BF16_MMLA, targets.Feature.TILES
         for name in (target.name for target in chosen if not any(map(target.has, kinds))):
             job.notes.append(f"{name} has no bfloat16 instructions, so float32 is faster there.")
     file, rounding = describe(program), ""
@@ -157,7 +158,7 @@ def _compiled(
     job.progress(f"running {framework}")
     verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
 
-    def checked(strict_math: bool) -> _Compiled:
+    def checked(strict_math: bool, chosen: Sequence[Target]) -> _Compiled:
         options = [Options(target, strict_math) for target in chosen]
         bundles = [_bundle(methods, x, job.dump, job.progress, generated) for x in options]
         found = _check(job, methods, verifiers, options, bundles) if verifiers else ([], [])
@@ -166,14 +167,14 @@ def _compiled(
         return _Compiled(methods, bundles, *found)
 
     try:
-        return checked(request.strict_math)
+        return with_fallback(functools.partial(checked, request.strict_math), chosen, job.notes)
     except VerifyError as failure:
         may_help = backend_of(chosen[0]).has_winograd and not request.strict_math
         if not may_help or isinstance(failure, ReferenceFails):
             raise
     # Winograd rounds in proportion to its inputs, which matters where they nearly cancel.
     job.notes.append(f"Only strict_math gave {framework}'s answers for this model, so it is on.")
-    return checked(True)
+    return with_fallback(functools.partial(checked, True), chosen, job.notes)
 
 
 def _bundle(
