@@ -9,6 +9,7 @@ from torch import nn
 
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.build import generate, link, schedule
+from castiron._backends.cpu.codegen.weights import WeightStore
 from castiron._backends.cpu.targets import Options
 from castiron._format.bundle import Bundle
 from castiron._frontends.torch.capture import capture
@@ -54,7 +55,8 @@ def bundled(capture, target, strict_math=False):
 
 
 def bundle_of(graph, method, options):
-    code = generate([graph], options, Dump(), lambda _: None)
+    store = WeightStore(packs_at_load=options.target.architecture != targets.ARMV7.architecture)
+    code = generate([graph], options, Dump(), lambda _: None, store)
     return Bundle((method,), (link(code, options, lambda _: None),), code.state, "tests")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from castiron._backends.cpu import build as cpu
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.codegen import Code
+from castiron._backends.cpu.codegen.weights import WeightStore
 from castiron._backends.cpu.kernels.amx_costs import amx_speed
 from castiron._backends.cpu.kernels.convolution import is_faster_in_float32
 from castiron._backends.cpu.kernels.int16 import int16_speed
@@ -50,7 +51,7 @@ def resolve_targets(names: str | Sequence[str]) -> list[Target]:
 class BackendDriver:
     """How the driver uses a back end. One Graph serves all of its targets."""
 
-    generate: Callable[[Sequence[Graph], Options, Dump, _Progress], Code]
+    generate: Callable[[Sequence[Graph], Options, Dump, _Progress, WeightStore], Code]
     link: Callable[[Code, Options, _Progress], Build]
     has_winograd = False
 

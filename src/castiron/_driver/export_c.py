@@ -38,7 +38,8 @@ def export_c(request: Request, path: str | os.PathLike[str], name: str | None) -
     is_foreign = not targets.runs_here(target)
     checked = target.emulated_on(targets.native()) if is_foreign else target
     with started(with_own_scheme(request)) as job:
-        file = describe(run(job, [checked], keep))
+        # Weights that are constants can stay in a device's flash.
+        file = describe(run(job, [checked], keep, packs_at_load=False))
         kept = file.bundle.builds[0].target.split("+")  # those that are used, and passed the check
         if not all(x.name in kept for x in target.extensions):
             target = target.extended(x for x in target.extensions if x.name in kept)

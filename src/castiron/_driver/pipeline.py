@@ -9,6 +9,7 @@ import torch
 
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.codegen import Code
+from castiron._backends.cpu.codegen.weights import WeightStore
 from castiron._backends.cpu.kernels.microkernels import without_idle_extensions
 from castiron._backends.cpu.targets import Options, Target
 from castiron._driver import backends
@@ -55,6 +56,7 @@ class _Compiled:
 
     methods: Methods
     bundles: Sequence[Bundle]  # one for each target
+    store: WeightStore  # with the weights of all of them
     trials: Sequence[bytes | None]  # each method's part of the self-test
     checks: Sequence[Check]
 
@@ -76,6 +78,7 @@ def run(
     chosen: Sequence[Target],
     generated: Callable[[Code], object] = _ignore,
     passed: Checked = _ignore,
+    packs_at_load: bool = True,
 ) -> Program:
     """`generated` sees each target's code before it is linked. `passed` sees its bundle after the
     check, and may make another."""
@@ -87,17 +90,25 @@ def run(
         backend.check_models(models)
     job.notes += (note for model in models.values() for note in narrowed_ranges(model))
 
-    parts = []
+    # Each back end rounds weights in its own way.
+    shares_weights = job.recipe.is_exact and not job.recipe.halves_exact_weights
+    parts: list[_Compiled] = []
     for backend, group in groups.items():
+        store = parts[-1].store if parts and shares_weights else WeightStore(packs_at_load)
         with backend.able_to_run(job):
-            parts.append(_compiled(job, _optimised(job, models, group), group, generated, passed))
+            methods = _optimised(job, models, group)
+            parts.append(_compiled(job, methods, group, store, generated, passed))
 
     # The first rounds the most, so what it may lose holds for all.
     first, bundles = parts[0], [bundle for part in parts for bundle in part.bundles]
     losses = {name: x.report.outputs for name, x in first.methods.items() if x.report}
     attached = {name: data for each in bundles for name, data in each.attachments.items()}
     attached |= job.attachments | noise_attachment(losses) | self_test.attachments(first.trials)
-    builds = tuple(each.builds[0] for each in bundles)
+    builds = tuple(
+        replace(each.builds[0], weights=(parts[-1] if shares_weights else part).store.blob)
+        for part in parts
+        for each in part.bundles
+    )
     program = from_bundle(replace(bundles[0], builds=builds, attachments=attached))
 
     if job.request.precision == "bfloat16":
@@ -118,7 +129,7 @@ def rebuilt(options: Options, model: Model) -> Program:
     """Unquantised and unchecked, for a check that needs more of the model's values."""
     graph = backend_of(options.target).legalise(optimise(model.graph, Dump()))
     methods = {"forward": Prepared(model, model.graph, graph)}
-    return from_bundle(_bundle(methods, options, Dump()))
+    return from_bundle(_bundle(methods, options, WeightStore(), Dump()))
 
 
 def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) -> Methods:
@@ -149,6 +160,7 @@ def _compiled(
     job: Job,
     methods: Methods,
     chosen: Sequence[Target],
+    earlier: WeightStore,
     generated: Callable[[Code], object],
     passed: Checked,
 ) -> _Compiled:
@@ -159,12 +171,12 @@ def _compiled(
     verifiers = {name: Verifier(method) for name, method in methods.items() if request.verify}
 
     def checked(strict_math: bool, chosen: Sequence[Target]) -> _Compiled:
-        options = [Options(target, strict_math) for target in chosen]
-        bundles = [_bundle(methods, x, job.dump, job.progress, generated) for x in options]
-        found = _check(job, methods, verifiers, options, bundles) if verifiers else ([], [])
+        options, store = [Options(target, strict_math) for target in chosen], earlier.copy()
+        bundles = [_bundle(methods, x, store, job.dump, job.progress, generated) for x in options]
+        found = _check(job, methods, verifiers, options, bundles, store) if verifiers else ([], [])
         for bundle in bundles:
             passed(bundle, verifiers)
-        return _Compiled(methods, bundles, *found)
+        return _Compiled(methods, bundles, store, *found)
 
     try:
         return with_fallback(functools.partial(checked, request.strict_math), chosen, job.notes)
@@ -180,6 +192,7 @@ def _compiled(
 def _bundle(
     methods: Methods,
     options: Options,
+    store: WeightStore,
     dump: Dump,
     progress: Callable[[str], object] = _ignore,
     generated: Callable[[Code], object] = _ignore,
@@ -188,7 +201,7 @@ def _bundle(
     described = tuple(method.model.method(name) for name, method in methods.items())
     graphs = [method.graph for method in methods.values()]
     backend = backend_of(options.target)
-    generated(code := backend.generate(graphs, options, dump, progress))
+    generated(code := backend.generate(graphs, options, dump, progress, store))
     build = backend.link(code, options, progress)
     producer = f"castiron {version()}, torch {torch.__version__}"
     attachments = as_attachment(options.target.name, code.step_maps)
@@ -203,6 +216,7 @@ def _check(
     verifiers: Mapping[str, Verifier],
     builds: Sequence[Options],
     bundles: Sequence[Bundle],
+    store: WeightStore,
 ) -> tuple[list[bytes | None], list[Check]]:
     """Raises VerifyError, or returns the methods' parts of the self-test and the builds' checks."""
     trials: dict[str, bytes | None] = {}
@@ -218,7 +232,7 @@ def _check(
                 "CPU and checked."
             )
             options = replace(options, target=target.emulated_on(targets.native()))
-            bundle = _bundle(methods, options, Dump(), job.progress)
+            bundle = _bundle(methods, options, store.copy(), Dump(), job.progress)
         job.progress(f"checking against {next(iter(methods.values())).model.framework}")
         program, rebuild = from_bundle(bundle), functools.partial(rebuilt, options)
         for name, verifier in verifiers.items():

@@ -51,7 +51,9 @@ def _machines(file: Description) -> str:
         if x.gpu
     ]
     if for_cpus := [x for x in builds if not x.gpu]:
-        memory = file.file_bytes + state + max(map(_working_bytes, for_cpus))
+        memory = (
+            file.file_bytes + state + max(_working_bytes(x) + _packed_bytes(x) for x in for_cpus)
+        )
         cpus = " or ".join(f"an {_cpu(x)} ({x.target})" for x in for_cpus)
         is_dynamic = any(routine.size_slots for x in for_cpus for routine in x.routines)
         choices.append(f"{cpus} and {'up to ' * is_dynamic}{quantity(memory, 'B')} of memory")
@@ -68,6 +70,11 @@ def _cpu(build: Build) -> str:
 def _working_bytes(build: Build) -> int:
     routines = build.routines
     return max(x.arena_bytes for x in routines) + max(x.scratch_bytes for x in routines)
+
+
+def _packed_bytes(build: Build) -> int:
+    """What packing at load adds to the file's own bytes."""
+    return build.packer.bytes - sum(x.bytes for x in build.packer.releases) if build.packer else 0
 
 
 def _accuracy(checks: Sequence[Check], framework: str, rounding: str) -> list[str]:

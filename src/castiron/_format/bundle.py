@@ -56,8 +56,27 @@ class GpuCode:
 
 
 @dataclass(frozen=True)
+class Release:
+    """Stored weights that a build needs no more after one of its packer's steps."""
+
+    step: int  # counted from the packer's first
+    offset: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Packer:
+    """The steps that pack stored weights for a build's kernels, once, at load."""
+
+    bytes: int  # that they fill
+    first_step: int
+    step_count: int
+    releases: tuple[Release, ...] = ()
+
+
+@dataclass(frozen=True)
 class Build:
-    """The model's code and packed weights for one target."""
+    """The model's code and weights for one target."""
 
     target: str  # as "x86_64-v4+vnni"
     architecture: str  # "x86_64", "aarch64" or "wasm32"
@@ -68,6 +87,7 @@ class Build:
     strict_math: bool = False  # unless set, the runtime flushes denormals to zero during a call
     gpu: GpuCode | None = None
     portable: bool = True  # if not, the image keeps only to the calling convention of Linux
+    packer: Packer | None = None
 
 
 @dataclass(frozen=True)

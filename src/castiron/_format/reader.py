@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from castiron._format import records
-from castiron._format.bundle import Blob, Build, Bundle, GpuCode, Layer, Routine
+from castiron._format.bundle import Blob, Build, Bundle, GpuCode, Layer, Packer, Release, Routine
 from castiron._format.sections import blob_of, split_sections
 from castiron._format.tables import Tables, directory
 
@@ -51,6 +51,7 @@ class _Reader(Tables):
             strict_math=bool(row.flags & records.BUILD_STRICT_MATH),
             gpu=self._gpu(row.code_section + 1) if row.flags & records.BUILD_CUDA else None,
             portable=self._is_portable(index),
+            packer=self._packer(row.code_section + 1) if row.flags & records.BUILD_PACKS else None,
         )
 
     def _is_portable(self, build: int) -> bool:
@@ -63,6 +64,12 @@ class _Reader(Tables):
         contents = _view(self._sections[section].contents)
         modules = bytes(contents[records.PTX.size :]).split(b"\0")[:-1]
         return GpuCode(tuple(modules), records.PTX.unpack_first(contents).counter_count)
+
+    def _packer(self, section: int) -> Packer:
+        contents = _view(self._sections[section].contents)
+        rows = records.RELEASE.unpack_all(contents[records.PACKER.size :])
+        releases = tuple(Release(**vars(row)) for row in rows)
+        return Packer(**vars(records.PACKER.unpack_first(contents)), releases=releases)
 
     def _routine(self, row: SimpleNamespace) -> Routine:
         return Routine(

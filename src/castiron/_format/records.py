@@ -43,12 +43,15 @@ SECTION_REQUIRED = int(_DEFINITIONS["SECTION_REQUIRED"])
 PORT_WRITTEN = int(_DEFINITIONS["PORT_WRITTEN"])
 BUILD_STRICT_MATH = int(_DEFINITIONS["BUILD_STRICT_MATH"])
 BUILD_CUDA = int(_DEFINITIONS["BUILD_CUDA"])
+BUILD_PACKS = int(_DEFINITIONS["BUILD_PACKS"])
 CONVENTION_PORTABLE = int(_DEFINITIONS["CONVENTION_PORTABLE"])
 
 HEADER = Record("header_record")
 SECTION = Record("section_record")
 STATE = Record("state_record")
 PTX = Record("ptx_record")
+PACKER = Record("packer_record")
+RELEASE = Record("release_record")
 CONVENTION = Record("convention_record")
 TABLES = {
     b"METH": Record("method_record"),

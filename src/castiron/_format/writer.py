@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from castiron._format import records
-from castiron._format.bundle import Blob, Build, Bundle, GpuCode, Method, Routine
+from castiron._format.bundle import Blob, Build, Bundle, GpuCode, Method, Packer, Routine
 from castiron._format.sections import Section, blob_of, digest, join_sections
 
 
@@ -30,6 +30,8 @@ def write_bundle(bundle: Bundle) -> memoryview:
         sections.append(Section(b"CODE", blob_of(build.image)))
         if build.gpu:  # a runtime that does not know it skips the build, and may take another
             sections.append(Section(b"PTX ", _ptx(build.gpu), required=False))
+        if build.packer:
+            sections.append(Section(b"PACK", _packer(build.packer), required=False))
 
     sections.append(Section(b"STAT", _state(bundle.state)))
     for delegate, payload in bundle.regions:
@@ -100,7 +102,9 @@ def _add_build(tables: _Tables, build: Build, code_section: int, weights_section
         b"BILD",
         target=build.target,
         architecture=build.architecture,
-        flags=records.BUILD_STRICT_MATH * build.strict_math | records.BUILD_CUDA * bool(build.gpu),
+        flags=records.BUILD_STRICT_MATH * build.strict_math
+        | records.BUILD_CUDA * bool(build.gpu)
+        | records.BUILD_PACKS * bool(build.packer),
         first_feature=tables.add_list(build.features),
         feature_count=len(build.features),
         code_section=code_section,
@@ -140,6 +144,11 @@ def _ptx(gpu: GpuCode) -> Blob:
         raise ValueError("a PTX module must hold no null byte")
     header = records.PTX.pack(module_count=len(gpu.modules), counter_count=gpu.counter_count)
     return blob_of(b"".join((header, *(module + b"\0" for module in gpu.modules))))
+
+
+def _packer(packer: Packer) -> Blob:
+    releases = (records.RELEASE.pack(**vars(release)) for release in packer.releases)
+    return blob_of(b"".join((records.PACKER.pack(**vars(packer)), *releases)))
 
 
 def _conventions(builds: Iterable[Build]) -> Blob:

@@ -17,6 +17,10 @@ class Lifetime:
     last: int  # the last step that uses it
 
 
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def peak(lifetimes: Sequence[Lifetime]) -> tuple[int, int]:
     """A step at which the most bytes are alive, and how many."""
     changes = sorted(

@@ -11,6 +11,7 @@ import numpy as np
 from castiron._ir import ops
 from castiron._ir.graph import Op
 from castiron._ir.sizes import Shape, Size, bounds, product, upper
+from castiron._lower.packing import Packing
 from castiron._support.dtypes import DType
 
 Order = tuple[int, ...]  # a tensor's axes, from the outermost in memory to the innermost
@@ -31,6 +32,7 @@ class Buffer:
     data: np.ndarray | None = None  # of weights, or a state's initial contents
     port: int = -1
     used: Size = 0  # the elements that a call's own sizes take, in the arena
+    packing: Packing | None = None  # of weights, in place of `data`
 
     @property
     def bytes(self) -> int:

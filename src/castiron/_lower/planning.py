@@ -120,6 +120,5 @@ def _lifetimes(steps: Sequence[Step]) -> Mapping[Buffer, arena.Lifetime]:
                 b: (start, last) for b, (first, last) in spans.items() if start < first < end < last
             }
     return {
-        buffer: arena.Lifetime(-(-buffer.bytes // arena.ALIGNMENT) * arena.ALIGNMENT, *span)
-        for buffer, span in spans.items()
+        buffer: arena.Lifetime(arena.aligned(buffer.bytes), *span) for buffer, span in spans.items()
     }

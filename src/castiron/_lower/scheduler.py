@@ -18,6 +18,7 @@ from castiron._lower.fusion import find_roots, has_kernel
 from castiron._lower.layout import choose_destinations, choose_orders
 from castiron._lower.loops import Expr, Reader, Store
 from castiron._lower.memory import Buffer, Order, Space, View, dense, row_major, temporary
+from castiron._lower.packing import Packing, indices, pack
 from castiron._lower.plan import Step, Work
 from castiron._lower.requests import Epilogue, Nest, Request
 from castiron._support.dtypes import DType
@@ -74,8 +75,18 @@ class Scheduler(Backend):
         data = without_repeats(value.data)
         order = self.orders[value] if order is None else order
         moving = tuple(axis for axis in order if data.shape[axis] != 1)
-        buffer = self.weights((value, moving), lambda: data.transpose(order), value.dtype)
+        buffer = self._constant((value, moving), data, order, value.dtype)
         return dense(buffer, data.shape, order).expand(value.shape)
+
+    def constant_in_order(self, value: Value, order: Order) -> Buffer:
+        """Dense, even where the value repeats."""
+        assert value.data is not None
+        return self._constant((value, order, "dense"), value.data, order, value.dtype)
+
+    def _constant(self, key: Hashable, data: np.ndarray, order: Order, dtype: DType) -> Buffer:
+        if data.ndim < 2 or not data.size:
+            return self.weights(key, lambda: data, dtype)
+        return self.packed(key, lambda: pack(data, *(indices(data.shape)[a] for a in order)), dtype)
 
     def copy_of(self, value: Value, order: Order) -> View:
         """The value, dense and in `order`."""
@@ -88,12 +99,22 @@ class Scheduler(Backend):
         view = self.view(value, order := row_major(value.rank))
         return view if view.is_dense() else self.copy_of(value, order)
 
-    def weights(
-        self, key: Hashable, pack: Callable[[], np.ndarray], dtype: DType = DType.float32
+    def packed(
+        self, key: Hashable, describe: Callable[[], Packing], dtype: DType = DType.float32
     ) -> Buffer:
         """Layers that give the same key share one packing."""
         if key not in self.packings:
-            data = self.packings.spill.put(pack())
+            packing = describe()
+            length = packing.bytes // dtype.itemsize
+            self.packings[key] = Buffer(Space.weights, dtype, length, packing=packing)
+        return self.packings[key]
+
+    def weights(
+        self, key: Hashable, make: Callable[[], np.ndarray], dtype: DType = DType.float32
+    ) -> Buffer:
+        """The same for a small table, which a file stores as it is for each target."""
+        if key not in self.packings:
+            data = self.packings.spill.put(make())
             self.packings[key] = Buffer(Space.weights, dtype, data.size, data)
         return self.packings[key]
 

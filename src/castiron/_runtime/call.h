@@ -90,6 +90,8 @@ typedef struct castiron_context {
   castiron_device_flags *device_flags;
 
   const castiron_call_batch *batch;  // NULL for a call that runs this task alone
+
+  char *packed;  // what the build packs from `weights` at load, and then only reads
 } castiron_context;
 
 static inline const castiron_call_batch *castiron_batch_of(const castiron_context *context) {

@@ -126,6 +126,7 @@ static castiron_status read_open_file(iron_file *file, system_file descriptor,
   if (options->map_file) {
     TRY(system_map_file(&file->owned, descriptor, file->bytes, message));
     file->data = file->owned.start;
+    file->is_mapped = true;
     return check_body(file, NULL, &header, message);
   }
   TRY(system_allocate(&file->owned, file->bytes, "the file", message));

@@ -10,6 +10,7 @@ typedef struct {
   const section_record *sections;
   uint32_t section_count;
   region owned;  // empty if `data` is borrowed; the caller releases it, after a failure too
+  bool is_mapped;
 } iron_file;
 
 // Of `options`, it reads the threads, the application's pool and `map_file`.

@@ -13,6 +13,7 @@
 #define PORT_WRITTEN 1
 #define BUILD_STRICT_MATH 1
 #define BUILD_CUDA 2
+#define BUILD_PACKS 4
 #define CONVENTION_PORTABLE 1
 
 // The same in every version, so that a newer file can be told from a damaged one.
@@ -43,6 +44,20 @@ typedef struct {
   uint32_t module_count;
   uint32_t counter_count;
 } ptx_record;
+
+// Begins the PACK section that follows the CODE of a build that packs weights at load.
+typedef struct {
+  uint64_t bytes;  // that its steps fill
+  uint32_t first_step;
+  uint32_t step_count;  // one more step follows them, which writes back all that may be released
+} packer_record;
+
+// The rest of PACK: stored weights that the build needs no more after a step.
+typedef struct {
+  uint64_t step;  // counted from the first
+  uint64_t offset;
+  uint64_t bytes;
+} release_record;
 
 // Below, a string is an offset into STRS, and `first_x` is an index into the table of x.
 

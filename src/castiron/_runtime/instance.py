@@ -164,7 +164,7 @@ class Instance:
         library().castiron_python_facts(handle.pointer, facts)
         memory = (ctypes.c_uint8 * facts.file_bytes).from_address(facts.file_data)
         vars(memory)["owner"] = handle
-        self.file = memoryview(memory).cast("B").toreadonly()
+        self.file = memoryview(memory).cast("B").toreadonly()  # see `whole_file`
         self.methods = methods or read_methods(self.file)
         self.build: int = facts.build
         self.threads: int = facts.threads
@@ -181,6 +181,11 @@ class Instance:
         self._lock = threading.RLock()  # signal handlers and finalizers run on its holder's thread
         self._owes_reset = False
         _instances.add(self)
+
+    def whole_file(self) -> memoryview:
+        """Until this is called, `file` may lack weights that were packed anew at load."""
+        library().castiron_python_restore_file(self.handle.pointer)
+        return self.file
 
     @classmethod
     def from_path(

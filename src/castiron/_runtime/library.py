@@ -130,6 +130,7 @@ _SIGNATURES = {
         (c_void_p, c_uint64, c_void_p, POINTER(c_uint64), POINTER(Message)),
     ),
     "castiron_python_gpu_free": (None, (c_void_p, c_uint64)),
+    "castiron_python_restore_file": (None, (c_void_p,)),
     "castiron_python_poison": (None, (c_void_p,)),
 }
 # It releases the GIL itself, and may leave an exception set. Typed arguments would slow each call.

@@ -6,6 +6,7 @@
 
 #include "cpu.h"
 #include "message.h"
+#include "packer.h"
 
 #if defined(__linux__) && !defined(__ANDROID__)
 enum { NEEDS_PORTABLE_CODE = false };
@@ -33,7 +34,7 @@ static castiron_status check_build(const file_tables *tables, const build_record
     message_append(message, " is for %s, not %s", architecture, cpu_architecture());
     return CASTIRON_WRONG_CPU;
   }
-  if (build->flags & ~(uint32_t)(BUILD_STRICT_MATH | BUILD_CUDA)) {
+  if (build->flags & ~(uint32_t)(BUILD_STRICT_MATH | BUILD_CUDA | BUILD_PACKS)) {
     message_append(message, " needs a newer castiron");
     return CASTIRON_NEWER;
   }
@@ -166,6 +167,7 @@ static castiron_status prepare(shared_model *model, const castiron_options *opti
   const section_record *code = &model->file.sections[model->build->code_section];
   TRY(system_map_code(&model->code, model->file.data + code->offset, code->bytes, message));
   model->entry = (castiron_entry *)(uintptr_t)model->code.start;
+  if (model->build->flags & BUILD_PACKS) TRY(packer_run(model, options, message));
   return present_tables(model, message);
 }
 
@@ -189,6 +191,7 @@ void model_release(shared_model *model) {
   if (atomic_fetch_sub(&model->references, 1) > 1) return;
   gpu_model_free(model->gpu);
   system_release(model->code);
+  system_release(model->packed);
   system_release(model->file.owned);
   free(model->methods);
   free(model->ports);

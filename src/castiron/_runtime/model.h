@@ -13,7 +13,9 @@ typedef struct {
   const routine_record *routines;  // the build's, one for each method
   region code;
   castiron_entry *entry;
-  gpu_model *gpu;  // NULL unless the build is for one
+  region packed;      // the weights that the build has packed at load
+  bool has_released;  // whether the file in memory lacks those that they came from
+  gpu_model *gpu;     // NULL unless the build is for one
   castiron_message why_no_gpu;
   // The file's tables as castiron.h presents them, index for index.
   castiron_method *methods;
@@ -33,6 +35,10 @@ void model_release(shared_model *model);
 castiron_status model_choose_build(const file_tables *tables, const castiron_options *options,
                                    const build_record **build, gpu_device *device,
                                    castiron_message *message);
+
+static inline const char *model_weights(const shared_model *model) {
+  return model->file.data + model->file.sections[model->build->weights_section].offset;
+}
 
 static inline const castiron_port *model_ports(const shared_model *model, uint32_t method) {
   return model->ports + model->tables.methods[method].first_port;

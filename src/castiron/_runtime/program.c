@@ -168,7 +168,7 @@ static castiron_status equip(castiron_program *program, castiron_options options
   program->context = (castiron_context){
       .size = sizeof(castiron_context),
       .ports = program->ports,
-      .weights = model->file.data + model->file.sections[model->build->weights_section].offset,
+      .weights = model_weights(model),
       .state = program->state.start,
       .sizes = program->sizes,
       .next_step = &program->next_step,
@@ -176,6 +176,7 @@ static castiron_status equip(castiron_program *program, castiron_options options
       .run_region = regions_run,
       .runtime = program,
       .working_bytes = &program->working_bytes,
+      .packed = model->packed.start,
   };
   if (program->gpu) {
     gpu_call_fill_context(program->gpu, &program->context);

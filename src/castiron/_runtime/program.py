@@ -34,6 +34,9 @@ class _Unrunnable(NamedTuple):
     methods: tuple[Method, ...]
     reason: str
 
+    def whole_file(self) -> memoryview:
+        return self.file
+
 
 class Program:
     """A compiled model, from `castiron.compile` or `castiron.load`.
@@ -126,11 +129,11 @@ class Program:
         from castiron._support.atomic_file import atomic_file
 
         with atomic_file(path) as file:
-            file.write(self._loaded.file)
+            file.write(self._loaded.whole_file())
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A pickle holds the file, so a copy starts from the initial state."""
-        file = self._loaded.file
+        file = self._loaded.whole_file()
         contents = pickle.PickleBuffer(file) if int(protocol) >= 5 else bytes(file)
         device = self._loaded.gpu if isinstance(self._loaded, Instance) else None
         return _unpickle, (contents, self._threads, self._index, device)
@@ -231,7 +234,7 @@ class Description(NamedTuple):
     routines: tuple["Routine", ...]  # that build's, one for each method
     threads: int  # 0 if it cannot run here
     file_bytes: int
-    bundle: "Bundle"
+    bundle: "Bundle"  # with the weights of `Instance.file`
     gpu_name: str = ""  # of the GPU that runs it
 
 

@@ -4,6 +4,7 @@
 #include "cpu.h"
 #include "gpu_call.h"
 #include "message.h"
+#include "packer.h"
 #include "program.h"
 
 typedef struct {
@@ -20,6 +21,10 @@ CASTIRON_API void castiron_python_facts(const castiron_program *program, program
                            program->info.threads,
                            model->tables.state->state_bytes,
                            program->gpu ? program->gpu->own_stream : NULL};
+}
+
+CASTIRON_API void castiron_python_restore_file(const castiron_program *program) {
+  packer_undo(program->model);
 }
 
 CASTIRON_API bool castiron_python_cpu_has(const char *feature) { return cpu_has(feature); }

@@ -22,8 +22,8 @@ static bool has_tag(const section_record *section, const char *tag) {
 }
 
 static bool is_known(const section_record *section) {
-  static const char tags[][5] = {"STRS", "LIST", "METH", "PORT", "DIMS", "BILD", "ROUT",
-                                 "LAYR", "STAT", "CODE", "WGTS", "DLGT", "PTX ", "CALL"};
+  static const char tags[][5] = {"STRS", "LIST", "METH", "PORT", "DIMS", "BILD", "ROUT", "LAYR",
+                                 "STAT", "CODE", "WGTS", "DLGT", "PTX ", "CALL", "PACK"};
   for (size_t i = 0; i < sizeof tags / sizeof *tags; i++) {
     if (has_tag(section, tags[i])) return true;
   }
@@ -174,6 +174,25 @@ static bool ptx_is_valid(const iron_file *file, const build_record *build) {
   return module == end;
 }
 
+const packer_record *tables_packer(const iron_file *file, const build_record *build,
+                                   uint64_t *release_count) {
+  const section_record *section = &file->sections[build->code_section + 1];
+  *release_count = (section->bytes - sizeof(packer_record)) / sizeof(release_record);
+  return (const packer_record *)(file->data + section->offset);
+}
+
+static bool packer_is_valid(const iron_file *file, const build_record *build) {
+  if (!is_section(file, build->code_section + 1, "PACK")) return false;
+  uint64_t bytes = file->sections[build->code_section + 1].bytes;
+  if (bytes % sizeof(release_record) != sizeof(packer_record)) return false;
+  uint64_t count, stored = file->sections[build->weights_section].bytes;
+  const packer_record *packer = tables_packer(file, build, &count);
+  for (const release_record *each = (const release_record *)(packer + 1); count--; each++) {
+    if (each->offset > stored || each->bytes > stored - each->offset) return false;
+  }
+  return packer->bytes <= MOST_BYTES;
+}
+
 castiron_status tables_find(file_tables *t, const iron_file *file, castiron_message *message) {
   for (uint32_t i = 0; i < file->section_count; i++) {
     const section_record *section = &file->sections[i];
@@ -192,6 +211,9 @@ castiron_status tables_find(file_tables *t, const iron_file *file, castiron_mess
   for (const build_record *build = t->builds; build < t->builds + t->build_count; build++) {
     if ((build->flags & BUILD_CUDA) && !ptx_is_valid(file, build)) {
       return file_damaged(message, "its PTX is not valid");
+    }
+    if ((build->flags & BUILD_PACKS) && !packer_is_valid(file, build)) {
+      return file_damaged(message, "its packing steps are not valid");
     }
   }
   if (!regions_are_valid(file)) return file_damaged(message, "its regions are not valid");

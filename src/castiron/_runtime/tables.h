@@ -30,6 +30,10 @@ const char *tables_region(const iron_file *file, uint32_t section);
 // Of a CUDA build.
 const ptx_record *tables_ptx(const iron_file *file, const build_record *build);
 
+// Of a build that packs. Its releases follow it.
+const packer_record *tables_packer(const iron_file *file, const build_record *build,
+                                   uint64_t *release_count);
+
 // UINT64_MAX if it overflows.
 static inline uint64_t port_bytes(const castiron_port *port, const int64_t *shape) {
   uint64_t bytes = port->element_bytes;

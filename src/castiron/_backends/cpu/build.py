@@ -5,6 +5,7 @@ from types import ModuleType
 
 from castiron._backends.cpu.backend import CpuBackend
 from castiron._backends.cpu.codegen import Code, Image
+from castiron._backends.cpu.codegen.weights import WeightStore
 from castiron._backends.cpu.targets import WASM32, Options, Target
 from castiron._backends.cpu.toolchain import clang, webassembly
 from castiron._format.bundle import Build
@@ -20,15 +21,22 @@ def schedule(graphs: Sequence[Graph], options: Options) -> list[Plan]:
 
 
 def generate(
-    graphs: Sequence[Graph], options: Options, dump: Dump, report: Callable[[str], object]
+    graphs: Sequence[Graph],
+    options: Options,
+    dump: Dump,
+    report: Callable[[str], object],
+    store: WeightStore | None = None,
 ) -> Code:
-    """Return the C and weights of methods that share their state."""
+    """Return the C of methods that share their state. Their weights are added to `store`.
+
+    Without one, the weights are ready to use, and nothing is packed at load.
+    """
     target = options.target
     report(f"scheduling for {target.name}")
     plans = schedule(graphs, options)
     for plan in plans:
         dump.stage(f"plan-{target.name}", plan)
-    code = Image(plans, target.lanes).write()
+    code = Image(plans, target.lanes, store).write()
     command = _toolchain(target).compile_command(target)
     dump.files(target.name, {**code.sources, "command.txt": join_command(command)})
     return code
@@ -49,6 +57,7 @@ def link(code: Code, options: Options, report: Callable[[str], object]) -> Build
         code.weights,
         code.routines,
         options.strict_math,
+        packer=code.packer,
     )
 
 

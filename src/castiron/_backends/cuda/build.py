@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from castiron._backends.cpu import build as cpu
 from castiron._backends.cpu.codegen import Code
+from castiron._backends.cpu.codegen.weights import WeightStore
 from castiron._backends.cpu.targets import Options
 from castiron._backends.cuda import emulator, toolchain
 from castiron._backends.cuda.backend import CudaBackend
@@ -49,13 +50,17 @@ def schedule(graphs: Sequence[Graph], options: Options) -> list[Plan]:
 
 
 def generate(
-    graphs: Sequence[Graph], options: Options, dump: Dump, report: Callable[[str], object]
+    graphs: Sequence[Graph],
+    options: Options,
+    dump: Dump,
+    report: Callable[[str], object],
+    store: WeightStore | None = None,
 ) -> CudaCode:
     report("scheduling for cuda")
     plans = schedule(graphs, options)
     for plan in plans:
         dump.stage("plan-cuda", plan)
-    launcher = Launcher(plans, options.target.lanes)
+    launcher = Launcher(plans, options.target.lanes, store)
     code = CudaCode(
         **vars(launcher.write()),
         modules=tuple(launcher.modules()),

@@ -9,8 +9,8 @@ from typing import Any
 
 from castiron._backends.cpu.codegen import Code
 from castiron._backends.cpu.toolchain.webassembly import MODULE_BYTES
-from castiron._format.bundle import Bundle, Method, Port, Routine, Tree
-from castiron._lower.arena import ALIGNMENT
+from castiron._format.bundle import Bundle, Method, Packer, Port, Routine, Tree
+from castiron._lower.arena import aligned
 from castiron._support.errors import CompileError
 from castiron.vision._labels import Labels
 from castiron.vision._preprocessing import Preprocessing
@@ -24,12 +24,13 @@ Description = dict[str, Any]
 
 def describe(bundle: Bundle, file_bytes: int) -> Description:
     """`file_bytes` is the size of the weights file."""
-    routines = bundle.builds[0].routines
+    routines, packer = bundle.builds[0].routines, bundle.builds[0].packer
     methods = list(map(_method, bundle.methods, routines))
     seed = bundle.attachments.get("seed-offset")
     preprocessing, labels = Preprocessing.read(bundle.attachments), Labels.read(bundle.attachments)
     return {
         "layout": _layout(bundle, file_bytes),
+        "packer": packer and {"firstStep": packer.first_step, "stepCount": packer.step_count},
         "seedOffset": seed and int.from_bytes(seed, "little"),
         "hasRelaxedDots": any(_RELAXED_DOT in build.image for build in bundle.builds),
         "methods": methods,
@@ -41,7 +42,8 @@ def describe(bundle: Bundle, file_bytes: int) -> Description:
 def check_fits(code: Code) -> None:
     """Refuses, before any time goes into the C, most of what `describe` would."""
     arena = max(routine.arena_bytes for routine in code.routines)
-    _check_total(code.weights.size + code.state.size + arena, code.weights.size)
+    weights = code.weights.size + _packed_bytes(code.packer)
+    _check_total(weights + code.state.size + arena, weights)
 
 
 def literal(value: object) -> str:
@@ -58,14 +60,19 @@ def _layout(bundle: Bundle, file_bytes: int) -> dict[str, int]:
         "moduleBytes": MODULE_BYTES,
         "stackBytes": _STACK_BYTES,
         "fileBytes": file_bytes,
+        "packedBytes": _packed_bytes(build.packer),
         "stateBytes": bundle.state.size,
         "portBytes": max(_offsets(each)[-1] for each in ports),
         "arenaBytes": max(routine.arena_bytes for routine in build.routines),
-        "scratchBytes": _aligned(max(routine.scratch_bytes for routine in build.routines)),
+        "scratchBytes": aligned(max(routine.scratch_bytes for routine in build.routines)),
     }
-    _check_total(sum(parts.values()), build.weights.size)
+    _check_total(sum(parts.values()), build.weights.size + parts["packedBytes"])
     counts = {"portCount": max(map(len, ports)), "sizeCount": size_count}
     return {**parts, **counts, "weightBytes": build.weights.size}
+
+
+def _packed_bytes(packer: Packer | None) -> int:
+    return packer.bytes if packer else 0
 
 
 def _check_total(total: int, weights: int) -> None:
@@ -106,12 +113,8 @@ def _port(port: Port, offset: int) -> Description:
 
 def _offsets(ports: Sequence[Port]) -> list[int]:
     """Of each port at its largest, and then of their end."""
-    sizes = (_aligned(math.prod(port.upper_shape) * port.dtype.itemsize) for port in ports)
+    sizes = (aligned(math.prod(port.upper_shape) * port.dtype.itemsize) for port in ports)
     return list(itertools.accumulate(sizes, initial=0))
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _tree(tree: Tree) -> Tree:

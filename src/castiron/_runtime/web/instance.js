@@ -34,6 +34,8 @@ export class Instance {
     instance.#checkWeights(weights);
     instance.reset();
     await instance.#startThreads(module, threads);
+    const { packer } = description;
+    if (packer) instance.#exports.run(packer.firstStep, packer.stepCount);
     return instance;
   }
 
@@ -49,6 +51,7 @@ export class Instance {
     this.#places = {
       stacks: take(threads * layout.stackBytes),
       weights: take(layout.fileBytes),
+      packed: take(layout.packedBytes),
       state: take(layout.stateBytes),
       addresses: take(4 * layout.portCount),
       sizes: take(8 * layout.sizeCount),
@@ -145,8 +148,8 @@ export class Instance {
 
   /** The share of a worker that fails to start falls to the others. */
   async #startThreads(module, threads) {
-    const { addresses, sizes, weights, state, arena, scratch } = this.#places;
-    const places = [addresses, sizes, weights, state, arena, scratch];
+    const { addresses, sizes, weights, packed, state, arena, scratch } = this.#places;
+    const places = [addresses, sizes, weights, packed, state, arena, scratch];
     this.#exports.prepare(threads, host.maySleep, ...places, this.#description.layout.scratchBytes);
     const starting = Array.from({ length: threads - 1 }, (_, i) => {
       const index = i + 1;

@@ -114,7 +114,7 @@ static int64_t run_together(uint64_t tasks) {
 
 // Comes before any worker starts.
 void EXPORT(prepare)(uint32_t threads, bool may_sleep, void *const *ports, int64_t *sizes,
-                     const char *weights, char *state, char *arena, char *scratch,
+                     const char *weights, char *packed, char *state, char *arena, char *scratch,
                      uint32_t scratch_bytes) {
   thread_count = threads, caller_may_sleep = may_sleep;
   for (uint32_t w = 0; w < threads; w++) {
@@ -125,7 +125,8 @@ void EXPORT(prepare)(uint32_t threads, bool may_sleep, void *const *ports, int64
                                             .arena = arena,
                                             .scratch = scratch + w * scratch_bytes,
                                             .sizes = sizes,
-                                            .next_step = &next_step};
+                                            .next_step = &next_step,
+                                            .packed = packed};
   }
 }
 

@@ -4,9 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-import xxhash
-
+from castiron._backends.cpu.codegen import packing
 from castiron._backends.cpu.codegen.binding import write_binding, write_output_sizes
 from castiron._backends.cpu.codegen.control import write_control
 from castiron._backends.cpu.codegen.frame import Frame
@@ -14,13 +12,14 @@ from castiron._backends.cpu.codegen.line_buffering import write_line_buffered
 from castiron._backends.cpu.codegen.spelling import block
 from castiron._backends.cpu.codegen.step_map import map_steps
 from castiron._backends.cpu.codegen.steps import Function, write_function
+from castiron._backends.cpu.codegen.weights import WeightStore, bytes_of
 from castiron._backends.cpu.kernels.constants import SUPPLIED
 from castiron._backends.cpu.work import Kernel, LineBuffered, TiledNest
-from castiron._format.bundle import Blob, Layer, Routine
+from castiron._format.bundle import Blob, Layer, Packer, Routine
 from castiron._format.step_map import StepMap
 from castiron._ir.delegated import regions_of
 from castiron._ir.draws import STREAM
-from castiron._lower.arena import ALIGNMENT
+from castiron._lower.arena import aligned
 from castiron._lower.control import Control
 from castiron._lower.memory import Buffer, Memory, Space
 from castiron._lower.plan import Plan, Work
@@ -43,6 +42,7 @@ class Code:
     step_maps: tuple[StepMap, ...]
     symbols: tuple[str, ...]  # the C functions that other files can see
     seed_offset: int | None = field(default=None, kw_only=True)  # in the state, if the model draws
+    packer: Packer | None = field(default=None, kw_only=True)
 
 
 class Image:
@@ -51,8 +51,11 @@ class Image:
     No text of the user's goes into the C: names and messages stay in the file's description.
     """
 
-    def __init__(self, plans: Sequence[Plan], lanes: int) -> None:
+    can_pack = True  # at load
+
+    def __init__(self, plans: Sequence[Plan], lanes: int, store: WeightStore | None = None) -> None:
         self.plans, self.lanes = plans, lanes
+        self.store = store or WeightStore(packs_at_load=False)
         self.regions = regions_of(plan.graph for plan in plans)
         self._functions: dict[str, tuple[str, Function]] = {}
         self._cases: list[_Case] = []
@@ -61,16 +64,22 @@ class Image:
         plans, lanes = self.plans, self.lanes
         steps = (step for plan in plans for step in plan.steps)
         buffers = dict.fromkeys(m.buffer for step in steps for m in step.work.memories())
-        weights, offsets = _lay_out((b for b in buffers if b.space == Space.weights), share=True)
+        placed = self.store.place([b for b in buffers if b.space == Space.weights], self.can_pack)
         # Every method has the same state, in the same order. Zeros go last, where none is stored.
-        is_zero = [not _bytes(buffer).any() for buffer in plans[0].state]
+        is_zero = [not bytes_of(buffer).any() for buffer in plans[0].state]
         order, methods = sorted(range(len(is_zero)), key=is_zero.__getitem__), []
         for plan in plans:
-            state, state_offsets = _lay_out((plan.state[i] for i in order), share=False)
-            methods.append(self._add(Frame(plan, {**plan.offsets, **offsets, **state_offsets})))
+            state, state_offsets = _lay_out(plan.state[i] for i in order)
+            offsets = {**plan.offsets, **placed.offsets, **state_offsets}
+            methods.append(self._add(Frame(plan, offsets, placed.made)))
 
         written = [function for _, function in self._functions.values()]
-        sources = {"entry.c": _entry_file(written, self._cases, lanes)}
+        packer, packs = (
+            packing.write_packer(placed, len(self._cases)) if placed.made else (None, [])
+        )
+        sources = {"entry.c": _entry_file(written, self._cases, packs, lanes)}
+        if packer:
+            sources["reorder.c"] = packing.SOURCE
         for first in range(0, len(written), FUNCTIONS_PER_FILE):
             some = written[first : first + FUNCTIONS_PER_FILE]
             headers = sorted({function.header for function in some if function.header})
@@ -80,7 +89,8 @@ class Image:
         routines, step_maps = zip(*methods, strict=True)
         named = zip(plan.graph.state, plan.state, strict=True)
         seed = next((state_offsets[buffer] for x, buffer in named if x.value.name == STREAM), None)
-        return Code(sources, weights, state, routines, step_maps, symbols, seed_offset=seed)
+        parts = sources, self.store.blob, state, routines, step_maps, symbols
+        return Code(*parts, seed_offset=seed, packer=packer)
 
     def write_steps(self, frame: Frame) -> Iterable[list[str]]:
         """For each step of a method, the code that runs one task."""
@@ -134,27 +144,20 @@ def _named(function: Function, name: str) -> Function:
     return replace(function, prototype=prototype, text=text)
 
 
-def _bytes(buffer: Buffer) -> np.ndarray:
-    assert buffer.data is not None
-    return np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
-
-
-def _lay_out(buffers: Iterable[Buffer], share: bool) -> tuple[Blob, dict[Buffer, int]]:
-    """In the order in which they are used. With `share`, the same bytes are stored once."""
+def _lay_out(buffers: Iterable[Buffer]) -> tuple[Blob, dict[Buffer, int]]:
     offsets, pieces, size = {}, [], 0
-    stored: dict[object, int] = {}
     for buffer in buffers:
-        data = _bytes(buffer)
-        key = xxhash.xxh3_128_digest(data.data) if share else buffer
-        if key not in stored:
-            stored[key] = size
-            pieces.append((size, data))
-            size += -(-buffer.bytes // ALIGNMENT) * ALIGNMENT
-        offsets[buffer] = stored[key]
+        offsets[buffer] = size
+        pieces.append((size, bytes_of(buffer)))
+        size += aligned(buffer.bytes)
     return Blob(size, tuple(pieces)), offsets
 
 
-def _entry_file(functions: Sequence[Function], cases: Sequence[_Case], lanes: int) -> str:
+def _entry_file(
+    functions: Sequence[Function], cases: Sequence[_Case], packs: list[str], lanes: int
+) -> str:
+    """`packs` runs the steps that come after `cases`."""
+
     def switch(bodies: Iterable[list[str]]) -> list[str]:
         lines = (line for step, body in enumerate(bodies) for line in block(f"case {step}:", body))
         return [*block("switch (step)", lines), "return 0;"]
@@ -164,8 +167,12 @@ def _entry_file(functions: Sequence[Function], cases: Sequence[_Case], lanes: in
         "CASTIRON_CALL int64_t entry(const castiron_context *context, int64_t step, int64_t task)"
     )
     body = [*block("if (task == CASTIRON_COUNT_TASKS)", switch(counts)), *switch(runs)]
+    headers = ["line_buffer.h"]
+    if packs:
+        body[:0] = block(f"if (step >= {len(cases)})", packs)
+        headers.append("reorder.h")
     prototypes = "\n".join(f"{function.prototype};" for function in functions)
-    return _file(lanes, ["line_buffer.h"], [prototypes, "\n".join(block(head, body))])
+    return _file(lanes, headers, [prototypes, "\n".join(block(head, body))])
 
 
 def _file(lanes: int, headers: Sequence[str], parts: Iterable[str]) -> str:

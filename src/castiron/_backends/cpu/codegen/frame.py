@@ -1,6 +1,6 @@
 """Where one method's code finds its tensors, sizes, labels and faults."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from castiron._backends.cpu.codegen.binding import Slots
 from castiron._backends.cpu.codegen.expressions import Writer
@@ -11,9 +11,10 @@ from castiron._lower.plan import Plan
 
 
 class Frame:
-    def __init__(self, plan: Plan, offsets: Mapping[Buffer, int]) -> None:
+    def __init__(self, plan: Plan, offsets: Mapping[Buffer, int], made: Collection[Buffer]) -> None:
+        """`made` are the weights that are packed at load."""
         works = [step.work for step in plan.steps]
-        self.plan, self.offsets = plan, offsets
+        self.plan, self.offsets, self.made = plan, offsets, made
         self.slots = Slots(plan.graph, (x.symbol for x in works if isinstance(x, Assign)))
         self.labels = {x: number for number, x in enumerate(works, 1) if isinstance(x, Label)}
         self.faults: list[str] = []
@@ -24,6 +25,7 @@ class Frame:
         if buffer.space == Space.port:
             base = f"context->ports[{buffer.port}]"
         else:
-            base = f"(void *)(context->{buffer.space.name} + {self.offsets[buffer]})"
+            space = "packed" if buffer in self.made else buffer.space.name
+            base = f"(void *)(context->{space} + {self.offsets[buffer]})"
         shift = f" + ({self.slots.spell(memory.offset)})" if memory.offset != 0 else ""
         return f"({memory_type(buffer.dtype)} *){base}{shift}"

@@ -61,7 +61,7 @@ def map_steps(
 
 def _holds_weights(buffer: Buffer) -> bool:
     """Kernels share a row of zeros, which stands for padding."""
-    return buffer.space == Space.weights and buffer.data is not None and bool(buffer.data.any())
+    return buffer.space == Space.weights and (buffer.data is None or bool(buffer.data.any()))
 
 
 def _sources(graph: Graph, finished_at: Mapping[Value, int]) -> dict[Value, set[int]]:

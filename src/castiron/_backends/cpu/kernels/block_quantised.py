@@ -1,11 +1,9 @@
 """Sets up block_quantised.h."""
 
-import functools
-
 import numpy as np
 
 from castiron._backends.cpu.kernels import batch
-from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, fuse, panels
+from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, fuse, in_panels
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.tiles import even_blocks
 from castiron._backends.cpu.targets import Feature
@@ -16,6 +14,7 @@ from castiron._ir.sizes import Shape, Size, ceil_div, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr, Reader, apply
 from castiron._lower.memory import Memory, View, row_major
+from castiron._lower.packing import Packing, indices, interleave, pack
 from castiron._lower.requests import BlockQuantisedGemm, Epilogue
 from castiron._support.dtypes import DType
 
@@ -95,18 +94,22 @@ def panel_width(s: CpuScheduler) -> int:
 
 
 def _packed(s: CpuScheduler, weight: Value, scales: Value, bits: int) -> Memory:
+    key = (weight, scales, bits)
+    return Memory(s.packed(key, lambda: packing(s, weight, scales, bits), DType.int8))
+
+
+def packing(s: CpuScheduler, weight: Value, scales: Value, bits: int) -> Packing:
+    """An axis before the outputs' counts experts."""
     assert weight.data is not None and scales.data is not None
-    packing = functools.partial(pack, weight.data, scales.data, bits, panel_width(s))
-    return Memory(s.weights((weight, scales, bits), packing, DType.int8))
-
-
-def pack(weight: np.ndarray, scales: np.ndarray, bits: int, width: int) -> np.ndarray:
-    outputs, groups = scales.shape
-    whole = np.pad(weight, ((0, 0), (0, -weight.shape[1] % GROUP))).reshape(outputs, groups, GROUP)
+    entries, factors = (x.reshape(-1, x.shape[-1]) for x in (weight.data, scales.data))
     if bits == 4:
-        nibbles = (whole + 8).view(np.uint8)
-        entries = (nibbles[..., : GROUP // 2] | nibbles[..., GROUP // 2 :] << 4).view(np.uint32)
-    else:
-        entries = whole.view(np.uint16)
-    parts = (panels(part[None], width)[0] for part in (scales, entries))
-    return np.concatenate([x.reshape(len(x), groups, -1).view(np.int8) for x in parts], axis=2)
+        whole = np.pad(entries, ((0, 0), (0, -entries.shape[1] % GROUP))) + 8
+        halves = whole.view(np.uint8).reshape(len(whole), -1, 2, GROUP // 2)
+        pairs = halves[:, :, 0] | halves[:, :, 1] << 4
+        entries = s.packings.spill.put(pairs.reshape(len(whole), -1))
+    (output, column), (_, block) = indices(entries.shape), indices(factors.shape)
+    expert, panel, lane = in_panels(output, panel_width(s), len(entries) // upper(weight.shape[-2]))
+    group, place = divmod(column, GROUP * bits // 8)
+    word, byte = divmod(place, 16 // bits)
+    heads = pack(factors, expert, panel, block, lane)
+    return interleave([heads, pack(entries, expert, panel, group, word, lane, byte)], 3)

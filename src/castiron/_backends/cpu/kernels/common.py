@@ -14,6 +14,7 @@ from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, product, unflatten, upper
 from castiron._lower import loops
 from castiron._lower.memory import Memory, Order, View, inverse, temporary
+from castiron._lower.packing import Index
 from castiron._lower.requests import Epilogue
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import DType
@@ -142,13 +143,14 @@ def zeros(
     return Memory(s.weights(key, lambda: np.full(length, zero_point, dtype.numpy), dtype))
 
 
-def panels(weights: np.ndarray, width: int) -> np.ndarray:
-    """Pack [group, output, *rest] as [group, output / width, *rest, width], padded with zeros."""
-    groups, outputs, *rest = weights.shape
-    whole, spare = divmod(outputs, width)
-    packed = np.zeros((groups, whole + bool(spare), *rest, width), weights.dtype)
-    by_output = np.moveaxis(packed, -1, 2)
-    by_output[:, :whole] = weights[:, : whole * width].reshape(groups, whole, width, *rest)
-    if spare:
-        by_output[:, whole, :spare] = weights[:, whole * width :]
-    return packed
+def in_panels(output: Index, width: int, groups: int = 1) -> tuple[Index, Index, Index]:
+    """An output's group, its panel in that, and its lane in the panel."""
+    group, place = divmod(output, output.size // groups)
+    return group, *divmod(place, width)
+
+
+def as_nibbles(weight: np.ndarray) -> np.ndarray:
+    """Two channels in each byte, the first in its low half."""
+    pairs = weight[:, 0::2] & 15
+    pairs[:, : weight.shape[1] // 2] |= weight[:, 1::2] << 4
+    return pairs

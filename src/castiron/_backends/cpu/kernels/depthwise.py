@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, Geometry, panels
+from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, Geometry
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.prefetch import exceeds_l2, far_exceeds_l2
 from castiron._backends.cpu.kernels.tiles import even_blocks
@@ -12,6 +12,7 @@ from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Paramete
 from castiron._ir.graph import Value
 from castiron._ir.sizes import ceil_div, lower, upper
 from castiron._lower.memory import Memory, View
+from castiron._lower.packing import Packing, indices, pack
 from castiron._support.dtypes import DType
 
 _WINDOW_BYTES = 24 << 10  # the input rows that one output row reads should stay in L1
@@ -29,10 +30,8 @@ def add_step(
     data, lanes = weight.data, s.target.lanes
     channels, width = len(data), upper(geometry.x.output)
     by_dots = x.buffer.dtype == DType.uint8 and s.target.has(Feature.U8S8_DOT)
-    if by_dots:
-        packed = s.weights((weight, "columns"), lambda: panels(_columns(data), lanes), DType.int32)
-    else:
-        packed = s.weights((weight, "depthwise"), lambda: panels(data[None].astype("f4"), lanes))
+    dtype = DType.int32 if by_dots else DType.float32
+    packed = s.packed((weight, "depthwise", dtype), lambda: _packing(data, lanes, by_dots), dtype)
     # Arm's arithmetic reads no memory, so its inputs and taps need more of the registers.
     columns = even_blocks(width, s.target.registers // (4 if s.target.multiplies_by_lane else 2))
     is_static = isinstance(geometry.x.output, int)
@@ -66,12 +65,13 @@ def add_step(
     return fused.to
 
 
-def _columns(weights: np.ndarray) -> np.ndarray:
-    """Each word holds one tap from each of four lines."""
+def _packing(weights: np.ndarray, lanes: int, by_dots: bool) -> Packing:
+    """For dots, each word holds one tap from each of four lines."""
     lines = weights.reshape(len(weights), -1, weights.shape[-1])
-    fours = np.pad(lines, [(0, 0), (0, -lines.shape[1] % 4), (0, 0)])
-    columns = fours.reshape(len(lines), -1, 4, lines.shape[-1]).swapaxes(2, 3)
-    return np.ascontiguousarray(columns).view(np.int32)[None]
+    channel, line, tap = indices(lines.shape)
+    if by_dots:
+        return pack(lines, channel // lanes, line // 4, tap, channel % lanes, line % 4)
+    return pack(lines, channel // lanes, line, tap, channel % lanes, dtype=np.dtype(np.float32))
 
 
 def _by_rows(x: Memory, g: Geometry, channels: int) -> ByRows | None:

@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from castiron._backends.cpu.kernels import batch, prefetch
-from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, panels, zeros
+from castiron._backends.cpu.kernels.common import (
+    CpuScheduler,
+    Geometry,
+    as_nibbles,
+    flattened,
+    in_panels,
+    zeros,
+)
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice
@@ -17,6 +22,7 @@ from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Paramete
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, lower, minimum, round_up, upper
 from castiron._lower.memory import Memory, View, temporary
+from castiron._lower.packing import Packing, indices, pack
 from castiron._support.dtypes import DType
 
 _MOST_SLIDING_TAPS = 7
@@ -74,41 +80,43 @@ Packer = Callable[[Tile], Panels]
 def constant_panels(
     s: CpuScheduler, weight: Value, part: KSlice, groups: int = 1, kind: Microkernel = FLOAT32
 ) -> Packer:
-    def packed(width: int) -> np.ndarray:
+    def describe(width: int) -> Packing:
         assert weight.data is not None
-        data = weight.data[:, part.first : part.first + upper(part.count)]
-        by_tap = np.moveaxis(data.reshape(groups, -1, *data.shape[1:]), 2, -1)
-        return panels(kind.packed(by_tap), width).view(weight.dtype.numpy)
+        data, count = weight.data, upper(part.count)
+        if kind.weight_bits == 4:
+            data = s.packings.spill.put(as_nibbles(data))
+            count = data.shape[1]
+        output, channel, *taps = indices((len(data), count, *data.shape[2:]))
+        group, panel, lane = in_panels(output, width, groups)
+        word, place = divmod(channel, kind.side * kind.weight_bytes // data.itemsize)
+        return pack(data, group, panel, *taps, word, lane, place, first=part.first)
 
-    def pack(tile: Tile) -> Panels:
+    def panels(tile: Tile) -> Panels:
         key = (weight, groups, part, kind.weight_bits, kind.side)
-        buffer = s.weights(key, lambda: packed(tile.width), weight.dtype)
-        assert buffer.data is not None
-        row_bytes, words = (
-            buffer.data.shape[-1] * weight.dtype.itemsize // kind.side,
-            buffer.bytes // 4 // groups,
-        )
-        pitches = words, words // buffer.data.shape[1], row_bytes // 4
-        return Panels(Memory(buffer), *pitches, True, row_bytes // kind.weight_bytes)
+        buffer = s.packed(key, lambda: describe(tile.width), weight.dtype)
+        assert buffer.packing
+        (_, count, *_, width, _), words = buffer.packing.shape, buffer.bytes // 4 // groups
+        pitches = words, words // count, width * kind.weight_bytes // 4
+        return Panels(Memory(buffer), *pitches, True, width)
 
-    return pack
+    return panels
 
 
 def widened_panels(halves: Packer) -> Packer:
     """The same packing, for the float32 microkernel."""
 
-    def pack(tile: Tile) -> Panels:
+    def panels(tile: Tile) -> Panels:
         p = halves(tile)
         pitches = (2 * p.group_pitch, 2 * p.panel_pitch, 2 * p.row_pitch)
         return Panels(p.memory, *pitches, True, p.width, are_widened=True)
 
-    return pack
+    return panels
 
 
 def run_time_panels(s: CpuScheduler, matrix: View, batch: int = 1) -> Packer:
     """The last axis of `matrix` is the outputs. `batch` axes and then the depth's precede it."""
 
-    def pack(tile: Tile) -> Panels:
+    def panels(tile: Tile) -> Panels:
         (*depth, outputs), rows = matrix.shape, flattened(matrix, batch, -1)
         if not (rows and rows.strides[2] == 1 and _whole_vectors(outputs, tile)):
             pitch = spread_pitch(outputs, tile)
@@ -118,7 +126,7 @@ def run_time_panels(s: CpuScheduler, matrix: View, batch: int = 1) -> Packer:
         assert rows
         return Panels(rows.memory, rows.strides[0], tile.width, rows.strides[1], False, tile.width)
 
-    return pack
+    return panels
 
 
 def spread_pitch(outputs: Size, tile: Tile) -> Size:
@@ -129,7 +137,7 @@ def spread_pitch(outputs: Size, tile: Tile) -> Size:
 def add_step(
     s: CpuScheduler,
     p: GemmProblem,
-    pack: Packer,
+    packer: Packer,
     fused: KernelEpilogue,
     name: str,
     share: float = 1,
@@ -137,7 +145,7 @@ def add_step(
     pixels, strided = p.geometry.pixels, p.channel_pitch != 1
     sliding = _sliding_tile(p, s.target)
     tile = sliding or choose_tile(pixels, p.outputs, s.target, None, strided, p.microkernel)
-    weights = pack(tile)
+    weights = packer(tile)
     if weights.width != tile.width:
         tile = choose_tile(pixels, p.outputs, s.target, weights.width, strided, p.microkernel)
     panel_count = upper(ceil_div(p.outputs, tile.width))

@@ -1,9 +1,7 @@
 """Sets up indexed_gemm.h."""
 
-import numpy as np
-
 from castiron._backends.cpu.kernels import block_quantised
-from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, panels
+from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, in_panels
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.tiles import even_blocks
 from castiron._backends.cpu.work import Kernel, Parameters
@@ -11,6 +9,7 @@ from castiron._ir.experts import BlockQuantisedIndexedLinear
 from castiron._ir.quantised import GROUP
 from castiron._ir.sizes import minimum, upper
 from castiron._lower.memory import Memory, View, temporary
+from castiron._lower.packing import Packing, indices, pack
 from castiron._lower.requests import IndexedGemm
 from castiron._support.dtypes import DType
 
@@ -27,7 +26,9 @@ def launch(s: CpuScheduler, request: IndexedGemm) -> View:
         to = temporary(to.dtype, to.shape)
     rows, layer = matrix.shape[1], op.layer if isinstance(op, BlockQuantisedIndexedLinear) else None
     bits = layer.bits if layer else 0
-    packed = s.weights((*request.stored, bits), lambda: _packed(request, bits, width), DType.int8)
+    packed = s.packed(
+        (*request.stored, bits), lambda: _packing(s, request, bits, width), DType.int8
+    )
 
     is_shared, panel_count = upper(rows) > experts, -(-outputs // width)
     streams = 1 if is_shared else min(LIMITS["MOST_STREAMS"], panel_count)
@@ -65,9 +66,12 @@ def launch(s: CpuScheduler, request: IndexedGemm) -> View:
     return to
 
 
-def _packed(request: IndexedGemm, bits: int, width: int) -> np.ndarray:
-    weights, *scales = (x.data for x in request.stored if x.data is not None)
-    if not scales:
-        return panels(weights, width).view(np.int8)
-    pairs = zip(weights, scales[0], strict=True)
-    return np.stack([block_quantised.pack(*pair, bits, width) for pair in pairs])
+def _packing(s: CpuScheduler, request: IndexedGemm, bits: int, width: int) -> Packing:
+    weight, *scales = request.stored
+    if scales:
+        return block_quantised.packing(s, weight, scales[0], bits)
+    assert weight.data is not None
+    rows = weight.data.reshape(-1, weight.data.shape[-1])
+    output, channel = indices(rows.shape)
+    expert, panel, lane = in_panels(output, width, len(weight.data))
+    return pack(rows, expert, panel, channel, lane)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from castiron._backends.cpu.kernels import direct
-from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, as_matrices, fuse, panels
+from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, as_matrices, fuse
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.microkernels import Cost, Microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice, split_k
@@ -18,6 +18,7 @@ from castiron._ir import ops
 from castiron._ir.int16 import INT16_PART, Int16Conv
 from castiron._ir.sizes import ceil_div, product, round_up, upper
 from castiron._lower.memory import Memory, Order, View, row_major, temporary, with_innermost
+from castiron._lower.packing import Index, Packing, indices, pack
 from castiron._lower.requests import Epilogue, Int16Gemm
 from castiron._support.dtypes import DType
 
@@ -58,8 +59,8 @@ def launch(s: CpuScheduler, request: Int16Gemm, epilogue: Epilogue) -> View:
         words = _words(upper(part.count))
         start = rounded.slice(axis, _words(part.first), words).memory
         p = direct.GemmProblem(start, geometry, words, 1, request.weight.shape[0], microkernel=kind)
-        pack = _packer(s, request, part)
-        return direct.add_step(s, p, pack, fuse(s, epilogue, order), name, part.share)
+        packer = _packer(s, request, part)
+        return direct.add_step(s, p, packer, fuse(s, epilogue, order), name, part.share)
 
     return split_k(s, request.weight, epilogue, order, launch_slice, INT16_PART)
 
@@ -89,23 +90,27 @@ def _rounded_rows(s: CpuScheduler, request: Int16Gemm, order: Order) -> View:
 
 
 def _packer(s: CpuScheduler, request: Int16Gemm, part: KSlice) -> direct.Packer:
-    def packed(width: int) -> np.ndarray:
-        assert request.weight.data is not None and request.scales.data is not None
-        whole, scales = (np.moveaxis(x, 1, -1) for x in (request.weight.data, request.scales.data))
-        words = np.zeros((*whole.shape[:-1], _words(upper(part.count))), np.int32)
-        for offset in range(0, upper(part.count), INT16_PART):
-            first, start = part.first + offset, _words(offset)
-            some = whole[..., first : first + INT16_PART]
-            words.view(np.int16)[..., 2 * start : 2 * start + some.shape[-1]] = some
-            end = start + _words(some.shape[-1]) - 1
-            words.view(np.float32)[..., end] = scales[..., first // INT16_PART]
-        return panels(words[None], width)
-
-    def pack(tile: Tile) -> direct.Panels:
+    def panels(tile: Tile) -> direct.Panels:
         key = (request.weight, request.scales, part)
-        buffer = s.weights(key, lambda: packed(tile.width), DType.int32)
-        assert buffer.data is not None
-        width, panel = buffer.data.shape[-1], buffer.data[0, 0].size
-        return direct.Panels(Memory(buffer), buffer.length, panel, width, True, width)
+        buffer = s.packed(key, lambda: _packing(request, part, tile.width), DType.int32)
+        assert buffer.packing
+        count, *_, width, _ = buffer.packing.shape
+        return direct.Panels(
+            Memory(buffer), buffer.length, buffer.length // count, width, True, width
+        )
 
-    return pack
+    return panels
+
+
+def _packing(request: Int16Gemm, part: KSlice, width: int) -> Packing:
+    """Each part of the channels is followed by its scale."""
+    whole, scales, count = request.weight.data, request.scales.data, upper(part.count)
+    assert whole is not None and scales is not None
+    output, channel, *taps = indices((len(whole), count, *whole.shape[2:]))
+    (panel, lane), (parts, place) = divmod(output, width), divmod(channel, INT16_PART)
+    word = Index(1, parts.values * _words(INT16_PART) + place.values // 2, _words(count))
+    ends = [_words(min(n * INT16_PART, count)) - 1 for n in range(1, parts.size + 1)]
+    end = Index(1, np.array(ends), word.size)
+    integers = pack(whole, panel, *taps, word, lane, channel % 2, first=part.first)
+    factors = pack(scales, panel, *taps, end, lane, first=part.first // INT16_PART)
+    return replace(integers, parts=integers.parts + factors.parts)

@@ -86,7 +86,7 @@ def _transposed(
         s.copy(x, copy)
         return direct.Panels(copy.memory, words * pitch, tile.width, pitch, False, tile.width)
 
-    rows = s.weights((weight, "rows"), lambda: np.ascontiguousarray(weight.data), weight.dtype)
+    rows = s.constant_in_order(weight, row_major(weight.rank))
     geometry = Geometry.of_rows(weight.shape[0], 4 * words)
     kind = replace(kind, enumerator=f"{kind.enumerator} | SWAPPED")
     p = direct.GemmProblem(Memory(rows), geometry, 4 * words, 1, pixels, images, 0, kind)

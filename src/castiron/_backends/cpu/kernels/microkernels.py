@@ -53,16 +53,6 @@ class Microkernel:
         """For each word and output."""
         return self.per_word * self.weight_bits // 8
 
-    def packed(self, weights: np.ndarray) -> np.ndarray:
-        """[..., channel] as [..., entry], each with the weights for `side` words of input."""
-        if self.per_word == 1:
-            return weights
-        spare = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % self.per_word)]
-        whole = np.ascontiguousarray(np.pad(weights, spare))
-        if self.weight_bits == 4:
-            whole = np.ascontiguousarray(whole[..., 0::2] & 15 | whole[..., 1::2] << 4)
-        return whole.view(f"i{self.side * self.weight_bytes}")
-
     def is_exact_for(self, weight: np.ndarray) -> bool:
         if -(-weight.shape[1] // self.per_word) % self.side:
             return False

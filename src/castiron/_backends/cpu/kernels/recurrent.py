@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from castiron._backends.cpu.kernels.common import CpuScheduler, panels, zeros
+from castiron._backends.cpu.kernels.common import CpuScheduler, in_panels, zeros
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.targets import Target
 from castiron._backends.cpu.work import Kernel, Parameters
@@ -13,6 +13,7 @@ from castiron._ir.graph import Value
 from castiron._ir.recurrent import GATES
 from castiron._ir.sizes import ceil_div, lower, upper
 from castiron._lower.memory import Memory, View, row_major, temporary
+from castiron._lower.packing import Index, Packing, indices, pack
 from castiron._lower.requests import Recurrence
 from castiron._support.dtypes import DType
 
@@ -141,24 +142,30 @@ def _packed(
     parts, part_units = tiling.parts, tiling.part_units
     panel_width = tiling.vectors * s.target.lanes
 
-    def pack() -> np.ndarray:
+    def describe() -> Packing:
         assert weight.data is not None
-        directions, _, depth = weight.data.shape
-        data, word = weight.data.reshape(directions, gates, -1, depth), 1 + in_pairs
-        spare = (0, 0, parts * part_units - data.shape[2], -depth % word)
-        data = np.pad(data, [(0, count) for count in spare])
-        data = data.reshape(directions, gates, parts, part_units, -1).swapaxes(1, 2)
-        data = data.reshape(directions * parts, gates * part_units, -1, word)
-        return np.ascontiguousarray(panels(data, panel_width).swapaxes(-1, -2))
+        rows = weight.data.reshape(-1, weight.data.shape[-1])
+        row, depth = indices(rows.shape)
+        direction, place = divmod(row, weight.data.shape[1])
+        gate, unit = divmod(place, place.size // gates)
+        part, unit = divmod(unit, part_units)
+        column = Index(0, gate.values * part_units + unit.values, gates * part_units)
+        (panel, lane), (word, half) = divmod(column, panel_width), divmod(depth, 1 + in_pairs)
+        return pack(rows, direction, part.padded(parts), panel, word, lane, half)
 
     key = ("recurrent", weight, parts, part_units, panel_width)
-    return Memory(s.weights(key, pack, weight.dtype))
+    return Memory(s.packed(key, describe, weight.dtype))
 
 
 def _projection(s: CpuScheduler, weight: Value, panel_width: int) -> Memory:
-    data = weight.data
-    assert data is not None
-    return Memory(s.weights(("projection", weight, panel_width), lambda: panels(data, panel_width)))
+    def describe() -> Packing:
+        assert weight.data is not None
+        rows = weight.data.reshape(-1, weight.data.shape[-1])
+        output, depth = indices(rows.shape)
+        direction, panel, lane = in_panels(output, panel_width, len(weight.data))
+        return pack(rows, direction, panel, depth, lane)
+
+    return Memory(s.packed(("projection", weight, panel_width), describe))
 
 
 def _padded(s: CpuScheduler, bias: Value, length: int) -> Memory:

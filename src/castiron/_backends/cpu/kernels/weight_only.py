@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, fuse, panels
+from castiron._backends.cpu.kernels.common import CpuScheduler, as_matrices, as_nibbles, fuse
 from castiron._backends.cpu.kernels.tiles import even_blocks
 from castiron._backends.cpu.work import Kernel
 from castiron._ir.quantised import fits_nibbles
 from castiron._ir.sizes import ceil_div, upper
 from castiron._lower.memory import Memory, View, row_major
+from castiron._lower.packing import Packing, indices, interleave, pack
 from castiron._lower.requests import Epilogue, WeightOnlyGemm
 from castiron._support.dtypes import DType
 
@@ -24,7 +25,7 @@ def launch(s: CpuScheduler, request: WeightOnlyGemm, epilogue: Epilogue) -> View
     bits = 4 if group % 2 == 0 and fits_nibbles(weight) else 8
     shift = "ZERO_POINTS" if shifts.dtype == np.int8 else "OFFSETS"
     heads, shift = ([scales, shifts], shift) if shifts.any() else ([scales], "NO_SHIFT")
-    packed = s.weights(stored, lambda: _packed(weight, heads, bits, width), DType.int8)
+    packed = s.packed(stored, lambda: _packing(s, weight, heads, bits, width), DType.int8)
 
     matrix = as_matrices(s, request.x, order)
     pixels, panel_count = matrix.shape[1], -(-outputs // width)
@@ -53,9 +54,13 @@ def launch(s: CpuScheduler, request: WeightOnlyGemm, epilogue: Epilogue) -> View
     return fused.to
 
 
-def _packed(weight: np.ndarray, heads: list[np.ndarray], bits: int, width: int) -> np.ndarray:
-    if bits == 4:
-        weight = weight[:, 0::2] & 15 | weight[:, 1::2] << 4
-    groups = heads[0].shape[1]
-    parts = (panels(x.reshape(1, len(x), groups, -1), width)[0] for x in (*heads, weight))
-    return np.concatenate([x.reshape(len(x), groups, -1).view(np.int8) for x in parts], axis=2)
+def _packing(
+    s: CpuScheduler, weight: np.ndarray, heads: list[np.ndarray], bits: int, width: int
+) -> Packing:
+    def in_groups(array: np.ndarray) -> Packing:
+        output, column = indices(array.shape)
+        group, place = divmod(column, column.size // heads[0].shape[1])
+        return pack(array, output // width, group, place, output % width)
+
+    entries = s.packings.spill.put(as_nibbles(weight)) if bits == 4 else weight
+    return interleave([in_groups(array) for array in (*heads, entries)], 2)

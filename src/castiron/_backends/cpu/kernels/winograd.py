@@ -7,7 +7,7 @@ import numpy as np
 
 from castiron._backends.cpu.kernels import prefetch
 from castiron._backends.cpu.kernels import winograd_precision as precision
-from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, panels, zeros
+from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, in_panels, zeros
 from castiron._backends.cpu.kernels.direct import GemmProblem
 from castiron._backends.cpu.kernels.microkernels import FLOAT32
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks, typical
@@ -18,6 +18,7 @@ from castiron._backends.cpu.work import Kernel, KernelEpilogue
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, lower, minimum, upper
 from castiron._lower.memory import Memory, View
+from castiron._lower.packing import Packing, indices, pack
 
 # Measured costs, in cycles: for one vector at one point of a patch or of the weights, and for one
 # byte of weights that must come from memory.
@@ -137,7 +138,7 @@ def add_step(
     on_the_fly = transformed is not _Transformed.stored
     in_registers = transformed is _Transformed.in_registers
     key = (weight, scheme, on_the_fly, tile.width, groups, inputs)
-    packed = s.weights(key, lambda: _packed(weight, p, scheme, tile.width, on_the_fly))
+    packed = s.packed(key, lambda: _packing(weight, p, scheme, tile.width, on_the_fly))
     bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
 
     # The ring should stay in L2. Weights that do not fit beside it stream through
@@ -225,16 +226,18 @@ def _by_group(weight: Value, p: GemmProblem) -> np.ndarray:
     return data
 
 
-def _packed(
+def _packing(
     weight: Value, p: GemmProblem, scheme: Scheme, width: int, on_the_fly: bool
-) -> np.ndarray:
-    g, data = p.geometry, _by_group(weight, p)
+) -> Packing:
+    assert weight.data is not None
+    data, g = weight.data, p.geometry
+    transform = np.kron(*(scheme.weight_transform(axis.kernel) for axis in (g.y, g.x)))
+    untransformed = (*data.shape[:2], *data.shape[2:-2])
+    output, channel, *taps = indices(data.shape if on_the_fly else (*untransformed, len(transform)))
+    depth, plane = taps[: len(untransformed) - 2], taps[len(untransformed) - 2 :]
+    group, panel, lane = in_panels(output, width, upper(p.groups))
+    joined = upper(p.channels) // channel.size
+    member = output % upper(p.outputs) // (upper(p.outputs) // joined)
     if on_the_fly:
-        return panels(data.transpose(0, 1, 3, 2, 4), width)
-    both_axes = np.kron(*(scheme.weight_transform(axis.kernel) for axis in (g.y, g.x)))
-    taps = panels(data.transpose(0, 1, 4, 3, 2), width)
-    taps = taps.reshape(-1, *taps.shape[2:])
-    packed = np.empty((len(taps), len(both_axes), taps[0, 0].size), np.float32)
-    for panel, source in zip(packed, taps, strict=True):
-        panel[...] = both_axes @ source.reshape(len(source), -1)
-    return packed
+        return pack(data, group, panel, *depth, member, channel, *plane, lane)
+    return pack(data, group, panel, *plane, *depth, member, channel, lane, transform=transform)

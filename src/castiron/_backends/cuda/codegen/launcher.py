@@ -8,6 +8,7 @@ from castiron._backends.cpu.codegen.control import write_control
 from castiron._backends.cpu.codegen.frame import Frame
 from castiron._backends.cpu.codegen.spelling import block, memory_type, or_return
 from castiron._backends.cpu.codegen.steps import initialiser
+from castiron._backends.cpu.codegen.weights import WeightStore
 from castiron._backends.cpu.work import Parameters
 from castiron._backends.cuda.codegen.kernels import NAME, write_function
 from castiron._backends.cuda.concurrency import Extent, dependencies
@@ -19,8 +20,10 @@ from castiron._lower.plan import Plan, Work
 
 
 class Launcher(Image):
-    def __init__(self, plans: Sequence[Plan], lanes: int) -> None:
-        super().__init__(plans, lanes)
+    can_pack = False  # the stored weights go to the GPU as they are
+
+    def __init__(self, plans: Sequence[Plan], lanes: int, store: WeightStore | None = None) -> None:
+        super().__init__(plans, lanes, store)
         self.counter_count = 0
         self._kernels: dict[str, tuple[str, int]] = {}  # by text, each one's kind and number
 

@@ -1,7 +1,5 @@
 """Sets up gemm.h, for linear layers, convolutions and batched GEMMs."""
 
-import numpy as np
-
 from castiron._backends.cpu.kernels.common import Geometry, flattened
 from castiron._backends.cuda.kernels.common import (
     CHUNK,
@@ -18,6 +16,7 @@ from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, product, round_up, upper
 from castiron._lower.layout import channels_last
 from castiron._lower.memory import Memory, View, row_major, temporary, with_innermost
+from castiron._lower.packing import Packing, indices, pack
 from castiron._lower.requests import BatchedGemm, Epilogue
 from castiron._lower.scheduler import Scheduler
 from castiron._support.dtypes import DType
@@ -72,13 +71,12 @@ def _filters(s: Scheduler, weight: Value, dtype: DType) -> tuple[Memory, Size]:
         view = chunked(s, s.view(weight), 1) if is_pointwise else copied(s, s.view(weight), order)
         return view.memory, view.pitches[0]
 
-    def pack() -> np.ndarray:
-        by_tap = data.transpose(order)
-        packed = np.zeros((*by_tap.shape[:-1], upper(inputs)), dtype.numpy)
-        packed[..., : by_tap.shape[-1]] = by_tap
-        return packed
+    def describe() -> Packing:
+        output, channel, *taps = indices(data.shape)
+        source = s.packings.spill.put(data.astype(dtype.numpy)) if dtype != weight.dtype else data
+        return pack(source, output, *taps, channel.padded(upper(inputs)))
 
-    return Memory(s.weights((weight, "filters", dtype), pack, dtype)), pitch
+    return Memory(s.packed((weight, "filters", dtype), describe, dtype)), pitch
 
 
 def _add_step(

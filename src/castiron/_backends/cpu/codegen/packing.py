@@ -1,0 +1,125 @@
+"""Writes the steps that pack a build's weights at load, as tables for reorder.h."""
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from castiron._backends.cpu.codegen.spelling import block
+from castiron._backends.cpu.codegen.weights import Move, Placement
+from castiron._format.bundle import Packer, Release
+from castiron._lower.reorder import Reorder, reorders
+
+SOURCE = '#define REORDER_DEFINITIONS\n#include "reorder.h"\n'  # the same for every model
+
+_TASK_BYTES = 64 << 10
+_STEP_BYTES = 8 << 20  # so that little is in memory twice
+_LEAST_RELEASED = 256 << 10  # as `system_zero` has it
+
+
+def write_packer(placement: Placement, first_step: int) -> tuple[Packer, list[str]]:
+    """Returns the body of a C function too, which runs a `task` of these steps."""
+    tables, steps, written = _Tables(), [0], 0
+    last_readers = {}
+    for move in placement.moves:
+        if written >= _STEP_BYTES:
+            steps.append(tables.task_count)
+            written = 0
+        is_spent = move.stored.block in placement.spent
+        is_released = is_spent and move.stored.block.bytes >= _LEAST_RELEASED
+        written += tables.add(move, is_undone=is_released and move.part.is_copy)
+        last_readers[move.stored.block.offset] = move.stored.block.bytes * is_released, len(steps)
+    releases = (Release(n - 1, offset, size) for offset, (size, n) in last_readers.items() if size)
+    packer = Packer(placement.made_bytes, first_step, len(steps), tuple(releases))
+    body = [
+        *tables.definitions(),
+        *_array("int64_t first_tasks", [*steps, tables.task_count]),
+        "const reorder_tables tables = {context, reorders, loops, offsets, matrices, first_tasks, "
+        f"{len(tables.reorders)}, {len(steps)}}};",
+        f"return reorder_step(&tables, step - {first_step}, task);",
+    ]
+    return packer, body
+
+
+class _Pool(list[object]):
+    """An array in which equal runs of entries stand once."""
+
+    def __init__(self) -> None:
+        self._starts: dict[Hashable, int] = {}
+
+    def add(self, entries: Iterable[object]) -> int:
+        if (run := tuple(entries)) not in self._starts:
+            self._starts[run] = len(self)
+            self.extend(run)
+        return self._starts[run]
+
+
+class _Tables:
+    def __init__(self) -> None:
+        self.reorders: list[str] = []
+        self.loops, self.offsets, self.matrices = _Pool(), _Pool(), _Pool()
+        self.task_count = 0
+
+    def add(self, move: Move, is_undone: bool) -> int:
+        """Returns about how many bytes it writes."""
+        part = move.part
+        old = _window(move.stored.offsets, move.stored.channels, move.channels)
+        new = _window(part.offsets, part.channels, move.channels)
+        fields: dict[str, object] = {"is_undone": int(is_undone)}
+        if part.is_copy:
+            nests, item_bytes = reorders(old, new, part.dtype.itemsize), 1
+        else:
+            if part.transform is None:
+                matrix, taps, points = np.ones((1, 1)), np.zeros(1, int), np.zeros(1, int)
+            else:
+                matrix, points, new = part.transform, new[-1], new[:-1]
+                taps, old = functools.reduce(np.add.outer, old[len(new) :]), old[: len(new)]
+            nests, item_bytes = reorders(old, new), len(points) * part.dtype.itemsize
+            fields |= {
+                "conversion": f"{part.source.dtype}_TO_{part.dtype}".upper(),
+                "taps": taps.size,
+                "points": points.size,
+                "places": self.offsets.add([*taps.reshape(-1).tolist(), *points.tolist()]),
+                "matrix": self.matrices.add(float(x).hex() for x in matrix.flat),
+            }
+        return sum(self._add_reorder(nest, move, item_bytes, fields) for nest in nests)
+
+    def definitions(self) -> Iterator[str]:
+        yield from _array("reorder reorders", self.reorders)
+        yield from _array("reorder_loop loops", self.loops)
+        yield from _array("int64_t offsets", self.offsets)
+        yield from _array("double matrices", self.matrices)
+
+    def _add_reorder(
+        self, nest: Reorder, move: Move, item_bytes: int, fields: dict[str, object]
+    ) -> int:
+        size, turns = math.prod(x.count for x in nest.loops) * item_bytes, nest.loops[0].count
+        task_turns = -(-turns * _TASK_BYTES // size)
+        loops = [
+            f"{{{x.count}, {x.from_pitch}, {x.to_pitch}, "
+            f"{self.offsets.add(n for pair in x.offsets for n in pair) if x.offsets else -1}}}"
+            for x in nest.loops
+        ]
+        fields = fields | {
+            "from": move.stored.block.offset + nest.start[0],
+            "to": move.offset + nest.start[1],
+            "first_task": self.task_count,
+            "task_turns": task_turns,
+            "first_loop": self.loops.add(loops),
+            "depth": len(loops),
+        }
+        self.reorders.append("{" + ", ".join(f".{k} = {v}" for k, v in fields.items()) + "}")
+        self.task_count += -(-turns // task_turns)
+        return size
+
+
+def _window(offsets: Sequence[np.ndarray], has: range, wanted: range) -> list[np.ndarray]:
+    channels = offsets[1][wanted.start - has.start : wanted.stop - has.start]
+    return [offsets[0], channels, *offsets[2:]]
+
+
+def _array(declaration: str, entries: Sequence[object]) -> list[str]:
+    """C has no empty arrays."""
+    *lines, _ = block(f"static const {declaration}[] =", (f"{x}," for x in entries or [0]))
+    return [*lines, "};"]
