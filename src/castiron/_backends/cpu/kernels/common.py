@@ -151,6 +151,6 @@ def in_panels(output: Index, width: int, groups: int = 1) -> tuple[Index, Index,
 
 def as_nibbles(weight: np.ndarray) -> np.ndarray:
     """Two channels in each byte, the first in its low half."""
-    pairs = weight[:, 0::2] & 15
+    pairs: np.ndarray = weight[:, 0::2] & 15
     pairs[:, : weight.shape[1] // 2] |= weight[:, 1::2] << 4
     return pairs
