@@ -34,6 +34,35 @@ INLINE void int16_step(tile *t, int rows, int vectors, const tile_rows *a, int64
   }
 }
 
+// Hides where a pointer came from. Or the compiler would give each address in a short loop a
+// register of its own, and spill them.
+INLINE const float *in_register(const float *pointer) {
+  __asm__("" : "+r"(pointer));
+  return pointer;
+}
+
+INLINE void step_rows(tile_rows *a, int rows, int64_t words) {
+  bool is_even = __builtin_constant_p(a->apart) && a->apart;
+  UNROLL for (int m = 0; m < rows; m++) {
+    a->start[m] = is_even && m ? a->start[0] + m * a->apart : in_register(a->start[m] + words);
+  }
+}
+
+// Adds the products of the words from `first` to `end`, which are whole turns apart.
+INLINE void int16_turns(tile *t, int rows, int vectors, const tile_rows *a, const float *b,
+                        int64_t b_pitch, int64_t first, int64_t end, prefetcher *ahead) {
+  tile_rows next = *a;
+  step_rows(&next, rows, first), b += first * b_pitch;
+  ROLLED for (int64_t k = first; k < end; k += INT16_TURN) {
+    UNROLL for (int i = 0; i < INT16_TURN; i++) {
+      if (i < ahead->count) fetch_next(ahead);
+      pull_into_l1(b + i * b_pitch, b_pitch, vectors);
+      int16_step(t, rows, vectors, &next, i, b + i * b_pitch);
+    }
+    step_rows(&next, rows, INT16_TURN), b = in_register(b + INT16_TURN * b_pitch);
+  }
+}
+
 // As tile_accumulate, for one whole row of `depth` words that lie side by side.
 INLINE void int16_accumulate(tile *t, int rows, int vectors, const tile_rows *a, const float *b,
                              int64_t b_pitch, int64_t depth, prefetcher *ahead) {
@@ -41,13 +70,7 @@ INLINE void int16_accumulate(tile *t, int rows, int vectors, const tile_rows *a,
     int64_t end = min(first + INT16_PART_WORDS, depth - 1);
     tile part;
     tile_clear(&part, rows, vectors);
-    ROLLED for (int64_t k = first; k < end; k += INT16_TURN) {
-      UNROLL for (int i = 0; i < INT16_TURN; i++) {
-        if (i < ahead->count) fetch_next(ahead);
-        pull_into_l1(b + (k + i) * b_pitch, b_pitch, vectors);
-        int16_step(&part, rows, vectors, a, k + i, b + (k + i) * b_pitch);
-      }
-    }
+    int16_turns(&part, rows, vectors, a, b, b_pitch, first, end, ahead);
     UNROLL for (int n = 0; n < vectors; n++) {
       vec scales = (vec)load_words(b + end * b_pitch + n * LANES);
       UNROLL for (int m = 0; m < rows; m++) {

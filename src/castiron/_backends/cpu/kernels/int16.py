@@ -41,6 +41,10 @@ def int16_speed(targets: Collection[Target]) -> float:
     return min(map(speed, targets))
 
 
+def microkernel_for(target: Target) -> Microkernel:
+    return _WITH_VNNI if target.has(Feature.U8S8_DOT) else _IN_PAIRS
+
+
 def launch(s: CpuScheduler, request: Int16Gemm, epilogue: Epilogue) -> View:
     op, x = request.op, request.x
     axis = op.channel_axis % x.rank
@@ -52,7 +56,7 @@ def launch(s: CpuScheduler, request: Int16Gemm, epilogue: Epilogue) -> View:
     else:
         pitch = rounded.shape[axis]
         geometry = Geometry.of_rows(product(rounded.shape) // pitch, pitch)
-    kind = _WITH_VNNI if s.target.has(Feature.U8S8_DOT) else _IN_PAIRS
+    kind = microkernel_for(s.target)
     name = f"int16 {'gemm' if geometry.taps == 1 else 'direct'}"
 
     def launch_slice(part: KSlice, epilogue: Epilogue) -> View:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from castiron._backends.cpu.kernels import amx, depthwise, direct
+from castiron._backends.cpu.kernels import amx, depthwise, direct, winograd_bytes
 from castiron._backends.cpu.kernels.amx_costs import on_amx
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, fuse
 from castiron._backends.cpu.kernels.gemm import is_planar
@@ -50,6 +50,9 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
     if layer := on_amx(op, (x, weight), s.target):
         fused = _roughened(s, request, fuse(s, scaled, order, groups=groups))
         return amx.add_step(s, layer, p, pack, fused)
+    if winograd_bytes.suits(p, weight, s.target):
+        fused = _roughened(s, request, fuse(s, _scaled(s, request, axis, 0, epilogue), order))
+        return winograd_bytes.add_step(s, p, weight, fused)
     if geometry.taps == kind.side == 1 and (planes := _as_planes(s, request, view, epilogue)):
         return _transposed(s, request, planes, kind, scaled)
     name = f"{kind.name} {'gemm' if geometry.taps == 1 else 'direct'}"

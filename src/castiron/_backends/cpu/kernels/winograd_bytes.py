@@ -1,0 +1,135 @@
+"""Sets up winograd_bytes.h, where that is exact and is estimated to beat direct convolution."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from castiron._backends.cpu.kernels import int16, prefetch
+from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, panels, zeros
+from castiron._backends.cpu.kernels.constants import LIMITS
+from castiron._backends.cpu.kernels.direct import GemmProblem
+from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks, typical
+from castiron._backends.cpu.nests import TASK_CYCLES
+from castiron._backends.cpu.targets import Feature, Target
+from castiron._backends.cpu.work import Kernel, KernelEpilogue
+from castiron._ir.graph import Value
+from castiron._ir.sizes import Size, ceil_div, minimum, round_up, upper
+from castiron._lower.memory import Memory, View
+from castiron._support.dtypes import DType
+
+_SIDE, _POINTS = LIMITS["PATCH_SIDE"], LIMITS["PATCH_POINTS"]
+# [point, tap], along one axis: 24 times the usual one, but for the last point.
+_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]])
+_LARGEST_SUM = (1 << 25) - 1
+
+# Measured costs, in cycles: for one vector at one point of a patch, by lanes, and for one byte of
+# weights that must come from memory.
+_INPUT_CYCLES, _OUTPUT_CYCLES = {8: 2.5, 16: 4}, {8: 2, 16: 3.5}
+_BYTE_CYCLES = 0.15
+# Direct convolution can be line-buffered, and with a dot product of bytes it may also slide.
+_LEAST_GAIN, _LEAST_GAIN_ON_DOTS = 1.15, 1.45
+_FEWEST_PATCHES = 24  # to repay weights that exceed L2, since they take eight times the memory
+
+
+def suits(p: GemmProblem, weight: Value, target: Target) -> bool:
+    g = p.geometry
+    if p.microkernel.input != DType.uint8 or p.groups != 1 or not target.has(Feature.S16_PAIRS):
+        return False
+    if any((a.kernel, a.stride, a.dilation) != (3, 1, 1) for a in (g.y, g.x)):
+        return False
+    if g.z.dilation != 1 or g.z.kernel > LIMITS["MOST_DEPTH_TAPS"]:
+        return False
+    is_large = 2 * _POINTS * g.z.kernel * upper(p.channels * p.outputs) > target.l2_bytes
+    if is_large and typical(_patches(g) * g.z.output) < _FEWEST_PATCHES:
+        return False
+    least = _LEAST_GAIN_ON_DOTS if target.has(Feature.U8S8_DOT) else _LEAST_GAIN
+    return _gain(p, target) >= least and _largest_sum(weight, p.zero_point) <= _LARGEST_SUM
+
+
+def _gain(p: GemmProblem, target: Target) -> float:
+    """Over direct convolution."""
+    g, words, outputs, lanes = p.geometry, upper(p.channels) // 2, upper(p.outputs), target.lanes
+    fetching = 4 * outputs * _BYTE_CYCLES
+    tile = choose_tile(g.pixels, outputs, target, microkernel=p.microkernel)
+    direct = upper(p.depth) * (tile.cycles(typical(g.pixels), outputs) + fetching)
+
+    tile, patches = _tile(p, target), typical(_patches(g) * g.z.output)
+    multiplying = g.z.kernel * words * (_cycles(tile, patches, outputs) + fetching)
+    before = _INPUT_CYCLES[lanes] * g.z.stride * -(-words // lanes)
+    after = _OUTPUT_CYCLES[lanes] * -(-outputs // lanes)
+    return direct / (_POINTS * (multiplying + patches * (before + after)))
+
+
+def _largest_sum(weight: Value, zero_point: int) -> int:
+    """In size, for any bytes."""
+    assert weight.data is not None
+    rows = weight.data.reshape(len(weight.data), -1)
+    above, below = np.maximum(rows, 0).sum(1, np.int64), -np.minimum(rows, 0).sum(1, np.int64)
+    ends = (255 - zero_point) * np.stack([above, below]) + zero_point * np.stack([below, above])
+    return int(ends.max())
+
+
+def _patches(g: Geometry) -> Size:
+    return g.batch * ceil_div(g.y.output, _SIDE) * ceil_div(g.x.output, _SIDE)
+
+
+def _tile(p: GemmProblem, target: Target) -> Tile:
+    patches, outputs = upper(_patches(p.geometry)), upper(p.outputs)
+    tallest = choose_tile(patches, outputs, target, microkernel=int16.microkernel_for(target))
+    tiles = (replace(tallest, rows=rows) for rows in range(tallest.rows, 0, -1))
+    return min(tiles, key=lambda tile: _cycles(tile, patches, outputs))
+
+
+def _cycles(tile: Tile, patches: int, outputs: int) -> float:
+    """The last tile takes as long as the others, however few patches are left for it."""
+    return tile.cycles(upper(round_up(patches, tile.rows)), outputs)
+
+
+def add_step(s: CpuScheduler, p: GemmProblem, weight: Value, fused: KernelEpilogue) -> View:
+    """The sums are of the inputs less their zero point."""
+    g, inputs, outputs = p.geometry, upper(weight.shape[1]), upper(p.outputs)
+    patches, tile, words = _patches(g), _tile(p, s.target), -(-inputs // 2)
+    packed = s.weights(
+        (weight, "winograd", tile.width), lambda: _packed(weight, tile.width), DType.int16
+    )
+
+    # The products should stay in L1. But weights that do not stay in L2 stream through once for
+    # each block, and then a block must be large enough to hide that.
+    streams = packed.bytes > s.target.l2_bytes // 2
+    block_patches = even_blocks(upper(patches), (4 if streams else 2) * tile.rows, tile.rows)
+    patch_pitch = upper(round_up(words, tile.lanes))
+    # An odd number of cache lines spreads the points over the whole cache.
+    point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
+    panel_cycles = tile.cycles(block_patches, tile.width) * _POINTS * words * g.z.kernel
+    panel_count = -(-outputs // tile.width)
+    block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
+    fetching = prefetch.weights(tile, minimum(patches, block_patches))
+    parameters = {
+        "window": g.parameters,
+        "channels": inputs,
+        "outputs": outputs,
+        "zero_point": p.zero_point,
+        "rows": tile.rows,
+        "vectors": tile.vectors,
+        "short_vectors": -(-(outputs % tile.width) // tile.lanes),
+        "block_patches": block_patches,
+        "block_panels": block_panels,
+        "patch_pitch": patch_pitch,
+        "point_pitch": point_pitch,
+        **(fetching if streams else prefetch.NOTHING),
+        "prefetches_input": p.is_dense and prefetch.far_exceeds_l2(p.x.buffer, s.target),
+    }
+    tasks = ceil_div(patches, block_patches) * g.z.output * ceil_div(panel_count, block_panels)
+    scratch = 4 * _POINTS * (g.z.kernel * point_pitch + block_patches * tile.width)
+    operands = (p.x, Memory(packed), zeros(s, inputs, DType.uint8, p.zero_point))
+    kernel = Kernel("winograd_bytes", parameters, operands, fused, tasks, scratch)
+    s.add_step(kernel, f"int8 winograd F(4x4,3x3) {tile.rows}x{tile.width}")
+    return fused.to
+
+
+def _packed(weight: Value, width: int) -> np.ndarray:
+    assert weight.data is not None
+    taps = weight.data.reshape(*weight.data.shape[:2], -1, 9).astype(np.float32)
+    points = (taps @ np.kron(_TRANSFORM, _TRANSFORM).T.astype(np.float32)).astype(np.int16)
+    even = np.pad(points.transpose(0, 3, 2, 1), [(0, 0)] * 3 + [(0, taps.shape[1] % 2)])
+    return panels(np.ascontiguousarray(even).view(np.int32)[None], width).view(np.int16)
