@@ -6,7 +6,7 @@
 
 #include "call.h"
 
-typedef enum { COPY, FLOAT32_TO_FLOAT32, INT8_TO_FLOAT32 } reorder_conversion;
+typedef enum { COPY, FLOAT32_TO_FLOAT32, INT8_TO_FLOAT32, INT8_TO_INT16 } reorder_conversion;
 
 // Pitches and offsets are in bytes.
 typedef struct {
@@ -61,7 +61,7 @@ static inline void copy_run(char *to, const char *from, int64_t bytes) {
 static inline batch_floats gather(reorder_conversion conversion, const char *from, int64_t pitch,
                                   int64_t count) {
   batch_floats x = {0};
-  if (conversion == INT8_TO_FLOAT32) {
+  if (conversion != FLOAT32_TO_FLOAT32) {
     for (int64_t i = 0; i < count; i++) x[i] = (int8_t)from[i * pitch];
   } else if (count == BATCH && pitch == sizeof(float)) {
     __builtin_memcpy(&x, from, sizeof x);
@@ -71,8 +71,11 @@ static inline batch_floats gather(reorder_conversion conversion, const char *fro
   return x;
 }
 
-static inline void scatter(char *to, int64_t pitch, int64_t count, batch_floats x) {
-  if (count == BATCH && pitch == sizeof(float)) {
+static inline void scatter(reorder_conversion conversion, char *to, int64_t pitch, int64_t count,
+                           batch_floats x) {
+  if (conversion == INT8_TO_INT16) {
+    for (int64_t i = 0; i < count; i++) *(int16_t *)(void *)(to + i * pitch) = (int16_t)x[i];
+  } else if (count == BATCH && pitch == sizeof(float)) {
     __builtin_memcpy(to, &x, sizeof x);
   } else {
     for (int64_t i = 0; i < count; i++) *(float *)(void *)(to + i * pitch) = x[i];
@@ -93,7 +96,7 @@ static void convert(const reorder_tables *t, const reorder *r, const reorder_loo
     batch_doubles sum = {0};
     for (int tap = 0; tap < r->taps; tap++) sum += row[tap] * taps[tap];
     batch_floats x = __builtin_convertvector(sum, batch_floats);
-    scatter(to + point_places[point], loop->to_pitch, count, x);
+    scatter(r->conversion, to + point_places[point], loop->to_pitch, count, x);
   }
 }
 

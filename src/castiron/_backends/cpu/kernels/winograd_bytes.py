@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from castiron._backends.cpu.kernels import int16, prefetch
-from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, panels, zeros
+from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, zeros
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.direct import GemmProblem
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks, typical
@@ -15,6 +15,7 @@ from castiron._backends.cpu.work import Kernel, KernelEpilogue
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, minimum, round_up, upper
 from castiron._lower.memory import Memory, View
+from castiron._lower.packing import Packing, indices, pack
 from castiron._support.dtypes import DType
 
 _SIDE, _POINTS = LIMITS["PATCH_SIDE"], LIMITS["PATCH_POINTS"]
@@ -89,8 +90,8 @@ def add_step(s: CpuScheduler, p: GemmProblem, weight: Value, fused: KernelEpilog
     """The sums are of the inputs less their zero point."""
     g, inputs, outputs = p.geometry, upper(weight.shape[1]), upper(p.outputs)
     patches, tile, words = _patches(g), _tile(p, s.target), -(-inputs // 2)
-    packed = s.weights(
-        (weight, "winograd", tile.width), lambda: _packed(weight, tile.width), DType.int16
+    packed = s.packed(
+        (weight, "winograd", tile.width), lambda: _packing(weight, tile.width), DType.int16
     )
 
     # The products should stay in L1. But weights that do not stay in L2 stream through once for
@@ -127,9 +128,9 @@ def add_step(s: CpuScheduler, p: GemmProblem, weight: Value, fused: KernelEpilog
     return fused.to
 
 
-def _packed(weight: Value, width: int) -> np.ndarray:
+def _packing(weight: Value, width: int) -> Packing:
     assert weight.data is not None
-    taps = weight.data.reshape(*weight.data.shape[:2], -1, 9).astype(np.float32)
-    points = (taps @ np.kron(_TRANSFORM, _TRANSFORM).T.astype(np.float32)).astype(np.int16)
-    even = np.pad(points.transpose(0, 3, 2, 1), [(0, 0)] * 3 + [(0, taps.shape[1] % 2)])
-    return panels(np.ascontiguousarray(even).view(np.int32)[None], width).view(np.int16)
+    output, channel, *depth, point = indices((*weight.data.shape[:-2], _POINTS))
+    (panel, lane), (word, half) = divmod(output, width), divmod(channel, 2)
+    layout, both_axes = (panel, point, *depth, word, lane, half), np.kron(_TRANSFORM, _TRANSFORM)
+    return pack(weight.data, *layout, dtype=np.dtype(np.int16), transform=both_axes.astype(float))
