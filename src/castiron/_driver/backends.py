@@ -12,7 +12,11 @@ from castiron._backends.cpu.codegen.weights import WeightStore
 from castiron._backends.cpu.kernels.amx_costs import amx_speed
 from castiron._backends.cpu.kernels.convolution import is_faster_in_float32
 from castiron._backends.cpu.kernels.int16 import int16_speed
-from castiron._backends.cpu.kernels.microkernels import needs_headroom
+from castiron._backends.cpu.kernels.microkernels import (
+    BFLOAT16_SPEED,
+    bfloat16_dots_gain,
+    needs_headroom,
+)
 from castiron._backends.cpu.targets import Options, Target
 from castiron._backends.cuda import build as cuda
 from castiron._backends.cuda import emulator
@@ -25,6 +29,7 @@ from castiron._passes.decompose_ffts import ffts_as_matmuls
 from castiron._passes.integer_weights import integer_layers
 from castiron._passes.optimise import FOR_CPU_CACHES, finish, run_passes
 from castiron._quantise import halves
+from castiron._quantise.bfloat16_attention import attend_in_bfloat16
 from castiron._quantise.exact_halves import halve_exact_weights
 from castiron._quantise.int16 import multiply_in_int16, suits_int16
 from castiron._quantise.schemes import Schemes
@@ -97,7 +102,9 @@ class CpuDriver(BackendDriver):
 
             if speed := min(amx_speed(layer, precision, x) for x in cpus):
                 return beats(speed)
-            speed = max(int16_speed(cpus), 1) if precision == "float16" else 1
+            if precision == "bfloat16":
+                return beats(BFLOAT16_SPEED if bfloat16_dots_gain(cpus) else 1)
+            speed = max(int16_speed(cpus), 1)
             return beats(1) and (beats(speed) or not suits_int16(layer))
 
         return Schemes(needs_headroom(cpus), stays_float)
@@ -108,6 +115,12 @@ class CpuDriver(BackendDriver):
         graph = super().finish(job, graph, chosen, samples)
         if job.recipe.precision == "float16" and int16_speed(targets.leading(chosen)):
             graph = run_passes(graph, [multiply_in_int16], job.dump)
+        if job.recipe.precision == "bfloat16" and bfloat16_dots_gain(targets.leading(chosen)):
+
+            def round_attention(graph: Graph) -> Graph:
+                return attend_in_bfloat16(graph, job.recipe.keeps_float)
+
+            graph = run_passes(graph, [round_attention], job.dump)
         return graph
 
 

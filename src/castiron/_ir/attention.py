@@ -55,6 +55,17 @@ class Attention(Op):
         return product((*result[:-1], keys, channels + result[-1]))
 
 
+class Bfloat16Attention(Attention):
+    """It rounds both sides of each product to bfloat16: scale * q and k, and then v and the
+    softmax's weights, while the largest of those is 1."""
+
+    is_quantised = True
+
+    @property
+    def name(self) -> str:
+        return "attention"
+
+
 def can_fuse(*operands: Value) -> bool:
     return all(
         x.dtype == DType.float32 and x.rank <= MOST_BATCH_AXES + 2 and 0 not in x.shape

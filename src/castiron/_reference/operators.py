@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from castiron._ir import dynamic, ops, quantised
-from castiron._ir.attention import Attention
+from castiron._ir.attention import Attention, Bfloat16Attention
 from castiron._ir.delegated import Delegated
 from castiron._ir.fft import FFT
 from castiron._ir.graph import Op, TensorType
@@ -227,7 +227,23 @@ def _resize(op: Any, x: Tensor) -> Any:
 
 @defines(Attention)
 def _attention(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
-    scores = q.float() @ k.mT.float() * op.scale + (0 if mask is None else mask)
+    scores = q.float() @ k.mT.float() * op.scale
+    return _attention_weights(op, scores, mask)[..., : k.shape[-2]] @ v.float()
+
+
+@defines(Bfloat16Attention)
+def _bfloat16_attention(
+    op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+) -> Any:
+    q, k, v = (x.bfloat16().float() for x in (q.float() * op.scale, k, v))
+    weights = _attention_weights(op, q @ k.mT, mask)
+    largest = weights.amax(-1, keepdim=True).clamp_min(1e-30)
+    return (weights / largest)[..., : k.shape[-2]].bfloat16().float() @ v * largest
+
+
+def _attention_weights(op: Any, scores: Tensor, mask: Tensor | None) -> Tensor:
+    """The keys', and then any sink's."""
+    scores = scores + (0 if mask is None else mask)
     if op.causal:
         scores = scores.masked_fill(
             torch.ones(scores.shape[-2:]).triu(1 + op.past).bool(), -math.inf
@@ -236,7 +252,7 @@ def _attention(op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = N
     if op.sinks:
         sinks = torch.tensor(op.sinks).reshape(*scores.shape[:-2], 1, 1)
         scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
-    return scores.softmax(-1)[..., : k.shape[-2]].masked_fill(is_masked, 0) @ v.float()
+    return scores.softmax(-1).masked_fill(is_masked, 0)
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Convolutions, GEMMs and attention: by a kernel where there is one, or else by plain loops."""
 
 from castiron._ir import ops
-from castiron._ir.attention import Attention
+from castiron._ir.attention import Attention, Bfloat16Attention
 from castiron._ir.graph import Node
 from castiron._ir.int16 import Int16Conv, Int16Layer, Int16Linear
 from castiron._ir.quantised import (
@@ -82,7 +82,7 @@ def matmul(s: Scheduler, _: ops.Matmul, node: Node) -> None:
     _define(s, node, -1, requests.BatchedGemm(left, right), plain)
 
 
-@lowers(Attention)
+@lowers(Attention, Bfloat16Attention)
 def attend(s: Scheduler, op: Attention, node: Node) -> None:
     s.define_by_kernel(node.output, requests.FusedAttention(op, node.inputs))
 

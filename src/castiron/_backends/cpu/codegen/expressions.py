@@ -12,7 +12,7 @@ from castiron._ir.sizes import Atom, Operation, Size, Symbol, lower, render, slo
 from castiron._lower import loops
 from castiron._lower.loops import Expr
 from castiron._lower.memory import Memory
-from castiron._support.dtypes import DType
+from castiron._support.dtypes import HALVES, DType
 
 _REALS = (DType.float32, DType.float64)
 
@@ -90,7 +90,8 @@ class Writer:
             value = spelling.to_memory(self.value(store.value, scope), store.value.dtype)
             scope.lines.append(f"{pointer}[{index}] = {value};")
             return
-        value, pitch = self.vector(store.value, scope), self.pitch(store.index, scope.vector, scope)
+        value = self.vector(_unrounded(store.value), scope)
+        pitch = self.pitch(store.index, scope.vector, scope)
         place_text = f"{pointer} + ({index})"
         call = spelling.vector_access("store", place.dtype, place_text, pitch, value, scope.lanes)
         scope.lines.append(f"{call};")
@@ -192,3 +193,11 @@ class Writer:
         pitch = self.pitch(load.index, scope.vector, scope)
         place = f"{pointer} + ({index})"
         return spelling.vector_access("load", load.dtype, place, pitch, scope.lanes)
+
+
+def _unrounded(stored: Expr) -> Expr:
+    """A vector's store rounds to half precision by itself."""
+    match stored:
+        case loops.Apply(dtype, "cast", (x,)) if dtype in HALVES and x.dtype == DType.float32:
+            return x
+    return stored

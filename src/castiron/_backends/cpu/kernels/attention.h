@@ -6,9 +6,12 @@
 //
 // Where many blocks read a long head, they share a copy that each reads as one stream. It comes
 // next in scratch: the keys as [key][channel], and the values as [tile][key][rows].
+//
+// In bfloat16, a word holds two neighbours along the depth of a product. There is always a copy,
+// with the keys as [key][two channels], and the values as [two keys][output].
 #pragma once
 
-#include "tile.h"
+#include "microkernel.h"
 #include "vector_math.h"
 #include "window.h"
 
@@ -23,7 +26,7 @@ typedef struct {
   pitches q, k, v, mask;
   float scale;
   int64_t past;  // keys that come before the first query
-  bool masked, causal, zero_masked_rows, copies_heads, has_sinks;
+  bool masked, causal, zero_masked_rows, copies_heads, has_sinks, in_bfloat16;
   int rows, vectors, short_vectors;
   int short_keys, short_outputs;  // smaller tiles for the rows that whole ones leave, or 0
 } attention;
@@ -75,7 +78,8 @@ INLINE void attention_tile(const attention *a, int rows, int vectors, float *to,
   prefetcher none = {0};
   tile t;
   tile_clear(&t, rows, vectors);
-  tile_accumulate(&t, rows, vectors, &left, right, width, depth, &none);
+  word_accumulate(a->in_bfloat16 ? BFLOATS : FLOATS, &t, rows, vectors, &left, right, width, depth,
+                  &none);
   UNROLL for (int m = 0; m < rows; m++) {
     UNROLL for (int n = 0; n < vectors; n++) {
       float *place = to + m * width + n * LANES;
@@ -156,27 +160,48 @@ INLINE void attention_softmax(const attention *a, const attention_block *b, int 
   }
 }
 
+INLINE int64_t attention_words(const attention *a, int64_t depth) {
+  return a->in_bfloat16 ? (depth + 1) / 2 : depth;
+}
+
+// Rounds `count` rows of scratch to bfloat16, and leaves half as many rows of words.
+INLINE void pair_rows(const attention *a, int vectors, float *rows, int64_t count) {
+  int64_t width = a->vectors * LANES;
+  ROLLED for (int64_t row = 0; row < count; row += 2) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      const float *from = rows + row * width + n * LANES;
+      vec next = row + 1 < count ? load(from + width) : splat(0);
+      store(rows + row / 2 * width + n * LANES, (vec)bfloat_pairs(load(from), next));
+    }
+  }
+}
+
 INLINE void attention_queries(const attention *a, const attention_block *b, int vectors) {
   lay_along_lanes(a, b, vectors, b->channels, b->q, a->q, a->channels, a->scale);
   if (a->masked) lay_along_lanes(a, b, vectors, b->scores, b->mask, a->mask, b->keys, 1);
-  int64_t key_pitch = a->copies_heads ? a->channels : a->k.row;
+  int64_t key_pitch = a->copies_heads ? attention_words(a, a->channels) : a->k.row;
   tiled_matrix keys = {.start = b->k,
                        .count = b->keys,
-                       .depth = a->channels,
+                       .depth = attention_words(a, a->channels),
                        .tile_pitch = a->rows * key_pitch,
                        .row_pitch = key_pitch,
-                       .pitch = a->k.column,
+                       .pitch = a->copies_heads ? 1 : a->k.column,
                        .short_rows = a->short_keys};
   tiled_matrix values = {.start = b->v,
                          .count = a->outputs,
-                         .depth = b->keys,
+                         .depth = attention_words(a, b->keys),
                          .tile_pitch = a->rows * (a->copies_heads ? a->keys : a->v.column),
                          .row_pitch = a->v.column,
                          .pitch = a->copies_heads ? a->rows : a->v.row,
                          .short_rows = a->short_outputs};
+  if (a->in_bfloat16) {
+    values.tile_pitch = a->rows, values.row_pitch = 1, values.pitch = a->outputs;
+    pair_rows(a, vectors, b->channels, a->channels);
+  }
   attention_multiply(a, vectors, b->scores, a->masked, keys, b->channels);
   vec scales[MOST_VECTORS];
   attention_softmax(a, b, vectors, scales);
+  if (a->in_bfloat16) pair_rows(a, vectors, b->scores, b->keys);
   attention_multiply(a, vectors, b->channels, false, values, b->scores);
   ROLLED for (int64_t channel = 0; channel < a->outputs; channel++) {
     UNROLL for (int n = 0; n < vectors; n++) {
@@ -186,15 +211,43 @@ INLINE void attention_queries(const attention *a, const attention_block *b, int 
   }
 }
 
+INLINE int64_t keys_seen(const attention *a) {
+  return a->causal ? min(a->past + a->queries, a->keys) : a->keys;
+}
+
 // A key's channels and a value's must lie side by side.
 INLINE void copy_head(const attention *a, const float *k, const float *v, float *keys,
                       float *values) {
-  int64_t count = a->causal ? min(a->past + a->queries, a->keys) : a->keys;
-  ROLLED for (int64_t key = 0; key < count; key++, k += a->k.row, v += a->v.row) {
+  ROLLED for (int64_t key = 0; key < keys_seen(a); key++, k += a->k.row, v += a->v.row) {
     __builtin_memcpy(keys + key * a->channels, k, 4 * (uint64_t)a->channels);
     UNROLL for (int64_t first = 0; first < a->outputs; first += a->rows) {
       __builtin_memcpy(values + first * a->keys + key * a->rows, v + first,
                        4 * (uint64_t)min(a->rows, a->outputs - first));
+    }
+  }
+}
+
+// Of a row that has `count` columns, those from `first` on, and zeros after them.
+INLINE vec load_in_row(const float *from, pitches p, int64_t row, int64_t first, int64_t count) {
+  int64_t lanes = count % LANES ? min(count - first, LANES) : LANES;
+  from += row * p.row + first * p.column;
+  return p.column == 1 ? load_lanes(from, lanes) : load_strided(from, p.column, lanes);
+}
+
+// A store may run into the next row, or past the last: scratch has a vector to spare.
+INLINE void round_head(const attention *a, const float *k, const float *v, float *keys,
+                       float *values) {
+  int64_t count = keys_seen(a);
+  ROLLED for (int64_t key = 0; key < count; key++, keys += attention_words(a, a->channels)) {
+    for (int64_t first = 0; first < a->channels; first += LANES) {
+      uint16_lanes raw = round_to_bfloat16(load_in_row(k, a->k, key, first, a->channels));
+      __builtin_memcpy(keys + first / 2, &raw, sizeof raw);
+    }
+  }
+  ROLLED for (int64_t key = 0; key < count; key += 2, values += a->outputs) {
+    for (int64_t first = 0; first < a->outputs; first += LANES) {
+      vec next = key + 1 < count ? load_in_row(v, a->v, key + 1, first, a->outputs) : splat(0);
+      store(values + first, (vec)bfloat_pairs(load_in_row(v, a->v, key, first, a->outputs), next));
     }
   }
 }
@@ -217,8 +270,11 @@ INLINE void attention_task(const attention *a, const float *q, const float *k, c
                        .sink = a->has_sinks ? sinks[head] : 0,
                        .keys = a->causal ? min(a->past + first + count, a->keys) : a->keys};
   if (a->copies_heads) {
-    float *keys = b.scores + a->keys * width, *values = keys + a->keys * a->channels;
-    if (previous < 0 || previous / blocks != head) copy_head(a, b.k, b.v, keys, values);
+    float *keys = b.scores + a->keys * width;
+    float *values = keys + a->keys * attention_words(a, a->channels);
+    bool is_new = previous < 0 || previous / blocks != head;
+    if (is_new && a->in_bfloat16) round_head(a, b.k, b.v, keys, values);
+    if (is_new && !a->in_bfloat16) copy_head(a, b.k, b.v, keys, values);
     b.k = keys, b.v = values;
   }
   if (a->short_vectors && count <= a->short_vectors * LANES) {

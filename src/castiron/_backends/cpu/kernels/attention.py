@@ -7,7 +7,7 @@ import numpy as np
 from castiron._backends.cpu.kernels.common import CpuScheduler, fuse, zeros
 from castiron._backends.cpu.kernels.tiles import choose_tile, typical
 from castiron._backends.cpu.work import Kernel, Parameters
-from castiron._ir.attention import MOST_BATCH_AXES, Attention
+from castiron._ir.attention import MOST_BATCH_AXES, Attention, Bfloat16Attention
 from castiron._ir.sizes import Size, ceil_div, product, upper
 from castiron._lower import loops
 from castiron._lower.memory import Memory, View, dense, row_major, temporary
@@ -30,10 +30,12 @@ def launch(s: CpuScheduler, request: FusedAttention, epilogue: Epilogue) -> View
     copies = 4 * typical(keys * (channels + outputs)) >= s.target.l2_bytes // 3
     copies &= typical(queries) >= _FEWEST_SHARING_BLOCKS * tile.width
     copies &= all(x.strides[-1] == 1 and isinstance(x.shape[-1], int) for x in views[1:3])
+    in_bfloat16 = isinstance(request.op, Bfloat16Attention)
     parameters: Parameters = {
         **operand_parameters(request.op, views, batch),
         "queries": queries,
-        "copies_heads": copies,
+        "copies_heads": copies or in_bfloat16,
+        "in_bfloat16": in_bfloat16,
         "has_sinks": bool(request.op.sinks),
         "rows": tile.rows,
         "vectors": tile.vectors,
@@ -43,12 +45,16 @@ def launch(s: CpuScheduler, request: FusedAttention, epilogue: Epilogue) -> View
     }
     fused = fuse(s, epilogue, row_major(len(batch) + 2), (-2, -1))
     scratch = 4 * tile.width * (max(upper(channels), upper(outputs)) + upper(keys))
-    if copies:
+    if in_bfloat16:
+        scratch += 4 * upper(
+            keys * ceil_div(channels, 2) + ceil_div(keys, 2) * outputs + tile.lanes
+        )
+    elif copies:
         scratch += 4 * upper(keys * (channels + outputs + tile.rows))
     tasks = product(batch) * ceil_div(queries, tile.width)
     sinks = sinks_of(s, request.op, batch).memory if request.op.sinks else zeros(s, 1)
     kernel = Kernel("attention", parameters, (*with_mask(s, views), sinks), fused, tasks, scratch)
-    s.add_step(kernel, f"attention {tile.rows}x{tile.width}")
+    s.add_step(kernel, f"{'bfloat16 ' * in_bfloat16}attention {tile.rows}x{tile.width}")
     return fused.to
 
 

@@ -173,6 +173,11 @@ INLINE bits dot_signed_bytes(bits sums, bits a, bits b) {
 #endif
 }
 
+INLINE bits bfloat_pairs(vec low, vec high) {
+  return __builtin_convertvector(round_to_bfloat16(low), bits) |
+         __builtin_convertvector(round_to_bfloat16(high), bits) << 16;
+}
+
 // The products are exact in float32. The high one is added first, as the instruction does.
 INLINE vec dot_bfloats(vec sums, bits a, bits b) {
 #if LANES == 16 && defined(__AVX512BF16__)

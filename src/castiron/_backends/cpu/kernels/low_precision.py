@@ -23,6 +23,7 @@ from castiron._lower.requests import Epilogue, LowPrecisionLayer
 from castiron._support.dtypes import DType
 
 _FEWEST_WIDENED = 32  # pixels
+_COARSE = (DType.uint8, DType.bfloat16)  # inputs with 8 bits of precision
 
 
 def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> View:
@@ -66,14 +67,15 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
 def _as_planes(
     s: CpuScheduler, request: LowPrecisionLayer, x: View, epilogue: Epilogue
 ) -> View | None:
-    """The bytes as [image, word, pixel, 4], if they are less to rearrange than the result."""
+    """As [image, word, pixel, place in the word], if that is less to rearrange than the result."""
     op, (outputs, channels) = request.op, map(upper, request.weight.shape[:2])
-    if not (isinstance(op, LowPrecisionConv) and op.is_pointwise and x.dtype == DType.uint8):
+    if not (isinstance(op, LowPrecisionConv) and op.is_pointwise and x.dtype in _COARSE):
         return None
-    if channels % 4 or 2 * outputs < channels:
+    per_word = 4 // x.dtype.itemsize
+    if channels % per_word or 2 * outputs < channels:
         return None
     planes = is_planar(epilogue.destination, 1, s.target.lanes) and flattened(x, 1, 2)
-    words = planes and planes.reshape((x.shape[0], channels // 4, 4, planes.shape[2]))
+    words = planes and planes.reshape((x.shape[0], channels // per_word, per_word, planes.shape[2]))
     return words.permute((0, 1, 3, 2)) if words else None
 
 
@@ -81,18 +83,20 @@ def _transposed(
     s: CpuScheduler, request: LowPrecisionLayer, x: View, kind: Microkernel, epilogue: Epilogue
 ) -> View:
     """Put vectors along the pixels, with the weights as rows."""
-    weight, (images, words, pixels, _) = request.weight, x.shape
+    weight, (images, words, pixels, per_word) = request.weight, x.shape
 
     def pack(tile: Tile) -> direct.Panels:
         pitch = direct.spread_pitch(pixels, tile)
-        copy = temporary(x.dtype, (images, words, pitch, 4)).slice(2, 0, pixels)
+        copy = temporary(x.dtype, (images, words, pitch, per_word)).slice(2, 0, pixels)
         s.copy(x, copy)
         return direct.Panels(copy.memory, words * pitch, tile.width, pitch, False, tile.width)
 
     rows = s.constant_in_order(weight, row_major(weight.rank))
-    geometry = Geometry.of_rows(weight.shape[0], 4 * words)
-    kind = replace(kind, enumerator=f"{kind.enumerator} | SWAPPED")
-    p = direct.GemmProblem(Memory(rows), geometry, 4 * words, 1, pixels, images, 0, kind)
+    outputs, channels = weight.shape[:2]
+    if x.dtype != weight.dtype:
+        kind = replace(kind, enumerator=f"{kind.enumerator} | SWAPPED")
+    geometry = Geometry.of_rows(outputs, channels)
+    p = direct.GemmProblem(Memory(rows), geometry, channels, 1, pixels, images, 0, kind)
     fused = _roughened(s, request, fuse(s, epilogue, row_major(weight.rank), (1, 2)))
     return direct.add_step(s, p, pack, fused, f"{kind.name} transposed gemm")
 
@@ -100,9 +104,9 @@ def _transposed(
 def _roughened(
     s: CpuScheduler, request: LowPrecisionLayer, fused: KernelEpilogue
 ) -> KernelEpilogue:
-    """After a convolution of bytes, an exact SiLU may take longer than the sums."""
-    is_bytes = isinstance(request.op, LowPrecisionConv) and request.x.dtype == DType.uint8
-    return replace(fused, is_rough=is_bytes and not s.options.strict_math)
+    """After a coarse convolution, an exact SiLU may take longer than the sums."""
+    is_coarse = isinstance(request.op, LowPrecisionConv) and request.x.dtype in _COARSE
+    return replace(fused, is_rough=is_coarse and not s.options.strict_math)
 
 
 def _repays_widening(p: direct.GemmProblem, target: Target) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from castiron._backends.cpu.kernels.amx_costs import on_amx
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.targets import Feature, Target
+from castiron._ir.attention import Bfloat16Attention
 from castiron._ir.experts import BlockQuantisedIndexedLinear
 from castiron._ir.graph import Graph
 from castiron._ir.int16 import Int16Layer
@@ -62,6 +63,7 @@ class Microkernel:
 
 
 FLOAT32 = Microkernel("float32", "FLOATS", DType.float32, 32, Cost(), unroll=4)
+BFLOAT16_SPEED = 1.9  # of a direct convolution by `vdpbf16ps` against float32, as measured
 
 # For each type of input, the fastest comes first.
 # fmt: off
@@ -100,11 +102,17 @@ def needs_headroom(targets: Iterable[Target]) -> bool:
     return any(next(_available(DType.uint8, target)).headroom for target in targets)
 
 
+def bfloat16_dots_gain(targets: Iterable[Target]) -> bool:
+    """`vdpbf16ps` is as fast as an FMA on AMD's cores, but not on Intel's, which have AMX."""
+    return all(x.has(Feature.BF16_DOT) and not x.has(Feature.TILES) for x in targets)
+
+
 def without_idle_extensions(target: Target, graphs: Iterable[Graph]) -> Target:
     """A file should not ask for instructions that its code never uses."""
     nodes = [node for graph in graphs for node in graph.nodes]
     inputs = {node.inputs[0].dtype for node in nodes if isinstance(node.op, LowPrecision)}
     layers = [x.op.layer if isinstance(x.op, BlockQuantisedIndexedLinear) else x.op for x in nodes]
+    inputs |= {DType.bfloat16 for op in layers if isinstance(op, Bfloat16Attention)}
     used = {x.feature for x in LOW_PRECISION if x.input in inputs}
     if BlockQuantisedLinear(4) in layers:
         used.add(Feature.S8S8_DOT)

@@ -103,9 +103,15 @@ INLINE vec widen_bfloat16(uint16_lanes raw) {
 }
 
 INLINE uint16_lanes round_to_bfloat16(vec value) {
+#if LANES == 16 && defined(__AVX512BF16__)
+  uint16_lanes raw;
+  __asm__("vcvtneps2bf16 %1, %0" : "=v"(raw) : "v"(value));  // it flushes denormals
+  return raw;
+#else
   bits word = (bits)value, rounded = word + 0x7fff + (word >> 16 & 1);
   vec kept = vec_where(value == value, (vec)rounded, splat(__builtin_nanf("")));
   return __builtin_convertvector((bits)kept >> 16, uint16_lanes);
+#endif
 }
 
 #define HALF_ACCESS(type)                                                           \

@@ -187,7 +187,7 @@ INLINE void each_silu(vec x[], int count) {
   EACH x[i] *= gate[i];
 }
 
-// For the sums of bytes. With AVX-512 it needs no division, and has a relative error of 1.4e-4.
+// For coarse sums. With AVX-512 it needs no division, and has a relative error of 1.4e-4.
 INLINE void each_rough_silu(vec x[], int count) {
 #if LANES == 16 && defined(__AVX512F__) && defined(__AVX512DQ__)
   vec t[TOGETHER], f[TOGETHER], p[TOGETHER];
