@@ -20,7 +20,7 @@ from castiron._reference.tensors import to_constant
 from castiron._support.dtypes import DType
 from castiron._support.dump import Dump
 from quantise.graphs import Handmade
-from quantise.test_kernels import assert_exact, extremes
+from quantise.test_kernels import AVX_VNNI, assert_exact, extremes
 
 VNNI, AVX2, PLAIN = targets.resolve(["x86_64-v4+vnni", "x86_64-v3", "generic"])
 
@@ -93,6 +93,11 @@ def test_sums_are_exact_with_vnni():
     assert_exact(g, g.run(g.bundle(target)))
     text = "".join(generate([g.graph], Options(target), Dump(), len).sources.values())
     assert [text.count(x) for x in (".slides = 1", ".by_dots = 1", "SWAPPED")] == [3, 3, 2]
+
+
+def test_sums_are_exact_with_avx_vnni():
+    g = all_layers()
+    assert_exact(g, g.run(g.bundle(runnable(AVX_VNNI))))
 
 
 def test_the_plain_twins_are_exact_and_stay_in_bounds(tmp_path):

@@ -80,7 +80,7 @@ def assert_as_good_as_halves(g, got):
             assert ours > theirs - 6, (name, row)
 
 
-@pytest.mark.parametrize("target", [V4_VNNI, V4, V3], ids=name_of)
+@pytest.mark.parametrize("target", [V4_VNNI, V4, V3_VNNI, V3], ids=name_of)
 def test_every_row_is_within_six_decibels_of_halves(hard, target):
     bundle = hard.bundle(runnable(target))
     assert_as_good_as_halves(hard, hard.run(bundle))

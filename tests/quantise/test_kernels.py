@@ -23,6 +23,7 @@ from castiron._reference.answers import error
 from quantise.graphs import Handmade
 
 TARGETS = targets.resolve(["x86_64-v4+vnni+bf16", "x86_64-v3", "aarch64+dotprod"])
+(AVX_VNNI,) = targets.resolve("x86_64-v3+vnni")
 
 # Channels, outputs, kernel, stride, groups.
 CONVOLUTIONS = [(3, 17, 3, 2, 1), (24, 70, 3, 1, 1), (22, 9, 1, 1, 1), (16, 12, 3, 1, 2)]
@@ -131,7 +132,7 @@ def assert_exact(g, got):
         np.testing.assert_array_equal(found, want, name)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=name_of)
+@pytest.mark.parametrize("target", [*TARGETS, AVX_VNNI], ids=name_of)
 def test_sums_are_exact(target):
     g = all_layers()
     bundle = g.bundle(runnable(target))
