@@ -15,10 +15,12 @@ typedef struct {
   vec (*sums)[AMX_BLOCK];  // for each half of the outputs
 } amx_block;
 
-// Adds the products of one or two tiles on each side. Without `x` or `left`, those tiles stay. A
-// tile is loaded as late as it can be, since it must wait for the last product that read it.
-INLINE void amx_products(const amx *a, amx_tiles *t, bool is_tall, bool is_wide, const float *x,
-                         const float *left, const float *right, int64_t pitch) {
+enum { AMX_NEW_INPUTS = 1, AMX_NEW_WEIGHTS = 2, AMX_ALL_NEW = 3 };
+
+// Adds the products of one or two tiles on each side, and loads those that `loads` names. A tile is
+// loaded as late as it can be, since it must wait for the last product that read it.
+INLINE void amx_products(const amx *a, amx_tiles *t, int loads, bool is_tall, bool is_wide,
+                         const float *x, const float *left, const float *right, int64_t pitch) {
 #define LOAD_INPUT(n, from)           \
   if (a->streams_input)               \
     AMX_STREAM(t, n, from, AMX_SIDE); \
@@ -29,17 +31,17 @@ INLINE void amx_products(const amx *a, amx_tiles *t, bool is_tall, bool is_wide,
     AMX_DOT_BYTES(t, sums, input, weights); \
   else                                      \
     AMX_DOT_BFLOATS(t, sums, input, weights)
-  if (x) {
+  if (loads & AMX_NEW_INPUTS) {
     LOAD_INPUT(4, x);
   }
-  if (left) AMX_LOAD(t, 6, left, pitch);
+  if (loads & AMX_NEW_WEIGHTS) AMX_LOAD(t, 6, left, pitch);
   ADD_PRODUCT(0, 4, 6);
   if (is_wide) {
-    if (left) AMX_LOAD(t, 7, right, pitch);
+    if (loads & AMX_NEW_WEIGHTS) AMX_LOAD(t, 7, right, pitch);
     ADD_PRODUCT(1, 4, 7);
   }
   if (!is_tall) return;
-  if (x) {
+  if (loads & AMX_NEW_INPUTS) {
     LOAD_INPUT(5, x + AMX_TILE_WORDS);
   }
   ADD_PRODUCT(2, 5, 6);
@@ -66,11 +68,12 @@ INLINE void amx_step(const amx *a, amx_tiles *t, const amx_block *b, int64_t ste
     AMX_ZERO(t, 3);
   }
   if (a->kind == AMX_SPLIT) {  // high times low, high times high, and low times high
-    amx_products(a, t, is_tall, is_wide, x, left + AMX_TILE_WORDS, right + AMX_TILE_WORDS, pitch);
-    amx_products(a, t, is_tall, is_wide, 0, left, right, pitch);
-    amx_products(a, t, is_tall, is_wide, x + amx_part_pitch(a), 0, 0, pitch);
+    amx_products(a, t, AMX_ALL_NEW, is_tall, is_wide, x, left + AMX_TILE_WORDS,
+                 right + AMX_TILE_WORDS, pitch);
+    amx_products(a, t, AMX_NEW_WEIGHTS, is_tall, is_wide, 0, left, right, pitch);
+    amx_products(a, t, AMX_NEW_INPUTS, is_tall, is_wide, x + amx_part_pitch(a), 0, 0, pitch);
   } else {
-    amx_products(a, t, is_tall, is_wide, x, left, right, pitch);
+    amx_products(a, t, AMX_ALL_NEW, is_tall, is_wide, x, left, right, pitch);
   }
   if (step + 1 < amx_steps(a)) return;
   AMX_STORE(t, 0, b->sums[0]);

@@ -16,7 +16,7 @@ SIDE, BLOCK = 16, LIMITS["AMX_BLOCK"]
 
 _PRODUCT_CYCLES = 24  # 16 at best, but one operand comes from L2
 _STORE_CYCLES = 32  # for a tile of sums
-_EPILOGUE_CYCLES = 4  # for a vector
+_EPILOGUE_CYCLES = 8  # for a vector, with an activation
 _TASK_CYCLES = 500  # to fill and drain the pipeline
 _LEAST_GAIN = 1.3  # since the vector kernels' speed is known, and they can be line-buffered
 _FEWEST_PIXELS = 8  # fewer only wait for their weights

@@ -67,7 +67,8 @@ INLINE int64_t amx_staged_words(const amx *a) {
 // Where a step's inputs start, for the task's first pixel.
 INLINE int64_t amx_step_offset(const amx *a, int64_t step) {
   const window *w = &a->window;
-  int64_t line = quotient(step, amx_line_chunks(a)), kz = quotient(line, w->y.kernel);
+  int64_t line = w->z.kernel * w->y.kernel == 1 ? 0 : quotient(step, amx_line_chunks(a));
+  int64_t kz = w->z.kernel == 1 ? 0 : quotient(line, w->y.kernel);
   int64_t down = (line - kz * w->y.kernel) * w->y.dilation, lines = quotient(down, w->y.stride);
   int64_t plane = kz * amx_phases(&w->y) + down - lines * w->y.stride;
   return plane * amx_plane_pitch(a) + (step - line * amx_line_chunks(a)) * amx_chunk_pitch(a) +
