@@ -91,10 +91,10 @@ def test_a_file_of_small_layers_does_not_need_it():
 @pytest.fixture(scope="module")
 def files(linear, tmp_path_factory):
     """With AMX alone, and with a build for any CPU too. Both have passed the check."""
-    folder, twins = tmp_path_factory.mktemp("amx"), emulation.with_twins(AMX)
+    folder = tmp_path_factory.mktemp("amx")
+    tiles, generic = targets.resolve(["x86_64-v4+amx", "generic"])
     with pytest.MonkeyPatch.context() as patch:
-        real = emulation.with_real_tiles(twins)
-        patch.setattr(targets, "resolve", lambda names, *_: [real, targets._BASES["generic"]])
+        patch.setattr(targets, "resolve", lambda *_: [emulation.with_real_tiles(tiles), generic])
         both = castiron.compile(linear, precision="float16")
     both.save(folder / "both.iron")
     bundle = describe(both).bundle
