@@ -178,7 +178,8 @@ INLINE bits bfloat_pairs(vec low, vec high) {
          __builtin_convertvector(round_to_bfloat16(high), bits) << 16;
 }
 
-// The products are exact in float32. The high one is added first, as the instruction does.
+// The products are exact in float32. The high one is added first, as x86's instruction does. That
+// flushes denormals always, and the twin only where the thread does.
 INLINE vec dot_bfloats(vec sums, bits a, bits b) {
 #if LANES == 16 && defined(__AVX512BF16__)
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
