@@ -1,8 +1,9 @@
 // Block-quantised GEMM: weights have 4 or 8 bits, and a bfloat16 scale for each GROUP of inputs.
 //
-// A panel is `vectors * LANES` outputs. For each group it holds their scales, and then rows with
-// an entry for each output. With 4 bits, entry j has inputs 4j.. in the low nibbles of its four
-// bytes and 16 + 4j.. in the high ones, plus 8. With 8 bits, it has inputs 2j and 2j + 1.
+// A panel is `vectors * LANES` outputs, in strips that lie one after another. For each group a
+// strip holds its outputs' scales, and then rows with an entry for each output. With 4 bits, entry
+// j has inputs 4j.. in the low nibbles of its four bytes and 16 + 4j.. in the high ones, plus 8.
+// With 8 bits, it has inputs 2j and 2j + 1.
 //
 // Each task rounds its rows of the input to 8 or 16 bits, unless the task before it left them in
 // scratch. So sums within a group are of integers, and rounding needs no step of its own.
@@ -24,6 +25,7 @@ typedef struct {
   bool unsigned_dots, signed_dots;  // whether one instruction sums four products of bytes
   bool squares;  // whether a panel that is unpacked goes through mmla.h; `rows` is then even
   int rows, vectors;
+  int strip;  // its outputs
   int64_t block_pixels, block_panels;  // one task's
   bool unpacks;                        // whether a panel is widened once, in scratch
   int streams;                         // if not, how many panels are read at once
@@ -37,8 +39,10 @@ typedef struct {
 
 INLINE int64_t input_words(const block_quantised *g) { return 2 * g->bits; }
 INLINE int64_t input_bytes(const block_quantised *g) { return 8 + 4 * input_words(g); }
-INLINE int64_t group_bytes(const block_quantised *g) {
-  return g->vectors * LANES * (2 + 4 * g->bits);
+INLINE int64_t strip_count(const block_quantised *g) { return g->vectors * LANES / g->strip; }
+INLINE int64_t group_bytes(const block_quantised *g) { return g->strip * (2 + 4 * g->bits); }
+INLINE int64_t strip_bytes(const block_quantised *g) {
+  return ceil_div(g->channels, GROUP) * group_bytes(g);
 }
 
 INLINE vec larger_size(vec a, vec b) { return vec_where((mask)a > (mask)b, a, b); }
@@ -84,17 +88,24 @@ INLINE void round_rows(const block_quantised *g, char *to, const float *x, int64
   }
 }
 
+// A vector's part of a row of entries. `group` lies in the panel's first strip.
+INLINE const void *entries_at(const block_quantised *g, const char *group, int64_t row_start,
+                              int entry_bytes, int vector) {
+  int64_t output = vector * LANES;
+  return group + output / g->strip * strip_bytes(g) + row_start * g->strip +
+         output % g->strip * entry_bytes;
+}
+
 // Row `word` of a group as it is multiplied; one past the last is the scales.
 INLINE bits unpack(const block_quantised *g, const char *group, int word, int vector) {
-  int64_t width = g->vectors * LANES;
   if (word == input_words(g)) {
-    return (bits)load_bfloat16((const uint16_t *)(const void *)group + vector * LANES, 1, LANES);
+    return (bits)load_bfloat16(entries_at(g, group, 0, 2, vector), 1, LANES);
   }
   if (g->bits == 4) {
-    bits both = load_words(group + 2 * width + 4 * (word % 4 * width + vector * LANES));
+    bits both = load_words(entries_at(g, group, 2 + word % 4 * 4, 4, vector));
     return (word < 4 ? both : both >> 4) & 0x0f0f0f0f;
   }
-  return widen_bytes(group + 2 * width + 2 * (word * width + vector * LANES));
+  return widen_bytes(entries_at(g, group, 2 + word * 2, 2, vector));
 }
 
 INLINE bits weights_at(const block_quantised *g, const char *panel, int64_t group, int word,
@@ -117,10 +128,9 @@ INLINE void unpack_panel(const block_quantised *g, float *to, const char *panel)
 // Four of a group's weights for each output, as signed bytes.
 INLINE bits signed_word(const block_quantised *g, const char *group, int word, int vector) {
   if (g->bits == 4) return (bits)((chars)unpack(g, group, word, vector) - 8);
-  int64_t width = g->vectors * LANES;
-  const uint16_t *pairs = (const uint16_t *)(const void *)group + (1 + 2 * word) * width;
-  bits low = __builtin_convertvector(read_uint16(pairs + vector * LANES, 1, LANES), bits);
-  bits high = __builtin_convertvector(read_uint16(pairs + width + vector * LANES, 1, LANES), bits);
+  const uint16_t *first = entries_at(g, group, 2 + word * 4, 2, vector);
+  bits low = __builtin_convertvector(read_uint16(first, 1, LANES), bits);
+  bits high = __builtin_convertvector(read_uint16(first + g->strip, 1, LANES), bits);
   return low | high << 16;
 }
 
@@ -231,7 +241,7 @@ INLINE int64_t panel_count(const block_quantised *g) {
 }
 
 INLINE const char *panel_at(const block_quantised *g, const task_rows *b, int64_t panel) {
-  return b->weights + panel * ceil_div(g->channels, GROUP) * group_bytes(g);
+  return b->weights + panel * strip_count(g) * strip_bytes(g);
 }
 
 INLINE void epilogue_rows(const block_quantised *g, const task_rows *b, const vec sums[],
@@ -289,6 +299,17 @@ INLINE void multiply_panel(const block_quantised *g, const task_rows *b, int64_t
   }
 }
 
+// Past its end, a strip goes on in the same strip of the next panel.
+INLINE void prefetch_strips(const block_quantised *g, const char *panel, int64_t group) {
+  int64_t place = group * group_bytes(g) + min(strip_count(g), 2) * PREFETCH_BYTES;
+  if (place >= strip_bytes(g)) place += (strip_count(g) - 1) * strip_bytes(g);
+  UNROLL for (int64_t strip = 0; strip < strip_count(g); strip++, place += strip_bytes(g)) {
+    UNROLL for (int64_t line = 0; line < group_bytes(g); line += 64) {
+      __builtin_prefetch((const void *)((uintptr_t)panel + (uintptr_t)(place + line)), 0, 3);
+    }
+  }
+}
+
 // Weights that serve few rows wait for memory, which delivers most when it has several streams.
 INLINE void multiply_streams(const block_quantised *g, const task_rows *b, int64_t panel,
                              int64_t apart, epilogue_fn epilogue) {
@@ -300,10 +321,7 @@ INLINE void multiply_streams(const block_quantised *g, const task_rows *b, int64
     ROLLED for (int64_t i = 0; i < groups; i++, x += g->rows * input_bytes(g)) {
       UNROLL for (int s = 0; s < g->streams; s++) {
         const char *packed = panel_at(g, b, min(panel + s * apart, last));
-        UNROLL for (int64_t line = 0; line < group_bytes(g); line += 64) {
-          uintptr_t ahead = (uintptr_t)(i * group_bytes(g) + line + PREFETCH_BYTES);
-          __builtin_prefetch((const void *)((uintptr_t)packed + ahead), 0, 3);
-        }
+        prefetch_strips(g, packed, i);
         multiply_group(g, &t[s], x, packed, i);
       }
     }

@@ -10,7 +10,7 @@ from castiron._backends.cpu.targets import Feature
 from castiron._backends.cpu.work import Kernel, Parameters
 from castiron._ir.graph import Value
 from castiron._ir.quantised import GROUP, BlockQuantisedLinear
-from castiron._ir.sizes import Shape, Size, ceil_div, upper
+from castiron._ir.sizes import Shape, Size, ceil_div, round_up, upper
 from castiron._lower import loops
 from castiron._lower.loops import Expr, Reader, apply
 from castiron._lower.memory import Memory, View, row_major
@@ -20,6 +20,8 @@ from castiron._support.dtypes import DType
 
 _BLOCK_PIXELS = 64  # so many rounded rows stay in L2, and pay for unpacking a panel
 _MOST_ROWS = 6
+# In outputs. Targets whose panels differ read the same packing, and so share a mapped file's pages.
+_STRIP, _WIDEST_PANEL = 16, 64
 _TASK_BYTES = 48 << 10  # of weights
 
 
@@ -32,7 +34,7 @@ def launch(s: CpuScheduler, request: BlockQuantisedGemm, epilogue: Epilogue) -> 
     block_pixels = even_blocks(upper(pixels), _BLOCK_PIXELS, rows)
     unpacks = block_pixels > 2 * rows
     panel_count, groups = -(-outputs // width), -(-upper(channels) // GROUP)
-    streams = min(LIMITS["MOST_STREAMS"], panel_count) if upper(pixels) == 1 else 1
+    streams = min(most_streams(s), panel_count) if upper(pixels) == 1 else 1
     apart = -(-panel_count // streams)
     block_panels = even_blocks(apart, _TASK_BYTES * apart / packed.buffer.bytes)
     parameters = {
@@ -62,6 +64,7 @@ def launch(s: CpuScheduler, request: BlockQuantisedGemm, epilogue: Epilogue) -> 
 def arithmetic(s: CpuScheduler, op: BlockQuantisedLinear) -> Parameters:
     return {
         "bits": op.bits,
+        "strip": _strip_width(s),
         "input_limit": op.input_limit,
         "unsigned_dots": s.target.has(Feature.U8S8_DOT),
         "signed_dots": s.target.has(Feature.S8S8_DOT),
@@ -71,7 +74,7 @@ def arithmetic(s: CpuScheduler, op: BlockQuantisedLinear) -> Parameters:
 
 def reader(s: CpuScheduler, weight: Value, scales: Value) -> Reader:
     """Reads an 8-bit weight from the packing that a linear layer uses, so that they share it."""
-    packed, width = _packed(s, weight, scales, 8), panel_width(s)
+    packed, width = _packed(s, weight, scales, 8), _strip_width(s)
     group_bytes, groups = width * (2 + GROUP), scales.shape[1]
 
     def byte(index: Size, dtype: DType) -> Expr:
@@ -93,6 +96,15 @@ def panel_width(s: CpuScheduler) -> int:
     return s.target.lanes * s.target.registers // 8
 
 
+def most_streams(s: CpuScheduler) -> int:
+    """The panels to read at once. Each strip of one is a stream already."""
+    return max(LIMITS["MOST_STREAMS"] * _strip_width(s) // panel_width(s), 1)
+
+
+def _strip_width(s: CpuScheduler) -> int:
+    return min(panel_width(s), _STRIP)
+
+
 def _packed(s: CpuScheduler, weight: Value, scales: Value, bits: int) -> Memory:
     key = (weight, scales, bits)
     return Memory(s.packed(key, lambda: packing(s, weight, scales, bits), DType.int8))
@@ -108,8 +120,11 @@ def packing(s: CpuScheduler, weight: Value, scales: Value, bits: int) -> Packing
         pairs = halves[:, :, 0] | halves[:, :, 1] << 4
         entries = s.packings.spill.put(pairs.reshape(len(whole), -1))
     (output, column), (_, block) = indices(entries.shape), indices(factors.shape)
-    expert, panel, lane = in_panels(output, panel_width(s), len(entries) // upper(weight.shape[-2]))
+    experts, width = len(entries) // upper(weight.shape[-2]), _strip_width(s)
+    expert, strip, lane = in_panels(output, width, experts)
+    if width == _STRIP:
+        strip = strip.padded(upper(round_up(strip.size, _WIDEST_PANEL // width)))
     group, place = divmod(column, GROUP * bits // 8)
     word, byte = divmod(place, 16 // bits)
-    heads = pack(factors, expert, panel, block, lane)
-    return interleave([heads, pack(entries, expert, panel, group, word, lane, byte)], 3)
+    heads = pack(factors, expert, strip, block, lane)
+    return interleave([heads, pack(entries, expert, strip, group, word, lane, byte)], 3)

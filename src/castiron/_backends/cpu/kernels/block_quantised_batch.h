@@ -19,9 +19,10 @@ INLINE void round_calls(const block_quantised *g, const castiron_call_batch *bat
 // The next panel is fetched at the pace at which the tiles, between them, go through this one.
 INLINE void multiply_calls(const block_quantised *g, int64_t count, const char *x,
                            const char *panel, float *sums, int64_t pitch) {
-  int64_t groups = ceil_div(g->channels, GROUP), requests = ceil_div(group_bytes(g), 64);
-  uintptr_t ahead = (uintptr_t)panel + (uintptr_t)(groups * group_bytes(g));
-  uintptr_t stride = (uintptr_t)ceil_div(group_bytes(g), requests * ceil_div(count, g->rows));
+  int64_t groups = ceil_div(g->channels, GROUP), turn_bytes = strip_count(g) * group_bytes(g);
+  int64_t requests = ceil_div(turn_bytes, 64);
+  uintptr_t ahead = (uintptr_t)panel + (uintptr_t)(groups * turn_bytes);
+  uintptr_t stride = (uintptr_t)ceil_div(turn_bytes, requests * ceil_div(count, g->rows));
   ROLLED for (int64_t row = 0; row < count; row += g->rows) {
     tile t;
     tile_clear(&t, g->rows, g->vectors);

@@ -31,7 +31,8 @@ def launch(s: CpuScheduler, request: IndexedGemm) -> View:
     )
 
     is_shared, panel_count = upper(rows) > experts, -(-outputs // width)
-    streams = 1 if is_shared else min(LIMITS["MOST_STREAMS"], panel_count)
+    most_streams = block_quantised.most_streams(s) if layer else LIMITS["MOST_STREAMS"]
+    streams = 1 if is_shared else min(most_streams, panel_count)
     apart, expert_bytes = -(-panel_count // streams), packed.bytes // experts
     wanted = _TASK_OUTPUTS / width if is_shared else _TASK_BYTES * apart / expert_bytes
     block_panels, block_pixels = even_blocks(apart, wanted), LIMITS["MOST_COLLECTED"]
