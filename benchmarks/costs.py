@@ -92,8 +92,7 @@ def _measure_costs(model: str, target: str, lowering: bool) -> Costs:
 
 def _arena_and_live_bytes(path: Path) -> tuple[int, int]:
     inspected = run(sys.executable, "-m", "castiron", "inspect", path, "--json")
-    [target] = json.loads(inspected.output)["targets"]
-    [routine] = target["methods"]
+    [routine] = json.loads(inspected.output)["targets"][0]["methods"]
     return routine["arena_bytes"], routine["live_bytes"]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 import castiron
+from castiron._backends.cpu import targets
 from castiron._frontends.torch.draws import used_draws
 from castiron._frontends.torch.float64 import run_in_float64
 from castiron._frontends.torch.model import choosing_alike
@@ -66,8 +67,9 @@ def _check_samples(name: str, samples: Sequence[Sample], target: str) -> Verdict
     except Exception as failure:
         return Verdict(Outcome.unexported, type(failure).__name__)
     arguments = Batch(samples).arguments()
+    only = targets.native().name if target == "native" else target  # no other build would run
     try:
-        program = castiron.compile(exported, target=target, verify=False)
+        program = castiron.compile(exported, target=only, verify=False)
         poison(program)
         results = program(*arguments)
     except Exception as failure:

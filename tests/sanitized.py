@@ -10,6 +10,8 @@ import torch
 
 import castiron
 from castiron._backends.cpu.codegen import Image
+from castiron._backends.cpu.codegen.weights import WeightStore
+from castiron._format.bundle import Packer
 from castiron._lower.arena import ALIGNMENT
 
 _PACKAGE = Path(castiron.__file__).parent
@@ -23,7 +25,7 @@ _GAP = 4096
 def run_sanitized(plan, lanes, args, folder):
     """Return the outputs, or fail with the sanitizer's report."""
     plan = _spread_out(plan)
-    code = Image([plan], lanes).write()
+    code = Image([plan], lanes, WeightStore()).write()
     (folder / "model.c").write_text("".join(code.sources.values()))
     includes = [f"-I{_PACKAGE / name}" for name in ("_backends/cpu/kernels", "_runtime")]
     command = ["gcc", *_FLAGS.split(), *includes, _DRIVER, "model.c", "-lm", "-o", "driver"]
@@ -60,6 +62,7 @@ def _driver_input(plan, code, args, outputs):
     routine, weights = code.routines[0], bytearray(code.weights.size)
     for offset, piece in code.weights.pieces:
         weights[offset : offset + piece.nbytes] = piece.tobytes()
+    packer = code.packer or Packer(0, 0, 0)
     sizes = [size for port in (*args, *outputs) for size in port.shape]
     return b"".join(
         [
@@ -70,5 +73,6 @@ def _driver_input(plan, code, args, outputs):
             blob(bytes(weights)),
             numbers(routine.scratch_bytes, plan.arena_bytes, plan.arena_bytes, len(plan.offsets)),
             *(numbers(offset, buffer.bytes) for buffer, offset in plan.offsets.items()),
+            numbers(packer.bytes, packer.first_step, packer.step_count),
         ]
     )

@@ -45,6 +45,17 @@ static char *fenced(char *memory) {
   return memory;
 }
 
+static void run(castiron_context *context, size_t first, size_t count) {
+  for (int64_t step = (int64_t)first; step < (int64_t)(first + count); step = *context->next_step) {
+    int64_t tasks = entry(context, step, CASTIRON_COUNT_TASKS);
+    *context->next_step = step + 1;
+    for (int64_t task = 0; task < tasks; task++) {
+      context->previous_task = task - 1;
+      if (entry(context, step, task)) exit(3);
+    }
+  }
+}
+
 int main(void) {
   size_t steps = number(), inputs = number(), outputs = number();
   void *ports[inputs + outputs];
@@ -58,15 +69,10 @@ int main(void) {
   context.weights = blob();
   context.scratch = allocate(number());
   context.arena = fenced(allocate(number()));
-
-  for (int64_t step = 0; step < (int64_t)steps; step = next_step) {
-    int64_t tasks = entry(&context, step, CASTIRON_COUNT_TASKS);
-    next_step = step + 1;
-    for (int64_t task = 0; task < tasks; task++) {
-      context.previous_task = task - 1;
-      if (entry(&context, step, task)) return 3;
-    }
-  }
+  size_t packed_bytes = number(), first_packing = number(), packing_steps = number();
+  context.packed = memset(allocate(packed_bytes), 0, packed_bytes);
+  run(&context, first_packing, packing_steps);
+  run(&context, 0, steps);
   for (size_t i = 0; i < outputs; i++) fwrite(ports[inputs + i], 1, output_bytes[i], stdout);
   return 0;
 }

@@ -1,4 +1,4 @@
-"""Makes the kept file for today's format version. Run it on x86-64, once for each version."""
+"""Makes the kept files for today's format version. Run it on x86-64, once for each version."""
 
 from pathlib import Path
 
@@ -21,10 +21,25 @@ class Model(torch.nn.Module):
         return {"sums": x @ self.triangle + self.calls, "picked": x[:, index]}
 
 
+def box_filter():
+    """Its weights are transformed for Winograd at load."""
+    layer = torch.nn.Conv2d(32, 32, 3, bias=False).eval()
+    layer.weight.data[:] = torch.arange(32).view(32, 1, 1, 1) + 0.3
+    return layer
+
+
+def keep(name, model, *args, **options):
+    if not (path := Path(__file__).with_name(f"version-{records.VERSION}{name}.iron")).exists():
+        castiron.compile(model, args, **options).save(path)
+
+
 if __name__ == "__main__":
-    castiron.compile(
+    keep(
+        "",
         Model().eval(),
-        (torch.linspace(-1, 1, 200).view(50, 4), torch.tensor([3, 1])),
+        torch.linspace(-1, 1, 200).view(50, 4),
+        torch.tensor([3, 1]),
         dynamic_shapes=({0: torch.export.Dim("rows", min=2, max=64)}, None),
         target=["x86_64-v4", "x86_64-v3", "aarch64", "generic"],
-    ).save(Path(__file__).with_name(f"version-{records.VERSION}.iron"))
+    )
+    keep("-packer", box_filter(), torch.rand(1, 32, 26, 26), target=["x86_64-v3", "aarch64"])

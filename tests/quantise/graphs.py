@@ -30,15 +30,18 @@ class Handmade(Builder):
     def graph(self):
         return Graph(tuple(self.given), tuple(self.nodes), tuple(self.outputs))
 
-    def bundle(self, target):
+    @property
+    def method(self):
         inputs, outputs = (
             tuple(
                 Port(str(n), x.dtype, tuple(Dim(s, s) for s in x.shape)) for n, x in enumerate(xs)
             )
             for xs in (self.given, self.outputs)
         )
-        method = Method("forward", inputs, outputs, (), {"fixed": None})
-        return bundle_of(self.graph, method, Options(target))
+        return Method("forward", inputs, outputs, (), {"fixed": None})
+
+    def bundle(self, target):
+        return bundle_of(self.graph, self.method, Options(target))
 
     def run(self, bundle, thread_counts=(1, 3)):
         """The outputs, whose bits must not depend on the threads."""

@@ -9,7 +9,7 @@ import pytest
 
 import castiron
 from castiron._format import records
-from castiron._format.bundle import Blob
+from castiron._format.bundle import Blob, Packer, Release
 from castiron._format.reader import read_bundle
 from castiron._format.sections import Section, blob_of, join_sections, pack_header, split_sections
 from castiron._format.writer import write_bundle
@@ -197,6 +197,23 @@ def test_offsets_are_checked_even_under_a_good_checksum(tag):
         too_large = 2**64 - 1 if field.endswith("_bytes") else 2**32 - 1
         with pytest.raises(castiron.LoadError, match=r"damaged: its \w+ are not valid"):
             check_file(with_field(tag, field, too_large))
+
+
+@pytest.mark.parametrize(
+    "packer",
+    [
+        Packer(2**63, 0, 0),
+        Packer(64, 0, 0, (Release(0, 0, 2**20),)),
+        Packer(64, 0, 0, (Release(0, 2**64 - 1, 2),)),
+    ],
+)
+def test_a_packer_is_checked_too(packer):
+    file = write_bundle(sample.bundle(packer=packer))
+    assert read_bundle(file).builds[0].packer == packer
+    with pytest.raises(castiron.LoadError, match="damaged: its packing steps"):
+        check_file(file)
+    with pytest.raises(castiron.LoadError, match="damaged: its packing steps"):
+        check_file(with_field(b"BILD", "flags", records.BUILD_PACKS))
 
 
 def test_each_section_is_needed_and_checked(tmp_path):

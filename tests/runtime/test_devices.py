@@ -16,6 +16,7 @@ from checking import Function
 import castiron
 from castiron._format import records
 from castiron._format.bundle import GpuCode
+from castiron._format.reader import read_bundle
 from castiron._runtime.program import describe, from_bundle
 
 from .native import arm_runner, finished, output_of, runner
@@ -25,6 +26,13 @@ FORMATS = Path(__file__).parents[1] / "formats"
 KEPT = FORMATS / "version-1.iron"
 
 on_x86 = pytest.mark.skipif(MACHINE != "x86_64", reason="it emulates older CPUs of this machine")
+
+
+def test_a_kept_file_that_packs_at_load_still_runs():
+    path = FORMATS / "version-1-packer.iron"
+    assert all(build.packer for build in read_bundle(memoryview(path.read_bytes())).builds)
+    got = castiron.load(path)(np.ones((1, 32, 26, 26), np.float32))
+    np.testing.assert_allclose(got[0, :, 5, 5], 32 * 9 * (np.arange(32) + 0.3), rtol=1e-5)
 
 
 @pytest.mark.parametrize("version", range(1, records.VERSION + 1))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import runpy
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 
 import castiron
 from castiron._backends.cpu import targets
+from castiron._driver import backends
 from castiron._format.bundle import GpuCode
 from castiron._runtime.program import describe, from_bundle
 
@@ -95,6 +97,17 @@ def test_python_names_a_target_that_runs(cpu, target, tmp_path):
     printed = output_of("qemu-x86_64", "-cpu", cpu, sys.executable, "-c", PYTHON, cwd=tmp_path)
     assert remedy_in(printed) == target
     assert printed.endswith(f"{target} (4, 16)\n")
+
+
+@on_x86
+def test_a_native_file_runs_on_a_cpu_with_only_avx2(monkeypatch, tmp_path):
+    monkeypatch.setattr(backends, "WITH_NATIVE", runpy.run_path(backends.__file__)["WITH_NATIVE"])
+    model, x = nn.Conv2d(32, 80, 3, padding=1).eval(), torch.rand(1, 32, 12, 12)
+    program = castiron.compile(model, (x,))
+    assert program.target == targets.native().extended([]).name
+    program.save(tmp_path / "model.iron")
+    command = ["qemu-x86_64", "-cpu", "Haswell", runner(sanitized=False), "--self-test"]
+    assert "its x86_64-v3 code gives" in output_of(*command, cwd=tmp_path)
 
 
 def test_it_is_the_native_target_and_outlasts_long_lists_and_paths(tmp_path):

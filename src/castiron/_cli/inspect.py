@@ -91,6 +91,7 @@ def _say_build(bundle: Bundle, build: Build) -> None:
     gpu = ", and an NVIDIA GPU of compute capability 8.0 or more" if build.gpu else ""
     say(f"  needs {' '.join((build.architecture, *build.features))}{gpu}")
     sizes = {"code": len(build.image), "PTX": _ptx_bytes(build), "weights": build.weights.size}
+    sizes["packed at load"] = build.packer.bytes if build.packer else None
     say("  " + ", ".join(f"{k} {quantity(v, 'B')}" for k, v in sizes.items() if v is not None))
     for method in bundle.methods:
         opened = OpenedMethod(bundle, build, method)
@@ -165,6 +166,7 @@ def _report(file: CheckedFile) -> dict[str, Any]:
                 "code_bytes": len(build.image),
                 "ptx_bytes": _ptx_bytes(build),
                 "weights_bytes": build.weights.size,
+                "packed_bytes": build.packer.bytes if build.packer else 0,
                 "methods": [
                     _routine_report(OpenedMethod(bundle, build, x)) for x in bundle.methods
                 ],

@@ -42,6 +42,9 @@ from castiron.delegates import PyTorch
 _Progress = Callable[[str], object]
 _Samples = Callable[[], Iterable[Inputs]]
 
+# Where this CPU can run them, they come with "native", so that the file runs on older CPUs too.
+WITH_NATIVE = ("x86_64-v3",)
+
 
 def resolve_targets(names: str | Sequence[str]) -> list[Target]:
     """The distinct targets that `names` stand for, best first: a GPU, and then CPUs."""
@@ -50,6 +53,8 @@ def resolve_targets(names: str | Sequence[str]) -> list[Target]:
     if len(gpus) > 1:
         raise CompileError("A file holds GPU code for one kind of host. Give one cuda target.")
     others = [name for name in listed if name not in NAMES]
+    if "native" in others:
+        others += (name for name in WITH_NATIVE if targets.runs_here(targets.resolve(name)[0]))
     return gpus + (targets.resolve(others, NAMES) if others or not gpus else [])
 
 

@@ -113,7 +113,7 @@ def run(
 
     if job.request.precision == "bfloat16":
         kinds = targets.Feature.BF16_DOT, targets.Feature.BF16_MMLA, targets.Feature.TILES
-        for name in (target.name for target in chosen if not any(map(target.has, kinds))):
+        for name in (x.name for x in targets.leading(chosen) if not any(map(x.has, kinds))):
             job.notes.append(f"{name} has no bfloat16 instructions, so float32 is faster there.")
     file, rounding = describe(program), ""
     if losses:

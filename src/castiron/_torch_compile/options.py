@@ -45,6 +45,11 @@ class Options:
         paths = [x for x in self.keep_float if any(is_inside(module, x) for module in modules)]
         return replace(self, keep_float=paths)
 
+    @property
+    def target_here(self) -> str:
+        """A region never leaves this machine, so it needs no other build."""
+        return next(filter(targets.runs_here, targets.resolve(self.target))).name
+
     def unquantised(self) -> "Options":
         kept = () if self.precision == "float32" else self.keep_float
         return replace(self, quantize=None, keep_float=kept)

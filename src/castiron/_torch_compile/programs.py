@@ -168,6 +168,7 @@ def _provenance(node: fx.Node) -> dict[str, Any]:
 def _compiled(module: fx.GraphModule, example: Any, shapes: Any, options: Options) -> Program:
     def attempt(chosen: Options) -> Program:
         given = {name: x for name, x in vars(chosen).items() if name != "threads"}
+        given["target"] = chosen.target_here
         with _notes_as_info(), holding_summaries():
             return compile(module, example, dynamic_shapes=shapes, **given)
 

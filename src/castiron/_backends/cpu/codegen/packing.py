@@ -3,15 +3,16 @@
 import functools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from castiron._backends.cpu.codegen.spelling import block
-from castiron._backends.cpu.codegen.weights import Move, Placement
+from castiron._backends.cpu.codegen.weights import Block, Move, Placement
 from castiron._format.bundle import Packer, Release
 from castiron._lower.reorder import Reorder, reorders
 
-SOURCE = '#define REORDER_DEFINITIONS\n#include "reorder.h"\n'  # the same for every model
+SOURCE = (Path(__file__).parents[1] / "kernels" / "reorder.c").read_text("utf-8")
 
 _TASK_BYTES = 64 << 10
 _STEP_BYTES = 8 << 20  # so that little is in memory twice
@@ -21,17 +22,16 @@ _LEAST_RELEASED = 256 << 10  # as `system_zero` has it
 def write_packer(placement: Placement, first_step: int) -> tuple[Packer, list[str]]:
     """Returns the body of a C function too, which runs a `task` of these steps."""
     tables, steps, written = _Tables(), [0], 0
-    last_readers = {}
+    releases: dict[Block, Release] = {}  # each after its last reader
     for move in placement.moves:
         if written >= _STEP_BYTES:
             steps.append(tables.task_count)
             written = 0
-        is_spent = move.stored.block in placement.spent
-        is_released = is_spent and move.stored.block.bytes >= _LEAST_RELEASED
-        written += tables.add(move, is_undone=is_released and move.part.is_copy)
-        last_readers[move.stored.block.offset] = move.stored.block.bytes * is_released, len(steps)
-    releases = (Release(n - 1, offset, size) for offset, (size, n) in last_readers.items() if size)
-    packer = Packer(placement.made_bytes, first_step, len(steps), tuple(releases))
+        source = move.stored.block
+        if source in placement.spent and source.bytes >= _LEAST_RELEASED:
+            releases[source] = Release(len(steps) - 1, source.offset, source.bytes)
+        written += tables.add(move, is_undone=source in releases and move.part.is_copy)
+    packer = Packer(placement.made_bytes, first_step, len(steps), tuple(releases.values()))
     body = [
         *tables.definitions(),
         *_array("int64_t first_tasks", [*steps, tables.task_count]),

@@ -103,7 +103,9 @@ class WeightStore:
             placement.offsets[buffer] = made[key]
             placement.made.add(buffer)
         read = {at for buffer, at in placement.offsets.items() if buffer not in placement.made}
-        placement.spent = {x for x in _copied_whole(placement.moves) if x.offset not in read}
+        # Different packings can have the same bytes, and then share an offset.
+        users = Counter([*read, *(x.offset for x in {x.stored.block for x in placement.moves})])
+        placement.spent = {x for x in _copied_whole(placement.moves) if users[x.offset] == 1}
         return placement
 
     def _is_worth_storing(self, packing: Packing) -> bool:

@@ -25,7 +25,7 @@ typedef struct {
   bool unsigned_dots, signed_dots;  // whether one instruction sums four products of bytes
   bool squares;  // whether a panel that is unpacked goes through mmla.h; `rows` is then even
   int rows, vectors;
-  int strip;  // its outputs
+  int strip;                           // its outputs
   int64_t block_pixels, block_panels;  // one task's
   bool unpacks;                        // whether a panel is widened once, in scratch
   int streams;                         // if not, how many panels are read at once

@@ -1,0 +1,107 @@
+"""A file stores each weight once, and each build packs at load what it must."""
+
+import functools
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+from checking import assert_same
+from quantise.graphs import Handmade
+from quantise.test_kernels import assert_exact, integer_layers
+from stages import TARGETS, captured, optimised, runnable
+from torch import nn
+
+import castiron
+from castiron._backends.cpu import targets
+from castiron._backends.cpu.build import generate, link
+from castiron._backends.cpu.codegen.weights import WeightStore
+from castiron._format.bundle import Blob, Bundle
+from castiron._format.reader import read_bundle
+from castiron._ir.quantised import BlockQuantisedLinear
+from castiron._runtime.program import from_bundle
+from castiron._support.dump import Dump
+
+
+class Layers(nn.Module):
+    """Winograd, plain and joined; padded panels; and a product that only AVX2 cuts in slices."""
+
+    def __init__(self):
+        super().__init__()
+        self.images = nn.Sequential(
+            nn.Conv2d(32, 96, 3, padding=1),
+            nn.Conv2d(96, 96, 3, padding=1, groups=24),
+            nn.Conv2d(96, 96, 5, padding=2, groups=96),
+            nn.Conv2d(96, 70, 1),
+        )
+        self.deep, self.wide = nn.Linear(3000, 67), nn.Linear(300, 1000)
+        self.eval()
+
+    def forward(self, image, long, short):
+        return self.images(image), self.deep(long), self.wide(short)
+
+
+def build_of(graph, target, store):
+    code = generate([graph], options := targets.Options(runnable(target)), Dump(), len, store)
+    return link(code, options, len)
+
+
+def bundle_of(method, build, store):
+    return Bundle((method,), (replace(build, weights=store.blob),), Blob(0), "tests")
+
+
+@functools.cache
+def built():
+    torch.manual_seed(0)
+    model, args = Layers(), (torch.rand(1, 32, 16, 16), torch.rand(9, 3000), torch.randn(9, 300))
+    capture = captured(model, *args)
+    graph, store = optimised(capture), WeightStore()
+    builds = [build_of(graph, target, store) for target in TARGETS]
+    return model, args, [bundle_of(capture.method("forward"), x, store) for x in builds]
+
+
+def test_three_targets_store_little_more_than_the_weights():
+    model, _, bundles = built()
+    best = bundles[0].builds[0]
+    assert sum("winograd" in layer.kernel for layer in best.routines[0].layers) == 2
+    assert best.weights.size < 1.05 * sum(x.nbytes for x in model.parameters())
+    assert best.packer.bytes < bundles[1].builds[0].packer.bytes - model.wide.weight.nbytes / 2
+
+
+@pytest.mark.parametrize("build", range(len(TARGETS)))
+@pytest.mark.parametrize("mmap", [False, True])
+def test_each_build_gives_the_answers_and_saves_its_file_whole(build, mmap, tmp_path):
+    model, args, bundles = built()
+    from_bundle(bundles[build]).save(path := tmp_path / "model.iron")
+    program = castiron.load(path, threads=1 + build, mmap=mmap)
+    stored = read_bundle(program._loaded.file).builds[0]
+    assert stored.packer.releases
+    for release in stored.packer.releases:
+        assert stored.weights.pieces[0][1][release.offset :][: release.bytes].any() == mmap
+    with torch.no_grad():
+        want = model(*args)
+    assert_same(program.clone()(*args), want)
+    assert_same(pickle.loads(pickle.dumps(program))(*args), want)
+    castiron.load(path, mmap=mmap).save(tmp_path / "again.iron")
+    assert (tmp_path / "again.iron").read_bytes() == path.read_bytes()
+
+
+def test_integer_sums_are_exact_from_another_targets_packing():
+    g, store = integer_layers(), WeightStore()
+    first, second = targets.resolve(["x86_64-v4+vnni", "x86_64-v3"])
+    generate([g.graph], targets.Options(first), Dump(), len, store)
+    bundle = bundle_of(g.method, build_of(g.graph, second, store), store)
+    assert bundle.builds[0].packer
+    assert_exact(g, g.run(bundle))
+
+
+def test_every_target_reads_block_quantised_weights_in_place():
+    """So processes share a language model's pages, whichever build they run."""
+    g, store = Handmade(), WeightStore()
+    for bits in (4, 8):
+        weight = torch.randint(-8, 8, (1000, 96), dtype=torch.int8)
+        constants = weight, torch.zeros(1000), torch.rand(1000, 3).bfloat16()
+        g.layer("", BlockQuantisedLinear(bits), torch.rand(1, 96), *constants, want=None)
+    for target in targets.resolve(["x86_64-v4+vnni", "x86_64-v3", "aarch64+dotprod"]):
+        assert generate([g.graph], targets.Options(target), Dump(), len, store).packer is None
+    assert store.blob.size < 1.25 * 1000 * 96 * (0.5 + 1)
