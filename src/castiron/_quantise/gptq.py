@@ -11,19 +11,17 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from castiron._ir.graph import Graph, Node, Value
 from castiron._ir.quantised import GROUP
-from castiron._quantise.rounding import Rounded
+from castiron._quantise.rounding import Rounded, group_scales
 from castiron._reference.interpreter import steps
 from castiron._reference.operators import block_dequantised
 
 _LOWEST, _HIGHEST = -8, 7
-_ENDS = (-1, -0.5, 0, 0.5, 1)  # where a group's largest weight may go, from _LOWEST
 _WIDEST = 2048  # columns that make up for each other, so that time is linear in the weights
-_COLUMNS_AT_ONCE, _WEIGHTS_AT_ONCE = 32, 1 << 16
+_COLUMNS_AT_ONCE = 32
 # Shares of each input's own power, and of the mean, that count as uncorrelated. The samples are
 # few, and some of their correlations are chance.
 _OWN_DAMPING, _MEAN_DAMPING = 0.4, 0.01
@@ -80,30 +78,10 @@ def _rounded(weight: Tensor, exact: Tensor, noisy: Tensor) -> Rounded:
     factor = torch.linalg.cholesky(hessian)
     missed = torch.linalg.multi_dot([inputs, exact - noisy, weight.T])
     columns = weight.T[order].add_(torch.cholesky_solve(missed, factor), alpha=_MADE_UP)
-    scales = _scales(columns[places].T, factor.diagonal()[places].square())
+    scales = group_scales(columns[places].T, 4, factor.diagonal()[places].square())
     feedback = (factor / factor.diagonal()).T.contiguous()
     whole = _with_feedback(columns, scales.float().T[order // GROUP], feedback)
     return whole[places].T.contiguous(), scales
-
-
-def _scales(weight: Tensor, costs: Tensor) -> Tensor:
-    """For the least squared error, where each column's counts by its cost."""
-    padding = (0, -len(costs) % GROUP)
-    costs, found = F.pad(costs / costs.max(), padding).reshape(-1, GROUP), []
-    for rows in weight.split(max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)):
-        groups = F.pad(rows, padding).contiguous().reshape(len(rows), -1, GROUP)
-        least, most = groups.aminmax(dim=2, keepdim=True)
-        extreme = torch.where(most > -least, most, least)
-        shares = groups / torch.where(extreme.abs() < _TINY, _TINY, extreme)
-        weighted, scales, gains = shares * costs, [], []
-        for end in _ENDS:
-            whole = (shares * (_LOWEST + end)).round_().clamp_(_LOWEST, _HIGHEST)
-            product = torch.linalg.vecdot(whole, weighted)
-            scales.append(product / torch.linalg.vecdot(whole.square_(), costs).clamp_min(_TINY))
-            gains.append(product * scales[-1])
-        best = torch.stack(gains, -1).argmax(-1, keepdim=True)
-        found.append((torch.stack(scales, -1).gather(-1, best) * extreme)[..., 0])
-    return torch.cat(found).bfloat16()
 
 
 def _with_feedback(columns: Tensor, scales: Tensor, feedback: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.linalg import vecdot
 
 from castiron._ir.quantised import GROUP, MOST_IN_16_BITS, by_16_bit_sums
 
@@ -52,27 +53,44 @@ def by_channel_with_headroom(weight: Tensor, words: int = 2) -> Rounded:
 
 
 def by_group(weight: Tensor, bits: int) -> Rounded:
-    """The scales are bfloat16, and signed: the largest weight takes the longer, negative side."""
-    lowest = -(1 << bits - 1)
-    ends = (-1, -0.5, 0, 0.5, 1) if bits == 4 else (0, 1, 2)
+    """Each weight goes to its nearest level."""
+    lowest, scales = -(1 << bits - 1), group_scales(weight, bits, torch.ones(weight.shape[1]))
+    whole = torch.empty(weight.shape, dtype=torch.int8)
+    blocks = (x.split(_rows_at_once(weight)) for x in (weight, scales, whole))
+    for rows, scale, to in zip(*blocks, strict=True):
+        rounded = (_in_groups(rows) / scale[..., None]).nan_to_num_(0, 0, 0).round_()
+        to.copy_(rounded.clamp_(lowest, -lowest - 1).flatten(1)[:, : weight.shape[1]])
+    return whole, scales
 
-    def candidates(groups: Tensor) -> Iterable[Rounded]:
-        least, most = groups.aminmax(dim=1, keepdim=True)
+
+def group_scales(weight: Tensor, bits: int, costs: Tensor) -> Tensor:
+    """For the least squared error, where each column's counts by its cost.
+
+    They are bfloat16, and signed: the largest weight takes the longer, negative side.
+    """
+    lowest, costs, found = -(1 << bits - 1), _in_groups(costs / costs.max()), []
+    for groups in map(_in_groups, weight.split(_rows_at_once(weight))):
+        least, most = groups.aminmax(dim=2, keepdim=True)
         extreme = torch.where(most > -least, most, least)
         extreme = torch.where(extreme.abs() < _TINY, _TINY, extreme)
-        for end in ends:
+        scales, errors = [], []
+        for end in (-1, -0.5, 0, 0.5, 1) if bits == 4 else (0, 1, 2):
             whole = (groups * ((lowest + end) / extreme)).round_().clamp_(lowest, -lowest - 1)
-            norms = torch.linalg.vecdot(whole, whole).clamp_min(1)
-            yield whole, (torch.linalg.vecdot(groups, whole) / norms)[:, None].bfloat16().float()
+            weighted = whole * costs
+            scale = vecdot(groups, weighted) / vecdot(whole, weighted).clamp_min(_TINY)
+            scales.append(scale.bfloat16()[..., None])
+            missed = torch.addcmul(groups, whole, scales[-1].float(), value=-1)
+            errors.append(missed.square_().mul_(costs).sum(2, keepdim=True))
+        found.append(torch.cat(scales, 2).gather(2, torch.cat(errors, 2).argmin(2, keepdim=True)))
+    return torch.cat(found)[..., 0]
 
-    whole, scales = [], []
-    for rows in weight.split(max(16 * _AT_ONCE // weight.shape[1], 1)):
-        groups = F.pad(rows, (0, -rows.shape[1] % GROUP)).reshape(-1, GROUP)
-        scale = _best(groups, candidates)[1]
-        rounded = (groups / scale).nan_to_num_(0, 0, 0).round_().clamp_(lowest, -lowest - 1)
-        whole.append(rounded.to(torch.int8).reshape(len(rows), -1)[:, : weight.shape[1]])
-        scales.append(scale.bfloat16().reshape(len(rows), -1))
-    return torch.cat(whole), torch.cat(scales)
+
+def _in_groups(rows: Tensor) -> Tensor:
+    return F.pad(rows, (0, -rows.shape[-1] % GROUP)).contiguous().unflatten(-1, (-1, GROUP))
+
+
+def _rows_at_once(weight: Tensor) -> int:
+    return max(_AT_ONCE // weight.shape[1], 1)
 
 
 def _best(rows: Tensor, candidates: Callable[[Tensor], Iterable[Rounded]]) -> Rounded:
@@ -83,6 +101,6 @@ def _best(rows: Tensor, candidates: Callable[[Tensor], Iterable[Rounded]]) -> Ro
         whole, scales = (torch.stack(x)[chosen, places] for x in zip(*tried, strict=True))
         return whole.to(torch.int8), scales
 
-    parts = map(best, rows.split(max(_AT_ONCE // rows.shape[1], 1)))
+    parts = map(best, rows.split(_rows_at_once(rows)))
     whole, scales = map(torch.cat, zip(*parts, strict=True))
     return whole, scales
