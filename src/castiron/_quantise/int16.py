@@ -53,7 +53,7 @@ def multiply_in_int16(graph: Graph) -> Graph:
 
 def suits_int16(layer: Node) -> bool:
     """Whether that pass will take a layer that is still in float32."""
-    return _is_large(layer) and _rounded(layer.inputs[1]) is not None
+    return _is_large(layer) and _gains(layer.inputs[1]) is not None
 
 
 def _is_large(layer: Node) -> bool:
@@ -64,24 +64,36 @@ def _is_large(layer: Node) -> bool:
     return is_large and getattr(op, "groups", 1) == 1
 
 
-def _rounded(weight: Value) -> tuple[Value, Value, Value] | None:
-    """The integers, their scales and the gains, unless an output would lose too much."""
+def _gains(weight: Value) -> Tensor | None:
+    """For each input, unless an output would lose too much."""
     assert weight.data is not None
     blocks = _blocks(to_tensor(weight.data, weight.dtype))
     if all(torch.equal(x, x.round()) for x in blocks):
         return None  # floats sum masks and counts exactly
     lengths = [torch.linalg.vector_norm(x.float(), dim=(1, 2), keepdim=True) for x in blocks]
     gains = _column_sizes(blocks, lengths)
-    inverse = torch.where(gains > 0, 1 / gains, 0)[:, None]
-    whole, scales = torch.empty(weight.data.shape, dtype=torch.int16), []
-    for rows, length, to in zip(blocks, lengths, _blocks(whole), strict=True):
-        balanced = rows.float() * inverse
-        if _ignore_inputs(balanced, length.flatten() >= _DEAD, gains > 0):
+    for rows, length in zip(blocks, lengths, strict=True):
+        if _ignore_inputs(_balanced(rows, gains), length.flatten() >= _DEAD, gains > 0):
             return None
-        parts = zip(balanced.split(INT16_PART, 1), to.split(INT16_PART, 1), strict=True)
-        scales.append(torch.cat([_round_part(*part) for part in parts], 1))
+    return gains
+
+
+def _rounded(weight: Value) -> tuple[Value, Value, Value] | None:
+    """The integers, their scales and the gains."""
+    assert weight.data is not None
+    if (gains := _gains(weight)) is None:
+        return None
+    halves = to_tensor(weight.data, weight.dtype)
+    whole, scales = torch.empty(halves.shape, dtype=torch.int16), []
+    for rows, to in zip(_blocks(halves), _blocks(whole), strict=True):
+        parts = (x.split(INT16_PART, 1) for x in (_balanced(rows, gains), to))
+        scales.append(torch.cat(list(map(_round_part, *parts)), 1))
     by_part = torch.cat(scales).reshape(len(whole), -1, *whole.shape[2:])
     return to_constant(whole), to_constant(by_part), to_constant(gains)
+
+
+def _balanced(rows: Tensor, gains: Tensor) -> Tensor:
+    return rows.float() * torch.where(gains > 0, 1 / gains, 0)[:, None]
 
 
 def _blocks(weight: Tensor) -> Sequence[Tensor]:
