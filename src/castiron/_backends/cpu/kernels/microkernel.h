@@ -50,8 +50,10 @@ INLINE vec word_product(microkernel kind, vec sums, bits broadcast, bits vector)
     case BYTES:
       return (vec)dot_bytes((bits)sums, x, weights);
     case BYTES_IN_PAIRS:
-    case BYTES_IN_FOURS:
-      return (vec)((bits)sums + add_pairs(byte_pairs(x, weights)));
+    case BYTES_IN_FOURS: {
+      bits more = (bits)sums + add_pairs(byte_pairs(x, weights));
+      return (vec)(LANES == 8 ? in_order(more) : more);
+    }
     case SIGNED_BYTES:
       return (vec)dot_signed_bytes((bits)sums, x ^ 0x80808080, weights);
     case NIBBLES:
