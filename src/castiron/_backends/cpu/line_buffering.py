@@ -11,7 +11,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from castiron._backends.cpu.targets import Target
-from castiron._backends.cpu.work import Kernel, LineBuffered, RowBuffer, RowWindow, TiledNest
+from castiron._backends.cpu.work import (
+    Kernel,
+    KernelEpilogue,
+    LineBuffered,
+    RowBuffer,
+    RowWindow,
+    TiledNest,
+)
 from castiron._format.bundle import Layer
 from castiron._ir.sizes import Size, Symbol, bounds, slope, substitute
 from castiron._lower.loops import Load, Store, walk
@@ -83,7 +90,9 @@ def _fused(
         work = _in_rows(stage, rows, window.span if split else 0, target)
         if work is None:
             return None
-        works.append(_without_prefetching(_fit_for(work, run[place + 1 :]), local))
+        if isinstance(work, Kernel) and work.epilogue:
+            work = replace(work, epilogue=_epilogue_inside(work.epilogue, local, run[place + 1 :]))
+        works.append(work)
 
     fused = LineBuffered(
         tuple(works[:split]), tuple(works[split:]), window, *_scratch(local, ringed, window)
@@ -149,21 +158,17 @@ def _in_rows(stage: _Stage, rows: int, ring_rows: int, target: Target) -> TiledN
     return replace(work, loops=(replace(outer, chunk=per_row), *whole))
 
 
-def _fit_for(work: TiledNest | Kernel, later: Sequence[_Stage]) -> TiledNest | Kernel:
-    """The check cannot see inside a step. There, a GEMM would spread each byte that a rough SiLU
-    rounded the other way over all of its outputs, which would look like a fault."""
-    is_mixed = any(isinstance(stage.work, Kernel) and not stage.window for stage in later)
-    if isinstance(work, TiledNest) or not (work.epilogue and is_mixed):
-        return work
-    return replace(work, epilogue=replace(work.epilogue, is_rough=False))
+def _epilogue_inside(
+    epilogue: KernelEpilogue, local: Sequence[Buffer], later: Sequence[_Stage]
+) -> KernelEpilogue:
+    """What stays in scratch needs no fetching. And SiLU is exact before a GEMM of the same step.
 
-
-def _without_prefetching(work: TiledNest | Kernel, local: Sequence[Buffer]) -> TiledNest | Kernel:
-    """What stays in scratch needs no fetching."""
-    if isinstance(work, TiledNest) or not work.epilogue:
-        return work
-    prefetched = work.epilogue.prefetched.difference(local)
-    return replace(work, epilogue=replace(work.epilogue, prefetched=prefetched))
+    The check cannot see inside a step. The GEMM would spread each byte that a rough SiLU rounded
+    the other way over all of its outputs, which would look like a fault.
+    """
+    feeds_gemm = any(isinstance(stage.work, Kernel) and not stage.window for stage in later)
+    prefetched = epilogue.prefetched.difference(local)
+    return replace(epilogue, prefetched=prefetched, is_rough=epilogue.is_rough and not feeds_gemm)
 
 
 def _stage(step: Step) -> _Stage | None:

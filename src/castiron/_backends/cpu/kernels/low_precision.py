@@ -10,7 +10,7 @@ from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flatte
 from castiron._backends.cpu.kernels.gemm import is_planar
 from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel, choose_microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice
-from castiron._backends.cpu.kernels.tiles import Tile, typical
+from castiron._backends.cpu.kernels.tiles import Tile, typical, widest_panel
 from castiron._backends.cpu.targets import Target
 from castiron._backends.cpu.work import KernelEpilogue
 from castiron._ir.graph import Value, constant
@@ -111,8 +111,8 @@ def _roughened(
 
 def _repays_widening(p: direct.GemmProblem, target: Target) -> bool:
     """Whether enough tiles read each panel of halves, and its floats stay in L2."""
-    widest_panel = 4 * upper(p.depth) * target.lanes * target.registers // 8
-    return typical(p.geometry.pixels) >= _FEWEST_WIDENED and widest_panel <= target.l2_bytes
+    panel_bytes = 4 * upper(p.depth) * widest_panel(target)
+    return typical(p.geometry.pixels) >= _FEWEST_WIDENED and panel_bytes <= target.l2_bytes
 
 
 def _scaled(

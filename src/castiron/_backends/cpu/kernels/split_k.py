@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from castiron._backends.cpu.kernels.common import CpuScheduler
-from castiron._backends.cpu.kernels.tiles import even_blocks
+from castiron._backends.cpu.kernels.tiles import even_blocks, widest_panel
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size
 from castiron._lower import loops
@@ -55,8 +55,7 @@ def _slices(s: CpuScheduler, weight: Value, unit: int) -> list[KSlice]:
     if weight.data is None or weight in s.packings.tables:  # tied.py reads a single packing
         return [KSlice.whole(weight)]
     channels, target = weight.data.shape[1], s.target
-    widest_panel = weight.data[0].nbytes * target.lanes * target.registers // 8
-    wanted = widest_panel * _PANELS_IN_CACHE / target.l2_bytes
+    wanted = weight.data[0].nbytes * widest_panel(target) * _PANELS_IN_CACHE / target.l2_bytes
     size = even_blocks(channels, channels / wanted, unit) if wanted > _TOLERATED else channels
     counts = {first: min(size, channels - first) for first in range(0, channels, size)}
     return [KSlice(first, count, count / channels) for first, count in counts.items()]

@@ -112,6 +112,11 @@ def _fits(tile: Tile, target: Target) -> bool:
     return tile.registers + target.loads_first * (tile.rows + 1) <= target.registers
 
 
+def widest_panel(target: Target) -> int:
+    """About the most outputs that a tile has, for what must be decided before it is chosen."""
+    return target.lanes * target.registers // 8
+
+
 def typical(size: Size) -> int:
     """A size to plan for. It is a small one, since there a poor choice costs the largest share."""
     return max(lower(size), upper(size) // 4, 1)
