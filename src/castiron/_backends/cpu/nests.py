@@ -1,15 +1,14 @@
 """Tiles a loop nest: merges loops, picks the one to vectorise, and cuts it into tasks."""
 
+import math
 from collections.abc import Iterator, Sequence
 
+from castiron._backends.cpu.tasks import TASK_CYCLES, for_many_cores
 from castiron._backends.cpu.vectors import can_vectorise, estimate_cycles, transposed_loads
 from castiron._backends.cpu.work import Loop, TiledNest
 from castiron._ir.sizes import Symbol, product, upper
 from castiron._lower.loops import Loops, Store, merge_loops
 from castiron._lower.requests import Nest
-
-# About what a task should take. Claiming one costs tens of cycles; waiting for the last costs one.
-TASK_CYCLES = 16_000
 
 # A transposing task covers this many vectors, so that the lines that it reads stay in the cache.
 _TRANSPOSED_RUN = 16
@@ -27,16 +26,20 @@ def tile_nest(nest: Nest, lanes: int) -> TiledNest:
     cycles = estimate_cycles(stores, lanes, loops, vectorised, transposing)
 
     counts = [max(upper(count), 1) for _, count in loops]
-    room = float(TASK_CYCLES / cycles)  # iterations of the innermost loop that a task has left
-    for count in counts:
-        room *= count
+    units = [lanes if x < vectorised + transposing else 1 for x in reversed(range(len(loops)))]
+    each = cycles / math.prod(counts)
+    room = TASK_CYCLES / each  # iterations of the innermost loop that a task has left
     chunks: list[int] = []
-    for depth, count in enumerate(reversed(counts)):
-        unit = lanes if depth < vectorised + transposing else 1
+    for depth, (count, unit) in enumerate(zip(counts[::-1], units[::-1], strict=True)):
         most = min(room, _TRANSPOSED_RUN * lanes) if transposing and depth == 0 else room
         pieces = max(round(count / max(most, unit)), 1)
         chunks.insert(0, -(-count // (pieces * unit)) * unit)
         room /= min(chunks[0], count)
+    for place, (count, unit) in enumerate(zip(counts, units, strict=True)):
+        others = [x for other, x in enumerate(zip(counts, chunks, strict=True)) if other != place]
+        unit_cycles = each * unit * math.prod(map(min, others))
+        tasks = math.prod(-(-length // chunk) for length, chunk in others)
+        chunks[place] = for_many_cores(count, chunks[place], unit, unit_cycles, tasks)
     shaped = (
         Loop(index, count, chunk) for (index, count), chunk in zip(loops, chunks, strict=True)
     )

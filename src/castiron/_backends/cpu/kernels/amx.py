@@ -4,8 +4,8 @@ from castiron._backends.cpu.kernels.amx_costs import BLOCK, SIDE, Layer
 from castiron._backends.cpu.kernels.common import CpuScheduler, zeros
 from castiron._backends.cpu.kernels.direct import GemmProblem, Packer
 from castiron._backends.cpu.kernels.tiles import Tile, even_blocks
-from castiron._backends.cpu.nests import TASK_CYCLES
 from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.tasks import TASK_CYCLES
 from castiron._backends.cpu.work import Kernel, KernelEpilogue, Parameters
 from castiron._ir.sizes import ceil_div, product
 from castiron._lower.memory import View

@@ -213,6 +213,13 @@ INLINE conv_place conv_place_of(const conv *c, int64_t task) {
                       .pixel = pixel_block * c->block_pixels};
 }
 
+// Where in a group's weights a task starts to prefetch: the next block's, or if the tasks of one
+// block follow each other, its own part of those.
+INLINE int64_t conv_next_weights(const conv *c, conv_place at) {
+  int64_t block = c->panels_outermost ? c->block_panels * c->weight_panel_pitch : 0;
+  return at.last_panel * c->weight_panel_pitch + block * at.pixel / pixel_count(&c->window);
+}
+
 // `panels` are the block's own, and `next_panels` is where the next block's come from.
 INLINE void conv_block_task(const conv *c, conv_place at, const float *x, const float *panels,
                             uintptr_t next_panels, const void *zeros, epilogue_fn epilogue,
@@ -237,5 +244,5 @@ INLINE void conv_task(const conv *c, const void *x, const void *weights, const v
   conv_place at = conv_place_of(c, task);
   const float *all = (const float *)weights + at.group * c->weight_group_pitch;
   conv_block_task(c, at, x, all + at.first_panel * c->weight_panel_pitch,
-                  beyond(all, at.last_panel * c->weight_panel_pitch), zeros, epilogue, operands);
+                  beyond(all, conv_next_weights(c, at)), zeros, epilogue, operands);
 }

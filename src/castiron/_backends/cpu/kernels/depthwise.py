@@ -6,8 +6,8 @@ from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, Geometry
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.prefetch import exceeds_l2, far_exceeds_l2
 from castiron._backends.cpu.kernels.tiles import even_blocks
-from castiron._backends.cpu.nests import TASK_CYCLES
 from castiron._backends.cpu.targets import Feature
+from castiron._backends.cpu.tasks import TASK_CYCLES, for_many_cores
 from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Parameters, RowWindow
 from castiron._ir.graph import Value
 from castiron._ir.sizes import ceil_div, lower, upper
@@ -44,6 +44,10 @@ def add_step(
     block_channels = even_blocks(channels, max(_WINDOW_BYTES / line_bytes, 64), 16)
     row_cycles = width * block_channels / lanes * (geometry.taps / 2 + 4)
     block_rows = even_blocks(upper(rows), TASK_CYCLES / row_cycles)
+    others = -(-channels // block_channels)
+    block_rows = for_many_cores(upper(rows), block_rows, 1, row_cycles, others)
+    others, cycles = -(-upper(rows) // block_rows), block_rows * row_cycles * 16 / block_channels
+    block_channels = for_many_cores(channels, block_channels, 16, cycles, others)
     slides = upper(geometry.y.output) > 1 and max(geometry.x.stride, geometry.y.stride) <= 2
     parameters: Parameters = {
         "window": geometry.parameters,

@@ -16,8 +16,8 @@ from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks
-from castiron._backends.cpu.nests import TASK_CYCLES
 from castiron._backends.cpu.targets import Feature, Target
+from castiron._backends.cpu.tasks import TASK_CYCLES, for_many_cores
 from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Parameters
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, lower, minimum, round_up, upper
@@ -170,10 +170,12 @@ def add_step(
         block_panels = panel_count if fits else even_blocks(panel_count, cache / 16 / panel_bytes)
         tiles = max(TASK_CYCLES / tile_cycles / block_panels, 1 if fits else 8)
         block_pixels = even_blocks(upper(pixels), tiles * tile.rows, tile.rows)
+    block_pixels, block_panels = _for_many_cores(p, tile, tile_cycles, block_pixels, block_panels)
     if block_panels == panel_count:
         fetching = _prefetching_input(p, tile, s.target)
     elif weights.is_constant:
-        fetching = prefetch.weights(tile, minimum(pixels, block_pixels), 0.5**weights.are_widened)
+        served = pixels if panels_outermost else minimum(pixels, block_pixels)
+        fetching = prefetch.weights(tile, served, 0.5**weights.are_widened)
     else:
         fetching = prefetch.NOTHING
     parameters: Parameters = {
@@ -209,6 +211,20 @@ def add_step(
         kernel = batch.wrapped(kernel, tall.rows, 4 * block_panels * tile.width)
     s.add_step(kernel, f"{name} {tile.rows}x{tile.width}", share=share)
     return fused.to
+
+
+def _for_many_cores(
+    p: GemmProblem, tile: Tile, tile_cycles: float, block_pixels: int, block_panels: int
+) -> tuple[int, int]:
+    """Pixels are cut first, since one thread then goes through the tiles in much the same order."""
+    pixels, panel_count = upper(p.geometry.pixels), upper(ceil_div(p.outputs, tile.width))
+    others = upper(p.groups) * -(-panel_count // block_panels)
+    block_pixels = for_many_cores(
+        pixels, block_pixels, tile.rows, tile_cycles * block_panels, others
+    )
+    others = upper(p.groups) * -(-pixels // block_pixels)
+    panel_cycles = tile_cycles * block_pixels / tile.rows
+    return block_pixels, for_many_cores(panel_count, block_panels, 1, panel_cycles, others)
 
 
 def _sliding_tile(p: GemmProblem, target: Target) -> Tile | None:

@@ -11,8 +11,8 @@ from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.microkernels import Cost, Microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice, split_k
 from castiron._backends.cpu.kernels.tiles import Tile, even_blocks
-from castiron._backends.cpu.nests import TASK_CYCLES
 from castiron._backends.cpu.targets import Feature, Target
+from castiron._backends.cpu.tasks import TASK_CYCLES
 from castiron._backends.cpu.work import Kernel
 from castiron._ir import ops
 from castiron._ir.int16 import INT16_PART, Int16Conv
