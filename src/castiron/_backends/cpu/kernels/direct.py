@@ -170,7 +170,10 @@ def add_step(
         block_panels = panel_count if fits else even_blocks(panel_count, cache / 16 / panel_bytes)
         tiles = max(TASK_CYCLES / tile_cycles / block_panels, 1 if fits else 8)
         block_pixels = even_blocks(upper(pixels), tiles * tile.rows, tile.rows)
-    block_pixels, block_panels = _for_many_cores(p, tile, tile_cycles, block_pixels, block_panels)
+    if panels_outermost or not weights.are_widened:  # or else each task would widen them again
+        block_pixels, block_panels = _for_many_cores(
+            p, tile, tile_cycles, block_pixels, block_panels
+        )
     if block_panels == panel_count:
         fetching = _prefetching_input(p, tile, s.target)
     elif weights.is_constant:

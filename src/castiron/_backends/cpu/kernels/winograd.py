@@ -13,7 +13,7 @@ from castiron._backends.cpu.kernels.microkernels import FLOAT32
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks, typical
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES, Scheme
 from castiron._backends.cpu.targets import Options, Target
-from castiron._backends.cpu.tasks import TASK_CYCLES
+from castiron._backends.cpu.tasks import TASK_CYCLES, span
 from castiron._backends.cpu.work import Kernel, KernelEpilogue
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, lower, minimum, upper
@@ -32,6 +32,8 @@ _PLANAR_COST = 2
 _FILTER_REGISTERS = 8  # beside the accumulators
 _MOST_BLOCK_LANES = 192  # patches times lanes, where the weights stay in the cache
 _BUNDLE_CHANNELS = 64
+# The smallest tile that costs one thread little, and what many cores must gain to be worth that.
+_SMALL_TILE_ROWS, _SMALL_TILE_WIDTH, _SMALL_TASK_GAIN = 7, 32, 1.2
 _FEWEST_ON_THE_FLY = 1 << 16  # inputs times outputs
 _MOST_ON_THE_FLY_PATCHES = 30  # they form one block
 
@@ -115,6 +117,45 @@ def _tiling(p: GemmProblem, scheme: Scheme, target: Target) -> tuple[_Transforme
     return _Transformed.stored, choose_tile(patches, outputs, target)
 
 
+def _blocking(p: GemmProblem, scheme: Scheme, tile: Tile, target: Target) -> tuple[Tile, int]:
+    """For stored weights: the tile, and the patches of a task."""
+    g, outputs, lanes = p.geometry, upper(p.outputs), target.lanes
+    patches, points = upper(scheme.patches(g)), scheme.points_in_patch(g)
+    depth, vectors = (
+        upper(p.channels) * g.z.kernel,
+        upper(ceil_div(_bundled(p) * p.channels, lanes)),
+    )
+
+    # The ring should stay in L2. Weights that do not fit beside it stream through
+    # once for each block, and then a block must be large enough to hide that.
+    room = target.l2_bytes / 2
+    streams = 4 * upper(p.groups) * depth * outputs * scheme.stored_points(g) > room
+    if streams:
+        fitting = room / (4 * g.z.kernel * points * vectors * lanes)
+        unit = max(tile.rows, lanes // 2)  # wider vectors use weights up sooner
+        wanted = min(max(fitting, 3.5 * unit), 5 * unit)
+    else:
+        wanted = min(2 * tile.rows, _MOST_BLOCK_LANES / lanes)
+    large = tile, even_blocks(patches, wanted, tile.rows)
+
+    if tile.width >= _SMALL_TILE_WIDTH:
+        tile = choose_tile(min(patches, _SMALL_TILE_ROWS), outputs, target, _SMALL_TILE_WIDTH)
+    small = tile, even_blocks(patches, (1 + streams) * _SMALL_TILE_ROWS, tile.rows)
+
+    def on_many_cores(tile: Tile, block: int) -> float:
+        """At worst, each task transforms its inputs."""
+        tasks = upper(p.groups * g.z.output) * -(-patches // block) * -(-outputs // tile.width)
+        multiplying = tile.cycles(block, min(tile.width, outputs)) * depth
+        return span(tasks, points * (multiplying + _INPUT_CYCLES * block * vectors))
+
+    return small if _SMALL_TASK_GAIN * on_many_cores(*small) < on_many_cores(*large) else large
+
+
+def _bundled(p: GemmProblem) -> int:
+    most = max(_BUNDLE_CHANNELS // upper(p.channels), 1)
+    return max(n for n in range(1, most + 1) if p.groups % n == 0)
+
+
 def widened(p: GemmProblem, lanes: int) -> GemmProblem:
     """Join groups whose outputs fill part of a vector, with zeros for the weights between them."""
     groups = upper(p.groups)
@@ -137,22 +178,13 @@ def add_step(
     transformed, tile = _tiling(p, scheme, s.target)
     on_the_fly = transformed is not _Transformed.stored
     in_registers = transformed is _Transformed.in_registers
+    block_patches = even_blocks(upper(patches), upper(patches), tile.rows)
+    if not on_the_fly:
+        tile, block_patches = _blocking(p, scheme, tile, s.target)
     key = (weight, scheme, on_the_fly, tile.width, groups, inputs)
     packed = s.packed(key, lambda: _packing(weight, p, scheme, tile.width, on_the_fly))
-    bundled = max(n for n in range(1, max(_BUNDLE_CHANNELS // inputs, 1) + 1) if groups % n == 0)
-
-    # The ring should stay in L2. Weights that do not fit beside it stream through
-    # once for each block, and then a block must be large enough to hide that.
-    cache = s.target.l2_bytes
+    bundled = _bundled(p)
     patch_pitch = -(-bundled * inputs // tile.lanes) * tile.lanes
-    streams = packed.bytes > cache / 2
-    fitting = cache / 2 / (4 * g.z.kernel * points * patch_pitch)
-    if streams:
-        unit = max(tile.rows, tile.lanes // 2)  # wider vectors use weights up sooner
-        wanted = min(max(fitting, 3.5 * unit), 5 * unit)
-    else:
-        wanted = min(2 * tile.rows, _MOST_BLOCK_LANES / tile.lanes)
-    block_patches = even_blocks(upper(patches), upper(patches) if on_the_fly else wanted, tile.rows)
     # An odd number of cache lines spreads the points over the whole cache.
     point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
@@ -162,7 +194,7 @@ def add_step(
     if in_registers:  # a turn of its loop takes one channel through one row of points
         turns = scheme.points * ceil_div(patches, tile.rows)
         fetching = prefetch.at_rate(ceil_div(4 * g.y.kernel * g.x.kernel * tile.width, turns))
-    elif streams:
+    elif packed.bytes > s.target.l2_bytes / 2:
         share = g.y.kernel * g.x.kernel / points if on_the_fly else 1
         fetching = prefetch.weights(tile, minimum(patches, block_patches), share)
     assert weight.data is not None

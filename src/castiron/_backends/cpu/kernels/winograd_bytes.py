@@ -9,8 +9,8 @@ from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, zeros
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.kernels.direct import GemmProblem
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks, typical
-from castiron._backends.cpu.nests import TASK_CYCLES
 from castiron._backends.cpu.targets import Feature, Target
+from castiron._backends.cpu.tasks import TASK_CYCLES
 from castiron._backends.cpu.work import Kernel, KernelEpilogue
 from castiron._ir.graph import Value
 from castiron._ir.sizes import Size, ceil_div, minimum, round_up, upper
