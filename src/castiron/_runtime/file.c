@@ -126,11 +126,11 @@ static castiron_status read_open_file(iron_file *file, system_file descriptor,
   if (options->map_file) {
     TRY(system_map_file(&file->owned, descriptor, file->bytes, message));
     file->data = file->owned.start;
-    file->is_mapped = true;
     return check_body(file, NULL, &header, message);
   }
   TRY(system_allocate(&file->owned, file->bytes, "the file", message));
   file->data = file->owned.start;
+  file->was_read = true;
   uint64_t threads = options->parallel_for ? 1 : options->threads;  // it forbids threads of ours
   file_reading *reading = reading_start(descriptor, file->owned.start, file->bytes, threads);
   if (!reading) return fail(message, CASTIRON_NO_MEMORY, "out of memory");

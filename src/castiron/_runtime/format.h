@@ -49,7 +49,7 @@ typedef struct {
 typedef struct {
   uint64_t bytes;  // that its steps fill
   uint32_t first_step;
-  uint32_t step_count;  // one more step follows them, which writes back all that may be released
+  uint32_t step_count;
 } packer_record;
 
 // The rest of PACK: stored weights that the build needs no more after a step.

@@ -1,8 +1,10 @@
 """One `castiron_program`, with its lifetime and its lock. It takes and returns flat ports."""
 
+import contextlib
 import ctypes
 import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from castiron._format.methods import Method
+from castiron._format.records import HEADER
 from castiron._format.tables import read_methods
 from castiron._runtime.delegates import delegate_list, failure
 from castiron._runtime.library import (
@@ -158,14 +161,47 @@ def trimmed(
     return output.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
 
 
+class _Origin:
+    """Keeps a file open, so that it can be read again even after it is replaced or deleted."""
+
+    def __init__(self, path: bytes) -> None:
+        self._path, self._descriptor = os.fsdecode(path), -1
+        if sys.platform != "win32":  # where nothing is released
+            with contextlib.suppress(OSError):  # the load says why
+                self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                weakref.finalize(self, os.close, self._descriptor)
+
+    def read_again(self, loaded: memoryview) -> memoryview:
+        from castiron._format.sections import allocate
+
+        file, done = allocate(len(loaded)), 0
+        with contextlib.suppress(OSError, LoadError):
+            while done < len(file) and (count := os.preadv(self._descriptor, [file[done:]], done)):
+                done += count
+            if file[: HEADER.size] == loaded[: HEADER.size]:  # its checksums lead to all others
+                check_file(file)
+                return file
+        raise LoadError(
+            f"{self._path}: the file was written into after this program was loaded from it, so "
+            "the program cannot be saved or pickled. Load it again. To replace a file that is in "
+            "use, rename another over it, as `save` does."
+        )
+
+
 class Instance:
-    def __init__(self, handle: _Handle, methods: tuple[Method, ...] | None = None) -> None:
+    def __init__(
+        self,
+        handle: _Handle,
+        methods: tuple[Method, ...] | None = None,
+        origin: _Origin | None = None,
+    ) -> None:
         facts = Facts()
         library().castiron_python_facts(handle.pointer, facts)
         memory = (ctypes.c_uint8 * facts.file_bytes).from_address(facts.file_data)
         vars(memory)["owner"] = handle
         self.file = memoryview(memory).cast("B").toreadonly()  # see `whole_file`
         self.methods = methods or read_methods(self.file)
+        self._origin = origin if facts.has_released else None
         self.build: int = facts.build
         self.threads: int = facts.threads
         info = library().castiron_get_info(handle.pointer).contents
@@ -183,18 +219,19 @@ class Instance:
         _instances.add(self)
 
     def whole_file(self) -> memoryview:
-        """Until this is called, `file` may lack weights that were packed anew at load."""
-        library().castiron_python_restore_file(self.handle.pointer)
-        return self.file
+        """`file` may lack weights that were packed anew at load."""
+        if self._origin is None:
+            return self.file
+        return self._origin.read_again(self.file)
 
     @classmethod
     def from_path(
         cls, path: bytes, threads: int | None, mmap: bool, device: int | None
     ) -> "Instance":
-        load = library().castiron_load_file
+        load, origin = library().castiron_load_file, _Origin(path)
         handle = _Handle(load, path, threads=threads, borrowed=None, mmap=mmap, device=device)
         try:
-            return cls(handle)
+            return cls(handle, origin=origin)
         except LoadError as error:
             raise LoadError(f"{os.fsdecode(path)}: {error}") from None
 
@@ -211,7 +248,7 @@ class Instance:
         clone, ours = library().castiron_clone, self.handle
         threads = threads or (self.threads if self.gpu is None else ours.threads)  # for delegates
         handle = _Handle(clone, ours.pointer, threads=threads, borrowed=ours.borrowed)
-        return Instance(handle, self.methods)
+        return Instance(handle, self.methods, self._origin)
 
     def run(
         self,

@@ -98,10 +98,8 @@ class CallFlags(ctypes.Structure):
 
 
 class Facts(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_uint64)
-        for name in ("file_data", "file_bytes", "build", "threads", "state_bytes", "gpu_stream")
-    )
+    _NAMES = "file_data file_bytes build threads state_bytes has_released gpu_stream"
+    _fields_ = tuple((name, c_uint64) for name in _NAMES.split())
 
 
 _MAKES_PROGRAM = (POINTER(Options), POINTER(c_void_p), POINTER(Message))
@@ -130,7 +128,6 @@ _SIGNATURES = {
         (c_void_p, c_uint64, c_void_p, POINTER(c_uint64), POINTER(Message)),
     ),
     "castiron_python_gpu_free": (None, (c_void_p, c_uint64)),
-    "castiron_python_restore_file": (None, (c_void_p,)),
     "castiron_python_poison": (None, (c_void_p,)),
 }
 # It releases the GIL itself, and may leave an exception set. Typed arguments would slow each call.

@@ -3,11 +3,7 @@
 #include "message.h"
 #include "pool.h"
 
-static castiron_context context_of(const shared_model *model) {
-  return (castiron_context){.size = sizeof(castiron_context),
-                            .weights = model_weights(model),
-                            .packed = model->packed.start};
-}
+bool packer_releases = true;
 
 castiron_status packer_run(shared_model *model, const castiron_options *options,
                            castiron_message *message) {
@@ -20,10 +16,11 @@ castiron_status packer_run(shared_model *model, const castiron_options *options,
   thread_pool *pool = pool_create(&own, model->entry, false);
   if (!pool) return fail(message, CASTIRON_NO_MEMORY, "out of memory");
 
-  castiron_context context = context_of(model);
+  castiron_context context = {
+      .size = sizeof context, .weights = model_weights(model), .packed = model->packed.start};
   pool_set_context(pool, &context, 0);
   pool_begin_call(pool);
-  model->has_released = model->file.owned.start && !model->file.is_mapped && release_count > 0;
+  model->has_released = packer_releases && model->file.was_read && release_count > 0;
   uint64_t weights = (uint64_t)(context.weights - model->file.data);
   for (uint32_t n = 0; n < packer->step_count; n++) {
     int64_t step = (int64_t)packer->first_step + n;
@@ -36,14 +33,4 @@ castiron_status packer_run(shared_model *model, const castiron_options *options,
   pool_end_call(pool);
   pool_free(pool);
   return CASTIRON_OK;
-}
-
-void packer_undo(const shared_model *model) {
-  if (!model->has_released) return;
-  uint64_t release_count;
-  const packer_record *packer = tables_packer(&model->file, model->build, &release_count);
-  castiron_context context = context_of(model);
-  int64_t step = (int64_t)packer->first_step + packer->step_count;
-  int64_t tasks = model->entry(&context, step, CASTIRON_COUNT_TASKS);
-  for (int64_t task = 0; task < tasks; task++) model->entry(&context, step, task);
 }

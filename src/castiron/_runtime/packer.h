@@ -3,9 +3,9 @@
 
 #include "model.h"
 
-// Makes `model->packed`. Memory that the model owns is given back as the steps finish with it.
+// Whether a file that was read loses, in memory, the weights that its build needs no more.
+extern bool packer_releases;
+
+// Makes `model->packed`.
 castiron_status packer_run(shared_model *model, const castiron_options *options,
                            castiron_message *message);
-
-// Makes the file in memory whole again. Calls may run meanwhile.
-void packer_undo(const shared_model *model);

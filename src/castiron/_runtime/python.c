@@ -9,7 +9,7 @@
 
 typedef struct {
   const char *file_data;
-  uint64_t file_bytes, build, threads, state_bytes;
+  uint64_t file_bytes, build, threads, state_bytes, has_released;
   cuda_stream gpu_stream;
 } program_facts;
 
@@ -20,11 +20,8 @@ CASTIRON_API void castiron_python_facts(const castiron_program *program, program
                            (uint64_t)(model->build - model->tables.builds),
                            program->info.threads,
                            model->tables.state->state_bytes,
+                           model->has_released,
                            program->gpu ? program->gpu->own_stream : NULL};
-}
-
-CASTIRON_API void castiron_python_restore_file(const castiron_program *program) {
-  packer_undo(program->model);
 }
 
 CASTIRON_API bool castiron_python_cpu_has(const char *feature) { return cpu_has(feature); }
@@ -63,7 +60,12 @@ typedef struct {
 
 static python_functions python;
 
-CASTIRON_API void castiron_python_start(const python_functions *functions) { python = *functions; }
+CASTIRON_API void castiron_python_start(const python_functions *functions) {
+  python = *functions;
+#ifdef _WIN32
+  packer_releases = false;  // `save` would need the file kept open, and then none could replace it
+#endif
+}
 
 static bool a_signal_handler_raises(void) {
   int state = python.PyGILState_Ensure();

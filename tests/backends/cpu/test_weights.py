@@ -80,10 +80,25 @@ def test_each_build_gives_the_answers_and_saves_its_file_whole(build, mmap, tmp_
         assert stored.weights.pieces[0][1][release.offset :][: release.bytes].any() == mmap
     with torch.no_grad():
         want = model(*args)
-    assert_same(program.clone()(*args), want)
+    assert_same((program := program.clone())(*args), want)
+    contents = path.read_bytes()
+    path.unlink()
     assert_same(pickle.loads(pickle.dumps(program))(*args), want)
-    castiron.load(path, mmap=mmap).save(tmp_path / "again.iron")
-    assert (tmp_path / "again.iron").read_bytes() == path.read_bytes()
+    program.save(path)
+    assert path.read_bytes() == contents
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x[:999], lambda x: x[:999] + bytes(len(x) - 999)])
+def test_a_file_that_was_written_into_still_runs_and_is_never_saved_wrong(spoil, tmp_path):
+    model, args, bundles = built()
+    from_bundle(bundles[0]).save(path := tmp_path / "model.iron")
+    program = castiron.load(path)
+    path.write_bytes(spoil(path.read_bytes()))
+    with torch.no_grad():
+        assert_same(program(*args), model(*args))
+    with pytest.raises(castiron.LoadError, match="written into after this program was loaded"):
+        program.save(tmp_path / "again.iron")
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_integer_sums_are_exact_from_another_targets_packing():

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from castiron._backends.cpu.codegen.spelling import block
-from castiron._backends.cpu.codegen.weights import Block, Move, Placement
+from castiron._backends.cpu.codegen.weights import Move, Placement
 from castiron._format.bundle import Packer, Release
 from castiron._lower.reorder import Reorder, reorders
 
@@ -22,24 +23,37 @@ _LEAST_RELEASED = 256 << 10  # as `system_zero` has it
 def write_packer(placement: Placement, first_step: int) -> tuple[Packer, list[str]]:
     """Returns the body of a C function too, which runs a `task` of these steps."""
     tables, steps, written = _Tables(), [0], 0
-    releases: dict[Block, Release] = {}  # each after its last reader
+    last_readers = {}
     for move in placement.moves:
         if written >= _STEP_BYTES:
             steps.append(tables.task_count)
             written = 0
-        source = move.stored.block
-        if source in placement.spent and source.bytes >= _LEAST_RELEASED:
-            releases[source] = Release(len(steps) - 1, source.offset, source.bytes)
-        written += tables.add(move, is_undone=source in releases and move.part.is_copy)
-    packer = Packer(placement.made_bytes, first_step, len(steps), tuple(releases.values()))
+        last_readers[move.stored.offset] = len(steps) - 1
+        written += tables.add(move)
+    releases = _releases(placement.unread, last_readers)
+    packer = Packer(placement.made_bytes, first_step, len(steps), releases)
     body = [
         *tables.definitions(),
         *_array("int64_t first_tasks", [*steps, tables.task_count]),
         "const reorder_tables tables = {context, reorders, loops, offsets, matrices, first_tasks, "
-        f"{len(tables.reorders)}, {len(steps)}}};",
+        f"{len(tables.reorders)}}};",
         f"return reorder_step(&tables, step - {first_step}, task);",
     ]
     return packer, body
+
+
+def _releases(unread: Iterable[range], last_readers: Mapping[int, int]) -> tuple[Release, ...]:
+    joined: list[Release] = []
+    for span in unread:
+        release = Release(last_readers.get(span.start, 0), span.start, len(span))
+        if (
+            joined
+            and (last := joined[-1]).step == release.step
+            and last.offset + last.bytes == span.start
+        ):
+            release = replace(joined.pop(), bytes=span.stop - last.offset)
+        joined.append(release)
+    return tuple(x for x in joined if x.bytes >= _LEAST_RELEASED)
 
 
 class _Pool(list[object]):
@@ -61,12 +75,12 @@ class _Tables:
         self.loops, self.offsets, self.matrices = _Pool(), _Pool(), _Pool()
         self.task_count = 0
 
-    def add(self, move: Move, is_undone: bool) -> int:
+    def add(self, move: Move) -> int:
         """Returns about how many bytes it writes."""
         part = move.part
         old = _window(move.stored.offsets, move.stored.channels, move.channels)
         new = _window(part.offsets, part.channels, move.channels)
-        fields: dict[str, object] = {"is_undone": int(is_undone)}
+        fields: dict[str, object] = {}
         if part.is_copy:
             nests, item_bytes = reorders(old, new, part.dtype.itemsize), 1
         else:
@@ -102,7 +116,7 @@ class _Tables:
             for x in nest.loops
         ]
         fields = fields | {
-            "from": move.stored.block.offset + nest.start[0],
+            "from": move.stored.offset + nest.start[0],
             "to": move.offset + nest.start[1],
             "first_task": self.task_count,
             "task_turns": task_turns,

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -21,19 +21,10 @@ _FEW_BYTES = 256  # about what it takes to describe a reorder
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
-    """A packing among the stored weights."""
+class Stored:
+    """Some channels of a weight. Its `offsets` are as in a `Part`, and count from `offset`."""
 
     offset: int
-    bytes: int
-    parts: int
-
-
-@dataclass(frozen=True, eq=False)
-class Stored:
-    """Some channels of a weight. Its `offsets` are as in a `Part`, and count from the block."""
-
-    block: Block
     offsets: tuple[np.ndarray, ...]
     channels: range
 
@@ -56,7 +47,7 @@ class Placement:
     made: set[Buffer] = field(default_factory=set)  # those that it packs at load
     made_bytes: int = 0
     moves: list[Move] = field(default_factory=list)
-    spent: set[Block] = field(default_factory=set)  # no call reads them, and moves copy them whole
+    unread: list[range] = field(default_factory=list)  # stored bytes that no call reads
 
 
 class WeightStore:
@@ -81,31 +72,31 @@ class WeightStore:
 
     def place(self, buffers: Sequence[Buffer], can_pack: bool = True) -> Placement:
         """Stores what is new. For a build that cannot pack at load, that is all that it reads."""
-        self._digests = {}
-        placement, made = Placement(), dict[bytes, int]()
+        self._digests, must_store = {}, not (can_pack and self.packs_at_load)
+        placement, lacking = Placement(), defaultdict[bytes, list[Buffer]](list)
         for buffer in buffers:
             if (packing := buffer.packing) is None:
                 placement.offsets[buffer] = self._add(bytes_of(buffer))
                 continue
             key = self._key(packing)
-            must_store = not (can_pack and self.packs_at_load)
             if key not in self._offsets and (must_store or self._is_worth_storing(packing)):
                 self._add_packing(packing)
             if key in self._offsets:
                 placement.offsets[buffer] = self._offsets[key]
-                continue
-            if key not in made:
-                made[key] = placement.made_bytes
-                placement.made_bytes += aligned(packing.bytes)
-                placement.moves += (
-                    x for part in packing.parts for x in self._moves(part, made[key])
-                )
-            placement.offsets[buffer] = made[key]
-            placement.made.add(buffer)
-        read = {at for buffer, at in placement.offsets.items() if buffer not in placement.made}
-        # Different packings can have the same bytes, and then share an offset.
-        users = Counter([*read, *(x.offset for x in {x.stored.block for x in placement.moves})])
-        placement.spent = {x for x in _copied_whole(placement.moves) if users[x.offset] == 1}
+            else:
+                lacking[key].append(buffer)
+        read = set(placement.offsets.values())
+
+        # What only they need is stored last, where releasing it breaks no other weights' pages.
+        for alike in lacking.values():
+            packing, offset = alike[0].packing, placement.made_bytes
+            assert packing
+            placement.made_bytes += aligned(packing.bytes)
+            placement.moves += (x for part in packing.parts for x in self._moves(part, offset))
+            placement.offsets |= dict.fromkeys(alike, offset)
+            placement.made.update(alike)
+        pieces = ((at, data) for at, data in self.blob.pieces if at not in read)
+        placement.unread = [range(at, at + aligned(data.nbytes)) for at, data in pieces]
         return placement
 
     def _is_worth_storing(self, packing: Packing) -> bool:
@@ -128,10 +119,9 @@ class WeightStore:
         offset = self._offsets[self._key(packing)] = self._add(
             self._spill.put(packed_bytes(packing))
         )
-        block = Block(offset, packing.bytes, len(packing.parts))
         for part in packing.parts:
             if part.is_copy and not self._holding(part):
-                key, stored = self._digest(part.source), Stored(block, part.offsets, part.channels)
+                key, stored = self._digest(part.source), Stored(offset, part.offsets, part.channels)
                 self._stored[key] = (*self._stored.get(key, ()), stored)
 
     def _add(self, data: np.ndarray) -> int:
@@ -174,11 +164,3 @@ def _overlap(a: range, b: range) -> range:
 def _gaps(whole: range, taken: Iterable[range]) -> list[range]:
     ends = [whole.start, *sorted(end for x in taken for end in (x.start, x.stop)), whole.stop]
     return [x for x in itertools.starmap(range, zip(ends[::2], ends[1::2], strict=True)) if x]
-
-
-def _copied_whole(moves: Iterable[Move]) -> list[Block]:
-    copied: defaultdict[Stored, set[int]] = defaultdict(set)
-    for move in (x for x in moves if x.part.is_copy):
-        copied[move.stored].update(move.channels)
-    parts = Counter(x.block for x, channels in copied.items() if len(channels) == len(x.channels))
-    return [block for block, count in parts.items() if count == block.parts]

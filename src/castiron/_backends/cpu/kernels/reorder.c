@@ -62,12 +62,11 @@ typedef struct {
   const reorder_tables *tables;
   const reorder *reorder;
   const reorder_loop *last;
-  bool is_backwards;
 } reorder_job;
 
-static inline void run_last(reorder_job j, int64_t count, char *from, char *to) {
+static inline void run_last(reorder_job j, int64_t count, const char *from, char *to) {
   if (j.reorder->conversion == COPY) {
-    copy_run(j.is_backwards ? from : to, j.is_backwards ? to : from, count);
+    copy_run(to, from, count);
     return;
   }
   for (int64_t i = 0; i < count; i += BATCH) {
@@ -77,7 +76,7 @@ static inline void run_last(reorder_job j, int64_t count, char *from, char *to) 
 }
 
 static void run_turns(const reorder_job *job, const reorder_loop *loop, int64_t first, int64_t end,
-                      char *from, char *to) {
+                      const char *from, char *to) {
   const reorder_job j = *job;
   const reorder_loop l = *loop;
   if (loop == j.last) {
@@ -86,7 +85,7 @@ static void run_turns(const reorder_job *job, const reorder_loop *loop, int64_t 
   }
   const int64_t *pairs = j.tables->offsets, inner = loop[1].count;
   for (int64_t i = first; i < end; i++) {
-    char *source = from + (l.listed < 0 ? i * l.from_pitch : pairs[l.listed + 2 * i]);
+    const char *source = from + (l.listed < 0 ? i * l.from_pitch : pairs[l.listed + 2 * i]);
     char *target = to + (l.listed < 0 ? i * l.to_pitch : pairs[l.listed + 2 * i + 1]);
     if (loop + 1 == j.last) {
       run_last(j, inner, source, target);
@@ -97,20 +96,16 @@ static void run_turns(const reorder_job *job, const reorder_loop *loop, int64_t 
 }
 
 int64_t reorder_step(const reorder_tables *t, int64_t step, int64_t task) {
-  bool is_backwards = step == t->step_count;
-  int64_t first_task = is_backwards ? 0 : t->first_tasks[step];
-  if (task == CASTIRON_COUNT_TASKS) return t->first_tasks[step + !is_backwards] - first_task;
-
-  task += first_task;
+  if (task == CASTIRON_COUNT_TASKS) return t->first_tasks[step + 1] - t->first_tasks[step];
+  task += t->first_tasks[step];
   const reorder *r = t->reorders;
   for (int64_t count = t->reorder_count; count > 1; count -= count / 2) {
     if (r[count / 2].first_task <= task) r += count / 2;
   }
-  if (is_backwards && !r->is_undone) return 0;
   const reorder_loop *loop = t->loops + r->first_loop;
-  const reorder_job job = {t, r, loop + r->depth - 1, is_backwards};
+  const reorder_job job = {t, r, loop + r->depth - 1};
   int64_t first = (task - r->first_task) * r->task_turns, end = first + r->task_turns;
-  run_turns(&job, loop, first, end < loop->count ? end : loop->count,
-            (char *)(uintptr_t)t->context->weights + r->from, t->context->packed + r->to);
+  run_turns(&job, loop, first, end < loop->count ? end : loop->count, t->context->weights + r->from,
+            t->context->packed + r->to);
   return 0;
 }

@@ -2,8 +2,6 @@
 // transform a filter's taps on the way. Tables describe them, so one object serves every model.
 #pragma once
 
-#include <stdbool.h>
-
 #include "call.h"
 
 typedef enum { COPY, FLOAT32_TO_FLOAT32, INT8_TO_FLOAT32, INT8_TO_INT16 } reorder_conversion;
@@ -19,7 +17,6 @@ typedef struct {
   int64_t from, to;
   int64_t first_task, task_turns;  // a task takes some turns of the first loop
   int32_t first_loop, depth;
-  bool is_undone;  // whether what it reads is released, and so may have to be written back
   reorder_conversion conversion;
   int32_t taps, points;
   int32_t places;  // in `offsets`: those of the taps, and then those of the points
@@ -34,8 +31,8 @@ typedef struct {
   const int64_t *offsets;
   const double *matrices;
   const int64_t *first_tasks;  // of each step, and then the number of tasks
-  int64_t reorder_count, step_count;
+  int64_t reorder_count;
 } reorder_tables;
 
-// As an image's entry. The step after the last one undoes the copies.
+// As an image's entry.
 int64_t reorder_step(const reorder_tables *tables, int64_t step, int64_t task);
