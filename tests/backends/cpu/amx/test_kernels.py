@@ -27,7 +27,7 @@ from .emulation import AMX
 CRAMPED = replace(AMX, l2_bytes=1 << 14)
 
 # The input's and the weight's type and range, and the zero point. All sums are exact in float32,
-# and each operand of the last two needs both of its parts in turn.
+# and in the last two, one operand needs both of its parts.
 BYTES = (torch.uint8, 0, 255), (torch.int8, -128, 127), 77
 BFLOATS = (torch.bfloat16, -100, 100), (torch.bfloat16, -100, 100), 0
 LONG_INPUTS = (torch.float32, -9999, 9999), (torch.float16, -3, 3), 0

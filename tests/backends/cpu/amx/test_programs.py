@@ -56,10 +56,8 @@ def residual(m, x):
 def test_large_layers_take_it_at_any_size(options, wanted, least, monkeypatch):
     parts = {"stem": nn.Conv2d(3, 64, 3, 2), "dense": nn.Conv2d(64, 64, 3, padding=1)}
     model = net(residual, **parts, wide=nn.Conv2d(64, 520, 1), head=nn.Linear(520, 40))
-    x, shapes = (
-        torch.randn(1, 3, 21, 25),
-        [{2: Dim("h", min=5, max=60), 3: Dim("w", min=5, max=50)}],
-    )
+    x = torch.randn(1, 3, 21, 25)
+    shapes = [{2: Dim("h", min=5, max=60), 3: Dim("w", min=5, max=50)}]
     options = options | ({"calibration": [(x,)]} if "quantize" in options else {})
     monkeypatch.setattr(targets, "resolve", lambda *_: [emulation.with_twins(AMX)])
     program = castiron.compile(model, (x,), dynamic_shapes=shapes, **options)
