@@ -5,9 +5,9 @@ from castiron._backends.cpu.kernels.common import CpuScheduler, zeros
 from castiron._backends.cpu.kernels.direct import GemmProblem, Packer
 from castiron._backends.cpu.kernels.tiles import Tile, even_blocks
 from castiron._backends.cpu.targets import Target
-from castiron._backends.cpu.tasks import TASK_CYCLES
+from castiron._backends.cpu.tasks import TASK_CYCLES, for_many_cores
 from castiron._backends.cpu.work import Kernel, KernelEpilogue, Parameters
-from castiron._ir.sizes import ceil_div, product
+from castiron._ir.sizes import ceil_div, product, upper
 from castiron._lower.memory import View
 
 _L1_BYTES = 48 << 10
@@ -21,7 +21,10 @@ def add_step(
     weights = pack(Tile(BLOCK, min(-(-layer.outputs // SIDE), 2), SIDE))
     block_pixels, columns = _block_pixels(layer, s.target), -(-layer.outputs // BLOCK)
     cycles = layer.product_cycles(block_pixels, BLOCK)
-    block_outputs = BLOCK * even_blocks(columns, TASK_CYCLES / cycles)
+    down = ceil_div(g.y.output * g.x.output, block_pixels)
+    places = product((p.groups, g.batch, g.z.output, down))
+    block_columns = even_blocks(columns, TASK_CYCLES / cycles)
+    block_outputs = BLOCK * for_many_cores(columns, block_columns, 1, cycles, upper(places))
     plane_rows = (block_pixels + layer.halo) | 1  # so that a row's chunks share no cache set
     input_bytes, weight_bytes = plane_rows * layer.row_bytes, layer.block_weight_bytes
     # Weights that many blocks of pixels read are in L2 for all but the first.
@@ -43,8 +46,7 @@ def add_step(
         "streams_input": weight_bytes <= 0.75 * _L1_BYTES < weight_bytes + input_bytes,
         "prefetches": is_cold,
     }
-    blocks = ceil_div(g.y.output * g.x.output, block_pixels), ceil_div(p.outputs, block_outputs)
-    tasks = product((p.groups, g.batch, g.z.output, *blocks))
+    tasks = places * ceil_div(p.outputs, block_outputs)
     operands = (p.x, weights.memory, zeros(s, p.channels, p.x.buffer.dtype, p.zero_point))
     scratch = input_bytes + layer.stages_weights * weight_bytes
     name = f"AMX {kind.name} {'gemm' if g.taps == 1 else 'direct'} {BLOCK}x{BLOCK}"
