@@ -108,6 +108,49 @@ def depthwise():
     return with_each_ending(cases)
 
 
+def narrow_groups(lanes):
+    """Each size of group that divides a vector, with a last vector that is not always full."""
+    d, cases = dice("narrow groups", lanes), []
+
+    def layer(members, groups, *shape, **options):
+        channels = members * groups
+        return convolution("grouped", channels, channels, *shape, groups=groups, **options)
+
+    sizes = [members for members in (2, 4, 8, 16) if members <= lanes]
+    for members, stride in zip(sizes, (1, 2, 1, 2), strict=False):
+        space = (d.randint(2, 6), d.randint(17, 40))
+        cases.append(
+            layer(members, 2 * d.randint(1, 6) + 1, space, (3, 3), stride=stride, padding=1)
+        )
+    for rank in (1, 3):
+        window = _window(
+            d,
+            [d.choice([2, 3]) for _ in range(rank)],
+            stride=[d.choice([1, 2, 3]) for _ in range(rank)],
+            dilation=[d.choice([1, 2, 3]) for _ in range(rank)],
+            slack=40 // rank**2,
+        )
+        cases.append(layer(d.choice(sizes), d.randint(2, 5), **window, batch=2, planar=rank == 1))
+    return with_each_ending([*cases, layer(4, 43, (3, 2), (5, 5), padding=2)])
+
+
+def stems():
+    """Whole tiles fill each row of these, so with enough registers they slide."""
+    dice("stems")
+
+    def layer(inputs, outputs, space, kernel, **options):
+        return convolution("direct", inputs, outputs, space, kernel, planar=True, **options)
+
+    return with_each_ending(
+        [
+            layer(3, 16, (9, 64), (3, 3), stride=2, padding=1),
+            layer(3, 27, (6, 15), (3, 3), stride=2, padding=1, batch=2),
+            layer(2, 7, (5, 12), (5, 5), padding=2),
+            layer(4, 3, (3, 4, 13), (3, 2, 3), padding=[0, 3, 3, 0, 1, 1]),
+        ]
+    )
+
+
 def winograd(stride):
     """The last size of each input leaves a different part of a patch."""
     d, cases = dice("winograd", stride), []
@@ -127,9 +170,11 @@ def winograd(stride):
                 planar=place == 2,
             )
         )
-    for groups, inputs, outputs in [(32, 4, 4), (6, 3, 1), (3, 8, 24), (4, 40, 5)]:
+    for groups, inputs, outputs in [(32, 2, 4), (6, 3, 1), (3, 8, 24), (4, 40, 5)]:
         shape = (groups * inputs, groups * outputs, (d.randint(5, 14), d.randint(5, 14)), (3, 3))
         cases.append(convolution("winograd", *shape, groups=groups, stride=stride, padding=1))
+    # One panel that is as wide as the input, so that the products replace the ring.
+    cases.append(convolution("winograd", 16, 16, (21, 30), (3, 3), stride=stride, padding=1))
     for dilation in [(2, 2), (3, 1), (7, 12)] if stride == 1 else []:
         shape = (9, 10, (d.randint(9, 20), d.randint(9, 20)), (3, 3))
         cases.append(convolution("winograd", *shape, dilation=dilation, padding=dilation, batch=2))

@@ -49,6 +49,7 @@ def check_sanitized(cases, target, folder):
 def test_direct_kernels_stay_in_bounds(target, monkeypatch, tmp_path):
     force_scheme(monkeypatch, None)
     cases = families.special_direct() + families.depthwise() + families.matrices()
+    cases += families.narrow_groups(target.lanes) + families.stems()
     share = cases[TARGETS.index(target) :: len(TARGETS)]
     check_sanitized(share + loop_nests(), *cramped(monkeypatch, [target]), tmp_path)
 

@@ -2,6 +2,8 @@
 
 import kernel_families as families
 import pytest
+import torch
+from checking import check, layers
 from random_layers import check_cases
 from stages import TARGETS
 from steering import cramped, force_scheme
@@ -26,6 +28,22 @@ def test_few_channels_odd_padding_and_run_time_weights(targets):
 
 def test_depthwise_convolution(targets):
     check_cases(families.depthwise(), targets)
+
+
+def test_narrow_groups(targets):
+    for target in targets:
+        check_cases(families.narrow_groups(target.lanes), [target])
+
+
+def test_narrow_groups_keep_a_nan_to_themselves():
+    layer = torch.nn.Conv2d(24, 24, 3, padding=1, groups=6).eval()
+    x = torch.randn(1, 24, 6, 9)
+    x[0, 5, 2, 3], x[0, 18, 0, 8] = torch.nan, torch.inf
+    assert any("grouped" in step.kernel for step in layers(check(layer, x)))
+
+
+def test_stems(targets):
+    check_cases(families.stems(), targets)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=lambda x: f"{x.points} points, stride {x.stride}")

@@ -75,7 +75,7 @@ def check_layer(weight, shape, target=TARGETS[1], **options):
         (USUAL, (43, 35, 3, 3), (2, 35, 23, 26), {}),
         (USUAL, (1, 12, 3, 3), (1, 12, 23, 26), {"padding": 1}),
         (USUAL, (16, 9, 2, 5), (1, 9, 25, 30), {"dilation": 2, "padding": 2}),
-        (USUAL, (16, 4, 3, 3), (1, 16, 21, 26), {"groups": 4, "padding": 1}),
+        (USUAL, (16, 5, 3, 3), (1, 20, 21, 26), {"groups": 4, "padding": 1}),
         (USUAL, (24, 5, 3, 3, 3), (1, 10, 4, 13, 21), {"groups": 2, "padding": 1}),
         (STRIDED, (16, 10, 3, 3), (1, 10, 31, 34), {"stride": 2, "padding": 1}),
         (LONG, (16, 10, 3), (1, 10, 333), {"padding": 1}),

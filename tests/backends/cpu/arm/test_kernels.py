@@ -23,6 +23,7 @@ def test_products_under_qemu(monkeypatch):
     emulate(monkeypatch)
     force_scheme(monkeypatch, None)
     cases = [*families.special_direct()[:4:3], *families.depthwise()[:1], linear((23,), 31, 29)]
+    cases += [families.narrow_groups(AARCH64.lanes)[0], families.stems()[2]]
     check_cases([*cases, attention(13, 9)], [AARCH64])
 
 

@@ -27,6 +27,7 @@ typedef struct {
   bool panels_outermost;
   bool prefetches_input;  // of the tiles to come, rather than the next block's weights
   int64_t prefetch_count, prefetch_pitch;
+  bool prefetches_planes;  // of a stem
 } conv;
 
 // An integer's padding is its zero point, and so cannot be left out.
@@ -108,15 +109,16 @@ INLINE void conv_sliding(const conv *c, tile *t, int rows, int vectors, const fl
   ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
     ROLLED for (int64_t ky = 0; ky < w->y.kernel; ky++, panel += w->x.kernel * tap_pitch) {
       bool inside = is_inside(&w->z, at.z, kz) && is_inside(&w->y, at.y, ky);
-      const float *line = inside ? x : zeros;
+      if (!inside && skips_padding(c)) continue;
       int64_t start = inside * (at.image * w->batch_pitch + tap(&w->z, at.z, kz) * w->z.pitch +
                                 tap(&w->y, at.y, ky) * w->y.pitch + left * w->x.pitch);
       ROLLED for (int64_t k = 0; k < c->channels; k++) {
         const float *weights = panel + k * c->weight_row_pitch;
+        const float *line = inside ? x + k * c->channel_pitch : zeros;
         UNROLL for (int i = 0; i < span; i++) {
           bool is_padding =
               (i < w->x.padding || i >= span - overhang) && !within(left + i, w->x.input);
-          bits word = splat_word((is_padding ? zeros : line + (start + i * w->x.pitch)) + k);
+          bits word = splat_word(is_padding ? zeros : line + (start + i * w->x.pitch));
           UNROLL for (int kx = 0; kx < w->x.kernel; kx++) {
             int64_t m = (i - kx) / w->x.stride;
             if (i < kx || (i - kx) % w->x.stride || m >= rows) continue;
@@ -126,6 +128,21 @@ INLINE void conv_sliding(const conv *c, tile *t, int rows, int vectors, const fl
             }
           }
         }
+      }
+    }
+  }
+}
+
+// Starts to fetch what the tile below this one will read anew, from an input that lies in planes.
+INLINE void prefetch_planes(const conv *c, int rows, const float *x, position at) {
+  const window *w = &c->window;
+  int64_t place = at.image * w->batch_pitch + tap(&w->z, at.z, w->z.kernel - 1) * w->z.pitch +
+                  tap(&w->y, at.y, w->y.kernel - 1) * w->y.pitch + at.x * w->x.stride;
+  UNROLL for (int64_t k = 0; k < c->channels; k++) {
+    UNROLL for (int64_t line = 1; line <= w->y.stride; line++) {
+      UNROLL for (int64_t i = 0; i < rows * w->x.stride; i += FLOATS_IN_LINE) {
+        int64_t cell = place + k * c->channel_pitch + line * w->y.pitch + i;
+        __builtin_prefetch((const void *)beyond(x, cell), 0, 2);
       }
     }
   }
@@ -147,6 +164,7 @@ INLINE void conv_tile(const conv *c, conv_block *b, int rows, bool is_short, int
   position at = is_one_row ? (position){.x = pixel} : locate(w, pixel);
   int64_t width = c->vectors * LANES, filled = is_short ? c->outputs % width : width;
   prefetch_for(epilogue, b->operands, rows, b->group, pixel, panel * width, vectors);
+  if (c->prefetches_planes && panel == 0) prefetch_planes(c, rows, b->x, at);
   tile t;
   tile_clear(&t, rows, vectors);
   bool has_all_lines = is_interior(&w->z, at.z, at.z) && is_interior(&w->y, at.y, at.y);

@@ -10,7 +10,6 @@ from castiron._backends.cpu.kernels.winograd_precision import is_magnified
 from castiron._backends.cpu.targets import Options
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
-from castiron._ir.ops import has_few_lines, is_depthwise
 from castiron._ir.sizes import product, upper
 from castiron._lower.layout import channels_last
 from castiron._lower.memory import View, temporary
@@ -21,7 +20,7 @@ _FEW_WEIGHTS, _MANY_ROWS = 1 << 15, 256
 
 def launch(s: CpuScheduler, request: Convolution, epilogue: Epilogue) -> View:
     op, x, weight = request.op, request.x, request.weight
-    by_channel = is_depthwise(op, weight) and has_few_lines(weight) and weight.data is not None
+    by_channel = depthwise.suits(op, weight, s.target.lanes)
     view, order = s.view(x), channels_last(x.rank)
     if not view.is_contiguous_along(1) and (by_channel or upper(x.shape[1]) > s.few_channels):
         view = s.copy_of(x, order)
@@ -49,7 +48,8 @@ def is_faster_in_float32(layer: Node, precision: str, options: Options, speed: f
     """Than in `precision`, whose products are `speed` times as fast.
 
     Winograd is both less work and more precise. And a few halves would spare little memory, but
-    would keep the layer from the kernels for planes, and from line buffers.
+    would keep the layer from the kernels for planes, and from line buffers. Only floats have a
+    kernel for narrow groups.
     """
     op, (x, weight, *_) = layer.op, layer.inputs
     if 0 in layer.output.shape + weight.shape:
@@ -59,6 +59,8 @@ def is_faster_in_float32(layer: Node, precision: str, options: Options, speed: f
         return True
     if not isinstance(op, ops.Conv):
         return False
+    if weight.shape[1] != 1 and depthwise.suits(op, weight, options.target.lanes):
+        return True
     is_3x3 = op.window.kernel[-2:] == (3, 3) and set(op.window.stride) == {1}
     if precision == "bfloat16" and not is_3x3:
         return False

@@ -1,5 +1,7 @@
 // Convolution with one filter for each channel. The input's channels are contiguous, and the
-// weights are [channels / LANES][tap][LANES], filled up with zeros.
+// weights are [channels / LANES][line][member][tap][LANES], filled up with zeros.
+// A filter may read a small group of channels. Each member in turn is then copied to all the lanes
+// of its group, so that no lane is idle however narrow the groups are.
 // Integers are multiplied as floats, which is exact while a sum stays below 2^24.
 // With a dot product of bytes, four lines of the window go together: a word of the weights holds a
 // column of their taps, and a word of the inputs is put together from a byte of each line.
@@ -14,6 +16,7 @@ enum { MOST_COLUMNS = 16, MOST_UNROLLED_TAPS = 9 };
 typedef struct {
   window window;
   int64_t channels;
+  int members;      // of a group; it divides LANES
   int input_bytes;  // 4 for float, 2 for int16 and 1 for uint8; pitches count those
   int zero_point;
   bool by_dots;
@@ -44,6 +47,7 @@ typedef struct {
   int64_t channel, lanes;
   const float *taps;
   bits kept;
+  int member;
 } depthwise_lines;
 
 INLINE depthwise_lines depthwise_lines_from(const depthwise *d, const depthwise_row *r,
@@ -51,9 +55,9 @@ INLINE depthwise_lines depthwise_lines_from(const depthwise *d, const depthwise_
                                             int64_t lanes) {
   const window *w = &d->window;
   int64_t lines = ceil_div(w->z.kernel * w->y.kernel, d->by_dots ? 4 : 1);
-  const float *taps = r->taps[first] + channel * lines * w->x.kernel;
+  const float *taps = r->taps[first] + channel * lines * d->members * w->x.kernel;
   bits kept = d->by_dots ? splat_word(r->kept + first) : ~(bits){0};
-  return (depthwise_lines){r->lines + first, count, channel, lanes, taps, kept};
+  return (depthwise_lines){r->lines + first, count, channel, lanes, taps, kept, 0};
 }
 
 INLINE bits zero_points(const depthwise *d) {
@@ -70,7 +74,8 @@ INLINE vec depthwise_input(const depthwise *d, const depthwise_lines *l, int64_t
     }
     return (vec)words;
   }
-  if (d->input_bytes == 4) return load_lanes(from, l->lanes);
+  if (d->members == LANES) return splat(((const float *)from)[l->member]);
+  if (d->input_bytes == 4) return spread(load_lanes(from, l->lanes), d->members, l->member);
   vec whole = d->input_bytes == 2 ? load_int16(from, 1, l->lanes) : load_uint8(from, 1, l->lanes);
   return whole - (float)d->zero_point;
 }
@@ -119,10 +124,12 @@ INLINE void depthwise_line_by_taps(const depthwise *d, vec sums[], const depthwi
 INLINE void depthwise_add(const depthwise *d, vec sums[], depthwise_lines l, int64_t column,
                           bool checked) {
   const axis *x = &d->window.x;
-  if (x->dilation * x->stride <= 4 && x->stride <= 2 && x->kernel <= MOST_UNROLLED_TAPS) {
-    depthwise_line(d, sums, &l, column, checked);
-  } else {
-    depthwise_line_by_taps(d, sums, &l, column, checked);
+  ROLLED for (; l.member < d->members; l.member++, l.taps += x->kernel * LANES) {
+    if (x->dilation * x->stride <= 4 && x->stride <= 2 && x->kernel <= MOST_UNROLLED_TAPS) {
+      depthwise_line(d, sums, &l, column, checked);
+    } else {
+      depthwise_line_by_taps(d, sums, &l, column, checked);
+    }
   }
 }
 
@@ -228,8 +235,8 @@ INLINE int64_t depthwise_find_lines(const depthwise *d, const char *x, const flo
                                         y * w->y.pitch;
       lines[count] = x + inside * line * d->input_bytes;
       if (d->by_dots) kept[count] = inside ? 0xff : 0;
-      taps[count++] =
-          weights + (kz * w->y.kernel + ky) / (d->by_dots ? 4 : 1) * w->x.kernel * LANES;
+      int64_t place = (kz * w->y.kernel + ky) / (d->by_dots ? 4 : 1);
+      taps[count++] = weights + place * d->members * w->x.kernel * LANES;
     }
   }
   return d->by_dots ? w->z.kernel * w->y.kernel : count;

@@ -9,6 +9,7 @@ from castiron._backends.cpu.kernels.tiles import even_blocks
 from castiron._backends.cpu.targets import Feature
 from castiron._backends.cpu.tasks import TASK_CYCLES, for_many_cores
 from castiron._backends.cpu.work import ByRows, Kernel, KernelEpilogue, Parameters, RowWindow
+from castiron._ir import ops
 from castiron._ir.graph import Value
 from castiron._ir.sizes import ceil_div, lower, upper
 from castiron._lower.memory import Memory, View
@@ -16,6 +17,14 @@ from castiron._lower.packing import Packing, indices, pack
 from castiron._support.dtypes import DType
 
 _WINDOW_BYTES = 24 << 10  # the input rows that one output row reads should stay in L1
+
+
+def suits(op: ops.Conv, weight: Value, lanes: int) -> bool:
+    """Whether each vector of outputs holds whole groups, and reads the same vector of inputs."""
+    if op.groups == 1 or weight.data is None or not ops.has_few_lines(weight):
+        return False
+    outputs, members = weight.data.shape[:2]
+    return outputs == op.groups * members and lanes % members == 0
 
 
 def add_step(
@@ -28,7 +37,7 @@ def add_step(
 ) -> View:
     assert weight.data is not None
     data, lanes = weight.data, s.target.lanes
-    channels, width = len(data), upper(geometry.x.output)
+    (channels, members), width = data.shape[:2], upper(geometry.x.output)
     by_dots = x.buffer.dtype == DType.uint8 and s.target.has(Feature.U8S8_DOT)
     dtype = DType.int32 if by_dots else DType.float32
     packed = s.packed((weight, "depthwise", dtype), lambda: _packing(data, lanes, by_dots), dtype)
@@ -41,8 +50,11 @@ def add_step(
     line_bytes = (
         x.buffer.dtype.itemsize * upper(geometry.x.input) * geometry.y.kernel * geometry.z.kernel
     )
-    block_channels = even_blocks(channels, max(_WINDOW_BYTES / line_bytes, 64), 16)
-    row_cycles = width * block_channels / lanes * (geometry.taps / 2 + 4)
+    wanted = max(_WINDOW_BYTES / line_bytes, 64)
+    if members > 1:  # their weights should stay in L1 too
+        wanted = min(wanted, _WINDOW_BYTES / data[0].nbytes)
+    block_channels = even_blocks(channels, wanted, 16)
+    row_cycles = width * block_channels / lanes * (geometry.taps * members / 2 + 4)
     block_rows = even_blocks(upper(rows), TASK_CYCLES / row_cycles)
     others = -(-channels // block_channels)
     block_rows = for_many_cores(upper(rows), block_rows, 1, row_cycles, others)
@@ -52,6 +64,7 @@ def add_step(
     parameters: Parameters = {
         "window": geometry.parameters,
         "channels": channels,
+        "members": members,
         "input_bytes": x.buffer.dtype.itemsize,
         "zero_point": zero_point,
         "by_dots": by_dots,
@@ -65,17 +78,18 @@ def add_step(
     tasks = ceil_div(rows, block_rows) * ceil_div(channels, block_channels)
     by_rows = _by_rows(x, geometry, channels)
     kernel = Kernel("depthwise", parameters, (x, Memory(packed)), fused, tasks, 0, by_rows)
-    s.add_step(kernel, "depthwise")
+    s.add_step(kernel, "depthwise" if members == 1 else "grouped")
     return fused.to
 
 
 def _packing(weights: np.ndarray, lanes: int, by_dots: bool) -> Packing:
     """For dots, each word holds one tap from each of four lines."""
-    lines = weights.reshape(len(weights), -1, weights.shape[-1])
-    channel, line, tap = indices(lines.shape)
+    lines = weights.reshape(*weights.shape[:2], -1, weights.shape[-1])
+    channel, member, line, tap = indices(lines.shape)
+    vector, lane = divmod(channel, lanes)
     if by_dots:
-        return pack(lines, channel // lanes, line // 4, tap, channel % lanes, line % 4)
-    return pack(lines, channel // lanes, line, tap, channel % lanes, dtype=np.dtype(np.float32))
+        return pack(lines, vector, line // 4, member, tap, lane, line % 4)
+    return pack(lines, vector, line, member, tap, lane, dtype=np.dtype(np.float32))
 
 
 def _by_rows(x: Memory, g: Geometry, channels: int) -> ByRows | None:

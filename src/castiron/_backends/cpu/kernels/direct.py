@@ -57,6 +57,12 @@ class GemmProblem:
         return g == Geometry.of_rows(g.pixels, g.x.pitch)
 
     @property
+    def is_stem(self) -> bool:
+        """Whether a window slides over an image of floats, whose few channels lie in planes."""
+        is_planar = self.channel_pitch != 1 and self.geometry.x.pitch == 1
+        return is_planar and self.microkernel is FLOAT32 and self.geometry.y.kernel > 1
+
+    @property
     def is_dense(self) -> bool:
         """Whether it reads most of the memory that a row of the input spans."""
         pitch = upper(self.geometry.x.pitch)
@@ -194,6 +200,7 @@ def add_step(
         "weight_row_pitch": weights.row_pitch,
         **tile.parameters(pixels, p.outputs),
         "slides": tile.slides,
+        "prefetches_planes": _prefetches_planes(p, s.target),
         "block_pixels": block_pixels,
         "block_panels": block_panels,
         "panels_outermost": panels_outermost,
@@ -233,7 +240,8 @@ def _for_many_cores(
 def _sliding_tile(p: GemmProblem, target: Target) -> Tile | None:
     """For conv_sliding, if the layer is narrow and whole tiles fill a row of its image."""
     x, vectors = p.geometry.x, -(-upper(p.outputs) // target.lanes)
-    if p.microkernel.feature != Feature.U8S8_DOT or vectors > 2 or not isinstance(x.output, int):
+    gains = p.microkernel.feature == Feature.U8S8_DOT or p.is_stem
+    if not gains or vectors > 2 or not isinstance(x.output, int):
         return None
     if not (x.stride < x.kernel <= _MOST_SLIDING_TAPS and x.dilation == 1):
         return None
@@ -241,7 +249,7 @@ def _sliding_tile(p: GemmProblem, target: Target) -> Tile | None:
         return None
     most_rows = min((target.registers - 2) // vectors - x.kernel, LIMITS["MOST_ROWS"])
     rows = next((m for m in range(most_rows, 0, -1) if x.output % m == 0), 0)
-    if rows * vectors < 2 * p.microkernel.cost.latency:
+    if rows * vectors < (3 if p.is_stem else 2) * p.microkernel.cost.latency:
         return None
     return Tile(rows, vectors, target.lanes, microkernel=p.microkernel, slides=True)
 
@@ -255,6 +263,12 @@ def _prefetching_input(p: GemmProblem, tile: Tile, target: Target) -> Parameters
     turns *= -(-upper(p.outputs) // tile.width)
     tile_bytes = tile.rows * pitch * p.x.buffer.dtype.itemsize
     return {"prefetches_input": True, **prefetch.at_rate(ceil_div(tile_bytes, turns))}
+
+
+def _prefetches_planes(p: GemmProblem, target: Target) -> bool:
+    """A stem reads more lines at once than the core follows by itself."""
+    g, is_large = p.geometry, prefetch.exceeds_l2(p.x.buffer, target)
+    return p.is_stem and is_large and isinstance(p.channels, int) and g.x.stride * g.y.stride <= 4
 
 
 def _by_rows(p: GemmProblem, tile: Tile, target: Target) -> ByRows | None:

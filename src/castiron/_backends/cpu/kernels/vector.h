@@ -65,14 +65,35 @@ INLINE vec splat(float x) { return (vec){EACH_QUAD(FOUR_TIMES_X)}; }
 
 INLINE mask splat_mask(bool set) { return (mask){0} - (int32_t)set; }
 
-INLINE mask first_lanes(int64_t lanes) {
+INLINE mask lane_numbers(void) {
 #define COUNTING(lane) lane, lane + 1, lane + 2, lane + 3
-  return (mask){EACH_QUAD(COUNTING)} < (int32_t)lanes;
+  return (mask){EACH_QUAD(COUNTING)};
 #undef COUNTING
 }
 
+INLINE mask first_lanes(int64_t lanes) { return lane_numbers() < (int32_t)lanes; }
+
 INLINE vec vec_where(mask chosen, vec if_set, vec if_clear) {
   return (vec)((chosen & (mask)if_set) | (~chosen & (mask)if_clear));
+}
+
+// Each run of `width` lanes takes the value of its own lane `member`. The width is a power of two,
+// and less than LANES.
+INLINE vec spread(vec x, int width, int member) {
+  if (width == 1) return x;
+  mask from = (lane_numbers() & -width) + member;
+#if LANES == 16 && defined(__AVX512F__)
+  __asm__("vpermps %1, %2, %0" : "=v"(x) : "v"(x), "v"(from));
+  return x;
+#elif LANES == 8 && defined(__AVX2__)
+  return __builtin_ia32_vpermilvarps256(x, from);
+#elif LANES == 4
+  return vec_where(from == lane_numbers(), x, __builtin_shufflevector(x, x, 1, 0, 3, 2));
+#else
+  vec picked;
+  UNROLL for (int lane = 0; lane < LANES; lane++) { picked[lane] = x[from[lane]]; }
+  return picked;
+#endif
 }
 
 // WebAssembly adds a constant to an address for free, but only where the sum cannot wrap. The

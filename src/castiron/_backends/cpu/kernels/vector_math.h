@@ -47,7 +47,10 @@ INLINE vec vec_from_bool(mask x) { return (vec)(x & (mask)splat(1)); }
 
 // A NaN in x survives these. The bound must not be one.
 INLINE vec vec_clamp_min(vec x, vec bound) {
-#if LANES == 8 && defined(__AVX2__)
+#if LANES == 16 && defined(__AVX512F__)
+  __asm__("vmaxps %2, %1, %0" : "=v"(x) : "v"(bound), "v"(x));
+  return x;
+#elif LANES == 8 && defined(__AVX2__)
   return __builtin_ia32_maxps256(bound, x);
 #elif defined(HAS_ARM_MAXIMUM)
   return __builtin_elementwise_maximum(x, bound);
@@ -62,7 +65,10 @@ INLINE vec vec_clamp_min(vec x, vec bound) {
 }
 
 INLINE vec vec_clamp_max(vec x, vec bound) {
-#if LANES == 8 && defined(__AVX2__)
+#if LANES == 16 && defined(__AVX512F__)
+  __asm__("vminps %2, %1, %0" : "=v"(x) : "v"(bound), "v"(x));
+  return x;
+#elif LANES == 8 && defined(__AVX2__)
   return __builtin_ia32_minps256(bound, x);
 #elif defined(HAS_ARM_MAXIMUM)
   return __builtin_elementwise_minimum(x, bound);
@@ -162,6 +168,37 @@ INLINE vec near_quotient(vec a, vec b) {
 enum { TOGETHER = 4 };
 #define EACH UNROLL for (int i = 0; i < count; i++)
 
+#if LANES == 16 && defined(__AVX512F__)
+// 1 + e^-x, to 6e-7. With e^-x = 2^n e^-r and n in sixteenths, one register holds the powers of
+// n's fraction, and the lowest bits of the rounded sum pick one. Below -88.7, it is infinite.
+INLINE void sigmoid_denominators(vec d[], const vec x[], int count) {
+  const vec powers = {1,           1.04427378f, 1.09050773f, 1.13878863f, 1.18920712f, 1.24185781f,
+                      1.29683955f, 1.35425555f, 1.41421356f, 1.47682615f, 1.54221083f, 1.61049033f,
+                      1.68179283f, 1.75625216f, 1.83400809f, 1.91520656f};
+  vec r[TOGETHER], n[TOGETHER], power[TOGETHER];
+  EACH r[i] = clamp(x[i], -89, 87);
+  EACH power[i] = 0x1.8p19f - r[i] * LOG2_E;
+  EACH n[i] = power[i] - 0x1.8p19f;
+  EACH __asm__("vpermps %1, %0, %0" : "+v"(power[i]) : "v"(powers));
+  EACH r[i] += n[i] * 0.693147181f;
+  EACH __asm__("vscalefps %1, %0, %0" : "+v"(power[i]) : "v"(n[i]));
+  EACH d[i] = 0.5f * r[i] - 1.0000587f;
+  EACH d[i] = d[i] * r[i] + 1;
+  EACH d[i] = d[i] * power[i] + 1;
+}
+
+INLINE void each_sigmoid(vec x[], int count) {
+  vec d[TOGETHER];
+  sigmoid_denominators(d, x, count);
+  EACH x[i] = 1 / d[i];
+}
+
+INLINE void each_silu(vec x[], int count) {
+  vec d[TOGETHER];
+  sigmoid_denominators(d, x, count);
+  EACH x[i] /= d[i];
+}
+#else
 // With e^-x = 2^n e^r, and e^r = (even + r) / (even - r) to 5e-7, the sigmoid's division serves
 // the exponential too. Below -88.4, 2^n is infinite and the result is zero.
 INLINE void each_sigmoid(vec x[], int count) {
@@ -186,6 +223,7 @@ INLINE void each_silu(vec x[], int count) {
   each_sigmoid(gate, count);
   EACH x[i] *= gate[i];
 }
+#endif
 
 // For coarse sums. With AVX-512 it needs no division, and has a relative error of 1.4e-4.
 INLINE void each_rough_silu(vec x[], int count) {

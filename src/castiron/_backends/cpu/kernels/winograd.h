@@ -7,8 +7,9 @@
 // The input's channels are contiguous. The weights are [group][panel][point][depth tap][channel]
 // rows of `vectors * LANES` floats. See winograd_filters.h for another way to store them.
 //
-// Scratch holds the ring, [depth tap][point][patch][channel]; one panel's products,
-// [patch][point][vectors * LANES]; and the weights just transformed, for one row of points.
+// Scratch holds the ring, with a slice for each depth tap; one panel's products,
+// [patch][point][vectors * LANES], which may replace the ring; and the weights just transformed,
+// for one row of points.
 #pragma once
 
 #include "tile.h"
@@ -17,26 +18,41 @@
 #include "winograd_patches.h"
 #include "winograd_transforms.h"
 
-// Transforms one vector of channels. A patch at the border comes as `cells`, a pointer to each
-// of its inputs; any other as its `corner`.
+// Transforms one phase along each axis, for one vector of channels. A patch at the border comes as
+// `cells`, a pointer to each of its inputs; any other as its `corner`.
+INLINE void transform_input_phases(const winograd *c, const float *corner,
+                                   const float *const *cells, float *to, int64_t channel,
+                                   int64_t lanes, input_phase down, input_phase across) {
+  const window *w = &c->window;
+  int width = points_along(c, &w->x);
+  vec half[MOST_POINTS][MOST_POINTS], d[MOST_POINTS], v[MOST_POINTS];
+  UNROLL for (int i = 0; i < down.count; i++) {
+    UNROLL for (int j = 0; j < across.count; j++) {
+      int y = down.first_cell + i * down.step, x = across.first_cell + j * across.step;
+      const float *cell = cells ? cells[y * width + x] : corner + cell_offset(w, y, x);
+      d[j] = load_lanes(cell + channel, lanes);
+      if (!cells) prefetch_beside(c, cell + channel, x);
+    }
+    input_transform(across.count, half[i], d);
+  }
+  UNROLL for (int j = 0; j < across.count; j++) {
+    UNROLL for (int i = 0; i < down.count; i++) { d[i] = half[i][j]; }
+    input_transform(down.count, v, d);
+    UNROLL for (int i = 0; i < down.count; i++) {
+      int point = (down.first_point + i) * width + across.first_point + j;
+      store(to + point * c->point_pitch + channel, v[i]);
+    }
+  }
+}
+
 INLINE void transform_input_vector(const winograd *c, const float *corner,
                                    const float *const *cells, float *to, int64_t channel,
                                    int64_t lanes) {
-  const window *w = &c->window;
-  int down = points_along(c, &w->y), across = points_along(c, &w->x);
-  vec half[MOST_POINTS][MOST_POINTS], d[MOST_POINTS], v[MOST_POINTS];
-  UNROLL for (int i = 0; i < down; i++) {
-    UNROLL for (int j = 0; j < across; j++) {
-      const float *cell = cells ? cells[i * across + j] : corner + cell_offset(w, i, j);
-      d[j] = load_lanes(cell + channel, lanes);
-    }
-    input_transform(across, half[i], d);
-  }
-  UNROLL for (int j = 0; j < across; j++) {
-    UNROLL for (int i = 0; i < down; i++) { d[i] = half[i][j]; }
-    input_transform(down, v, d);
-    UNROLL for (int i = 0; i < down; i++) {
-      store(to + (i * across + j) * c->point_pitch + channel, v[i]);
+  int down = points_along(c, &c->window.y), across = points_along(c, &c->window.x);
+  UNROLL for (int i = 0; i < phase_count(down); i++) {
+    UNROLL for (int j = 0; j < phase_count(across); j++) {
+      transform_input_phases(c, corner, cells, to, channel, lanes, phase_of(down, i),
+                             phase_of(across, j));
     }
   }
 }
@@ -99,7 +115,7 @@ INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int ve
     tile_accumulate(&t, rows, vectors, &a, weights, width, c->channels, &b->ahead);
   }
   UNROLL for (int m = 0; m < rows; m++) {
-    float *to = b->products + ((patch + m) * points_in_patch(c) + point) * width;
+    float *to = b->products + (patch + m) * c->products_pitch + point * width;
     UNROLL for (int n = 0; n < vectors; n++, to += LANES) {
       store(to, c->transforms_filters ? t.acc[m][n] * b->scale : t.acc[m][n]);
     }
@@ -228,12 +244,12 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
   int64_t first = task / per_block / c->bundles * c->block_patches;
   int64_t first_group = task / per_block % c->bundles * c->groups;
   winograd_block b = {.ring = scratch,
-                      .products = scratch + w->z.kernel * points_in_patch(c) * c->point_pitch,
+                      .products = scratch + c->products_offset,
                       .z = task / panel_blocks % w->z.output,
                       .first_patch = first,
                       .patches = min(c->block_patches, patches - first)};
 
-  b.filters = b.products + c->block_patches * points_in_patch(c) * width;
+  b.filters = b.products + c->block_patches * c->products_pitch;
 
   bool ring_is_warm = previous >= 0 && previous / per_block == task / per_block;
   int64_t ring_start = tap(&w->z, previous / panel_blocks % w->z.output, 0);
@@ -263,7 +279,7 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
     }
     winograd_sources from = {x + (first_group + group) * c->channels, b.panel, zeros, recovery};
     ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
-      store_output_patch(c, from, b.products + patch * points_in_patch(c) * width,
+      store_output_patch(c, from, b.products + patch * c->products_pitch,
                          locate_patch(c, first + patch, b.z), first_group + group, own * width,
                          epilogue, operands);
     }

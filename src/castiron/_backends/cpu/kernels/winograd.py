@@ -21,10 +21,10 @@ from castiron._lower.memory import Memory, View
 from castiron._lower.packing import Packing, indices, pack
 
 # Measured costs, in cycles: for one vector at one point of a patch or of the weights, and for one
-# byte of weights that must come from memory.
+# byte of weights that must come from memory, or again from L3.
 _INPUT_CYCLES, _OUTPUT_CYCLES, _FILTER_CYCLES = 3.0, 2.5, 3.0
 _FILTER_CYCLES_IN_TILE = 3.0  # the same, for each tile that does so in its registers
-_BYTE_CYCLES = 0.15
+_BYTE_CYCLES, _REREAD_BYTE_CYCLES = 0.15, 0.03
 # An input with planes has few channels, and must first be interleaved. Its layer is then bound by
 # memory, and takes about this many times the estimate.
 _PLANAR_COST = 2
@@ -87,6 +87,9 @@ def choose(p: GemmProblem, weight: Value, options: Options, rival: float = 1) ->
             stored = taps
         products = points * typical(g.z.output)
         estimate = multiplying(wide, patches, products, stored) + points * transforming
+        stored_bytes = 4 * stored * g.z.kernel * upper(wide.groups * wide.channels * wide.outputs)
+        if stored_bytes > target.l2_bytes:  # each slice reads them again
+            estimate += stored_bytes * (typical(g.z.output) - 1) * _REREAD_BYTE_CYCLES
         return estimate if p.channel_pitch == 1 else _PLANAR_COST * estimate
 
     return min([None, *fitting], key=cycles)
@@ -184,12 +187,12 @@ def add_step(
     key = (weight, scheme, on_the_fly, tile.width, groups, inputs)
     packed = s.packed(key, lambda: _packing(weight, p, scheme, tile.width, on_the_fly))
     bundled = _bundled(p)
-    patch_pitch = -(-bundled * inputs // tile.lanes) * tile.lanes
-    # An odd number of cache lines spreads the points over the whole cache.
-    point_pitch = (-(-block_patches * patch_pitch // 16) | 1) * 16
+    cell = -(-bundled * inputs // tile.lanes) * tile.lanes
     panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
     panel_count = bundled * -(-outputs // tile.width)
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
+    is_read_once = panel_count == 1 and not on_the_fly
+    layout = _scratch_layout(points, block_patches, cell, g.z.kernel, tile.width, is_read_once)
     fetching = prefetch.NOTHING
     if in_registers:  # a turn of its loop takes one channel through one row of points
         turns = scheme.points * ceil_div(patches, tile.rows)
@@ -210,11 +213,10 @@ def add_step(
         **tile.parameters(patches, outputs),
         "block_patches": block_patches,
         "block_panels": block_panels,
-        "patch_pitch": patch_pitch,
-        "point_pitch": point_pitch,
+        **layout,
         "transforms_filters": on_the_fly,
         "in_registers": in_registers,
-        "prefetches_input": p.is_dense and prefetch.far_exceeds_l2(p.x.buffer, s.target),
+        "prefetches_input": groups == 1 and prefetch.far_exceeds_l2(p.x.buffer, s.target),
         "prefetches_output": groups == 1
         and prefetch.far_exceeds_l2(fused.store.memory.buffer, s.target),
         **fetching,
@@ -231,7 +233,7 @@ def add_step(
         * g.z.output
         * ceil_div(panel_count, block_panels)
     )
-    scratch = 4 * points * (g.z.kernel * point_pitch + block_patches * tile.width)
+    scratch = 4 * (layout["products_offset"] + block_patches * layout["products_pitch"])
     if transformed is _Transformed.in_scratch:
         scratch += 4 * scheme.points * (g.z.kernel * inputs + 1) * tile.width
     operands = (p.x, Memory(packed), zeros(s, bundled * inputs), Memory(recovery))
@@ -239,6 +241,35 @@ def add_step(
     name = f"winograd {scheme.name(g)} {tile.rows}x{tile.width}"
     s.add_step(kernel, f"{name} with filter transform" if on_the_fly else name)
     return fused.to
+
+
+def _scratch_layout(
+    points: int, patches: int, cell: int, slices: int, width: int, is_read_once: bool
+) -> dict[str, int]:
+    """In floats. A `cell` holds a patch's channels at one point.
+
+    A ring that several panels read is in the order of that reading. If only one does, it is in the
+    order of writing, and products of the same size take the place of their inputs.
+    """
+    if is_read_once:
+        patch_pitch, point_pitch = _spread(points * cell), cell
+        slice_pitch = patches * patch_pitch
+    else:
+        patch_pitch, point_pitch = cell, _spread(patches * cell)
+        slice_pitch = points * point_pitch
+    in_place = is_read_once and slices == 1 and cell == width
+    return {
+        "slice_pitch": slice_pitch,
+        "patch_pitch": patch_pitch,
+        "point_pitch": point_pitch,
+        "products_offset": 0 if in_place else slices * slice_pitch,
+        "products_pitch": _spread(points * width),
+    }
+
+
+def _spread(floats: int) -> int:
+    """Rows that are an odd number of cache lines apart use the whole cache."""
+    return (-(-floats // 16) | 1) * 16
 
 
 def _is_unpadded(a: Axis) -> bool:

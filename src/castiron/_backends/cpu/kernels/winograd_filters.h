@@ -80,7 +80,7 @@ INLINE void multiply_held_row(const winograd *c, winograd_block *b, held_channel
   }
   UNROLL for (int j = 0; j < c->points; j++) {
     UNROLL for (int m = 0; m < rows; m++) {
-      float *to = b->products + ((patch + m) * points_in_patch(c) + i * c->points + j) * LANES;
+      float *to = b->products + (patch + m) * c->products_pitch + (i * c->points + j) * LANES;
       store(to, sums[j][m] * missing_scale(c, i, j) + load(to));
     }
   }
@@ -104,8 +104,8 @@ INLINE int64_t multiply_held(const winograd *c, winograd_block *b, held_channels
 // A panel's products, from weights that never leave the registers. It is one vector wide.
 INLINE void multiply_in_registers(const winograd *c, winograd_block *b) {
   const axis *depth = &c->window.z;
-  ROLLED for (int64_t i = 0; i < b->patches * points_in_patch(c); i++) {
-    store(b->products + i * LANES, splat(0));
+  ROLLED for (int64_t i = 0; i < b->patches * c->products_pitch; i += LANES) {
+    store(b->products + i, splat(0));
   }
   ROLLED for (int64_t kz = 0; kz < depth->kernel; kz++) {
     if (!is_inside(depth, b->z, kz)) continue;

@@ -16,9 +16,10 @@ typedef struct {
 
   // A task is a block of patches, at one depth, times a block of one bundle's panels.
   int64_t block_patches, block_panels;
-  int64_t patch_pitch, point_pitch;  // in the ring
-  bool transforms_filters;           // whether each call transforms the weights
-  bool in_registers;                 // if so, whether each tile does, rather than into scratch
+  int64_t slice_pitch, patch_pitch, point_pitch;  // in the ring
+  int64_t products_offset, products_pitch;        // in scratch, and from patch to patch
+  bool transforms_filters;                        // whether each call transforms the weights
+  bool in_registers;  // if so, whether each tile does, rather than into scratch
   int64_t prefetch_count, prefetch_pitch;
   bool prefetches_input, prefetches_output;  // where they far exceed L2
 
@@ -43,8 +44,7 @@ INLINE int64_t points_in_patch(const winograd *c) {
 }
 
 INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
-  return ring + (uint64_t)z % (uint64_t)c->window.z.kernel *
-                    (uint64_t)(points_in_patch(c) * c->point_pitch);
+  return ring + (uint64_t)z % (uint64_t)c->window.z.kernel * (uint64_t)c->slice_pitch;
 }
 
 typedef struct {
@@ -90,6 +90,15 @@ INLINE int64_t first_output(const window *w, position at) {
   return ((at.image * w->z.output + at.z) * w->y.output + at.y) * w->x.output + at.x;
 }
 
+// Starts to pull the same cell of the next patch into L1, unless this patch reads it too. Narrow
+// vectors would ask for each line many times.
+INLINE void prefetch_beside(const winograd *c, const float *cell, int column) {
+  const axis *x = &c->window.x;
+  int64_t step = side(c, x) * x->stride;
+  if (LANES < 8 || x->dilation > 1 || column + step < points_along(c, x)) return;
+  __builtin_prefetch((const void *)beyond(cell, step * x->pitch), 0, 3);
+}
+
 // A tensor that exceeds L2 is fetched a little at a time, while products keep the core busy.
 typedef struct {
   int64_t index, count;
@@ -98,23 +107,30 @@ typedef struct {
 INLINE int64_t part_start(part p, int64_t all) { return quotient(p.index * all, p.count); }
 INLINE int64_t part_end(part p, int64_t all) { return quotient((p.index + 1) * all, p.count); }
 
-// Starts to fetch the inputs that are new to the block after the one at `first` and `z`.
+// Starts to fetch the inputs that are new to the block after the one at `first` and `z`. In a new
+// slice, so are the rows that it shares with the block above.
 INLINE void prefetch_inputs(const winograd *c, const float *x, int64_t first, int64_t z, part p) {
-  enum { RUN = 4 * FLOATS_IN_LINE };
   const window *w = &c->window;
-  int64_t rows = side(c, &w->y) * w->y.stride, columns = side(c, &w->x) * w->x.stride;
-  int64_t runs = ceil_div(columns * w->x.pitch, RUN), all = c->block_patches * rows * runs;
+  int64_t down = points_along(c, &w->y), columns = side(c, &w->x) * w->x.stride;
+  int64_t rows = w->z.output > 1 ? down : side(c, &w->y) * w->y.stride;
+  int64_t all = c->block_patches * rows;
   bool goes_deeper = z + 1 < w->z.output;
   first += goes_deeper ? 0 : c->block_patches;
-  z = goes_deeper ? tap(&w->z, z + 1, w->z.kernel - 1) : 0;
+  int64_t slices = w->z.output > 1 ? min(w->z.stride, w->z.kernel) : 1;
+  z = goes_deeper ? tap(&w->z, z + 1, w->z.kernel - slices) : 0;
   ROLLED for (int64_t i = part_start(p, all); i < part_end(p, all); i++) {
-    int64_t row = quotient(i, runs), patch = quotient(row, rows);
+    int64_t patch = quotient(i, rows);
     position at = locate_patch(c, first + patch, z);
-    int64_t y = tap(&w->y, at.y, w->y.kernel - w->y.stride) + row - patch * rows;
+    int64_t y = tap(&w->y, at.y, down - rows + i - patch * rows);
     int64_t place = at.image * w->batch_pitch + z * w->z.pitch + y * w->y.pitch +
                     tap(&w->x, at.x, w->x.kernel - w->x.stride) * w->x.pitch;
-    UNROLL for (int line = 0; line < RUN; line += FLOATS_IN_LINE) {
-      __builtin_prefetch((const void *)beyond(x, place + (i - row * runs) * RUN + line), 0, 2);
+    ROLLED for (int64_t slice = 0; slice < slices; slice++, place += w->z.pitch) {
+      ROLLED for (int64_t channel = 0; channel < c->channels; channel += FLOATS_IN_LINE) {
+        UNROLL for (int64_t j = 0; j < columns; j++) {
+          int64_t cell = place + j * w->x.dilation * w->x.pitch + channel;
+          __builtin_prefetch((const void *)beyond(x, cell), 0, 2);
+        }
+      }
     }
   }
 }

@@ -95,13 +95,25 @@ INLINE float lagrange_denominator(int points, int64_t place) {
 // Three taps at a stride of two. The outer taps form a two-tap kernel over the even inputs, at
 // 0, 1, -1, 2 and infinity. The middle tap meets the odd inputs as they are.
 INLINE void input_transform_strided(vec *v, const vec *d) {
-  vec odd = d[6] - d[2];
-  v[0] = 2.0f * (d[0] - d[4]) + odd;
-  v[1] = d[6] - d[4] - 2.0f * d[2];
-  v[2] = d[6] - 3.0f * d[4] + 2.0f * d[2];
+  vec odd = d[3] - d[1], upper = d[3] - d[2];
+  v[0] = 2.0f * (d[0] - d[2]) + odd;
+  v[1] = upper - 2.0f * d[1];
+  v[2] = upper + 2.0f * (d[1] - d[2]);
   v[3] = odd;
-  v[4] = d[8] - d[4] - 2.0f * odd;
-  v[5] = d[1], v[6] = d[3], v[7] = d[5], v[8] = d[7];
+  v[4] = d[4] - d[2] - 2.0f * odd;
+}
+
+// Inputs along an axis that are transformed together. With a stride, those are the even ones, and
+// then each odd one alone. Taken apart so, a patch needs far fewer registers.
+typedef struct {
+  int count, first_cell, step, first_point;
+} input_phase;
+
+INLINE int phase_count(int points) { return points == 9 ? 5 : 1; }
+
+INLINE input_phase phase_of(int points, int index) {
+  if (points != 9) return (input_phase){points, 0, 1, 0};
+  return index ? (input_phase){1, 2 * index - 1, 2, 4 + index} : (input_phase){5, 0, 2, 0};
 }
 
 INLINE void output_transform_strided(vec *y, const vec *m) {
@@ -121,9 +133,9 @@ INLINE int64_t weights_of_point(int points, int64_t point) {
 INLINE void input_transform(int points, vec *v, const vec *d) {
   if (points == 1) v[0] = d[0];
   if (points == 4) input_transform_4(v, d);
+  if (points == 5) input_transform_strided(v, d);
   if (points == 6) input_transform_6(v, d);
   if (points == 8) input_transform_8(v, d);
-  if (points == 9) input_transform_strided(v, d);
 }
 
 INLINE void output_transform(int points, int outputs, vec *y, const vec *m) {
