@@ -112,7 +112,8 @@ class CpuDriver(BackendDriver):
             speed = max(int16_speed(cpus), 1)
             return beats(1) and (beats(speed) or not suits_int16(layer))
 
-        return Schemes(needs_headroom(cpus), stays_float)
+        has_half_sums = any(x.has(targets.Feature.F16_FMA) for x in cpus)
+        return Schemes(needs_headroom(cpus), stays_float, has_half_sums)
 
     def finish(self, job: Job, graph: Graph, chosen: Sequence[Target], samples: _Samples) -> Graph:
         if job.recipe.halves_exact_weights:

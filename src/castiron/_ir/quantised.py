@@ -16,6 +16,7 @@ from castiron._ir.ops import has_few_lines, is_depthwise
 from castiron._support.dtypes import FLOATS, DType
 
 GROUP = 32  # neighbouring weights that share a scale
+HALF_RUN = 8  # neighbouring products that may be summed in halves
 MOST_IN_16_BITS = 128  # times 255
 _FEWEST_WEIGHTS = 256  # fewer bytes are not worth keeping as integers
 _MOST_PARTS = 128
@@ -57,6 +58,7 @@ class LowPrecision(Op, kw_only=True):
 
     zero_point: int = 0
     is_exact: bool = False  # whether a float32 x must keep every bit, and not just float16's
+    sums_in_halves: bool = False  # whether a CPU may round x, and each run's sums, to 11 bits
 
     @property
     def name(self) -> str:
@@ -190,7 +192,7 @@ def fits_nibbles(weight: np.ndarray) -> bool:
     return bool(weight.min(initial=0) >= -8 and weight.max(initial=0) <= 7)
 
 
-def in_low_precision(layer: Op, zero_point: int = 0, is_exact: bool = False) -> Op:
+def in_low_precision(layer: Op, zero_point: int = 0, is_exact: bool = False) -> LowPrecision:
     if isinstance(layer, ops.Conv):
         return LowPrecisionConv(
             layer.window, layer.groups, zero_point=zero_point, is_exact=is_exact

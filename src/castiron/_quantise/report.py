@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Origin
+from castiron._ir.quantised import LowPrecision
 from castiron._quantise.noise import SUFFERS_BELOW, in_words
 from castiron._quantise.prepared import Prepared
 from castiron._quantise.quantise import Report
@@ -26,6 +27,9 @@ def describe_cost(scheme: str, methods: Mapping[str, Prepared], file_bytes: int)
     for name, report in reports.items():
         method = f"{name}: " if len(reports) > 1 else ""
         lines += (f"  {method}{x!r}: {y.text}" for x, y in report.outputs.items())
+    ops = (node.op for method in methods.values() for node in method.graph.nodes)
+    if any(isinstance(op, LowPrecision) and op.sums_in_halves for op in ops):
+        lines.append("Code for +fp16fml also rounds inputs and sums, which costs about 7 dB more.")
     fullest = max(reports.values(), key=lambda report: len(report.noise))
     lines += _layers(fullest, f"in {scheme}" if scheme in PRECISIONS else "quantised")
     is_exact = all(x.decibels == math.inf for x in fullest.outputs.values() if x.share == 1)

@@ -34,6 +34,7 @@ from castiron._ir.quantised import (
 from castiron._ir.recurrent import Recurrent, add_recurrent
 from castiron._ir.sizes import upper
 from castiron._quantise import gptq, rounding
+from castiron._quantise.half_sums import suits_half_sums
 from castiron._reference.operators import evaluate
 from castiron._reference.tensors import to_constant, to_tensor, torch_dtype
 from castiron._support.dtypes import DType
@@ -81,9 +82,13 @@ class Schemes:
     """Remembers the weights that it has rounded, since layers and methods share them."""
 
     def __init__(
-        self, needs_headroom: bool, stays_float: Callable[[Node, str], bool] = lambda *_: False
+        self,
+        needs_headroom: bool,
+        stays_float: Callable[[Node, str], bool] = lambda *_: False,
+        has_half_sums: bool = False,
     ) -> None:
         self._needs_headroom, self._stays_float = needs_headroom, stays_float
+        self._has_half_sums = has_half_sums
         self._rounded: dict[Hashable, tuple[np.ndarray, tuple[Value, ...]]] = {}
         self._fitted: dict[Hashable, rounding.Rounded] = {}
 
@@ -152,7 +157,9 @@ class Schemes:
             return b.cast(b.add(layer.op, weight, layer.inputs[1]), DType.float32)
         x = b.cast(layer.inputs[0], dtype) if dtype == DType.bfloat16 else layer.inputs[0]
         ones = constant(np.broadcast_to(np.float32(1), (upper(weight.shape[0]),)))
-        return b.add(in_low_precision(layer.op, is_exact=is_exact), x, weight, bias_of(layer), ones)
+        in_halves = self._has_half_sums and dtype == DType.float16 and suits_half_sums(layer)
+        op = replace(in_low_precision(layer.op, is_exact=is_exact), sums_in_halves=in_halves)
+        return b.add(op, x, weight, bias_of(layer), ones)
 
     def recurrent(self, b: Builder, op: Recurrent, layer: Node, scheme: str) -> tuple[Value, ...]:
         x = op.operands(layer.inputs)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import Dequantize, Quantize, is_quantised
+from castiron._ir.quantised import Dequantize, LowPrecision, Quantize, is_quantised
 from castiron._reference.answers import TOLERANCE, error, informative, units
 from castiron._reference.interpreter import after_call, interpret
 from castiron._reference.tensors import comparable, to_array, to_tensor
@@ -48,6 +48,8 @@ _BYTES = _Allowed(_BYTE_STEP, 2 * TOLERANCE)
 _BYTES_WITH_TIES = _Allowed(_BYTE_STEP, _BYTE_STEP / 3)
 _SHORTS = _Allowed(_SHORT_STEP, _SHORT_STEP / 3)
 _FLOATS_FROM_SHORTS = _Allowed(16 * _SHORT_STEP, 16 * _SHORT_STEP / 3)  # of a narrower range
+# The reference sums in floats. On average a half's step, but far more in a row with an outlier.
+_HALF_SUMS = _Allowed(1 / 64, 2**-10)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +110,9 @@ class StepByStep(Reference):
         self, got: np.ndarray, tensor: torch.Tensor, value: Value, place: str, call: int = 0
     ) -> None:
         allowed, span = self._allowed(value), self._quantised_range(value)
+        if allowed is _HALF_SUMS and tensor.is_floating_point():
+            # A channel that its activation makes faint keeps the noise of its sums.
+            span = float(tensor[tensor.isfinite()].double().square().mean().nan_to_num().sqrt())
         if problem := _difference(got, comparable(tensor), allowed, span):
             raise VerifyError(
                 f"The program differs from the quantised graph {self.calls[call].where}, first in "
@@ -136,7 +141,10 @@ class StepByStep(Reference):
         has_shorts = any(x.dtype == DType.int16 for n in nodes for x in (*n.inputs, *n.outputs))
         if has_shorts and not any(map(_rounds_coarsely, nodes)):
             return _SHORTS if value.dtype == DType.int16 else _FLOATS_FROM_SHORTS
-        return _BYTES_WITH_TIES if is_quantised(self.exact) else _BYTES
+        if is_quantised(self.exact):
+            return _BYTES_WITH_TIES
+        in_halves = any(isinstance(n.op, LowPrecision) and n.op.sums_in_halves for n in nodes)
+        return _HALF_SUMS if in_halves else _BYTES
 
 
 def _distance(got: np.ndarray, want: np.ndarray) -> float:

@@ -38,6 +38,6 @@ def _product_loops(assembly):
         (kernel, body)
         for kernel, text in _FUNCTION.findall(assembly)
         for _, body in _LOOP.findall(text)
-        if "mmla" in body
+        if re.search("mmla|fmlal", body)
         or ("fmla" in body and not re.search(r"\bf(add|sub|mul|div|max|min)", body))
     ]

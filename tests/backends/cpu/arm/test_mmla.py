@@ -12,6 +12,7 @@ from backends.cpu.arm import emulation
 from backends.cpu.arm.inner_loops import instructions, spilling, watch_product_loops
 from castiron._backends.cpu import targets
 from castiron._ir.quantised import LowPrecisionLinear
+from castiron._support.dtypes import DType
 
 (TARGET,) = targets.resolve("aarch64+i8mm+bf16")
 
@@ -39,6 +40,9 @@ def layers():
         add_convolution(g, str(dtype), (4 * words, 36, 3, 1, 2), draw_input, draw_weight, zero)
         add_convolution(g, "odd", (3 * words, 5, 1, 1, 1), draw_input, draw_weight, zero)
     add_convolution(g, "a short word", (22, 9, 3, 2, 1), *draws(torch.uint8), 255)
+    x = torch.cat([torch.arange(250.0, 300), torch.tensor([torch.nan, -torch.inf, 3.4e38, -0.1])])
+    g.outputs.append(g.cast(g.cast(g.input(x), DType.bfloat16), DType.float32))
+    g.wanted.append(("rounding", x.bfloat16().float()))
     return block_quantised_layers(g)
 
 

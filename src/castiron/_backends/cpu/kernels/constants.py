@@ -6,11 +6,12 @@ from pathlib import Path
 from castiron._ir.int16 import INT16_INPUT_LENGTH, INT16_PART
 from castiron._ir.matrices import LEADING_PERCENT
 from castiron._ir.ops import MOST_DEPTHWISE_LINES
-from castiron._ir.quantised import GROUP
+from castiron._ir.quantised import GROUP, HALF_RUN
 
 # Those that are part of an operator's definition. Each generated file starts with them.
 SUPPLIED = {
     "GROUP": GROUP,
+    "HALF_RUN": HALF_RUN,
     "INT16_PART": INT16_PART,
     "INT16_INPUT_LENGTH": INT16_INPUT_LENGTH,
     "MOST_DEPTHWISE_LINES": MOST_DEPTHWISE_LINES,

@@ -13,7 +13,8 @@ typedef struct {
 INLINE void conv_batch_panel(const conv_batch *g, const castiron_call_batch *batch, const void *x,
                              const float *panel, float *sums, int64_t pitch) {
   const conv *c = &g->single;
-  bool takes_four = c->microkernel == FLOATS || c->microkernel == SHORTS;
+  bool takes_four =
+      c->microkernel == FLOATS || c->microkernel == SHORTS || c->microkernel == HALF_SUMS;
   int64_t turn_bytes = (takes_four ? 16 : 8) * c->weight_row_pitch;
   int64_t requests = min(ceil_div(turn_bytes, 64), 4);
   prefetcher ahead = {beyond(panel, c->weight_panel_pitch), requests,

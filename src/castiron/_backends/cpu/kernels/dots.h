@@ -28,6 +28,15 @@ INLINE bits load_words(const void *from) {
   return words;
 }
 
+// The other lanes are zero.
+INLINE bits load_two_words(const void *from) {
+  uint64_t __attribute__((vector_size(4 * LANES))) both = {0};
+  uint64_t words;
+  __builtin_memcpy(&words, from, sizeof words);
+  both[0] = words;
+  return (bits)both;
+}
+
 // Integer sums may be added in any order, and the compiler would choose one that spills.
 INLINE bits in_order(bits sums) {
 #if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512F__))

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from castiron._backends.cpu.kernels import amx, depthwise, direct, winograd_bytes
+from castiron._backends.cpu.kernels import amx, depthwise, direct, half_sums, winograd_bytes
 from castiron._backends.cpu.kernels.amx_costs import on_amx
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, fuse
 from castiron._backends.cpu.kernels.gemm import is_planar
 from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel, choose_microkernel
 from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._backends.cpu.kernels.tiles import Tile, typical, widest_panel
-from castiron._backends.cpu.targets import Target
+from castiron._backends.cpu.targets import Feature, Target
 from castiron._backends.cpu.work import KernelEpilogue
 from castiron._ir.graph import Value, constant
 from castiron._ir.ops import is_depthwise
@@ -30,6 +30,8 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
     op, x, weight = request.op, request.x, request.weight
     assert weight.data is not None
     axis, groups = (1, op.groups) if isinstance(op, LowPrecisionConv) else (x.rank - 1, 1)
+    if op.sums_in_halves and s.target.has(Feature.F16_FMA):
+        return half_sums.launch(s, request, _scaled(s, request, axis, 0, epilogue))
     order = with_innermost(row_major(x.rank), axis)
     view = _in_whole_words(s, x, order)
     if isinstance(op, LowPrecisionConv) and not op.is_pointwise:

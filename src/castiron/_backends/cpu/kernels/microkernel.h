@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dots.h"
+#include "half_sums.h"
 #include "int16.h"
 #include "mmla.h"
 #include "small_types.h"
@@ -12,6 +13,7 @@
 typedef enum {
   FLOATS,
   HALF_WEIGHTS,    // a float, and a float16
+  HALF_SUMS,       // two float16s on each side: see half_sums.h
   BFLOATS,         // two bfloat16s on each side
   BFLOAT_SQUARES,  // the same, two rows and two words at a time: see mmla.h
   SHORTS,          // two int16s on each side, or their scale: see int16.h
@@ -106,6 +108,10 @@ INLINE void word_accumulate(microkernel kind, tile *t, int rows, int vectors, co
   }
   if (kind == SHORTS) {
     int16_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
+    return;
+  }
+  if (kind == HALF_SUMS) {
+    half_accumulate(t, rows, vectors, a, b, b_pitch, depth, ahead);
     return;
   }
   if (sums_in_squares(kind)) {

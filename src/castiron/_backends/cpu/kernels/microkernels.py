@@ -43,6 +43,7 @@ class Microkernel:
     spare_registers: int = 0
     unroll: int = 2  # words of depth in one turn of its loop
     side: int = 1  # the rows that one instruction takes, and the words of each
+    vectors_together: int = 1  # of sums, that one instruction adds to
 
     @property
     def per_word(self) -> int:
@@ -114,6 +115,8 @@ def without_idle_extensions(target: Target, graphs: Iterable[Graph]) -> Target:
     layers = [x.op.layer if isinstance(x.op, BlockQuantisedIndexedLinear) else x.op for x in nodes]
     inputs |= {DType.bfloat16 for op in layers if isinstance(op, Bfloat16Attention)}
     used = {x.feature for x in LOW_PRECISION if x.input in inputs}
+    if any(isinstance(x, LowPrecision) and x.sums_in_halves for x in layers):
+        used.add(Feature.F16_FMA)
     if BlockQuantisedLinear(4) in layers:
         used.add(Feature.S8S8_DOT)
     if any(isinstance(x, BlockQuantisedLinear) for x in layers):

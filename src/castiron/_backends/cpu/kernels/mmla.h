@@ -77,14 +77,6 @@ INLINE vec mmla_bfloats(vec sums, bits rows, bits columns) {
   return sums;
 }
 
-INLINE bits load_two_words(const float *from) {
-  uint64_t __attribute__((vector_size(4 * LANES))) both = {0};
-  uint64_t words;
-  __builtin_memcpy(&words, from, sizeof words);
-  both[0] = words;
-  return (bits)both;
-}
-
 // A last row that has no partner is paired with zeros, once on each side. Its accumulator then
 // holds its own four sums.
 INLINE void mmla_step(bool are_bytes, tile *t, int rows, int vectors, const tile_rows *a, int64_t k,

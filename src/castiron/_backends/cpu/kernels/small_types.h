@@ -63,11 +63,16 @@ INTEGER_ACCESS(uint8)
 INTEGER_ACCESS(int8)
 INTEGER_ACCESS(int16)
 
+#if LANES <= 8 && defined(__F16C__) && defined(__clang__) && defined(__FLT16_MAX__)
+#define HAS_FLOAT16_LANES
+typedef _Float16 float16_lanes __attribute__((vector_size(2 * LANES)));
+#endif
+
 INLINE vec widen_float16(uint16_lanes raw) {
   vec value;
-#if LANES == 8 && defined(__F16C__) && defined(__clang__) && defined(__FLT16_MAX__)
+#ifdef HAS_FLOAT16_LANES
   // Unlike the instruction below, this may take its operand from memory.
-  value = __builtin_convertvector((_Float16 __attribute__((vector_size(16))))raw, vec);
+  value = __builtin_convertvector((float16_lanes)raw, vec);
 #elif (LANES == 8 && defined(__F16C__)) || (LANES == 16 && defined(__AVX512F__))
   __asm__("vcvtph2ps %1, %0" : "=v"(value) : "v"(raw));
 #elif LANES == 4 && defined(__aarch64__)
@@ -88,6 +93,8 @@ INLINE uint16_lanes round_to_float16(vec value) {
   uint16_lanes raw = {0};
 #if (LANES == 8 && defined(__F16C__)) || (LANES == 16 && defined(__AVX512F__))
   __asm__("vcvtps2ph $0, %1, %0" : "=v"(raw) : "v"(value));
+#elif defined(HAS_FLOAT16_LANES)
+  raw = (uint16_lanes) __builtin_convertvector(value, float16_lanes);
 #elif LANES == 4 && defined(__aarch64__)
   __asm__("fcvtn %0.4h, %1.4s" : "=w"(raw) : "w"(value));
 #elif defined(ARMV7_NEON) && (__ARM_FP & 2)
@@ -106,6 +113,10 @@ INLINE uint16_lanes round_to_bfloat16(vec value) {
 #if LANES == 16 && defined(__AVX512BF16__)
   uint16_lanes raw;
   __asm__("vcvtneps2bf16 %1, %0" : "=v"(raw) : "v"(value));  // it flushes denormals
+  return raw;
+#elif LANES == 4 && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && defined(__aarch64__)
+  uint16_lanes raw;
+  __asm__("bfcvtn %0.4h, %1.4s" : "=w"(raw) : "w"(value));
   return raw;
 #else
   bits word = (bits)value, rounded = word + 0x7fff + (word >> 16 & 1);

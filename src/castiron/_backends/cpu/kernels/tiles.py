@@ -71,6 +71,7 @@ class Tile:
 
     def _step_cycles(self, rows: int, vectors: int) -> float:
         rows += -rows % self.microkernel.side
+        vectors += -vectors % self.microkernel.vectors_together
         row_loads = rows / 4 if self.by_lane else rows
         loading = (row_loads + vectors) / _LOAD_PORTS
         cost = self.microkernel.cost

@@ -1,0 +1,111 @@
+"""float16 on Arm: halves where they gain, with the noise of operands rounded to halves."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from checking import eager, net
+from quantise.test_int16 import Layers
+from sanitized import run_sanitized
+from stages import plan_of
+from torch import nn
+from torch.export import Dim
+
+import castiron
+from backends.cpu.arm import emulation
+from backends.cpu.arm.inner_loops import instructions, spilling, watch_product_loops
+from castiron._backends.cpu import targets
+from castiron._ir.graph import Graph
+from castiron._reference.answers import decibels
+from castiron._runtime.program import describe, from_bundle
+
+(TARGET,) = targets.resolve("aarch64+fp16fml")
+
+
+class InHalves(Layers):
+    @property
+    def graph(self):
+        nodes = (replace(x, op=replace(x.op, sums_in_halves=True)) for x in self.nodes)
+        return Graph(tuple(self.given), tuple(nodes), tuple(self.outputs))
+
+
+@pytest.fixture(scope="module")
+def hard():
+    """Rows and outputs lie below, at and above the tile of 4 by 16."""
+    torch.manual_seed(0)
+    g, x, weight = InHalves(), torch.randn(11, 136), torch.randn(531, 136) / 10
+    x[0], x[1], x[2], x[3] = x[0] * 1e-33, x[1] * 1e36, x[2].abs() + 100, x[3].relu()
+    x[4, 8], x[5, -1], x[6] = 1e6, -1e6, x[6] * torch.logspace(-4, 4, 136)
+    g.product("hard rows", x, weight)
+    g.product("deep", torch.randn(1, 4000), torch.randn(540, 4000) * 1e-3)
+    g.product(
+        "window", torch.randn(2, 72, 5, 12) * torch.logspace(-3, 3, 12), torch.randn(70, 72, 3, 3)
+    )
+
+    x, weight = torch.randn(4, 64), torch.rand(1024, 64) * 250 - 125
+    x[0], weight[0] = 1.9995, 126.9  # the largest sums that there can be
+    g.product("large", x, weight)
+
+    x, weight = torch.randn(4, 64), torch.randn(1024, 64)
+    x[:, 7], weight[:, 7] = 6e4, 0
+    g.product("an outlier that is ignored", x, weight)
+
+    x = torch.randn(7, 64) * 1e5
+    x[0], x[1, 5], x[2, 63], x[3, 20] = 0, torch.nan, torch.inf, -torch.inf
+    x[4, 3], x[4, 9], x[5, 3], x[5, 4] = torch.inf, torch.nan, torch.inf, -torch.inf
+    g.product("not finite", x, torch.randn(1024, 64))
+    return g
+
+
+def assert_within_six_decibels(g, got):
+    for (name, (want, rounded)), found in zip(g.wanted, got, strict=True):
+        first = 6 * (name == "not finite")
+        torch.testing.assert_close(found[:first], want[:first].float(), equal_nan=True)
+        for row in range(first, len(want)):
+            ours, theirs = (
+                decibels(x[row].double().numpy(), want[row].numpy()) for x in (found, rounded)
+            )
+            assert ours > theirs - 6, (name, row)
+
+
+def test_the_twins_are_near_halves_and_stay_in_bounds(hard, tmp_path):
+    got = run_sanitized(plan_of(hard.graph, TARGET), 4, list(hard.given.values()), tmp_path)
+    assert_within_six_decibels(hard, got)
+
+
+def test_the_instructions_are_near_halves_and_never_spill(hard, monkeypatch):
+    loops = watch_product_loops(monkeypatch)
+    bundle = hard.bundle(TARGET)
+    products = [(kernel, body) for kernel, body in loops if "fmlal" in body]
+    assert spilling(products) == []
+    counts = [instructions(body) for _, body in products]
+    assert min(x.total() for x in counts if x["fmla"] == 48) <= 116  # floats take 128 products
+    emulation.emulate(monkeypatch, "max")
+    assert_within_six_decibels(hard, hard.run(bundle, [2]))
+
+
+def test_layers_that_would_lose_stay_on_floats_and_so_do_older_cpus(monkeypatch, caplog):
+    def forward(m, x):
+        return m.dense(x), m.positive(x.abs()), m.exact(-x), m.large(2 * x), m.few(3 * x)
+
+    names = ("dense", "positive", "exact", "large")
+    model = net(forward, few=nn.Linear(256, 48), **{x: nn.Linear(256, 128) for x in names})
+    model.positive.weight.data.abs_()
+    model.exact.weight.data = model.exact.weight.data.half().float()
+    model.large.weight.data[0, 0] = 1000
+    options = {"precision": "float16", "dynamic_shapes": [{0: Dim("rows", min=1, max=200)}]}
+    names = ["aarch64+dotprod+fp16fml+i8mm", "aarch64"]
+    program = castiron.compile(model, (torch.randn(3, 256),), target=names, **options)
+    assert "+fp16fml also rounds" in caplog.text
+    builds = describe(program).bundle.builds
+    assert [x.features for x in builds] == [("asimdfhm",), ()]
+    in_halves = [
+        {x.module for x in b.routines[0].layers if "half sums" in x.kernel} for b in builds
+    ]
+    assert in_halves == [{"dense"}, set()]
+
+    x = torch.randn(50, 256) * 1e6
+    for cpu, least in (("max", 65), ("cortex-a76", 72)):
+        emulation.emulate(monkeypatch, cpu)
+        got = from_bundle(describe(program).bundle)(x)[0]
+        assert decibels(got.numpy(), eager(model, x)[0].numpy()) > least
