@@ -53,35 +53,34 @@ def at_the_ends(channels):
 def hard(monkeypatch):
     """Each layer but the last is Winograd's, however slow that is."""
     monkeypatch.setattr(winograd_bytes, "_gain", lambda *_: 2)
-    monkeypatch.setattr(winograd_bytes, "_FEWEST_PATCHES", 0)
     g = Handmade()
     add_layer(g, *drawn((2, 35, 14, 19), 85), 77, before=(2, 0), after=(0, 1))
     add_layer(g, *drawn((1, 6, 9, 16, 20), 24, 3), 255, (2, 1, 1), (1, 1, 1), (2, 1, 1))
+    add_layer(g, *drawn((1, 5, 3, 4, 7), 20, 2), 3, (1, 1, 1), (0, 1, 1), (1, 1, 1))
     for channels in (DEEPEST, DEEPEST + 1):
         add_layer(g, *at_the_ends(channels), 0, before=(0, 0), after=(0, 0))
     return g
 
 
+def with_small_cache(target):
+    """So that it prefetches, and transforms the filters of layers with few patches in each call."""
+    return replace(target, l2_bytes=1 << 11)
+
+
 @pytest.mark.parametrize("target", [VNNI, AVX2], ids=name_of)
 def test_sums_are_exact(hard, target):
-    bundle = hard.bundle(runnable(target))
-    assert_exact(hard, hard.run(bundle))
-    kernels = [x.kernel for x in bundle.builds[0].routines[0].layers if x.flops]
-    assert ["winograd" in kernel for kernel in kernels] == [True, True, True, False]
+    for plans in (target, with_small_cache(target)):
+        bundle = hard.bundle(runnable(plans))
+        assert_exact(hard, hard.run(bundle))
+        kernels = [x.kernel for x in bundle.builds[0].routines[0].layers if x.flops]
+        assert ["winograd" in kernel for kernel in kernels] == [True] * 4 + [False]
+        on_the_fly = ["filter transform" in kernel for kernel in kernels[:4]]
+        assert on_the_fly == [False, False] + [plans is not target] * 2
 
 
 def test_plain_c_is_exact_and_stays_in_bounds(hard, tmp_path):
-    plan = plan_of(hard.graph, replace(AVX2, l2_bytes=1 << 11))  # so that it prefetches
+    plan = plan_of(hard.graph, with_small_cache(AVX2))
     assert_exact(hard, run_sanitized(plan, AVX2.lanes, list(hard.given.values()), tmp_path))
-
-
-def test_large_weights_need_many_patches():
-    g = Handmade()
-    for side in (8, 20):
-        x, weight = drawn((1, 128, side, side), 128)
-        add_layer(g, x, weight // 4, 0)
-    kernels = [step.layer.kernel for step in plan_of(g.graph, AVX2).steps if step.layer.flops]
-    assert ["winograd" in kernel for kernel in kernels] == [False, True]
 
 
 def test_any_size_of_image():

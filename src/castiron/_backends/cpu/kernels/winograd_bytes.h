@@ -5,16 +5,18 @@
 //
 // Depth taps are more terms of the same products, as in winograd.h. The input's channels are
 // contiguous, and its pitches count bytes. A word holds two channels. The weights are
-// [panel][point][depth tap][word] rows of `vectors * LANES` words.
+// [panel][point][depth tap][word] rows of `vectors * LANES` words. If each call transforms them,
+// they are [panel][depth tap][word][tap] rows of as many pairs of bytes.
 //
-// Scratch holds the ring of transformed inputs, [depth tap][point][patch][word], and then one
-// panel's products, [patch][point][vectors * LANES].
+// Scratch holds the ring of transformed inputs, [depth tap][point][patch][word]; one panel's
+// products, [patch][point][vectors * LANES]; and the weights just transformed, for a row of points.
 #pragma once
 
 #include "int16.h"
 #include "window.h"
 
 enum { PATCH_SIDE = 4, PATCH_SPAN = 6, PATCH_POINTS = 36, MOST_DEPTH_TAPS = 7 };
+enum { FILTER_GAP = 16 };  // words between points, so that they fall into different cache sets
 
 typedef struct {
   window window;
@@ -25,13 +27,14 @@ typedef struct {
   // A task is a block of patches, at one depth, times a block of panels.
   int64_t block_patches, block_panels;
   int64_t patch_pitch, point_pitch;  // in the ring
+  bool transforms_filters;           // whether each call transforms the weights
   int64_t prefetch_count, prefetch_pitch;
   bool prefetches_input;
 } winograd_bytes;
 
 typedef struct {
   const uint8_t *x;
-  float *slices[MOST_DEPTH_TAPS], *products;
+  float *slices[MOST_DEPTH_TAPS], *products, *filters;
   const void *operands;
   int64_t z, first_patch, patches;
   prefetcher ahead;
@@ -185,16 +188,49 @@ INLINE void prefetch_patch_rows(const winograd_bytes *c, const patch_block *b, i
   }
 }
 
-INLINE void multiply_panel(const winograd_bytes *c, patch_block *b, int vectors,
-                           const float *weights, int64_t panel, epilogue_fn epilogue) {
+// Sets the weights of one row of points, which lie `pitch` apart.
+INLINE void transform_filter_bytes(const winograd_bytes *c, int vectors, const int8_t *taps,
+                                   float *to, int64_t pitch, int64_t row) {
+  static const int16_t factors[PATCH_SPAN][3] = {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4},
+                                                 {1, 2, 4}, {1, -2, 4},   {0, 0, 6}};
+  int16_t top = factors[row][0], middle = factors[row][1], bottom = factors[row][2];
+  int64_t width = c->vectors * LANES;
+  ROLLED for (int64_t place = 0; place < pitch; place += width) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      shorts g[3];
+      UNROLL for (int j = 0; j < 3; j++) {
+        const int8_t *column = taps + 2 * (9 * place + j * width + n * LANES);
+        g[j] = (shorts)widen_bytes(column) * top +
+               (shorts)widen_bytes(column + 6 * width) * middle +
+               (shorts)widen_bytes(column + 12 * width) * bottom;
+      }
+      shorts near = g[0] + g[2], far = g[0] + 4 * g[2];
+      shorts points[PATCH_SPAN] = {6 * g[0],       -4 * (near + g[1]), 4 * (g[1] - near),
+                                   far + 2 * g[1], far - 2 * g[1],     6 * g[2]};
+      UNROLL for (int j = 0; j < PATCH_SPAN; j++) {
+        store(to + j * (pitch + FILTER_GAP) + place + n * LANES, (vec)points[j]);
+      }
+    }
+  }
+}
+
+INLINE void multiply_panel(const winograd_bytes *c, patch_block *b, int vectors, const void *all,
+                           int64_t panel, epilogue_fn epilogue) {
   int64_t pitch = c->window.z.kernel * ceil_div(c->channels, 2) * c->vectors * LANES;
-  weights += panel * PATCH_POINTS * pitch;
-  ROLLED for (int64_t point = 0; point < PATCH_POINTS; point++, weights += pitch) {
-    b->ahead =
-        (prefetcher){beyond(weights, max(pitch, 2048)), c->prefetch_count, c->prefetch_pitch};
-    prefetch_patch_rows(c, b, panel, point, epilogue);
-    ROLLED for (int64_t patch = 0; patch < b->patches; patch += c->rows) {
-      multiply_patches(c, b, vectors, weights, point, patch);
+  const int8_t *taps = (const int8_t *)all + panel * 18 * pitch;
+  b->ahead = (prefetcher){(uintptr_t)(taps + 18 * pitch), c->prefetch_count, c->prefetch_pitch};
+  ROLLED for (int64_t row = 0; row < PATCH_SPAN; row++) {
+    if (c->transforms_filters) transform_filter_bytes(c, vectors, taps, b->filters, pitch, row);
+    ROLLED for (int64_t j = 0; j < PATCH_SPAN; j++) {
+      int64_t point = row * PATCH_SPAN + j;
+      const float *weights = c->transforms_filters
+                                 ? b->filters + j * (pitch + FILTER_GAP)
+                                 : (const float *)all + (panel * PATCH_POINTS + point) * pitch;
+      if (!c->transforms_filters) b->ahead.next = beyond(weights, max(pitch, 2048));
+      prefetch_patch_rows(c, b, panel, point, epilogue);
+      ROLLED for (int64_t patch = 0; patch < b->patches; patch += c->rows) {
+        multiply_patches(c, b, vectors, weights, point, patch);
+      }
     }
   }
 }
@@ -260,6 +296,7 @@ INLINE void winograd_bytes_task(const winograd_bytes *c, const uint8_t *x, const
                    .z = task / panel_blocks % w->z.output,
                    .first_patch = first,
                    .patches = min(c->block_patches, all - first)};
+  b.filters = b.products + c->block_patches * PATCH_POINTS * c->vectors * LANES;
 
   bool ring_is_warm = previous >= 0 && previous / per_block == task / per_block;
   int64_t ring_start = tap(&w->z, previous / panel_blocks % w->z.output, 0);
