@@ -135,7 +135,7 @@ def test_sums_are_exact_with_avx2():
     assert "int8 in fours transposed" in kernels and "widened int8 transposed" in kernels
 
 
-@pytest.mark.parametrize("target", [VNNI, PLAIN], ids=name_of)
+@pytest.mark.parametrize("target", [VNNI, AVX2, PLAIN], ids=name_of)
 def test_silu_keeps_twelve_bits_at_any_size(target):
     sizes = torch.cat([torch.linspace(0, 20, 400), torch.logspace(-20, 20, 100)])
     values = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])])

@@ -225,7 +225,7 @@ INLINE void each_silu(vec x[], int count) {
 }
 #endif
 
-// For coarse sums. With AVX-512 it needs no division, and has a relative error of 1.4e-4.
+// For coarse sums. On x86 it has a relative error of 1.4e-4, and with AVX-512 needs no division.
 INLINE void each_rough_silu(vec x[], int count) {
 #if LANES == 16 && defined(__AVX512F__) && defined(__AVX512DQ__)
   vec t[TOGETHER], f[TOGETHER], p[TOGETHER];
@@ -238,6 +238,15 @@ INLINE void each_rough_silu(vec x[], int count) {
   EACH p[i] += 1;
   EACH __asm__("vrcp14ps %0, %0" : "+v"(p[i]));
   EACH x[i] *= p[i];
+#elif LANES == 8 && defined(__AVX2__) && defined(__FMA__)
+  vec rounded[TOGETHER], r[TOGETHER], p[TOGETHER];
+  EACH r[i] = clamp(x[i], -89, 87);
+  EACH rounded[i] = ROUNDER - r[i] * LOG2_E;
+  EACH r[i] = (ROUNDER - rounded[i]) * 0.693147181f - r[i];
+  EACH p[i] = 0.16566868f * r[i] + 0.5049644f;
+  EACH p[i] = p[i] * r[i] + 1.0001643f;
+  EACH p[i] = p[i] * r[i] + 0.99992806f;
+  EACH x[i] /= p[i] * power_of_two(rounded[i]) + 1;
 #else
   each_silu(x, count);
 #endif

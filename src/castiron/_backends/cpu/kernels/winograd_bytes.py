@@ -19,7 +19,7 @@ from castiron._lower.packing import Packing, indices, pack
 from castiron._support.dtypes import DType
 
 _SIDE, _POINTS = LIMITS["PATCH_SIDE"], LIMITS["PATCH_POINTS"]
-# [point, tap], along one axis: 24 times the usual one, but for the last point. The header has it too.
+# [point, tap] along one axis, as in the header: 24 times the usual one, but for the last point.
 _TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]])
 _LARGEST_SUM = (1 << 25) - 1
 _GROWTH = 2 * _POINTS // 9  # of the weights' bytes, once they are transformed
