@@ -181,6 +181,29 @@ def winograd(stride):
     return with_each_ending(cases)
 
 
+def slice_pairs(stride):
+    """Odd and even depths, with no padding along them, with some, and with more than the taps."""
+    d = dice("slice pairs", stride)
+    return with_each_ending(
+        [
+            convolution(
+                "by two slices",
+                inputs,
+                outputs,
+                (depth, d.randint(5, 9), d.randint(9, 20)),
+                (3, 3, 3),
+                stride=(1, stride, stride),
+                padding=[1, 1, 1, 0, *ends],
+                batch=batch,
+            )
+            for inputs, outputs, depth, ends, batch in [
+                (d.randint(5, 20), d.randint(33, 50), 7, (0, 0), 2),
+                (16, 16, 4, (3, 1), 1),
+            ]
+        ]
+    )
+
+
 def other_taps(scheme):
     """Kernels that are not 3x3, along one axis and along both."""
     d = dice("other taps", scheme.points)

@@ -12,6 +12,11 @@ def force_scheme(monkeypatch, scheme):
     monkeypatch.setattr(winograd, "choose", lambda *_: scheme)
 
 
+def pair_small_slices(monkeypatch):
+    for limit in ("CHANNELS", "SLICES", "PATCHES"):
+        monkeypatch.setattr(winograd, f"_FEWEST_PAIRED_{limit}", 1)
+
+
 def force_tile(monkeypatch, rows, vectors, target):
     _replace_everywhere(
         monkeypatch, "choose_tile", lambda *_, **__: Tile(rows, vectors, target.lanes)

@@ -19,7 +19,7 @@ from stages import (
     plan_of,
     planned,
 )
-from steering import cramped, force_scheme
+from steering import cramped, force_scheme, pair_small_slices
 
 from castiron._backends.cpu import codegen
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
@@ -58,6 +58,12 @@ def test_direct_kernels_stay_in_bounds(target, monkeypatch, tmp_path):
 @pytest.mark.parametrize("target", TARGETS, ids=name_of)
 def test_recurrent_layers_stay_in_bounds(target, monkeypatch, tmp_path):
     check_sanitized(families.recurrent_layers(), *cramped(monkeypatch, [target]), tmp_path)
+
+
+def test_winograd_along_the_depth_stays_in_bounds(monkeypatch, tmp_path):
+    force_scheme(monkeypatch, SCHEMES[1])
+    pair_small_slices(monkeypatch)
+    check_sanitized(families.slice_pairs(1)[:1], *cramped(monkeypatch, TARGETS[:1]), tmp_path)
 
 
 @pytest.mark.parametrize("place", range(len(SCHEMES)))

@@ -5,8 +5,8 @@ import pytest
 import torch
 from checking import check, layers
 from random_layers import check_cases
-from stages import TARGETS
-from steering import cramped, force_scheme
+from stages import TARGETS, captured, optimised, plan_of, runnable
+from steering import cramped, force_scheme, pair_small_slices
 
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
 
@@ -54,6 +54,23 @@ def test_winograd(scheme, widths, targets, monkeypatch):
     own = targets[SCHEMES.index(scheme) % len(targets)]
     chosen = [target for target in targets if (target is own) == (widths == "one")]
     check_cases(families.winograd(scheme.stride) + families.other_taps(scheme), chosen)
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_winograd_along_the_depth(place, targets, monkeypatch):
+    force_scheme(monkeypatch, SCHEMES[place])
+    pair_small_slices(monkeypatch)
+    check_cases(families.slice_pairs(SCHEMES[place].stride), [targets[place % len(targets)]])
+
+
+def test_pixels_that_a_window_reads_are_whole_vectors(monkeypatch):
+    force_scheme(monkeypatch, None)
+    model = torch.nn.Sequential(torch.nn.Conv2d(5, 13, 1), torch.nn.Conv2d(13, 6, 3)).eval()
+    x, target = torch.randn(1, 5, 9, 11), runnable(TARGETS[1])
+    steps = plan_of(optimised(captured(model, x)), target).steps
+    windows = [step.work.parameters["window"] for step in steps if "direct" in step.layer.kernel]
+    assert [window["x"]["pitch"] for window in windows] == [16]
+    check(model, x)
 
 
 def test_matrix_products(targets):

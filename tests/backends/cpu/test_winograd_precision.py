@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from checking import Function, assert_same, check, eager, layers, net
 from stages import TARGETS, bundled, captured, runnable
-from steering import force_scheme
+from steering import force_scheme, pair_small_slices
 from torch import nn, randn
 from torch.export import Dim
 
@@ -41,6 +41,10 @@ def hard_inputs(shape):
         x = randn(shape)
         x[..., 5:-6] *= factor
         yield f"{name} band", x
+    for value in (0, -9999, math.nan) if len(shape) == 5 else ():
+        x = randn(shape)
+        x[:, :, :3] = value
+        yield f"slices of {value}", x
 
 
 def assert_right_at_each_pixel(program, weight, options, shape):
@@ -66,6 +70,7 @@ def check_layer(weight, shape, target=TARGETS[1], **options):
     program = from_bundle(bundled(capture, runnable(target)), 2)
     assert uses_winograd(program)
     assert_right_at_each_pixel(program, weight, options, shape)
+    return program
 
 
 @pytest.mark.parametrize(
@@ -84,6 +89,13 @@ def check_layer(weight, shape, target=TARGETS[1], **options):
 def test_odd_values_stay_in_their_own_windows(scheme, taps, shape, options, monkeypatch):
     force_scheme(monkeypatch, scheme)
     check_layer(randn(taps), shape, **options)
+
+
+def test_odd_values_stay_in_their_own_slices(monkeypatch):
+    force_scheme(monkeypatch, USUAL)
+    pair_small_slices(monkeypatch)
+    program = check_layer(randn(16, 9, 3, 3, 3), (1, 9, 7, 9, 14), padding=1)
+    assert any("by two slices" in step.kernel for step in layers(program))
 
 
 @pytest.mark.parametrize("lanes", [4, 16])

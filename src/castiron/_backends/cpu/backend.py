@@ -20,13 +20,14 @@ from castiron._backends.cpu.kernels import (
 from castiron._backends.cpu.kernels.common import CpuScheduler
 from castiron._backends.cpu.nests import tile_nest
 from castiron._ir import ops
-from castiron._ir.graph import Value
+from castiron._ir.graph import Node, Value
 from castiron._ir.quantised import LowPrecisionConv
 from castiron._ir.sizes import Size
 from castiron._lower import requests
 from castiron._lower.loops import Reader
 from castiron._lower.memory import Order, View, temporary
 from castiron._lower.plan import Step
+from castiron._support.dtypes import DType
 
 # Terms in a partial sum: when the reduced axes are innermost, and when other axes lie inside them.
 _CONTIGUOUS_CHUNK = 4096
@@ -102,7 +103,8 @@ class CpuBackend(CpuScheduler):
 
     def _padding(self, value: Value, order: Order, axis: int) -> int:
         """A low-precision convolution reads its pixels by whole words. And rows that are a multiple
-        of 1 KB apart fight over a few cache sets."""
+        of 1 KB apart fight over a few cache sets. A window loads a pixel's vectors many times, so
+        they should not straddle cache lines."""
         users = [user.op for user in self.graph.users[value] if user]
         length, size = value.shape[axis], value.dtype.itemsize
         is_convolved = any(isinstance(op, LowPrecisionConv) for op in users)
@@ -113,6 +115,18 @@ class CpuBackend(CpuScheduler):
             and length * size % 4
         ):
             return -length % (4 // size)
+        if axis == order[-1] == 1 and value.dtype == DType.float32 and isinstance(length, int):
+            spare = -length % self.target.lanes
+            if 0 < spare <= length // 3 and self._only_windows_read(value):
+                return spare
         moving = [a for a in order if value.shape[a] != 1]
         collides = len(moving) > 1 and axis == moving[-1] and length * size % 1024 == 0
         return 64 // size if collides and not any(isinstance(x, ops.Reshape) for x in users) else 0
+
+    def _only_windows_read(self, value: Value) -> bool:
+        def reads(user: Node | None) -> bool:
+            if user and isinstance(user.op, ops.Slice):
+                return self._only_windows_read(user.output)
+            return bool(user and isinstance(user.op, ops.Conv) and not user.op.is_pointwise)
+
+        return all(map(reads, self.graph.users[value]))

@@ -1,6 +1,7 @@
 // Convolution by Winograd's minimal filtering over height and width. A patch is a rectangle of
 // outputs. Depth taps are more terms of the same products, so in 3-D each input
-// slice is transformed once, and kept in a ring while the slices beside it need it.
+// slice is transformed once, and kept in a ring while the slices beside it need it. Three
+// depth taps may have a transform of their own, in winograd_depth.h.
 //
 // Under dilation, a patch's outputs lie that far apart, and neighbouring patches interleave.
 //
@@ -8,11 +9,12 @@
 // rows of `vectors * LANES` floats. See winograd_filters.h for another way to store them.
 //
 // Scratch holds the ring, with a slice for each depth tap; one panel's products,
-// [patch][point][vectors * LANES], which may replace the ring; and the weights just transformed,
-// for one row of points.
+// [patch][point][vectors * LANES], which may replace the ring; and what has just been transformed:
+// the weights of one row of points, or a tile's inputs along the depth.
 #pragma once
 
 #include "tile.h"
+#include "winograd_depth.h"
 #include "winograd_fallback.h"
 #include "winograd_filters.h"
 #include "winograd_patches.h"
@@ -104,6 +106,7 @@ INLINE int64_t stored_rows(const winograd *c) {
 
 INLINE void winograd_tile(const winograd *c, winograd_block *b, int rows, int vectors,
                           const float *weights, int64_t point, int64_t patch) {
+  if (c->slices == 2) return multiply_slice_pair(c, b, rows, vectors, weights, point, patch);
   const axis *depth = &c->window.z;
   int64_t width = c->vectors * LANES, place = point * c->point_pitch + patch * c->patch_pitch;
   tile t;
@@ -156,11 +159,11 @@ INLINE void winograd_multiply(const winograd *c, winograd_block *b, int vectors,
   ROLLED for (int64_t i = 0; i < points_along(c, &c->window.y); i++) {
     const float *row = b->panel + weights_of_point(c->points, i) * stored_across * weight_pitch(c);
     if (c->transforms_filters) {
-      row = b->filters;
+      row = b->spare;
       if (is_end_row(c, i)) {
-        transform_filter_row(c, b->panel, b->filters, i, true);
+        transform_filter_row(c, b->panel, b->spare, i, true);
       } else {
-        transform_filter_row(c, b->panel, b->filters, i, false);
+        transform_filter_row(c, b->panel, b->spare, i, false);
       }
     }
     ROLLED for (int64_t j = 0; j < across; j++) {
@@ -239,31 +242,35 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
   const window *w = &c->window;
   int64_t width = c->vectors * LANES, group_panels = panels_in_group(c);
   int64_t panels = c->groups * group_panels, panel_blocks = ceil_div(panels, c->block_panels);
-  int64_t per_block = panel_blocks * w->z.output;
+  int64_t depths = ceil_div(w->z.output, c->slices), per_block = panel_blocks * depths;
   int64_t patches = w->batch * patches_along(c, &w->y) * patches_along(c, &w->x);
   int64_t first = task / per_block / c->bundles * c->block_patches;
   int64_t first_group = task / per_block % c->bundles * c->groups;
   winograd_block b = {.ring = scratch,
                       .products = scratch + c->products_offset,
-                      .z = task / panel_blocks % w->z.output,
+                      .z = task / panel_blocks % depths * c->slices,
                       .first_patch = first,
                       .patches = min(c->block_patches, patches - first)};
 
-  b.filters = b.products + c->block_patches * c->products_pitch;
+  b.spare = b.products + c->slices * c->block_patches * c->products_pitch;
 
   bool ring_is_warm = previous >= 0 && previous / per_block == task / per_block;
-  int64_t ring_start = tap(&w->z, previous / panel_blocks % w->z.output, 0);
-  ROLLED for (int64_t kz = 0; kz < w->z.kernel; kz++) {
+  int64_t ring_start = tap(&w->z, previous / panel_blocks % depths * c->slices, 0);
+  ROLLED for (int64_t kz = 0; kz < ring_depth(c); kz++) {
     int64_t z = tap(&w->z, b.z, kz);
-    if (!within(z, w->z.input) || (ring_is_warm && within(z - ring_start, w->z.kernel))) continue;
-    ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
-      float *to = ring_slice(c, b.ring, z) + patch * c->patch_pitch;
-      transform_input_patch(c, x + first_group * c->channels, zeros,
-                            locate_patch(c, first + patch, z), to);
+    if (ring_is_warm && within(z - ring_start, ring_depth(c))) continue;
+    float *slice = ring_slice(c, b.ring, z);
+    if (within(z, w->z.input)) {
+      ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
+        transform_input_patch(c, x + first_group * c->channels, zeros,
+                              locate_patch(c, first + patch, z), slice + patch * c->patch_pitch);
+      }
+    } else if (c->slices == 2) {
+      ROLLED for (int64_t i = 0; i < c->slice_pitch; i += LANES) { store(slice + i, splat(0)); }
     }
   }
 
-  int64_t panel_pitch = stored_rows(c) * w->z.kernel * c->channels * width;
+  int64_t panel_pitch = stored_rows(c) * ring_depth(c) * c->channels * width;
   int64_t panel = task % panel_blocks * c->block_panels, end = min(panel + c->block_panels, panels);
   ROLLED for (; panel < end; panel++) {
     int64_t group = c->groups == 1 ? 0 : panel / group_panels, own = panel - group * group_panels;
@@ -278,10 +285,13 @@ INLINE void winograd_task(const winograd *c, const float *x, const float *weight
       winograd_multiply(c, &b, c->vectors, x, panel, epilogue, operands);
     }
     winograd_sources from = {x + (first_group + group) * c->channels, b.panel, zeros, recovery};
-    ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
-      store_output_patch(c, from, b.products + patch * c->products_pitch,
-                         locate_patch(c, first + patch, b.z), first_group + group, own * width,
-                         epilogue, operands);
+    ROLLED for (int64_t slice = 0; slice < c->slices && b.z + slice < w->z.output; slice++) {
+      const float *products = b.products + slice * c->block_patches * c->products_pitch;
+      ROLLED for (int64_t patch = 0; patch < b.patches; patch++) {
+        store_output_patch(c, from, products + patch * c->products_pitch,
+                           locate_patch(c, first + patch, b.z + slice), first_group + group,
+                           own * width, epilogue, operands);
+      }
     }
   }
 }

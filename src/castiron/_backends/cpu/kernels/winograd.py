@@ -34,6 +34,7 @@ _MOST_BLOCK_LANES = 192  # patches times lanes, where the weights stay in the ca
 _BUNDLE_CHANNELS = 64
 # The smallest tile that costs one thread little, and what many cores must gain to be worth that.
 _SMALL_TILE_ROWS, _SMALL_TILE_WIDTH, _SMALL_TASK_GAIN = 7, 32, 1.2
+_FEWEST_PAIRED_CHANNELS, _FEWEST_PAIRED_SLICES, _FEWEST_PAIRED_PATCHES = 16, 8, 128
 _FEWEST_ON_THE_FLY = 1 << 16  # inputs times outputs
 _MOST_ON_THE_FLY_PATCHES = 30  # they form one block
 
@@ -184,15 +185,23 @@ def add_step(
     block_patches = even_blocks(upper(patches), upper(patches), tile.rows)
     if not on_the_fly:
         tile, block_patches = _blocking(p, scheme, tile, s.target)
-    key = (weight, scheme, on_the_fly, tile.width, groups, inputs)
-    packed = s.packed(key, lambda: _packing(weight, p, scheme, tile.width, on_the_fly))
+    assert weight.data is not None
+    by_group = _by_group(weight, p)
+    has_lone_lanes = precision.has_lone_filter(by_group, tile.lanes)
+    has_lone_lanes |= precision.has_zero_taps(weight.data)
+    # The check for lone lanes reads the products, which pairs do not keep apart.
+    in_pairs = not (on_the_fly or has_lone_lanes) and _gains_by_pairs(p, scheme)
+    slices = 1 + in_pairs
+    key = (weight, scheme, on_the_fly, in_pairs, tile.width, groups, inputs)
+    packed = s.packed(key, lambda: _packing(weight, p, scheme, tile.width, on_the_fly, in_pairs))
     bundled = _bundled(p)
     cell = -(-bundled * inputs // tile.lanes) * tile.lanes
-    panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * g.z.kernel
+    ring_depth = g.z.kernel + in_pairs
+    panel_cycles = tile.cycles(block_patches, tile.width) * points * inputs * ring_depth
     panel_count = bundled * -(-outputs // tile.width)
     block_panels = even_blocks(panel_count, TASK_CYCLES / panel_cycles)
     is_read_once = panel_count == 1 and not on_the_fly
-    layout = _scratch_layout(points, block_patches, cell, g.z.kernel, tile.width, is_read_once)
+    layout = _scratch_layout(points, block_patches, cell, ring_depth, tile.width, is_read_once)
     fetching = prefetch.NOTHING
     if in_registers:  # a turn of its loop takes one channel through one row of points
         turns = scheme.points * ceil_div(patches, tile.rows)
@@ -200,9 +209,8 @@ def add_step(
     elif packed.bytes > s.target.l2_bytes / 2:
         share = g.y.kernel * g.x.kernel / points if on_the_fly else 1
         fetching = prefetch.weights(tile, minimum(patches, block_patches), share)
-    assert weight.data is not None
-    by_group, terms = _by_group(weight, p), scheme.recovery(g)
-    recovery = s.weights(("recovery", scheme, g.y.kernel, g.x.kernel), lambda: terms)
+    terms, kernel_shape = scheme.recovery(g, in_pairs), (g.z.kernel, g.y.kernel, g.x.kernel)
+    recovery = s.weights(("recovery", scheme, in_pairs, kernel_shape), lambda: terms)
     parameters = {
         "window": g.parameters,
         "channels": inputs,
@@ -210,6 +218,7 @@ def add_step(
         "bundles": groups // bundled,
         "groups": bundled,
         "points": scheme.points,
+        "slices": slices,
         **tile.parameters(patches, outputs),
         "block_patches": block_patches,
         "block_panels": block_panels,
@@ -222,25 +231,36 @@ def add_step(
         **fetching,
         "joined": inputs // upper(weight.shape[1]),
         "swamped_lanes": max(precision.swamped_lanes(by_group, tile.lanes), 2),
-        "has_lone_lanes": precision.has_lone_filter(by_group, tile.lanes)
-        or precision.has_zero_taps(weight.data),
+        "has_lone_lanes": has_lone_lanes,
         "is_unpadded": _is_unpadded(g.y) and _is_unpadded(g.x),
         "recovery_terms": terms.shape[1],
     }
     tasks = (
         ceil_div(patches, block_patches)
         * (groups // bundled)
-        * g.z.output
+        * ceil_div(g.z.output, slices)
         * ceil_div(panel_count, block_panels)
     )
-    scratch = 4 * (layout["products_offset"] + block_patches * layout["products_pitch"])
+    scratch = 4 * (layout["products_offset"] + slices * block_patches * layout["products_pitch"])
+    if in_pairs:
+        scratch += 4 * ring_depth * tile.rows * cell
     if transformed is _Transformed.in_scratch:
         scratch += 4 * scheme.points * (g.z.kernel * inputs + 1) * tile.width
     operands = (p.x, Memory(packed), zeros(s, bundled * inputs), Memory(recovery))
     kernel = Kernel("winograd", parameters, operands, fused, tasks, scratch)
     name = f"winograd {scheme.name(g)} {tile.rows}x{tile.width}"
-    s.add_step(kernel, f"{name} with filter transform" if on_the_fly else name)
+    s.add_step(kernel, name + " with filter transform" * on_the_fly + " by two slices" * in_pairs)
     return fused.to
+
+
+def _gains_by_pairs(p: GemmProblem, scheme: Scheme) -> bool:
+    """Whether to take winograd_depth.h. It has a third fewer products, but a third more weights."""
+    g = p.geometry
+    if (g.z.kernel, g.z.stride, p.groups) != (3, 1, 1) or g.y.kernel * g.x.kernel > 9:
+        return False
+    is_deep = typical(g.z.output) >= _FEWEST_PAIRED_SLICES
+    has_many = typical(scheme.patches(g) * g.z.output) >= _FEWEST_PAIRED_PATCHES
+    return is_deep and has_many and upper(p.channels) >= _FEWEST_PAIRED_CHANNELS
 
 
 def _scratch_layout(
@@ -290,12 +310,12 @@ def _by_group(weight: Value, p: GemmProblem) -> np.ndarray:
 
 
 def _packing(
-    weight: Value, p: GemmProblem, scheme: Scheme, width: int, on_the_fly: bool
+    weight: Value, p: GemmProblem, scheme: Scheme, width: int, on_the_fly: bool, in_pairs: bool
 ) -> Packing:
     assert weight.data is not None
     data, g = weight.data, p.geometry
-    transform = np.kron(*(scheme.weight_transform(axis.kernel) for axis in (g.y, g.x)))
-    untransformed = (*data.shape[:2], *data.shape[2:-2])
+    transform = scheme.volume_transform(g) if in_pairs else scheme.plane_transform(g)
+    untransformed = data.shape[:2] if in_pairs else (*data.shape[:2], *data.shape[2:-2])
     output, channel, *taps = indices(data.shape if on_the_fly else (*untransformed, len(transform)))
     depth, plane = taps[: len(untransformed) - 2], taps[len(untransformed) - 2 :]
     group, panel, lane = in_panels(output, width, upper(p.groups))

@@ -74,23 +74,23 @@ INLINE bool reads_only_zeros(const direct_patch *p, int64_t i, int64_t j) {
   return count_lanes(found) == 0;
 }
 
-// Sets one tap of `count` channels, which are numbered through all depth taps.
-INLINE void recover_taps(const direct_patch *p, vec taps[], int64_t place, int64_t first,
-                         int64_t count) {
+// Sets one tap of `count` channels.
+INLINE void recover_taps(const direct_patch *p, vec taps[], int64_t kz, int64_t place,
+                         int64_t first, int64_t count) {
   const winograd *c = &p->layer;
   const window *w = &c->window;
-  int64_t width = c->vectors * LANES, point_pitch = w->z.kernel * c->channels * width;
-  const float *terms = p->from.recovery + 2 * place * c->recovery_terms;
+  int64_t width = c->vectors * LANES, places = w->y.kernel * w->x.kernel;
+  const float *terms = p->from.recovery + 2 * (kz * places + place) * c->recovery_terms;
   ROLLED for (int64_t k = 0; k < count; k++) {
     if (c->transforms_filters) {
-      taps[k] = load(p->from.weights + ((first + k) * w->y.kernel * w->x.kernel + place) * width);
+      taps[k] = load(p->from.weights + ((kz * c->channels + first + k) * places + place) * width);
       continue;
     }
     wide sum = {0};
     vec rounding = splat(0);
     ROLLED for (int64_t n = 0; n < 2 * c->recovery_terms && terms[n] != 0; n += 2) {
       vec stored =
-          load(p->from.weights + (int64_t)terms[n + 1] * point_pitch + (first + k) * width);
+          load(p->from.weights + ((int64_t)terms[n + 1] * c->channels + first + k) * width);
       sum += WIDE(stored) * (double)terms[n];
       rounding += vec_abs(stored * (terms[n] * 0x1p-23f));
     }
@@ -111,7 +111,7 @@ INLINE void add_tap(const direct_patch *p, vec y[], const float *const inputs[],
     mask own = first_lanes((group + 1) * lanes) & ~first_lanes(group * lanes);
     vec taps[RECOVERED_CHANNELS];
     count = min((group + 1) * channels - first, RECOVERED_CHANNELS);
-    recover_taps(p, taps, place, kz * c->channels + first, count);
+    recover_taps(p, taps, kz, place, first, count);
     ROLLED for (int64_t pixel = 0; pixel < p->down * p->across; pixel += DIRECT_ROWS) {
       tile t;
       tile_rows a = {.apart = 0};

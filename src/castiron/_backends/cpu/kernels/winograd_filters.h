@@ -40,7 +40,7 @@ INLINE float missing_scale(const winograd *c, int64_t i, int64_t j) {
 
 // Between two points' weights. One more row keeps those just transformed out of each other's sets.
 INLINE int64_t weight_pitch(const winograd *c) {
-  return (c->window.z.kernel * c->channels + (c->transforms_filters ? 1 : 0)) * c->vectors * LANES;
+  return (ring_depth(c) * c->channels + (c->transforms_filters ? 1 : 0)) * c->vectors * LANES;
 }
 
 // Transforms a whole panel for the i-th row of points, into scratch.

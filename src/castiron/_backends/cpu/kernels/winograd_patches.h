@@ -9,6 +9,7 @@ typedef struct {
   int64_t channels, outputs;  // of one group
   int64_t bundles, groups;    // a bundle is this many groups, whose inputs are transformed together
   int points;                 // along each axis that has more than one tap
+  int slices;  // of outputs, that a task makes together: 2 for winograd_depth.h, or 1
 
   // As for a direct convolution, with patches as rows.
   int rows, vectors, short_rows, short_vectors;
@@ -31,8 +32,8 @@ typedef struct {
   int64_t recovery_terms;  // for each tap
 } winograd;
 
-// `zeros` holds a bundle's channels. `recovery` is [tap][term] pairs of a factor and a stored
-// point: their weights add up to the tap.
+// `zeros` holds a bundle's channels. `recovery` is [depth tap][tap][term] pairs of a factor
+// and a row of a panel, as [point][depth]: their weights add up to the tap.
 typedef struct {
   const float *x, *weights, *zeros, *recovery;
 } winograd_sources;
@@ -43,12 +44,15 @@ INLINE int64_t points_in_patch(const winograd *c) {
   return points_along(c, &c->window.y) * points_along(c, &c->window.x);
 }
 
+// The slices of input that a task reads. Each has weights of its own.
+INLINE int64_t ring_depth(const winograd *c) { return c->window.z.kernel + c->slices - 1; }
+
 INLINE float *ring_slice(const winograd *c, float *ring, int64_t z) {
-  return ring + (uint64_t)z % (uint64_t)c->window.z.kernel * (uint64_t)c->slice_pitch;
+  return ring + (uint64_t)z % (uint64_t)ring_depth(c) * (uint64_t)c->slice_pitch;
 }
 
 typedef struct {
-  float *ring, *products, *filters;
+  float *ring, *products, *spare;
   const float *panel;
   int64_t z, first_patch, patches, first_channel;
   prefetcher ahead;
@@ -114,10 +118,10 @@ INLINE void prefetch_inputs(const winograd *c, const float *x, int64_t first, in
   int64_t down = points_along(c, &w->y), columns = side(c, &w->x) * w->x.stride;
   int64_t rows = w->z.output > 1 ? down : side(c, &w->y) * w->y.stride;
   int64_t all = c->block_patches * rows;
-  bool goes_deeper = z + 1 < w->z.output;
+  bool goes_deeper = z + c->slices < w->z.output;
   first += goes_deeper ? 0 : c->block_patches;
-  int64_t slices = w->z.output > 1 ? min(w->z.stride, w->z.kernel) : 1;
-  z = goes_deeper ? tap(&w->z, z + 1, w->z.kernel - slices) : 0;
+  int64_t slices = w->z.output > 1 ? min(w->z.stride * c->slices, w->z.kernel) : 1;
+  z = goes_deeper ? tap(&w->z, z + c->slices, ring_depth(c) - slices) : 0;
   ROLLED for (int64_t i = part_start(p, all); i < part_end(p, all); i++) {
     int64_t patch = quotient(i, rows);
     position at = locate_patch(c, first + patch, z);
@@ -143,7 +147,9 @@ INLINE void prefetch_outputs(const winograd *c, int64_t first, int64_t z, int64_
   ROLLED for (int64_t i = part_start(p, all); i < part_end(p, all); i++) {
     position at = locate_patch(c, first + quotient(i, rows), z);
     at.y += i - quotient(i, rows) * rows;
-    prefetch_for(epilogue, operands, side(c, &w->x), 0, first_output(w, at),
-                 panel * c->vectors * LANES, c->vectors);
+    UNROLL for (int slice = 0; slice < c->slices; slice++, at.z++) {
+      prefetch_for(epilogue, operands, side(c, &w->x), 0, first_output(w, at),
+                   panel * c->vectors * LANES, c->vectors);
+    }
   }
 }

@@ -62,9 +62,20 @@ class Scheme:
         matrix[len(self.places) + 1 :, 1] = 1
         return matrix
 
-    def recovery(self, g: Geometry) -> np.ndarray:
-        """[tap, term, 2]: factors and stored points, whose weights add up to the tap."""
-        matrix = np.kron(*(_inverse_transform(self, axis.kernel) for axis in (g.y, g.x)))
+    def plane_transform(self, g: Geometry) -> np.ndarray:
+        """[point, tap], over height and width."""
+        return np.kron(*(self.weight_transform(axis.kernel) for axis in (g.y, g.x)))
+
+    def volume_transform(self, g: Geometry) -> np.ndarray:
+        """[point * depth point, depth tap * tap], for winograd_depth.h."""
+        matrix = np.einsum("pt,qz->pqzt", self.plane_transform(g), _DEPTH.weight_transform(3))
+        return matrix.reshape(-1, g.taps)
+
+    def recovery(self, g: Geometry, pairs_slices: bool) -> np.ndarray:
+        """[tap, term, 2]: factors and rows of a panel, whose weights add up to the tap."""
+        plane = np.kron(*(_inverse_transform(self, axis.kernel) for axis in (g.y, g.x)))
+        depth = _inverse_transform(_DEPTH, 3) if pairs_slices else np.eye(g.z.kernel)
+        matrix = np.einsum("tp,zq->ztpq", plane, depth).reshape(g.taps, -1)
         points = np.argsort(matrix == 0, kind="stable")[:, : np.count_nonzero(matrix, 1).max()]
         return np.stack([np.take_along_axis(matrix, points, 1), points], -1).astype(np.float32)
 
@@ -99,3 +110,4 @@ SCHEMES = (
     Scheme((0, 1, -1, 2), stride=2),
     Scheme((0, 1, -1, 2, -2, 0.5, -0.5)),
 )
+_DEPTH = SCHEMES[0]
