@@ -214,7 +214,7 @@ INLINE void transform_filter_bytes(const winograd_bytes *c, int vectors, const i
   }
 }
 
-INLINE void multiply_panel(const winograd_bytes *c, patch_block *b, int vectors, const void *all,
+INLINE void convolve_panel(const winograd_bytes *c, patch_block *b, int vectors, const void *all,
                            int64_t panel, epilogue_fn epilogue) {
   int64_t pitch = c->window.z.kernel * ceil_div(c->channels, 2) * c->vectors * LANES;
   const int8_t *taps = (const int8_t *)all + panel * 18 * pitch;
@@ -313,9 +313,9 @@ INLINE void winograd_bytes_task(const winograd_bytes *c, const uint8_t *x, const
   int64_t panel = task % panel_blocks * c->block_panels, end = min(panel + c->block_panels, panels);
   ROLLED for (; panel < end; panel++) {
     if (c->short_vectors && panel == panels - 1) {
-      multiply_panel(c, &b, c->short_vectors, weights, panel, epilogue);
+      convolve_panel(c, &b, c->short_vectors, weights, panel, epilogue);
     } else {
-      multiply_panel(c, &b, c->vectors, weights, panel, epilogue);
+      convolve_panel(c, &b, c->vectors, weights, panel, epilogue);
     }
     finish_panel(c, &b, panel, epilogue);
   }
