@@ -15,6 +15,7 @@ import castiron
 from backends.cpu.arm import emulation
 from backends.cpu.arm.inner_loops import instructions, spilling, watch_product_loops
 from castiron._backends.cpu import targets
+from castiron._backends.cpu.kernels import half_sums
 from castiron._ir.graph import Graph
 from castiron._reference.answers import decibels
 from castiron._runtime.program import describe, from_bundle
@@ -109,3 +110,10 @@ def test_layers_that_would_lose_stay_on_floats_and_so_do_older_cpus(monkeypatch,
         emulation.emulate(monkeypatch, cpu)
         got = from_bundle(describe(program).bundle)(x)[0]
         assert decibels(got.numpy(), eager(model, x)[0].numpy()) > least
+
+
+def test_the_check_finds_halves_that_lose_digits(monkeypatch):
+    monkeypatch.setattr(half_sums, "_top", lambda request: -19)  # an input keeps five bits
+    model, x = nn.Linear(256, 128).eval(), torch.randn(4, 256)
+    with pytest.raises(castiron.VerifyError, match="differs from the quantised graph"):
+        castiron.compile(model, (x,), precision="float16", target=TARGET.name)
