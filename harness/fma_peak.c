@@ -13,7 +13,7 @@ enum { LANES = 4, CHAINS = 12 };
 typedef float Vector __attribute__((ext_vector_type(LANES)));
 
 // Returns the number of floating-point operations done.
-__attribute__((min_vector_width(512))) double multiply_add(long steps) {
+__attribute__((min_vector_width(512), visibility("default"))) double multiply_add(long steps) {
   // Volatile, so that the compiler can neither work out the sums nor drop them.
   volatile Vector opaque = 1e-3f;
   const Vector x = opaque;

@@ -94,12 +94,18 @@ def fma_peak(cpus: list[int]) -> float:
 
 
 @functools.cache
-def _probe() -> Callable[[int], float]:
-    source = Path(__file__).with_name("fma_peak.c")
+def c_library(*sources: Path) -> ctypes.CDLL:
+    """Build for this CPU what they mark as visible. Each finds the headers beside any of them."""
     flags = ["-O2", "-mcpu=native", "-ffp-contract=fast", "-fno-stack-protector", "-nostdlib"]
+    flags += ["-fvisibility=hidden", "-ffunction-sections", "-Wl,--gc-sections"]
+    flags += [f"-I{source.parent}" for source in sources]
     with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/fma_peak.so"
-        run(sys.executable, "-m", "ziglang", "cc", *flags, "-shared", source, "-o", library)
-        function = ctypes.CDLL(library).multiply_add
+        library = f"{folder}/library.so"
+        run(sys.executable, "-m", "ziglang", "cc", *flags, "-shared", *sources, "-o", library)
+        return ctypes.CDLL(library)
+
+
+def _probe() -> Callable[[int], float]:
+    function = c_library(Path(__file__).with_name("fma_peak.c")).multiply_add
     function.argtypes, function.restype = [ctypes.c_long], ctypes.c_double
     return function
