@@ -8,7 +8,14 @@ from pathlib import Path
 
 from benchmarks import files
 from benchmarks.answers import LowPrecisionAnswers
-from benchmarks.candidates import Setting, candidates_for, describe, engines_at, measure_row
+from benchmarks.candidates import (
+    Setting,
+    candidates_for,
+    describe,
+    engines_at,
+    measure_row,
+    prepare,
+)
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.options import DEFAULT_MODELS, add_engine_options, add_timing_options, common_parser
 from benchmarks.quantisers import RECIPES
@@ -27,14 +34,18 @@ _NO_BFLOAT16 = "this CPU has no bfloat16 instructions, so OpenVINO's default is 
 def main() -> int:
     options = _parse_options()
     progress(f"Conversions, also failed ones, are kept in {files.root()}")
+    setting = Setting(options.target, options.precision, options.reuse)
+    prepare(options.models, options.engines, setting)
     with Workers() as workers:
-        rows = [row for model in options.models for row in _benchmark(model, options, workers)]
+        rows = [row for x in options.models for row in _benchmark(x, setting, options, workers)]
     setup = describe(options.target, options.engines, options.precision)
     caveat = (
         _NO_BFLOAT16 if options.precision == "bfloat16" and not machine.has_bfloat16() else None
     )
     report = Report(setup, rows, options.precision, caveat)
-    publish(options, report.to_markdown(), report.to_record())
+    publish(
+        options, [*report.to_markdown(), *report.mean_of(DEFAULT_MODELS[:4])], report.to_record()
+    )
     return any(o.failure for row in rows for o in row.outcomes if o.engine == OURS)
 
 
@@ -60,13 +71,14 @@ def _parse_options() -> argparse.Namespace:
     return options
 
 
-def _benchmark(model: str, options: argparse.Namespace, workers: Workers) -> Iterator[Row]:
+def _benchmark(
+    model: str, setting: Setting, options: argparse.Namespace, workers: Workers
+) -> Iterator[Row]:
     progress(f"{model}: PyTorch's answers")
     try:
         answers = files.answers(model)
     except ChildError as error:
         sys.exit(f"{model} cannot be run in PyTorch: {error}")
-    setting = Setting(options.target, options.precision, options.reuse)
     if options.precision != "float32":
         answers = LowPrecisionAnswers(**vars(answers))
     with tempfile.TemporaryDirectory() as folder:

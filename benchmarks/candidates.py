@@ -1,5 +1,6 @@
 """Get each engine's files for a model, at one precision, and time them."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from benchmarks.report import Row
 from harness import machine
 from harness.cli import progress
 from harness.machine import version
-from harness.process import ChildError, Workers, in_child
+from harness.process import ChildError, Workers, in_child, parallel_map
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,19 @@ def describe(target: str, engines: list[str], *precisions: str) -> machine.Setup
     recipes = [recipe for precision in precisions for recipe in RECIPES.get(precision, ())]
     tools = [name for recipe in recipes if recipe.engine in engines for name in recipe.packages]
     return machine.describe(target, ["torch", *engines, *tools])
+
+
+def prepare(models: list[str], engines: list[str], setting: Setting) -> None:
+    """Make the files that are kept, for one model on each CPU. Failures are met again later."""
+    kept = [engine for engine in engines if engine != OURS or setting.reuse]
+    parallel_map(partial(_prepare, kept, setting), models)
+
+
+def _prepare(engines: list[str], setting: Setting, model: str) -> None:
+    with contextlib.suppress(ChildError):
+        files.answers(model)
+        for engine in engines:
+            list(candidates_for(model, engine, setting, files.root()))
 
 
 def candidates_for(

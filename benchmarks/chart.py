@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from benchmarks.engines import ENGINES, OURS
+from benchmarks.report import counted_threads
 
 _DEFAULT_OUTPUT = Path(__file__).parent.parent / "docs" / "speed.svg"
 # The chart brings its own background, so it reads the same on a light page and on a dark one.
@@ -63,8 +64,8 @@ def main() -> None:
             sys.exit(
                 f"{path} is no report of speeds. Write one with `python -m benchmarks --save`."
             )
-    if len({(x.setting, *x.peers, *x.means) for x in panels}) > 1:
-        sys.exit("The reports must have the same CPU, precision, peers and thread counts.")
+    if len({(x.setting, *x.means) for x in panels}) > 1:
+        sys.exit("The reports must have the same CPU, precision and thread counts.")
 
     drawn = io.BytesIO()
     with matplotlib.rc_context(_STYLE):
@@ -87,8 +88,8 @@ def draw(panels: list[Panel]) -> Figure:
     first = panels[0]
     title = "castiron's speed over the fastest peer that gives the right answer"
     figure.suptitle(title, fontsize=12, fontweight="bold")
-    all_axes[-1].set_xlabel(f"Peers: {', '.join(first.peers)}\n{first.setting}", color=_INK)
-    keys = [Patch(color=_colour(i), label=_threads(n)) for i, n in enumerate(first.means)]
+    all_axes[-1].set_xlabel(f"{all_axes[-1].get_xlabel()}\n{first.setting}")
+    keys = [Patch(color=_colour(i), label=counted_threads(n)) for i, n in enumerate(first.means)]
     keys += [Patch(color=_LOSS, label="slower than the peer")] if min(ratios) < 1 else []
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     return figure
@@ -114,22 +115,19 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     axes.axhline(1, color=_INK, linewidth=1, linestyle="--")
     slanted = {"rotation": 50, "ha": "right", "rotation_mode": "anchor", "fontsize": 8}
     axes.set_xticks(range(len(models)), models, **(slanted if is_crowded else {}))
+    axes.set_xlabel(f"Peers: {', '.join(panel.peers)}", color=_INK)
     axes.set_xlim(-0.6, len(models) - 0.4)
     axes.margins(y=0.17)
     axes.yaxis.set_major_formatter(lambda ratio, _: f"{ratio:g}\N{MULTIPLICATION SIGN}")
     axes.set_facecolor(_BACKGROUND)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(colors=_INK)
-    means = ", ".join(f"{_times(mean)} on {_threads(n)}" for n, mean in panel.means.items())
+    means = ", ".join(f"{_times(mean)} on {counted_threads(n)}" for n, mean in panel.means.items())
     axes.set_title(f"{len(models)} models. Geometric mean: {means}", loc="left", fontsize=10)
 
 
 def _colour(place: int) -> str:
     return _COLOURS[place % len(_COLOURS)]
-
-
-def _threads(count: int) -> str:
-    return f"{count} thread{'s' * (count > 1)}"
 
 
 def _times(ratio: float | None) -> str:

@@ -41,9 +41,14 @@ def batch_answers(model: str, batch: int) -> Answers:
 
 def peer_file(model: str, file_format: Format) -> Path:
     """Return the converted model, or raise the `ChildError` that its conversion raised."""
-    sources = [convert.write_peer, file_format.convert]
-    folder = _folder(model, file_format.name, file_format.packages, sources)
-    _convert(folder, partial(convert.write_peer, model, file_format))
+    sources, facts = [convert.write_peer, file_format.convert], []
+    write = partial(convert.write_peer, model, file_format)
+    if file_format.source:
+        source = peer_file(model, file_format.source)
+        write, facts = partial(file_format.convert, source), [source.parent.name]
+        sources.append(inspect.getmodule(file_format.convert))
+    folder = _folder(model, file_format.name, file_format.packages, sources, *facts)
+    _convert(folder, write)
     return folder / file_format.file
 
 

@@ -16,7 +16,8 @@ from benchmarks.results import flatten
 def main(engine: str, path: str, threads: str, scratch: str, cache: str = "") -> None:
     inputs = [np.load(file) for file in sorted(Path(scratch).glob("input-*.npy"))]
     options = {"cache": Path(cache)} if cache else {}
-    result = ENGINES[engine].load(Path(path), int(threads), **options)(*inputs)
+    run = ENGINES[engine].load(Path(path), int(threads), **options)
+    result = run(*inputs)
     # The monotonic clock is the same in every process.
     measured = np.array([time.monotonic(), peak_resident_bytes()])
     np.savez(Path(scratch, "result.npz"), measured, *flatten(result))

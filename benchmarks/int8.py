@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import files
 from benchmarks.answers import LowPrecisionAnswers
-from benchmarks.candidates import Setting, candidates_for, describe, measure_row
+from benchmarks.candidates import Setting, candidates_for, describe, measure_row, prepare
 from benchmarks.comparison import Candidate, Outcome
 from benchmarks.engines import OURS
 from benchmarks.options import add_reuse_option, add_timing_options, common_parser
@@ -45,6 +45,8 @@ def main() -> int:
     add_reuse_option(parser)
     options = parser.parse_args()
 
+    for precision in ("float32", "int8"):
+        prepare(options.models, [OURS], Setting(options.target, precision, options.reuse))
     rows = []
     for model in options.models:
         with tempfile.TemporaryDirectory() as exact, tempfile.TemporaryDirectory() as rounded:

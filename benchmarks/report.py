@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from benchmarks.answers import BROKEN_DECIBELS
@@ -47,8 +47,38 @@ class Report:
         if self.not_measured:
             parts.append(f"**The speed-up is not measured:** {self.not_measured}")
         for threads, rows in self._by_threads().items():
-            parts += [f"### {threads} thread{'s' * (threads > 1)}", self._table(rows)]
+            parts += [f"### {counted_threads(threads)}", self._table(rows)]
         return parts + failures((row.model, x) for row in self.rows for x in row.outcomes)
+
+    def mean_of(self, models: list[str]) -> list[str]:
+        """A sentence with their geometric means, if each of them has a speed-up."""
+        rows = [row for row in self.rows if row.model in models]
+        if {row.model for row in rows} != set(models) or not all(map(self._speed_up, rows)):
+            return []
+        groups = replace(self, rows=rows)._by_threads().items()
+        means = (
+            f"{_ratio(self._geometric_mean(some))} on {counted_threads(n)}" for n, some in groups
+        )
+        return [f"Over {', '.join(models)}, the geometric mean is {' and '.join(means)}."]
+
+    def summary(self) -> str:
+        """One row for each model, with only the fastest peer at each count of threads."""
+        header, means = ["model"], ["geometric mean"]
+        body: dict[str, list[str]] = {row.model: [row.model] for row in self.rows}
+        for threads, rows in self._by_threads().items():
+            header += [f"fastest, {counted_threads(threads)}", "its ms", OURS, "speed-up"]
+            means += ["", "", "", _ratio(self._geometric_mean(rows))]
+            for row in rows:
+                peer = fastest_peer(row.outcomes)
+                theirs = (
+                    [ENGINES[peer.engine].title, self._cell(row, peer.engine)] if peer else "--"
+                )
+                body[row.model] += [
+                    *(x.replace("*", "") for x in theirs),
+                    self._cell(row, OURS),
+                    _ratio(self._speed_up(row)),
+                ]
+        return table(header, [*body.values(), means])
 
     def to_record(self) -> dict[str, Any]:
         means = {n: self._geometric_mean(rows) for n, rows in self._by_threads().items()}
@@ -114,6 +144,10 @@ def failures(outcomes: Iterable[tuple[str, Any]]) -> list[str]:
         if x.failure
     ]
     return listing("### Failures", lines)
+
+
+def counted_threads(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
 
 
 def _ratio(value: float | None) -> str:

@@ -8,7 +8,7 @@ from torchao import quantization as ao
 
 import castiron
 from benchmarks.models import MODELS
-from benchmarks.options import common_parser
+from benchmarks.options import common_parser, thread_count
 from castiron._reference.torch_private import plain_tensors
 from castiron._torch_compile.snapshot import Snapshot
 from harness.cli import progress, publish
@@ -40,7 +40,10 @@ def main() -> int:
     parser.add_argument("--engines", nargs="+", choices=_ENGINES, default=list(_ENGINES))
     parser.add_argument("--torchao", nargs="+", choices=_TORCHAO, default=["float32"])
     parser.add_argument("--seconds", type=float, default=5, help="for each row (default: 5)")
+    parser.add_argument("--threads", type=thread_count, help="default: PyTorch's")
     options = parser.parse_args()
+    if options.threads:
+        torch.set_num_threads(options.threads)
 
     rows = [_row(name, scheme, options) for name in options.models for scheme in options.torchao]
     cells = [[f"{x:.2f}" if isinstance(x, float) else x for x in row.values()] for row in rows]

@@ -52,9 +52,7 @@ class Process:
         self._log = log.open("a+b") if log else tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._status: int | None = None
         self._timeout: float | None = None
-        # Every engine keeps its bytecode, however it was installed.
-        python = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONDONTWRITEBYTECODE": ""}
-        variables = {**os.environ, **NO_TELEMETRY, **python, **(environment or {})}
+        variables = {**child_environment(), **(environment or {})}
         with open(os.devnull) as nothing, _pinned(cpus):
             streams = [nothing.fileno(), self._log.fileno(), self._log.fileno()]
             self.started = time.monotonic()
@@ -108,6 +106,12 @@ class Process:
         error = ChildLostError(_one_line(f"crashed with {cause}" + f" after: {last}" * bool(last)))
         error.add_note(self.output[-4000:])
         return error
+
+
+def child_environment() -> dict[str, str]:
+    # Every engine keeps its bytecode, however it was installed.
+    python = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONDONTWRITEBYTECODE": ""}
+    return {**os.environ, **NO_TELEMETRY, **python}
 
 
 def run(*command: object, timeout: float = 7200, **options: Any) -> Process:

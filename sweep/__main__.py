@@ -4,10 +4,13 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from harness import cache
 from harness.cli import progress
-from harness.process import ChildError, in_child
+from harness.process import ChildError, in_child, parallel_map
 from sweep import timing
 from sweep.catalogue import ENTRIES, Entry
 from sweep.records import LOG, Check, Outcome, Timing, folder_of, root
@@ -22,6 +25,7 @@ def main() -> int:
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--failed", action="store_true", help="also redo those that did not pass")
     what.add_argument("--again", action="store_true", help="also redo those that have a result")
+    what.add_argument("--stale", action="store_true", help="also redo those of an older castiron")
     what.add_argument("--time", action="store_true", help="time the saved files, compiling nothing")
     parser.add_argument("--timeout", type=float, default=900, help="seconds allowed for a model")
     parser.add_argument("--page", type=Path, default=_PAGE, help="where the report goes")
@@ -36,6 +40,11 @@ def main() -> int:
         timed = _time([e for e in chosen if _outcome(e) == Outcome.PASSES], options.timeout)
     elif options.again:
         _check(chosen, options.timeout)
+    elif options.stale:
+        source = cache.source_digest()
+        _check(
+            [e for e in chosen if not (x := Check.load(e)) or x.source != source], options.timeout
+        )
     elif options.failed:
         _check([e for e in chosen if _outcome(e) != Outcome.PASSES], options.timeout)
     else:
@@ -63,16 +72,19 @@ def _check(entries: list[Entry], timeout: float) -> None:
     from sweep.preload import preload
 
     preload(entry.library for entry in entries)
-    for entry in entries:
-        log = folder_of(entry) / LOG
-        log.parent.mkdir(parents=True, exist_ok=True)
-        log.write_text("")
-        Check.forget(entry)
-        Timing.forget(entry)
-        failure = _run_isolated(_check_one, entry, timeout)
-        check = Check.load(entry) or Check(Outcome.CRASHED, failure or "")
-        check.save(entry)
-        progress(f"{entry.title}: {check.outcome}. {check.detail or failure or ''}".rstrip())
+    parallel_map(partial(_check_apart, timeout, cache.source_digest()), entries)
+
+
+def _check_apart(timeout: float, source: str, entry: Entry) -> None:
+    log = folder_of(entry) / LOG
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_text("")
+    Check.forget(entry)
+    Timing.forget(entry)
+    failure = _run_isolated(_check_one, entry, timeout)
+    check = Check.load(entry) or Check(Outcome.CRASHED, failure or "")
+    replace(check, source=source).save(entry)
+    progress(f"{entry.title}: {check.outcome}. {check.detail or failure or ''}".rstrip())
 
 
 def _check_one(entry: Entry) -> None:

@@ -79,3 +79,30 @@ _REFERENCE_MODELS = {
 }
 DRAWN = tuple(random.Random(0).sample([e for e in HUNDRED if e.title not in _REFERENCE_MODELS], 30))
 """The architectures timed against every peer. The first seed tried chose them, and it stays."""
+
+# The benchmarks of speech and of detection time these.
+_TIMED_ELSEWHERE = {
+    "transformers/whisper-tiny",
+    "torchvision/fasterrcnn_mobilenet_v3_large_320_fpn",
+}
+AUDIO = """
+    openai/whisper-tiny facebook/wav2vec2-base-960h VitsModel EncodecModel SpeechT5HifiGan
+    Wav2Vec2ConformerForCTC
+""".split()
+TEXT = """
+    google-bert/bert-base-uncased distilbert/distilbert-base-uncased openai-community/gpt2
+    google-t5/t5-small FNetModel MambaModel
+""".split()
+
+
+def _held_out() -> tuple[Entry, ...]:
+    taken = _REFERENCE_MODELS | _TIMED_ELSEWHERE | {entry.title for entry in DRAWN}
+    left = [entry for entry in ENTRIES if entry.title not in taken]
+    audio, text = ([entry for entry in left if entry.name in names] for names in (AUDIO, TEXT))
+    others = [entry for entry in left if entry not in audio + text]
+    draw = random.Random(0).sample
+    return *draw(audio, 3), *draw(text, 3), *draw(others, 14)
+
+
+HELD_OUT = _held_out()
+"""Twenty more, by the first seed too. Their profiles must not guide tuning."""

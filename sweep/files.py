@@ -21,8 +21,7 @@ from sweep import peer, workloads
 from sweep.catalogue import Entry
 from sweep.oracle import EXAMPLE_SEED, Oracle
 from sweep.preload import preload
-from sweep.records import IRON, folder_of
-from sweep.workloads import Workload
+from sweep.records import IRON, Peer, folder_of
 
 CONVERSION_CPU_SECONDS = 150
 OUT_OF_TIME = f"stopped after {CONVERSION_CPU_SECONDS} CPU seconds"
@@ -35,7 +34,7 @@ class Job:
 
     entry: Entry
     name: str
-    write: Callable[[Workload, Path], None]
+    write: Callable[[Entry, Path], None]
     imports: tuple[str, ...] = ()
 
     @property
@@ -54,16 +53,18 @@ class Job:
         log = folder_of(self.entry) / f"{self.name.partition('-')[0]}.log"
         log.write_text("")
         try:
-            in_child(self._write, folder, timeout=_HUNG_SECONDS, fork=True, log=log)
+            in_child(self.write, self.entry, folder, timeout=_HUNG_SECONDS, fork=True, log=log)
         except ChildLostError as error:
             raise ChildError(OUT_OF_TIME if "SIGXCPU" in str(error) else str(error)) from None
-
-    def _write(self, folder: Path) -> None:
-        self.write(workloads.build(self.entry), folder)
 
 
 def answers(entry: Entry) -> Job:
     return Job(entry, "answers", _write_answers)
+
+
+def onnx_export(entry: Entry) -> Job:
+    """The file lies beside the sweep's records, and the sweep may have made it already."""
+    return Job(entry, "exported", _export)
 
 
 def conversion(entry: Entry, file_format: Format) -> Job:
@@ -89,21 +90,29 @@ def make(jobs: Sequence[Job]) -> None:
     parallel_map(Job.run, jobs)
 
 
-def _write_answers(workload: Workload, folder: Path) -> None:
-    oracle = Oracle(workload)
+def _write_answers(entry: Entry, folder: Path) -> None:
+    oracle = Oracle(workloads.build(entry))
     oracle.allow_for_rounding()
     oracle.save(folder)
 
 
-def _convert(file_format: Format, workload: Workload, folder: Path) -> None:
-    model, example = peer.flat_call(workload)
+def _export(entry: Entry, _: Path) -> None:
+    if Peer.load(entry) is None:
+        workload = workloads.build(entry)
+        peer.convert(workload, Oracle(workload), folder_of(entry)).save(entry)
+
+
+def _convert(file_format: Format, entry: Entry, folder: Path) -> None:
+    source = file_format.source
+    given = [folder_of(entry) / source.file] if source else peer.flat_call(workloads.build(entry))
     limit = round(time.process_time()) + CONVERSION_CPU_SECONDS
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (limit, limit + 10))  # SIGXCPU, then SIGKILL
     with torch.no_grad():
-        file_format.convert(model, example, folder)
+        file_format.convert(*given, folder)
 
 
-def _compile(target: str, workload: Workload, folder: Path) -> None:
+def _compile(target: str, entry: Entry, folder: Path) -> None:
+    workload = workloads.build(entry)
     arguments = workload.arguments(workload.draw(EXAMPLE_SEED))
     castiron.compile(workload.model, *arguments, target=target).save(folder / IRON)

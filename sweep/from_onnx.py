@@ -13,7 +13,7 @@ from castiron._runtime.program import run_ports
 from harness.cli import progress
 from harness.machine import pick_cpus
 from harness.markdown import number, table
-from harness.process import ChildError, in_child
+from harness.process import ChildError, in_child, parallel_map
 from harness.timing import cpu_seconds, medians, timed
 from sweep.catalogue import ENTRIES, Entry
 from sweep.records import IRON, ONNX, Check, Outcome, Peer, Record, folder_of
@@ -50,13 +50,13 @@ def main() -> int:
     if not (entries := list(filter(_has_files, chosen))):
         parser.error("no such model has an ONNX file yet; run `python -m sweep` first")
 
-    for entry in entries:
-        record = FromOnnx.load(entry)
-        passes = record is not None and record.outcome == Outcome.PASSES
-        if not options.time and (options.again or not passes):
-            _compile_apart(entry)
-        elif options.time and record and passes and (options.again or not record.slowdown):
-            _timed(entry, record, options.seconds).save(entry)
+    passed = {x: r for x in entries if (r := FromOnnx.load(x)) and r.outcome == Outcome.PASSES}
+    if options.time:
+        for entry, record in passed.items():
+            if options.again or not record.slowdown:
+                _timed(entry, record, options.seconds).save(entry)
+    else:
+        parallel_map(_compile_apart, [x for x in entries if options.again or x not in passed])
     records = {entry.title: record for entry in entries if (record := FromOnnx.load(entry))}
     print(_report(records))
     return any(record.outcome != Outcome.PASSES for record in records.values())

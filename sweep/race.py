@@ -1,4 +1,4 @@
-"""Time castiron against every peer on the thirty drawn architectures, and check their answers."""
+"""Time castiron against every peer on architectures drawn by seed, and check their answers."""
 
 import argparse
 import sys
@@ -7,51 +7,47 @@ from collections.abc import Iterator
 from benchmarks.answers import Answers
 from benchmarks.candidates import describe, environment, measure_row
 from benchmarks.comparison import Candidate, Outcome
-from benchmarks.engines import ENGINES, ONNX, OURS, PNNX, PTE
+from benchmarks.engines import ENGINES, MNN, ONNX, OURS, PNNX, PTE
 from benchmarks.options import add_engine_options, add_timing_options, common_parser
 from benchmarks.report import Report, Row
 from harness.cli import publish
 from harness.machine import version
 from harness.process import Workers
 from sweep import files
-from sweep.catalogue import DRAWN, Entry
+from sweep.catalogue import DRAWN, ENTRIES, HELD_OUT, Entry
 from sweep.files import Job
-from sweep.records import IRON, Peer, folder_of
+from sweep.records import IRON, folder_of
 
-_BY_NAME = {entry.name: entry for entry in DRAWN}
-_FORMATS = {"executorch": PTE, "onnxruntime": ONNX, "openvino": ONNX, "ncnn": PNNX}
+_BY_NAME = {entry.name: entry for entry in ENTRIES}
+_FORMATS = {"executorch": PTE, "onnxruntime": ONNX, "openvino": ONNX, "ncnn": PNNX, "mnn": MNN}
 
 
 def main() -> int:
     options = _parse_options()
-    entries = [_BY_NAME[name] for name in options.models]
-    needs_onnx = any(_FORMATS.get(engine) is ONNX for engine in options.engines)
-    if needs_onnx and (unswept := [e.title for e in entries if not Peer.load(e)]):
-        sys.exit(f"The sweep makes the ONNX files. First run: python -m sweep {' '.join(unswept)}")
-
+    entries = HELD_OUT if options.held_out else [_BY_NAME[name] for name in options.models]
     compilations = files.compilations(entries, options.target, options.reuse)
+    formats = {_FORMATS[engine] for engine in options.engines if engine != OURS}
     jobs = [files.answers(entry) for entry in entries]
     if OURS in options.engines:
         jobs += compilations.values()
-    if not options.no_convert:
-        own_formats = [_FORMATS[x] for x in options.engines if _FORMATS.get(x, ONNX) is not ONNX]
-        jobs += (files.conversion(entry, form) for form in own_formats for entry in entries)
+    if any(ONNX in (form, form.source) for form in formats):
+        jobs += map(files.onnx_export, entries)
     files.make(jobs)
+    files.make([files.conversion(x, form) for form in formats - {ONNX} for x in entries])
 
     with Workers() as workers:
         rows = [row for x in entries for row in _measure(x, compilations[x], options, workers)]
     report = Report(describe(options.target, options.engines), rows)
-    publish(options, report.to_markdown(), report.to_record())
+    summary = ["### The fastest peers", report.summary()] if OURS in options.engines else []
+    publish(options, report.to_markdown() + summary, report.to_record())
     return any(o.failure for row in rows for o in row.outcomes if o.engine == OURS)
 
 
 def _parse_options() -> argparse.Namespace:
-    parser = common_parser("sweep.race", __doc__, _BY_NAME, list(_BY_NAME))
+    parser = common_parser("sweep.race", __doc__, _BY_NAME, [entry.name for entry in DRAWN])
+    parser.add_argument("--held-out", action="store_true", help="the twenty, in place of --models")
     add_engine_options(parser, ENGINES)
     add_timing_options(parser, seconds=2)
-    parser.add_argument(
-        "--no-convert", action="store_true", help="report peers that have no file as not measured"
-    )
     options = parser.parse_args()
     options.engines = options.engines or list(ENGINES)
     formats = [_FORMATS[engine] for engine in options.engines if engine != OURS]
@@ -91,8 +87,6 @@ def candidates_for(
         elif failure:
             verb = "convert" if form else "compile"
             yield Outcome(engine, route, failure=f"fails to {verb}", detail=failure)
-        elif not folder.exists():
-            yield Outcome(engine, route, failure="not measured", detail="not converted")
         else:
             load = ENGINES[engine].load
             yield Candidate(engine, route, load, folder / file, environment(engine, target))

@@ -65,6 +65,8 @@ class Check(Record):
     ignored its input would prove nothing by passing."""
     compile_seconds: float | None = None
     """Of CPU time, with torch.export and the check of the example."""
+    source: str = ""
+    """The digest of the castiron that was checked."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ scripts/install compile,sweep
 .venv/bin/python -m sweep               # compile and check each model that has no result yet
 .venv/bin/python -m sweep --time        # time the saved files; needs an idle machine
 .venv/bin/python -m sweep --failed      # redo those that did not pass
+.venv/bin/python -m sweep --stale       # redo those that an older castiron compiled
 .venv/bin/python -m sweep --again yolo  # redo those whose name contains "yolo"
 ```
 

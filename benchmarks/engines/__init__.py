@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import castiron, executorch, ncnn, onnxruntime, openvino
+from benchmarks.engines import castiron, executorch, mnn, ncnn, onnxruntime, openvino
 
 OURS = "castiron"
 
@@ -20,12 +20,13 @@ Loader = Callable[[Path, int], Callable[..., Any]]
 class Format:
     name: str
     file: str
-    convert: Callable[[Any, tuple[Any, ...], Path], None]
-    """Writes `file` into a folder, from a module and example arguments."""
+    convert: Callable[..., None]
+    """Writes `file` into a folder, from a module and example arguments, or from a source's file."""
     packages: tuple[str, ...]
     """The distributions whose versions decide what `convert` writes."""
     imports: tuple[str, ...] = ()
     """Modules to import before a conversion is timed."""
+    source: "Format | None" = None
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,13 @@ PTE = Format("pte", "model.pte", executorch.convert, ("executorch",), executorch
 ONNX = Format("onnx", "model.onnx", onnxruntime.convert, ("onnx", "onnxscript"))
 OPENVINO_IR = Format("ir", "model.xml", openvino.convert, ("openvino",))
 PNNX = Format("pnnx", "model.ncnn.param", ncnn.convert, ("pnnx",))
+MNN = Format("mnn", "model.mnn", mnn.convert, ("mnn", *ONNX.packages), source=ONNX)
 
 ENGINES: dict[str, Engine] = {
     "executorch": Engine("ExecuTorch + XNNPACK", executorch.load, (PTE,)),
     "onnxruntime": Engine("ONNX Runtime", onnxruntime.load, (ONNX,), caches=True),
     "openvino": Engine("OpenVINO", openvino.load, (OPENVINO_IR, ONNX), caches=True),
     "ncnn": Engine("ncnn", ncnn.load, (PNNX,)),
+    "mnn": Engine("MNN", mnn.load, (MNN,)),
     OURS: Engine("castiron", castiron.load),
 }

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,17 +13,17 @@ from tokenizers import Tokenizer
 
 from benchmarks.engines import OURS
 from benchmarks.language import in_worker, llama_cpp
+from benchmarks.language.compiled import CONTEXT, iron_file
 from benchmarks.sources import model_folder
 from harness import machine
 from harness.cli import add_output_options, exit_on_child_error, progress, publish
 from harness.markdown import table
-from harness.process import Worker, run
+from harness.process import Worker
 from harness.timing import rounds
 
 _MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 _PEER = "llama.cpp"
 _SCHEMES = {"w4": "Q4_0", "w8": "Q8_0"}
-_CONTEXT = 1024
 _PASSAGES, _PASSAGE_TOKENS = 5, 512  # three quarters of them are scored
 
 
@@ -45,10 +44,7 @@ def main() -> None:
     options = _parse()
     folder = model_folder(options.model)
     tokens = _tokens(folder, options.text)
-    with tempfile.TemporaryDirectory() as scratch:
-        pairs = [
-            _compare(options, scheme, folder, tokens, Path(scratch)) for scheme in options.schemes
-        ]
+    pairs = [_compare(options, scheme, folder, tokens) for scheme in options.schemes]
     setup = machine.describe("native", [OURS])
     setup.versions["llama-cpp-python"] = llama_cpp.PACKAGE.partition("==")[2]
     record = {"model": options.model, "rows": [result for pair in pairs for result in pair]}
@@ -83,16 +79,16 @@ def _tokens(folder: Path, file: Path | None) -> np.ndarray:
 
 
 def _compare(
-    options: argparse.Namespace, scheme: str, folder: Path, tokens: np.ndarray, scratch: Path
+    options: argparse.Namespace, scheme: str, folder: Path, tokens: np.ndarray
 ) -> tuple[Result, Result]:
-    iron = getattr(options, scheme) or _compile(folder, scheme, scratch / f"{scheme}.iron")
+    iron = getattr(options, scheme) or iron_file(folder, scheme)
     progress(f"{_SCHEMES[scheme]}: building {_PEER} and its file, unless they are cached")
     shim, gguf = llama_cpp.library(), llama_cpp.model_file(folder, _SCHEMES[scheme])
     ours = Result(OURS, scheme, iron.stat().st_size)
     theirs = Result(_PEER, _SCHEMES[scheme], gguf.stat().st_size)
 
     def loaders(threads: int) -> list[tuple[Result, tuple[Any, ...]]]:
-        peer = (in_worker.load_llama_cpp, shim, gguf, threads, _CONTEXT)
+        peer = (in_worker.load_llama_cpp, shim, gguf, threads, CONTEXT)
         settings = [(theirs, (*peer, *setting)) for setting in llama_cpp.SETTINGS]
         return [(ours, (in_worker.load_castiron, iron, threads)), *settings]
 
@@ -114,13 +110,6 @@ def _compare(
             result.prefill[threads] = max(prefill, result.prefill.get(threads, 0))
             result.decode[threads] = max(decode, result.decode.get(threads, 0))
     return ours, theirs
-
-
-def _compile(folder: Path, scheme: str, file: Path) -> Path:
-    progress(f"{scheme}: compiling")
-    flags = ["--quantize", scheme, "--context", str(_CONTEXT), "-o", file]
-    run(sys.executable, "-m", "castiron", "compile", folder, *flags)
-    return file
 
 
 def _perplexity(loader: tuple[Callable[..., in_worker.Forward], ...], tokens: np.ndarray) -> float:

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import castiron
-from harness.cli import exit_on_child_error, progress
+from benchmarks.language.compiled import iron_file
+from benchmarks.sources import model_folder
+from harness.cli import exit_on_child_error
 from harness.markdown import table
-from harness.process import run
 from harness.timing import rounds
 
 _MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-_SCHEMES = {"float32": [], "w8": ["--quantize", "w8"], "w4": ["--quantize", "w4"]}
+_SCHEMES = ("float32", "w8", "w4")
 
 
 @exit_on_child_error()
@@ -32,19 +32,11 @@ def main() -> None:
     add("--threads", type=int, help="default: the physical cores")
     add("--rounds", type=int, default=3, help="default: 3")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        files = options.files or [_compile(scheme, Path(folder)) for scheme in _SCHEMES]
-        rows = [_row(file, options) for file in files]
+    files = options.files or [iron_file(model_folder(_MODEL), scheme) for scheme in _SCHEMES]
+    rows = [_row(file, options) for file in files]
     many = options.streams
     header = ["", "1 stream", f"{many} interleaved", "ratio", f"{many} on threads", "ratio"]
     print(table(header, rows))
-
-
-def _compile(scheme: str, folder: Path) -> Path:
-    progress(f"compiling {scheme}")
-    file = folder / f"{scheme}.iron"
-    run(sys.executable, "-m", "castiron", "compile", _MODEL, *_SCHEMES[scheme], "-o", file)
-    return file
 
 
 def _row(file: Path, options: argparse.Namespace) -> list[str]:

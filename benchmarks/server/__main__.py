@@ -17,18 +17,18 @@ from typing import Any
 
 from benchmarks.engines import OURS
 from benchmarks.language import llama_cpp
+from benchmarks.language.compiled import CONTEXT, iron_file
 from benchmarks.server import llama_server, servers
 from benchmarks.sources import model_folder
 from harness import machine
 from harness.cli import add_output_options, exit_on_child_error, progress, publish
 from harness.markdown import table
-from harness.process import run
 from harness.timing import rounds
 
 _MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCHEMES = {"w4": "Q4_0", "w8": "Q8_0"}
 _VECTORS = {"avx2": "AVX2", "avx512f": "AVX512", "avx512_vnni": "AVX512_VNNI"}
-_CONTEXT, _PROMPT_WORDS = 1024, 24
+_PROMPT_WORDS = 24
 # Both servers sample alike, and the bias keeps the model from ending its answer.
 _SETTINGS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0, "logit_bias": {"2": -100}}
 
@@ -50,7 +50,7 @@ def main() -> None:
     pairs = []
     with tempfile.TemporaryDirectory() as scratch:
         for scheme in options.schemes:
-            iron = getattr(options, scheme) or _compile(folder, scheme, Path(scratch))
+            iron = getattr(options, scheme) or iron_file(folder, scheme)
             gguf = llama_server.model_file(options.llama_server, folder, _SCHEMES[scheme])
             pairs += _race(options, scheme, iron, gguf, environment, Path(scratch))
     setup = machine.describe("native", [OURS])
@@ -75,13 +75,6 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _compile(folder: Path, scheme: str, scratch: Path) -> Path:
-    progress(f"{scheme}: compiling")
-    flags = ["--quantize", scheme, "--context", _CONTEXT, "-o", file := scratch / f"{scheme}.iron"]
-    run(sys.executable, "-m", "castiron", "compile", folder, *flags)
-    return file
-
-
 def _race(
     options: argparse.Namespace,
     scheme: str,
@@ -93,7 +86,7 @@ def _race(
     """For each count of clients, each engine's best turn, and for llama.cpp its best setting."""
     slots = max(options.clients)
     shared = ["--threads", options.threads, "--parallel", slots]
-    peer = [options.llama_server, "--model", gguf, "--ctx-size", _CONTEXT * slots]
+    peer = [options.llama_server, "--model", gguf, "--ctx-size", CONTEXT * slots]
     names, log = (f"{OURS} {scheme}", f"llama.cpp {_SCHEMES[scheme]}"), scratch / "llama.log"
     commands: list[tuple[str, list[object], dict[str, Any]]]
     commands = [(names[0], servers.castiron(f"model={iron}", *shared), {})] + [

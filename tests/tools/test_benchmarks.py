@@ -88,6 +88,20 @@ def test_the_mean_takes_each_peers_faster_route_and_admits_missing_models() -> N
     assert "4.00x" in mean
 
 
+def test_the_summary_names_the_fastest_peer_for_each_count_of_threads() -> None:
+    def row(model: str, threads: int, ncnn: float) -> Row:
+        times = {"ncnn": ncnn, "mnn": 0.04, "castiron": 0.01}
+        return Row(model, threads, [Outcome(x, "file", [times[x]]) for x in times], 50.0, 50.0)
+
+    rows = [row("a", 1, 0.01), row("a", 2, 0.09), row("b", 1, 0.09), row("b", 2, 0.09)]
+    report = Report(SETUP, rows)
+    _, _, a, _, means = (" ".join(x.replace("|", "").split()) for x in report.summary().split("\n"))
+    assert a == "a ncnn 10.0 10.0 1.00x MNN 40.0 10.0 4.00x"
+    assert means == "geometric mean 2.00x 4.00x"
+    assert report.mean_of(["a"])[0].endswith("1.00x on 1 thread and 4.00x on 2 threads.")
+    assert report.mean_of(["a", "c"]) == []
+
+
 def test_an_ill_conditioned_output_is_allowed_ten_times_its_own_error() -> None:
     answers = Answers([X], [X, X], own_errors=[0.0, 1e-4])
     assert answers.check([X, X * 1.0009])[0]

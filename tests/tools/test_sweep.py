@@ -12,8 +12,10 @@ from torch import Tensor, nn
 import castiron
 from benchmarks import scaling
 from benchmarks.engines import PNNX, PTE
+from benchmarks.models import MODELS
+from harness import cache
 from sweep import correctness, files, peer, race, report, timing, workloads
-from sweep.catalogue import ENTRIES, Entry
+from sweep.catalogue import AUDIO, DRAWN, ENTRIES, HELD_OUT, TEXT, Entry
 from sweep.records import PROFILE, Check, Outcome, Peer, Timing, folder_of
 
 ENTRY = Entry("timm", "small")
@@ -63,6 +65,14 @@ def check_model(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> CheckModel:
 
 def test_the_list_has_a_hundred_different_models() -> None:
     assert len({entry.title for entry in ENTRIES}) == len(ENTRIES) >= 100
+
+
+def test_the_held_out_models_are_new_and_varied() -> None:
+    names = {entry.name for entry in HELD_OUT}
+    assert len(names) == 20 and set(HELD_OUT).isdisjoint(DRAWN) and names.isdisjoint(MODELS)
+    assert len(names.intersection(AUDIO)) == len(names.intersection(TEXT)) == 3
+    # A change to the list must not draw them again.
+    assert cache.digest(*sorted(names)) == "90975dd79bee2e44"
 
 
 def test_a_pass_is_profiled_timed_and_reported(
@@ -152,10 +162,9 @@ def test_the_race_tells_why_a_peer_has_no_file(
     [compilation] = files.compilations([ENTRY], "native", reuse=False).values()
     files.conversion(ENTRY, replace(PTE, convert=spin)).run()
     files.conversion(ENTRY, replace(PNNX, convert=refuse)).run()
-    engines = ["executorch", "ncnn", "openvino", "castiron"]
+    engines = ["executorch", "ncnn", "openvino"]
     assert [x.failure for x in race.candidates_for(ENTRY, engines, "native", compilation)] == [
         "out of time",
         "fails to convert",
         "fails to convert",
-        "not measured",
     ]
