@@ -138,8 +138,8 @@ def test_sums_are_exact(target):
     bundle = g.bundle(runnable(target))
     assert_exact(g, g.run(bundle))
     kernels = " ".join(layer.kernel for layer in bundle.builds[0].routines[0].layers)
-    kinds = ("widened int8", "int8 in pairs", "int8 in fours")
-    assert [kind in kernels for kind in kinds] == [not target.extensions] * 3
+    kinds = ("widened int8", "int16 by int8", "int8 in pairs", "int8 in fours")
+    assert [kind in kernels for kind in kinds] == [not target.extensions] * 4
 
 
 def test_sums_are_exact_with_arms_dot_instruction(monkeypatch):

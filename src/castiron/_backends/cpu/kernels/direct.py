@@ -98,7 +98,7 @@ def constant_panels(
         return pack(data, group, panel, *taps, word, lane, place, first=part.first)
 
     def panels(tile: Tile) -> Panels:
-        key = (weight, groups, part, kind.weight_bits, kind.side)
+        key = (weight, groups, part, kind.weight_bits, kind.per_word, kind.side)
         buffer = s.packed(key, lambda: describe(tile.width), weight.dtype)
         assert buffer.packing
         (_, count, *_, width, _), words = buffer.packing.shape, buffer.bytes // 4 // groups

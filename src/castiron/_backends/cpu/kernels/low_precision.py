@@ -8,21 +8,27 @@ from castiron._backends.cpu.kernels import amx, depthwise, direct, half_sums, wi
 from castiron._backends.cpu.kernels.amx_costs import on_amx
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, fuse
 from castiron._backends.cpu.kernels.gemm import is_planar
-from castiron._backends.cpu.kernels.microkernels import FLOAT32, Microkernel, choose_microkernel
+from castiron._backends.cpu.kernels.microkernels import (
+    FLOAT32,
+    SHORTS_BY_BYTES,
+    Microkernel,
+    choose_microkernel,
+)
 from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._backends.cpu.kernels.tiles import Tile, typical, widest_panel
 from castiron._backends.cpu.targets import Feature, Target
 from castiron._backends.cpu.work import KernelEpilogue
 from castiron._ir.graph import Value, constant
 from castiron._ir.ops import is_depthwise
-from castiron._ir.quantised import LowPrecisionConv
+from castiron._ir.quantised import LowPrecision, LowPrecisionConv
 from castiron._ir.sizes import round_up, upper
-from castiron._lower.loops import apply
+from castiron._lower.loops import apply, cast, load
 from castiron._lower.memory import Memory, Order, Space, View, row_major, temporary, with_innermost
 from castiron._lower.requests import Epilogue, LowPrecisionLayer
 from castiron._support.dtypes import DType
 
 _FEWEST_WIDENED = 32  # pixels
+_FEWEST_USES = 16  # of each byte, to repay a step that widens it
 _COARSE = (DType.uint8, DType.bfloat16)  # inputs with 8 bits of precision
 
 
@@ -34,13 +40,9 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
         return half_sums.launch(s, request, _scaled(s, request, axis, 0, epilogue))
     order = with_innermost(row_major(x.rank), axis)
     view = _in_whole_words(s, x, order)
-    if isinstance(op, LowPrecisionConv) and not op.is_pointwise:
-        geometry = Geometry.of(view, op.window)
-    else:
-        if not (rows := flattened(view.permute(order), -1)):
-            rows = flattened((view := _copied(s, x, order)).permute(order), -1)
-        assert rows
-        geometry = Geometry.of_rows(rows.shape[0], rows.strides[0])
+    if not (geometry := _geometry(op, view, order)):
+        geometry = _geometry(op, view := _copied(s, x, order, x.dtype), order)
+    assert geometry
     if is_depthwise(op, weight):
         fused = _roughened(s, request, fuse(s, _scaled(s, request, axis, 0, epilogue), order))
         return depthwise.add_step(s, view.memory, geometry, weight, fused, op.zero_point)
@@ -58,12 +60,42 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
         return winograd_bytes.add_step(s, p, weight, fused)
     if geometry.taps == kind.side == 1 and (planes := _as_planes(s, request, view, epilogue)):
         return _transposed(s, request, planes, kind, scaled)
-    name = f"{kind.name} {'gemm' if geometry.taps == 1 else 'direct'}"
+    if _repays_widening_bytes(p, s.target):
+        p = _on_shorts(s, request, p, order)
+        pack = direct.constant_panels(s, weight, KSlice.whole(weight), 1, p.microkernel)
+    name = f"{p.microkernel.name} {'gemm' if geometry.taps == 1 else 'direct'}"
     if weight.dtype == DType.float16 and _repays_widening(p, s.target):
         p, pack = replace(p, microkernel=FLOAT32), direct.widened_panels(pack)
         name = f"widened {name}"
     fused = _roughened(s, request, fuse(s, scaled, order, groups=groups))
     return direct.add_step(s, p, pack, fused, name)
+
+
+def _geometry(op: LowPrecision, x: View, order: Order) -> Geometry | None:
+    """Without a window, the pixels must be the rows of a matrix."""
+    if isinstance(op, LowPrecisionConv) and not op.is_pointwise:
+        return Geometry.of(x, op.window)
+    rows = flattened(x.permute(order), -1)
+    return Geometry.of_rows(rows.shape[0], rows.strides[0]) if rows else None
+
+
+def _repays_widening_bytes(p: direct.GemmProblem, target: Target) -> bool:
+    """Once, for a microkernel that would otherwise widen them for each panel."""
+    g, kind = p.geometry, p.microkernel
+    widens = kind.input == DType.uint8 and not (kind.feature or kind.headroom)
+    uses = upper(p.outputs) * g.taps // (g.x.stride * g.y.stride * g.z.stride)
+    return widens and target.has(Feature.S16_PAIRS) and p.groups == 1 and uses >= _FEWEST_USES
+
+
+def _on_shorts(
+    s: CpuScheduler, request: LowPrecisionLayer, p: direct.GemmProblem, order: Order
+) -> direct.GemmProblem:
+    shorts = _copied(s, request.x, order, DType.int16)
+    geometry, depth = _geometry(request.op, shorts, order), round_up(request.weight.shape[1], 2)
+    assert geometry
+    return replace(
+        p, x=shorts.memory, geometry=geometry, channels=depth, microkernel=SHORTS_BY_BYTES
+    )
 
 
 def _as_planes(
@@ -136,12 +168,13 @@ def _in_whole_words(s: CpuScheduler, x: Value, order: Order) -> View:
     places = [view.memory.offset, *(view.strides[a] for a in order[:-1] if x.shape[a] != 1)]
     is_aligned = per_word == 1 or view.memory.buffer.space != Space.port
     is_aligned &= all(place % per_word == 0 for place in places)
-    return view if is_aligned and view.is_contiguous_along(order[-1]) else _copied(s, x, order)
+    is_usable = is_aligned and view.is_contiguous_along(order[-1])
+    return view if is_usable else _copied(s, x, order, x.dtype)
 
 
-def _copied(s: CpuScheduler, x: Value, order: Order) -> View:
-    shape, axis = list(x.shape), order[-1]
-    shape[axis] = round_up(shape[axis], 4 // x.dtype.itemsize)
-    copy = temporary(x.dtype, tuple(shape), order).slice(axis, 0, x.shape[axis])
-    s.copy(s.view(x), copy)
+def _copied(s: CpuScheduler, x: Value, order: Order, dtype: DType) -> View:
+    source, shape, axis = s.view(x), list(x.shape), order[-1]
+    shape[axis] = round_up(shape[axis], 4 // dtype.itemsize)
+    copy = temporary(dtype, tuple(shape), order).slice(axis, 0, x.shape[axis])
+    s.fill([copy], lambda index: [cast(load(source, index), dtype)], "copy")
     return copy

@@ -12,17 +12,18 @@
 // What a word of the input holds, and what it is multiplied with.
 typedef enum {
   FLOATS,
-  HALF_WEIGHTS,    // a float, and a float16
-  HALF_SUMS,       // two float16s on each side: see half_sums.h
-  BFLOATS,         // two bfloat16s on each side
-  BFLOAT_SQUARES,  // the same, two rows and two words at a time: see mmla.h
-  SHORTS,          // two int16s on each side, or their scale: see int16.h
-  BYTES,           // four unsigned bytes, and four signed ones
-  BYTES_IN_PAIRS,  // the same, where no two neighbouring products can overflow 16 bits
-  BYTES_IN_FOURS,  // the same, where that holds together with the next word's too
-  SIGNED_BYTES,    // the same as BYTES, with 128 taken from each input
-  BYTE_SQUARES,    // the same as BYTES, two rows and two words at a time
-  NIBBLES,         // two int16s, and a byte with two signed nibbles, the low one first
+  HALF_WEIGHTS,     // a float, and a float16
+  HALF_SUMS,        // two float16s on each side: see half_sums.h
+  BFLOATS,          // two bfloat16s on each side
+  BFLOAT_SQUARES,   // the same, two rows and two words at a time: see mmla.h
+  SHORTS,           // two int16s on each side, or their scale: see int16.h
+  BYTES,            // four unsigned bytes, and four signed ones
+  BYTES_IN_PAIRS,   // the same, where no two neighbouring products can overflow 16 bits
+  BYTES_IN_FOURS,   // the same, where that holds together with the next word's too
+  SIGNED_BYTES,     // the same as BYTES, with 128 taken from each input
+  BYTE_SQUARES,     // the same as BYTES, two rows and two words at a time
+  SHORTS_BY_BYTES,  // two int16s, and two signed bytes
+  NIBBLES,          // two int16s, and a byte with two signed nibbles, the low one first
   SWAPPED = 32,  // added to a kind of bytes: the weights are broadcast, and the inputs are vectors
 } microkernel;
 
@@ -36,6 +37,7 @@ INLINE bits word_weights(microkernel kind, const float *row, int vector) {
   if (kind == HALF_WEIGHTS) {
     return (bits)load_float16((const uint16_t *)(const void *)row + vector * LANES, 1, LANES);
   }
+  if (kind == SHORTS_BY_BYTES) return widen_bytes((const char *)row + 2 * vector * LANES);
   if (kind == NIBBLES) {
     uint8_lanes raw = read_uint8((const uint8_t *)row + vector * LANES, 1, LANES);
     bits both = __builtin_convertvector(raw, bits);
@@ -58,6 +60,8 @@ INLINE vec word_product(microkernel kind, vec sums, bits broadcast, bits vector)
     }
     case SIGNED_BYTES:
       return (vec)dot_signed_bytes((bits)sums, x ^ 0x80808080, weights);
+    case SHORTS_BY_BYTES:
+      return (vec)int16_product((bits)sums, x, weights);
     case NIBBLES:
       return (vec)dot_shorts((bits)sums, x, weights);
     default:

@@ -64,6 +64,10 @@ class Microkernel:
 
 
 FLOAT32 = Microkernel("float32", "FLOATS", DType.float32, 32, Cost(), unroll=4)
+# For bytes that were widened beforehand.
+SHORTS_BY_BYTES = Microkernel(
+    "int16 by int8", "SHORTS_BY_BYTES", DType.int16, 8, Cost(0.7, 0.1, latency=1), spare_registers=1
+)
 BFLOAT16_SPEED = 1.9  # of a direct convolution by `vdpbf16ps` against float32, as measured
 
 # For each type of input, the fastest comes first.
