@@ -86,7 +86,7 @@ def group_scales(weight: Tensor, bits: int, costs: Tensor) -> Tensor:
 
 
 def _in_groups(rows: Tensor) -> Tensor:
-    return F.pad(rows, (0, -rows.shape[-1] % GROUP)).contiguous().unflatten(-1, (-1, GROUP))
+    return F.pad(rows, (0, -rows.shape[-1] % GROUP)).contiguous().view(*rows.shape[:-1], -1, GROUP)
 
 
 def _rows_at_once(weight: Tensor) -> int:

@@ -204,9 +204,10 @@ INLINE void transform_filter_bytes(const winograd_bytes *c, int vectors, const i
                (shorts)widen_bytes(column + 6 * width) * middle +
                (shorts)widen_bytes(column + 12 * width) * bottom;
       }
-      shorts near = g[0] + g[2], far = g[0] + 4 * g[2];
-      shorts points[PATCH_SPAN] = {6 * g[0],       -4 * (near + g[1]), 4 * (g[1] - near),
-                                   far + 2 * g[1], far - 2 * g[1],     6 * g[2]};
+      shorts ends = g[0] + g[2], weighted = g[0] + 4 * g[2];
+      shorts points[PATCH_SPAN] = {
+          6 * g[0], -4 * (ends + g[1]), 4 * (g[1] - ends), weighted + 2 * g[1], weighted - 2 * g[1],
+          6 * g[2]};
       UNROLL for (int j = 0; j < PATCH_SPAN; j++) {
         store(to + j * (pitch + FILTER_GAP) + place + n * LANES, (vec)points[j]);
       }

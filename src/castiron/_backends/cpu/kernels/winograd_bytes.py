@@ -64,7 +64,7 @@ def _gain(p: GemmProblem, target: Target) -> float:
 def _transforms_filters(p: GemmProblem, target: Target) -> bool:
     """In each call, which spares the memory of large weights that serve few patches."""
     g = p.geometry
-    is_large = 2 * _POINTS * g.z.kernel * upper(p.channels * p.outputs) > target.l2_bytes
+    is_large = _GROWTH * g.taps * upper(p.channels * p.outputs) > target.l2_bytes
     return is_large and upper(_patches(g) * g.z.output) <= _MOST_ON_THE_FLY_PATCHES
 
 
