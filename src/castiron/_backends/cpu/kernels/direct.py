@@ -26,6 +26,7 @@ from castiron._lower.packing import Packing, indices, pack
 from castiron._support.dtypes import DType
 
 _MOST_SLIDING_TAPS = 7
+_ENOUGH_TASKS = 64  # for many cores, even if the last round leaves most of them idle
 
 
 @dataclass(frozen=True)
@@ -233,6 +234,8 @@ def _for_many_cores(
         pixels, block_pixels, tile.rows, tile_cycles * block_panels, others
     )
     others = upper(p.groups) * -(-pixels // block_pixels)
+    if block_panels == panel_count and others >= _ENOUGH_TASKS:
+        return block_pixels, block_panels  # only a task with all panels prefetches its input
     panel_cycles = tile_cycles * block_pixels / tile.rows
     return block_pixels, for_many_cores(panel_count, block_panels, 1, panel_cycles, others)
 
