@@ -157,7 +157,8 @@ class Schemes:
             return b.cast(b.add(layer.op, weight, layer.inputs[1]), DType.float32)
         x = b.cast(layer.inputs[0], dtype) if dtype == DType.bfloat16 else layer.inputs[0]
         ones = constant(np.broadcast_to(np.float32(1), (upper(weight.shape[0]),)))
-        in_halves = self._has_half_sums and dtype == DType.float16 and suits_half_sums(layer)
+        may_round = self._has_half_sums and dtype == DType.float16 and not is_exact
+        in_halves = may_round and suits_half_sums(layer)
         op = replace(in_low_precision(layer.op, is_exact=is_exact), sums_in_halves=in_halves)
         return b.add(op, x, weight, bias_of(layer), ones)
 

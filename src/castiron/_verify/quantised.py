@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from castiron._ir.graph import Graph, Node, Value
-from castiron._ir.quantised import Dequantize, LowPrecision, Quantize, is_quantised
+from castiron._ir.quantised import HALF_SUMS, Dequantize, LowPrecision, Quantize, is_quantised
 from castiron._reference.answers import TOLERANCE, error, informative, units
 from castiron._reference.interpreter import after_call, interpret
 from castiron._reference.tensors import comparable, to_array, to_tensor
@@ -69,7 +69,8 @@ class StepByStep(Reference):
             ours.start(inputs := self.inputs(call))
             tensors = interpret(graph, inputs, functools.partial(self._follow, ours, call), keep=())
             for name, value, array in zip(self.names, self.results(graph), answer, strict=True):
-                self._compare(array, tensors[value], value, f"the result {name}", call)
+                place = f"the result {name}"
+                self._compare(array, tensors[value], value, place, call, ours.has_half_sums)
             graph = after_call(graph, tensors)
         return dict(zip(self.names, map(_distance, answers[0], self.answers[0]), strict=True))
 
@@ -81,7 +82,7 @@ class StepByStep(Reference):
         found, node = to_tensor(array, value.dtype), self.graph.producers[value]
         if is_spectral(node) and are_equivalent(node, found, want):
             want = found
-        self._compare(comparable(found), want, value, str(node.origin), call)
+        self._compare(comparable(found), want, value, str(node.origin), call, ours.has_half_sums)
         return found
 
     @functools.cached_property
@@ -107,9 +108,15 @@ class StepByStep(Reference):
         return set()
 
     def _compare(
-        self, got: np.ndarray, tensor: torch.Tensor, value: Value, place: str, call: int = 0
+        self,
+        got: np.ndarray,
+        tensor: torch.Tensor,
+        value: Value,
+        place: str,
+        call: int = 0,
+        has_half_sums: bool = False,
     ) -> None:
-        allowed, span = self._allowed(value), self._quantised_range(value)
+        allowed, span = self._allowed(value, has_half_sums), self._quantised_range(value)
         if allowed is _HALF_SUMS and tensor.is_floating_point():
             # A channel that its activation makes faint keeps the noise of its sums.
             span = float(tensor[tensor.isfinite()].double().square().mean().nan_to_num().sqrt())
@@ -131,7 +138,7 @@ class StepByStep(Reference):
         steps = source.op.high - source.op.low if source and isinstance(source.op, Quantize) else 0
         return steps * (node.inputs[1].number or 0)
 
-    def _allowed(self, value: Value) -> _Allowed:
+    def _allowed(self, value: Value, has_half_sums: bool) -> _Allowed:
         """By the coarsest rounding on the way from the values that were followed."""
         nodes, pending = set[Node](), [value]
         while pending:
@@ -144,7 +151,7 @@ class StepByStep(Reference):
         if is_quantised(self.exact):
             return _BYTES_WITH_TIES
         in_halves = any(isinstance(n.op, LowPrecision) and n.op.sums_in_halves for n in nodes)
-        return _HALF_SUMS if in_halves else _BYTES
+        return _HALF_SUMS if has_half_sums and in_halves else _BYTES
 
 
 def _distance(got: np.ndarray, want: np.ndarray) -> float:
@@ -194,6 +201,8 @@ class _ProgramValues:
         opened = open_method(program)
         step_map = opened.step_map()
         assert step_map
+        # A build sums in halves wherever the graph lets it, or else nowhere.
+        self.has_half_sums = any(x.kernel.startswith(HALF_SUMS) for x in opened.routine.layers)
         self._results = [step.results for step in step_map.steps]
         self._values, self._stepper = list(graph.producers), Stepper(opened)
         self._due = {self._values[x.number] for results in self._results for x in results}

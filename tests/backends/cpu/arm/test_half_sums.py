@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from checking import eager, net
 from quantise.test_int16 import Layers
 from sanitized import run_sanitized
-from stages import plan_of
+from stages import captured, plan_of
 from torch import nn
 from torch.export import Dim
 
@@ -15,8 +16,10 @@ import castiron
 from backends.cpu.arm import emulation
 from backends.cpu.arm.inner_loops import instructions, spilling, watch_product_loops
 from castiron._backends.cpu import targets
-from castiron._backends.cpu.kernels import half_sums
-from castiron._ir.graph import Graph
+from castiron._backends.cpu.kernels import half_sums, low_precision
+from castiron._ir.graph import Graph, constant
+from castiron._lower.loops import apply
+from castiron._quantise.exact_halves import halve_exact_weights
 from castiron._reference.answers import decibels
 from castiron._runtime.program import describe, from_bundle
 
@@ -117,3 +120,25 @@ def test_the_check_finds_halves_that_lose_digits(monkeypatch):
     model, x = nn.Linear(256, 128).eval(), torch.randn(4, 256)
     with pytest.raises(castiron.VerifyError, match="differs from the quantised graph"):
         castiron.compile(model, (x,), precision="float16", target=TARGET.name)
+
+
+def test_only_a_build_that_sums_in_halves_is_allowed_their_error(monkeypatch):
+    scaled = low_precision._scaled
+
+    def a_little_too_large(s, request, axis, zero_point, epilogue):
+        factor = s.read(constant(np.array([1.0015], np.float32)), (0,))((0,))
+        spoilt = epilogue.after(lambda _, x: apply("mul", x, factor))
+        return scaled(s, request, axis, zero_point, spoilt)
+
+    model = torch.export.export(nn.Linear(256, 128).eval(), (torch.randn(40, 256),))
+    monkeypatch.setattr(low_precision, "_scaled", a_little_too_large)
+    castiron.compile(model, precision="float16", target=TARGET.name)
+    with pytest.raises(castiron.VerifyError, match="differs from the quantised graph"):
+        castiron.compile(model, precision="float16", target=[TARGET.name, "aarch64"])
+
+
+def test_float32_keeps_its_bits_though_its_weights_are_halves():
+    model = nn.Linear(256, 256).half().float().eval()
+    graph = halve_exact_weights(captured(model, torch.randn(64, 256)).graph)
+    (kernel,) = (step.layer.kernel for step in plan_of(graph, TARGET).steps)
+    assert "float16" in kernel

@@ -11,7 +11,7 @@ from castiron._backends.cpu.kernels.tiles import Tile, even_blocks
 from castiron._backends.cpu.tasks import TASK_CYCLES
 from castiron._backends.cpu.work import Kernel
 from castiron._ir import ops
-from castiron._ir.quantised import HALF_RUN, LowPrecisionConv
+from castiron._ir.quantised import HALF_RUN, HALF_SUMS, LowPrecisionConv
 from castiron._ir.sizes import ceil_div, product, round_up, upper
 from castiron._lower.memory import Order, View, row_major, temporary, with_innermost
 from castiron._lower.requests import Epilogue, LowPrecisionLayer
@@ -20,7 +20,7 @@ from castiron._support.dtypes import DType
 # A word holds two halves, and counts as one channel. Each row takes three more registers: for its
 # inputs, and for two sums of halves.
 # fmt: off
-_HALVES = Microkernel("half sums", "HALF_SUMS", DType.float32, 32, Cost(11 / 16, latency=2),
+_HALVES = Microkernel(HALF_SUMS, "HALF_SUMS", DType.float32, 32, Cost(11 / 16, latency=2),
                       most_rows=4, vector_registers=0, spare_registers=13, unroll=HALF_RUN // 2,
                       vectors_together=2)
 # fmt: on
