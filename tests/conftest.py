@@ -10,12 +10,14 @@ os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
 import pytest
 import torch
 
-from castiron._driver import backends
+from castiron._driver import backends, pipeline
 from castiron._passes import optimise
 
 optimise.CHECKS_GRAPHS = True
 # A second build of every model would nearly double the time, and only on some machines.
 backends.WITH_NATIVE = ()
+# A fault in a special instruction must fail its test, where a user's compile would do without it.
+pipeline.with_fallback = lambda attempt, chosen, notes: attempt(chosen)
 
 # pytest gives a handler to each logger that does not propagate. With one on this logger, PyTorch
 # records every tensor, symbol and stack of an export.

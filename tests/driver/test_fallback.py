@@ -8,6 +8,7 @@ import castiron
 from castiron._backends.cpu import build, targets
 from castiron._backends.cpu.targets import Extension, Feature
 from castiron._driver import pipeline
+from castiron._driver.fallback import with_fallback
 from castiron._reference.answers import decibels
 
 # Every CPU has these two.
@@ -30,6 +31,7 @@ def break_if(monkeypatch):
     """Where the preprocessor finds the condition true, the kernels' sums are doubled."""
     monkeypatch.setitem(targets._EXTENSIONS, "generic", EXTENSIONS)
     monkeypatch.setattr(pipeline, "without_idle_extensions", lambda target, _: target)
+    monkeypatch.setattr(pipeline, "with_fallback", with_fallback)
     real = build.clang.build_image
 
     def break_if(condition):
