@@ -67,6 +67,19 @@ def test_large_layers_take_it_at_any_size(options, wanted, least, monkeypatch):
     assert decibels(program(x).numpy(), eager(model, x).numpy()) > least
 
 
+@pytest.mark.parametrize(
+    ("outputs", "side", "stride"), [(256, 8, 1), (160, 14, 1), (128, 28, 2)], ids=str
+)
+def test_the_build_beside_it_keeps_winograd_on_the_same_halves(outputs, side, stride):
+    model, x = nn.Conv2d(256, outputs, 3, stride, 1).eval(), torch.randn(1, 256, side, side)
+    model.weight.data[:4] *= 1e-3  # float16's denormals
+    program = castiron.compile(model, (x,), precision="float16", target=[AMX.name, "x86_64-v3"])
+    first, second = describe(program).bundle.builds
+    assert "AMX" in "".join(layer.kernel for layer in first.routines[0].layers)
+    assert "winograd" in "".join(layer.kernel for layer in second.routines[0].layers)
+    assert first.weights.size < 0.55 * model.weight.nbytes
+
+
 def test_float32_keeps_its_bits_though_its_weights_are_halves():
     model = nn.Linear(256, 256).half().float().eval()
     graph = halve_exact_weights(captured(model, torch.randn(64, 256)).graph)

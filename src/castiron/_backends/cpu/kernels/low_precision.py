@@ -4,7 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from castiron._backends.cpu.kernels import amx, depthwise, direct, half_sums, winograd_bytes
+from castiron._backends.cpu.kernels import (
+    amx,
+    depthwise,
+    direct,
+    half_sums,
+    winograd,
+    winograd_bytes,
+)
 from castiron._backends.cpu.kernels.amx_costs import on_amx
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, flattened, fuse
 from castiron._backends.cpu.kernels.gemm import is_planar
@@ -55,6 +62,13 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
     if layer := on_amx(op, (x, weight), s.target):
         fused = _roughened(s, request, fuse(s, scaled, order, groups=groups))
         return amx.add_step(s, layer, p, pack, fused)
+    # The leading target would have kept such a layer in float32, unless it has AMX.
+    floats = replace(p, microkernel=FLOAT32)
+    if weight.dtype == DType.float16 and (scheme := winograd.choose(floats, weight, s.options)):
+        wide = winograd.widened(floats, s.target.lanes)
+        return winograd.add_step(
+            s, wide, weight, scheme, fuse(s, scaled, order, groups=wide.groups)
+        )
     if winograd_bytes.suits(p, weight, s.target):
         fused = _roughened(s, request, fuse(s, _scaled(s, request, axis, 0, epilogue), order))
         return winograd_bytes.add_step(s, p, weight, fused)
@@ -65,7 +79,7 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
         pack = direct.constant_panels(s, weight, KSlice.whole(weight), 1, p.microkernel)
     name = f"{p.microkernel.name} {'gemm' if geometry.taps == 1 else 'direct'}"
     if weight.dtype == DType.float16 and _repays_widening(p, s.target):
-        p, pack = replace(p, microkernel=FLOAT32), direct.widened_panels(pack)
+        p, pack = floats, direct.widened_panels(pack)
         name = f"widened {name}"
     fused = _roughened(s, request, fuse(s, scaled, order, groups=groups))
     return direct.add_step(s, p, pack, fused, name)

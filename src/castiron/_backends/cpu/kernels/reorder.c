@@ -16,10 +16,21 @@ static inline void copy_run(char *to, const char *from, int64_t bytes) {
 #undef COPY_PIECE
 }
 
+// It must be finite. No step makes a denormal, which the thread might flush.
+static inline float widened(uint16_t half) {
+  int exponent = half >> 10 & 31, fraction = half & 1023;
+  float units = (float)(exponent ? 1024 + fraction : 2 * fraction) * (float)(1 << exponent);
+  return units * (half >> 15 ? -0x1p-25f : 0x1p-25f);
+}
+
 static inline batch_floats gather(reorder_conversion conversion, const char *from, int64_t pitch,
                                   int64_t count) {
   batch_floats x = {0};
-  if (conversion != FLOAT32_TO_FLOAT32) {
+  if (conversion == FLOAT16_TO_FLOAT32) {
+    for (int64_t i = 0; i < count; i++) {
+      x[i] = widened(*(const uint16_t *)(const void *)(from + i * pitch));
+    }
+  } else if (conversion != FLOAT32_TO_FLOAT32) {
     for (int64_t i = 0; i < count; i++) x[i] = (int8_t)from[i * pitch];
   } else if (count == BATCH && pitch == sizeof(float)) {
     __builtin_memcpy(&x, from, sizeof x);

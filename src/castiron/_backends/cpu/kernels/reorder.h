@@ -4,7 +4,13 @@
 
 #include "call.h"
 
-typedef enum { COPY, FLOAT32_TO_FLOAT32, INT8_TO_FLOAT32, INT8_TO_INT16 } reorder_conversion;
+typedef enum {
+  COPY,
+  FLOAT32_TO_FLOAT32,
+  FLOAT16_TO_FLOAT32,
+  INT8_TO_FLOAT32,
+  INT8_TO_INT16
+} reorder_conversion;
 
 // Pitches and offsets are in bytes.
 typedef struct {

@@ -321,6 +321,8 @@ def _packing(
     group, panel, lane = in_panels(output, width, upper(p.groups))
     joined = upper(p.channels) // channel.size
     member = output % upper(p.outputs) // (upper(p.outputs) // joined)
+    floats = np.dtype(np.float32)
     if on_the_fly:
-        return pack(data, group, panel, *depth, member, channel, *plane, lane)
-    return pack(data, group, panel, *plane, *depth, member, channel, lane, transform=transform)
+        return pack(data, group, panel, *depth, member, channel, *plane, lane, dtype=floats)
+    layout = group, panel, *plane, *depth, member, channel, lane
+    return pack(data, *layout, dtype=floats, transform=transform)
