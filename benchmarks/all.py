@@ -24,6 +24,7 @@ COMMANDS = {
     "float16": "benchmarks.float16 --seconds 1.5",
     "float16-avx2": "benchmarks.float16 --seconds 1.5 --target x86_64-v3",
     "bfloat16": "benchmarks --precision bfloat16 --reuse --seconds 3",
+    "bfloat16-own": "benchmarks.float16 --precision bfloat16 --seconds 1.5",
     "int8": "benchmarks --quantize int8 --reuse",
     "int8-dynamic": "benchmarks --quantize int8-dynamic --reuse",
     "int8-own": "benchmarks.int8 --reuse --seconds 2",

@@ -1,4 +1,4 @@
-"""Time castiron's float16 against its float32, and measure its noise against float16's own."""
+"""Time castiron's 16-bit floats against its float32, and compare its noise with the type's own."""
 
 import argparse
 import inspect
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 _ROUNDS, _TURN_SECONDS = 3, 0.02
-_PRECISIONS = ("float32", "float16")
 _TOKENS = 128
 _TEXT_MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -36,13 +35,14 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.float16", description=__doc__)
     names = [*_TRANSFORMERS, *_OTHERS]
     parser.add_argument("--models", nargs="+", choices=names, default=names, metavar="NAME")
+    parser.add_argument("--precision", choices=("float16", "bfloat16"), default="float16")
     parser.add_argument("--target", default="native", help="default: native")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2][: machine.cpu_count()])
     parser.add_argument("--seconds", type=float, default=3, help="for each row's times")
     add_output_options(parser)
     options = parser.parse_args()
 
-    folders = {name: _compiled(name, options.target) for name in options.models}
+    folders = {name: _compiled(name, options.target, options.precision) for name in options.models}
     results = {name: _measure(folder, options) for name, folder in folders.items()}
     speeds = [f"speed-up, {count} thread{'s' * (count > 1)}" for count in options.threads]
     header = ["model", *speeds, "file, of float32's", "castiron dB", "rounded model dB"]
@@ -58,7 +58,8 @@ def main() -> None:
 
 
 def _measure(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
-    arrays, files = np.load(folder / "arrays.npz"), [folder / f"{x}.iron" for x in _PRECISIONS]
+    arrays = np.load(folder / "arrays.npz")
+    files = [folder / f"{x}.iron" for x in ("float32", options.precision)]
     x, speed_ups = arrays["input"], []
     for threads in options.threads:
         calls = [partial(castiron.load(file, threads), x) for file in files]
@@ -72,14 +73,14 @@ def _measure(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _compiled(name: str, target: str) -> Path:
+def _compiled(name: str, target: str, half: str) -> Path:
     """The files are kept, so that a second run costs only the timing."""
     facts = (inspect.getsource(sys.modules[__name__]), cache.source_digest(), machine.cpu_name())
-    folder = cache.root("benchmarks") / f"float16-{name}" / cache.digest(target, *facts)
-    return cache.fill(folder, partial(_compile, name, target))
+    folder = cache.root("benchmarks") / f"{half}-{name}" / cache.digest(target, *facts)
+    return cache.fill(folder, partial(_compile, name, target, half))
 
 
-def _compile(name: str, target: str, folder: Path) -> None:
+def _compile(name: str, target: str, half: str, folder: Path) -> None:
     """The table shows whether the answers are right."""
     import torch
 
@@ -96,17 +97,18 @@ def _compile(name: str, target: str, folder: Path) -> None:
     progress(f"{name}: compiling")
     inner, example, unseen = _model(name)
     model = FirstResult(inner).eval()
-    for precision in _PRECISIONS:
+    for precision in ("float32", half):
         program = castiron.compile(
             model, (example,), target=target, precision=precision, verify=False
         )
         program.save(folder / f"{precision}.iron")
+    dtype = getattr(torch, half)
     with torch.no_grad():
         exact = model(unseen)
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d):
-                layer.weight.copy_(layer.weight.half())
-                layer.register_forward_pre_hook(lambda _, xs: xs[0].half().float())
+                layer.weight.copy_(layer.weight.to(dtype))
+                layer.register_forward_pre_hook(lambda _, xs: xs[0].to(dtype).float())
         np.savez(folder / "arrays.npz", input=unseen, exact=exact, rounded=model(unseen))
 
 
