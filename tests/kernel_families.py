@@ -135,7 +135,7 @@ def narrow_groups(lanes):
 
 
 def stems():
-    """Whole tiles fill each row of these, so with enough registers they slide."""
+    """With enough registers they slide, but for the last, whose tiles cross rows."""
     dice("stems")
 
     def layer(inputs, outputs, space, kernel, **options):
@@ -147,6 +147,7 @@ def stems():
             layer(3, 27, (6, 15), (3, 3), stride=2, padding=1, batch=2),
             layer(2, 7, (5, 12), (5, 5), padding=2),
             layer(4, 3, (3, 4, 13), (3, 2, 3), padding=[0, 3, 3, 0, 1, 1]),
+            layer(3, 40, (14, 23), (4, 4), stride=4, batch=2),
         ]
     )
 

@@ -82,7 +82,7 @@ INLINE void conv_border(const conv *c, tile *t, int rows, int vectors, const flo
         tile_rows a = {.apart = 0};
         bool any_inside = false;
         UNROLL for (int m = 0; m < rows; m++) {
-          bool inside = within(left[m] + column, w->x.input);
+          bool inside = reads_no_padding(w) || within(left[m] + column, w->x.input);
           any_inside |= inside;
           a.start[m] = inside ? x + (corner[m] + line + column * w->x.pitch) : zeros;
           a.pitch[m] = inside || c->channel_pitch == 1 ? c->channel_pitch : 0;

@@ -271,7 +271,9 @@ def _prefetching_input(p: GemmProblem, tile: Tile, target: Target) -> Parameters
 def _prefetches_planes(p: GemmProblem, target: Target) -> bool:
     """A stem reads more lines at once than the core follows by itself."""
     g, is_large = p.geometry, prefetch.exceeds_l2(p.x.buffer, target)
-    return p.is_stem and is_large and isinstance(p.channels, int) and g.x.stride * g.y.stride <= 4
+    return (
+        p.is_stem and is_large and isinstance(p.channels, int) and max(g.x.stride, g.y.stride) <= 4
+    )
 
 
 def _by_rows(p: GemmProblem, tile: Tile, target: Target) -> ByRows | None:

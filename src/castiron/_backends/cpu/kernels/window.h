@@ -62,3 +62,8 @@ INLINE bool is_interior(const axis *a, int64_t first, int64_t last) {
 INLINE bool is_inside(const axis *a, int64_t output, int64_t k) {
   return is_interior(a, 0, a->output - 1) || within(tap(a, output, k), a->input);
 }
+
+INLINE bool reads_no_padding(const window *w) {
+  return is_interior(&w->z, 0, w->z.output - 1) && is_interior(&w->y, 0, w->y.output - 1) &&
+         is_interior(&w->x, 0, w->x.output - 1);
+}
