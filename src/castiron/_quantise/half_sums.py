@@ -20,8 +20,8 @@ _FEWEST_CHANNELS, _FEWEST_WEIGHTS = 64, 1 << 15
 _LARGEST_WEIGHT = 128  # a larger one would leave the inputs too little of a half's range
 _SAMPLED = 1 << 20  # weights
 _ONE_ROUNDING = 2.0**-22 / 5.5  # of a half, as a share of its square
-_UNRELATED_SUMS = 3.5  # the noise of the partial sums, if products have signs by chance
-_MOST_NOISE = 3.4  # times that of rounded operands; inputs vary, so it stops short of four
+_UNRELATED_SUMS = 2.5  # the noise of the partial sums, if products have signs by chance
+_MOST_NOISE = 2.8  # times that of rounded operands; inputs vary, so it stops short of four
 
 
 def suits_half_sums(layer: Node) -> bool:
@@ -31,7 +31,7 @@ def suits_half_sums(layer: Node) -> bool:
     stride = math.prod(op.window.stride) if isinstance(op, ops.Conv) else 1
     uses = outputs * math.prod(taps) // stride  # of each input
     is_large = min(uses, inputs) >= _FEWEST_CHANNELS and uses * inputs >= _FEWEST_WEIGHTS
-    if not is_large or inputs % HALF_RUN or getattr(op, "groups", 1) > 1:
+    if not is_large or inputs % (2 * HALF_RUN) or getattr(op, "groups", 1) > 1:
         return False
     assert weight.data is not None
     whole = to_tensor(weight.data, weight.dtype)
@@ -43,8 +43,8 @@ def suits_half_sums(layer: Node) -> bool:
 def _noise(weight: Tensor) -> float:
     """Against that of rounded operands. It is high for weights that halves hold exactly, and for
     neighbours of one sign, as in a filter bank, whose sums grow if the inputs have one sign too."""
-    runs = weight.movedim(1, -1).reshape(-1, 2, HALF_RUN // 2)
+    runs = weight.movedim(1, -1).reshape(-1, HALF_RUN)
     signal = runs.square().sum()
     operands = signal + (runs.half() - runs).square().sum() / _ONE_ROUNDING
-    of_one_sign = runs.cumsum(2).square().sum() + runs.sum((1, 2)).square().sum()
+    of_one_sign = runs.cumsum(1).square().sum()
     return float(1 + torch.maximum(of_one_sign, _UNRELATED_SUMS * signal) / operands)

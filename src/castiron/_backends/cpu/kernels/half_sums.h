@@ -4,14 +4,14 @@
 // panel is that of HALF_WEIGHTS, so a word of depth spans two of its rows.
 //
 // Each addition of halves costs as much accuracy as rounding an operand does. So a turn of the loop
-// makes two sums of four products, adds those, and gives the result to the float accumulators.
+// makes two sums of only four products, and gives each to the float accumulators.
 #pragma once
 
 #include "dots.h"
 #include "small_types.h"
 #include "tile.h"
 
-enum { HALF_TURN_WORDS = HALF_RUN / 2 };
+enum { HALF_TURN_WORDS = HALF_RUN };  // two runs, of two halves to a word
 
 #if LANES == 4 && defined(__aarch64__) && defined(__ARM_FEATURE_FP16_FML)
 
@@ -41,11 +41,6 @@ INLINE halves half_product(halves sums, bool is_first, halves weights, halves ro
   return sums;
 }
 
-INLINE halves add_halves(halves a, halves b) {
-  __asm__ volatile("fadd %0.8h, %0.8h, %1.8h" : "+w"(a) : "w"(b));
-  return a;
-}
-
 // A product with one widens and adds in a single instruction.
 INLINE vec add_widened(vec sums, halves x, int vector) {
   bits ones = (bits){0} + 0x3c003c00;
@@ -66,13 +61,11 @@ INLINE halves load_halves(const uint16_t *from, int vectors) {
   return (halves){low, vectors == 1 ? low : load_float16(from + LANES, 1, LANES)};
 }
 
-INLINE halves add_halves(halves a, halves b) {
-  return (halves){vec_to_float16(a.low + b.low), vec_to_float16(a.high + b.high)};
-}
-
 INLINE halves half_product(halves sums, bool is_first, halves weights, halves row, int lane) {
   float x = lane < LANES ? row.low[lane % LANES] : row.high[lane % LANES];
-  return add_halves(is_first ? (halves){0} : sums, (halves){weights.low * x, weights.high * x});
+  if (is_first) sums = (halves){0};
+  return (halves){vec_to_float16(sums.low + weights.low * x),
+                  vec_to_float16(sums.high + weights.high * x)};
 }
 
 INLINE vec add_widened(vec sums, halves x, int vector) { return sums + (vector ? x.high : x.low); }
@@ -83,17 +76,18 @@ INLINE vec add_widened(vec sums, halves x, int vector) { return sums + (vector ?
 INLINE void half_turn(tile *t, int rows, int first, int vectors, const halves *x,
                       const uint16_t *weights, int64_t pitch) {
   halves sums[2][MOST_ROWS] = {0};
-  UNROLL for (int i = 0; i < HALF_RUN; i++) {
-    int k = i / 2 + i % 2 * HALF_RUN / 2;  // the sums take turns, so that neither waits
+  UNROLL for (int i = 0; i < 2 * HALF_RUN; i++) {
+    int k = i / 2 + i % 2 * HALF_RUN;  // the sums take turns, so that neither waits
     halves column = load_halves(weights + k * pitch + first * LANES, vectors);
     UNROLL for (int m = 0; m < rows; m++) {
       sums[i % 2][m] = half_product(sums[i % 2][m], i < 2, column, x[m], k);
     }
   }
-  UNROLL for (int m = 0; m < rows; m++) { sums[0][m] = add_halves(sums[0][m], sums[1][m]); }
-  UNROLL for (int n = 0; n < vectors; n++) {
-    UNROLL for (int m = 0; m < rows; m++) {
-      t->acc[m][first + n] = add_widened(t->acc[m][first + n], sums[0][m], n);
+  UNROLL for (int run = 0; run < 2; run++) {
+    UNROLL for (int n = 0; n < vectors; n++) {
+      UNROLL for (int m = 0; m < rows; m++) {
+        t->acc[m][first + n] = add_widened(t->acc[m][first + n], sums[run][m], n);
+      }
     }
   }
 }

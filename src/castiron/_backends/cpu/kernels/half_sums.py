@@ -20,8 +20,8 @@ from castiron._support.dtypes import DType
 # A word holds two halves, and counts as one channel. Each row takes three more registers: for its
 # inputs, and for two sums of halves.
 # fmt: off
-_HALVES = Microkernel(HALF_SUMS, "HALF_SUMS", DType.float32, 32, Cost(11 / 16, latency=2),
-                      most_rows=4, vector_registers=0, spare_registers=13, unroll=HALF_RUN // 2,
+_HALVES = Microkernel(HALF_SUMS, "HALF_SUMS", DType.float32, 32, Cost(12 / 16, latency=2),
+                      most_rows=4, vector_registers=0, spare_registers=13, unroll=HALF_RUN,
                       vectors_together=2)
 # fmt: on
 _ROUNDING_CYCLES = 1  # for one input
