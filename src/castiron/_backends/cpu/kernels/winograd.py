@@ -121,14 +121,14 @@ def _tiling(p: GemmProblem, scheme: Scheme, target: Target) -> tuple[_Transforme
     return _Transformed.stored, choose_tile(patches, outputs, target)
 
 
-def _blocking(p: GemmProblem, scheme: Scheme, tile: Tile, target: Target) -> tuple[Tile, int]:
-    """For stored weights: the tile, and the patches of a task."""
+def _blocking(
+    p: GemmProblem, scheme: Scheme, tile: Tile, slices: int, target: Target
+) -> tuple[Tile, int]:
+    """For stored weights: the tile, and the patches of a task, which makes `slices` of depth."""
     g, outputs, lanes = p.geometry, upper(p.outputs), target.lanes
     patches, points = upper(scheme.patches(g)), scheme.points_in_patch(g)
-    depth, vectors = (
-        upper(p.channels) * g.z.kernel,
-        upper(ceil_div(_bundled(p) * p.channels, lanes)),
-    )
+    depth, planes = upper(p.channels) * g.z.kernel, upper(p.groups * ceil_div(g.z.output, slices))
+    vectors = upper(ceil_div(_bundled(p) * p.channels, lanes))
 
     # The ring should stay in L2. Weights that do not fit beside it stream through
     # once for each block, and then a block must be large enough to hide that.
@@ -142,13 +142,18 @@ def _blocking(p: GemmProblem, scheme: Scheme, tile: Tile, target: Target) -> tup
         wanted = min(2 * tile.rows, _MOST_BLOCK_LANES / lanes)
     large = tile, even_blocks(patches, wanted, tile.rows)
 
+    wanted = (1 + streams) * _SMALL_TILE_ROWS
     if tile.width >= _SMALL_TILE_WIDTH:
-        tile = choose_tile(min(patches, _SMALL_TILE_ROWS), outputs, target, _SMALL_TILE_WIDTH)
-    small = tile, even_blocks(patches, (1 + streams) * _SMALL_TILE_ROWS, tile.rows)
+        # Patches that are little more than a task fill its tiles evenly, and leave no sliver.
+        rows = (
+            _SMALL_TILE_ROWS if patches > 1.3 * wanted else even_blocks(patches, _SMALL_TILE_ROWS)
+        )
+        tile = choose_tile(rows, outputs, target, _SMALL_TILE_WIDTH)
+    small = tile, even_blocks(patches, wanted, tile.rows)
 
     def on_many_cores(tile: Tile, block: int) -> float:
         """At worst, each task transforms its inputs."""
-        tasks = upper(p.groups * g.z.output) * -(-patches // block) * -(-outputs // tile.width)
+        tasks = planes * -(-patches // block) * -(-outputs // tile.width)
         multiplying = tile.cycles(block, min(tile.width, outputs)) * depth
         return span(tasks, points * (multiplying + _INPUT_CYCLES * block * vectors))
 
@@ -182,9 +187,6 @@ def add_step(
     transformed, tile = _tiling(p, scheme, s.target)
     on_the_fly = transformed is not _Transformed.stored
     in_registers = transformed is _Transformed.in_registers
-    block_patches = even_blocks(upper(patches), upper(patches), tile.rows)
-    if not on_the_fly:
-        tile, block_patches = _blocking(p, scheme, tile, s.target)
     assert weight.data is not None
     by_group = _by_group(weight, p)
     has_lone_lanes = precision.has_lone_filter(by_group, tile.lanes)
@@ -192,6 +194,9 @@ def add_step(
     # The check for lone lanes reads the products, which pairs do not keep apart.
     in_pairs = not (on_the_fly or has_lone_lanes) and _gains_by_pairs(p, scheme)
     slices = 1 + in_pairs
+    block_patches = even_blocks(upper(patches), upper(patches), tile.rows)
+    if not on_the_fly:
+        tile, block_patches = _blocking(p, scheme, tile, slices, s.target)
     key = (weight, scheme, on_the_fly, in_pairs, tile.width, groups, inputs)
     packed = s.packed(key, lambda: _packing(weight, p, scheme, tile.width, on_the_fly, in_pairs))
     bundled = _bundled(p)
