@@ -1,19 +1,18 @@
 """Compare castiron with llama.cpp on one language model: speed, file size and perplexity."""
 
 import argparse
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from benchmarks.engines import OURS
 from benchmarks.language import in_worker, llama_cpp
 from benchmarks.language.compiled import CONTEXT, iron_file
+from benchmarks.language.rounding import passages, perplexity
 from benchmarks.sources import model_folder
 from harness import machine
 from harness.cli import add_output_options, exit_on_child_error, progress, publish
@@ -24,7 +23,6 @@ from harness.timing import rounds
 _MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 _PEER = "llama.cpp"
 _SCHEMES = {"w4": "Q4_0", "w8": "Q8_0"}
-_PASSAGES, _PASSAGE_TOKENS = 5, 512  # three quarters of them are scored
 
 
 @dataclass
@@ -43,7 +41,7 @@ class Result:
 def main() -> None:
     options = _parse()
     folder = model_folder(options.model)
-    tokens = _tokens(folder, options.text)
+    tokens = passages(folder, options.text)
     pairs = [_compare(options, scheme, folder, tokens) for scheme in options.schemes]
     setup = machine.describe("native", [OURS])
     setup.versions["llama-cpp-python"] = llama_cpp.PACKAGE.partition("==")[2]
@@ -66,18 +64,6 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _tokens(folder: Path, file: Path | None) -> np.ndarray:
-    """One row for each passage."""
-    from pydoc_data.topics import topics
-
-    text = file.read_text() if file else " ".join(" ".join(topics.values()).split())
-    count = _PASSAGES * _PASSAGE_TOKENS
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text[: 20 * count]).ids
-    if len(tokens) < count:
-        sys.exit(f"{file} has {len(tokens)} tokens, and {count} are needed")
-    return np.array(tokens[:count], np.int64).reshape(_PASSAGES, -1)
-
-
 def _compare(
     options: argparse.Namespace, scheme: str, folder: Path, tokens: np.ndarray
 ) -> tuple[Result, Result]:
@@ -95,9 +81,9 @@ def _compare(
     if options.perplexity:
         progress(f"{scheme}: perplexity")
         (_, our_loader), (_, their_loader), _ = loaders(1)
-        ours.perplexity = _perplexity(our_loader, tokens)
+        ours.perplexity = perplexity(our_loader, tokens)
         theirs.perplexity = llama_cpp.cached_figure(
-            lambda: _perplexity(their_loader, tokens),
+            lambda: perplexity(their_loader, tokens),
             in_worker.perplexity,
             shim,
             gguf,
@@ -110,12 +96,6 @@ def _compare(
             result.prefill[threads] = max(prefill, result.prefill.get(threads, 0))
             result.decode[threads] = max(decode, result.decode.get(threads, 0))
     return ours, theirs
-
-
-def _perplexity(loader: tuple[Callable[..., in_worker.Forward], ...], tokens: np.ndarray) -> float:
-    with Worker() as worker:
-        worker.call(in_worker.start, *loader)
-        return worker.call(in_worker.perplexity, tokens)
 
 
 def _measure(
