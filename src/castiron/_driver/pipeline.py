@@ -33,7 +33,7 @@ from castiron._quantise.prepared import Prepared
 from castiron._quantise.recipe import CALIBRATED
 from castiron._quantise.report import describe_cost
 from castiron._reference.model import Model
-from castiron._runtime.program import Program, describe, from_bundle
+from castiron._runtime.program import Program, describe, from_bundle, only_to_run
 from castiron._support.distribution import version
 from castiron._support.dump import Dump
 from castiron._support.errors import VerifyError
@@ -234,7 +234,7 @@ def _check(
             options = replace(options, target=target.emulated_on(targets.native()))
             bundle = _bundle(methods, options, store.copy(), Dump(), job.progress)
         job.progress(f"checking against {next(iter(methods.values())).model.framework}")
-        program, rebuild = from_bundle(bundle), functools.partial(rebuilt, options)
+        program, rebuild = only_to_run(bundle), functools.partial(rebuilt, options)
         for name, verifier in verifiers.items():
             error, notes = verifier.check(program.method(name), rebuild)
             errors.append(error)

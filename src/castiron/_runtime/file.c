@@ -130,7 +130,7 @@ static castiron_status read_open_file(iron_file *file, system_file descriptor,
   }
   TRY(system_allocate(&file->owned, file->bytes, "the file", message));
   file->data = file->owned.start;
-  file->was_read = true;
+  file->is_expendable = true;
   uint64_t threads = options->parallel_for ? 1 : options->threads;  // it forbids threads of ours
   file_reading *reading = reading_start(descriptor, file->owned.start, file->bytes, threads);
   if (!reading) return fail(message, CASTIRON_NO_MEMORY, "out of memory");

@@ -9,8 +9,8 @@ typedef struct {
   uint64_t bytes;
   const section_record *sections;
   uint32_t section_count;
-  region owned;   // empty if `data` is borrowed; the caller releases it, after a failure too
-  bool was_read;  // rather than mapped or borrowed
+  region owned;        // empty if `data` is borrowed; the caller releases it, after a failure too
+  bool is_expendable;  // `data` starts private pages, which a packer may give back
 } iron_file;
 
 // Of `options`, it reads the threads, the application's pool and `map_file`.

@@ -201,7 +201,8 @@ class Instance:
         vars(memory)["owner"] = handle
         self.file = memoryview(memory).cast("B").toreadonly()  # see `whole_file`
         self.methods = methods or read_methods(self.file)
-        self._origin = origin if facts.has_released else None
+        self._is_whole = not facts.has_released
+        self._origin = None if self._is_whole else origin
         self.build: int = facts.build
         self.threads: int = facts.threads
         info = library().castiron_get_info(handle.pointer).contents
@@ -220,8 +221,9 @@ class Instance:
 
     def whole_file(self) -> memoryview:
         """`file` may lack weights that were packed anew at load."""
-        if self._origin is None:
+        if self._is_whole:
             return self.file
+        assert self._origin, "a program from expendable memory is only for running"
         return self._origin.read_again(self.file)
 
     @classmethod
@@ -243,6 +245,12 @@ class Instance:
                 load, _file_address(file), len(file), threads=threads, borrowed=file, device=device
             )
         )
+
+    @classmethod
+    def from_expendable(cls, file: memoryview) -> "Instance":
+        """`file` is from `allocate`, and loses the weights that are packed anew."""
+        load = library().castiron_python_load_expendable
+        return cls(_Handle(load, _file_address(file), len(file), threads=None, borrowed=file))
 
     def clone(self, threads: int | None = None) -> "Instance":
         clone, ours = library().castiron_clone, self.handle

@@ -120,6 +120,7 @@ _SIGNATURES = {
         c_int,
         (c_void_p, c_size_t, POINTER(Options), POINTER(c_int64), POINTER(Message)),
     ),
+    "castiron_python_load_expendable": (c_int, (c_void_p, c_size_t, *_MAKES_PROGRAM)),
     "castiron_python_find_gpu": (c_int, (POINTER(Options), POINTER(Message))),
     "castiron_python_context": (c_void_p, (c_void_p,)),
     "castiron_python_read_gpu": (c_int, (c_void_p, c_void_p, c_void_p, c_uint64, POINTER(Message))),

@@ -20,14 +20,15 @@ castiron_status packer_run(shared_model *model, const castiron_options *options,
       .size = sizeof context, .weights = model_weights(model), .packed = model->packed.start};
   pool_set_context(pool, &context, 0);
   pool_begin_call(pool);
-  model->has_released = packer_releases && model->file.was_read && release_count > 0;
+  model->has_released = packer_releases && model->file.is_expendable && release_count > 0;
+  region file = {.start = (char *)(uintptr_t)model->file.data, .bytes = model->file.bytes};
   uint64_t weights = (uint64_t)(context.weights - model->file.data);
   for (uint32_t n = 0; n < packer->step_count; n++) {
     int64_t step = (int64_t)packer->first_step + n;
     pool_run(pool, step, model->entry(&context, step, CASTIRON_COUNT_TASKS));
     for (uint64_t i = 0; model->has_released && i < release_count; i++) {
       if (releases[i].step != n) continue;
-      system_zero(model->file.owned, weights + releases[i].offset, releases[i].bytes);
+      system_zero(file, weights + releases[i].offset, releases[i].bytes);
     }
   }
   pool_end_call(pool);

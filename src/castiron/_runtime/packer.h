@@ -3,7 +3,7 @@
 
 #include "model.h"
 
-// Whether a file that was read loses, in memory, the weights that its build needs no more.
+// Whether an expendable file loses, in memory, the weights that its build needs no more.
 extern bool packer_releases;
 
 // Makes `model->packed`.

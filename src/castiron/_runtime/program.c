@@ -239,15 +239,22 @@ castiron_status castiron_load_file(const char *path, const castiron_options *giv
   return status;
 }
 
-castiron_status castiron_load_memory(const void *data, size_t bytes, const castiron_options *given,
-                                     castiron_program **program, castiron_message *message) {
-  if (program) *program = NULL;
-  if (!data || !program) return null_argument(message, __func__);
+castiron_status load_borrowed(const void *data, size_t bytes, bool is_expendable,
+                              const castiron_options *given, castiron_program **program,
+                              castiron_message *message) {
   castiron_options options;
   TRY(read_options(&options, given, message));
   iron_file file;
   castiron_status status = file_borrow(&file, data, bytes, message);
+  file.is_expendable = is_expendable;
   return load(status, file, &options, program, message);
+}
+
+castiron_status castiron_load_memory(const void *data, size_t bytes, const castiron_options *given,
+                                     castiron_program **program, castiron_message *message) {
+  if (program) *program = NULL;
+  if (!data || !program) return null_argument(message, __func__);
+  return load_borrowed(data, bytes, false, given, program, message);
 }
 
 castiron_status castiron_clone(const castiron_program *program, const castiron_options *given,

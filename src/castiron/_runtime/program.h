@@ -24,6 +24,11 @@ struct castiron_program {
   const struct batch_step *batch_step;  // the one that its threads are running, as a batch's host
 };
 
+// As `castiron_load_memory`. `is_expendable` is as in an `iron_file`.
+castiron_status load_borrowed(const void *data, size_t bytes, bool is_expendable,
+                              const castiron_options *given, castiron_program **program,
+                              castiron_message *message);
+
 // Runs a call a step at a time, in place of `castiron_run`. Step 0 begins it, and `next_step` is
 // the one to run next. Results stay where the code left them.
 castiron_status run_one_step(castiron_program *program, const castiron_call *call, int64_t step,

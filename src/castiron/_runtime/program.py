@@ -206,6 +206,13 @@ def from_bundle(bundle: "Bundle", threads: int | None = None) -> Program:
     return Program(_borrow(write_bundle(bundle), threads), threads)
 
 
+def only_to_run(bundle: "Bundle") -> Program:
+    """It cannot be saved. As after `load`, a weight that it packs is in memory only once."""
+    from castiron._format.writer import write_bundle
+
+    return Program(Instance.from_expendable(write_bundle(bundle)), None)
+
+
 def run_ports(
     program: Program, arrays: Sequence[object], method: str | None = None
 ) -> list[np.ndarray]:

@@ -26,6 +26,14 @@ CASTIRON_API void castiron_python_facts(const castiron_program *program, program
 
 CASTIRON_API bool castiron_python_cpu_has(const char *feature) { return cpu_has(feature); }
 
+// As `castiron_load_memory`, but `data` may lose the weights that are packed anew.
+CASTIRON_API castiron_status castiron_python_load_expendable(void *data, size_t bytes,
+                                                             const castiron_options *options,
+                                                             castiron_program **program,
+                                                             castiron_message *message) {
+  return load_borrowed(data, bytes, true, options, program, message);
+}
+
 // Checks a file and maps none of its code. `build` is the one that would run, or -1 with the
 // reason in `message`.
 CASTIRON_API castiron_status castiron_python_check(const void *data, size_t bytes,
