@@ -4,6 +4,7 @@ import functools
 import pickle
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from checking import assert_same
@@ -16,11 +17,14 @@ import castiron
 from castiron._backends.cpu import targets
 from castiron._backends.cpu.build import generate, link
 from castiron._backends.cpu.codegen.weights import WeightStore
+from castiron._backends.cuda import build as cuda
+from castiron._backends.cuda.target import named
 from castiron._format.bundle import Blob, Bundle
 from castiron._format.reader import read_bundle
 from castiron._ir.quantised import BlockQuantisedLinear
-from castiron._runtime.program import from_bundle
+from castiron._runtime.program import describe, from_bundle
 from castiron._support.dump import Dump
+from castiron._verify.verifier import Verifier
 
 
 class Layers(nn.Module):
@@ -30,7 +34,7 @@ class Layers(nn.Module):
         super().__init__()
         self.images = nn.Sequential(
             nn.Conv2d(32, 96, 3, padding=1),
-            nn.Conv2d(96, 96, 3, padding=1, groups=24),
+            nn.Conv2d(96, 96, 3, padding=1, groups=16),
             nn.Conv2d(96, 96, 5, padding=2, groups=96),
             nn.Conv2d(96, 70, 1),
         )
@@ -99,6 +103,40 @@ def test_a_file_that_was_written_into_still_runs_and_is_never_saved_wrong(spoil,
     with pytest.raises(castiron.LoadError, match="written into after this program was loaded"):
         program.save(tmp_path / "again.iron")
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_check_holds_a_weight_that_it_packs_only_once(monkeypatch):
+    """Otherwise `native`'s second build would add the weights' size to a compile's peak."""
+    check, left = Verifier.check, []
+
+    def spy(verifier, program, rebuild):
+        build = describe(program).bundle.builds[0]
+        left.append(np.count_nonzero(build.weights.pieces[0][1]) / build.weights.size)
+        return check(verifier, program, rebuild)
+
+    monkeypatch.setattr(Verifier, "check", spy)
+    model, x = nn.Linear(300, 1000).eval(), torch.randn(9, 300)
+    program = castiron.compile(model, (x,), target=["x86_64-v4", "x86_64-v3"])
+    assert left[0] > 0.9 and left[1] < 0.1
+    stored = describe(program).bundle.builds[0].weights
+    assert np.count_nonzero(stored.pieces[0][1]) > 0.9 * stored.size
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv1d(256, 256, 31, padding=15, groups=32), (1, 256, 200)),
+        (nn.Conv3d(256, 256, 3, padding=1, groups=32), (1, 256, 4, 8, 8)),
+        (nn.LSTM(16, 128, bidirectional=True, proj_size=64), (10, 1, 16)),
+    ],
+    ids=["narrow groups in 1-D", "narrow groups in 3-D", "both directions"],
+)
+def test_a_layer_that_other_kernels_take_on_a_gpu_is_stored_once(layer, shape):
+    graph, store = optimised(captured(layer.eval(), torch.rand(shape))), WeightStore()
+    cuda.generate([cuda.legalise(graph)], targets.Options(named("cuda")), Dump(), len, store)
+    for target in TARGETS:
+        generate([graph], targets.Options(target), Dump(), len, store)
+    assert store.blob.size < 1.1 * sum(x.nbytes for x in layer.parameters())
 
 
 def test_integer_sums_are_exact_from_another_targets_packing():

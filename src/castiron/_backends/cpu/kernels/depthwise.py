@@ -84,12 +84,13 @@ def add_step(
 
 def _packing(weights: np.ndarray, lanes: int, by_dots: bool) -> Packing:
     """For dots, each word holds one tap from each of four lines."""
-    lines = weights.reshape(*weights.shape[:2], -1, weights.shape[-1])
-    channel, member, line, tap = indices(lines.shape)
+    if weights.dtype == np.int8:  # floats keep their shape, which other kernels store them by
+        weights = weights.reshape(*weights.shape[:2], -1, weights.shape[-1])
+    channel, member, *lines, tap = indices(weights.shape)
     vector, lane = divmod(channel, lanes)
     if by_dots:
-        return pack(lines, vector, line // 4, member, tap, lane, line % 4)
-    return pack(lines, vector, line, member, tap, lane, dtype=np.dtype(np.float32))
+        return pack(weights, vector, lines[0] // 4, member, tap, lane, lines[0] % 4)
+    return pack(weights, vector, *lines, member, tap, lane, dtype=np.dtype(np.float32))
 
 
 def _by_rows(x: Memory, g: Geometry, channels: int) -> ByRows | None:

@@ -1,11 +1,12 @@
 """Sets up recurrent.h: how a layer divides into tasks, and how its weights are packed."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from castiron._backends.cpu.kernels.common import CpuScheduler, in_panels, zeros
+from castiron._backends.cpu.kernels.common import CpuScheduler, zeros
 from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._backends.cpu.targets import Target
 from castiron._backends.cpu.work import Kernel, Parameters
@@ -13,7 +14,7 @@ from castiron._ir.graph import Value
 from castiron._ir.recurrent import GATES
 from castiron._ir.sizes import ceil_div, lower, upper
 from castiron._lower.memory import Memory, View, row_major, temporary
-from castiron._lower.packing import Index, Packing, indices, pack
+from castiron._lower.packing import Index, Packing, indices, interleave, pack
 from castiron._lower.requests import Recurrence
 from castiron._support.dtypes import DType
 
@@ -142,30 +143,31 @@ def _packed(
     parts, part_units = tiling.parts, tiling.part_units
     panel_width = tiling.vectors * s.target.lanes
 
-    def describe() -> Packing:
-        assert weight.data is not None
-        rows = weight.data.reshape(-1, weight.data.shape[-1])
-        row, depth = indices(rows.shape)
-        direction, place = divmod(row, weight.data.shape[1])
-        gate, unit = divmod(place, place.size // gates)
+    def describe(matrix: np.ndarray) -> Packing:
+        row, depth = indices(matrix.shape)
+        gate, unit = divmod(row, row.size // gates)
         part, unit = divmod(unit, part_units)
         column = Index(0, gate.values * part_units + unit.values, gates * part_units)
         (panel, lane), (word, half) = divmod(column, panel_width), divmod(depth, 1 + in_pairs)
-        return pack(rows, direction, part.padded(parts), panel, word, lane, half)
+        return pack(matrix, part.padded(parts), panel, word, lane, half)
 
     key = ("recurrent", weight, parts, part_units, panel_width)
-    return Memory(s.packed(key, describe, weight.dtype))
+    return Memory(s.packed(key, lambda: _each_direction(weight, describe), weight.dtype))
 
 
 def _projection(s: CpuScheduler, weight: Value, panel_width: int) -> Memory:
-    def describe() -> Packing:
-        assert weight.data is not None
-        rows = weight.data.reshape(-1, weight.data.shape[-1])
-        output, depth = indices(rows.shape)
-        direction, panel, lane = in_panels(output, panel_width, len(weight.data))
-        return pack(rows, direction, panel, depth, lane)
+    def describe(matrix: np.ndarray) -> Packing:
+        output, depth = indices(matrix.shape)
+        return pack(matrix, output // panel_width, depth, output % panel_width)
 
-    return Memory(s.packed(("projection", weight, panel_width), describe))
+    key = ("projection", weight, panel_width)
+    return Memory(s.packed(key, lambda: _each_direction(weight, describe)))
+
+
+def _each_direction(weight: Value, describe: Callable[[np.ndarray], Packing]) -> Packing:
+    """A GPU's build has a matrix for each, and a file stores once only what has the same shape."""
+    assert weight.data is not None
+    return interleave([describe(matrix) for matrix in weight.data], 0)
 
 
 def _padded(s: CpuScheduler, bias: Value, length: int) -> Memory:
