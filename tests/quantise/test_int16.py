@@ -60,7 +60,8 @@ def hard():
     g.product("hard rows", hard_rows(weight, sizes), weight)
     g.product("deep", torch.randn(1, 13000), torch.randn(64, 13000))
     g.product("window", torch.randn(2, 520, 5, 12), torch.randn(65, 520, 3, 3), stride=2)
-    g.product("widened", torch.randn(2, 12, 9, 11), torch.randn(140, 6, 3, 3))
+    g.product("widened", torch.randn(2, 12, 25, 31), torch.randn(140, 6, 3, 3), stride=3)
+    g.product("winograd", torch.randn(2, 12, 9, 11), torch.randn(140, 6, 3, 3))
     x = torch.randn(13, 1027)
     x[0], x[1, 5], x[2, 1026], x[3, 600] = 0, torch.nan, torch.inf, -torch.inf
     x[4, 3], x[4, 9], x[5, 3], x[5, 9] = torch.inf, torch.nan, torch.inf, -torch.inf
@@ -87,6 +88,7 @@ def test_every_row_is_within_six_decibels_of_halves(hard, target):
     kernels = [layer.kernel.rsplit(maxsplit=1)[0] for layer in bundle.builds[0].routines[0].layers]
     assert kernels.count("int16 gemm") > 3  # the deep one is cut
     assert {"int16 direct", "widened float16 direct"} <= set(kernels)
+    assert any("winograd" in kernel for kernel in kernels)
 
 
 def test_the_reference_agrees(hard):
