@@ -24,7 +24,7 @@ def suits(op: ops.Conv, weight: Value, lanes: int) -> bool:
     if op.groups == 1 or weight.data is None or not ops.has_few_lines(weight):
         return False
     outputs, members = weight.data.shape[:2]
-    return outputs == op.groups * members and lanes % members == 0
+    return bool(outputs == op.groups * members and lanes % members == 0)
 
 
 def add_step(

@@ -68,7 +68,8 @@ class Scheme:
 
     def volume_transform(self, g: Geometry) -> np.ndarray:
         """[point * depth point, depth tap * tap], for winograd_depth.h."""
-        matrix = np.einsum("pt,qz->pqzt", self.plane_transform(g), _DEPTH.weight_transform(3))
+        plane, depth = self.plane_transform(g), _DEPTH.weight_transform(3)
+        matrix: np.ndarray = np.einsum("pt,qz->pqzt", plane, depth)
         return matrix.reshape(-1, g.taps)
 
     def recovery(self, g: Geometry, pairs_slices: bool) -> np.ndarray:
