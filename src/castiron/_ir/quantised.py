@@ -17,7 +17,7 @@ from castiron._support.dtypes import FLOATS, DType
 
 GROUP = 32  # neighbouring weights that share a scale
 HALF_RUN = 4  # neighbouring products that may be summed in halves
-HALF_SUMS = "half sums"  # starts the name of a kernel that does so
+HALF_SUMS = "half sums"  # in the name of a step that does so
 MOST_IN_16_BITS = 128  # times 255
 _FEWEST_WEIGHTS = 256  # fewer bytes are not worth keeping as integers
 _MOST_PARTS = 128

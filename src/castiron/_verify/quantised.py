@@ -70,7 +70,7 @@ class StepByStep(Reference):
             tensors = interpret(graph, inputs, functools.partial(self._follow, ours, call), keep=())
             for name, value, array in zip(self.names, self.results(graph), answer, strict=True):
                 place = f"the result {name}"
-                self._compare(array, tensors[value], value, place, call, ours.has_half_sums)
+                self._compare(array, tensors[value], value, place, call, value in ours.in_halves)
             graph = after_call(graph, tensors)
         return dict(zip(self.names, map(_distance, answers[0], self.answers[0]), strict=True))
 
@@ -82,7 +82,9 @@ class StepByStep(Reference):
         found, node = to_tensor(array, value.dtype), self.graph.producers[value]
         if is_spectral(node) and are_equivalent(node, found, want):
             want = found
-        self._compare(comparable(found), want, value, str(node.origin), call, ours.has_half_sums)
+        self._compare(
+            comparable(found), want, value, str(node.origin), call, value in ours.in_halves
+        )
         return found
 
     @functools.cached_property
@@ -114,9 +116,9 @@ class StepByStep(Reference):
         value: Value,
         place: str,
         call: int = 0,
-        has_half_sums: bool = False,
+        in_halves: bool = False,
     ) -> None:
-        allowed, span = self._allowed(value, has_half_sums), self._quantised_range(value)
+        allowed, span = self._allowed(value, in_halves), self._quantised_range(value)
         if allowed is _HALF_SUMS and tensor.is_floating_point():
             # A channel that its activation makes faint keeps the noise of its sums.
             span = float(tensor[tensor.isfinite()].double().square().mean().nan_to_num().sqrt())
@@ -138,7 +140,7 @@ class StepByStep(Reference):
         steps = source.op.high - source.op.low if source and isinstance(source.op, Quantize) else 0
         return steps * (node.inputs[1].number or 0)
 
-    def _allowed(self, value: Value, has_half_sums: bool) -> _Allowed:
+    def _allowed(self, value: Value, in_halves: bool) -> _Allowed:
         """By the coarsest rounding on the way from the values that were followed."""
         nodes, pending = set[Node](), [value]
         while pending:
@@ -150,8 +152,7 @@ class StepByStep(Reference):
             return _SHORTS if value.dtype == DType.int16 else _FLOATS_FROM_SHORTS
         if is_quantised(self.exact):
             return _BYTES_WITH_TIES
-        in_halves = any(isinstance(n.op, LowPrecision) and n.op.sums_in_halves for n in nodes)
-        return _HALF_SUMS if has_half_sums and in_halves else _BYTES
+        return _HALF_SUMS if in_halves else _BYTES
 
 
 def _distance(got: np.ndarray, want: np.ndarray) -> float:
@@ -166,6 +167,16 @@ def _rounds_coarsely(node: Node) -> bool:
         return node.op.dtype.itemsize == 1
     is_half = any(value.dtype in HALVES for value in node.outputs)
     return is_half or node.op.rounds_input
+
+
+def _after_half_sums(graph: Graph, stored: set[Value]) -> set[Value]:
+    """Their results, and what follows from those as far as the next value that is stored."""
+    found = set[Value]()
+    for node in graph.nodes:
+        is_summed = isinstance(node.op, LowPrecision) and node.op.sums_in_halves
+        if is_summed or any(x in found and x not in stored for x in node.inputs):
+            found.update(node.outputs)
+    return found
 
 
 def _difference(
@@ -201,13 +212,14 @@ class _ProgramValues:
         opened = open_method(program)
         step_map = opened.step_map()
         assert step_map
-        # A build sums in halves wherever the graph lets it, or else nowhere.
-        self.has_half_sums = any(x.kernel.startswith(HALF_SUMS) for x in opened.routine.layers)
         self._results = [step.results for step in step_map.steps]
         self._values, self._stepper = list(graph.producers), Stepper(opened)
         self._due = {self._values[x.number] for results in self._results for x in results}
         self._steps: Iterator[int] = iter(())
         self._read: dict[Value, np.ndarray] = {}
+        # A build sums in halves wherever the graph lets it, or else nowhere.
+        has_half_sums = any(HALF_SUMS in layer.kernel for layer in opened.routine.layers)
+        self.in_halves = _after_half_sums(graph, self._due) if has_half_sums else set()
 
     def start(self, inputs: Sequence[torch.Tensor]) -> None:
         for _ in self._steps:  # the last call's, which may write its state

@@ -131,19 +131,33 @@ def test_the_check_finds_halves_that_lose_digits(monkeypatch):
         castiron.compile(model, (x,), precision="float16", target=TARGET.name)
 
 
-def test_only_a_build_that_sums_in_halves_is_allowed_their_error(monkeypatch):
+def enlarge_results(monkeypatch, suits):
+    """On some targets, by as much as sums of halves may be off, and floats may not."""
     scaled = low_precision._scaled
 
-    def a_little_too_large(s, request, axis, zero_point, epilogue):
+    def enlarged(s, request, axis, zero_point, epilogue):
         factor = s.read(constant(np.array([1.0015], np.float32)), (0,))((0,))
         spoilt = epilogue.after(lambda _, x: apply("mul", x, factor))
-        return scaled(s, request, axis, zero_point, spoilt)
+        return scaled(s, request, axis, zero_point, spoilt if suits(s.target) else epilogue)
 
+    monkeypatch.setattr(low_precision, "_scaled", enlarged)
+
+
+def test_only_a_build_that_sums_in_halves_is_allowed_their_error(monkeypatch):
     model = torch.export.export(nn.Linear(256, 128).eval(), (torch.randn(40, 256),))
-    monkeypatch.setattr(low_precision, "_scaled", a_little_too_large)
+    enlarge_results(monkeypatch, lambda target: True)
     castiron.compile(model, precision="float16", target=TARGET.name)
     with pytest.raises(castiron.VerifyError, match="differs from the quantised graph"):
         castiron.compile(model, precision="float16", target=[TARGET.name, "aarch64"])
+
+
+def test_it_is_allowed_that_where_only_an_earlier_build_stores_the_sums(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(128, 256, 1), nn.Conv2d(256, 256, 3, padding=1, groups=256))
+    enlarge_results(monkeypatch, lambda target: target.name == TARGET.name)
+    x, names = torch.randn(1, 128, 64, 48), ["x86_64-v3", TARGET.name]
+    program = castiron.compile(model.eval(), (x,), precision="float16", target=names)
+    steps = (build.routines[0].layers for build in describe(program).bundle.builds)
+    assert [any("line-buffered" in x.kernel for x in each) for each in steps] == [False, True]
 
 
 def test_float32_keeps_its_bits_though_its_weights_are_halves():
