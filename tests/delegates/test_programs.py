@@ -108,6 +108,9 @@ def test_a_clones_delegates_get_its_thread_count():
     class Counting(Crashing):
         name = "counting"
 
+        def compile(self, region):
+            return b""  # in this process, Crashing's thread would keep pytest from ending
+
         @staticmethod
         def load(payload, threads):
             counts.append(threads)
