@@ -91,6 +91,17 @@ def test_every_row_is_within_six_decibels_of_halves(hard, target):
     assert any("winograd" in kernel for kernel in kernels)
 
 
+def test_equal_windows_give_equal_results_where_those_are_rounded():
+    """Winograd would round each place in a patch differently."""
+    torch.manual_seed(0)
+    g = Layers()
+    g.product("", torch.randn(1, 32, 3, 3).repeat(1, 1, 7, 7), torch.randn(32, 32, 3, 3))
+    y = g.outputs.pop()
+    g.outputs.append(g.apply("floor", g.apply("mul", y, g.input(torch.tensor(2.0**24)))))
+    (got,) = g.run(g.bundle(runnable(V3)))
+    assert torch.equal(got[..., 1:-4], got[..., 4:-1])
+
+
 def test_the_reference_agrees(hard):
     graph = hard.graph
     tensors = interpret(graph, list(hard.given.values()))

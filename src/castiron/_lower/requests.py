@@ -73,6 +73,7 @@ class LowPrecisionLayer:
     weight: Value
     bias: Value
     scale: Value
+    result: Value
 
 
 @dataclass(frozen=True)

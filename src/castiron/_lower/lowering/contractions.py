@@ -89,7 +89,9 @@ def attend(s: Scheduler, op: Attention, node: Node) -> None:
 
 @lowers(LowPrecisionConv, LowPrecisionLinear)
 def low_precision(s: Scheduler, op: LowPrecisionConv | LowPrecisionLinear, node: Node) -> None:
-    s.define_by_kernel(node.output, requests.LowPrecisionLayer(op, *node.inputs))
+    x, weight, bias, scale = node.inputs
+    request = requests.LowPrecisionLayer(op, x, weight, bias, scale, node.output)
+    s.define_by_kernel(node.output, request)
 
 
 @lowers(Int16Conv, Int16Linear)

@@ -23,6 +23,7 @@ from castiron._backends.cpu.kernels.microkernels import (
 )
 from castiron._backends.cpu.kernels.split_k import KSlice
 from castiron._backends.cpu.kernels.tiles import Tile, typical, widest_panel
+from castiron._backends.cpu.kernels.winograd_precision import is_magnified
 from castiron._backends.cpu.targets import Feature, Target
 from castiron._backends.cpu.work import KernelEpilogue
 from castiron._ir.graph import Value, constant
@@ -64,7 +65,8 @@ def launch(s: CpuScheduler, request: LowPrecisionLayer, epilogue: Epilogue) -> V
         return amx.add_step(s, layer, p, pack, fused)
     # The leading target would have kept such a layer in float32, unless it has AMX.
     floats = replace(p, microkernel=FLOAT32)
-    if weight.dtype == DType.float16 and (scheme := winograd.choose(floats, weight, s.options)):
+    scheme = winograd.choose(floats, weight, s.options) if weight.dtype == DType.float16 else None
+    if scheme and not is_magnified(s.graph, request.result):
         wide = winograd.widened(floats, s.target.lanes)
         return winograd.add_step(
             s, wide, weight, scheme, fuse(s, scaled, order, groups=wide.groups)
