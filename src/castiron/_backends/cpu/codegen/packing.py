@@ -18,6 +18,7 @@ SOURCE = (Path(__file__).parents[1] / "kernels" / "reorder.c").read_text("utf-8"
 _TASK_BYTES = 64 << 10
 _STEP_BYTES = 8 << 20  # so that little is in memory twice
 _LEAST_RELEASED = 256 << 10  # as `system_zero` has it
+_MOST_TRANSFORMED_TAPS = 32  # as reorder.c has it
 
 
 def write_packer(placement: Placement, first_step: int) -> tuple[Packer, list[str]]:
@@ -89,6 +90,7 @@ class _Tables:
             else:
                 matrix, points, new = part.transform, new[-1], new[:-1]
                 taps, old = functools.reduce(np.add.outer, old[len(new) :]), old[: len(new)]
+            assert taps.size <= _MOST_TRANSFORMED_TAPS
             nests, item_bytes = reorders(old, new), len(points) * part.dtype.itemsize
             fields |= {
                 "conversion": f"{part.source.dtype}_TO_{part.dtype}".upper(),
