@@ -15,7 +15,7 @@ from castiron._passes import optimise
 
 optimise.CHECKS_GRAPHS = True
 # A second build of every model would nearly double the time, and only on some machines.
-backends.WITH_NATIVE = ()
+_WITH_NATIVE, backends.WITH_NATIVE = backends.WITH_NATIVE, ()
 # A fault in a special instruction must fail its test, where a user's compile would do without it.
 pipeline.with_fallback = lambda attempt, chosen, notes: attempt(chosen)
 
@@ -35,3 +35,9 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def every_native_build(monkeypatch):
+    """As a user's compile has them, and so a compile in another process."""
+    monkeypatch.setattr(backends, "WITH_NATIVE", _WITH_NATIVE)

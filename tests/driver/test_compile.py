@@ -228,7 +228,7 @@ def test_several_targets_share_a_file_and_a_foreign_one_is_checked_here(tmp_path
     assert_same(castiron.load(tmp_path / "model.iron")(x), eager(model, x))
 
 
-def test_the_same_model_gives_the_same_bytes_in_another_process(tmp_path):
+def test_the_same_model_gives_the_same_bytes_in_another_process(every_native_build, tmp_path):
     left, right = nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1, groups=16)
     model = Function(lambda x: torch.cat([left(x).relu(), right(x)], 1).softmax(1).mean((2, 3)))
     torch.export.save(torch.export.export(model, (torch.randn(1, 16, 24, 24),)), tmp_path / "m.pt2")

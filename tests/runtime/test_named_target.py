@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-import runpy
 import sys
 
 import pytest
@@ -12,7 +11,6 @@ from torch import nn
 
 import castiron
 from castiron._backends.cpu import targets
-from castiron._driver import backends
 from castiron._format.bundle import GpuCode
 from castiron._runtime.program import describe, from_bundle
 
@@ -100,8 +98,7 @@ def test_python_names_a_target_that_runs(cpu, target, tmp_path):
 
 
 @on_x86
-def test_a_native_file_runs_on_a_cpu_with_only_avx2(monkeypatch, tmp_path):
-    monkeypatch.setattr(backends, "WITH_NATIVE", runpy.run_path(backends.__file__)["WITH_NATIVE"])
+def test_a_native_file_runs_on_a_cpu_with_only_avx2(every_native_build, tmp_path):
     model, x = nn.Conv2d(32, 80, 3, padding=1).eval(), torch.rand(1, 32, 12, 12)
     program = castiron.compile(model, (x,))
     assert program.target == targets.native().extended([]).name
