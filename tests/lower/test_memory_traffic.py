@@ -25,6 +25,7 @@ def test_winograd_with_the_filter_transform_in_each_call(place, lanes, monkeypat
     """With 16 lanes come enough registers for the taps to be transformed there."""
     force_scheme(monkeypatch, SCHEMES[place])
     monkeypatch.setattr(winograd, "_FEWEST_ON_THE_FLY", 1)
+    monkeypatch.setattr(winograd, "_MANY_PATCHES", 1000)
     monkeypatch.setattr(winograd, "_MOST_ON_THE_FLY_PATCHES", 1000)
     dice("from taps", place)
     cases = [
@@ -35,10 +36,13 @@ def test_winograd_with_the_filter_transform_in_each_call(place, lanes, monkeypat
     check_cases(cases, [x for x in cramped(monkeypatch, TARGETS) if x.lanes == lanes])
 
 
-@pytest.mark.parametrize(("side", "target"), [(8, "native"), (14, "x86_64-v3")])
-def test_a_large_layer_on_a_small_image_keeps_the_size_of_its_weights(side, target):
-    model = nn.Conv2d(256, 256, 3, padding=1).eval()
-    program = check(model, torch.randn(1, 256, side, side), target=target)
+@pytest.mark.parametrize(
+    ("channels", "side", "target"),
+    [(256, 8, "native"), (256, 14, "x86_64-v3"), (192, 19, "native")],
+)
+def test_a_large_layer_on_a_small_image_keeps_the_size_of_its_weights(channels, side, target):
+    model = nn.Conv2d(channels, channels, 3, padding=1).eval()
+    program = check(model, torch.randn(1, channels, side, side), target=target)
     assert any("filter transform" in layer.kernel for layer in layers(program))
     assert describe(program).file_bytes < 1.1 * model.weight.nbytes
 

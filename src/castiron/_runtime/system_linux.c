@@ -50,7 +50,9 @@ static char *map_huge_pages(uint64_t bytes, int flags) {
 static castiron_status allocate(region *memory, uint64_t bytes, int flags, const char *purpose,
                                 castiron_message *message) {
   bool huge = bytes >= HUGE_PAGE / 2;
-  uint64_t mapped = round_up(bytes ? bytes : 1, huge ? HUGE_PAGE : (uint64_t)getpagesize());
+  // The end gets a huge page only if it fills half of one.
+  uint64_t unit = bytes % HUGE_PAGE >= HUGE_PAGE / 2 ? HUGE_PAGE : (uint64_t)getpagesize();
+  uint64_t mapped = round_up(bytes ? bytes : 1, unit);
   char *start = bytes > SIZE_MAX / 2 ? NULL
                 : huge               ? map_huge_pages(mapped, flags)
                                      : map_pages(mapped, flags);

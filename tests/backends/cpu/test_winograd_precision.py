@@ -102,6 +102,7 @@ def test_odd_values_stay_in_their_own_slices(monkeypatch):
 def test_with_taps_kept_and_at_other_widths(lanes, monkeypatch):
     force_scheme(monkeypatch, USUAL)
     monkeypatch.setattr(winograd, "_FEWEST_ON_THE_FLY", 1)
+    monkeypatch.setattr(winograd, "_MANY_PATCHES", 1000)
     target = next(x for x in TARGETS if x.lanes == lanes)
     check_layer(randn(32, 20, 3, 3), (1, 20, 16, 22), target, padding=1)
 

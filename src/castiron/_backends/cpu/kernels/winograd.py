@@ -37,6 +37,8 @@ _SMALL_TILE_ROWS, _SMALL_TILE_WIDTH, _SMALL_TASK_GAIN = 7, 32, 1.2
 _FEWEST_PAIRED_CHANNELS, _FEWEST_PAIRED_SLICES, _FEWEST_PAIRED_PATCHES = 16, 8, 128
 _FEWEST_ON_THE_FLY = 1 << 16  # inputs times outputs
 _MOST_ON_THE_FLY_PATCHES = 30  # they form one block
+# Where so many patches share the cost of the transform, smaller layers take it too.
+_MANY_PATCHES, _FEWEST_WITH_MANY_PATCHES = 20, 1 << 14
 
 
 class _Transformed(Enum):
@@ -105,14 +107,14 @@ def _tiling(p: GemmProblem, scheme: Scheme, target: Target) -> tuple[_Transforme
     g, patches, outputs = p.geometry, scheme.patches(p.geometry), upper(p.outputs)
     if scheme.stride == 1 and min(g.y.kernel, g.x.kernel) > 1:
         pairs, count = upper(p.groups * p.channels * outputs), upper(patches)
-        is_large = (
-            pairs >= _FEWEST_ON_THE_FLY and count * upper(g.z.output) <= _MOST_ON_THE_FLY_PATCHES
-        )
+        has_many = count >= _MANY_PATCHES
+        fewest = _FEWEST_WITH_MANY_PATCHES if has_many else _FEWEST_ON_THE_FLY
+        is_large = pairs >= fewest and count * upper(g.z.output) <= _MOST_ON_THE_FLY_PATCHES
         streams = 4 * pairs * g.z.kernel * scheme.stored_points(g) > target.l2_bytes
         # A tile in registers takes a row of points at once, and transforms taps beside it.
         rows = (target.registers - _FILTER_REGISTERS) // scheme.points
         has_registers = rows >= 4 and not target.multiplies_by_lane
-        if has_registers and (is_large or (streams and count <= 2 * rows)):
+        if has_registers and not has_many and (is_large or (streams and count <= 2 * rows)):
             return _Transformed.in_registers, Tile(min(rows, count), 1, target.lanes)
         if is_large:
             # A thin panel stays in L2 while it is read for each row of points.
