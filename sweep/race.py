@@ -8,6 +8,7 @@ from benchmarks.answers import Answers
 from benchmarks.candidates import describe, environment, measure_row
 from benchmarks.comparison import Candidate, Outcome
 from benchmarks.engines import ENGINES, MNN, ONNX, OURS, PNNX, PTE
+from benchmarks.engines.castiron import load_flat
 from benchmarks.options import add_engine_options, add_timing_options, common_parser
 from benchmarks.report import Report, Row
 from harness.cli import publish
@@ -88,7 +89,7 @@ def candidates_for(
             verb = "convert" if form else "compile"
             yield Outcome(engine, route, failure=f"fails to {verb}", detail=failure)
         else:
-            load = ENGINES[engine].load
+            load = ENGINES[engine].load if form else load_flat
             yield Candidate(engine, route, load, folder / file, environment(engine, target))
 
 

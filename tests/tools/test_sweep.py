@@ -168,3 +168,19 @@ def test_the_race_tells_why_a_peer_has_no_file(
         "fails to convert",
         "fails to convert",
     ]
+
+
+def test_the_race_calls_a_model_that_takes_keywords(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr("sweep.records.root", lambda: tmp_path)
+    [compilation] = files.compilations([ENTRY], "native", reuse=False).values()
+    monkeypatch.setattr(
+        workloads, "build", lambda _: workloads.Workload(Function(torch.neg), draw, ("x",))
+    )
+    compilation.folder.mkdir(parents=True)
+    compilation.write(ENTRY, compilation.folder)
+    [ours] = race.candidates_for(ENTRY, ["castiron"], "native", compilation)
+    [x] = draw(5)
+    [y] = ours.load(ours.path, 1)(x.numpy())
+    assert torch.equal(torch.as_tensor(y), -x)
