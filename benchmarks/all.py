@@ -15,16 +15,15 @@ from harness.process import child_environment
 COMMANDS = {
     "reference": "benchmarks --reuse --seconds 6 --save {}/reference.json",
     "held-out": "sweep.race --held-out --reuse --save {}/held-out.json",
-    "thirty": "sweep.race --engines onnxruntime openvino ncnn mnn castiron --reuse"
-    " --save {}/thirty.json",
-    "chart": "benchmarks.chart {}/reference.json {}/held-out.json {}/thirty.json",
-    "start-up": "benchmarks.startup --reuse --starts 5",
+    "chart": "benchmarks.chart {}/reference.json {}/held-out.json",
+    "start-up": "benchmarks.startup --reuse",
     "cores": "benchmarks.cores --reuse",
     "avx2": "benchmarks --target x86_64-v3 --engines openvino castiron --reuse",
     "float16": "benchmarks.float16 --seconds 1.5",
     "float16-avx2": "benchmarks.float16 --seconds 1.5 --target x86_64-v3",
     "bfloat16": "benchmarks --precision bfloat16 --reuse --seconds 3",
-    "bfloat16-own": "benchmarks.float16 --precision bfloat16 --seconds 1.5",
+    "bfloat16-own": "benchmarks.float16 --precision bfloat16 --seconds 1.5 --models yolov8n"
+    " yolo11n-pose efficientdet-d0 segresnet resnet50 mobilenetv2 vit-s distilbert",
     "int8": "benchmarks --quantize int8 --reuse",
     "int8-dynamic": "benchmarks --quantize int8-dynamic --reuse",
     "int8-own": "benchmarks.int8 --reuse --seconds 2",

@@ -27,8 +27,8 @@ scripts/install compile,sweep
 .venv/bin/python -m sweep --again yolo  # redo those whose name contains "yolo"
 ```
 
-`python -m sweep.race` [times thirty of them](performance.md#thirty-more-architectures) against
-other engines. Those thirty's profiles guided tuning."""
+`python -m sweep.race` [times some of them](performance.md#twenty-held-out-architectures) against
+other engines."""
 
 _METHOD = f"""\
 - **The list** is `sweep/catalogue.py`, fixed before the first run. Each model is the smallest
