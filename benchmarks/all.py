@@ -41,6 +41,7 @@ COMMANDS = {
     "speech": "benchmarks.speech --threads 2 --rounds 2",
     "batches": "benchmarks.batch --reuse --seconds 2",
     "detection": "benchmarks.detection",
+    "detector": "benchmarks.detection fasterrcnn_mobilenet_v3_large_320_fpn",
     "recurrent": "benchmarks.recurrent",
     "spectrograms": "benchmarks.spectrogram --seconds 0.8",
     "linalg": "benchmarks.linalg",
