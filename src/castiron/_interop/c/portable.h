@@ -29,6 +29,8 @@
 #pragma GCC diagnostic ignored "-Wpass-failed"
 #else  // it sees these in remainder loops that the layer's sizes never enter
 #pragma GCC diagnostic ignored "-Waggressive-loop-optimizations"
+// Nor can it tell that depthwise.h reads only the lines that it has found.
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
 
 #endif
