@@ -55,8 +55,7 @@ def bundled(capture, target, strict_math=False):
 
 
 def bundle_of(graph, method, options):
-    store = WeightStore(packs_at_load=options.target.architecture != targets.ARMV7.architecture)
-    code = generate([graph], options, Dump(), lambda _: None, store)
+    code = generate([graph], options, Dump(), lambda _: None, WeightStore())
     return Bundle((method,), (link(code, options, lambda _: None),), code.state, "tests")
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from checking import check, layers
 from random_layers import check_cases
-from stages import TARGETS, captured, optimised, plan_of, runnable
+from stages import TARGETS, planned
 from steering import cramped, force_scheme, pair_small_slices
 
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES
@@ -66,8 +66,8 @@ def test_winograd_along_the_depth(place, targets, monkeypatch):
 def test_pixels_that_a_window_reads_are_whole_vectors(monkeypatch):
     force_scheme(monkeypatch, None)
     model = torch.nn.Sequential(torch.nn.Conv2d(5, 13, 1), torch.nn.Conv2d(13, 6, 3)).eval()
-    x, target = torch.randn(1, 5, 9, 11), runnable(TARGETS[1])
-    steps = plan_of(optimised(captured(model, x)), target).steps
+    x = torch.randn(1, 5, 9, 11)
+    steps = planned(model, x).steps
     windows = [step.work.parameters["window"] for step in steps if "direct" in step.layer.kernel]
     assert [window["x"]["pitch"] for window in windows] == [16]
     check(model, x)

@@ -14,6 +14,7 @@ import pytest
 import stages
 
 from castiron._backends.cpu import targets
+from castiron._backends.cpu.codegen.weights import WeightStore
 from castiron._format.bundle import Build
 from castiron._interop.c.files import files
 from castiron._interop.c.folder import write_folder
@@ -78,6 +79,7 @@ def emulate(monkeypatch, compiler):
         return built[number]
 
     monkeypatch.setattr(stages, "link", link)
+    monkeypatch.setattr(stages, "WeightStore", lambda: WeightStore(packs_at_load=False))
     monkeypatch.setattr(Program, "_instance", either_instance)
     return built
 

@@ -44,6 +44,8 @@ def test_reference_model(name, monkeypatch):
     reference = replace(MODELS[name], **SMALLER.get(name, {}))
     model, unseen = reference.build(), reference.inputs(1)
     got = run_poisoned(bundled(captured(model, *reference.inputs(0)), AARCH64), unseen)
-    assert_same(pytree.tree_leaves(got), pytree.tree_leaves(eager(model, *unseen)))
+    # PyTorch's own float32 kernels can differ from each other by more than the tolerance.
+    precise = eager(model.double(), *(x.double() if x.is_floating_point() else x for x in unseen))
+    assert_same(pytree.tree_leaves(got), [x.float() for x in pytree.tree_leaves(precise)])
     assert loops
     assert spilling(loops) == []
