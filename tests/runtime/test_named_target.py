@@ -89,7 +89,8 @@ def test_the_runner_names_a_target_that_runs(cpu, target, tmp_path):
     ("cpu", "target"),  # NumPy needs more than qemu64 has
     [("Haswell", "x86_64-v3"), pytest.param("Nehalem", "generic", marks=pytest.mark.slow)],
 )
-def test_python_names_a_target_that_runs(cpu, target, tmp_path):
+def test_python_names_a_target_that_runs(cpu, target, tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # NumPy would assume the real CPU
     compiled("x86_64-v3+vnni").save(tmp_path / "refused.iron")
     compiled(target).save(tmp_path / "model.iron")
     printed = output_of("qemu-x86_64", "-cpu", cpu, sys.executable, "-c", PYTHON, cwd=tmp_path)
