@@ -93,7 +93,6 @@ def test_every_row_is_within_six_decibels_of_halves(hard, target):
 
 def test_equal_windows_give_equal_results_where_those_are_rounded():
     """Winograd would round each place in a patch differently."""
-    torch.manual_seed(0)
     g = Layers()
     g.product("", torch.randn(1, 32, 3, 3).repeat(1, 1, 7, 7), torch.randn(32, 32, 3, 3))
     y = g.outputs.pop()

@@ -6,13 +6,14 @@ from functools import partial
 import effdet
 import pytest
 import timm
-from checking import assert_same, eager
+from checking import assert_same
 from stages import bundled, captured, run_poisoned
 from torch.utils import _pytree as pytree
 
 from backends.cpu.arm.emulation import AARCH64, emulate
 from backends.cpu.arm.inner_loops import spilling, watch_product_loops
 from benchmarks.models import MODELS
+from castiron._frontends.torch.float64 import run_in_float64
 
 # Every layer is there, but qemu is too slow for most of the full inputs.
 SMALLER = {
@@ -45,7 +46,7 @@ def test_reference_model(name, monkeypatch):
     model, unseen = reference.build(), reference.inputs(1)
     got = run_poisoned(bundled(captured(model, *reference.inputs(0)), AARCH64), unseen)
     # PyTorch's own float32 kernels can differ from each other by more than the tolerance.
-    precise = eager(model.double(), *(x.double() if x.is_floating_point() else x for x in unseen))
+    precise, _ = run_in_float64(model, (unseen, {}))
     assert_same(pytree.tree_leaves(got), [x.float() for x in pytree.tree_leaves(precise)])
     assert loops
     assert spilling(loops) == []
