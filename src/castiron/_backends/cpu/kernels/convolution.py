@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from castiron._backends.cpu.kernels import depthwise, direct, winograd
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, fuse
-from castiron._backends.cpu.kernels.split_k import KSlice, split_k
+from castiron._backends.cpu.kernels.split_k import KSlice, accumulate, split_k
+from castiron._backends.cpu.kernels.split_taps import TapRun, split_taps
 from castiron._backends.cpu.kernels.tiles import typical
 from castiron._backends.cpu.kernels.winograd_precision import is_magnified
 from castiron._backends.cpu.targets import Options
@@ -24,22 +25,35 @@ def launch(s: CpuScheduler, request: Convolution, epilogue: Epilogue) -> View:
     view, order = s.view(x), channels_last(x.rank)
     if not view.is_contiguous_along(1) and (by_channel or upper(x.shape[1]) > s.few_channels):
         view = s.copy_of(x, order)
-    whole = _problem(view, op, weight)
     if by_channel:
-        return depthwise.add_step(s, view.memory, whole.geometry, weight, fuse(s, epilogue, order))
+        geometry = Geometry.of(view, op.window)
+        return depthwise.add_step(s, view.memory, geometry, weight, fuse(s, epilogue, order))
 
-    scheme = winograd.choose(whole, weight, s.options)
-    if scheme and not is_magnified(s.graph, request.result):
-        if whole.channel_pitch != 1:
-            whole = _problem(s.copy_of(x, order), op, weight)
-        wide = winograd.widened(whole, s.target.lanes)
+    may_round = not (s.options.strict_math or is_magnified(s.graph, request.result))
+    pixels = Geometry.of(view, op.window).pixels
+    runs = split_taps(op, weight, pixels) if may_round else [TapRun(op, weight)]
+
+    def launch_run(run: TapRun, epilogue: Epilogue) -> View:
+        p = _problem(view, run.op, run.weight)
+        if not (may_round and (scheme := winograd.choose(p, run.weight, s.options))):
+            return _launch_direct(s, view, run, epilogue)
+        if p.channel_pitch != 1:
+            p = _problem(s.copy_of(x, order), run.op, run.weight)
+        wide = winograd.widened(p, s.target.lanes)
         fused = fuse(s, epilogue, order, groups=wide.groups)
-        return winograd.add_step(s, wide, weight, scheme, fused)
+        return winograd.add_step(s, wide, run.weight, scheme, fused, run.share)
+
+    return accumulate(runs, epilogue, order, launch_run)
+
+
+def _launch_direct(s: CpuScheduler, x: View, run: TapRun, epilogue: Epilogue) -> View:
+    op, weight, order = run.op, run.weight, channels_last(len(x.shape))
+    whole = _problem(x, op, weight)
 
     def launch_slice(part: KSlice, epilogue: Epilogue) -> View:
-        some = replace(whole, x=view.slice(1, part.first, part.count).memory, channels=part.count)
+        some = replace(whole, x=x.slice(1, part.first, part.count).memory, channels=part.count)
         pack, fused = _packer(s, op, weight, part), fuse(s, epilogue, order, groups=op.groups)
-        return direct.add_step(s, some, pack, fused, "direct", part.share)
+        return direct.add_step(s, some, pack, fused, "direct", run.share * part.share)
 
     return split_k(s, weight, epilogue, order, launch_slice)
 
@@ -65,7 +79,10 @@ def is_faster_in_float32(layer: Node, precision: str, options: Options, speed: f
     if precision == "bfloat16" and not is_3x3:
         return False
     view = temporary(x.dtype, x.shape, channels_last(x.rank))
-    return winograd.choose(_problem(view, op, weight), weight, options, speed) is not None
+    return all(
+        winograd.choose(_problem(view, run.op, run.weight), run.weight, options, speed)
+        for run in split_taps(op, weight, Geometry.of(view, op.window).pixels)
+    )
 
 
 def _problem(x: View, op: ops.Conv, weight: Value) -> direct.GemmProblem:

@@ -3,8 +3,9 @@
 A panel of weights must stay in L2 beside the input, while the next panel arrives.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from castiron._backends.cpu.kernels.common import CpuScheduler
 from castiron._backends.cpu.kernels.tiles import even_blocks, widest_panel
@@ -17,6 +18,8 @@ from castiron._support.dtypes import DType
 
 _PANELS_IN_CACHE = 4
 _TOLERATED = 1.5  # times that size, since each slice costs a step
+
+_Part = TypeVar("_Part")
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,18 @@ def split_k(
     launch: Callable[[KSlice, Epilogue], View],
     unit: int = 16,
 ) -> View:
-    """Each step adds the sums of the one before it to its own. The last one runs the epilogue.
+    """A slice starts at a multiple of `unit` channels."""
+    return accumulate(_slices(s, weight, unit), epilogue, order, launch)
 
-    A slice starts at a multiple of `unit` channels.
-    """
-    *others, last = _slices(s, weight, unit)
+
+def accumulate(
+    parts: Sequence[_Part],
+    epilogue: Epilogue,
+    order: Order,
+    launch: Callable[[_Part, Epilogue], View],
+) -> View:
+    """Each step adds the sums of the one before it to its own. The last one runs the epilogue."""
+    *others, last = parts
     earlier = None
     for part in others:
         sums = temporary(DType.float32, epilogue.destination.shape, order)

@@ -181,9 +181,14 @@ def widened(p: GemmProblem, lanes: int) -> GemmProblem:
 
 
 def add_step(
-    s: CpuScheduler, p: GemmProblem, weight: Value, scheme: Scheme, fused: KernelEpilogue
+    s: CpuScheduler,
+    p: GemmProblem,
+    weight: Value,
+    scheme: Scheme,
+    fused: KernelEpilogue,
+    share: float = 1,
 ) -> View:
-    """`p` has been `widened`."""
+    """`p` has been `widened`. `share` is its part of the layer's arithmetic."""
     g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
     patches, points = scheme.patches(g), scheme.points_in_patch(g)
     transformed, tile = _tiling(p, scheme, s.target)
@@ -214,8 +219,8 @@ def add_step(
         turns = scheme.points * ceil_div(patches, tile.rows)
         fetching = prefetch.at_rate(ceil_div(4 * g.y.kernel * g.x.kernel * tile.width, turns))
     elif packed.bytes > s.target.l2_bytes / 2:
-        share = g.y.kernel * g.x.kernel / points if on_the_fly else 1
-        fetching = prefetch.weights(tile, minimum(patches, block_patches), share)
+        stored = g.y.kernel * g.x.kernel / points if on_the_fly else 1
+        fetching = prefetch.weights(tile, minimum(patches, block_patches), stored)
     terms, kernel_shape = scheme.recovery(g, in_pairs), (g.z.kernel, g.y.kernel, g.x.kernel)
     recovery = s.weights(("recovery", scheme, in_pairs, kernel_shape), lambda: terms)
     parameters = {
@@ -256,7 +261,8 @@ def add_step(
     operands = (p.x, Memory(packed), zeros(s, bundled * inputs), Memory(recovery))
     kernel = Kernel("winograd", parameters, operands, fused, tasks, scratch)
     name = f"winograd {scheme.name(g)} {tile.rows}x{tile.width}"
-    s.add_step(kernel, name + " with filter transform" * on_the_fly + " by two slices" * in_pairs)
+    name += " with filter transform" * on_the_fly + " by two slices" * in_pairs
+    s.add_step(kernel, name, share=share)
     return fused.to
 
 
@@ -301,7 +307,7 @@ def _spread(floats: int) -> int:
 
 def _is_unpadded(a: Axis) -> bool:
     reach = (a.output - 1) * a.stride + (a.kernel - 1) * a.dilation
-    return a.padding == 0 and lower(a.input - reach) > 0
+    return upper(a.padding) <= 0 and lower(a.input + a.padding - reach) > 0
 
 
 def _by_group(weight: Value, p: GemmProblem) -> np.ndarray:
