@@ -35,6 +35,7 @@ from castiron._quantise.report import describe_cost
 from castiron._reference.model import Model
 from castiron._runtime.program import Program, describe, from_bundle, only_to_run
 from castiron._support.distribution import version
+from castiron._support.dtypes import HALVES
 from castiron._support.dump import Dump
 from castiron._support.errors import VerifyError
 from castiron._support.notes import tell_summary
@@ -92,9 +93,11 @@ def run(
 
     # Each back end rounds weights in its own way.
     shares_weights = job.recipe.is_exact and not job.recipe.halves_exact_weights
+    computed = {value.dtype for model in models.values() for value in model.graph.producers}
+    halves = sorted(computed & HALVES, key=str) if shares_weights else []
     parts: list[_Compiled] = []
     for backend, group in groups.items():
-        store = parts[-1].store if parts and shares_weights else WeightStore(packs_at_load)
+        store = parts[-1].store if parts and shares_weights else WeightStore(packs_at_load, halves)
         with backend.able_to_run(job):
             methods = _optimised(job, models, group)
             parts.append(_compiled(job, methods, group, store, generated, passed))

@@ -1,12 +1,15 @@
 """A file stores each weight once, and each build packs at load what it must."""
 
+import copy
 import functools
+import math
 import pickle
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from checking import assert_same
 from quantise.graphs import Handmade
 from quantise.test_kernels import assert_exact, integer_layers
@@ -22,6 +25,7 @@ from castiron._backends.cuda.target import named
 from castiron._format.bundle import Blob, Bundle
 from castiron._format.reader import read_bundle
 from castiron._ir.quantised import BlockQuantisedLinear
+from castiron._reference.tensors import dtype_of
 from castiron._runtime.program import describe, from_bundle
 from castiron._support.dump import Dump
 from castiron._verify.verifier import Verifier
@@ -137,6 +141,38 @@ def test_a_layer_that_other_kernels_take_on_a_gpu_is_stored_once(layer, shape):
     for target in TARGETS:
         generate([graph], targets.Options(target), Dump(), len, store)
     assert store.blob.size < 1.1 * sum(x.nbytes for x in layer.parameters())
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_a_module_in_halves_is_stored_in_halves(half):
+    model, args, _ = built()
+    model, args = copy.deepcopy(model).to(half), tuple(x.to(half) for x in args)
+    program = castiron.compile(model, args, target=["x86_64-v4", "x86_64-v3"])  # checks both
+    stored = describe(program).bundle.builds[0].weights
+    assert stored.size < 1.1 * sum(x.nbytes for x in model.parameters())
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("odd", [None, 1 + 2**-20, math.inf])
+def test_every_half_is_widened_exactly_and_no_other_number_is_narrowed(half, odd):
+    weight = torch.arange(1 << 16).to(torch.int16).view(half).float().nan_to_num(1, 1, 1)
+    weight = weight.where(weight.abs() >= 2**-126, 0)[: 250 * 262].view(250, 262)
+    weight[0, 0] = odd or 0
+    x = torch.eye(262)
+    capture = captured(lambda x: F.linear(x, weight), x)
+    store = WeightStore(halves=[dtype_of(half)])
+    build = build_of(optimised(capture), TARGETS[1], store)
+    got = from_bundle(bundle_of(capture.method("forward"), build, store))(x)
+    np.testing.assert_array_equal(got, F.linear(x, weight))
+    assert (store.blob.size < 0.6 * weight.nbytes) == (odd is None)
+
+
+def test_a_filter_that_is_cut_into_runs_is_stored_once():
+    layer, store = nn.Conv1d(96, 96, 11, padding=5).eval(), WeightStore()
+    graph = optimised(captured(layer, torch.rand(1, 96, 70)))
+    for target in TARGETS:
+        generate([graph], targets.Options(target), Dump(), len, store)
+    assert store.blob.size < 1.1 * layer.weight.nbytes
 
 
 def test_integer_sums_are_exact_from_another_targets_packing():

@@ -10,15 +10,17 @@ import numpy as np
 
 from castiron._backends.cpu.codegen.spelling import block
 from castiron._backends.cpu.codegen.weights import Move, Placement
+from castiron._backends.cpu.kernels.constants import LIMITS
 from castiron._format.bundle import Packer, Release
 from castiron._lower.reorder import Reorder, reorders
+from castiron._support.dtypes import DType
 
 SOURCE = (Path(__file__).parents[1] / "kernels" / "reorder.c").read_text("utf-8")
 
 _TASK_BYTES = 64 << 10
 _STEP_BYTES = 8 << 20  # so that little is in memory twice
 _LEAST_RELEASED = 256 << 10  # as `system_zero` has it
-_MOST_TRANSFORMED_TAPS = 32  # as reorder.c has it
+_DTYPES = {dtype.numpy: dtype for dtype in DType}
 
 
 def write_packer(placement: Placement, first_step: int) -> tuple[Packer, list[str]]:
@@ -90,10 +92,10 @@ class _Tables:
             else:
                 matrix, points, new = part.transform, new[-1], new[:-1]
                 taps, old = functools.reduce(np.add.outer, old[len(new) :]), old[: len(new)]
-            assert taps.size <= _MOST_TRANSFORMED_TAPS
+            assert taps.size <= LIMITS["MOST_TRANSFORMED_TAPS"]
             nests, item_bytes = reorders(old, new), len(points) * part.dtype.itemsize
             fields |= {
-                "conversion": f"{part.source.dtype}_TO_{part.dtype}".upper(),
+                "conversion": f"{_DTYPES[part.source.dtype]}_TO_{part.dtype}".upper(),
                 "taps": taps.size,
                 "points": points.size,
                 "places": self.offsets.add([*taps.reshape(-1).tolist(), *points.tolist()]),

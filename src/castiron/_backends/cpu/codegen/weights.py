@@ -3,8 +3,8 @@
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
@@ -15,6 +15,7 @@ from castiron._lower.memory import Buffer
 from castiron._lower.packing import Packing, Part, indices, pack
 from castiron._lower.reorder import packed_bytes
 from castiron._support import spill
+from castiron._support.dtypes import DType
 
 _MOST_PADDING = 1 / 16  # of a packing that is stored as it is
 _FEW_BYTES = 256  # about what it takes to describe a reorder
@@ -55,14 +56,18 @@ class WeightStore:
 
     The first packing of a weight is stored as it is, unless that would be much larger than the
     weight. So the first build reads most of its weights in place.
+
+    Kernels take float32 weights even from a model in `halves`. Those are stored as the model has
+    them, and widened at load.
     """
 
-    def __init__(self, packs_at_load: bool = True) -> None:
-        self.packs_at_load = packs_at_load
+    def __init__(self, packs_at_load: bool = True, halves: Collection[DType] = ()) -> None:
+        self.packs_at_load, self.halves = packs_at_load, halves
         self.blob = Blob(0)
         self._offsets: dict[bytes, int] = {}  # by the digest of the bytes, and of their packing
         self._stored: dict[bytes, tuple[Stored, ...]] = {}  # by the digest of a weight
         self._digests: dict[int, bytes] = {}  # of one build's weights, by their identity
+        self._narrowed: dict[int, np.ndarray] = {}  # likewise
         self._spill = spill.SpillStore()
 
     def copy(self) -> "WeightStore":
@@ -72,7 +77,8 @@ class WeightStore:
 
     def place(self, buffers: Sequence[Buffer], can_pack: bool = True) -> Placement:
         """Stores what is new. For a build that cannot pack at load, that is all that it reads."""
-        self._digests, must_store = {}, not (can_pack and self.packs_at_load)
+        self._digests, self._narrowed = {}, {}
+        must_store = not (can_pack and self.packs_at_load)
         placement, lacking = Placement(), defaultdict[bytes, list[Buffer]](list)
         for buffer in buffers:
             if (packing := buffer.packing) is None:
@@ -92,7 +98,8 @@ class WeightStore:
             packing, offset = alike[0].packing, placement.made_bytes
             assert packing
             placement.made_bytes += aligned(packing.bytes)
-            placement.moves += (x for part in packing.parts for x in self._moves(part, offset))
+            for part in map(self._narrowest, packing.parts):
+                placement.moves += self._moves(part, offset)
             placement.offsets |= dict.fromkeys(alike, offset)
             placement.made.update(alike)
         pieces = ((at, data) for at, data in self.blob.pieces if at not in read)
@@ -100,8 +107,18 @@ class WeightStore:
         return placement
 
     def _is_worth_storing(self, packing: Packing) -> bool:
-        new = sum(part.source_bytes for part in packing.parts if not self._holding(part))
+        parts = map(self._narrowest, packing.parts)
+        new = sum(part.source_bytes for part in parts if not self._holding(part))
         return packing.bytes <= new * (1 + _MOST_PADDING) + _FEW_BYTES
+
+    def _narrowest(self, part: Part) -> Part:
+        weight = part.source
+        if not self.halves or weight.dtype != np.float32 or self._holding(part):
+            return part
+        if id(weight) not in self._narrowed:
+            exact = (x for x in (_exactly(weight, half) for half in self.halves) if x is not None)
+            self._narrowed[id(weight)] = next(map(self._spill.put, exact), weight)
+        return replace(part, source=self._narrowed[id(weight)])
 
     def _holding(self, part: Part) -> list[Stored]:
         stored = self._stored.get(self._digest(part.source), ())
@@ -149,6 +166,17 @@ class WeightStore:
 def bytes_of(buffer: Buffer) -> np.ndarray:
     assert buffer.data is not None
     return np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
+
+
+def _exactly(weight: np.ndarray, half: DType) -> np.ndarray | None:
+    if not np.isfinite(weight).all():
+        return None
+    if half is DType.bfloat16:
+        bits = weight.view(np.uint32)
+        return None if (bits & 0xFFFF).any() else (bits >> 16).astype(half.numpy)
+    with np.errstate(over="ignore"):
+        halves = weight.astype(half.numpy)
+    return halves if np.array_equal(halves, weight) else None
 
 
 def _digest_of(array: np.ndarray) -> bytes:

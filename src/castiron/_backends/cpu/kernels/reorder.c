@@ -1,9 +1,10 @@
 #include "reorder.h"
 
-enum { MOST_TRANSFORMED_TAPS = 32 };
 enum { BATCH = 16 };
 typedef double batch_doubles __attribute__((vector_size(BATCH * sizeof(double))));
 typedef float batch_floats __attribute__((vector_size(BATCH * sizeof(float))));
+typedef uint32_t batch_words __attribute__((vector_size(BATCH * sizeof(uint32_t))));
+typedef uint16_t batch_halves __attribute__((vector_size(BATCH * sizeof(uint16_t))));
 
 static inline void copy_run(char *to, const char *from, int64_t bytes) {
 #define COPY_PIECE(size) __builtin_memcpy(to, from, size), to += size, from += size
@@ -16,20 +17,29 @@ static inline void copy_run(char *to, const char *from, int64_t bytes) {
 #undef COPY_PIECE
 }
 
-// It must be finite. No step makes a denormal, which the thread might flush.
-static inline float widened(uint16_t half) {
-  int exponent = half >> 10 & 31, fraction = half & 1023;
-  float units = (float)(exponent ? 1024 + fraction : 2 * fraction) * (float)(1 << exponent);
-  return units * (half >> 15 ? -0x1p-25f : 0x1p-25f);
+// They must be finite. No step makes a denormal of a float16, which the thread might flush.
+static inline batch_floats widened(reorder_conversion conversion, batch_halves halves) {
+  batch_words bits = __builtin_convertvector(halves, batch_words);
+  if (conversion == BFLOAT16_TO_FLOAT32) return (batch_floats)(bits << 16);
+  // A denormal gets the least exponent, and then loses the leading one that this implies.
+  batch_words is_denormal = (batch_words)((bits & 0x7c00) == 0), least = is_denormal & 113 << 23;
+  batch_words size = ((bits & 0x7fff) << 13) + (112 << 23) + (is_denormal & 1 << 23);
+  return (batch_floats)((batch_words)((batch_floats)size - (batch_floats)least) | bits >> 15 << 31);
 }
 
 static inline batch_floats gather(reorder_conversion conversion, const char *from, int64_t pitch,
                                   int64_t count) {
   batch_floats x = {0};
-  if (conversion == FLOAT16_TO_FLOAT32) {
-    for (int64_t i = 0; i < count; i++) {
-      x[i] = widened(*(const uint16_t *)(const void *)(from + i * pitch));
+  if (conversion == FLOAT16_TO_FLOAT32 || conversion == BFLOAT16_TO_FLOAT32) {
+    batch_halves halves = {0};
+    if (count == BATCH && pitch == sizeof(uint16_t)) {
+      __builtin_memcpy(&halves, from, sizeof halves);
+    } else {
+      for (int64_t i = 0; i < count; i++) {
+        halves[i] = *(const uint16_t *)(const void *)(from + i * pitch);
+      }
     }
+    x = widened(conversion, halves);
   } else if (conversion != FLOAT32_TO_FLOAT32) {
     for (int64_t i = 0; i < count; i++) x[i] = (int8_t)from[i * pitch];
   } else if (count == BATCH && pitch == sizeof(float)) {

@@ -4,10 +4,13 @@
 
 #include "call.h"
 
+enum { MOST_TRANSFORMED_TAPS = 32 };
+
 typedef enum {
   COPY,
   FLOAT32_TO_FLOAT32,
   FLOAT16_TO_FLOAT32,
+  BFLOAT16_TO_FLOAT32,
   INT8_TO_FLOAT32,
   INT8_TO_INT16
 } reorder_conversion;
