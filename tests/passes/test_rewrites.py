@@ -16,6 +16,7 @@ from castiron._ir.graph import Graph, constant
 from castiron._ir.rewrite import drop_dead_code
 from castiron._passes.fold_batch_norm import fold_batch_norm
 from castiron._passes.fold_padding import fold_padding
+from castiron._passes.hoist_over_concats import hoist_over_concats
 from castiron._passes.rejoin_slices import rejoin_slices
 from castiron._passes.split_transposed_convs import split_transposed_convs
 from castiron._passes.unstack_sums import unstack_sums
@@ -94,6 +95,36 @@ def test_batch_norm_stays_where_the_output_has_another_user(other_user):
 
     assert_unchanged(fold_batch_norm, model, x := torch.randn(1, 4, 7, 8))
     check(model, x)
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.relu6])
+def test_a_norm_and_an_activation_behind_a_concat_join_each_convolution(activation):
+    convs, norm = [nn.Conv2d(4, n, k, padding=k // 2) for n, k in ((3, 1), (5, 3))], batch_norm(8)
+
+    def model(x):
+        return activation(norm(torch.cat([conv(x) for conv in convs], 1)))
+
+    after = rewritten(hoist_over_concats, model, x := torch.randn(2, 4, 7, 8))[1]
+    assert names(after)[-1] == "concat"
+    assert "batch_norm" not in names(fold_batch_norm(after))
+    check(model, x)
+
+
+def test_work_stays_behind_a_concat_that_it_cannot_join():
+    first, second, norm = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), batch_norm(8)
+    x, gain = torch.randn(1, 4, 7, 8), torch.randn(8, 1, 1)
+
+    def joined(x, axis=1):
+        return torch.cat([first(x), second(x)], axis)
+
+    for model in (
+        lambda x: (norm(y := joined(x)), y),
+        lambda x: norm(torch.cat([first(x), x], 1)),
+        lambda x: joined(x) * gain,
+        lambda x: joined(x) * torch.full((1, 1, 1, 1, 1), 2.0),
+        lambda x: joined(x, 2).relu(),
+    ):
+        assert_unchanged(hoist_over_concats, model, x)
 
 
 def test_batch_norm_stays_where_it_cannot_scale_the_weights():

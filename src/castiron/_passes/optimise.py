@@ -21,6 +21,7 @@ from castiron._passes.fuse_kv_casts import fuse_kv_casts
 from castiron._passes.fuse_qdq import fuse_qdq
 from castiron._passes.fuse_spectrograms import fuse_spectrograms
 from castiron._passes.hoist_epilogues import hoist_epilogues
+from castiron._passes.hoist_over_concats import hoist_over_concats
 from castiron._passes.index_experts import index_experts
 from castiron._passes.keep_integer_weights import keep_integer_weights
 from castiron._passes.propagate_quantisation import propagate_quantisation
@@ -38,6 +39,7 @@ from castiron._support.errors import Error, InternalError
 PASSES: tuple[Pass, ...] = (
     drop_dead_code,
     keep_integer_weights,
+    hoist_over_concats,
     fold_batch_norm,
     fold_padding,
     flatten_embeddings,
