@@ -3,10 +3,9 @@
 import functools
 import os
 
-import castiron
 from benchmarks.answers import Answers
 from benchmarks.engines import onnxruntime
-from castiron._runtime.program import run_ports
+from benchmarks.engines.castiron import load_flat
 from harness.machine import pick_cpus
 from harness.timing import medians
 from sweep.catalogue import Entry
@@ -22,8 +21,7 @@ def run(entry: Entry) -> None:
     os.sched_setaffinity(0, pick_cpus(1))
     folder = folder_of(entry)
     answers = Answers.load(folder)
-    program = castiron.load(folder / IRON, threads=1)
-    calls = {"castiron": functools.partial(run_ports, program, answers.inputs)}
+    calls = {"castiron": functools.partial(load_flat(folder / IRON, threads=1), *answers.inputs)}
     if (peer := Peer.load(entry)) and not peer.failure:
         session = onnxruntime.load(folder / ONNX, threads=1)
         calls["onnxruntime"] = functools.partial(session, *answers.inputs)

@@ -72,15 +72,12 @@ def _ask(port: int, number: int) -> bool:
 def _compile_tiny(folder: Path) -> Path:
     import torch
     import transformers
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     import castiron
+    from harness.tokens import tokenizer_of_bytes
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    letters = Tokenizer(models.BPE({each: i for i, each in enumerate(alphabet)}, []))
-    letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=letters, eos_token="<end>", chat_template=_TEMPLATE
+        tokenizer_object=tokenizer_of_bytes(), eos_token="<end>", chat_template=_TEMPLATE
     ).save_pretrained(folder)
     torch.manual_seed(0)
     sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from harness.tokens import tokenizer_of_bytes
 from sweep.causal.configs import small_config
 
 
@@ -29,9 +29,5 @@ def save_model(folder: Path, kind: str, scale: float = 0.3, **changes: Any) -> A
 
 
 def save_tokenizer(folder: Path) -> None:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({each: i for i, each in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
     saved: Any = transformers.PreTrainedTokenizerFast
-    saved(tokenizer_object=tokenizer).save_pretrained(folder)
+    saved(tokenizer_object=tokenizer_of_bytes()).save_pretrained(folder)

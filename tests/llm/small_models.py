@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from castiron._format.reader import read_bundle
 from castiron._runtime.program import from_bundle
 from castiron.llm._contents import Contents
+from harness.tokens import tokenizer_of_bytes
 
 CONTEXT = 600  # more than one chunk
 END, TURN = "<|end|>", "<|turn|>"
@@ -41,10 +41,7 @@ SETTINGS = {
 
 
 def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({each: i for i, each in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = tokenizer_of_bytes()
     tokenizer.add_special_tokens([END, TURN])
     return tokenizer
 

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from harness.tokens import tokenizer_of_bytes
 
 RATE = 16000
 WINDOW = 2 * RATE
@@ -27,10 +28,7 @@ def sound(seconds, seed=0, rate=RATE):
 
 def save_whisper(folder):
     """It hears 2 s at a time. Weights this large make each token depend on the sound."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({each: i for i, each in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = tokenizer_of_bytes()
     tokenizer.add_special_tokens(_SPECIAL)
     tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(101)])
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
