@@ -47,6 +47,11 @@ def test_a_flat_signal_stays_flat_for_a_norm():
     assert not program((255 * torch.rand(1, 32, 1)).repeat(1, 1, 303)).any()
 
 
+def test_it_stays_whole_where_winograd_would_not_gain():
+    program = check(nn.Conv1d(32, 32, 15).eval(), randn(64, 32, 15))
+    assert [step.kernel.split()[0] for step in layers(program) if step.flops] == ["direct"]
+
+
 @pytest.mark.parametrize("is_compared, strict_math", [(True, False), (False, True)])
 def test_it_stays_whole_where_rounding_would_show(is_compared, strict_math):
     conv = nn.Conv1d(32, 32, 11)

@@ -169,9 +169,10 @@ def test_every_half_is_widened_exactly_and_no_other_number_is_narrowed(half, odd
 
 def test_a_filter_that_is_cut_into_runs_is_stored_once():
     layer, store = nn.Conv1d(96, 96, 11, padding=5).eval(), WeightStore()
-    graph = optimised(captured(layer, torch.rand(1, 96, 70)))
-    for target in TARGETS:
-        generate([graph], targets.Options(target), Dump(), len, store)
+    for length in (70, 20):  # the second stays whole
+        graph = optimised(captured(layer, torch.rand(1, 96, length)))
+        for target in TARGETS:
+            generate([graph], targets.Options(target), Dump(), len, store)
     assert store.blob.size < 1.1 * layer.weight.nbytes
 
 

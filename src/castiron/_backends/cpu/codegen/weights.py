@@ -107,7 +107,8 @@ class WeightStore:
         return placement
 
     def _is_worth_storing(self, packing: Packing) -> bool:
-        parts = map(self._narrowest, packing.parts)
+        # A transform may read only some taps, and so be smaller than the weight that it needs.
+        parts = (self._narrowest(part) for part in packing.parts if part.transform is None)
         new = sum(part.source_bytes for part in parts if not self._holding(part))
         return packing.bytes <= new * (1 + _MOST_PADDING) + _FEW_BYTES
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from castiron._backends.cpu.kernels import depthwise, direct, winograd
 from castiron._backends.cpu.kernels.common import CpuScheduler, Geometry, fuse
 from castiron._backends.cpu.kernels.split_k import KSlice, accumulate, split_k
-from castiron._backends.cpu.kernels.split_taps import TapRun, split_taps
+from castiron._backends.cpu.kernels.split_taps import TapRun, split_taps, take_taps
 from castiron._backends.cpu.kernels.tiles import typical
 from castiron._backends.cpu.kernels.winograd_precision import is_magnified
+from castiron._backends.cpu.kernels.winograd_schemes import Scheme
 from castiron._backends.cpu.targets import Options
 from castiron._ir import ops
 from castiron._ir.graph import Node, Value
@@ -25,35 +26,26 @@ def launch(s: CpuScheduler, request: Convolution, epilogue: Epilogue) -> View:
     view, order = s.view(x), channels_last(x.rank)
     if not view.is_contiguous_along(1) and (by_channel or upper(x.shape[1]) > s.few_channels):
         view = s.copy_of(x, order)
+    whole = _problem(view, op, weight)
     if by_channel:
-        geometry = Geometry.of(view, op.window)
-        return depthwise.add_step(s, view.memory, geometry, weight, fuse(s, epilogue, order))
+        return depthwise.add_step(s, view.memory, whole.geometry, weight, fuse(s, epilogue, order))
 
-    may_round = not (s.options.strict_math or is_magnified(s.graph, request.result))
-    pixels = Geometry.of(view, op.window).pixels
-    runs = split_taps(op, weight, pixels) if may_round else [TapRun(op, weight)]
+    schemes = _winograd_schemes(view, op, weight, s.options)
+    if schemes and not is_magnified(s.graph, request.result):
+        if whole.channel_pitch != 1:
+            view = s.copy_of(x, order)
 
-    def launch_run(run: TapRun, epilogue: Epilogue) -> View:
-        p = _problem(view, run.op, run.weight)
-        if not (may_round and (scheme := winograd.choose(p, run.weight, s.options))):
-            return _launch_direct(s, view, run, epilogue)
-        if p.channel_pitch != 1:
-            p = _problem(s.copy_of(x, order), run.op, run.weight)
-        wide = winograd.widened(p, s.target.lanes)
-        fused = fuse(s, epilogue, order, groups=wide.groups)
-        return winograd.add_step(s, wide, run.weight, scheme, fused, run.share)
+        def launch_run(run: TapRun, epilogue: Epilogue) -> View:
+            wide = winograd.widened(_problem(view, run.op, weight), s.target.lanes)
+            fused = fuse(s, epilogue, order, groups=wide.groups)
+            return winograd.add_step(s, wide, weight, schemes[run], fused, run.taps)
 
-    return accumulate(runs, epilogue, order, launch_run)
-
-
-def _launch_direct(s: CpuScheduler, x: View, run: TapRun, epilogue: Epilogue) -> View:
-    op, weight, order = run.op, run.weight, channels_last(len(x.shape))
-    whole = _problem(x, op, weight)
+        return accumulate(list(schemes), epilogue, order, launch_run)
 
     def launch_slice(part: KSlice, epilogue: Epilogue) -> View:
-        some = replace(whole, x=x.slice(1, part.first, part.count).memory, channels=part.count)
+        some = replace(whole, x=view.slice(1, part.first, part.count).memory, channels=part.count)
         pack, fused = _packer(s, op, weight, part), fuse(s, epilogue, order, groups=op.groups)
-        return direct.add_step(s, some, pack, fused, "direct", run.share * part.share)
+        return direct.add_step(s, some, pack, fused, "direct", part.share)
 
     return split_k(s, weight, epilogue, order, launch_slice)
 
@@ -79,10 +71,22 @@ def is_faster_in_float32(layer: Node, precision: str, options: Options, speed: f
     if precision == "bfloat16" and not is_3x3:
         return False
     view = temporary(x.dtype, x.shape, channels_last(x.rank))
-    return all(
-        winograd.choose(_problem(view, run.op, run.weight), run.weight, options, speed)
-        for run in split_taps(op, weight, Geometry.of(view, op.window).pixels)
-    )
+    return bool(_winograd_schemes(view, op, weight, options, speed))
+
+
+def _winograd_schemes(
+    x: View, op: ops.Conv, weight: Value, options: Options, rival: float = 1
+) -> dict[TapRun, Scheme]:
+    """One for each step. A filter is cut only if all of its runs beat direct convolution."""
+    for runs in (split_taps(op, weight, Geometry.of(x, op.window).pixels), [TapRun(op)]):
+        schemes = {}
+        for run in runs:
+            p, own = _problem(x, run.op, weight), take_taps(weight, run.taps)
+            if scheme := winograd.choose(p, own, options, rival):
+                schemes[run] = scheme
+        if runs and len(schemes) == len(runs):
+            return schemes
+    return {}
 
 
 def _problem(x: View, op: ops.Conv, weight: Value) -> direct.GemmProblem:

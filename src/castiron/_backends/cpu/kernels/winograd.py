@@ -10,6 +10,7 @@ from castiron._backends.cpu.kernels import winograd_precision as precision
 from castiron._backends.cpu.kernels.common import Axis, CpuScheduler, in_panels, zeros
 from castiron._backends.cpu.kernels.direct import GemmProblem
 from castiron._backends.cpu.kernels.microkernels import FLOAT32
+from castiron._backends.cpu.kernels.split_taps import take_taps
 from castiron._backends.cpu.kernels.tiles import Tile, choose_tile, even_blocks, typical
 from castiron._backends.cpu.kernels.winograd_schemes import SCHEMES, Scheme
 from castiron._backends.cpu.targets import Options, Target
@@ -186,26 +187,28 @@ def add_step(
     weight: Value,
     scheme: Scheme,
     fused: KernelEpilogue,
-    share: float = 1,
+    taps: range | None = None,
 ) -> View:
-    """`p` has been `widened`. `share` is its part of the layer's arithmetic."""
+    """`p` has been `widened`. It may be a `TapRun`, which takes only some `taps`."""
     g, inputs, outputs, groups = p.geometry, upper(p.channels), upper(p.outputs), upper(p.groups)
     patches, points = scheme.patches(g), scheme.points_in_patch(g)
     transformed, tile = _tiling(p, scheme, s.target)
     on_the_fly = transformed is not _Transformed.stored
     in_registers = transformed is _Transformed.in_registers
-    assert weight.data is not None
-    by_group = _by_group(weight, p)
+    own = take_taps(weight, taps)
+    assert own.data is not None and weight.data is not None
+    by_group = _by_group(own, p)
     has_lone_lanes = precision.has_lone_filter(by_group, tile.lanes)
-    has_lone_lanes |= precision.has_zero_taps(weight.data)
+    has_lone_lanes |= precision.has_zero_taps(own.data)
     # The check for lone lanes reads the products, which pairs do not keep apart.
     in_pairs = not (on_the_fly or has_lone_lanes) and _gains_by_pairs(p, scheme)
     slices = 1 + in_pairs
     block_patches = even_blocks(upper(patches), upper(patches), tile.rows)
     if not on_the_fly:
         tile, block_patches = _blocking(p, scheme, tile, slices, s.target)
-    key = (weight, scheme, on_the_fly, in_pairs, tile.width, groups, inputs)
-    packed = s.packed(key, lambda: _packing(weight, p, scheme, tile.width, on_the_fly, in_pairs))
+    layout_of_weights = (taps, scheme, tile.width, on_the_fly, in_pairs)
+    key = (weight, groups, inputs, *layout_of_weights)
+    packed = s.packed(key, lambda: _packing(weight, p, *layout_of_weights))
     bundled = _bundled(p)
     cell = -(-bundled * inputs // tile.lanes) * tile.lanes
     ring_depth = g.z.kernel + in_pairs
@@ -262,7 +265,7 @@ def add_step(
     kernel = Kernel("winograd", parameters, operands, fused, tasks, scratch)
     name = f"winograd {scheme.name(g)} {tile.rows}x{tile.width}"
     name += " with filter transform" * on_the_fly + " by two slices" * in_pairs
-    s.add_step(kernel, name, share=share)
+    s.add_step(kernel, name, share=own.data.size / weight.data.size)
     return fused.to
 
 
@@ -323,11 +326,19 @@ def _by_group(weight: Value, p: GemmProblem) -> np.ndarray:
 
 
 def _packing(
-    weight: Value, p: GemmProblem, scheme: Scheme, width: int, on_the_fly: bool, in_pairs: bool
+    weight: Value,
+    p: GemmProblem,
+    run: range | None,
+    scheme: Scheme,
+    width: int,
+    on_the_fly: bool,
+    in_pairs: bool,
 ) -> Packing:
     assert weight.data is not None
     data, g = weight.data, p.geometry
     transform = scheme.volume_transform(g) if in_pairs else scheme.plane_transform(g)
+    if run:  # it is made from the whole filter, which a file then stores once for all its uses
+        transform = transform @ np.eye(data[0, 0].size)[run.start : run.stop]
     untransformed = data.shape[:2] if in_pairs else (*data.shape[:2], *data.shape[2:-2])
     output, channel, *taps = indices(data.shape if on_the_fly else (*untransformed, len(transform)))
     depth, plane = taps[: len(untransformed) - 2], taps[len(untransformed) - 2 :]
