@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import Function, assert_same, check, eager
+from checking import Function, assert_same, check, eager, net
 from random_layers import weights
 from stages import captured
 from torch import nn
@@ -120,6 +120,7 @@ def test_work_stays_behind_a_concat_that_it_cannot_join():
     for model in (
         lambda x: (norm(y := joined(x)), y),
         lambda x: norm(torch.cat([first(x), x], 1)),
+        net(lambda m, x: norm(torch.cat([m.tied(x), m.tied(-x)], 1)), tied=first),
         lambda x: joined(x) * gain,
         lambda x: joined(x) * torch.full((1, 1, 1, 1, 1), 2.0),
         lambda x: joined(x, 2).relu(),

@@ -32,7 +32,8 @@ def hoist_over_concats(b: Rewriter, node: Node) -> Value | None:
 
 
 def _ends_in_conv(b: Rewriter, piece: Value) -> bool:
+    """One that shares its weight does not count: folding a norm would make a second copy."""
     source = b.private_source(piece)
     while source and isinstance(source.op, ops.BatchNorm | ops.Pointwise):
         source = b.private_source(source.inputs[0])
-    return bool(source and isinstance(source.op, ops.Conv))
+    return bool(source and isinstance(source.op, ops.Conv) and b.uses[source.inputs[1]] == 1)
