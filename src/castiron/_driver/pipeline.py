@@ -35,7 +35,7 @@ from castiron._quantise.report import describe_cost
 from castiron._reference.model import Model
 from castiron._runtime.program import Program, describe, from_bundle, only_to_run
 from castiron._support.distribution import version
-from castiron._support.dtypes import HALVES
+from castiron._support.dtypes import HALVES, DType
 from castiron._support.dump import Dump
 from castiron._support.errors import VerifyError
 from castiron._support.notes import tell_summary
@@ -93,8 +93,7 @@ def run(
 
     # Each back end rounds weights in its own way.
     shares_weights = job.recipe.is_exact and not job.recipe.halves_exact_weights
-    computed = {value.dtype for model in models.values() for value in model.graph.producers}
-    halves = sorted(computed & HALVES, key=str) if shares_weights else []
+    halves = _halves_to_widen(job, models)
     parts: list[_Compiled] = []
     for backend, group in groups.items():
         store = parts[-1].store if parts and shares_weights else WeightStore(packs_at_load, halves)
@@ -133,6 +132,14 @@ def rebuilt(options: Options, model: Model) -> Program:
     graph = backend_of(options.target).legalise(optimise(model.graph, Dump()))
     methods = {"forward": Prepared(model, model.graph, graph)}
     return from_bundle(_bundle(methods, options, WeightStore(), Dump()))
+
+
+def _halves_to_widen(job: Job, models: Mapping[str, Model]) -> list[DType]:
+    """A language model's cache may be in halves too, but its weights must be read in place."""
+    if not job.recipe.is_exact or job.recipe.halves_exact_weights:
+        return []
+    computed = {value.dtype for model in models.values() for value in model.graph.producers}
+    return sorted(computed & HALVES, key=str)
 
 
 def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) -> Methods:

@@ -27,7 +27,7 @@ def hoist_over_concats(b: Rewriter, node: Node) -> Value | None:
         start, stop = stop, stop + upper(piece.shape[1])
         own = [constant(array[start:stop]) for array in arrays] if is_norm else others
         pieces.append(b.add(node.op, piece, *own))
-        b.uses[pieces[-1]] = 1
+        b.uses[pieces[-1]] = 1  # so that what follows can move too
     return b.concat(pieces, 1)
 
 
