@@ -8,6 +8,7 @@ from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph, Node
 from castiron._ir.quantised import is_quantised
 from castiron._passes import optimise
+from castiron._passes.flatten_embeddings import flatten_embeddings
 from castiron._passes.integer_weights import is_quantised_already
 from castiron._passes.keep_integer_weights import widened_layers
 from castiron._passes.push_down_slices import push_down_slices
@@ -44,7 +45,8 @@ def prepare(
         if is_exact and not is_quantised(exact):
             return Prepared(model, exact, finish(name, exact))
         job.progress("quantising")
-        graph, report = quantise(exact, recipe, schemes, samples_for(job, name, models))
+        others = [flatten_embeddings(x.graph) for x in models.values() if x is not model]
+        graph, report = quantise(exact, recipe, schemes, samples_for(job, name, models), others)
         job.dump.stage("quantised", graph)
         graph = finish(name, graph)
         report = report.with_outputs(graph, model.signature.output_names)

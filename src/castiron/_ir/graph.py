@@ -67,6 +67,14 @@ def constant(data: np.ndarray, dtype: DType | None = None) -> Value:
     return Value(TensorType(dtype or DType[data.dtype.name], data.shape), data)
 
 
+def are_equal_constants(first: Value, second: Value) -> bool:
+    """By contents, since a copy of the model or a trip through a file may part them."""
+    if first.type != second.type or first.data is None or second.data is None:
+        return False
+    rows = zip(first.data, second.data, strict=True)
+    return all(a.tobytes() == b.tobytes() for a, b in rows)
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where the user wrote a node."""

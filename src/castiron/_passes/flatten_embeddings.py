@@ -4,7 +4,7 @@ The two can then be quantised alike, and stored once.
 """
 
 from castiron._ir import ops
-from castiron._ir.graph import Graph, Node, Value, constant
+from castiron._ir.graph import Graph, Node, Value, are_equal_constants, constant
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._ir.sizes import product
 
@@ -21,17 +21,9 @@ def flatten_embeddings(graph: Graph) -> Graph:
             return None
         data = table.data.reshape(len(table.data), -1)
         matrix = constant(data, table.dtype)
-        matrix = next((weight for weight in weights if _equal(weight, matrix)), matrix)
+        matrix = next((x for x in weights if are_equal_constants(x, matrix)), matrix)
         weights.append(matrix)
         rows = b.add(node.op, matrix, b.reshape(places, (product(places.shape), 1)))
         return b.reshape(rows, node.output.shape)
 
     return rewrite(graph, flatten)
-
-
-def _equal(first: Value, second: Value) -> bool:
-    """By contents, since a copy of the model or a trip through a file may part them."""
-    if first.type != second.type or first.data is None or second.data is None:
-        return False
-    rows = zip(first.data, second.data, strict=True)
-    return all(a.tobytes() == b.tobytes() for a, b in rows)

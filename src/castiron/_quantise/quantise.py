@@ -10,7 +10,7 @@ from castiron._ir import ops
 from castiron._ir.builder import Builder
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.experts import IndexedLinear
-from castiron._ir.graph import Graph, Node, Origin, Value
+from castiron._ir.graph import Graph, Node, Origin, Value, are_equal_constants
 from castiron._ir.recurrent import Recurrent
 from castiron._ir.rewrite import rewrite
 from castiron._quantise.calibration import Calibration
@@ -38,11 +38,15 @@ class Report:
 
 
 def quantise(
-    graph: Graph, recipe: Recipe, schemes: Schemes, samples: Iterable[Sequence[Tensor]]
+    graph: Graph,
+    recipe: Recipe,
+    schemes: Schemes,
+    samples: Iterable[Sequence[Tensor]],
+    other_methods: Iterable[Graph] = (),
 ) -> tuple[Graph, Report]:
     """Noise is measured on the first sample. Only the static schemes read the others."""
     layers = list(filter(is_layer, graph.nodes))
-    tables = _tables(layers)
+    tables = _tables(layers) | _tied_elsewhere(layers, other_methods)
 
     kept_float: dict[Node, float] = {}
 
@@ -122,6 +126,13 @@ def fit_4_bits(
 
 def _tables(layers: Iterable[Node]) -> set[Value]:
     return {weight_of(layer) for layer in layers if isinstance(layer.op, ops.Gather)}
+
+
+def _tied_elsewhere(layers: Sequence[Node], methods: Iterable[Graph]) -> set[Value]:
+    """Weights that other methods read as embeddings. Rounded alike, they are stored once."""
+    tables = _tables(node for graph in methods for node in graph.nodes if is_layer(node))
+    weights = {weight_of(x) for x in layers if isinstance(x.op, ops.Linear)} - _tables(layers)
+    return {x for x in weights if any(are_equal_constants(x, table) for table in tables)}
 
 
 def _by_origin(decibels: Mapping[Node, float]) -> list[tuple[float, Origin]]:
