@@ -235,3 +235,10 @@ def test_a_named_dim_works_where_torch_export_rejects_it():
     program = castiron.compile(model, example, dynamic_shapes=shapes)
     for samples in (40, 77, 999):
         agree(program, model, torch.rand(1, samples) - 0.5)
+
+
+@pytest.mark.parametrize("shapes", [{"batch": (1, 8)}, ({0: torch.export.Dim("n", max=8)},)])
+def test_dynamic_shapes_that_leave_out_an_argument_get_advice(shapes):
+    args = torch.rand(2, 3), torch.rand(2, 3)
+    with pytest.raises(castiron.CompileError, match="needs one entry for each argument"):
+        castiron.compile(torch.nn.Bilinear(3, 3, 4).eval(), args, dynamic_shapes=shapes)

@@ -34,7 +34,7 @@ def test_layers_in_branches_are_counted(caplog):
 
     model, x = Branching().eval(), torch.randn(2, 64)
     castiron.compile(model, (x,), quantize="w8")
-    assert "1 of 3 layers are quantised" in caplog.text and "would take 49.9 KB" in caplog.text
+    assert "1 of 3 layers are quantised" in caplog.text and "would take 49.9 kB" in caplog.text
 
 
 def test_a_precision_that_suits_no_layer_is_only_a_note(caplog):

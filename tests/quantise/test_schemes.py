@@ -41,7 +41,7 @@ def test_int8_keeps_activations_in_bytes_and_box_decoding_in_floats(caplog):
     assert "int8" not in kernels(program)["decode"]
     assert not any("copy" in layer.operators for layer in layers(program)[: len(before_head)])
 
-    assert re.search(r"int8: the file takes [\d.]+ KB", caplog.text)
+    assert re.search(r"int8: the file takes [\d.]+ kB", caplog.text)
     assert re.search(r"'output': \d\d\.\d dB", caplog.text)
     assert re.search(r"7 of 8 layers.*\n.* \(models.py:\d+\): \d\d\.\d dB", caplog.text)
 
@@ -125,6 +125,18 @@ def test_int8_dynamic_spreads_outliers_that_it_has_not_seen():
     narrowing, widening = (decibels(got.numpy(), want.numpy()) for got, want in pairs)
     assert narrowing > 37.5 and widening > 35.5
     assert sum("rotate" in layer.operators for layer in layers(program)) == 1
+
+
+@pytest.mark.parametrize("scheme", ["int8-dynamic", "w4"])
+def test_an_output_layer_that_another_method_reads_as_an_embedding_is_stored_once(scheme):
+    table = nn.Embedding(2000, 64).eval()
+    both = Function(lambda tokens: scores(table(tokens).tanh()))
+    scores = Function(lambda x: nn.functional.linear(x, table.weight))
+    methods = {
+        "scores": torch.export.export(scores, (torch.randn(1, 64),)),
+        "both": torch.export.export(both, (torch.tensor([[3, 1999]]),)),
+    }
+    assert weight_bytes(castiron.compile(methods, quantize=scheme)) < 1.25 * table.weight.numel()
 
 
 def test_an_example_of_zeros_does_not_hide_the_noise(caplog):

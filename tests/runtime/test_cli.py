@@ -109,6 +109,7 @@ def test_run_saves_the_inputs_that_the_model_writes():
         ("run sample.iron x.npy -o o.npz --written-inputs x.npy", "would overwrite the input"),
         ("run sample.iron x.npy -o o.npz --written-inputs w.npy", "affine changes 0; name a .npz"),
         ("runner --target z80", "There is no target 'z80'"),
+        ("runner --target arm64", "64-bit Arm is aarch64"),
         ("runner -o gone/castiron-run", "gone/castiron-run: No such file"),
         ("runner --library -o x.npy", "x.npy: File exists"),
         ("bench sample.iron --threads 0", "threads must be"),

@@ -10,6 +10,7 @@ from castiron._quantise.noise import SUFFERS_BELOW, in_words
 from castiron._quantise.prepared import Prepared
 from castiron._quantise.quantise import Report
 from castiron._quantise.recipe import PRECISIONS
+from castiron._support.units import quantity
 
 _LAYERS_SHOWN = 5
 
@@ -20,8 +21,8 @@ def describe_cost(scheme: str, methods: Mapping[str, Prepared], file_bytes: int)
     exact = (method.exact for method in methods.values())
     reference = "float32" if scheme else "its own scales, simulated in float32"
     lines = [
-        f"{scheme or 'Quantised model'}: the file takes {_size(file_bytes)}; the weights would "
-        f"take {_size(_float_bytes(exact))} in float32.",
+        f"{scheme or 'Quantised model'}: the file takes {quantity(file_bytes, 'B')}; the weights "
+        f"would take {quantity(_float_bytes(exact), 'B')} in float32.",
         f"Signal-to-noise against {reference} (6 dB is one bit):",
     ]
     for name, report in reports.items():
@@ -58,7 +59,3 @@ def _float_bytes(graphs: Iterable[Graph]) -> int:
     arrays = (value.data for graph in graphs for node in all_nodes(graph) for value in node.inputs)
     stored = (x for x in arrays if x is not None and 0 not in x.strides)
     return 4 * sum({(x.ctypes.data, x.size): x.size for x in stored}.values())
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} KB"

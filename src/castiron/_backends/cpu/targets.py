@@ -190,7 +190,8 @@ def _named(name: object, others: Sequence[str]) -> Target:
     base, *added = str(name).split("+")
     if base not in _BASES:
         choices = ", ".join(["native", *_BASES, *others])
-        raise CompileError(f"There is no target {name!r}. Choose from: {choices}.")
+        hint = " 64-bit Arm is aarch64." * base.lower().startswith("arm")
+        raise CompileError(f"There is no target {name!r}. Choose from: {choices}.{hint}")
     known = {extension.name: extension for extension in _EXTENSIONS.get(base, ())}
     if unknown := [word for word in added if word not in known]:
         choices = f"It takes +{', +'.join(known)}." if known else "It takes none."

@@ -57,7 +57,10 @@ def declared_specs(
 
     if shapes:
         args, kwargs = pytree.tree_unflatten(leaves, nesting)
-        named, shapes = named_arguments(module, args, kwargs, shapes)
+        try:
+            named, shapes = named_arguments(module, args, kwargs, shapes)
+        except KeyError as missing:
+            raise ValueError(f"dynamic_shapes has no entry for the argument {missing}") from None
         arguments = named if isinstance(shapes, dict) else type(shapes)(named.values())
         map_with_shapes(note, arguments, shapes, tree_name="inputs")
         for path, leaf in pytree.tree_leaves_with_path(named):
