@@ -1,5 +1,7 @@
 """float16 on x86: 16-bit integers where they gain, with the noise of operands rounded to halves."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +16,9 @@ from castiron._backends.cpu import targets
 from castiron._ir import ops
 from castiron._ir.int16 import Int16Linear
 from castiron._ir.quantised import LowPrecisionConv, LowPrecisionLinear
+from castiron._quantise import int16
 from castiron._quantise.int16 import multiply_in_int16
+from castiron._quantise.schemes import Schemes
 from castiron._reference.answers import decibels
 from castiron._reference.interpreter import interpret
 from quantise.graphs import Handmade
@@ -27,7 +31,7 @@ V4_VNNI, V4, V3_VNNI, V3 = targets.resolve(
 class Layers(Handmade):
     """Each is wanted in float64, and with its operands rounded to 11 bits, at any magnitude."""
 
-    graph = property(lambda self: multiply_in_int16(super().graph))
+    graph = property(lambda self: multiply_in_int16(super().graph, Schemes(False)))
 
     def product(self, name, x, weight, stride=1):
         op, function, outputs = LowPrecisionLinear(), F.linear, len(weight)
@@ -173,6 +177,20 @@ def test_dead_rows_and_columns_keep_no_layer_from_integers():
     weight[16:40], weight[:, 5:9], weight[50, 100] = 0, 0, 0
     g.product("", torch.randn(1, 300), weight)
     assert [type(node.op) for node in g.graph.nodes] == [Int16Linear]
+
+
+def test_methods_that_share_a_weight_round_it_once(monkeypatch):
+    """Each copy would stay in memory until all methods are ready."""
+    monkeypatch.setattr(int16, "_rounded", rounded := Mock(wraps=int16._rounded))
+    model, inputs = (
+        nn.Linear(256, 128).eval(),
+        {"one": torch.rand(1, 256), "many": torch.rand(9, 256)},
+    )
+    methods = {name: torch.export.export(model, (x,)) for name, x in inputs.items()}
+    program = castiron.compile(methods, precision="float16", target="x86_64-v3")
+    assert rounded.call_count == 1
+    for name, x in inputs.items():
+        assert decibels(program.method(name)(x).numpy(), eager(model, x).numpy()) > 66
 
 
 def test_convolutions_keep_winograd_and_other_cpus_keep_halves():

@@ -79,7 +79,9 @@ class BackendDriver:
         """Rewrites what none of its kernels takes. `finish` includes it."""
         return graph
 
-    def finish(self, job: Job, graph: Graph, chosen: Sequence[Target], samples: _Samples) -> Graph:
+    def finish(
+        self, job: Job, graph: Graph, chosen: Sequence[Target], schemes: Schemes, samples: _Samples
+    ) -> Graph:
         """The passes after quantisation."""
         return finish(graph, job.dump)
 
@@ -115,12 +117,18 @@ class CpuDriver(BackendDriver):
         has_half_sums = any(x.has(targets.Feature.F16_FMA) for x in cpus)
         return Schemes(needs_headroom(cpus), stays_float, has_half_sums)
 
-    def finish(self, job: Job, graph: Graph, chosen: Sequence[Target], samples: _Samples) -> Graph:
+    def finish(
+        self, job: Job, graph: Graph, chosen: Sequence[Target], schemes: Schemes, samples: _Samples
+    ) -> Graph:
         if job.recipe.halves_exact_weights:
             graph = run_passes(graph, [halve_exact_weights], job.dump)
-        graph = super().finish(job, graph, chosen, samples)
+        graph = super().finish(job, graph, chosen, schemes, samples)
         if job.recipe.precision == "float16" and int16_speed(targets.leading(chosen)):
-            graph = run_passes(graph, [multiply_in_int16], job.dump)
+
+            def round_to_int16(graph: Graph) -> Graph:
+                return multiply_in_int16(graph, schemes)
+
+            graph = run_passes(graph, [round_to_int16], job.dump)
         if job.recipe.precision == "bfloat16" and bfloat16_dots_gain(targets.leading(chosen)):
 
             def round_attention(graph: Graph) -> Graph:
@@ -161,7 +169,9 @@ class CudaDriver(BackendDriver):
                 "CPU."
             )
 
-    def finish(self, job: Job, graph: Graph, chosen: Sequence[Target], samples: _Samples) -> Graph:
+    def finish(
+        self, job: Job, graph: Graph, chosen: Sequence[Target], schemes: Schemes, samples: _Samples
+    ) -> Graph:
         def store_halves(graph: Graph) -> Graph:
             return halves.store_halves(graph, job.recipe.keeps_float, *samples())
 

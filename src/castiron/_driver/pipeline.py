@@ -146,6 +146,7 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
     """The passes, quantisation and delegates' regions, once for all targets of a back end."""
     request, backend = job.request, backend_of(chosen[0])
     check_modules(job.delegates, [model.graph for model in models.values()])
+    schemes = backend.schemes([Options(target, request.strict_math) for target in chosen])
 
     def finished(name: str, graph: Graph) -> Graph:
         for delegate in (x for x in job.delegates if not isinstance(x, PyTorch)):
@@ -154,10 +155,9 @@ def _optimised(job: Job, models: Mapping[str, Model], chosen: Sequence[Target]) 
             job.notes.append(f"{name}: {note}" if len(models) > 1 else note)
         if request.quantize in CALIBRATED:
             graph = run_passes(graph, [refuse_non_finite])
-        graph = backend.finish(job, graph, chosen, lambda: samples_for(job, name, models))
+        graph = backend.finish(job, graph, chosen, schemes, lambda: samples_for(job, name, models))
         return run_passes(graph, [stripped]) if request.strip else graph
 
-    schemes = backend.schemes([Options(target, request.strict_math) for target in chosen])
     methods = prepare(job, models, schemes, lambda graph: simplify(graph, job.dump), finished)
     if len(methods) > 1:  # the passes made each method its own copy of some weights
         shared = deduplicate_constants([method.graph for method in methods.values()])

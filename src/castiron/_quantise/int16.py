@@ -6,7 +6,6 @@ the inverse. Whatever the input, the noise of all outputs together is then about
 each output gets its share of that, even from inputs that it ignores, so such layers stay on floats.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -19,7 +18,8 @@ from castiron._ir.int16 import INT16_PART, INT16_WEIGHT_LENGTH, Int16Conv, Int16
 from castiron._ir.quantised import LowPrecision
 from castiron._ir.rewrite import Rewriter, rewrite
 from castiron._ir.sizes import upper
-from castiron._reference.tensors import to_constant, to_tensor
+from castiron._quantise.schemes import Schemes
+from castiron._reference.tensors import to_tensor
 from castiron._support.dtypes import DType
 
 # With fewer, rounding the input costs more than the products gain.
@@ -33,16 +33,17 @@ _DEAD = 2.0**-14  # a shorter row has no normal float16 in it
 _TINY = 1e-30
 
 
-def multiply_in_int16(graph: Graph) -> Graph:
+def multiply_in_int16(graph: Graph, schemes: Schemes) -> Graph:
     """The number of rows has no say, so that methods which share a weight store it once."""
-    rounded = functools.cache(_rounded)
 
     def swap(b: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.op, LowPrecision) or not _is_large(node):
             return None
         x, weight, bias, _ = node.inputs
         is_tied = any(user and isinstance(user.op, ops.Gather) for user in graph.users[weight])
-        if weight.dtype != DType.float16 or is_tied or not (found := rounded(weight)):
+        if weight.dtype != DType.float16 or is_tied:
+            return None
+        if not (found := schemes.once(weight, _rounded)):
             return None
         op = Int16Conv(node.op.window, 1) if isinstance(node.op, ops.Conv) else Int16Linear()
         whole, scales, gains = found
@@ -53,7 +54,9 @@ def multiply_in_int16(graph: Graph) -> Graph:
 
 def suits_int16(layer: Node) -> bool:
     """Whether that pass will take a layer that is still in float32."""
-    return _is_large(layer) and _gains(layer.inputs[1]) is not None
+    weight = layer.inputs[1]
+    assert weight.data is not None
+    return _is_large(layer) and _gains(to_tensor(weight.data, weight.dtype)) is not None
 
 
 def _is_large(layer: Node) -> bool:
@@ -64,10 +67,9 @@ def _is_large(layer: Node) -> bool:
     return is_large and getattr(op, "groups", 1) == 1
 
 
-def _gains(weight: Value) -> Tensor | None:
+def _gains(weight: Tensor) -> Tensor | None:
     """For each input, unless an output would lose too much."""
-    assert weight.data is not None
-    blocks = _blocks(to_tensor(weight.data, weight.dtype))
+    blocks = _blocks(weight)
     if all(torch.equal(x, x.round()) for x in blocks):
         return None  # floats sum masks and counts exactly
     lengths = [torch.linalg.vector_norm(x.float(), dim=(1, 2), keepdim=True) for x in blocks]
@@ -78,18 +80,16 @@ def _gains(weight: Value) -> Tensor | None:
     return gains
 
 
-def _rounded(weight: Value) -> tuple[Value, Value, Value] | None:
-    """The integers, their scales and the gains."""
-    assert weight.data is not None
-    if (gains := _gains(weight)) is None:
-        return None
-    halves = to_tensor(weight.data, weight.dtype)
+def _rounded(halves: Tensor) -> tuple[Tensor, ...]:
+    """The integers, their scales and the gains, or nothing if the layer must stay on floats."""
+    if (gains := _gains(halves)) is None:
+        return ()
     whole, scales = torch.empty(halves.shape, dtype=torch.int16), []
     for rows, to in zip(_blocks(halves), _blocks(whole), strict=True):
         parts = (x.split(INT16_PART, 1) for x in (_balanced(rows, gains), to))
         scales.append(torch.cat(list(map(_round_part, *parts)), 1))
     by_part = torch.cat(scales).reshape(len(whole), -1, *whole.shape[2:])
-    return to_constant(whole), to_constant(by_part), to_constant(gains)
+    return whole, by_part, gains
 
 
 def _balanced(rows: Tensor, gains: Tensor) -> Tensor:

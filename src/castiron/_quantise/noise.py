@@ -12,6 +12,7 @@ from castiron._ir.builder import Builder
 from castiron._ir.graph import Graph, Node, Value
 from castiron._reference.answers import balanced_decibels, decibels, informative
 from castiron._reference.interpreter import interpret
+from castiron._support import spill
 from castiron._support.dtypes import FLOATS, DType
 
 SUFFERS_BELOW = 15  # decibels; eight bits give most layers some 35
@@ -39,6 +40,7 @@ def noise_of_layers(
             exact[value] = tensor.numpy()
         elif layer := twins.get(value):
             found[layer] = decibels(tensor.numpy(), exact.pop(layer.outputs[0]))
+            spill.release()
             return tensor.new_empty(0)
         return tensor
 

@@ -37,6 +37,7 @@ from castiron._quantise import gptq, rounding
 from castiron._quantise.half_sums import suits_half_sums
 from castiron._reference.operators import evaluate
 from castiron._reference.tensors import to_constant, to_tensor, torch_dtype
+from castiron._support import spill
 from castiron._support.dtypes import DType
 
 BYTES = Quantize(DType.uint8, 0, 255)
@@ -98,6 +99,18 @@ class Schemes:
             self._fitted[key] = gptq.by_group(weight, exact, noisy)
         return self._fitted[key]
 
+    def once(
+        self, weight: Value, method: Callable[..., tuple[Tensor, ...]], *options: Any
+    ) -> tuple[Value, ...]:
+        """What `method` makes of the weight. All who ask for the same get the same values."""
+        data = weight.data
+        assert data is not None
+        key = (data.ctypes.data, data.shape, data.strides, method, options)
+        if key not in self._rounded:  # keeping the array keeps its address from being reused
+            rounded = method(_tensor(weight), *options)
+            self._rounded[key] = data, tuple(map(to_constant, rounded))
+        return self._rounded[key][1]
+
     def suits(self, scheme: str, layer: Node) -> bool:
         op, weight = layer.op, weight_of(layer)
         if not torch.isfinite(torch.stack(_tensor(weight).aminmax())).all():
@@ -142,17 +155,17 @@ class Schemes:
             x = b.add(rotation, x)
         parameters = affine_parameters(b, x, (x.rank - 1,), BYTES.low, BYTES.high, 1e-30)
         x = b.add(Dequantize(), b.add(BYTES, x, *parameters), *parameters)
-        rounded = self._once(weight, _rotated, rotation, self._needs_headroom)
+        rounded = self.once(weight, _rotated, rotation, self._needs_headroom)
         return b.add(layer.op, x, _dequantised(b, *rounded), bias_of(layer))
 
     def grouped(self, b: Builder, layer: Node, bits: int) -> Value:
-        whole, scales = self._once(weight_of(layer), self._by_group, bits)
+        whole, scales = self.once(weight_of(layer), self._by_group, bits)
         if isinstance(op := layer.op, ops.Gather):
             return b.add(BlockQuantisedGather(op.axes, op.wraps), whole, layer.inputs[1], scales)
         return b.add(BlockQuantisedLinear(bits), layer.inputs[0], whole, bias_of(layer), scales)
 
     def halved(self, b: Builder, layer: Node, dtype: DType, is_exact: bool = False) -> Value:
-        (weight,) = self._once(weight_of(layer), _cast, dtype)
+        (weight,) = self.once(weight_of(layer), _cast, dtype)
         if isinstance(layer.op, ops.Gather):
             return b.cast(b.add(layer.op, weight, layer.inputs[1]), DType.float32)
         x = b.cast(layer.inputs[0], dtype) if dtype == DType.bfloat16 else layer.inputs[0]
@@ -165,9 +178,9 @@ class Schemes:
     def recurrent(self, b: Builder, op: Recurrent, layer: Node, scheme: str) -> tuple[Value, ...]:
         x = op.operands(layer.inputs)
         if scheme == "float16":
-            x = replace(x, weight=self._once(x.weight, _cast, DType.float16)[0])
+            x = replace(x, weight=self.once(x.weight, _cast, DType.float16)[0])
         else:
-            whole, scale = self._once(x.weight, _by_row)
+            whole, scale = self.once(x.weight, _by_row)
             x = replace(x, weight=whole, scale=scale)
         return add_recurrent(b, op.kind, op.reverse, x)
 
@@ -175,9 +188,9 @@ class Schemes:
         x, weights, experts = layer.inputs
         if scheme in ("w8", "w4"):
             bits = 4 if scheme == "w4" else 8
-            whole, scales = self._once(weights, _by_expert, bits)
+            whole, scales = self.once(weights, _by_expert, bits)
             return b.add(BlockQuantisedIndexedLinear(op.wraps, bits), x, whole, experts, scales)
-        (halves,) = self._once(weights, _cast, DType[scheme])
+        (halves,) = self.once(weights, _cast, DType[scheme])
         return b.add(LowPrecisionIndexedLinear(op.wraps), x, halves, experts)
 
     def _fits(self, scheme: str, weight: Value) -> bool:
@@ -191,21 +204,10 @@ class Schemes:
     def _by_channel(self, layer: Node, limit: int) -> tuple[Value, Value]:
         weight = layer.inputs[1]
         if limit == 127 and self._needs_headroom and not is_depthwise(layer.op, weight):
-            whole, scales = self._once(weight, rounding.by_channel_with_headroom)
+            whole, scales = self.once(weight, rounding.by_channel_with_headroom)
         else:
-            whole, scales = self._once(weight, rounding.by_channel, limit)
+            whole, scales = self.once(weight, rounding.by_channel, limit)
         return whole, to_constant(_tensor(scales).reshape(-1, *[1] * (weight.rank - 1)))
-
-    def _once(
-        self, weight: Value, method: Callable[..., tuple[Tensor, ...]], *options: Any
-    ) -> tuple[Value, ...]:
-        data = weight.data
-        assert data is not None
-        key = (data.ctypes.data, data.shape, data.strides, method, options)
-        if key not in self._rounded:  # keeping the array keeps its address from being reused
-            rounded = method(_tensor(weight), *options)
-            self._rounded[key] = data, tuple(map(to_constant, rounded))
-        return self._rounded[key][1]
 
 
 def _contents(weight: Tensor) -> Hashable:
@@ -240,6 +242,7 @@ def _cast(weight: Tensor, dtype: DType) -> tuple[Tensor]:
 
 
 def _tensor(value: Value) -> Tensor:
+    spill.release()  # or the weights read so far would stay in memory beside their rounded copies
     assert value.data is not None
     return to_tensor(value.data, value.dtype)
 
