@@ -1,6 +1,7 @@
 """What each operator computes, in torch calls."""
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from castiron._ir.quantised import GROUP
 from castiron._ir.sizes import upper
 from castiron._reference.tensors import to_array, to_tensor, torch_dtype
 from castiron._runtime.registry import loaded
+from castiron._support.distribution import require_torchvision
 from castiron._support.dtypes import DType
 
 _DEQUANTISED_AT_ONCE = 1 << 22  # weights
@@ -255,11 +257,18 @@ def _attention_weights(op: Any, scores: Tensor, mask: Tensor | None) -> Tensor:
     return scores.softmax(-1).masked_fill(is_masked, 0)
 
 
+def torchvision_ops() -> Any:
+    """Importing torchvision registers them, and a model from ONNX has not done that."""
+    require_torchvision()
+    importlib.import_module("torchvision")
+    return torch.ops.torchvision
+
+
 def batched_nms(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: Tensor) -> Tensor:
     is_kept = torch.zeros_like(scores, dtype=torch.bool)
     for group in groups.unique():
         members = (groups == group).nonzero().flatten()
-        kept = torch.ops.torchvision.nms(boxes[members], scores[members], threshold.item())
+        kept = torchvision_ops().nms(boxes[members], scores[members], threshold.item())
         is_kept[members[kept]] = True
     order = scores.argsort(stable=True, descending=True)
     return order[is_kept[order]]

@@ -12,7 +12,7 @@ from castiron._ir import sampling
 from castiron._ir.dynamic import all_nodes
 from castiron._ir.graph import Graph
 from castiron._reference.modes import NestingMode
-from castiron._reference.operators import defines
+from castiron._reference.operators import defines, torchvision_ops
 
 _POOLERS = {f"torchvision.{a}roi_{b}.default" for a in ("", "ps_") for b in ("align", "pool")}
 
@@ -42,13 +42,13 @@ def checking_boxes(graph: Graph) -> contextlib.AbstractContextManager[Any]:
 def _roi_align(op: sampling.RoiAlign, x: Tensor, rois: Tensor) -> Any:
     arguments = (*_checked(x, rois), op.scale, *op.space, op.ratio)
     if op.position_sensitive:
-        return torch.ops.torchvision.ps_roi_align(*arguments)[0]
-    return torch.ops.torchvision.roi_align(*arguments, op.aligned)
+        return torchvision_ops().ps_roi_align(*arguments)[0]
+    return torchvision_ops().roi_align(*arguments, op.aligned)
 
 
 @defines(sampling.RoiPool)
 def _roi_pool(op: sampling.RoiPool, x: Tensor, rois: Tensor) -> Any:
-    pool = getattr(torch.ops.torchvision, "ps_roi_pool" if op.position_sensitive else "roi_pool")
+    pool = getattr(torchvision_ops(), "ps_roi_pool" if op.position_sensitive else "roi_pool")
     return pool(*_checked(x, rois), op.scale, *op.space)[0]
 
 

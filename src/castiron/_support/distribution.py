@@ -67,6 +67,14 @@ def require_peft() -> None:
     _require_release(_PEFT)
 
 
+def require_torchvision() -> None:
+    """It is in no extra, since only some detectors need it."""
+    if importlib.util.find_spec("torchvision") is None:
+        raise CompileError(
+            "A model that selects or pools boxes needs torchvision. Run: pip install torchvision"
+        )
+
+
 def _require_release(wanted: str) -> None:
     """Before it is imported: an old one would fail there, with no word of the cause."""
     from importlib import metadata

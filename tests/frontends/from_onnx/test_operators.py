@@ -1,6 +1,10 @@
 """What ONNX's own node tests leave out: older opsets, dynamic sizes, and operators together."""
 
+import subprocess
+import sys
+
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -224,6 +228,35 @@ def test_boxes_and_masks_give_sizes():
         **{"most": [3], "overlap": [0.2], "least": [0.3], "zero": 0, "one": 1},
     )
     check(source, *((floats(2, 12, 4), floats(2, 3, 12) - shift) for shift in (0, 9)))
+
+
+_INTERPRET = """
+import sys
+{}
+import onnx
+from castiron._frontends.onnx.capture import capture_onnx
+from castiron._reference.interpreter import interpret
+found = capture_onnx(onnx.load(sys.argv[1]), None, None, None, None)
+print(interpret(found.graph, found.example)[found.graph.outputs[0]].shape[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "columns"),
+    [("y = NonMaxSuppression(boxes, scores, most)", 3), ("y = RoiAlign(x, rois, images)", 2)],
+    ids=["nms", "pooling"],
+)
+def test_boxes_need_no_earlier_import_of_torchvision(body, columns, tmp_path):
+    inputs = "float[1, 12, 4] boxes, float[1, 3, 12] scores, float[1, 2, 8, 8] x"
+    source = model(inputs, body, most=[3], rois=[[1.0, 1.0, 5.0, 6.0]], images=[0])
+    onnx.save(source, path := tmp_path / "boxes.onnx")
+
+    def run(first):
+        command = [sys.executable, "-c", _INTERPRET.format(first), path]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert run("").stdout == f"{columns}\n"
+    assert "Run: pip install torchvision" in run("sys.modules['torchvision'] = None").stderr
 
 
 def test_onnx_runtime_gets_the_same_draws():
